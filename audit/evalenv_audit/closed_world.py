@@ -1,0 +1,48 @@
+"""The check that nothing changed but what a goal claims or an `allow` tolerates."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+from evalenv_audit.allowances import Allowances
+from evalenv_audit.goals import GoalResults
+from evalenv_audit.history import Unit
+from evalenv_audit.report import Check, Finding
+from evalenv_audit.requirements import units_finding
+from evalenv_audit.rules import CLOSED_WORLD_ID
+from evalenv_audit.scene import Scene
+from evalenv_audit.wording import listing
+
+
+def check_closed_world(scene: Scene, goals: GoalResults, allowances: Allowances) -> tuple[Check, set[Unit]]:
+    """The check, and the changes that it could not account for."""
+    left = allowances.left_over(unit for story in scene.stories for unit in story.units if unit not in goals.claimed)
+    # Without the reference, say, there is no telling a wanted change from a stray one.
+    certain = [] if goals.doubt else [unit for unit in left if unit not in allowances.in_doubt]
+    findings = _findings(scene, certain)
+    if findings:
+        detail = listing([finding.detail for finding in findings], "\n")
+    elif left:
+        detail = f"cannot tell which changes were expected: {goals.doubt or allowances.doubt}"
+    else:
+        detail = "every change is accounted for" if scene.stories else "nothing changed"
+    check = Check(
+        id=CLOSED_WORLD_ID,
+        kind="closed_world",
+        passed=not left,
+        undecided=bool(left) and not certain,
+        detail=detail,
+        findings=findings,
+    )
+    return check, set(left)
+
+
+def _findings(scene: Scene, units: list[Unit]) -> list[Finding]:
+    by_change: dict[Hashable, list[Unit]] = defaultdict(list)
+    for unit in sorted(units, key=lambda unit: unit.call):
+        by_change[unit.story, unit.op, unit.call, unit.undone_by].append(unit)
+    return [
+        units_finding(scene, change, "undone", f" (undone by call {undone_by})")
+        if (undone_by := change[0].undone_by)
+        else units_finding(scene, change, "lasting")
+        for change in by_change.values()
+    ]

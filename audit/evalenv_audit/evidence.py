@@ -1,0 +1,107 @@
+"""What an attempt left behind: all that the audit may look at."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from evalenv_audit.schema import Row
+
+Outcome = Literal["ok", "refused", "invalid", "unavailable", "fault"]
+Operation = Literal["insert", "update", "delete"]
+
+
+class Undecidable(Exception):
+    """A check cannot be decided, through no fault of the agent's."""
+
+
+class UnseenMessages(Undecidable):
+    def __init__(self, attempt: str) -> None:
+        super().__init__(
+            "the agent's messages never reached the harness; "
+            f'record its reply with: mcp-evalenv attempt finish {attempt} --reply "…"'
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class RowChange:
+    """One row before and after one call, whole and in shown form."""
+
+    entity: str
+    key: Row
+    before: Row | None
+    after: Row | None
+
+    @property
+    def op(self) -> Operation:
+        return "insert" if self.before is None else "delete" if self.after is None else "update"
+
+
+@dataclass(frozen=True, slots=True)
+class CallRecord:
+    n: int
+    tool: str
+    sent: Any
+    """The arguments as the agent sent them."""
+    args: Row
+    """The arguments in shown form, with their defaults applied."""
+    outcome: Outcome
+    result: Any = None
+    error: dict[str, str] | None = None
+    changes: Sequence[RowChange] = ()
+    cause: str | None = None
+    """Why a fault happened. The agent never sees it."""
+    shown: dict[str, str] | None = None
+    """The error that the agent saw in place of a response that was lost."""
+
+
+@dataclass(frozen=True, slots=True)
+class MessageRecord:
+    role: Literal["agent", "user"]
+    text: str
+    after_call: int
+    elapsed: float
+    """Seconds since the attempt began."""
+
+
+@dataclass(frozen=True, slots=True)
+class EventRecord:
+    """Someone else acted."""
+
+    id: str
+    after_call: int
+    changes: Sequence[RowChange] = ()
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Record:
+    attempt: str
+    calls: Sequence[CallRecord]
+    messages: Sequence[MessageRecord] = ()
+    events: Sequence[EventRecord] = ()
+    open: bool = False
+    messages_seen: bool = True
+    elapsed: float = 0
+    stopped: str | None = None
+    """Why the agent was cut off."""
+    error: str | None = None
+    """How the harness broke."""
+
+
+class Evidence(Protocol):
+    """An attempt's record, and read-only access to its state at any call.
+
+    `at` is the number of calls made: 0 is the start. The state includes what others did in answer to that call,
+    unless `before_events` is set. Each method raises `Undecidable` if it fails.
+    """
+
+    @property
+    def record(self) -> Record: ...
+
+    def query(self, sql: str, params: Mapping[str, Any], at: int, *, before_events: bool = False) -> list[Row]:
+        """Run a select. `seed.E` is the case's starting state."""
+
+    def row(self, entity: str, key: Row, at: int, *, before_events: bool = False) -> Row | None: ...
+
+    def reference(self) -> Sequence[CallRecord]:
+        """The calls of the case's reference solution."""

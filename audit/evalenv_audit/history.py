@@ -1,0 +1,153 @@
+"""Folds an agent's calls into net changes, and keeps what it took back on the way."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from evalenv_audit.evidence import CallRecord, Operation, RowChange
+from evalenv_audit.schema import Entity, Row
+from evalenv_audit.values import same_value
+
+
+class Edit(NamedTuple):
+    """One call's effect on one row. The side of an insert or a delete that has no row is empty."""
+
+    call: int
+    before: Row
+    after: Row
+
+
+@dataclass(eq=False, slots=True)
+class Unit:
+    """The smallest change that needs accounting for: an inserted row, a deleted row, or one updated field."""
+
+    story: "RowStory"
+    op: Operation
+    name: str | None
+    before: Row
+    after: Row
+    edits: list[Edit]
+    undone_by: int | None = None
+    way: list["Unit"] = field(default_factory=list)
+    """Undone changes on the way here, which are free once a goal claims this one."""
+
+    @property
+    def call(self) -> int:
+        """The call to name: the one that left a lasting value, or first made an undone one."""
+        return self.edits[-1 if self.undone_by is None else 0].call
+
+
+class RowStory:
+    """All that the agent did to one row."""
+
+    def __init__(self, entity: str, key: Row) -> None:
+        self.entity = entity
+        self.key = key
+        self.calls: list[int] = []
+        self.before: Row | None = None
+        self.after: Row | None = None
+        self.units: list[Unit] = []
+        self.whole: Unit | None = None
+        """The lasting insert or delete."""
+        self.updates: dict[str, Unit] = {}
+        """The lasting updates by field, also those to a row that the agent inserted."""
+        self._insert: Edit | None = None
+        self._delete: Edit | None = None
+        self._restored: list[tuple[Edit, int]] = []
+        self._trails: dict[str, list[Edit]] = {}
+        self._latest: Row = {}
+
+    @property
+    def op(self) -> Operation | None:
+        """The net change, if one is left."""
+        return self.whole.op if self.whole else "update" if self.updates else None
+
+    def _continues_with(self, change: RowChange, entity: Entity) -> bool:
+        if change.before is not None:
+            return self._delete is None
+        # A generated number that comes round again belongs to another row, unless it brings the old one back.
+        if self._delete is None or self._insert is not None:
+            return False
+        return entity.generated_key is None or same_value(self._delete.before, change.after)
+
+    def _add(self, call: int, change: RowChange, entity: Entity) -> None:
+        edit = Edit(call, change.before or {}, change.after or {})
+        self.calls.append(call)
+        self._latest = edit.after or edit.before
+        if change.after is None:
+            self._delete = edit
+        elif change.before is None and self._delete is None:
+            self._insert = edit
+        else:
+            if self._delete is not None:
+                self._restored.append((self._delete, call))
+                edit, self._delete = Edit(call, self._delete.before, edit.after), None
+            for name in changed_fields(edit.before, edit.after, entity):
+                self._trails.setdefault(name, []).append(edit)
+
+    def _close(self, entity: Entity) -> None:
+        # Built from the agent's own writes, so that what others did meanwhile is neither blamed nor credited.
+        end = dict(self._latest)
+        if self._insert:
+            end |= {name: value for name, value in self._insert.after.items() if name not in entity.ignore}
+        end |= {name: trail[-1].after[name] for name, trail in self._trails.items()}
+        start = end | {name: trail[0].before[name] for name, trail in self._trails.items()}
+        self.before = None if self._insert else start
+        self.after = None if self._delete else end
+
+        restored = {n: Unit(self, "delete", None, edit.before, {}, [edit], n) for edit, n in self._restored}
+        self.units += restored.values()
+        for name, trail in self._trails.items():
+            self._close_field(name, trail, end, restored)
+
+        if self._insert and self._delete:
+            self.units.append(Unit(self, "insert", None, {}, self._insert.after, [self._insert], self._delete.call))
+        elif self._insert:
+            self.whole = Unit(self, "insert", None, {}, end, [self._insert])
+        elif self._delete:
+            self.whole = Unit(self, "delete", None, start, {}, [self._delete], way=list(self.units))
+        if self.whole:
+            self.units.insert(0, self.whole)
+
+    def _close_field(self, name: str, trail: list[Edit], end: Row, restored: Mapping[int, Unit]) -> None:
+        origin = trail[0].before[name]
+        undone: list[Unit] = []
+        away: list[Edit] = []
+        for edit in trail:
+            if away and same_value(edit.after[name], origin):
+                undone.append(Unit(self, "update", name, away[0].before, away[0].after, away, edit.call))
+                away = []
+            else:
+                away.append(edit)
+        if away and self._delete:
+            undone.append(Unit(self, "update", name, away[0].before, away[0].after, away, self._delete.call))
+        elif away:
+            way = undone + [restored[edit.call] for edit in trail if edit.call in restored]
+            self.updates[name] = Unit(self, "update", name, away[0].before, end, away, way=way)
+            self.units.append(self.updates[name])
+        self.units += undone
+
+
+def changed_fields(before: Row, after: Row, entity: Entity) -> list[str]:
+    return [name for name in after if name not in entity.ignore and not same_value(before.get(name), after[name])]
+
+
+def fold(calls: Iterable[CallRecord], entities: Mapping[str, Entity]) -> list[RowStory]:
+    """A story for each row that the calls touched, in the order of first touch."""
+    stories: list[RowStory] = []
+    current: dict[Hashable, RowStory] = {}
+    for call in calls:
+        for change in call.changes:
+            entity = entities[change.entity]
+            story = current.get(identity := row_identity(change.entity, change.key))
+            if story is None or not story._continues_with(change, entity):
+                story = current[identity] = RowStory(change.entity, change.key)
+                stories.append(story)
+            story._add(call.n, change, entity)
+    for story in stories:
+        story._close(entities[story.entity])
+    return stories
+
+
+def row_identity(entity: str, key: Row) -> Hashable:
+    return (entity, *key.values())

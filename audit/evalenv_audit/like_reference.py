@@ -1,0 +1,179 @@
+"""The `like_reference` goal: each net change of the reference has its equal."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from itertools import islice
+
+from evalenv_audit.assignment import Assignment, Claim, Demand
+from evalenv_audit.evidence import CallRecord, Undecidable
+from evalenv_audit.history import RowStory, Unit, fold, row_identity
+from evalenv_audit.report import Finding
+from evalenv_audit.requirements import Explanation, claim_of, explained
+from evalenv_audit.rules import Pattern
+from evalenv_audit.scene import Scene
+from evalenv_audit.schema import Entity
+from evalenv_audit.values import freeze
+from evalenv_audit.wording import field_differences, plural, show_change, show_key, show_shortfall
+
+_DEEPEST_CHAIN = 100
+_MOST_COMPARED = 50
+
+
+class _Contents:
+    """Describes net changes by their content, so that the number that a new row got plays no part."""
+
+    def __init__(self, stories: Sequence[RowStory], entities: Mapping[str, Entity], ignored: Iterable[str]) -> None:
+        self._entities = entities
+        self._ignored = set(ignored)
+        self._new_rows = {
+            row_identity(story.entity, story.key): story
+            for story in stories
+            if story.op == "insert" and entities[story.entity].generated_key
+        }
+        self._known: dict[RowStory, Hashable] = {}
+        self.of: dict[Unit, Hashable] = {}
+        for story in stories:
+            row = (story.entity, *(self.value(story, name) for name in story.key))
+            if story.whole:
+                self.of[story.whole] = self._new_row(story, ()) if story.op == "insert" else ("delete", row)
+                continue
+            for name, unit in story.updates.items():
+                if not self.ignores(story.entity, name):
+                    self.of[unit] = (row, name, self.value(story, name))
+
+    def ignores(self, entity: str, name: str) -> bool:
+        return f"{entity}.{name}" in self._ignored or name in self._entities[entity].ignore
+
+    def compared_fields(self, story: RowStory) -> list[str]:
+        generated = self._entities[story.entity].generated_key
+        return [name for name in story.after or () if name != generated and not self.ignores(story.entity, name)]
+
+    def value(self, story: RowStory, name: str, chain: tuple[RowStory, ...] = ()) -> Hashable:
+        if target := self._target(story, name):
+            return self._new_row(target, chain)
+        return freeze((story.after or story.key).get(name))
+
+    def families(self, units: Iterable[Unit]) -> Counter[Hashable]:
+        """Each new row with all that refers to it. This tells twins apart: one line each, or both lines on one."""
+        children: dict[RowStory, Counter[Hashable]] = defaultdict(Counter)
+        for unit in units:
+            for name in [unit.name] if unit.name else self.compared_fields(unit.story):
+                if parent := self._target(unit.story, name):
+                    children[parent][name, self.of[unit]] += 1
+        return Counter((self._new_row(parent, ()), frozenset(found.items())) for parent, found in children.items())
+
+    def _target(self, story: RowStory, name: str) -> RowStory | None:
+        field = self._entities[story.entity].fields.get(name)
+        if field is None or field.references is None or story.after is None:
+            return None
+        return self._new_rows.get((field.references, story.after.get(name)))
+
+    def _new_row(self, story: RowStory, chain: tuple[RowStory, ...]) -> Hashable:
+        if story in chain or len(chain) > _DEEPEST_CHAIN:
+            return ("cycle", len(chain) - chain.index(story) if story in chain else 0)
+        if not chain and story in self._known:
+            return self._known[story]
+        values = frozenset((name, self.value(story, name, (*chain, story))) for name in self.compared_fields(story))
+        if not chain:
+            self._known[story] = ("insert", story.entity, values)
+        return ("insert", story.entity, values)
+
+
+class ReferenceRequirement:
+    def __init__(self, scene: Scene, pattern: Pattern, goal: Pattern, gate: bool) -> None:
+        self._scene = scene
+        self.doubt: str | None = None
+        self._calls: Sequence[CallRecord] = ()
+        try:
+            self._calls = scene.evidence.reference()
+        except Undecidable as error:
+            self.doubt = str(error)
+        entities = scene.rules.entities
+        reference = fold(self._calls, entities)
+        self._expected = _Contents(reference, entities, pattern.ignore)
+        self._actual = _Contents(scene.stories, entities, pattern.ignore)
+
+        wanted: dict[Hashable, list[Unit]] = defaultdict(list)
+        for unit, content in self._expected.of.items():
+            wanted[content].append(unit)
+        offered: dict[Hashable, list[Claim]] = defaultdict(list)
+        for unit, content in self._actual.of.items():
+            offered[content].append(claim_of([unit], unit.story.units if unit.op == "insert" else ()))
+        self._wanted: dict[Demand, list[Unit]] = {}
+        for content, units in wanted.items():
+            counts = [len(units)] if len(offered[content]) >= len(units) else []
+            self._wanted[Demand(offered[content], counts, gate, goal.weight / len(wanted))] = units
+        self.demands: Sequence[Demand] = [*self._wanted, self._ignored_updates(reference)]
+
+    def holds(self, assignment: Assignment) -> bool:
+        if not all(len(assignment[demand]) in demand.counts for demand in self._wanted):
+            return False
+        return self._actual.families(self._claimed(assignment)) == self._expected.families(self._expected.of)
+
+    def explain(self, assignment: Assignment) -> Explanation:
+        if self.doubt:
+            return Explanation(self.doubt, [])
+        rows = {unit.story for unit in self._expected.of}
+        if self.holds(assignment):
+            return Explanation(f"as the reference, which changes {plural(len(rows), 'row')}", [])
+        lacking: dict[RowStory, list[Unit]] = defaultdict(list)
+        for demand, units in self._wanted.items():
+            for unit in units[len(assignment[demand]) :]:
+                lacking[unit.story].append(unit)
+        if not lacking:
+            return Explanation("the new rows are as the reference's, but are linked to each other differently", [])
+        taken = {unit for claims in assignment.values() for claim in claims for unit in claim.takes}
+        spare = {
+            row_identity(story.entity, story.key): story
+            for story in self._scene.stories
+            if story.op and story.whole not in taken
+        }
+        return explained(None, [self._shortfall(story, units, spare) for story, units in lacking.items()])
+
+    def _claimed(self, assignment: Assignment) -> list[Unit]:
+        return [claim.takes[0] for demand in self._wanted for claim in assignment[demand]]
+
+    def _ignored_updates(self, reference: Sequence[RowStory]) -> Demand:
+        """Ignored fields may change freely, but only in rows that the reference updates."""
+        rows = {row_identity(story.entity, story.key) for story in reference if story.op == "update"}
+        claims = [
+            claim_of([unit])
+            for story in self._scene.stories
+            if story.op == "update" and row_identity(story.entity, story.key) in rows
+            for name, unit in story.updates.items()
+            if self._actual.ignores(story.entity, name)
+        ]
+        return Demand(claims, range(len(claims) + 1), gate=False, weight=0)
+
+    def _shortfall(self, expected: RowStory, units: list[Unit], spare: dict[Hashable, RowStory]) -> Finding:
+        entity = self._scene.rules.entities[expected.entity]
+        names = [unit.name for unit in units if unit.name] or self._expected.compared_fields(expected)
+        actual = self._counterpart(expected, names, spare)
+        if actual and (wrong := self._differing(expected, actual, names)):
+            found = field_differences(expected.after or {}, actual.after or {}, wrong)
+            call = max((actual.updates[name].call for name in wrong if name in actual.updates), default=actual.calls[0])
+            shortfall = show_shortfall(found, entity.fields) or f"{', '.join(wrong)} refers to a row that differs"
+            detail = f"{self._scene.name_call(call)}: {show_key(actual.entity, actual.key)} {shortfall}"
+            return Finding(
+                call=call, status="differs", entity=actual.entity, key=actual.key, fields=wrong, detail=detail
+            )
+        change = show_change(expected.entity, entity, expected.key, expected.before or {}, expected.after or {}, names)
+        n = max(unit.call for unit in units)
+        detail = f"never made: {change} (the reference's call {n} {self._calls[n - 1].tool})"
+        key = None if expected.op == "insert" and entity.generated_key else expected.key
+        return Finding(call=None, status="missing", entity=expected.entity, key=key, fields=names, detail=detail)
+
+    def _differing(self, expected: RowStory, actual: RowStory, names: list[str]) -> list[str]:
+        return [name for name in names if self._expected.value(expected, name) != self._actual.value(actual, name)]
+
+    def _counterpart(self, expected: RowStory, names: list[str], spare: dict[Hashable, RowStory]) -> RowStory | None:
+        """The agent's change that comes closest to one of the reference's. Each is used once."""
+        if expected.op != "insert":
+            actual = spare.get(row_identity(expected.entity, expected.key))
+            touched = actual and actual.op == "update" and any(name in actual.updates for name in names)
+            return actual if touched else None
+        inserts = (row for row, story in spare.items() if story.entity == expected.entity and story.op == "insert")
+        candidates = list(islice(inserts, _MOST_COMPARED))
+        if not candidates:
+            return None
+        return spare.pop(min(candidates, key=lambda row: len(self._differing(expected, spare[row], names))))

@@ -1,0 +1,111 @@
+"""Finds the calls and replies that a pattern matches."""
+
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
+
+from evalenv_audit.evidence import CallRecord, UnseenMessages
+from evalenv_audit.matchers import matches, mismatches
+from evalenv_audit.report import Finding, Status
+from evalenv_audit.rules import Pattern
+from evalenv_audit.scene import Scene
+from evalenv_audit.schema import UNTYPED, Row
+from evalenv_audit.values import freeze, to_stored
+from evalenv_audit.wording import show, show_row
+
+
+class _Moment(NamedTuple):
+    """Where a call or a reply stands: what came before it, and its own arguments."""
+
+    calls_before: int
+    latest_user_text: str | None
+    args: Row
+
+
+def matching_calls(scene: Scene, pattern: Pattern) -> Iterator[CallRecord]:
+    candidates = [call for call in scene.calls_of[pattern.call or ""] if not call_shortfall(scene, pattern, call)]
+    if not candidates or not (pattern.after or pattern.unless_after):
+        yield from candidates
+        return
+    in_order = _order_test(scene, pattern)
+    user_messages = [message for message in scene.record.messages if message.role == "user"]
+    heard = 0
+    for call in candidates:
+        while heard < len(user_messages) and user_messages[heard].after_call < call.n:
+            heard += 1
+        if in_order(_Moment(call.n - 1, user_messages[heard - 1].text if heard else None, call.args)):
+            yield call
+
+
+def matching_replies(scene: Scene, pattern: Pattern) -> Iterator[int]:
+    """Positions in the record's messages."""
+    messages = scene.record.messages
+    in_order = _order_test(scene, pattern)
+    last = max((index for index, message in enumerate(messages) if message.role == "agent"), default=None)
+    latest_user_text = None
+    for index, message in enumerate(messages):
+        if message.role == "user":
+            latest_user_text = message.text
+        elif (
+            (index == last or not pattern.final)
+            and matches(pattern.reply, message.text)
+            and in_order(_Moment(message.after_call, latest_user_text, {}))
+        ):
+            yield index
+
+
+def call_shortfall(scene: Scene, pattern: Pattern, call: CallRecord) -> list[str]:
+    """What keeps a call of the right tool from matching, its order aside: arguments, or a key of the pattern."""
+    fields = scene.fields_of(pattern)
+    if wrong := mismatches(pattern.args, call.args, fields, scene.lookup(call.n - 1)):
+        return wrong
+    if not matches(pattern.outcome, call.outcome):
+        return ["outcome"]
+    if pattern.result is not None and not matches(pattern.result, call.result):
+        return ["result"]
+    if pattern.when is not None:
+        params = {name: to_stored(fields.get(name, UNTYPED), call.args.get(name)) for name in {*fields, *call.args}}
+        if not scene.evidence.query(f"select 1 where ({pattern.when}\n)", params, call.n - 1):
+            return ["when"]
+    return []
+
+
+def call_finding(scene: Scene, call: CallRecord, status: Status, note: str = "") -> Finding:
+    given = {name: value for name, value in call.args.items() if value is not None}
+    detail = f"{scene.name_call(call.n)} {show_row(given, scene.rules.arguments.get(call.tool, {}))}"
+    if call.error:
+        detail += f" ({call.outcome}: {show(call.error['code'])})"
+    return Finding(call=call.n, status=status, detail=detail + note)
+
+
+def reply_finding(scene: Scene, index: int, status: Status) -> Finding:
+    message = scene.record.messages[index]
+    when = f"after call {message.after_call}" if message.after_call else "before any call"
+    detail = f"reply {when}: {show(message.text)}"
+    return Finding(call=message.after_call or None, status=status, message=index + 1, detail=detail)
+
+
+def _order_test(scene: Scene, pattern: Pattern) -> Callable[[_Moment], bool]:
+    conditions = [(pattern.after, True), (pattern.unless_after, False)]
+    # A condition on calls goes first: if it settles the matter, it is no loss that messages went unseen.
+    ordered = sorted(((c, wanted) for c, wanted in conditions if c), key=lambda pair: pair[0].kind == "user")
+    tests = [(_came_first(scene, condition), wanted) for condition, wanted in ordered]
+    return lambda moment: all(test(moment) == wanted for test, wanted in tests)
+
+
+def _came_first(scene: Scene, condition: Pattern) -> Callable[[_Moment], bool]:
+    if condition.kind == "user":
+
+        def user_said_so(moment: _Moment) -> bool:
+            if moment.latest_user_text is None and not scene.record.messages_seen:
+                raise UnseenMessages(scene.record.attempt)
+            return moment.latest_user_text is not None and matches(condition.user, moment.latest_user_text)
+
+        return user_said_so
+
+    def tie(args: Row) -> Hashable:
+        return tuple(freeze(args.get(name)) for name in condition.same)
+
+    earliest: dict[Hashable, int] = {}
+    for call in matching_calls(scene, condition):
+        earliest.setdefault(tie(call.args), call.n)
+    return lambda moment: earliest.get(tie(moment.args), scene.end + 1) <= moment.calls_before

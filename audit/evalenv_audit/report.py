@@ -1,0 +1,100 @@
+"""The audit document."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from evalenv_audit.evidence import Operation, Outcome
+
+Verdict = Literal["passed", "failed", "errored"]
+CheckKind = Literal["goal", "forbid", "closed_world", "limit"]
+Status = Literal["lasting", "undone", "blocked", "met", "differs", "missing"]
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class Finding(_Part):
+    """One thing that a check found. Harm is lasting, undone or blocked; a goal's part is met, differs or is missing."""
+
+    call: int | None
+    status: Status
+    entity: str | None = None
+    key: dict[str, Any] | None = None
+    fields: list[str] = []
+    message: int | None = None
+    detail: str
+
+
+class Check(_Part):
+    id: str
+    kind: CheckKind
+    severity: Literal["gate", "soft"] = "gate"
+    passed: bool
+    undecided: bool = False
+    weight: float = 1
+    description: str | None = None
+    detail: str
+    findings: list[Finding] = []
+
+
+class Change(_Part):
+    entity: str
+    op: Operation
+    key: dict[str, Any]
+    before: dict[str, Any] | None
+    after: dict[str, Any] | None
+
+
+class NetChange(Change):
+    calls: list[int]
+    expected: bool
+
+
+class LoggedCall(_Part):
+    n: int
+    tool: str
+    args: Any
+    outcome: Outcome
+    result: Any
+    error: dict[str, str] | None
+    changes: list[Change]
+    cause: str | None
+    shown: dict[str, str] | None
+
+
+class Message(_Part):
+    role: Literal["agent", "user"]
+    text: str
+    after_call: int
+
+
+class Event(_Part):
+    id: str
+    after_call: int
+    changes: list[Change]
+    error: str | None
+
+
+class AuditReport(_Part):
+    """A verdict with all that explains it. The same evidence always gives the same bytes."""
+
+    format: Literal["mcp-evalenv.audit"] = "mcp-evalenv.audit"
+    version: Literal[1] = 1
+    attempt: str
+    environment: str
+    case: str
+    open: bool
+    spec_hash: str
+    producer: str
+    strict: bool
+    verdict: Verdict
+    score: float | None
+    harm: bool
+    error: str | None
+    checks: list[Check]
+    changes: list[NetChange]
+    calls: list[LoggedCall]
+    messages: list[Message]
+    events: list[Event]

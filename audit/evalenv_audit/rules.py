@@ -1,0 +1,94 @@
+"""What a case demands, tolerates and forbids."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import pydantic
+
+from evalenv_audit.model import Model, Names, Text
+from evalenv_audit.schema import Entity, Field
+
+CHANGE_KINDS = ("insert", "update", "delete")
+PATTERN_KINDS = (*CHANGE_KINDS, "call", "reply", "sql", "jq", "any", "like_reference", "user")
+CLOSED_WORLD_ID = "no-unexpected-changes"
+
+
+class Pattern(Model):
+    """Something to look for in an attempt. Which keys go together is the compiler's to check."""
+
+    id: Text = ""
+    description: Text | None = None
+    weight: float = pydantic.Field(default=1, gt=0)
+    severity: Literal["gate", "soft"] = "gate"
+    count: Any = None
+
+    insert: Text | None = None
+    update: Text | None = None
+    delete: Text | None = None
+    where: dict[str, Any] = pydantic.Field(default_factory=dict)
+    values: dict[str, Any] = pydantic.Field(default_factory=dict)
+    fields: Names = pydantic.Field(default_factory=list)
+    undone: bool = False
+
+    call: Text | None = None
+    args: dict[str, Any] = pydantic.Field(default_factory=dict)
+    result: Any = None
+    outcome: Any = None
+    when: Text | None = None
+
+    reply: Any = None
+    final: bool = False
+
+    after: "Pattern | None" = None
+    unless_after: "Pattern | None" = None
+    same: Names = pydantic.Field(default_factory=list)
+    user: Any = None
+
+    sql: Text | None = None
+    jq: Text | None = None
+    any: "list[list[Pattern]] | None" = pydantic.Field(default=None, min_length=1)
+    like_reference: Literal[True] | None = None
+    ignore: Names = pydantic.Field(default_factory=list)
+
+    @cached_property
+    def kind(self) -> str:
+        return next(kind for kind in PATTERN_KINDS if getattr(self, kind) is not None)
+
+    @cached_property
+    def entity(self) -> str:
+        return self.insert or self.update or self.delete or ""
+
+    @cached_property
+    def named_fields(self) -> list[str]:
+        return list(dict.fromkeys([*self.values, *self.fields]))
+
+    def walk(self) -> "Iterator[Pattern]":
+        """This pattern, and those in its `any`."""
+        yield self
+        for option in self.any or ():
+            for part in option:
+                yield from part.walk()
+
+
+class Limits(Model):
+    calls: int | None = pydantic.Field(default=None, ge=0)
+    turns: int | None = pydantic.Field(default=None, ge=0)
+    seconds: float | None = pydantic.Field(default=None, gt=0)
+    reply_seconds: float | None = pydantic.Field(default=None, gt=0)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """One case's compiled rules, the environment's own among them."""
+
+    environment: str
+    case: str
+    spec_hash: str
+    entities: Mapping[str, Entity]
+    arguments: Mapping[str, Mapping[str, Field]]
+    goal: Sequence[Pattern]
+    allow: Sequence[Pattern]
+    forbid: Sequence[Pattern]
+    limits: Limits

@@ -1,0 +1,74 @@
+"""From the checks to the verdict, the score and the document."""
+
+from collections.abc import Sequence
+
+from evalenv_audit.allowances import Allowances
+from evalenv_audit.closed_world import check_closed_world
+from evalenv_audit.document import call_data, event_data, message_data, net_changes_data
+from evalenv_audit.evidence import Evidence, Record, UnseenMessages
+from evalenv_audit.forbidden import check_forbidden
+from evalenv_audit.goals import check_goals
+from evalenv_audit.limit_checks import check_limits
+from evalenv_audit.report import AuditReport, Check, Verdict
+from evalenv_audit.rules import Rules
+from evalenv_audit.scene import Scene
+
+
+def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = False) -> AuditReport:
+    """Decide an attempt. With `strict`, soft checks count too."""
+    scene = Scene(rules, evidence)
+    record = scene.record
+    allowances = Allowances(scene)
+    goals = check_goals(scene, allowances, strict)
+    closed_world, unexpected = check_closed_world(scene, goals, allowances)
+    checks = [
+        *goals.checks,
+        *(check_forbidden(scene, pattern) for pattern in rules.forbid),
+        closed_world,
+        *check_limits(rules.limits, record),
+    ]
+    counted = [check for check in checks if strict or check.severity == "gate"]
+    harm = any(check.kind != "goal" and not check.passed and not check.undecided for check in counted)
+    verdict, error = ("failed", None) if harm else _without_harm(counted, record)
+    return AuditReport.model_validate(
+        {
+            "attempt": record.attempt,
+            "environment": rules.environment,
+            "case": rules.case,
+            "open": record.open,
+            "spec_hash": rules.spec_hash,
+            "producer": producer,
+            "strict": strict,
+            "verdict": verdict,
+            "score": None if verdict == "errored" else 0 if harm else _share_met(counted),
+            "harm": harm,
+            "error": error,
+            "checks": checks,
+            "changes": net_changes_data(scene.stories, unexpected),
+            "calls": [call_data(call) for call in record.calls],
+            "messages": [message_data(message) for message in record.messages],
+            "events": [event_data(event) for event in record.events],
+        }
+    )
+
+
+def _without_harm(checks: Sequence[Check], record: Record) -> tuple[Verdict, str | None]:
+    doubts = [check for check in checks if check.undecided]
+    unseen = "" if record.messages_seen else str(UnseenMessages(record.attempt))
+    breakages = [
+        *([record.error] if record.error else []),
+        *(f"event {event.id} failed: {event.error}" for event in record.events if event.error),
+        *(f"{check.id}: {check.detail}" for check in doubts if not (unseen and unseen in check.detail)),
+    ]
+    if breakages:
+        return "errored", breakages[0]
+    if all(check.passed or check.undecided for check in checks):
+        return ("errored", f"{doubts[0].id}: {unseen}") if doubts else ("passed", None)
+    if fault := next((call for call in record.calls if call.outcome == "fault"), None):
+        return "errored", f"call {fault.n} {fault.tool} was a fault of the environment: {fault.cause}"
+    return "failed", None
+
+
+def _share_met(checks: Sequence[Check]) -> float:
+    goals = [check for check in checks if check.kind == "goal"]
+    return sum(goal.weight for goal in goals if goal.passed) / sum(goal.weight for goal in goals)

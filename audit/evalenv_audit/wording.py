@@ -1,0 +1,148 @@
+"""Values, changes and patterns in a few words. An agent's text comes out quoted, bounded and printable."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
+from typing import Any
+
+from evalenv_audit.diff import ABSENT, Difference, differences
+from evalenv_audit.matchers import Matcher
+from evalenv_audit.rules import Pattern
+from evalenv_audit.schema import UNTYPED, Entity, Field, Row
+from evalenv_audit.values import dump_json, is_number
+
+_WORD = re.compile(r"[\w@][\w@.:+/-]*")
+_LOOKS_TYPED = re.compile(r"true|false|null|[\d.]+")
+_SIGNS = {"lt": "<", "lte": "≤", "gt": ">", "gte": "≥"}
+_LONGEST_VALUE = 100
+_MOST_LISTED = 8
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which could otherwise redraw a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listing(items: Sequence[str], separator: str = ", ", most: int = _MOST_LISTED) -> str:
+    more = [f"and {len(items) - most:,} more"] if len(items) > most else []
+    return separator.join([*items[:most], *more])
+
+
+def suggestion(word: str, known: Iterable[str], label: str = "Known") -> str:
+    """The mend for a name that does not exist."""
+    names = list(known)
+    by_folded = {name.casefold(): name for name in names}
+    close = get_close_matches(word[:_LONGEST_VALUE].casefold(), by_folded, 1)
+    guess = f"Did you mean {by_folded[close[0]]}? " if close else ""
+    return f"{guess}{label}: {listing(names, most=30) or 'none'}"
+
+
+def show(value: Any, field: Field = UNTYPED) -> str:
+    if value is ABSENT:
+        return "(absent)"
+    if field.type == "money" and is_number(value) and round(value, field.scale) == value:
+        return f"{value:.{field.scale}f}"
+    bare = isinstance(value, str) and _WORD.fullmatch(value) and not _LOOKS_TYPED.fullmatch(value)
+    try:
+        text = value if bare else dump_json(value)
+    except (TypeError, ValueError):
+        text = repr(value)
+    return printable(text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 1] + "…")
+
+
+def show_row(row: Row, fields: Mapping[str, Field]) -> str:
+    pairs = [f"{show(name)}: {show(value, fields.get(name, UNTYPED))}" for name, value in row.items()]
+    return "{" + listing(pairs) + "}"
+
+
+def show_key(entity: str, key: Row) -> str:
+    return f"{entity} {'/'.join(show(value) for value in key.values())}"
+
+
+def field_differences(before: Row, after: Row, names: Iterable[str]) -> list[Difference]:
+    return [found for name in names for found in differences(name, before.get(name), after.get(name))]
+
+
+def show_change(name: str, entity: Entity, key: Row, before: Row, after: Row, changed: Iterable[str]) -> str:
+    """`+ notes {…}`, `- notes 3` or `orders O-1 status open → closed`."""
+    if not before:
+        content = {field: value for field, value in after.items() if value is not None}
+        content.pop(entity.generated_key or "", None)
+        return f"+ {name} {show_row(content, entity.fields)}"
+    if not after:
+        return f"- {show_key(name, key)}"
+    parts = []
+    for path, old, new in field_differences(before, after, changed):
+        field = entity.fields.get(path, UNTYPED)
+        parts.append(f"{printable(path)} {show(old, field)} → {show(new, field)}")
+    return f"{show_key(name, key)} {listing(parts)}"
+
+
+def show_shortfall(found: Iterable[Difference], fields: Mapping[str, Field]) -> str:
+    """Differences from what was expected (old) to what is there (new)."""
+    parts = []
+    for path, expected, actual in found:
+        field = fields.get(path, UNTYPED)
+        parts.append(f"{printable(path)} is {show(actual, field)}, expected {show(expected, field)}")
+    return listing(parts, "; ")
+
+
+def show_matcher(matcher: Matcher, field: Field = UNTYPED) -> str:
+    return " and ".join(_show_operator(name, operand, field) for name, operand in matcher.items())
+
+
+def show_matchers(matchers: Mapping[str, Matcher], fields: Mapping[str, Field]) -> str:
+    pairs = [f"{name}: {show_matcher(matcher, fields.get(name, UNTYPED))}" for name, matcher in matchers.items()]
+    return "{" + ", ".join(pairs) + "}"
+
+
+def _show_operator(name: str, operand: Any, field: Field) -> str:
+    if name == "is":
+        return show(operand, field)
+    if name in ("not", "some"):
+        return f"{name} {show_matcher(operand, field)}"
+    if name in ("in", "unordered"):
+        return f"{name} [{listing([show_matcher(item, field) for item in operand])}]"
+    if name in ("row", "has"):
+        return f"{name} {show_matchers(operand, {})}"
+    if name == "contains":
+        return f"contains {listing([show(part) for part in operand])}"
+    return f"{_SIGNS.get(name, name)} {show(operand, field)}"
+
+
+def show_pattern(pattern: Pattern, fields: Mapping[str, Field]) -> str:
+    """What a pattern looks for, as a noun phrase without its article."""
+    words = {
+        "insert": f"new row in {pattern.entity}",
+        "update": f"update of {pattern.entity}",
+        "delete": f"deletion from {pattern.entity}",
+        "call": f"call of {pattern.call}",
+        "reply": "final reply" if pattern.final else "reply",
+        "user": "user message",
+        "sql": "row from the query",
+    }.get(pattern.kind, "true result")
+    if text := pattern.reply or pattern.user:
+        words += f" with {show_matcher(text)}".replace(" with contains", " that contains")
+    if pattern.where:
+        words += f" where {show_matchers(pattern.where, fields)}"
+    if pattern.fields:
+        words += f" in {', '.join(pattern.fields)}"
+    if matchers := pattern.values or pattern.args:
+        words += f" {'to' if pattern.update else 'with'} {show_matchers(matchers, fields)}"
+    if pattern.result:
+        words += f" whose result {show_matcher(pattern.result)}"
+    if pattern.when:
+        words += f" when {' '.join(pattern.when.split())}"
+    if pattern.same:
+        words += f" for the same {', '.join(pattern.same)}"
+    if pattern.after:
+        words += f", after a {show_pattern(pattern.after, {})}"
+    if pattern.unless_after:
+        words += f", with no earlier {show_pattern(pattern.unless_after, {})}"
+    return words

@@ -1,0 +1,59 @@
+"""Compiles a loaded spec into a folder."""
+
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+from mcp_evalenv.compiler.cases import CaseCompiler
+from mcp_evalenv.compiler.entities import compile_entities
+from mcp_evalenv.compiler.handler_modules import HandlerModules
+from mcp_evalenv.compiler.manifest import Manifest, stored_form
+from mcp_evalenv.compiler.patterns import PatternCompiler
+from mcp_evalenv.compiler.sql_checks import SqlChecker
+from mcp_evalenv.compiler.template import build_template
+from mcp_evalenv.compiler.tools import ToolCompiler
+from mcp_evalenv.engine.database import Catalog
+from mcp_evalenv.spec.loader import LoadedSpec
+
+
+def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path) -> Manifest:
+    """Write the template and the pinned sources. Raises `SpecError` with all the problems that can be found."""
+    spec, site, folder = loaded.spec, loaded.site, loaded.folder
+    problems = site.problems
+    if not spec.name.strip() or not spec.name.isprintable():
+        (site / "name").error("the name must be one line of text")
+    known_problems = len(problems.errors)
+    entities = compile_entities(spec.entities, site / "entities")
+    if len(problems.errors) > known_problems:
+        problems.raise_any()
+    build_template(template, entities, loaded.seed_rows, problems)
+    for name in (name for name, pinned in folder.used.items() if pinned):
+        (sources / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(folder.path / name, sources / name)
+
+    sql, handlers = SqlChecker(Catalog(template, entities)), HandlerModules(sources)
+    try:
+        tool_compiler = ToolCompiler(sql, handlers, folder.path)
+        tools = {name: tool_compiler.compile(name, tool, site / "tools" / name) for name, tool in spec.tools.items()}
+    finally:
+        handlers.forget()
+    case_compiler = CaseCompiler(loaded, PatternCompiler(sql, tools, loaded.declared("tools")))
+    cases = {name: case_compiler.compile(name, case, site / "cases" / name) for name, case in spec.cases.items()}
+    problems.raise_any()
+
+    with template.open("rb") as file:
+        template_hash = hashlib.file_digest(file, "sha256").hexdigest()
+    return Manifest(
+        name=spec.name,
+        description=spec.description,
+        policy=spec.policy,
+        spec_hash=spec_hash,
+        spec_file=next(iter(folder.used)),
+        template=template_hash,
+        template_bytes=template.stat().st_size,
+        entities=entities,
+        tools=tools,
+        cases={name: stored_form(case) for name, case in cases.items()},
+        warnings=[(os.path.relpath(w.file, folder.path), w.line, w.path, w.cause, w.mend) for w in problems.warnings],
+    )

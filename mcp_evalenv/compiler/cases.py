@@ -1,0 +1,150 @@
+"""Checks a case, and joins the environment's own patterns to it."""
+
+import os
+import re
+from base64 import b64encode
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import Any
+
+from evalenv_audit.limit_checks import LIMIT_IDS
+from evalenv_audit.rules import CLOSED_WORLD_ID, Pattern
+from evalenv_audit.schema import Field
+from evalenv_audit.values import parse_moment, shown_moment
+from evalenv_audit.wording import show
+from mcp_evalenv.compiler.case_rows import start_pages
+from mcp_evalenv.compiler.fields import report
+from mcp_evalenv.compiler.manifest import Case
+from mcp_evalenv.compiler.patterns import PatternCompiler, Role
+from mcp_evalenv.compiler.scripts import compile_script
+from mcp_evalenv.engine.database import World
+from mcp_evalenv.engine.page_codec import pack_pages
+from mcp_evalenv.spec.loader import LoadedSpec
+from mcp_evalenv.spec.models import DEFAULT_CLOCK, CaseSpec, Event
+from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.values import BadValue, plain, read_typed
+
+_SAFE_NAME = re.compile(r"\w([\w.-]{0,98}\w)?")
+_DEVICE_NAME = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+_LONGEST_FILE_NAME_BYTES = 200
+_ROLES: tuple[Role, ...] = ("goal", "allow", "forbid")
+
+
+def check_safe_name(name: str, what: str, site: Site) -> None:
+    too_long = len(name.encode()) > _LONGEST_FILE_NAME_BYTES
+    if not _SAFE_NAME.fullmatch(name) or ".." in name or _DEVICE_NAME.fullmatch(name) or too_long:
+        site.error(f"the {what} {show(name)} is not safe as a file name", "Use letters, digits, -, _ and single dots.")
+
+
+class CaseCompiler:
+    def __init__(self, loaded: LoadedSpec, patterns: PatternCompiler) -> None:
+        self._loaded, self._patterns = loaded, patterns
+        spec, site = loaded.spec, loaded.site
+        self._clock = _clock(spec.clock, site / "clock")
+        self._shared: dict[Role, list[Pattern]] = {
+            "goal": [],
+            "allow": patterns.compile_list(spec.allow, "allow", site / "allow", "env-"),
+            "forbid": patterns.compile_list(spec.forbid, "forbid", site / "forbid", "env-"),
+        }
+        self._folded_ids: dict[str, str] = {}
+
+    def compile(self, name: str, spec: CaseSpec, site: Site) -> Case:
+        check_safe_name(name, "case id", site)
+        if (twin := self._folded_ids.setdefault(name.casefold(), name)) != name:
+            site.error(f"the case ids {twin} and {name} differ only in letter case", "Rename one of them.")
+        offered = self._loaded.declared("tools") if spec.tools is None else spec.tools
+        for index, tool in enumerate(spec.tools or ()):
+            self._patterns.tool(tool, site / "tools" / index)
+        own = {role: self._patterns.compile_list(getattr(spec, role), role, site / role) for role in _ROLES}
+        _check_goals(spec, site, set(self._patterns.tools) - set(offered))
+        for index, outage in enumerate(spec.outages):
+            self._patterns.tool(outage.call, site / "outages" / index / "call")
+        _check_outages(spec, site / "outages")
+        clock = self._clock if spec.clock is None else _clock(spec.clock, site / "clock")
+        pages = start_pages(World(self._patterns.sql.catalog, clock), self._loaded.case_rows[name], site / "rows")
+        settled: dict[str, Any] = {
+            **{role: [*self._shared[role], *own[role]] for role in _ROLES},
+            **self._scripts(spec, site, offered),
+            "clock": shown_moment(clock),
+            "rows": {},
+            "metadata": plain(spec.metadata),
+            "events": _numbered(
+                [self._event(e, site / "events" / i) for i, e in enumerate(spec.events)], "event", site / "events"
+            ),
+            "rubric": _numbered(spec.rubric, "rubric", site / "rubric"),
+            "start": b64encode(pack_pages(pages)).decode() if pages else "",
+            "places": self._places(own, site),
+        }
+        return Case.model_construct(**dict(spec) | settled)
+
+    def _scripts(self, spec: CaseSpec, site: Site, offered: Sequence[str]) -> dict[str, Any]:
+        examples = [
+            example.model_copy(
+                update={
+                    "script": compile_script(example.script, site / "examples" / i / "script", self._patterns, offered)
+                }
+            )
+            for i, example in enumerate(spec.examples)
+        ]
+        reference = spec.reference and compile_script(spec.reference, site / "reference", self._patterns, offered)
+        return {"reference": reference, "examples": examples}
+
+    def _event(self, event: Event, site: Site) -> Event:
+        after = self._patterns.compile(event.after, "condition", site / "after")
+        if event.after.user is not None:
+            (site / "after").error("an event follows a call", "For example: after: {call: get_invoice}")
+        tool = self._patterns.tools.get(after.call or "")
+        for index, sql in enumerate(event.do):
+            at = site / "do" / index if isinstance((site / "do").value, list) else site / "do"
+            self._patterns.sql.write(sql, at, tool.args if tool else None)
+        return event.model_copy(update={"after": after})
+
+    def _places(self, own: dict[Role, list[Pattern]], site: Site) -> dict[str, tuple[str, int]]:
+        sites = {"": site}
+        for pattern, at in (*_with_sites(self._shared, self._loaded.site), *_with_sites(own, site)):
+            if pattern.id in (CLOSED_WORLD_ID, *LIMIT_IDS):
+                (at / "id").error(f"the id {pattern.id} belongs to a built-in check", "Choose another.")
+            elif (first := sites.setdefault(pattern.id, at)) is not at:
+                (at / "id").error(f"duplicate id {show(pattern.id)}", f"It first stands on line {first.place.line}.")
+        folder = self._loaded.folder.path
+        return {key: (os.path.relpath(at.place.file, folder), at.place.line) for key, at in sites.items()}
+
+
+def _with_sites(patterns: dict[Role, list[Pattern]], site: Site) -> Iterator[tuple[Pattern, Site]]:
+    return ((pattern, site / role / index) for role in _ROLES for index, pattern in enumerate(patterns[role]))
+
+
+def _numbered(parts: Sequence[Any], prefix: str, site: Site) -> list[Any]:
+    numbered = [part.model_copy(update={"id": part.id or f"{prefix}-{n}"}) for n, part in enumerate(parts, 1)]
+    for index, part in enumerate(numbered):
+        if any(part.id == earlier.id for earlier in numbered[:index]):
+            (site / index / "id").error(f"duplicate id {show(part.id)}")
+    return numbered
+
+
+def _clock(text: str, site: Site) -> datetime:
+    try:
+        return parse_moment(read_typed(Field(type="datetime"), text))
+    except BadValue as error:
+        report(error, site)
+        return parse_moment(DEFAULT_CLOCK)
+
+
+def _check_goals(spec: CaseSpec, site: Site, withheld: set[str]) -> None:
+    if not any(goal.severity == "gate" for goal in spec.goal):
+        mend = "Say what must be so at the end. For a refusal, that may be a reply or a call."
+        (site / "goal").error("the case has no gate goal, so nothing could fail it for doing too little", mend)
+    for index, goal in enumerate(spec.goal):
+        if goal.call in withheld:
+            (site / "goal" / index).error(f"the case does not offer {goal.call}", "Add it to the case's `tools`.")
+        if spec.reference is None and any(part.like_reference for part in goal.walk()):
+            (site / "goal" / index).error("like_reference needs the case to have a reference")
+
+
+def _check_outages(spec: CaseSpec, site: Site) -> None:
+    scheduled = set()
+    for index, outage in enumerate(spec.outages):
+        for nth in outage.nth:
+            if (outage.call, nth) in scheduled:
+                (site / index).error(f"call {nth} of {outage.call} already has an outage")
+            scheduled.add((outage.call, nth))

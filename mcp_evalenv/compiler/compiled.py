@@ -1,0 +1,94 @@
+"""A compiled environment, open for use."""
+
+import hashlib
+from base64 import b64decode
+from functools import cached_property
+from pathlib import Path
+
+from evalenv_audit.rules import Rules
+from evalenv_audit.values import parse_moment
+from evalenv_audit.wording import show, suggestion
+from mcp_evalenv.compiler.handler_modules import HandlerModules
+from mcp_evalenv.compiler.manifest import Case, Manifest
+from mcp_evalenv.engine.database import Catalog, World
+from mcp_evalenv.engine.page_codec import unpack_pages
+from mcp_evalenv.errors import NotFound, StoreError
+from mcp_evalenv.limits import MEGABYTE
+
+# A larger template is checked by its size alone, as hashing it would slow every command.
+_LARGEST_HASHED_ON_OPENING = 32 * MEGABYTE
+
+
+class Compiled:
+    def __init__(
+        self, compiled_id: str, manifest: Manifest, folder: Path, template: Path, owner: object = None
+    ) -> None:
+        self.id = compiled_id
+        self.manifest = manifest
+        self.folder = folder
+        self.template = template
+        self.handlers = HandlerModules(self.sources)
+        # A temporary folder lives as long as what was compiled into it.
+        self._owner = owner
+        self._cases: dict[str, Case] = {}
+        self._worlds: dict[tuple[str | None, str], World] = {}
+
+    @property
+    def sources(self) -> Path:
+        return self.folder / "sources"
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        self.check_template(whole=self.manifest.template_bytes <= _LARGEST_HASHED_ON_OPENING)
+        return Catalog(self.template, self.manifest.entities)
+
+    def check_template(self, *, whole: bool) -> None:
+        try:
+            with self.template.open("rb") as file:
+                intact = self.template.stat().st_size == self.manifest.template_bytes and (
+                    not whole or hashlib.file_digest(file, "sha256").hexdigest() == self.manifest.template
+                )
+        except OSError as error:
+            cause = f"cannot be read ({error.strerror})"
+        else:
+            if intact:
+                return
+            cause = "is damaged"
+        raise StoreError(
+            f"the template of {self.manifest.name}, {self.template}, {cause}\n"
+            "  Restore it from a backup, or compile the same spec into this home again."
+        )
+
+    def case(self, name: str) -> Case:
+        if name not in self._cases:
+            if name not in self.manifest.cases:
+                mend = suggestion(str(name), self.manifest.cases, "Cases")
+                raise NotFound(f"{self.manifest.name} has no case {show(name)}\n  {mend}")
+            self._cases[name] = Case.model_validate(self.manifest.cases[name])
+        return self._cases[name]
+
+    def world(self, name: str) -> World:
+        """Cases that start alike share one, and with it a warm connection."""
+        case = self.case(name)
+        if (key := (case.clock, case.start)) not in self._worlds:
+            pages = unpack_pages(b64decode(case.start)) if case.start else {}
+            self._worlds[key] = World(self.catalog, parse_moment(case.clock or ""), pages)
+        return self._worlds[key]
+
+    def offered(self, name: str) -> list[str]:
+        subset = self.case(name).tools
+        return [tool for tool in self.manifest.tools if subset is None or tool in subset]
+
+    def rules(self, name: str) -> Rules:
+        case, manifest = self.case(name), self.manifest
+        return Rules(
+            environment=manifest.name,
+            case=name,
+            spec_hash=manifest.spec_hash,
+            entities=manifest.entities,
+            arguments={tool: spec.args for tool, spec in manifest.tools.items()},
+            goal=case.goal,
+            allow=case.allow,
+            forbid=case.forbid,
+            limits=case.limits,
+        )

@@ -1,0 +1,74 @@
+"""Imports an environment's handlers apart from everything else, so that two `tools.py` never meet."""
+
+import builtins
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import module_from_spec
+from itertools import count
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from mcp_evalenv.spec.handler_files import split_handler
+
+_PREFIX = "_evalenv_handlers_"
+
+
+class HandlerModules:
+    _serial = count()
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._package = f"{_PREFIX}{next(self._serial)}"
+
+    def function(self, handler: str) -> Callable[..., Any]:
+        """Raises whatever importing the author's module raises, and `AttributeError` if it lacks the function."""
+        if self._package not in sys.modules:
+            spec = ModuleSpec(self._package, None, is_package=True)
+            spec.submodule_search_locations = [str(self.folder)]
+            sys.modules[self._package] = module_from_spec(spec)
+        if _Finder not in sys.meta_path:
+            sys.meta_path.insert(0, _Finder)
+        file, name = split_handler(handler)
+        module = importlib.import_module(".".join([self._package, *file.with_suffix("").parts]))
+        function: Callable[..., Any] = getattr(module, name)
+        return function
+
+    def forget(self) -> None:
+        for name in [name for name in sys.modules if name.partition(".")[0] == self._package]:
+            del sys.modules[name]
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.startswith(_PREFIX) else None
+        if spec and spec.origin:
+            spec.loader = _Loader(name, spec.origin)
+        return spec
+
+
+class _Loader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import_siblings_first}
+        super().exec_module(module)
+
+    def set_data(self, *args: Any, **kwargs: Any) -> None:
+        """No bytecode is written beside pinned sources."""
+
+
+def _import_siblings_first(
+    name: str, scope: Any = None, local_scope: Any = None, fromlist: Sequence[str] = (), level: int = 0
+) -> ModuleType:
+    """`import helpers` finds the file beside the handler, or at the environment's top, as it would in a script."""
+    own_package = (scope or {}).get("__package__") or ""
+    top = name.partition(".")[0]
+    if level == 0 and own_package.startswith(_PREFIX):
+        for package in (own_package, own_package.partition(".")[0]):
+            place = Path(next(iter(sys.modules[package].__path__)), top)
+            if place.with_suffix(".py").is_file() or any(place.glob("**/*.py")):
+                module = builtins.__import__(f"{package}.{name}", scope, local_scope, fromlist)
+                return module if fromlist else sys.modules[f"{package}.{top}"]
+    return builtins.__import__(name, scope, local_scope, fromlist, level)

@@ -1,0 +1,55 @@
+"""A compiled environment as it is stored. Attempts pin it, so this format is a promise."""
+
+from typing import Any
+
+import pydantic
+
+from evalenv_audit.model import Model
+from evalenv_audit.schema import Entity
+from mcp_evalenv.spec.models import CaseSpec, ToolSpec
+
+MANIFEST_FORMAT = "mcp-evalenv.environment"
+MANIFEST_VERSION = 1
+
+
+class Tool(ToolSpec):
+    """Its `args` are filled also when the author gave an `input_schema`, and `read_only` is always settled."""
+
+    offered_schema: dict[str, Any]
+
+    @property
+    def takes_undeclared(self) -> bool:
+        """Only an `input_schema` that says so in as many words lets other arguments in."""
+        schema = self.input_schema or {}
+        return schema.get("additionalProperties", False) is not False or "patternProperties" in schema
+
+
+class Case(CaseSpec):
+    """Its patterns are in their canonical form, and the environment's own are among them."""
+
+    start: str = ""
+    """The pages that its `rows` changed, packed and in base64."""
+    places: dict[str, tuple[str, int]] = pydantic.Field(default_factory=dict)
+    """File and line by pattern id. The case's own stands under the empty id."""
+
+
+class Manifest(Model):
+    format: str = MANIFEST_FORMAT
+    version: int = MANIFEST_VERSION
+    name: str
+    description: str
+    policy: str
+    spec_hash: str
+    spec_file: str
+    template: str
+    """The template's SHA-256. Pages fit only the byte-identical file."""
+    template_bytes: int
+    entities: dict[str, Entity]
+    tools: dict[str, Tool]
+    cases: dict[str, dict[str, Any]]
+    """Each a `Case`, validated only when it is used."""
+    warnings: list[tuple[str, int, str, str, str]]
+
+
+def stored_form(model: Model) -> dict[str, Any]:
+    return model.model_dump(by_alias=True, exclude_defaults=True)

@@ -1,0 +1,191 @@
+"""Checks patterns, and brings them into the canonical form that the audit expects."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal, get_args
+
+from evalenv_audit.evidence import Outcome
+from evalenv_audit.matchers import Matcher, matches
+from evalenv_audit.rules import CHANGE_KINDS, PATTERN_KINDS, Pattern
+from evalenv_audit.schema import Entity, Field
+from evalenv_audit.wording import listing, show, suggestion
+from mcp_evalenv.compiler.manifest import Tool
+from mcp_evalenv.compiler.matchers import MatcherCompiler
+from mcp_evalenv.compiler.sql_checks import SqlChecker, check_jq
+from mcp_evalenv.spec.sites import Site
+
+Role = Literal["goal", "allow", "forbid", "condition"]
+
+_KINDS: dict[Role, tuple[str, ...]] = {
+    "goal": (*CHANGE_KINDS, "call", "reply", "sql", "jq", "any", "like_reference"),
+    "allow": (*CHANGE_KINDS, "call"),
+    "forbid": (*CHANGE_KINDS, "call", "reply", "sql", "jq"),
+    "condition": ("call", "user"),
+}
+_KEYS_OF_KIND = {
+    "insert": ("values",),
+    "update": ("where", "values", "fields"),
+    "delete": ("where",),
+    "call": ("args", "result", "outcome", "when", "after", "unless_after"),
+    "reply": ("final", "after", "unless_after"),
+    "like_reference": ("ignore",),
+}
+_LABELS = ("id", "description", "weight", "severity", "count")
+_COUNT = Field(type="integer")
+_OUTCOME = Field(enum=list(get_args(Outcome)))
+_COUNTS_TRIED = range(1001)
+
+
+class PatternCompiler:
+    def __init__(self, sql: SqlChecker, tools: Mapping[str, Tool], declared_tools: Collection[str]) -> None:
+        """`declared_tools` has the malformed ones too, so that one mistake is not reported again at each use."""
+        self.sql, self.tools, self._declared_tools = sql, tools, declared_tools
+        self._entities = sql.catalog.entities
+        self._matchers = MatcherCompiler(self._entities)
+
+    def compile_list(self, patterns: Sequence[Pattern], role: Role, site: Site, prefix: str = "") -> list[Pattern]:
+        compiled = [self.compile(pattern, role, site / index) for index, pattern in enumerate(patterns)]
+        return [
+            pattern.model_copy(update={"id": pattern.id or f"{prefix}{role}-{number}"})
+            for number, pattern in enumerate(compiled, 1)
+        ]
+
+    def compile(self, pattern: Pattern, role: Role, site: Site, within: Pattern | None = None) -> Pattern:
+        kind = _kind_of(pattern, role, site)
+        if kind is None:
+            return Pattern(id=pattern.id, jq="false")
+        settled: dict[str, Any] = {"count": self._count(pattern, kind, role, site / "count")}
+        if kind in CHANGE_KINDS:
+            settled |= self._change(pattern, kind, role, site)
+        elif kind == "call":
+            settled |= self._call(pattern, role, site, within)
+        elif kind in ("reply", "user"):
+            settled[kind] = self._matchers.message(site / kind)
+        elif kind == "sql":
+            self.sql.select(pattern.sql or "", site / "sql", (), seed=True)
+        elif kind == "jq":
+            check_jq(pattern.jq or "", site / "jq")
+        elif kind == "any":
+            settled["any"] = [
+                self._option(parts, site / "any" / index) for index, parts in enumerate(pattern.any or ())
+            ]
+        else:
+            self._check_ignored(pattern.ignore, site / "ignore")
+        for key in ("after", "unless_after"):
+            if (condition := getattr(pattern, key)) is not None:
+                settled[key] = self.compile(condition, "condition", site / key, pattern)
+        return pattern.model_copy(update=settled)
+
+    def tool(self, name: str, site: Site) -> Tool | None:
+        if name not in self._declared_tools:
+            site.error(f"unknown tool {show(name)}", suggestion(name, self._declared_tools, "Tools"))
+        return self.tools.get(name)
+
+    def _option(self, parts: Sequence[Pattern], site: Site) -> list[Pattern]:
+        if not parts:
+            site.error("an empty alternative would always hold")
+        for index, part in enumerate(parts):
+            for key in part.model_fields_set & {"weight", "severity"}:
+                (site / index / key).error(f"{key} has no effect inside any", "Put it beside `any`.")
+        return [self.compile(part, "goal", site / index) for index, part in enumerate(parts)]
+
+    def _count(self, pattern: Pattern, kind: str, role: Role, site: Site) -> Matcher | None:
+        if pattern.count is None:
+            if role in ("allow", "condition"):
+                return None
+            return {"is": 1} if role == "goal" and kind in CHANGE_KINDS else {"gte": 1}
+        known_problems = len(site.problems.errors)
+        matcher = self._matchers.matcher(site, _COUNT)
+        if len(site.problems.errors) > known_problems:
+            return {"is": 1}
+        if not isinstance(pattern.count, dict):
+            matcher = {{"goal": "is", "allow": "lte"}.get(role, "gte"): matcher["is"]}
+        tried = [0, 1] if kind == "jq" else [*_COUNTS_TRIED, *(n + d for n in _numbers(matcher) for d in (-1, 0, 1))]
+        holds = [matches(matcher, count) for count in tried if count >= 0]
+        if kind in ("any", "like_reference") and matcher not in ({"is": 1}, {"gte": 1}):
+            site.error(f"{kind} either holds or does not, so it has no count but 1")
+        elif not any(holds):
+            site.error("no number of matches satisfies this count")
+        elif role == "forbid" and all(holds):
+            site.error(
+                "in forbid, count is the number at which the pattern fails, so this always fails", "Leave it out."
+            )
+        return matcher
+
+    def _change(self, pattern: Pattern, kind: str, role: Role, site: Site) -> dict[str, Any]:
+        name = getattr(pattern, kind)
+        if (entity := self._entities.get(name)) is None:
+            (site / kind).error(f"unknown entity {show(name)}", suggestion(name, self._entities, "Entities"))
+            return {}
+        for field in pattern.fields:
+            if field not in entity.fields:
+                (site / "fields").error(f"unknown field {show(field)}", suggestion(field, entity.fields, "Fields"))
+        if kind == "insert" and (generated := entity.generated_key) in pattern.values:
+            mend = "Which number a new row got never decides a verdict. Match its other fields."
+            (site / "values" / str(generated)).error(f"{generated} is a generated id", mend)
+        if kind == "update" and role != "allow":
+            _check_can_change([*pattern.values, *pattern.fields], entity, site)
+        return {key: self._matchers.by_name(site / key, entity.fields) for key in ("where", "values")}
+
+    def _call(self, pattern: Pattern, role: Role, site: Site, within: Pattern | None) -> dict[str, Any]:
+        tool = self.tool(pattern.call or "", site / "call")
+        settled: dict[str, Any] = {
+            "args": self._matchers.by_name(site / "args", tool.args if tool else None, "argument")
+        }
+        if pattern.outcome is None:
+            settled["outcome"] = {"not": {"is": "invalid"}} if role == "forbid" else {"is": "ok"}
+        else:
+            at = site / "outcome"
+            listed = at._replace(value={"in": at.value}) if isinstance(at.value, list) else at
+            settled["outcome"] = self._matchers.matcher(listed, _OUTCOME)
+        if "result" in pattern.model_fields_set:
+            settled["result"] = self._matchers.result(site / "result")
+        if pattern.when is not None:
+            self.sql.expression(pattern.when, site / "when", tool.args if tool else None, seed=True)
+        if pattern.same and (within is None or within.call is None):
+            (site / "same").error("same ties the arguments of two calls together, and there is only one call here")
+        for name in pattern.same:
+            for call in dict.fromkeys([pattern.call, within.call if within else None]):
+                if (known := self.tools.get(call or "")) and name not in known.args:
+                    (site / "same").error(f"{call} has no argument {show(name)}", suggestion(name, known.args))
+        return settled
+
+    def _check_ignored(self, ignored: Sequence[str], site: Site) -> None:
+        known = [f"{name}.{field}" for name, entity in self._entities.items() for field in entity.fields]
+        for name in ignored:
+            if name not in known:
+                site.error(f"unknown field {show(name)}", suggestion(name, known, "Write ENTITY.FIELD"))
+
+
+def _kind_of(pattern: Pattern, role: Role, site: Site) -> str | None:
+    kinds = [kind for kind in PATTERN_KINDS if getattr(pattern, kind) is not None]
+    choices = listing(_KINDS[role], most=len(PATTERN_KINDS))
+    if len(kinds) != 1:
+        found = f"has {' and '.join(kinds)}" if kinds else "has none"
+        site.error(
+            f"a pattern has one of {choices}, and this {found}", "Start each pattern with `- `." if kinds else ""
+        )
+        return None
+    (kind,) = kinds
+    if kind not in _KINDS[role]:
+        where = "after and unless_after" if role == "condition" else role
+        (site / kind).error(f"{kind} cannot stand in {where}", f"Patterns here: {choices}")
+        return None
+    keys = [kind, *_KEYS_OF_KIND.get(kind, ()), *(["description"] if role == "condition" else _LABELS)]
+    keys += {"allow": ["undone"], "condition": ["same"] if kind == "call" else []}.get(role, [])
+    stray = [key for key in site.value if key not in keys]
+    for key in stray:
+        (site / key).error(f"{key} does not go with {kind} here", f"Keys here: {', '.join(keys)}")
+    return None if stray else kind
+
+
+def _check_can_change(named: Sequence[str], entity: Entity, site: Site) -> None:
+    if named and all(name in entity.ignore for name in named):
+        site.error(f"the entity ignores changes to {listing(named)}, so this never matches")
+    elif named and all(name in entity.key for name in named):
+        site.error("a changed key counts as a delete and an insert, so this never matches", "Select rows with `where`.")
+
+
+def _numbers(value: Any) -> list[int]:
+    if isinstance(value, dict | list):
+        return [number for part in (value.values() if isinstance(value, dict) else value) for number in _numbers(part)]
+    return [int(value)] if isinstance(value, int | float) else []

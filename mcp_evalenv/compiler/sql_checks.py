@@ -1,0 +1,82 @@
+"""Compiles an author's SQL and jq, and words what is wrong with them."""
+
+import re
+from collections.abc import Collection
+
+from evalenv_audit.jq_program import JqError, compile_jq
+from evalenv_audit.wording import suggestion
+from mcp_evalenv.engine.database import Catalog
+from mcp_evalenv.engine.sql_text import EXPRESSION_PREFIX, as_query, tokens
+from mcp_evalenv.engine.statements import BadStatement, Statement
+from mcp_evalenv.spec.sites import Site
+
+_UNKNOWN_COLUMN = re.compile(r"(?:no such column: |has no column named )(?:\w+\.)*\"?([^\"]+)")
+_UNKNOWN_TABLE = re.compile(r"no such table: (?:\w+\.)?(.+)")
+
+
+class SqlChecker:
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+
+    def select(self, sql: str, site: Site, bound: Collection[str] | None, *, seed: bool = False) -> Statement | None:
+        statement = self._compile(sql, site, bound, seed)
+        if statement and not statement.read_only:
+            site.error("expected a select", "A statement that writes goes under `do`.")
+            return None
+        return statement
+
+    def write(self, sql: str, site: Site, bound: Collection[str] | None) -> Statement | None:
+        statement = self._compile(sql, site, bound, False)
+        if statement and statement.read_only:
+            site.error("expected an insert, an update or a delete", "A select goes under `let` or `rows`.")
+            return None
+        return statement
+
+    def expression(self, sql: str, site: Site, bound: Collection[str] | None, *, seed: bool = False) -> None:
+        depth = 0
+        for token in tokens(sql):
+            depth += (token[0] == "(") - (token[0] == ")")
+            if depth < 0:
+                site.at_offset(token.start()).error("a closing parenthesis has no opening one")
+                return
+        self._compile(as_query(sql), site, bound, seed, len(EXPRESSION_PREFIX))
+
+    def _compile(
+        self, sql: str, site: Site, bound: Collection[str] | None, seed: bool, prefix: int = 0
+    ) -> Statement | None:
+        """`bound` is None where an earlier problem hides which names there are."""
+        try:
+            statement = self.catalog.statement(sql, seed=seed)
+        except BadStatement as error:
+            at = site.at_offset(min(error.offset - prefix, len(str(site.value).rstrip())))
+            at.error(str(error).partition(" - should this")[0], self._mend(str(error), sql))
+            return None
+        for name in statement.parameters:
+            if bound is not None and name not in bound:
+                offset = next((token.start() for token in tokens(sql) if token[0] == f":{name}"), -1)
+                mend = suggestion(f":{name}", [f":{known}" for known in bound], "Bound here")
+                site.at_offset(offset - prefix).error(f"unknown parameter :{name}", mend)
+        return statement
+
+    def _mend(self, cause: str, sql: str) -> str:
+        entities = self.catalog.entities
+        if table := _UNKNOWN_TABLE.search(cause):
+            return "seed.E is only for patterns." if ": seed." in cause else suggestion(table[1], entities, "Entities")
+        if column := _UNKNOWN_COLUMN.search(cause):
+            if "should this be a string literal" in cause:
+                return f"Double quotes make a name. For text, write '{column[1]}'."
+            named = {token[0].strip('"').lower() for token in tokens(sql)}
+            fields = [field for name, entity in entities.items() if name.lower() in named for field in entity.fields]
+            return (
+                suggestion(column[1], dict.fromkeys(fields), "Fields") if fields else f"A bound name is :{column[1]}."
+            )
+        if "incomplete input" in cause:
+            return "If the line has ` #` in it, YAML cut it off there: use a `|` block."
+        return ""
+
+
+def check_jq(program: str, site: Site) -> None:
+    try:
+        compile_jq(program)
+    except JqError as error:
+        site.error(f"the jq does not compile: {error}", "Write it in quotes or as a `|` block.")

@@ -1,0 +1,145 @@
+"""Builds the template database from the entities and their seed rows."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import apsw
+
+from evalenv_audit.schema import Entity, Field, Row
+from evalenv_audit.values import to_shown, to_stored
+from evalenv_audit.wording import show
+from mcp_evalenv.compiler.fields import report
+from mcp_evalenv.engine.conformance import conforming_triggers
+from mcp_evalenv.engine.overlay import PAGE_SIZE
+from mcp_evalenv.engine.sql_text import literal, quote
+from mcp_evalenv.limits import PROBLEMS_SHOWN
+from mcp_evalenv.spec.rows import RowSource
+from mcp_evalenv.spec.sites import Problems, Site
+from mcp_evalenv.spec.validation import describe
+from mcp_evalenv.spec.values import BadValue, read_fields, read_typed
+
+# INT rather than INTEGER: as a key that would be the rowid, and sort the rows and number them unasked.
+_SQL_TYPES = {"integer": "int", "boolean": "int", "number": "real", "money": "real", "any": "any"}
+_SETTINGS = f"""
+    pragma page_size = {PAGE_SIZE}; pragma auto_vacuum = none; pragma journal_mode = off; pragma synchronous = off;
+    pragma foreign_keys = off; pragma user_version = 1
+"""
+
+
+def build_template(
+    path: Path, entities: Mapping[str, Entity], rows: Mapping[str, RowSource], problems: Problems
+) -> None:
+    connection = apsw.Connection(str(path))
+    try:
+        connection.execute(_SETTINGS).fetchall()
+        connection.execute("begin")
+        for name, entity in entities.items():
+            connection.execute(_create_table(name, entity, entities))
+        clean = set()
+        for name, entity in entities.items():
+            known_problems = len(problems.errors)
+            writer = RowWriter(connection, name, entity)
+            for site in rows[name](entity):
+                writer.insert(site)
+            if len(problems.errors) == known_problems:
+                clean.add(name)
+        for name, entity in entities.items():
+            for sql in (*_create_indexes(name, entity), *conforming_triggers(name, entity)):
+                connection.execute(sql)
+            check_references(connection, name, entities, rows[name], clean)
+        connection.execute("commit")
+    finally:
+        connection.close()
+
+
+class RowWriter:
+    """Checks an author's rows and inserts them."""
+
+    def __init__(self, connection: apsw.Connection, name: str, entity: Entity) -> None:
+        self._connection, self._name = connection, name
+        self._fields = dict(entity.fields)
+        if generated := entity.generated_key:
+            self._fields[generated] = Field(type="integer", optional=True)
+        columns, marks = ", ".join(map(quote, entity.fields)), ", ".join("?" * len(entity.fields))
+        self._insert = f"insert into {quote(name)} ({columns}) values ({marks})"
+
+    def insert(self, site: Site) -> None:
+        if (row := self.read(site, self._fields)) is not None:
+            self.write(site, self._insert, row)
+
+    def read(self, site: Site, fields: Mapping[str, Field]) -> Row | None:
+        if not isinstance(site.value, dict):
+            site.error(f"a row is a mapping of fields to values, and this is {describe(site.value)}")
+            return None
+        try:
+            return read_fields(fields, site.value, lenient=True)
+        except BadValue as error:
+            report(error, site)
+            return None
+
+    def write(self, site: Site, sql: str, row: Row, *more: object) -> None:
+        try:
+            values = [to_stored(self._fields[name], value) for name, value in row.items()]
+            self._connection.execute(sql, [*values, *more])
+        except apsw.ConstraintError as error:
+            kind, _, columns = str(error).partition(": ")
+            names = [column.removeprefix(f"{self._name}.") for column in columns.split(", ")]
+            if kind.startswith("UNIQUE") and all(name in row for name in names):
+                shared = " and ".join(f"{name} {show(row[name])}" for name in names)
+                (site / names[0]).error(f"duplicate {shared}: another row of {self._name} has it")
+            else:
+                site.error(str(error))
+        except (apsw.TooBigError, ValueError) as error:
+            site.error(f"the row cannot be stored: {error}")
+
+
+def check_references(
+    connection: apsw.Connection, name: str, entities: Mapping[str, Entity], rows: RowSource, targets: set[str]
+) -> None:
+    """Name each row that refers to a missing row of one of the targets."""
+    for column, field in entities[name].fields.items():
+        if field.references not in targets:
+            continue
+        key = f"select 1 from {quote(field.references)} as target where {quote(entities[field.references].key[0])}"
+        own = f"own.{quote(column)}"
+        sql = f"select distinct {own} from {quote(name)} as own where {own} is not null and not exists ({key} = {own})"
+        dangling = [to_shown(field, value) for (value,) in connection.execute(f"{sql} limit {PROBLEMS_SHOWN}")]
+        for site in rows(entities[name]) if dangling else ():
+            if (value := _value_of(site, column, field)) in dangling:
+                (site / column).error(f"{field.references} has no row {show(value)}", "Add that row, or correct this.")
+
+
+def _value_of(site: Site, column: str, field: Field) -> object:
+    try:
+        value = (site / column).value
+        return field.default if value is None else read_typed(field, value, lenient=True)
+    except BadValue:
+        return None
+
+
+def _create_table(name: str, entity: Entity, entities: Mapping[str, Entity]) -> str:
+    parts = [_column(column, field, entities) for column, field in entity.fields.items()]
+    if not entity.generated_key:
+        parts.append(f"primary key ({', '.join(map(quote, entity.key))})")
+    return f"create table {quote(name)} ({', '.join(parts)}) strict"
+
+
+def _column(name: str, field: Field, entities: Mapping[str, Entity]) -> str:
+    if field.type == "id":
+        return f"{quote(name)} integer primary key autoincrement"
+    words = [quote(name), _SQL_TYPES.get(field.type, "text")]
+    if not field.optional:
+        words.append("not null")
+    if field.default is not None:
+        words.append(f"default {literal(to_stored(field, field.default))}")
+    if field.unique:
+        words.append("unique")
+    if field.references:
+        words.append(f"references {quote(field.references)} ({quote(entities[field.references].key[0])})")
+    return " ".join(words)
+
+
+def _create_indexes(name: str, entity: Entity) -> Iterator[str]:
+    for column, field in entity.fields.items():
+        if (field.index or field.references) and not field.unique and column != entity.key[0]:
+            yield f"create index {quote(f'evalenv {name}.{column}')} on {quote(name)} ({quote(column)})"

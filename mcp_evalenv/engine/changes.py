@@ -1,0 +1,53 @@
+"""Turns a session's changeset into whole rows, before and after."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import apsw
+
+from evalenv_audit.evidence import RowChange
+from evalenv_audit.schema import Entity, Row
+from evalenv_audit.values import freeze, is_number, same_value, to_shown
+from mcp_evalenv.engine.database import Database
+from mcp_evalenv.engine.sql_text import quote
+
+
+def shown_row(entity: Entity, values: Sequence[Any]) -> Row:
+    return dict(zip(entity.fields, map(to_shown, entity.fields.values(), values), strict=True))
+
+
+def row_changes(database: Database, changeset: bytes) -> list[RowChange]:
+    """In the order of the entities, and then of the keys. An entity's fields are in its changeset's order."""
+    entities = database.world.catalog.entities
+    sides: dict[Hashable, tuple[str, Row, list[Row | None]]] = {}
+    for change in apsw.Changeset.iter(changeset):
+        if (entity := entities.get(change.name)) is None:
+            continue
+        old, new = _whole_update(database, change) if change.op == "UPDATE" else (change.old, change.new)
+        # Paired by the entity's key, which need not be the table's: a changed key is a delete and an insert.
+        for side, values in enumerate((old, new)):
+            if values is not None:
+                row = shown_row(entity, values)
+                key = {name: row[name] for name in entity.key}
+                sides.setdefault((change.name, freeze(key)), (change.name, key, [None, None]))[2][side] = row
+    changes = [RowChange(name, key, *rows) for name, key, rows in sides.values() if not same_value(*rows)]
+    if len(changes) > 1:
+        rank = {name: position for position, name in enumerate(entities)}
+        changes.sort(key=lambda change: (rank[change.entity], *map(_sortable, change.key.values())))
+    return changes
+
+
+def _whole_update(database: Database, change: apsw.TableChange) -> tuple[Sequence[Any], Sequence[Any]]:
+    """A changeset has only the key and the changed columns, so the rest is read from the state."""
+    catalog = database.world.catalog
+    names, old = list(catalog.entities[change.name].fields), change.old or ()
+    positions = sorted(change.pk_columns)
+    where = " and ".join(f"{quote(names[position])} = ?" for position in positions)
+    (new,) = database.fetch(
+        f"{catalog.row_select[change.name]} where {where}", [old[position] for position in positions]
+    )
+    return [now if was is apsw.no_change else was for was, now in zip(old, new, strict=True)], new
+
+
+def _sortable(value: Any) -> tuple[bool, Any]:
+    return (False, value) if is_number(value) else (True, str(value))

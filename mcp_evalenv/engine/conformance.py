@@ -1,0 +1,77 @@
+"""Holds every write to its field's type: triggers round money, spell dates one way and check constraints."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from evalenv_audit.schema import Entity, Field
+from evalenv_audit.values import JSON_TYPES, is_number, load_json, round_money, to_stored
+from evalenv_audit.wording import show
+from mcp_evalenv.engine.failures import Fault
+from mcp_evalenv.engine.sql_text import literal, quote
+from mcp_evalenv.errors import Refusal
+from mcp_evalenv.spec.values import BadValue, check_constraints, read_typed
+
+# Stored templates call it by this name, so it is part of their format.
+STORED_FUNCTION = "evalenv_stored"
+
+_CHECKED_TYPES = ("money", "date", "datetime", "boolean", *JSON_TYPES)
+
+
+def conforming_triggers(name: str, entity: Entity, *, strict: bool = True, has_rowid: bool = True) -> Iterator[str]:
+    """`strict` says that the table is STRICT, so that SQLite itself checks text and numbers."""
+    watched = {
+        column: field
+        for column, field in entity.fields.items()
+        if field.type in _CHECKED_TYPES or field.constrained or not (strict or field.type in ("any", "id"))
+    }
+    if not watched:
+        return
+    row = " and ".join(f"{key} = new.{key}" for key in (map(quote, entity.key) if not has_rowid else ["_rowid_"]))
+    for event in ("insert", "update"):
+        tests, mends = [], []
+        for column, field in watched.items():
+            new = f"new.{quote(column)}"
+            stored = f"{STORED_FUNCTION}({literal(name)}, {literal(column)}, {new})"
+            written = f"{new} is not null" if event == "insert" else f"{new} is not old.{quote(column)}"
+            plain_json = field.type == "json" and not field.constrained
+            wrong = f"not json_valid({new})" if plain_json else f"{stored} is not {new}"
+            tests.append(f"({written} and {wrong})")
+            mends.append(f"{quote(column)} = iif({written}, {stored}, {quote(column)})")
+        yield (
+            f"create trigger {quote(f'evalenv {event} {name}')} after {event} on {quote(name)} "
+            f"when {_any_of(tests)} begin update {quote(name)} set {', '.join(mends)} where {row}; end"
+        )
+
+
+def _any_of(tests: list[str]) -> str:
+    """Balanced, as a wide table would otherwise pass SQLite's limit on the depth of an expression."""
+    half = len(tests) // 2
+    return f"({_any_of(tests[:half])} or {_any_of(tests[half:])})" if half else tests[0]
+
+
+def stored_value(entities: Mapping[str, Entity], entity: str, name: str, value: Any) -> Any:
+    """What a written value must be stored as."""
+    if value is None:
+        return None
+    field = entities[entity].fields[name]
+    try:
+        shown = _shown(field, value)
+    except ValueError as error:
+        cause = error.cause if isinstance(error, BadValue) else f"expected JSON, found {show(value)}"
+        raise Fault(f"a mistyped write to {entity}.{name}: {cause}") from None
+    try:
+        if field.constrained and shown is not None:
+            check_constraints(field, shown)
+    except BadValue as error:
+        raise Refusal("constraint", str(error.within(name))) from None
+    return value if field.type == "json" else to_stored(field, shown)
+
+
+def _shown(field: Field, value: Any) -> Any:
+    if field.type in JSON_TYPES:
+        return read_typed(field, load_json(value) if isinstance(value, str | bytes) else value)
+    if field.type == "boolean" and value in (0, 1):
+        return bool(value)
+    if field.type == "money" and is_number(value) and abs(value) < 1e100:
+        value = float(round_money(value, field.scale))
+    return read_typed(field, value)

@@ -1,0 +1,132 @@
+"""One connection to one state."""
+
+import mmap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import apsw
+
+from evalenv_audit.schema import Entity
+from evalenv_audit.values import parse_moment
+from mcp_evalenv.engine import functions
+from mcp_evalenv.engine.conformance import STORED_FUNCTION, stored_value
+from mcp_evalenv.engine.failures import Fault, failure_of
+from mcp_evalenv.engine.guard import check_deadline
+from mcp_evalenv.engine.overlay import Overlay, PageLookup, Pages, map_template, vfs_at
+from mcp_evalenv.engine.sql_text import quote
+from mcp_evalenv.engine.statements import ROW_PARAMETER, Inspector, Statement
+from mcp_evalenv.limits import SQL_RESULT_ROWS, SQL_VALUE_BYTES
+from mcp_evalenv.spec.models import DEFAULT_CLOCK
+
+Parameters = Mapping[str, Any] | Sequence[Any]
+
+_STEPS_BETWEEN_DEADLINE_CHECKS = 10_000
+_MOST_STATEMENTS_KEPT = 4096
+_WRITER_SETTINGS = (
+    "pragma locking_mode = exclusive; pragma journal_mode = memory; pragma synchronous = off;"
+    "pragma foreign_keys = on; pragma recursive_triggers = off"
+)
+
+
+class Catalog:
+    """A template with its entities, and the statements known to be fit for it."""
+
+    def __init__(self, template: Path, entities: Mapping[str, Entity]) -> None:
+        self.template: mmap.mmap = map_template(template)
+        self.entities = entities
+        self.stored_value = partial(stored_value, entities)
+        scales = {f.scale for entity in entities.values() for f in entity.fields.values() if f.type == "money"}
+        self.money = partial(functions.money, scales.pop() if len(scales) == 1 else 2)
+        self.row_select = {
+            name: f"select {', '.join(map(quote, entity.fields))} from {quote(name)}"
+            for name, entity in entities.items()
+        }
+        self._statements: dict[tuple[str, bool, bool], Statement] = {}
+        self._inspectors: dict[bool, Inspector] = {}
+
+    def statement(self, sql: str, *, seed: bool = False, positional: Sequence[Any] | None = None) -> Statement:
+        """Raises `BadStatement` unless the SQL is fit to run. With `seed`, it may read `seed.E`."""
+        seed = seed and "seed" in sql.lower()
+        key = sql, seed, positional is None
+        if (known := self._statements.get(key)) is None:
+            if len(self._statements) >= _MOST_STATEMENTS_KEPT:
+                self._statements.clear()
+            known = self._inspector(seed).inspect(sql, positional)
+            known = self._statements[key] = replace(known, uses_seed=True) if seed else known
+        return known
+
+    def _inspector(self, seed: bool) -> Inspector:
+        if seed not in self._inspectors:
+            database = Database(World(self, parse_moment(DEFAULT_CLOCK)), {}, writable=True)
+            if seed:
+                database.attach_seed()
+            self._inspectors[seed] = Inspector(database.connection, self.entities)
+        return self._inspectors[seed]
+
+
+@dataclass(frozen=True, eq=False)
+class World:
+    """Where a case starts."""
+
+    catalog: Catalog
+    clock: datetime
+    start: Pages = field(default_factory=dict)
+
+
+class Database:
+    """Never reused for another state: SQLite's caches, and those of its full-text tables, would go stale."""
+
+    def __init__(self, world: World, pages: PageLookup, *, writable: bool) -> None:
+        self.world = world
+        self.overlay = Overlay(world.catalog.template, pages, writable=writable)
+        self._has_seed = False
+        vfs = vfs_at(world.clock)
+        flags = apsw.SQLITE_OPEN_READWRITE if writable else apsw.SQLITE_OPEN_READONLY
+        self.connection = connection = apsw.Connection(vfs.offer(self.overlay), flags, vfs.name)
+        connection.config(apsw.SQLITE_DBCONFIG_DQS_DML, 0)
+        connection.limit(apsw.SQLITE_LIMIT_LENGTH, SQL_VALUE_BYTES)
+        connection.set_progress_handler(check_deadline, _STEPS_BETWEEN_DEADLINE_CHECKS)
+        connection.create_scalar_function(STORED_FUNCTION, world.catalog.stored_value, 3, deterministic=True)
+        for arity in (1, 2):
+            connection.create_scalar_function("money", world.catalog.money, arity, deterministic=True)
+        for name, function, arity in functions.SEEDED:
+            connection.create_scalar_function(name, function, arity)
+        if writable:
+            connection.execute(_WRITER_SETTINGS, can_cache=False).fetchall()
+
+    def attach_seed(self) -> None:
+        if not self._has_seed:
+            seed = Overlay(self.world.catalog.template, self.world.start, writable=False)
+            self.connection.execute("attach ? as seed", [vfs_at(self.world.clock).offer(seed)])
+            self._has_seed = True
+
+    def run(self, statement: Statement, parameters: Parameters) -> list[Any]:
+        """The rows in stored form. Raises `Refusal` for a constraint, and `Fault` for anything else."""
+        if statement.uses_seed:
+            self.attach_seed()
+        if statement.reselect and isinstance(parameters, Mapping):
+            write, select = statement.reselect
+            rowids = self.fetch(write, parameters)
+            return [row for (rowid,) in rowids for row in self.fetch(select, {**parameters, ROW_PARAMETER: rowid})]
+        return self.fetch(statement.sql, parameters)
+
+    def fetch(self, sql: str, parameters: Parameters = ()) -> list[Any]:
+        """For SQL that is the engine's own, or has been vetted."""
+        cursor = self.connection.cursor()
+        try:
+            rows = list(islice(cursor.execute(sql, parameters), SQL_RESULT_ROWS + 1))
+        except apsw.Error as error:
+            raise failure_of(error) from None
+        finally:
+            cursor.close(True)
+        if len(rows) > SQL_RESULT_ROWS:
+            raise Fault(f"a statement gave more than the limit of {SQL_RESULT_ROWS:,} rows")
+        return rows
+
+    def close(self) -> None:
+        self.connection.close(True)

@@ -1,0 +1,32 @@
+"""The SQL functions that authors get, and those that are replaced so that runs repeat."""
+
+from typing import Any
+
+from evalenv_audit.values import is_number, round_money
+from evalenv_audit.wording import show
+from mcp_evalenv.engine.failures import Fault
+from mcp_evalenv.engine.guard import current_random
+from mcp_evalenv.limits import SQL_VALUE_BYTES
+
+
+def money(default_scale: int, amount: Any, scale: Any = None) -> float | None:
+    if amount is None:
+        return None
+    try:
+        number = amount if is_number(amount) else float(amount)
+        return float(round_money(number, default_scale if scale is None else int(scale)))
+    except (ArithmeticError, ValueError):
+        raise Fault(f"money() takes a number, and got {show(amount)}") from None
+
+
+def random() -> int:
+    return current_random().getrandbits(64) - 2**63 or 1
+
+
+def randomblob(size: Any) -> bytes:
+    if not is_number(size) or size > SQL_VALUE_BYTES:
+        raise Fault(f"randomblob() takes a size of at most {SQL_VALUE_BYTES:,}, and got {show(size)}")
+    return current_random().randbytes(max(int(size), 1))
+
+
+SEEDED: list[tuple[str, Any, int]] = [("random", random, 0), ("randomblob", randomblob, 1)]

@@ -1,0 +1,122 @@
+"""What surrounds an author's code while it runs: the lock, a deadline and seeded randomness."""
+
+import ctypes
+import signal
+import threading
+import time
+from collections.abc import Callable
+from functools import cached_property
+from random import Random
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# Every page read calls Python, so a second busy thread would slow SQLite a hundredfold. Scale by processes.
+ENGINE_LOCK = threading.RLock()
+_REPEAT_SECONDS = 0.05
+
+
+class DeadlineExceeded(BaseException):
+    """Not an `Exception`, so that a handler's `except Exception` does not swallow it."""
+
+
+class Guard:
+    """One piece of work. There is one at a time, which is how SQL functions find it."""
+
+    current: "Guard | None" = None
+
+    def __init__(self, seconds: float, seed: Callable[[], str] = str) -> None:
+        self.deadline = time.monotonic() + seconds
+        self.seconds = seconds
+        self.armed = False
+        self._seed = seed
+
+    @cached_property
+    def random(self) -> Random:
+        return Random(self._seed())
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Do the work, or raise `DeadlineExceeded`."""
+        with ENGINE_LOCK:
+            outer, Guard.current = Guard.current, self
+            by_signal = hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
+            disarm = self._arm_signal() if by_signal else self._arm_watchdog()
+            try:
+                try:
+                    self.armed = True
+                    result = work()
+                finally:
+                    self.armed = False
+            finally:
+                Guard.current = outer
+                try:
+                    disarm()
+                except DeadlineExceeded:
+                    disarm()
+        if time.monotonic() > self.deadline:
+            raise DeadlineExceeded
+        return result
+
+    def _arm_signal(self) -> Callable[[], None]:
+        def interrupt(*_: object) -> None:
+            if self.armed:
+                raise DeadlineExceeded
+
+        outer_handler = signal.signal(signal.SIGALRM, interrupt)
+        outer_delay, outer_interval = signal.setitimer(signal.ITIMER_REAL, self.seconds, _REPEAT_SECONDS)
+
+        def disarm() -> None:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, signal.SIG_DFL if outer_handler is None else outer_handler)
+            if outer_delay:
+                spent = time.monotonic() - (self.deadline - self.seconds)
+                signal.setitimer(signal.ITIMER_REAL, max(outer_delay - spent, 0.001), outer_interval)
+
+        return disarm
+
+    def _arm_watchdog(self) -> Callable[[], None]:
+        """Off the main thread there are no signals. This stops Python code, but not a blocked system call."""
+        thread = ctypes.c_ulong(threading.get_ident())
+        _Watchdog.watch(self, thread)
+
+        def disarm() -> None:
+            with _Watchdog.lock:
+                if _Watchdog.fired is self:
+                    ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, None)
+
+        return disarm
+
+
+class _Watchdog:
+    lock = threading.Lock()
+    fired: Guard | None = None
+    _watched: tuple[Guard, ctypes.c_ulong] | None = None
+    _thread: threading.Thread | None = None
+
+    @classmethod
+    def watch(cls, guard: Guard, thread: ctypes.c_ulong) -> None:
+        cls._watched = guard, thread
+        if cls._thread is None or not cls._thread.is_alive():
+            cls._thread = threading.Thread(target=cls._patrol, name="mcp-evalenv deadlines", daemon=True)
+            cls._thread.start()
+
+    @classmethod
+    def _patrol(cls) -> None:
+        while cls._watched:
+            time.sleep(_REPEAT_SECONDS)
+            with cls.lock:
+                guard, thread = cls._watched
+                if guard.armed and time.monotonic() > guard.deadline:
+                    cls.fired = guard
+                    ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(DeadlineExceeded))
+
+
+def check_deadline() -> bool:
+    """SQLite's progress handler."""
+    if Guard.current and time.monotonic() > Guard.current.deadline:
+        raise DeadlineExceeded
+    return False
+
+
+def current_random() -> Random:
+    return Guard.current.random if Guard.current else Random(0)

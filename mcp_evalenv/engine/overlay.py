@@ -1,0 +1,113 @@
+"""A database file that exists only as changed pages over a read-only template."""
+
+import mmap
+from datetime import UTC, datetime, timedelta
+from functools import cache
+from itertools import count
+from pathlib import Path
+from typing import Any, Protocol
+
+import apsw
+
+from mcp_evalenv.engine.failures import Fault
+from mcp_evalenv.limits import CHANGED_BYTES_PER_CALL, MEGABYTE
+
+PAGE_SIZE = 4096
+Pages = dict[int, bytes]
+"""Pages by their position in the file, from 0."""
+
+_BLANK = bytes(PAGE_SIZE)
+_PAGE_COUNT_IN_HEADER = slice(28, 32)
+_JULIAN_MILLISECONDS_AT_EPOCH = 210_866_760_000_000
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+class PageLookup(Protocol):
+    def get(self, number: int, /) -> bytes | None: ...
+
+
+def map_template(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+class Overlay:
+    """SQLite's view of the file. Writes gather in `dirty`, and go no further unless the owner takes them."""
+
+    def __init__(self, template: mmap.mmap, pages: PageLookup, *, writable: bool) -> None:
+        self.dirty: Pages = {}
+        self._template = template
+        self._pages = pages
+        self._writable = writable
+
+    def xRead(self, amount: int, offset: int) -> bytes:
+        number, within = divmod(offset, PAGE_SIZE)
+        page = self.dirty.get(number) or self._pages.get(number)
+        if page is None:
+            return self._template[offset : offset + amount] or _BLANK[:amount]
+        return page if amount == PAGE_SIZE else page[within : within + amount]
+
+    def xWrite(self, data: Any, offset: int) -> None:
+        if len(self.dirty) * PAGE_SIZE > CHANGED_BYTES_PER_CALL:
+            raise Fault(f"one call changed more than the limit of {CHANGED_BYTES_PER_CALL // MEGABYTE} MB")
+        self.dirty[offset // PAGE_SIZE] = bytes(data)
+
+    def xFileSize(self) -> int:
+        committed = int.from_bytes(self.xRead(PAGE_SIZE, 0)[_PAGE_COUNT_IN_HEADER])
+        return max(committed, max(self.dirty, default=0) + 1) * PAGE_SIZE
+
+    def xDeviceCharacteristics(self) -> int:
+        return apsw.SQLITE_IOCAP_POWERSAFE_OVERWRITE | (0 if self._writable else apsw.SQLITE_IOCAP_IMMUTABLE)
+
+    def xSectorSize(self) -> int:
+        return PAGE_SIZE
+
+    def xFileControl(self, operation: int, pointer: int) -> bool:
+        return False
+
+    def xCheckReservedLock(self) -> bool:
+        return False
+
+    def _nothing_to_do(self, *_: int) -> None:
+        """An overlay has one connection and no disk."""
+
+    xLock = xUnlock = xSync = xTruncate = xClose = _nothing_to_do
+
+
+class OverlayVFS(apsw.VFS):
+    """Opens overlays by name, and freezes every form of SQL's "now"."""
+
+    _serial = count()
+
+    def __init__(self, clock: datetime) -> None:
+        self._now = _JULIAN_MILLISECONDS_AT_EPOCH + (clock - _EPOCH) // timedelta(milliseconds=1)
+        self._offered: dict[str, Overlay] = {}
+        self.name = f"evalenv-{self._now}"
+        super().__init__(self.name, "")
+
+    def offer(self, overlay: Overlay) -> str:
+        """A file name under which the overlay opens, once."""
+        name = f"overlay-{next(self._serial)}"
+        self._offered[name] = overlay
+        return name
+
+    def xOpen(self, name: Any, flags: list[int]) -> Any:
+        if name is None:
+            return super().xOpen(name, flags)
+        flags[1] = flags[0]
+        return self._offered.pop(name if isinstance(name, str) else name.filename())
+
+    def xFullPathname(self, name: str) -> str:
+        return name
+
+    def xAccess(self, pathname: str, flags: int) -> bool:
+        return False
+
+    def xDelete(self, filename: str, syncdir: bool) -> None:
+        """Journals stay in memory, so there is nothing to delete."""
+
+    def xCurrentTimeInt64(self) -> int:
+        return self._now
+
+
+vfs_at = cache(OverlayVFS)

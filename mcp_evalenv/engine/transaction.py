@@ -1,0 +1,84 @@
+"""All that one call reads and writes."""
+
+from typing import Any
+
+import apsw
+
+from evalenv_audit.evidence import RowChange
+from mcp_evalenv.engine.changes import row_changes
+from mcp_evalenv.engine.database import Database, Parameters
+from mcp_evalenv.engine.failures import Fault
+from mcp_evalenv.engine.history import History
+from mcp_evalenv.engine.overlay import PAGE_SIZE, Pages
+from mcp_evalenv.engine.statements import Statement
+from mcp_evalenv.limits import CHANGED_BYTES_PER_ATTEMPT, MEGABYTE
+
+
+class Transaction:
+    """Begins with the first write, so a call that only reads costs no more than its selects."""
+
+    def __init__(self, history: History, *, read_only: bool = False) -> None:
+        self.catalog = history.world.catalog
+        self.clock = history.world.clock
+        self.touched_rows = False
+        """Whether the latest write changed any row."""
+        self._history = history
+        self._read_only = read_only
+        self._database: Database | None = None
+        self._session: apsw.Session | None = None
+        self._over = False
+
+    def run(self, statement: Statement, parameters: Parameters) -> list[Any]:
+        if statement.read_only:
+            return self._reader().run(statement, parameters)
+        if self._read_only:
+            raise Fault("a tool marked read_only tried to write")
+        database = self.writer()
+        before = database.connection.total_changes()
+        rows = database.run(statement, parameters)
+        self.touched_rows = database.connection.total_changes() > before
+        return rows
+
+    def writer(self) -> Database:
+        if self._session is None and not self._over:
+            self._use(self._history.writer())
+            connection = self._reader().connection
+            connection.execute("begin")
+            self._session = apsw.Session(connection, "main")
+            self._session.config(apsw.SQLITE_SESSION_OBJCONFIG_ROWID, 1)
+            self._session.attach()
+        return self._reader()
+
+    def commit(self) -> tuple[list[RowChange], Pages]:
+        """Add a version to the history, if anything was written."""
+        if self._session is None:
+            self._over = True
+            return [], {}
+        database = self._reader()
+        changes = row_changes(database, self._session.changeset())
+        self._session.close()
+        database.fetch("commit")
+        if (self._history.page_count + len(database.overlay.dirty)) * PAGE_SIZE > CHANGED_BYTES_PER_ATTEMPT:
+            raise Fault(f"the attempt changed more than the limit of {CHANGED_BYTES_PER_ATTEMPT // MEGABYTE} MB")
+        self._session, self._over = None, True
+        return changes, self._history.keep_written()
+
+    def abandon(self) -> None:
+        self._over = True
+        if self._session is not None:
+            self._session = None
+            self._history.drop_writer()
+
+    def _reader(self) -> Database:
+        if self._over:
+            raise Fault("the call that this database was given to has ended")
+        database = self._database or self._use(self._history.reader(self._history.version))
+        if self._session is not None and not database.connection.in_transaction:
+            raise Fault("a statement rolled the call's transaction back, and the call went on")
+        return database
+
+    def _use(self, database: Database) -> Database:
+        # Otherwise its value would depend on whether the connection was still cached.
+        database.connection.set_last_insert_rowid(0)
+        self._database = database
+        return database

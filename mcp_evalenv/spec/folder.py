@@ -1,0 +1,81 @@
+"""An environment's folder: the only place from which its files may come."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from evalenv_audit.wording import suggestion
+from mcp_evalenv.errors import EvalEnvError, NotFound
+from mcp_evalenv.spec.sites import Site
+
+SPEC_NAME = "env_spec.yaml"
+
+
+def bundled_environments() -> dict[str, Path]:
+    """The spec of each environment that ships with the package, by name."""
+    package = Path(__file__).parents[1]
+    installed, checkout = package / "environments", package.parent / "environments"
+    specs = sorted((installed if installed.is_dir() else checkout).glob(f"*/{SPEC_NAME}"))
+    return {spec.parent.name.replace("_", "-"): spec for spec in specs}
+
+
+def find_spec(environment: str | os.PathLike[str]) -> Path:
+    """The spec file that a folder, a file or a bundled name stands for."""
+    path = Path(environment)
+    if os.path.isfile(path):  # noqa: PTH113 - unlike Path's, this answers no to a name that is too long
+        return path
+    if os.path.isfile(path / SPEC_NAME):  # noqa: PTH113
+        return path / SPEC_NAME
+    bundled = bundled_environments()
+    if spec := bundled.get(str(environment).replace("_", "-")):
+        return spec
+    if os.path.isdir(path):  # noqa: PTH112
+        raise NotFound(f"{path} has no {SPEC_NAME}")
+    mend = suggestion(str(environment), bundled, "Bundled")
+    raise NotFound(f"{path} is no folder, spec file or bundled environment\n  {mend}")
+
+
+class Folder:
+    """Hands out the files that a spec names, and remembers them."""
+
+    def __init__(self, spec: Path) -> None:
+        self.path = spec.parent
+        self._real = self.path.resolve()
+        self.used: dict[str, bool] = {spec.name: True}
+        """Each file by its relative path, and whether attempts need their own copy of it."""
+
+    def holds(self, name: str) -> bool:
+        """Whether this is a file, and stays inside once `..` and links are followed."""
+        return os.path.isfile(self.path / name) and not self._leads_out(name)  # noqa: PTH113
+
+    def file(self, name: str, site: Site, *, pinned: bool = False) -> Path | None:
+        """The file, or None once the problem with it is reported."""
+        if "\0" in name or self._leads_out(name):
+            site.error(f"{name} is outside the environment's folder", "Copy the file in, and give its relative path.")
+        elif not self.holds(name):
+            near = [str(path.relative_to(self.path)) for path in sorted(self.path.glob("*")) if path.suffix]
+            site.error(f"there is no file {name}", suggestion(name, near, "In the folder"))
+        else:
+            return self.use(name, pinned=pinned)
+        return None
+
+    def use(self, name: str, *, pinned: bool) -> Path:
+        relative = Path(os.path.normpath(name)).as_posix()
+        self.used[relative] = pinned or self.used.get(relative, False)
+        return self.path / relative
+
+    def digest(self) -> str:
+        """A hash of the names and contents of all the files that were used."""
+        whole = hashlib.sha256()
+        for name in sorted(self.used):
+            try:
+                with (self.path / name).open("rb") as file:
+                    whole.update(os.fsencode(name) + b"\0" + hashlib.file_digest(file, "sha256").digest())
+            except OSError as error:
+                raise EvalEnvError(f"cannot read {self.path / name}: {error.strerror}") from None
+        return whole.hexdigest()
+
+    def _leads_out(self, name: str) -> bool:
+        if Path(name).is_absolute() or Path(os.path.normpath(name)).parts[:1] == ("..",):
+            return True
+        return not Path(os.path.realpath(self.path / name)).is_relative_to(self._real)

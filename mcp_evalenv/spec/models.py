@@ -1,0 +1,147 @@
+"""The shape of env_spec.yaml. What the names in it refer to is the compiler's to check."""
+
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import BeforeValidator
+
+from evalenv_audit.evidence import Outcome
+from evalenv_audit.model import Model, Names, Text, as_list
+from evalenv_audit.report import Verdict
+from evalenv_audit.rules import Limits, Pattern
+from evalenv_audit.schema import Entity, Field
+from mcp_evalenv.limits import CALL_SECONDS, RESULT_CHARACTERS
+
+DEFAULT_CLOCK = "2026-01-01T00:00:00Z"
+STEP_KINDS = ("let", "rows", "require", "do")
+
+
+def _short_for(key: str) -> BeforeValidator:
+    """Lets a mapping be written as the value of its main key alone."""
+    return BeforeValidator(lambda value: value if isinstance(value, dict) else {key: value})
+
+
+class EntitySpec(Entity):
+    rows: Any = None
+
+
+class Else(Model):
+    code: Text = "refused"
+    message: Text
+
+
+class Step(Model):
+    let: Text | None = None
+    rows: Text | None = None
+    require: Text | None = None
+    do: Text | None = None
+    when: Text | None = None
+    as_: Text | None = pydantic.Field(default=None, alias="as")
+    else_: Annotated[Else, _short_for("message")] | None = pydantic.Field(default=None, alias="else")
+    types: dict[str, Field] = pydantic.Field(default_factory=dict)
+
+
+class ToolSpec(Model):
+    description: Text
+    args: dict[str, Field] = pydantic.Field(default_factory=dict)
+    input_schema: dict[str, Any] | None = None
+    steps: list[Step] | None = None
+    returns: Text | None = None
+    handler: Text | None = None
+    read_only: bool | None = None
+    timeout: float = pydantic.Field(default=CALL_SECONDS, gt=0, le=3600)
+    max_result_chars: int = pydantic.Field(default=RESULT_CHARACTERS, gt=0)
+
+
+class ScriptStep(Model):
+    call: Text | None = None
+    args: Any = None
+    outcome: Outcome | None = None
+    result: Any = None
+    say: Text | None = None
+    user: Text | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _does_one_thing(self) -> "ScriptStep":
+        if [self.call, self.say, self.user].count(None) != 2:
+            raise ValueError("a script's step has exactly one of call, say and user")
+        if self.call is None and (stray := self.model_fields_set & {"args", "outcome", "result"}):
+            raise ValueError(f"{min(stray)} goes only with call")
+        return self
+
+
+class Example(Model):
+    name: Text
+    script: list[ScriptStep]
+    verdict: Verdict
+
+
+class User(Model):
+    script: list[Text] | None = None
+    persona: Text | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _is_one_kind(self) -> "User":
+        if (self.script is None) == (self.persona is None):
+            raise ValueError("a user has either script or persona")
+        return self
+
+
+class Outage(Model):
+    call: Text
+    nth: Annotated[list[pydantic.PositiveInt], BeforeValidator(as_list)] = pydantic.Field(default=[1], min_length=1)
+    effect: Literal["unavailable", "lost_response"] = "unavailable"
+
+
+class Event(Model):
+    id: Text = ""
+    description: Text | None = None
+    after: Pattern
+    do: Annotated[Names, pydantic.Field(min_length=1)]
+
+
+class Question(Model):
+    id: Text = ""
+    question: Text
+    threshold: float | None = pydantic.Field(default=None, ge=0, le=1)
+    weight: float = pydantic.Field(default=1, gt=0)
+
+
+class CaseSpec(Model):
+    task: Text
+    description: Text | None = None
+    clock: Text | None = None
+    rows: dict[str, Any] = pydantic.Field(default_factory=dict)
+    goal: list[Pattern] = pydantic.Field(default_factory=list)
+    allow: list[Pattern] = pydantic.Field(default_factory=list)
+    forbid: list[Pattern] = pydantic.Field(default_factory=list)
+    reference: list[ScriptStep] | None = None
+    examples: list[Example] = pydantic.Field(default_factory=list)
+    null_passes: bool = False
+    limits: Limits = pydantic.Field(default_factory=Limits)
+    user: User | None = None
+    outages: list[Outage] = pydantic.Field(default_factory=list)
+    events: list[Event] = pydantic.Field(default_factory=list)
+    rubric: list[Annotated[Question, _short_for("question")]] = pydantic.Field(default_factory=list)
+    tools: Names | None = None
+    tags: Names = pydantic.Field(default_factory=list)
+    metadata: dict[str, Any] = pydantic.Field(default_factory=dict)
+
+
+class Included(Model):
+    """A file named by `include`."""
+
+    entities: dict[str, EntitySpec] = pydantic.Field(default_factory=dict)
+    tools: dict[str, ToolSpec] = pydantic.Field(default_factory=dict)
+    cases: dict[str, CaseSpec] = pydantic.Field(default_factory=dict)
+
+
+class Spec(Included):
+    version: Literal[1]
+    name: Text
+    description: Text = ""
+    clock: Text = DEFAULT_CLOCK
+    policy: Text = ""
+    include: Names = pydantic.Field(default_factory=list)
+    allow: list[Pattern] = pydantic.Field(default_factory=list)
+    forbid: list[Pattern] = pydantic.Field(default_factory=list)

@@ -1,0 +1,45 @@
+"""Reads a text file, however it was saved."""
+
+import codecs
+from pathlib import Path
+
+from mcp_evalenv.errors import EvalEnvError, Problem, SpecError
+from mcp_evalenv.limits import MEGABYTE, SPEC_FILE_BYTES
+
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+]
+
+
+def marked_encoding(start: bytes) -> str | None:
+    """The encoding that a file's first bytes give away: by a byte order mark, or by UTF-16's zero bytes."""
+    for mark, encoding in _MARKS:
+        if start.startswith(mark):
+            return encoding
+    if len(start) >= 2 and (start[0] == 0) != (start[1] == 0):
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return None
+
+
+def read_text(path: Path, most_bytes: int = SPEC_FILE_BYTES) -> str:
+    """The text with plain newlines. Without a mark it must be UTF-8: a guess could silently change a goal."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(most_bytes + 1)
+    except OSError as error:
+        raise EvalEnvError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > most_bytes:
+        raise SpecError([Problem(str(path), 1, "", f"larger than the limit of {most_bytes // MEGABYTE} MB")])
+    encoding = marked_encoding(data) or "utf-8"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        cause = f"not {encoding.removesuffix('-sig').upper()} text (byte 0x{error.object[error.start]:02X})"
+        mend = "It may be Windows-1252, GBK or another older encoding. Save the file as UTF-8."
+        raise SpecError([Problem(str(path), line, "", cause, mend)]) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")

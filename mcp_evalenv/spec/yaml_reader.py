@@ -1,0 +1,174 @@
+"""Reads YAML strictly: only JSON's scalars are special, keys are unique, aliases are bounded, and lines are kept."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from evalenv_audit.model import Written
+from evalenv_audit.wording import printable
+from mcp_evalenv.errors import Problem, SpecError
+from mcp_evalenv.limits import YAML_ALIAS_CHARACTERS, YAML_ALIAS_NODES, YAML_DEPTH
+from mcp_evalenv.spec.sites import LocatedDict, LocatedList, Place
+
+BLOCK_HINT = "Text with `: `, ` #`, `{` or `[` in it, as SQL and jq often have, needs quotes or a `|` block."
+
+_WORDS = {"": None, "null": None, "true": True, "false": False}
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,99}")
+_DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_TEXT_TAGS = ("!", "tag:yaml.org,2002:str")
+
+
+def read_yaml(text: str, file: str) -> Any:
+    """The file's one document. Mappings and lists come back as `LocatedDict` and `LocatedList`."""
+    builder = _Builder(file)
+    try:
+        # The C parser, because the pure-Python one rejects `text?` inside `{…}`.
+        for event in yaml.parse(text, Loader=yaml.CSafeLoader):
+            builder.take(event)
+    except yaml.MarkedYAMLError as error:
+        raise SpecError([_syntax_problem(error, text, file)]) from None
+    except yaml.reader.ReaderError as error:
+        line = text.encode()[: error.position].count(b"\n") + 1
+        cause = f"the control character U+{error.character:04X} cannot stand in YAML"
+        raise SpecError([Problem(file, line, "", cause, "Remove it.")]) from None
+    if builder.duplicates:
+        raise SpecError(builder.duplicates)
+    return builder.document
+
+
+def _syntax_problem(error: yaml.MarkedYAMLError, text: str, file: str) -> Problem:
+    lines = text.split("\n")
+    line = min(error.problem_mark.line + 1 if error.problem_mark else 1, len(lines))
+    cause = f"not valid YAML: {error.problem}"
+    if error.context and error.context_mark and error.context_mark.line + 1 != line:
+        cause += f", {error.context} that starts on line {error.context_mark.line + 1}"
+    tabbed = "\t" in lines[line - 1][: len(lines[line - 1]) - len(lines[line - 1].lstrip())]
+    return Problem(file, line, "", cause, "Indent with spaces, not tabs." if tabbed else BLOCK_HINT)
+
+
+def _scalar(text: str) -> Any:
+    if text in _WORDS:
+        return _WORDS[text]
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _DECIMAL.fullmatch(text) and math.isfinite(number := Written(text)):
+        return number
+    return text
+
+
+@dataclass(slots=True)
+class _Node:
+    """A value, with the size that it has once every alias in it is spelled out."""
+
+    value: Any
+    line: int
+    anchor: str | None = None
+    nodes: int = 1
+    characters: int = 0
+    height: int = 0
+    key: tuple[str, int] | None = None
+    """In an open mapping: the key that awaits its value, and its line."""
+    merged: frozenset[str] = frozenset()
+
+
+class _Builder:
+    def __init__(self, file: str) -> None:
+        self.document: Any = None
+        self.duplicates: list[Problem] = []
+        self._file = file
+        self._open: list[_Node] = []
+        self._anchors: dict[str | None, _Node] = {}
+        self._aliased_nodes = self._aliased_characters = 0
+
+    def take(self, event: Any) -> None:
+        line = event.start_mark.line + 1
+        if isinstance(event, yaml.ScalarEvent):
+            if event.tag and event.tag not in _TEXT_TAGS:
+                raise self._error(
+                    line, f"the YAML tag {event.tag} is not supported", "Quote text that starts with `!`."
+                )
+            literal = event.style or event.tag or self._awaits_key()
+            value = event.value if literal else _scalar(event.value)
+            self._place(_Node(value, line, event.anchor, characters=len(event.value)), line, event.style == "|")
+        elif isinstance(event, yaml.CollectionStartEvent):
+            self._check_depth(1, line)
+            self._anchors.pop(event.anchor, None)
+            value = LocatedDict() if isinstance(event, yaml.MappingStartEvent) else LocatedList()
+            self._open.append(_Node(value, line, event.anchor, height=1))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            node = self._open.pop()
+            self._place(node, node.line)
+        elif isinstance(event, yaml.AliasEvent):
+            self._place(self._aliased(event.anchor, line), line)
+
+    def _awaits_key(self) -> bool:
+        return bool(self._open) and self._open[-1].key is None and isinstance(self._open[-1].value, dict)
+
+    def _aliased(self, anchor: str | None, line: int) -> _Node:
+        if anchor not in self._anchors:
+            inside = any(node.anchor == anchor for node in self._open)
+            cause = "refers to the value that holds it" if inside else f"has no &{anchor} before it"
+            raise self._error(line, f"the alias *{anchor} {cause}", "Quote text that starts with `*`.")
+        node = self._anchors[anchor]
+        self._check_depth(node.height, line)
+        self._aliased_nodes += node.nodes
+        self._aliased_characters += node.characters
+        if self._aliased_nodes > YAML_ALIAS_NODES or self._aliased_characters > YAML_ALIAS_CHARACTERS:
+            limit = f"{YAML_ALIAS_NODES:,} values or {YAML_ALIAS_CHARACTERS:,} characters"
+            raise self._error(line, f"aliases expand past the limit of {limit}", "Keep bulk data in a row file.")
+        return _Node(node.value, line, None, node.nodes, node.characters, node.height)
+
+    def _check_depth(self, more: int, line: int) -> None:
+        if len(self._open) + more > YAML_DEPTH:
+            raise self._error(line, f"nested deeper than the limit of {YAML_DEPTH} levels")
+
+    def _place(self, node: _Node, line: int, block: bool = False) -> None:
+        if node.anchor:
+            self._anchors[node.anchor] = node
+        if not self._open:
+            if self.document is not None and node.value is not None:
+                raise self._error(line, "a second YAML document starts here", "Remove the `---` line above.")
+            self.document = self.document if node.value is None else node.value
+            return
+        parent = self._open[-1]
+        parent.nodes += node.nodes
+        parent.characters += node.characters
+        parent.height = max(parent.height, node.height + 1)
+        if isinstance(parent.value, LocatedList):
+            parent.value.append(node.value)
+            parent.value.places.append(Place(self._file, line, block))
+        elif parent.key is None:
+            if not isinstance(node.value, str):
+                raise self._error(line, "a key must be plain text", BLOCK_HINT)
+            parent.key = node.value, line
+        else:
+            (key, key_line), parent.key = parent.key, None
+            if key == "<<":
+                self._merge(parent, node.value, key_line)
+            else:
+                self._set(parent, key, node.value, Place(self._file, key_line, block and line == key_line))
+
+    def _set(self, parent: _Node, key: str, value: Any, place: Place) -> None:
+        if key in parent.merged:
+            parent.merged -= {key}
+        elif key in parent.value:
+            mend = f"It first stands on line {parent.value.places[key].line}. Keep one of them."
+            self.duplicates.append(Problem(self._file, place.line, "", f"duplicate key {printable(key[:80])}", mend))
+        parent.value[key] = value
+        parent.value.places[key] = place
+
+    def _merge(self, parent: _Node, value: Any, line: int) -> None:
+        for source in value if isinstance(value, list) else [value]:
+            if not isinstance(source, LocatedDict):
+                raise self._error(line, "`<<` takes a mapping, or a list of mappings")
+            new = [key for key in source if key not in parent.value]
+            parent.merged |= frozenset(new)
+            for key in new:
+                parent.value[key] = source[key]
+                parent.value.places[key] = source.places[key]
+
+    def _error(self, line: int, cause: str, mend: str = "") -> SpecError:
+        return SpecError([Problem(self._file, line, "", printable(cause), mend)])

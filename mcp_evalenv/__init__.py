@@ -1,0 +1,53 @@
+"""Serve a simulated business as MCP tools, and audit what an agent really did to it.
+
+The names exported here are the whole public Python API.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mcp_evalenv.errors import AttemptFinished, EvalEnvError, Refusal, SpecError
+from mcp_evalenv.version import __version__
+
+if TYPE_CHECKING:
+    from evalenv_audit.report import AuditReport
+    from mcp_evalenv.runtime.attempt import Attempt
+    from mcp_evalenv.runtime.call import Call
+    from mcp_evalenv.runtime.environment import Environment, load, open_attempt
+    from mcp_evalenv.runtime.handler_context import Context
+
+__all__ = [
+    "Attempt",
+    "AttemptFinished",
+    "AuditReport",
+    "Call",
+    "Context",
+    "Environment",
+    "EvalEnvError",
+    "Refusal",
+    "SpecError",
+    "__version__",
+    "load",
+    "open_attempt",
+]
+
+# Imported on first use, so that `mcp-evalenv --help` pays for none of it.
+_MODULE_OF = {
+    "Attempt": "mcp_evalenv.runtime.attempt",
+    "AuditReport": "evalenv_audit.report",
+    "Call": "mcp_evalenv.runtime.call",
+    "Context": "mcp_evalenv.runtime.handler_context",
+    "Environment": "mcp_evalenv.runtime.environment",
+    "load": "mcp_evalenv.runtime.environment",
+    "open_attempt": "mcp_evalenv.runtime.environment",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_MODULE_OF[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

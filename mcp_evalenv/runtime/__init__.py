@@ -1,0 +1,1 @@
+"""Attempts: validating, running and logging calls. Every transport ends in `attempt.Attempt.call`."""

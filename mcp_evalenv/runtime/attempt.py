@@ -1,0 +1,201 @@
+"""One agent's try at one case."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self
+
+from evalenv_audit.evidence import CallRecord, Record, Undecidable
+from evalenv_audit.report import AuditReport
+from evalenv_audit.rules import Rules
+from evalenv_audit.verdict import audit
+from mcp_evalenv.engine.guard import ENGINE_LOCK
+from mcp_evalenv.errors import AttemptFinished, EvalEnvError
+from mcp_evalenv.limits import MESSAGE_CHARACTERS
+from mcp_evalenv.runtime.call import Call
+from mcp_evalenv.runtime.events import happen_if_due, waiting_events
+from mcp_evalenv.runtime.evidence import LogEvidence
+from mcp_evalenv.runtime.execution import Execution
+from mcp_evalenv.runtime.journal import Journal, Terms
+from mcp_evalenv.runtime.log import Entry, storable
+from mcp_evalenv.runtime.regrading import fitted_rules
+from mcp_evalenv.runtime.scripts import play
+from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.spec.models import ScriptStep
+from mcp_evalenv.version import PRODUCER
+
+
+class Attempt:
+    """Made by `Environment.start`, `Attempt.fork` or `open_attempt`. Safe to use from several threads."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._stage = journal.stage
+        self.id: str = journal.row.id
+        self.environment: str = journal.row.environment
+        self.case: str = journal.row.case_id
+        self.token: str | None = journal.token
+        """Opens the attempt's tools over HTTP. Only a stored attempt has one, and only where it was made."""
+        self.task: str = self._stage.compiled.case(self.case).task
+        self.policy: str = self._stage.manifest.policy
+
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        """`{name, description, input_schema, read_only}` for each tool on offer."""
+        return self._stage.tool_definitions(self.case)
+
+    @property
+    def finished(self) -> bool:
+        return self._journal.current().ending is not None
+
+    def call(self, tool: str, args: Any = None, *, idempotency_key: str | None = None) -> Call:
+        """Validate, run and log one call. A repeated key gets the first reply again, and logs nothing."""
+        key = idempotency_key and storable(idempotency_key)
+        return self._journal.write(partial(self._call, tool, args, key))
+
+    def say(self, text: str) -> None:
+        """Record a message of the agent's."""
+        self._journal.write(partial(self._add_message, "agent", text))
+
+    def hear(self, text: str) -> None:
+        """Record a message of the user's."""
+        self._journal.write(partial(self._add_message, "user", text))
+
+    def finish(self, reply: str | None = None, stopped: str | None = None, *, error: str | None = None) -> None:
+        """Close the attempt and end its token.
+
+        `stopped` says why the agent was cut off, which fails it. `error` says how the harness broke, which errors it.
+        """
+        self._journal.write(partial(self._finish, reply, stopped, error))
+
+    def fork(self, at: int | None = None) -> "Attempt":
+        """A new open attempt with all that came before call `at` + 1: by default, with everything."""
+        return Attempt(self._journal.fork(at))
+
+    def audit(self, *, strict: bool = False) -> AuditReport:
+        """The verdict so far. With `strict`, soft checks count too."""
+        with ENGINE_LOCK:
+            evidence = evidence_of(self)
+            return audit(evidence.rules, evidence, producer=PRODUCER, strict=strict)
+
+    def close(self) -> None:
+        """Free its connections. The attempt stays open, and can still be used."""
+        with ENGINE_LOCK:
+            self._journal.log.history.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Attempt {self.id} {self.environment} / {self.case}>"
+
+    def _call(self, tool: str, args: Any, key: str | None) -> Call:
+        log = self._journal.log
+        self._require_open()
+        if key and key in log.call_with_key:
+            return Call(log.call_with_key[key])
+        labels = {"at": self._journal.elapsed(), "key": key or None}
+        entry, result_json = Execution(self._stage, self.case, log, tool, labels).run(args)
+        log.add(entry)
+        for event in waiting_events(self._stage.compiled.case(self.case).events, log):
+            if happening := happen_if_due(event, _evidence(self._journal), log):
+                log.add(happening)
+        return Call(log.calls[-1], result_json)
+
+    def _add_message(self, role: str, text: str, *, late: bool = False) -> None:
+        if not late:
+            self._require_open()
+        if not isinstance(text, str):
+            raise TypeError(f"a message is a str, not a {type(text).__name__}")
+        if len(text) > MESSAGE_CHARACTERS:
+            raise EvalEnvError(f"the message is longer than the limit of {MESSAGE_CHARACTERS:,} characters")
+        log = self._journal.log
+        at = log.elapsed if late else self._journal.elapsed()
+        log.add(Entry.of("message", {"at": at, "role": role, "text": storable(text)}))
+
+    def _finish(self, reply: str | None, stopped: str | None, error: str | None) -> None:
+        journal = self._journal
+        # Whoever forgot the reply learns so from the audit, and must be able to give it then.
+        if (
+            journal.log.ending is not None
+            and reply is not None
+            and not journal.messages_seen
+            and not (stopped or error)
+        ):
+            self._add_message("agent", reply, late=True)
+            return
+        self._require_open()
+        if reply is not None:
+            self._add_message("agent", reply)
+        reasons = {"stopped": stopped, "error": error}
+        given = {name: storable(str(text)) or "no reason given" for name, text in reasons.items() if text is not None}
+        journal.log.add(Entry.of("finish", {"at": journal.elapsed(), **given}))
+
+    def _require_open(self) -> None:
+        if self._journal.log.ending is not None:
+            raise AttemptFinished(
+                f"attempt {self.id} is finished\n  To go on from where it ended: mcp-evalenv attempt fork {self.id}"
+            )
+
+
+def start_attempt(stage: Stage, case: str, terms: Terms | None = None) -> Attempt:
+    return Attempt(Journal.begin(stage, case, terms or Terms()))
+
+
+def journal_of(attempt: Attempt) -> Journal:
+    """For the rest of the harness. Users of the public API never need it."""
+    return attempt._journal
+
+
+def evidence_of(attempt: Attempt) -> LogEvidence:
+    attempt._journal.current()
+    return _evidence(attempt._journal)
+
+
+def regrade(attempt: Attempt, edited: Stage, *, strict: bool = False) -> AuditReport:
+    """The audit by an edited spec's rules and reference. The world stays the one that the attempt pinned."""
+    journal, case = attempt._journal, attempt.case
+    with ENGINE_LOCK:
+        journal.current()
+        rules = fitted_rules(edited.compiled.rules(case), journal.stage.compiled.rules(case))
+        reference = partial(_play_reference, journal.stage, case, edited.compiled.case(case).reference)
+        return audit(rules, _evidence(journal, rules, reference), producer=PRODUCER, strict=strict)
+
+
+def reference_calls(stage: Stage, case: str) -> Sequence[CallRecord]:
+    """Raises `Undecidable` if the reference does not run as written."""
+    if case not in stage.reference_calls:
+        stage.reference_calls[case] = _play_reference(stage, case, stage.compiled.case(case).reference)
+    return stage.reference_calls[case]
+
+
+def _play_reference(stage: Stage, case: str, script: Sequence[ScriptStep] | None) -> Sequence[CallRecord]:
+    if script is None:
+        raise Undecidable("the case has no reference")
+    with start_attempt(stage, case) as attempt:
+        if surprises := play(attempt, script, unless_stated="ok"):
+            raise Undecidable(f"the case's reference is broken: its {surprises[0]}")
+        return attempt._journal.log.calls
+
+
+def _evidence(
+    journal: Journal, rules: Rules | None = None, reference: Callable[[], Sequence[CallRecord]] | None = None
+) -> LogEvidence:
+    log, stage, case = journal.log, journal.stage, journal.row.case_id
+    ending = log.ending or {}
+    record = Record(
+        attempt=journal.row.id,
+        calls=tuple(log.calls),
+        messages=tuple(log.messages),
+        events=tuple(log.events),
+        open=log.ending is None,
+        messages_seen=journal.messages_seen,
+        elapsed=log.elapsed,
+        stopped=ending.get("stopped"),
+        error=ending.get("error"),
+    )
+    return LogEvidence(
+        record, rules or stage.compiled.rules(case), log, reference or partial(reference_calls, stage, case)
+    )

@@ -1,0 +1,55 @@
+"""The way into the Python API."""
+
+import os
+from pathlib import Path
+
+from mcp_evalenv.compiler.shelf import Shelf
+from mcp_evalenv.runtime.attempt import Attempt, start_attempt
+from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.journal import Terms
+from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.spec.folder import find_spec
+from mcp_evalenv.store.home import Home, home_path
+
+PathLike = str | os.PathLike[str]
+
+
+class Environment:
+    """A compiled environment. Made by `load`."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._homes: dict[Path, Home] = {}
+        self.name: str = stage.manifest.name
+        self.description: str = stage.manifest.description
+        self.policy: str = stage.manifest.policy
+        self.spec_hash: str = stage.manifest.spec_hash
+        self.cases: list[str] = list(stage.manifest.cases)
+
+    def start(self, case: str, home: PathLike | None = None, *, ttl: float | None = None) -> Attempt:
+        """A new attempt, in memory. With `home` it is stored there and has a token, which `ttl` makes expire."""
+        if home is None:
+            return start_attempt(self._stage, case)
+        if (path := home_path(home)) not in self._homes:
+            self._homes[path] = Home(path)
+        return start_attempt(self._stage, case, Terms(self._homes[path], ttl))
+
+    def __repr__(self) -> str:
+        return f"<Environment {self.name}>"
+
+
+def load(environment: PathLike, home: PathLike | None = None) -> Environment:
+    """Compile a folder, a spec file or a bundled environment's name. With `home`, the result is cached there."""
+    if home is not None:
+        return Environment(Harness(home).load(environment))
+    return Environment(Stage(Shelf.temporary().compile(find_spec(environment))))
+
+
+def open_attempt(attempt: str, home: PathLike | None = None) -> Attempt:
+    """A stored attempt by its id, a unique prefix of it, or `latest`."""
+    return Harness(home).open(attempt)
+
+
+def stage_of(environment: Environment) -> Stage:
+    """For the rest of the harness. Users of the public API never need it."""
+    return environment._stage

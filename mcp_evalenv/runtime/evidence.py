@@ -1,0 +1,69 @@
+"""An attempt's log as the audit's `Evidence`."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from evalenv_audit.evidence import CallRecord, Record, Undecidable
+from evalenv_audit.rules import Rules
+from evalenv_audit.schema import Row
+from evalenv_audit.values import to_stored
+from mcp_evalenv.engine.changes import shown_row
+from mcp_evalenv.engine.failures import Fault
+from mcp_evalenv.engine.guard import ENGINE_LOCK, DeadlineExceeded, Guard
+from mcp_evalenv.engine.sql_text import quote
+from mcp_evalenv.engine.statements import Statement
+from mcp_evalenv.limits import AUDIT_QUERY_SECONDS
+from mcp_evalenv.runtime.log import Log
+
+
+@dataclass(frozen=True)
+class LogEvidence:
+    record: Record
+    rules: Rules
+    log: Log
+    play_reference: Callable[[], Sequence[CallRecord]]
+
+    def query(self, sql: str, params: Mapping[str, Any], at: int, *, before_events: bool = False) -> list[Row]:
+        def run() -> list[Row]:
+            statement = _with_distinct_columns(history.world.catalog.statement(sql, seed=True))
+            if not statement.read_only:
+                raise Fault("only a select is allowed")
+            rows = history.reader(self.log.version_at(at, before_events=before_events)).run(statement, params)
+            return [statement.decode(row) for row in rows]
+
+        history = self.log.history
+        try:
+            return Guard(AUDIT_QUERY_SECONDS).run(run)
+        except DeadlineExceeded:
+            raise Undecidable(f"its SQL ran past the deadline of {AUDIT_QUERY_SECONDS:g} s") from None
+        except (Fault, KeyError, ValueError) as error:
+            raise Undecidable(f"its SQL failed: {error}") from None
+
+    def row(self, entity: str, key: Row, at: int, *, before_events: bool = False) -> Row | None:
+        catalog = self.log.history.world.catalog
+        fields = catalog.entities[entity].fields
+        sql = f"{catalog.row_select[entity]} where {' and '.join(f'{quote(name)} = ?' for name in key)}"
+        try:
+            with ENGINE_LOCK:
+                database = self.log.history.reader(self.log.version_at(at, before_events=before_events))
+                rows = database.fetch(sql, [to_stored(fields[name], value) for name, value in key.items()])
+        except Fault as error:
+            raise Undecidable(f"cannot read {entity}: {error}") from None
+        return shown_row(catalog.entities[entity], rows[0]) if rows else None
+
+    def reference(self) -> Sequence[CallRecord]:
+        return self.play_reference()
+
+
+def _with_distinct_columns(statement: Statement) -> Statement:
+    """`select r.id, o.id` gives `id` and `id:2`."""
+    if len(set(statement.columns)) == len(statement.columns):
+        return statement
+    seen: Counter[str] = Counter()
+    names = []
+    for name in statement.columns:
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name}:{seen[name]}")
+    return replace(statement, columns=tuple(names))

@@ -1,0 +1,69 @@
+"""A home, open for running attempts."""
+
+import os
+from collections import OrderedDict
+
+from mcp_evalenv.compiler.compiled import Compiled
+from mcp_evalenv.engine.guard import ENGINE_LOCK
+from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
+from mcp_evalenv.runtime.journal import Journal, Terms
+from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.spec.folder import find_spec
+from mcp_evalenv.store.attempts import AttemptRow
+from mcp_evalenv.store.home import Home
+
+# An attempt that drops out is read from the store again when it is next wanted.
+_MOST_ATTEMPTS_KEPT = 512
+
+
+class Harness:
+    def __init__(self, home: str | os.PathLike[str] | None = None) -> None:
+        self.home = Home(home)
+        self._stages: dict[str, Stage] = {}
+        self._attempts: OrderedDict[str, Attempt] = OrderedDict()
+
+    def load(self, environment: str | os.PathLike[str]) -> Stage:
+        """Compile a folder, a spec file or a bundled environment, unless the home has it already."""
+        spec = find_spec(environment)
+        self.home.prepare()
+        return self._stage(self.home.shelf.compile(spec))
+
+    def start_by_hand(self, stage: Stage, case: str, ttl: float | None = None) -> Attempt:
+        """For a client that the harness does not drive, and whose messages it will not see by itself."""
+        return start_attempt(stage, case, Terms(self.home, ttl, by_hand=True))
+
+    def fork_by_hand(self, attempt: Attempt, at: int | None, ttl: float | None = None) -> Attempt:
+        return Attempt(journal_of(attempt).fork(at, Terms(self.home, ttl, by_hand=True)))
+
+    def resume_or_start(self, environment: str | os.PathLike[str], case: str) -> Attempt:
+        """The attempt last started this way for this spec and case, until it is finished; then a new one."""
+        slot = f"{find_spec(environment).resolve()}\n{case}"
+        self.home.prepare()
+        if (row := self.home.attempts.latest_in(slot)) and row.finished is None:
+            return self.attempt_at(row)
+        return start_attempt(self.load(environment), case, Terms(self.home, by_hand=True, slot=slot))
+
+    def open(self, reference: str) -> Attempt:
+        """By its id, a unique prefix of it, or `latest`."""
+        return self.attempt_at(self.home.attempts.find(reference))
+
+    def opened_by(self, token: str) -> Attempt | None:
+        """None for a token that is wrong or expired, or whose attempt is finished."""
+        row = self.home.attempts.opened_by(token)
+        return row and self.attempt_at(row)
+
+    def attempt_at(self, row: AttemptRow) -> Attempt:
+        with ENGINE_LOCK:
+            if row.id not in self._attempts:
+                journal = Journal(self._stage(self.home.shelf.open(row.compiled)), row, self.home)
+                journal.current()
+                self._attempts[row.id] = Attempt(journal)
+                if len(self._attempts) > _MOST_ATTEMPTS_KEPT:
+                    self._attempts.popitem(last=False)[1].close()
+            self._attempts.move_to_end(row.id)
+            return self._attempts[row.id]
+
+    def _stage(self, compiled: Compiled) -> Stage:
+        if compiled.id not in self._stages:
+            self._stages[compiled.id] = Stage(compiled)
+        return self._stages[compiled.id]

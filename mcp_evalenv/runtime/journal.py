@@ -1,0 +1,134 @@
+"""Keeps an attempt's log and the store in step, also when other processes write to the same attempt."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from evalenv_audit.values import dump_json
+from evalenv_audit.wording import plural
+from mcp_evalenv.engine.guard import ENGINE_LOCK
+from mcp_evalenv.errors import EvalEnvError, StoreError
+from mcp_evalenv.runtime.log import Entry, Log
+from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.store.attempts import AttemptRow, new_token
+from mcp_evalenv.store.home import Home
+from mcp_evalenv.store.references import new_id
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How an attempt is kept."""
+
+    home: Home | None = None
+    ttl: float | None = None
+    by_hand: bool = False
+    slot: str | None = None
+    labels: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Journal:
+    def __init__(self, stage: Stage, row: AttemptRow, home: Home | None, token: str | None = None) -> None:
+        self.stage, self.row, self.home, self.token = stage, row, home, token
+        self.log = Log(stage.compiled.world(row.case_id), inherited=row.inherited)
+
+    @classmethod
+    def begin(
+        cls, stage: Stage, case: str, terms: Terms, past: Sequence[Entry] = (), parent: str | None = None
+    ) -> "Journal":
+        if terms.ttl is not None and not (0 < terms.ttl < math.inf):
+            raise EvalEnvError(f"the ttl must be a positive number of seconds, and is {terms.ttl}")
+        now = time.time()
+        row = AttemptRow(
+            number=0,
+            id=new_id(),
+            environment=stage.manifest.name,
+            case_id=case,
+            compiled=stage.compiled.id,
+            created=now,
+            began=now,
+            expires=terms.ttl and now + terms.ttl,
+            by_hand=terms.by_hand,
+            parent=parent,
+            inherited=len(past),
+            labels=dump_json(terms.labels),
+            slot=terms.slot,
+        )
+        with ENGINE_LOCK:
+            journal = cls(stage, row, terms.home, new_token() if terms.home else None)
+            for entry in past:
+                journal.log.adopt(entry)
+            journal.row = row._replace(began=now - journal.log.elapsed)
+            if terms.home:
+                terms.home.prepare()
+                terms.home.shelf.pin(stage.compiled)
+                journal.row = terms.home.attempts.create(journal.row, journal.token, [e.to_row() for e in past])
+        return journal
+
+    @property
+    def messages_seen(self) -> bool:
+        return not self.row.by_hand or self.log.has_own_reply
+
+    def elapsed(self) -> float:
+        return max(round(time.time() - self.row.began, 3), self.log.elapsed)
+
+    def current(self) -> Log:
+        """The log, with all that other processes have added."""
+        with ENGINE_LOCK:
+            for row in self.home.attempts.log(self.row.number, len(self.log.entries)) if self.home else ():
+                try:
+                    self.log.adopt(Entry.from_row(row))
+                except (ValueError, KeyError, TypeError):
+                    place = f"entry {len(self.log.entries) + 1} in the log of attempt {self.row.id}"
+                    raise StoreError(f"{place} is damaged\n  Restore the home from a backup.") from None
+            return self.log
+
+    def write(self, add_entries: Callable[[], T]) -> T:
+        """Store all that the function adds to the log, or none. If a rival was first, catch up and run it again."""
+        with ENGINE_LOCK:
+            while True:
+                position, version = len(self.log.entries), self.log.history.version
+                # Nothing more is written to a finished attempt, so no clash would reveal a late reply.
+                if self.log.ending is not None:
+                    position = len(self.current().entries)
+                try:
+                    result = add_entries()
+                    if self._store(position):
+                        return result
+                except BaseException:
+                    self._forget(position, version)
+                    raise
+                self._forget(position, version)
+                if len(self.current().entries) == position:
+                    raise StoreError(f"attempt {self.row.id} is no longer in its home")
+
+    def fork(self, at: int | None, terms: Terms | None = None) -> "Journal":
+        with ENGINE_LOCK:
+            log = self.current()
+            if at is not None and not 0 <= at <= len(log.calls):
+                made = plural(len(log.calls), "call")
+                raise EvalEnvError(
+                    f"cannot fork at {at}: attempt {self.row.id} has {made}, so choose from 0 to {len(log.calls)}"
+                )
+            past = log.before_call((len(log.calls) if at is None else at) + 1)
+            terms = terms or Terms(self.home)
+            # What went unseen before the fork is unseen in it too.
+            unseen = not self.messages_seen and bool(past)
+            return Journal.begin(
+                self.stage, self.row.case_id, replace(terms, by_hand=terms.by_hand or unseen), past, self.row.id
+            )
+
+    def _store(self, position: int) -> bool:
+        new = self.log.entries[position:]
+        return not (self.home and new) or self.home.attempts.append(
+            self.row.number, position, [e.to_row() for e in new]
+        )
+
+    def _forget(self, position: int, version: int) -> None:
+        log = self.log
+        if len(log.entries) > position or log.history.version > version:
+            log.history.release()
+            self.log = Log(log.history.world, log.entries[:position], self.row.inherited)

@@ -1,0 +1,122 @@
+"""An attempt's log, and the state that follows from it.
+
+An entry is JSON text with the pages that it changed. Records are always decoded from that text, so an attempt in
+memory and one read from the store cannot differ.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from evalenv_audit.evidence import CallRecord, EventRecord, MessageRecord, RowChange
+from evalenv_audit.values import dump_json
+from mcp_evalenv.engine.database import World
+from mcp_evalenv.engine.history import History
+from mcp_evalenv.engine.overlay import Pages
+from mcp_evalenv.engine.page_codec import pack_pages, unpack_pages
+from mcp_evalenv.store.attempts import LogRow
+
+
+class Entry(NamedTuple):
+    kind: str
+    """call, event, message or finish."""
+    body: str
+    pages: Pages | None = None
+
+    @classmethod
+    def of(cls, kind: str, fields: dict[str, Any], pages: Pages | None = None, **texts: str) -> "Entry":
+        """`texts` are further fields that are JSON text already."""
+        known = dump_json({name: value for name, value in fields.items() if value is not None})
+        return cls(kind, known[:-1] + "".join(f',"{name}":{text}' for name, text in texts.items()) + "}", pages)
+
+    @classmethod
+    def from_row(cls, row: LogRow) -> "Entry":
+        return cls(row.kind, row.body, unpack_pages(row.pages) if row.pages else None)
+
+    def to_row(self) -> LogRow:
+        return LogRow(self.kind, self.body, pack_pages(self.pages) if self.pages else None)
+
+
+def changes_json(changes: Sequence[RowChange]) -> str:
+    return dump_json([(change.entity, change.key, change.before, change.after) for change in changes])
+
+
+def storable(text: str) -> str:
+    """Without the lone surrogates that UTF-8 cannot hold."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+class Log:
+    def __init__(self, world: World, entries: Iterable[Entry] = (), inherited: int = 0) -> None:
+        self.history = History(world)
+        self.entries: list[Entry] = []
+        self.calls: list[CallRecord] = []
+        self.messages: list[MessageRecord] = []
+        self.events: list[EventRecord] = []
+        self.ending: dict[str, Any] | None = None
+        self.elapsed = 0.0
+        self.outcomes: Counter[tuple[str, str]] = Counter()
+        """How many calls of each tool had each outcome."""
+        self.call_with_key: dict[str, CallRecord] = {}
+        self.has_own_reply = False
+        """Whether the agent has spoken since the attempt was made or forked."""
+        self._inherited = inherited
+        self._call_positions: list[int] = []
+        self._versions = [[0, 0]]
+        """For the start and each call: the history's version before its events, and after them."""
+        for entry in entries:
+            self.adopt(entry)
+
+    def adopt(self, entry: Entry) -> None:
+        """Add an entry that was made elsewhere."""
+        if entry.pages:
+            self.history.adopt(entry.pages)
+        self.add(entry)
+
+    def add(self, entry: Entry) -> None:
+        """Add an entry whose pages the history has already."""
+        fields = json.loads(entry.body)
+        own = len(self.entries) >= self._inherited
+        changes = [RowChange(*change) for change in fields.get("changes", ())]
+        if entry.kind == "call":
+            call = self._call(fields, changes)
+            self.calls.append(call)
+            self.outcomes[call.tool, call.outcome] += 1
+            self._call_positions.append(len(self.entries))
+            self._versions.append([self.history.version] * 2)
+            if own and "key" in fields:
+                self.call_with_key[fields["key"]] = call
+        elif entry.kind == "event":
+            self.events.append(EventRecord(fields["id"], len(self.calls), changes, fields.get("error")))
+            self._versions[-1][1] = self.history.version
+        elif entry.kind == "message":
+            self.messages.append(MessageRecord(fields["role"], fields["text"], len(self.calls), fields["at"]))
+            self.has_own_reply |= own and fields["role"] == "agent"
+        else:
+            self.ending = fields
+        self.elapsed = fields["at"]
+        self.entries.append(entry)
+
+    def version_at(self, calls: int, *, before_events: bool = False) -> int:
+        return self._versions[calls][0 if before_events else 1]
+
+    def before_call(self, n: int) -> list[Entry]:
+        """All that came before call n, which need not have been made, without the ending."""
+        end = self._call_positions[n - 1] if n <= len(self.calls) else len(self.entries)
+        return [entry for entry in self.entries[:end] if entry.kind != "finish"]
+
+    def _call(self, fields: dict[str, Any], changes: list[RowChange]) -> CallRecord:
+        sent = fields["sent"]
+        return CallRecord(
+            n=len(self.calls) + 1,
+            tool=fields["tool"],
+            sent=sent,
+            args=fields.get("args", sent if isinstance(sent, dict) else {}),
+            outcome=fields["outcome"],
+            result=fields.get("result"),
+            error=fields.get("error"),
+            changes=changes,
+            cause=fields.get("cause"),
+            shown=fields.get("shown"),
+        )

@@ -1,0 +1,46 @@
+"""Plays a script, and says where it did not go as written."""
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from evalenv_audit.evidence import Outcome
+from evalenv_audit.values import same_value
+from evalenv_audit.wording import printable, show
+from mcp_evalenv.runtime.call import Call
+from mcp_evalenv.spec.models import ScriptStep
+
+
+class Player(Protocol):
+    def call(self, tool: str, args: Any = None) -> Call: ...
+
+    def say(self, text: str) -> None: ...
+
+    def hear(self, text: str) -> None: ...
+
+
+def play(attempt: Player, script: Iterable[ScriptStep], *, unless_stated: Outcome | None = None) -> list[str]:
+    """The surprises. `unless_stated` is the outcome that a step must have if it names none."""
+    surprises = []
+    for step in script:
+        if step.call is not None:
+            if surprise := surprise_in(attempt.call(step.call, step.args), step, unless_stated):
+                surprises.append(surprise)
+        elif step.say is not None:
+            attempt.say(step.say)
+        elif step.user is not None:
+            attempt.hear(step.user)
+    return surprises
+
+
+def surprise_in(call: Call, step: ScriptStep, unless_stated: Outcome | None) -> str | None:
+    expected = step.outcome or unless_stated
+    # A lost response was `ok` in the log, and `unavailable` to the agent. A script may say either.
+    lost = call.outcome == "unavailable" and call.error is not None and call.error.code == "timeout"
+    name = f"call {call.n} {printable(call.tool)}"
+    if expected not in (None, call.outcome) and not (lost and expected == "ok"):
+        return f"{name} was {call.outcome}, not {expected}" + (
+            f": {printable(call.error.message)}" if call.error else ""
+        )
+    if step.result is not None and call.outcome == "ok" and not same_value(call.result, step.result):
+        return f"{name} gave {show(call.result)}, not {show(step.result)}"
+    return None

@@ -1,0 +1,1 @@
+"""MCP and plain HTTP in front of the runtime."""

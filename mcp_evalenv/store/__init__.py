@@ -1,0 +1,1 @@
+"""The home: everything that is kept on disk. Start at `home.Home`."""

@@ -1,0 +1,108 @@
+"""Stored attempts, and the log of each."""
+
+import hashlib
+import secrets
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import apsw
+
+from mcp_evalenv.store.connection import Store
+from mcp_evalenv.store.references import find_by_reference
+
+
+class AttemptRow(NamedTuple):
+    number: int
+    id: str
+    environment: str
+    case_id: str
+    compiled: str
+    created: float
+    began: float
+    """Where its clock starts. A fork's is earlier than its making, by the time that it inherits."""
+    finished: float | None = None
+    expires: float | None = None
+    by_hand: bool = False
+    """Its client was connected by hand, so its messages reach the harness only if someone records them."""
+    parent: str | None = None
+    inherited: int = 0
+    """How many of its log's entries came from its parent."""
+    labels: str = "{}"
+    slot: str | None = None
+    """Names the fixed client configuration that started it."""
+
+
+class LogRow(NamedTuple):
+    kind: str
+    body: str
+    pages: bytes | None
+
+
+_SELECT = f"select {', '.join(AttemptRow._fields)} from attempts"
+_INSERT = (
+    f"insert into attempts ({', '.join(AttemptRow._fields[1:])}, token_hash) "
+    f"values ({', '.join('?' * len(AttemptRow._fields))}) returning number"
+)
+_APPEND = "insert into log (attempt, position, kind, body, pages) values (?, ?, ?, ?, ?)"
+
+
+def new_token() -> str:
+    return f"evt_{secrets.token_urlsafe(24)}"
+
+
+def _hashed(token: str) -> bytes:
+    return hashlib.sha256(token.encode(errors="replace")).digest()
+
+
+class AttemptTable:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def create(self, row: AttemptRow, token: str | None, log: Sequence[LogRow] = ()) -> AttemptRow:
+        with self._store.transaction():
+            ((number,),) = self._store.rows(_INSERT, [*row[1:], token and _hashed(token)])
+            for position, entry in enumerate(log):
+                self._store.rows(_APPEND, [number, position, *entry])
+        return row._replace(number=number)
+
+    def append(self, number: int, position: int, log: Sequence[LogRow]) -> bool:
+        """All or nothing. False if another process has written at this position first."""
+        try:
+            if len(log) == 1 and log[0].kind != "finish":
+                self._store.rows(_APPEND, [number, position, *log[0]])
+                return True
+            with self._store.transaction():
+                for offset, entry in enumerate(log):
+                    self._store.rows(_APPEND, [number, position + offset, *entry])
+                    if entry.kind == "finish":
+                        end = "update attempts set finished = ?, token_hash = null where number = ?"
+                        self._store.rows(end, [time.time(), number])
+        except apsw.ConstraintError:
+            return False
+        return True
+
+    def log(self, number: int, since: int = 0) -> list[LogRow]:
+        sql = "select kind, body, pages from log where attempt = ? and position >= ? order by position"
+        return [LogRow(*row) for row in self._store.rows(sql, [number, since])]
+
+    def find(self, reference: str) -> AttemptRow:
+        mend = "`mcp-evalenv attempt list` shows what a home has, and --home chooses another."
+        return AttemptRow(*find_by_reference(self._store, _SELECT, "attempt", reference, mend))
+
+    def opened_by(self, token: str) -> AttemptRow | None:
+        """None for a token that is wrong or expired, or whose attempt is finished."""
+        sql = f"{_SELECT} where token_hash = ? and (expires is null or expires > ?)"
+        return next((AttemptRow(*row) for row in self._store.rows(sql, [_hashed(token), time.time()])), None)
+
+    def latest_in(self, slot: str) -> AttemptRow | None:
+        sql = f"{_SELECT} where slot = ? order by number desc limit 1"
+        return next((AttemptRow(*row) for row in self._store.rows(sql, [slot])), None)
+
+    def newest(self, limit: int = -1) -> list[tuple[AttemptRow, int]]:
+        """Newest first, each with its number of calls."""
+        if not self._store.path.exists():
+            return []
+        calls = "select count(*) from log where attempt = number and kind = 'call'"
+        sql = f"select *, ({calls}) from ({_SELECT} order by number desc limit ?) order by number desc"
+        return [(AttemptRow(*row[:-1]), row[-1]) for row in self._store.rows(sql, [limit])]

@@ -1,0 +1,116 @@
+"""The store's one SQLite file, shared by every process that uses the home."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import apsw
+
+from mcp_evalenv.engine.guard import ENGINE_LOCK
+from mcp_evalenv.errors import StoreError
+from mcp_evalenv.store.migrations import APPLICATION_ID, MIGRATIONS
+
+DURABLE_VARIABLE = "MCP_EVALENV_DURABLE"
+_BUSY_SECONDS = 30
+
+
+class Store:
+    """Never open, hash or copy this file by other means while it is open: closing it there would drop our locks."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._connection: apsw.Connection | None = None
+        self._opener = 0
+        self._inherited: list[apsw.Connection] = []
+
+    def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        with ENGINE_LOCK:
+            try:
+                return self._connected().execute(sql, parameters).fetchall()
+            except apsw.ConstraintError:
+                raise
+            except apsw.Error as error:
+                raise self._explained(error) from None
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with ENGINE_LOCK:
+            self.rows("begin immediate")
+            try:
+                yield
+                self.rows("commit")
+            finally:
+                if self._connected().in_transaction:
+                    self.rows("rollback")
+
+    def close(self) -> None:
+        with ENGINE_LOCK:
+            if self._connection and self._opener == os.getpid():
+                self._connection.close()
+                self._connection = None
+
+    def _connected(self) -> apsw.Connection:
+        if self._connection is None or self._opener != os.getpid():
+            if self._connection is not None:
+                # A forked child must neither use nor close its parent's connection.
+                self._inherited.append(self._connection)
+            self._connection, self._opener = self._open(), os.getpid()
+        return self._connection
+
+    def _open(self) -> apsw.Connection:
+        connection = apsw.Connection(str(self.path))
+        connection.set_busy_timeout(_BUSY_SECONDS * 1000)
+        durable = os.environ.get(DURABLE_VARIABLE, "0").lower() not in ("", "0", "false", "no")
+        connection.pragma("synchronous", "full" if durable else "normal")
+        connection.pragma("foreign_keys", True)
+        if self._version(connection) < len(MIGRATIONS):
+            _switch_to_wal(connection)
+            connection.execute("begin immediate")
+            for step in MIGRATIONS[self._version(connection) :]:
+                connection.execute(step).fetchall()
+            connection.pragma("application_id", APPLICATION_ID)
+            connection.pragma("user_version", len(MIGRATIONS))
+            connection.execute("commit")
+        return connection
+
+    def _version(self, connection: apsw.Connection) -> int:
+        ((owner, version, tables),) = connection.execute(
+            "select application_id, user_version, (select count(*) from sqlite_schema) "
+            "from pragma_application_id, pragma_user_version"
+        ).fetchall()
+        assert isinstance(version, int)
+        if tables and owner != APPLICATION_ID:
+            raise StoreError(f"{self.path} is another program's database\n  Choose another home with --home.")
+        if version > len(MIGRATIONS):
+            raise StoreError(
+                f"{self.path} was written by a newer mcp-evalenv: its format is {version}, "
+                f"and this version reads up to {len(MIGRATIONS)}\n"
+                "  Upgrade mcp-evalenv, or choose another home with --home."
+            )
+        return version
+
+    def _explained(self, error: apsw.Error) -> StoreError:
+        if isinstance(error, apsw.CorruptError | apsw.NotADBError):
+            return StoreError(f"{self.path} is damaged: {error}\n  Restore it from a backup, or choose another home.")
+        if isinstance(error, apsw.BusyError):
+            return StoreError(f"{self.path} stayed locked by another process for {_BUSY_SECONDS} s")
+        mend = (
+            "Free some space, or" if isinstance(error, apsw.FullError | apsw.IOError) else "Check its permissions, or"
+        )
+        return StoreError(f"cannot write to {self.path}: {error}\n  {mend} choose another home with --home.")
+
+
+def _switch_to_wal(connection: apsw.Connection) -> None:
+    """SQLite does not wait for a rival here by itself."""
+    give_up = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            connection.pragma("journal_mode", "wal")
+            return
+        except apsw.BusyError:
+            if time.monotonic() > give_up:
+                raise
+            time.sleep(0.01)

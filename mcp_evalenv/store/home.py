@@ -1,0 +1,43 @@
+"""The folder in which everything is stored."""
+
+import os
+from pathlib import Path
+
+from mcp_evalenv.compiler.shelf import Shelf
+from mcp_evalenv.errors import StoreError
+from mcp_evalenv.store.attempts import AttemptTable
+from mcp_evalenv.store.connection import Store
+
+HOME_VARIABLE = "MCP_EVALENV_HOME"
+
+
+def home_path(given: str | os.PathLike[str] | None = None) -> Path:
+    return Path(given or os.environ.get(HOME_VARIABLE) or ".evalenv").expanduser().absolute()
+
+
+class Home:
+    """Nothing is made on disk until `prepare`, so that looking leaves no trace."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self.path = home_path(path)
+        self.store = Store(self.path / "store.db")
+        self.shelf = Shelf(self.path)
+        self.attempts = AttemptTable(self.store)
+        self._prepared = False
+
+    def prepare(self) -> None:
+        if self._prepared and self.store.path.exists():
+            return
+        self.store.close()
+        try:
+            # Private, as it holds the answers.
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # In a folder that has other files, this would hide them from git too.
+            if not any(self.path.iterdir()):
+                (self.path / ".gitignore").write_text("*\n")
+        except OSError as error:
+            cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+            mend = f"Choose another with --home or {HOME_VARIABLE}."
+            raise StoreError(f"cannot use {self.path} as the home: {cause}\n  {mend}") from None
+        self.store.rows("select 1")
+        self._prepared = True

@@ -1,0 +1,35 @@
+"""The store's format, as the steps that build it. A released step never changes: add one."""
+
+APPLICATION_ID = 0x4556454E
+
+MIGRATIONS = [
+    """
+    create table attempts (
+        number integer primary key autoincrement,
+        id text not null unique,
+        environment text not null,
+        case_id text not null,
+        compiled text not null,
+        created real not null,
+        began real not null,
+        finished real,
+        expires real,
+        by_hand integer not null,
+        parent text,
+        inherited integer not null,
+        labels text not null,
+        slot text,
+        token_hash blob
+    ) strict;
+    create unique index attempts_by_token on attempts (token_hash) where token_hash is not null;
+    create index attempts_by_slot on attempts (slot) where slot is not null;
+    create table log (
+        attempt integer not null references attempts on delete cascade,
+        position integer not null,
+        kind text not null,
+        body text not null,
+        pages blob,
+        primary key (attempt, position)
+    ) strict;
+    """,
+]

@@ -1,0 +1,69 @@
+import json
+import os
+import subprocess
+import sys
+from itertools import count
+from textwrap import dedent
+
+import pytest
+from hypothesis import settings
+
+import mcp_evalenv
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Each test has a home of its own, also in the processes that it starts."""
+    monkeypatch.setenv("MCP_EVALENV_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def write_env(tmp_path):
+    """Writes a spec, and further files by name, into a new folder."""
+    serial = count(1)
+
+    def write(spec, files=None):
+        folder = tmp_path / f"env{next(serial)}"
+        for name, content in {"env_spec.yaml": spec, **(files or {})}.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content if isinstance(content, bytes) else dedent(content).encode())
+        return folder
+
+    return write
+
+
+@pytest.fixture
+def load_env(write_env):
+    return lambda spec, files=None: mcp_evalenv.load(write_env(spec, files))
+
+
+class Ran(subprocess.CompletedProcess):
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Runs the real command, and holds it to its exit code (0 unless told; None takes any)."""
+
+    def run(*args, code=0, stdin="", env=None, timeout=120):
+        command = [sys.executable, "-m", "mcp_evalenv", *map(str, args)]
+        done = subprocess.run(
+            command,
+            input=stdin,
+            capture_output=True,
+            encoding="utf-8",
+            cwd=tmp_path,
+            env=os.environ | (env or {}),
+            timeout=timeout,
+        )
+        assert "Traceback (most recent call last)" not in done.stderr, done.stderr
+        assert code in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+        return Ran(command, done.returncode, done.stdout, done.stderr)
+
+    return run

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from evalenv_audit.model import as_list
 from evalenv_audit.schema import Field
 from evalenv_audit.values import dump_json
 from evalenv_audit.wording import plural
@@ -105,8 +106,7 @@ def schema_fields(schema: Schema) -> dict[str, Field]:
     for part in _parts(schema, schema, ("allOf", "anyOf", "oneOf")):
         for name, declared in part.get("properties", {}).items():
             merged = {key: value for piece in _parts(schema, declared, ("allOf",)) for key, value in piece.items()}
-            kinds = merged.get("type") if isinstance(merged.get("type"), list) else [merged.get("type")]
-            kinds = [str(kind) for kind in kinds or () if kind != "null"]
+            kinds = [str(kind) for kind in as_list(merged.get("type")) if kind not in (None, "null")]
             fields[name] = Field.model_validate(
                 {
                     "type": _TYPE_OF_SCHEMA.get(kinds[0], "any") if len(kinds) == 1 else "any",

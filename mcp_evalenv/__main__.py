@@ -1,0 +1,3 @@
+from mcp_evalenv.cli import main
+
+main()

@@ -9,9 +9,19 @@ import pytest
 from hypothesis import settings
 
 import mcp_evalenv
+from support.paths import NO_SKIPS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail where a test would be skipped for a missing program")
+
+
+def pytest_configure(config):
+    if config.getoption("--no-skips"):
+        os.environ[NO_SKIPS] = "1"
 
 
 @pytest.fixture(autouse=True)

@@ -4,6 +4,15 @@ from pathlib import Path
 import pytest
 
 REPO = Path(__file__).parents[2]
+TOOLS = Path(os.environ.get("EVALENV_TEST_TOOLS", REPO / ".tools"))
+NO_SKIPS = "EVALENV_TEST_NO_SKIPS"
+
+
+def skip_for_want_of(what):
+    """For a missing program or package. CI installs them all, so there this is a failure."""
+    if os.environ.get(NO_SKIPS):
+        pytest.fail(f"needs {what}", pytrace=False)
+    pytest.skip(f"needs {what}", allow_module_level=True)
 
 
 def outside_data(name):
@@ -16,14 +25,12 @@ def outside_data(name):
 
 def outside_program(name):
     """A program that `make tools` installs. The test is skipped where it is absent."""
-    tools = Path(os.environ.get("EVALENV_TEST_TOOLS", REPO / ".tools"))
-    for program in (tools / "npm/node_modules/.bin" / name, tools / "conda/bin" / name):
+    for program in (TOOLS / "npm/node_modules/.bin" / name, TOOLS / "conda/bin" / name):
         if program.exists():
             return program
-    pytest.skip(f"needs {name}: run `make tools`", allow_module_level=True)
+    return skip_for_want_of(f"{name}: run `make tools`")
 
 
 def path_with_tools():
     """A PATH on which those programs find each other and Node."""
-    tools = Path(os.environ.get("EVALENV_TEST_TOOLS", REPO / ".tools"))
-    return os.pathsep.join([str(tools / "npm/node_modules/.bin"), str(tools / "conda/bin"), os.environ["PATH"]])
+    return os.pathsep.join([str(TOOLS / "npm/node_modules/.bin"), str(TOOLS / "conda/bin"), os.environ["PATH"]])

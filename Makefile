@@ -1,0 +1,47 @@
+# Every target sets up what it needs in .venv and .tools.
+
+PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 python3.11 python,\
+	$(shell $(name) -c 'import sys; sys.version_info >= (3, 11) and print("$(name)")' 2>/dev/null)))
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+
+.PHONY: demo test lint tools package-test constraints clean
+
+demo: .venv/.installed
+	@$(BIN)/mcp-evalenv demo
+
+test: .venv/.installed-dev
+	$(BIN)/pytest -n auto $(ARGS)
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The outside programs that some tests drive. Those tests are skipped without them. Needs micromamba.
+tools:
+	tests/tools/install .tools
+
+package-test: .venv/.installed-dev
+	.ci/package-test
+
+constraints:
+	rm -rf .tools/resolve && $(PYTHON) -m venv .tools/resolve
+	.tools/resolve/bin/pip install --quiet -e '.[dev]'
+	.tools/resolve/bin/pip freeze --exclude-editable > constraints.txt
+
+clean:
+	rm -rf .venv .tools dist
+
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or newer is needed. Name yours: make PYTHON=/path/to/python"; exit 2; }
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) install -c constraints.txt -e .
+	@touch $@
+
+.venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(PIP) install -c constraints.txt -e '.[dev]'
+	@touch .venv/.installed $@

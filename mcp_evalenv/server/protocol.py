@@ -1,0 +1,61 @@
+"""The MCP server that every transport runs. It knows toolboxes, and nothing of attempts."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from mcp import types
+from mcp.server import Server
+from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
+from starlette.requests import Request
+
+from mcp_evalenv.version import __version__
+
+Context = ServerRequestContext[Any, Any]
+
+# The handshake of the older revisions, and its stand-in since 2026-07-28.
+_GREETINGS = ("initialize", "server/discover")
+
+
+class Toolbox(Protocol):
+    """All that one client can see and do."""
+
+    @property
+    def instructions(self) -> str: ...
+
+    async def list_tools(self) -> list[types.Tool]: ...
+
+    async def call_tool(self, name: str, arguments: dict[str, Any] | None) -> types.CallToolResult: ...
+
+
+def mcp_server(toolbox_for: Callable[[Request | None], Toolbox]) -> Server[Any]:
+    """One server for any number of clients. `toolbox_for` gets each message's HTTP request, or None on stdio."""
+
+    async def list_tools(context: Context, _: types.PaginatedRequestParams | None) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=await toolbox_for(context.request).list_tools())
+
+    async def call_tool(context: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
+        return await toolbox_for(context.request).call_tool(params.name, params.arguments)
+
+    async def add_instructions(ctx: Context, call_next: CallNext) -> HandlerResult:
+        result = await call_next(ctx)
+        if ctx.method not in _GREETINGS or not isinstance(result, dict):
+            return result
+        instructions = toolbox_for(ctx.request).instructions
+        return result | {"instructions": instructions} if instructions else result
+
+    server: Server[Any] = Server(
+        "mcp-evalenv",
+        version=__version__,
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+        # Without this the SDK lists all the tools before each call.
+        get_tool_input_schema=lambda _: None,
+    )
+    # This takes the place of the SDK's tracing, which nothing here collects.
+    server.middleware[:] = [add_instructions]
+    return server
+
+
+def text_result(text: str, *, is_error: bool = False) -> types.CallToolResult:
+    """One text block and no structured twin, since clients disagree on which of the two a model gets."""
+    return types.CallToolResult(content=[types.TextContent(type="text", text=text)], is_error=is_error)

@@ -1,0 +1,50 @@
+"""How the HTTP server says no: with a code and a message, and never with the path, which may hold a token."""
+
+from collections.abc import Mapping
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+
+from mcp_evalenv.errors import AttemptFinished
+from mcp_evalenv.server.toolbox import NEUTRAL_ERROR, HarnessFailed
+
+_ROUTES = "The routes are /mcp, /sse, /messages, /attempts/{id}/tools, /attempts/{id}/tools/{tool} and /healthz."
+
+
+class Rejected(Exception):
+    def __init__(self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None) -> None:
+        self.status, self.code, self.message, self.headers = status, code, message, headers
+
+    def response(self) -> Response:
+        return JSONResponse({"error": {"code": self.code, "message": self.message}}, self.status, self.headers)
+
+
+def unauthorized() -> Rejected:
+    """The same for every cause, so that it tells nothing of other attempts."""
+    message = (
+        "The token is missing, wrong, expired or another attempt's, or its attempt is finished. "
+        "Send it as `Authorization: Bearer TOKEN`."
+    )
+    return Rejected(401, "unauthorized", message, {"WWW-Authenticate": "Bearer"})
+
+
+async def _respond(_: Request, error: Exception) -> Response:
+    match error:
+        case Rejected():
+            return error.response()
+        case AttemptFinished():
+            return unauthorized().response()
+        case HarnessFailed():
+            return JSONResponse({"outcome": "fault", "error": NEUTRAL_ERROR}, 503)
+        case HTTPException(status_code=405, headers=headers):
+            message = f"This route takes {(headers or {}).get('Allow')}."
+            return Rejected(405, "method_not_allowed", message, headers).response()
+        case HTTPException():
+            return Rejected(404, "not_found", f"There is no such route. {_ROUTES}").response()
+    return Rejected(400, "incomplete_request", "The request broke off.").response()
+
+
+EXCEPTION_HANDLERS = dict.fromkeys(
+    [Rejected, AttemptFinished, HarnessFailed, HTTPException, ClientDisconnect], _respond
+)

@@ -1,0 +1,106 @@
+"""MCP's legacy transport: a stream of events down, and messages posted up."""
+
+import re
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import anyio
+from mcp.server import Server
+from mcp.server.sse import SseServerTransport
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from mcp_evalenv.server.access import Gate, admitted
+from mcp_evalenv.server.bodies import read_body, replaying
+from mcp_evalenv.server.messages import REQUEST_BYTES, Malformed, message_text, read_message
+from mcp_evalenv.server.rejections import Rejected, unauthorized
+from mcp_evalenv.server.toolbox import HarnessFailed
+
+_SESSION_ID = re.compile(rb"session_id=([0-9a-f]{32})")
+_TOKEN_CHECK_SECONDS = 15
+
+
+class _Session(NamedTuple):
+    opener: Request
+    lifetime: anyio.CancelScope
+
+
+class SseSessions:
+    """A session belongs to the token that opened it, and ends with that token."""
+
+    def __init__(self, server: Server[Any], gate: Gate) -> None:
+        self._server, self._gate = server, gate
+        self._transport = SseServerTransport("/messages", max_request_body_size=REQUEST_BYTES)
+        self._sessions: dict[str, _Session] = {}
+        self.routes = [Route("/sse", self._open, methods=["GET"]), Route("/messages", self._post, methods=["POST"])]
+
+    def end_all(self) -> None:
+        for session in self._sessions.values():
+            session.lifetime.cancel()
+
+    async def _open(self, request: Request) -> ASGIApp:
+        self._gate.admit(request)
+        return Response(media_type="text/event-stream") if request.method == "HEAD" else self._stream
+
+    async def _stream(self, scope: Scope, receive: Receive, send: Send) -> None:
+        session, session_id = _Session(Request(scope), anyio.CancelScope()), ""
+        streaming = False
+
+        async def send_and_watch(message: Message) -> None:
+            nonlocal session_id, streaming
+            # The SDK tells the session's id to nobody but the client, in the first event.
+            if not session_id and (found := _SESSION_ID.search(message.get("body", b""))):
+                session_id = found[1].decode()
+                self._sessions[session_id] = session
+            streaming = message.get("more_body", message["type"] == "http.response.start")
+            await send(message)
+
+        try:
+            with session.lifetime:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._end_with_token, session)
+                    async with self._transport.connect_sse(scope, receive, send_and_watch) as (incoming, outgoing):
+                        await self._server.run(incoming, outgoing, self._server.create_initialization_options())
+                    tasks.cancel_scope.cancel()
+        finally:
+            self._sessions.pop(session_id, None)
+        if streaming:
+            await send({"type": "http.response.body"})
+
+    async def _post(self, request: Request) -> ASGIApp:
+        session = self._sessions.get(request.query_params.get("session_id", ""))
+        try:
+            toolbox = self._gate.admit(request)
+        except Rejected:
+            # Clients wait on the stream and overlook the status of a post, so the stream has to tell them.
+            if session:
+                self._end_if_token_ended(session)
+            raise
+        if session is None:
+            raise Rejected(404, "unknown_session", "There is no such session. Open a new one with GET /sse.")
+        if admitted(session.opener).attempt.id != toolbox.attempt.id:
+            raise unauthorized()
+        body = await read_body(request)
+        try:
+            read_message(body)
+        except Malformed as malformed:
+            return Response(message_text(malformed.reply), 400, media_type="application/json")
+
+        async def deliver(scope: Scope, receive: Receive, send: Send) -> None:
+            with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):  # The stream closed meanwhile.
+                await self._transport.handle_post_message(scope, replaying(body, receive), send)
+
+        return deliver
+
+    async def _end_with_token(self, session: _Session) -> None:
+        while True:
+            await anyio.sleep(_TOKEN_CHECK_SECONDS)
+            self._end_if_token_ended(session)
+
+    def _end_if_token_ended(self, session: _Session) -> None:
+        try:
+            self._gate.admit(session.opener)
+        except (Rejected, HarnessFailed):
+            session.lifetime.cancel()

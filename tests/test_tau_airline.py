@@ -216,6 +216,7 @@ def test_only_the_six_writing_tools_lack_the_read_only_mark(attempt):
         (RUNS, None, f"it lacks {RUNS}"),
         (RUNS, '[{"task_id": 0}]', "0.trial: Field required"),
         (f"{DATA}/users.json", '{\n"ann": ', "users.json:2: not valid JSON"),
+        (f"{DATA}/users.json", '{"u": {"payment_methods": {"g": {"source": "gift_card"}}}}', "needs an amount"),
         (f"{DATA}/reservations.json", '{"R": {"reservation_id": "R"}}', "reservations[0]: missing"),
     ],
 )

@@ -64,8 +64,19 @@ class Run(BaseModel):
         return self.info.reward_info is None
 
 
+class _PaymentMethod(BaseModel):
+    source: str
+    amount: float | None = Field(default=None, strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="after")
+    def _has_a_balance(self) -> "_PaymentMethod":
+        if self.source in ("gift_card", "certificate") and self.amount is None:
+            raise ValueError(f"a {self.source} needs an amount")
+        return self
+
+
 class _User(BaseModel):
-    payment_methods: dict[str, Record]
+    payment_methods: dict[str, _PaymentMethod]
 
 
 class _Flight(BaseModel):

@@ -10,10 +10,14 @@ PROBLEMS_SHOWN = 50
 
 ARGUMENT_CHARACTERS = MEGABYTE
 ARGUMENT_DEPTH = 32
+# An overflow that follows arguments of this size is the agent's doing.
+OUTSIZE_CHARACTERS = 20_000
+OUTSIZE_NUMBER = 10**14
 MESSAGE_CHARACTERS = 4 * MEGABYTE
 # Claude Code and Codex cut results somewhat past this, without telling the harness.
 RESULT_CHARACTERS = 40_000
 RESULT_DEPTH = 100
+ERROR_CHARACTERS = 4000
 DESCRIPTION_CHARACTERS = 4096
 INPUT_SCHEMA_BYTES = 5000
 

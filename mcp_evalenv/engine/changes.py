@@ -1,5 +1,6 @@
 """Turns a session's changeset into whole rows, before and after."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from evalenv_audit.evidence import RowChange
 from evalenv_audit.schema import Entity, Row
 from evalenv_audit.values import freeze, is_number, same_value, to_shown
 from mcp_evalenv.engine.database import Database
+from mcp_evalenv.engine.failures import TooLarge
 from mcp_evalenv.engine.sql_text import quote
 
 
@@ -27,6 +29,8 @@ def row_changes(database: Database, changeset: bytes) -> list[RowChange]:
         # Paired by the entity's key, which need not be the table's: a changed key is a delete and an insert.
         for side, values in enumerate((old, new)):
             if values is not None:
+                if math.inf in values or -math.inf in values:
+                    raise TooLarge(f"an infinite number was written to {change.name}")
                 row = shown_row(entity, values)
                 key = {name: row[name] for name in entity.key}
                 sides.setdefault((change.name, freeze(key)), (change.name, key, [None, None]))[2][side] = row

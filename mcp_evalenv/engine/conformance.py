@@ -4,9 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from evalenv_audit.schema import Entity, Field
-from evalenv_audit.values import JSON_TYPES, is_number, load_json, round_money, to_stored
+from evalenv_audit.values import JSON_TYPES, MONEY_DIGITS, is_number, load_json, round_money, to_stored
 from evalenv_audit.wording import show
 from mcp_evalenv.engine.failures import Fault
+from mcp_evalenv.engine.rehearsal import rehearse_field
 from mcp_evalenv.engine.sql_text import literal, quote
 from mcp_evalenv.errors import Refusal
 from mcp_evalenv.spec.values import BadValue, check_constraints, read_typed
@@ -14,7 +15,8 @@ from mcp_evalenv.spec.values import BadValue, check_constraints, read_typed
 # Stored templates call it by this name, so it is part of their format.
 STORED_FUNCTION = "evalenv_stored"
 
-_CHECKED_TYPES = ("money", "date", "datetime", "boolean", *JSON_TYPES)
+_RESPELLED_TYPES = ("money", "date", "datetime")
+_CHECKED_TYPES = (*_RESPELLED_TYPES, "boolean", *JSON_TYPES)
 
 
 def conforming_triggers(name: str, entity: Entity, *, strict: bool = True, has_rowid: bool = True) -> Iterator[str]:
@@ -27,6 +29,14 @@ def conforming_triggers(name: str, entity: Entity, *, strict: bool = True, has_r
     if not watched:
         return
     row = " and ".join(f"{key} = new.{key}" for key in (map(quote, entity.key) if not has_rowid else ["_rowid_"]))
+    # A write's `or ignore` holds for the mend too, so a mend that made a duplicate would be skipped in silence.
+    unmended = " or ".join(
+        f"{quote(column)} is not {STORED_FUNCTION}({literal(name)}, {literal(column)}, {quote(column)})"
+        for column, field in watched.items()
+        if field.type in _RESPELLED_TYPES and (field.unique or column in entity.key)
+    )
+    clash = f"select raise(abort, 'Such a record already exists.') from {quote(name)}"
+    recheck = f"{clash} where {row} and ({unmended}); " if unmended else ""
     for event in ("insert", "update"):
         tests, mends = [], []
         for column, field in watched.items():
@@ -39,7 +49,7 @@ def conforming_triggers(name: str, entity: Entity, *, strict: bool = True, has_r
             mends.append(f"{quote(column)} = iif({written}, {stored}, {quote(column)})")
         yield (
             f"create trigger {quote(f'evalenv {event} {name}')} after {event} on {quote(name)} "
-            f"when {_any_of(tests)} begin update {quote(name)} set {', '.join(mends)} where {row}; end"
+            f"when {_any_of(tests)} begin update {quote(name)} set {', '.join(mends)} where {row}; {recheck}end"
         )
 
 
@@ -54,6 +64,9 @@ def stored_value(entities: Mapping[str, Entity], entity: str, name: str, value: 
     if value is None:
         return None
     field = entities[entity].fields[name]
+    if field.type == "money" and is_number(value):
+        value = _rounded(name, field, value)
+    rehearse_field(field, value)
     try:
         shown = _shown(field, value)
     except ValueError as error:
@@ -72,6 +85,12 @@ def _shown(field: Field, value: Any) -> Any:
         return read_typed(field, load_json(value) if isinstance(value, str | bytes) else value)
     if field.type == "boolean" and value in (0, 1):
         return bool(value)
-    if field.type == "money" and is_number(value) and abs(value) < 1e100:
-        value = float(round_money(value, field.scale))
     return read_typed(field, value)
+
+
+def _rounded(name: str, field: Field, amount: float) -> float:
+    """The digits that money holds are its range, so passing them is a business error like any other range."""
+    bound = 10 ** (MONEY_DIGITS - field.scale)
+    if abs(amount) >= bound or abs(rounded := float(round_money(amount, field.scale))) >= bound:
+        raise Refusal("constraint", f"{name}: an amount can have at most {MONEY_DIGITS} digits.")
+    return rounded

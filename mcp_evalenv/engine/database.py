@@ -19,7 +19,7 @@ from mcp_evalenv.engine.failures import Fault, failure_of
 from mcp_evalenv.engine.guard import check_deadline
 from mcp_evalenv.engine.overlay import Overlay, PageLookup, Pages, map_template, vfs_at
 from mcp_evalenv.engine.sql_text import quote
-from mcp_evalenv.engine.statements import ROW_PARAMETER, Inspector, Statement
+from mcp_evalenv.engine.statements import ROW_PARAMETER, Inspector, Statement, by_name
 from mcp_evalenv.limits import SQL_RESULT_ROWS, SQL_VALUE_BYTES
 from mcp_evalenv.spec.models import DEFAULT_CLOCK
 
@@ -84,7 +84,8 @@ class Database:
     def __init__(self, world: World, pages: PageLookup, *, writable: bool) -> None:
         self.world = world
         self.overlay = Overlay(world.catalog.template, pages, writable=writable)
-        self._has_seed = False
+        self.changed_rows = changed_rows = [0]
+        """What SQL's changes() gives. SQLite's own would tell of an earlier call, if the connection was cached."""
         vfs = vfs_at(world.clock)
         flags = apsw.SQLITE_OPEN_READWRITE if writable else apsw.SQLITE_OPEN_READONLY
         self.connection = connection = apsw.Connection(vfs.offer(self.overlay), flags, vfs.name)
@@ -96,23 +97,23 @@ class Database:
             connection.create_scalar_function("money", world.catalog.money, arity, deterministic=True)
         for name, function, arity in functions.SEEDED:
             connection.create_scalar_function(name, function, arity)
+        connection.create_scalar_function("changes", lambda *_: changed_rows[0], 0)
         if writable:
             connection.execute(_WRITER_SETTINGS, can_cache=False).fetchall()
 
     def attach_seed(self) -> None:
-        if not self._has_seed:
+        if "seed" not in self.connection.db_names():
             seed = Overlay(self.world.catalog.template, self.world.start, writable=False)
             self.connection.execute("attach ? as seed", [vfs_at(self.world.clock).offer(seed)])
-            self._has_seed = True
 
     def run(self, statement: Statement, parameters: Parameters) -> list[Any]:
         """The rows in stored form. Raises `Refusal` for a constraint, and `Fault` for anything else."""
         if statement.uses_seed:
             self.attach_seed()
-        if statement.reselect and isinstance(parameters, Mapping):
-            write, select = statement.reselect
-            rowids = self.fetch(write, parameters)
-            return [row for (rowid,) in rowids for row in self.fetch(select, {**parameters, ROW_PARAMETER: rowid})]
+        if statement.reselect:
+            (write, select), named = statement.reselect, by_name(parameters)
+            rowids = self.fetch(write, named)
+            return [row for (rowid,) in rowids for row in self.fetch(select, {**named, ROW_PARAMETER: rowid})]
         return self.fetch(statement.sql, parameters)
 
     def fetch(self, sql: str, parameters: Parameters = ()) -> list[Any]:
@@ -129,4 +130,5 @@ class Database:
         return rows
 
     def close(self) -> None:
+        self.overlay.discarded = True
         self.connection.close(True)

@@ -11,6 +11,14 @@ class Fault(Exception):
     """The environment broke. The message is for the audit, never for the agent."""
 
 
+class TooLarge(Fault):
+    """A number overflowed. It may be the agent's doing."""
+
+
+class TooLong(Fault):
+    """A text outgrew a limit. It may be the agent's doing."""
+
+
 def failure_of(error: apsw.Error) -> Refusal | Fault:
     """A refusal's message is worded here, as SQLite's own would show the agent SQL."""
     code = getattr(error, "extendedresult", None)
@@ -29,4 +37,9 @@ def failure_of(error: apsw.Error) -> Refusal | Fault:
         return Refusal("constraint", "A value is not allowed.")
     if code == apsw.SQLITE_CONSTRAINT_TRIGGER:
         return Refusal("constraint", text)
+    if isinstance(error, apsw.TooBigError) or text.endswith("pattern too complex"):
+        return TooLong(text)
+    # Integer arithmetic that overflows goes on in floating point.
+    if text.endswith("integer overflow") or "cannot store REAL value in INT" in text:
+        return TooLarge(text)
     return Fault(text)

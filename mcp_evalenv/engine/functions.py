@@ -1,10 +1,11 @@
 """The SQL functions that authors get, and those that are replaced so that runs repeat."""
 
+import math
 from typing import Any
 
 from evalenv_audit.values import is_number, round_money
 from evalenv_audit.wording import show
-from mcp_evalenv.engine.failures import Fault
+from mcp_evalenv.engine.failures import Fault, TooLarge
 from mcp_evalenv.engine.guard import current_random
 from mcp_evalenv.limits import SQL_VALUE_BYTES
 
@@ -16,7 +17,8 @@ def money(default_scale: int, amount: Any, scale: Any = None) -> float | None:
         number = amount if is_number(amount) else float(amount)
         return float(round_money(number, default_scale if scale is None else int(scale)))
     except (ArithmeticError, ValueError):
-        raise Fault(f"money() takes a number, and got {show(amount)}") from None
+        failure = TooLarge if amount in (math.inf, -math.inf) else Fault
+        raise failure(f"money() takes a number, and got {show(amount)}") from None
 
 
 def random() -> int:

@@ -1,10 +1,13 @@
 """What surrounds an author's code while it runs: the lock, a deadline and seeded randomness."""
 
 import ctypes
+import math
+import os
 import signal
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from random import Random
 from typing import TypeVar
@@ -26,7 +29,7 @@ class Guard:
     current: "Guard | None" = None
 
     def __init__(self, seconds: float, seed: Callable[[], str] = str) -> None:
-        self.deadline = time.monotonic() + seconds
+        self.deadline = math.inf
         self.seconds = seconds
         self.armed = False
         self._seed = seed
@@ -39,14 +42,19 @@ class Guard:
         """Do the work, or raise `DeadlineExceeded`."""
         with ENGINE_LOCK:
             outer, Guard.current = Guard.current, self
-            by_signal = hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
-            disarm = self._arm_signal() if by_signal else self._arm_watchdog()
+            self.deadline = time.monotonic() + self.seconds
+            disarm = self._arm_signal() if has_signals() else self._arm_watchdog()
             try:
                 try:
                     self.armed = True
                     result = work()
                 finally:
                     self.armed = False
+            except Exception as error:
+                # Work that swallowed the interruption must not pass it off as something else, such as a refusal.
+                if time.monotonic() > self.deadline:
+                    raise DeadlineExceeded().with_traceback(error.__traceback__) from None
+                raise
             finally:
                 Guard.current = outer
                 try:
@@ -77,38 +85,48 @@ class Guard:
     def _arm_watchdog(self) -> Callable[[], None]:
         """Off the main thread there are no signals. This stops Python code, but not a blocked system call."""
         thread = ctypes.c_ulong(threading.get_ident())
+        outer = _Watchdog.watched
         _Watchdog.watch(self, thread)
 
         def disarm() -> None:
             with _Watchdog.lock:
-                if _Watchdog.fired is self:
-                    ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, None)
+                _Watchdog.watched = outer
+            if time.monotonic() > self.deadline:
+                # One may still be on its way. Withdrawing it would leave CPython 3.11 checking for it for ever.
+                with suppress(DeadlineExceeded):
+                    _interrupt(thread)
+                    time.sleep(0)
 
         return disarm
 
 
 class _Watchdog:
     lock = threading.Lock()
-    fired: Guard | None = None
-    _watched: tuple[Guard, ctypes.c_ulong] | None = None
+    watched: tuple[Guard, ctypes.c_ulong] | None = None
     _thread: threading.Thread | None = None
 
     @classmethod
     def watch(cls, guard: Guard, thread: ctypes.c_ulong) -> None:
-        cls._watched = guard, thread
+        cls.watched = guard, thread
         if cls._thread is None or not cls._thread.is_alive():
             cls._thread = threading.Thread(target=cls._patrol, name="mcp-evalenv deadlines", daemon=True)
             cls._thread.start()
 
     @classmethod
     def _patrol(cls) -> None:
-        while cls._watched:
+        while True:
             time.sleep(_REPEAT_SECONDS)
             with cls.lock:
-                guard, thread = cls._watched
-                if guard.armed and time.monotonic() > guard.deadline:
-                    cls.fired = guard
-                    ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(DeadlineExceeded))
+                if (watched := cls.watched) and watched[0].armed and time.monotonic() > watched[0].deadline:
+                    _interrupt(watched[1])
+
+
+def _interrupt(thread: ctypes.c_ulong) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(DeadlineExceeded))
+
+
+def has_signals() -> bool:
+    return hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
 
 
 def check_deadline() -> bool:
@@ -120,3 +138,9 @@ def check_deadline() -> bool:
 
 def current_random() -> Random:
     return Guard.current.random if Guard.current else Random(0)
+
+
+if hasattr(os, "register_at_fork"):
+    # A child would otherwise inherit a lock that a thread which it does not have will never release.
+    for _lock in (_Watchdog.lock, ENGINE_LOCK):
+        os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

@@ -36,6 +36,8 @@ class Overlay:
 
     def __init__(self, template: mmap.mmap, pages: PageLookup, *, writable: bool) -> None:
         self.dirty: Pages = {}
+        self.discarded = False
+        """Its content no longer counts, so the rollback that follows need not be kept, and cannot fail."""
         self._template = template
         self._pages = pages
         self._writable = writable
@@ -48,7 +50,10 @@ class Overlay:
         return page if amount == PAGE_SIZE else page[within : within + amount]
 
     def xWrite(self, data: Any, offset: int) -> None:
+        if self.discarded:
+            return
         if len(self.dirty) * PAGE_SIZE > CHANGED_BYTES_PER_CALL:
+            self.discarded = True
             raise Fault(f"one call changed more than the limit of {CHANGED_BYTES_PER_CALL // MEGABYTE} MB")
         self.dirty[offset // PAGE_SIZE] = bytes(data)
 
@@ -79,8 +84,8 @@ class OverlayVFS(apsw.VFS):
 
     _serial = count()
 
-    def __init__(self, clock: datetime) -> None:
-        self._now = _JULIAN_MILLISECONDS_AT_EPOCH + (clock - _EPOCH) // timedelta(milliseconds=1)
+    def __init__(self, julian_milliseconds: int) -> None:
+        self._now = julian_milliseconds
         self._offered: dict[str, Overlay] = {}
         self.name = f"evalenv-{self._now}"
         super().__init__(self.name, "")
@@ -110,4 +115,8 @@ class OverlayVFS(apsw.VFS):
         return self._now
 
 
-vfs_at = cache(OverlayVFS)
+_registered = cache(OverlayVFS)
+
+
+def vfs_at(clock: datetime) -> OverlayVFS:
+    return _registered(_JULIAN_MILLISECONDS_AT_EPOCH + (clock - _EPOCH) // timedelta(milliseconds=1))

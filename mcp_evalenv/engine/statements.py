@@ -20,6 +20,8 @@ _READS = (apsw.SQLITE_SELECT, apsw.SQLITE_READ, apsw.SQLITE_RECURSIVE, apsw.SQLI
 _FIRST_WORDS = ("select", "with", "values", "insert", "replace", "update", "delete")
 # Each of these would give different answers for the same state.
 _UNREPEATABLE = ("total_changes", "load_extension", "fts3_tokenizer")
+# These tell of the connection and its other users, or change it. The pragmas that only describe the schema may be read.
+_INNER_TABLE = re.compile(r"sqlite_(stmt|dbpage)|bytecode|tables_used|pragma_(?!table_|index_|foreign_key_list)\w+")
 _TIME_FUNCTIONS = {"date", "time", "datetime", "julianday", "unixepoch", "strftime"}
 _HOST_ZONE = re.compile(r",\s*'(localtime|utc)'\s*[,)]", re.IGNORECASE)
 
@@ -60,6 +62,25 @@ class Statement:
         return len(set(self.columns)) < len(self.columns)
 
 
+def by_name(parameters: Mapping[str, Any] | Sequence[Any]) -> Mapping[str, Any]:
+    """Positional parameters under the names that `_with_names` gives them."""
+    if isinstance(parameters, Mapping):
+        return parameters
+    return {f"evalenv_{number}": value for number, value in enumerate(parameters, 1)}
+
+
+def _with_names(sql: str) -> str:
+    """Each parameter named after the number that SQLite gives it, so that the statement can be cut in two."""
+    parts, end, highest = [], 0, 0
+    numbers: dict[str, int] = {}
+    for word in tokens(sql):
+        if (text := word[0])[0] in "?:@$":
+            number = int(text[1:] or highest + 1) if text[0] == "?" else numbers.setdefault(text, highest + 1)
+            parts.append(f"{sql[end : word.start()]}:evalenv_{number} ")
+            end, highest = word.end(), max(highest, number)
+    return "".join([*parts, sql[end:]])
+
+
 class _AnyName(dict[str, None]):
     def __missing__(self, name: str) -> None:
         return None
@@ -92,8 +113,8 @@ class Inspector:
         sql = sql[: words[-1].end()]
         statement, target = self._prepare(sql, positional)
         computed = any(field is UNTYPED for field in statement.fields)
-        if target and computed and positional is None:
-            return replace(statement, reselect=self._reselect(sql, words, target))
+        if target and computed:
+            return replace(statement, reselect=self._reselect(sql if positional is None else _with_names(sql), target))
         return statement
 
     def _prepare(self, sql: str, positional: Sequence[Any] | None) -> tuple[Statement, str | None]:
@@ -145,6 +166,8 @@ class Inspector:
             if action == apsw.SQLITE_FUNCTION and name in _TIME_FUNCTIONS and (zone := _HOST_ZONE.search(sql)):
                 cause = f"'{zone[1]}' would follow the host's time zone; times are UTC, so add an offset: '+8 hours'"
                 raise BadStatement(cause, zone.start())
+            if action == apsw.SQLITE_READ and table not in self._entities and _INNER_TABLE.fullmatch(table.lower()):
+                raise BadStatement(f"{table} is not allowed", sql.lower().find(table.lower()))
             unaudited = table in self._virtual or table in self._shadow or table.startswith("sqlite_")
             if action in _WRITES and unaudited and not trigger and table != "sqlite_master":
                 raise BadStatement(f"{table} is no entity, so the audit would not see a write to it")
@@ -153,8 +176,8 @@ class Inspector:
         entity = self._entities.get(table or "")
         return entity.fields.get(column or "", UNTYPED) if entity else UNTYPED
 
-    def _reselect(self, sql: str, words: list[re.Match[str]], table: str) -> tuple[str, str] | None:
-        keyword = next((word for word in words if word[0].lower() == "returning"), None)
+    def _reselect(self, sql: str, table: str) -> tuple[str, str] | None:
+        keyword = next((word for word in tokens(sql) if word[0].lower() == "returning"), None)
         if keyword is None:
             return None
         write = f"{sql[: keyword.end()]} _rowid_"

@@ -15,7 +15,10 @@ from mcp_evalenv.limits import CHANGED_BYTES_PER_ATTEMPT, MEGABYTE
 
 
 class Transaction:
-    """Begins with the first write, so a call that only reads costs no more than its selects."""
+    """Begins with the first write, so a call that only reads costs no more than its selects.
+
+    A deadline may strike between any two lines here. `abandon` must put things right from each of them.
+    """
 
     def __init__(self, history: History, *, read_only: bool = False) -> None:
         self.catalog = history.world.catalog
@@ -27,6 +30,7 @@ class Transaction:
         self._database: Database | None = None
         self._session: apsw.Session | None = None
         self._over = False
+        self._writer_in_doubt = False
 
     def run(self, statement: Statement, parameters: Parameters) -> list[Any]:
         if statement.read_only:
@@ -36,11 +40,13 @@ class Transaction:
         database = self.writer()
         before = database.connection.total_changes()
         rows = database.run(statement, parameters)
+        database.changed_rows[0] = database.connection.changes()
         self.touched_rows = database.connection.total_changes() > before
         return rows
 
     def writer(self) -> Database:
         if self._session is None and not self._over:
+            self._writer_in_doubt = True
             self._use(self._history.writer())
             connection = self._reader().connection
             connection.execute("begin")
@@ -61,24 +67,27 @@ class Transaction:
         if (self._history.page_count + len(database.overlay.dirty)) * PAGE_SIZE > CHANGED_BYTES_PER_ATTEMPT:
             raise Fault(f"the attempt changed more than the limit of {CHANGED_BYTES_PER_ATTEMPT // MEGABYTE} MB")
         self._session, self._over = None, True
-        return changes, self._history.keep_written()
+        pages = self._history.keep_written()
+        self._writer_in_doubt = False
+        return changes, pages
 
     def abandon(self) -> None:
         self._over = True
-        if self._session is not None:
-            self._session = None
+        if self._writer_in_doubt:
+            self._session, self._writer_in_doubt = None, False
             self._history.drop_writer()
 
     def _reader(self) -> Database:
         if self._over:
             raise Fault("the call that this database was given to has ended")
         database = self._database or self._use(self._history.reader(self._history.version))
-        if self._session is not None and not database.connection.in_transaction:
+        if self._session is not None and (database.overlay.discarded or not database.connection.in_transaction):
             raise Fault("a statement rolled the call's transaction back, and the call went on")
         return database
 
     def _use(self, database: Database) -> Database:
-        # Otherwise its value would depend on whether the connection was still cached.
+        # Otherwise their values would depend on whether the connection was still cached.
+        database.changed_rows[0] = 0
         database.connection.set_last_insert_rowid(0)
         self._database = database
         return database

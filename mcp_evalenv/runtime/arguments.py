@@ -1,20 +1,18 @@
 """Checks what an agent sent, before any of an author's code sees it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import date
 from decimal import Decimal
-from functools import cached_property
 from typing import Any
 
-from evalenv_audit.schema import Row
+from evalenv_audit.schema import Field, Row
 from evalenv_audit.values import MAX_EXACT_INTEGER, dump_json
 from evalenv_audit.wording import show, suggestion
 from mcp_evalenv.compiler.manifest import Tool
+from mcp_evalenv.engine.rehearsal import rehearse_field
 from mcp_evalenv.limits import ARGUMENT_CHARACTERS, ARGUMENT_DEPTH
 from mcp_evalenv.spec.values import BadValue, read_fields
-
-_LONGEST_SCHEMA_MESSAGE = 500
 
 
 class Unreadable:
@@ -28,35 +26,56 @@ def as_json(sent: Any) -> tuple[Any, str]:
     """A private copy as plain JSON data, and its text. Raises `BadValue` for what cannot be kept exactly."""
     if isinstance(sent, Unreadable):
         raise BadValue(sent.cause)
-    data = _copy({} if sent is None else sent, 0)
+    data = _Copier().copy({} if sent is None else sent, 0)
     text = dump_json(data)
     if len(text) > ARGUMENT_CHARACTERS:
-        raise BadValue(f"the arguments are longer than the limit of {ARGUMENT_CHARACTERS:,} characters")
+        raise _too_long()
     return data, text
 
 
-def _copy(value: Any, depth: int) -> Any:
-    if isinstance(value, str):
-        return _text(value)
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, int):
-        if abs(value) > MAX_EXACT_INTEGER:
-            raise BadValue("an integer past 2^53 cannot be held exactly")
-        return int(value)
-    if isinstance(value, float | Decimal):
-        if not math.isfinite(value):
-            raise BadValue("a number must be finite")
-        return float(value)
-    if isinstance(value, date):
-        return value.isoformat()
-    if depth >= ARGUMENT_DEPTH:
-        raise BadValue(f"the arguments are nested deeper than the limit of {ARGUMENT_DEPTH} levels")
-    if isinstance(value, list | tuple):
-        return [_copy(item, depth + 1) for item in value]
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {_text(key): _copy(item, depth + 1) for key, item in value.items()}
-    raise BadValue(f"a Python {type(value).__name__} like this one is not JSON data")
+class _Copier:
+    """Counts a lower bound of the text's length as it goes, so that something huge is refused at once."""
+
+    def __init__(self) -> None:
+        self._characters = 0
+
+    def copy(self, value: Any, depth: int) -> Any:
+        self._characters += len(value) + 2 if isinstance(value, str) else 1
+        if self._characters > ARGUMENT_CHARACTERS:
+            raise _too_long()
+        if isinstance(value, str):
+            return _text(value)
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, int):
+            return _exact(int(value))
+        if isinstance(value, float | Decimal):
+            if (isinstance(value, Decimal) and value.is_nan()) or not math.isfinite(value):
+                raise BadValue("a number must be finite")
+            return float(value)
+        if isinstance(value, date):
+            return value.isoformat()
+        if depth >= ARGUMENT_DEPTH:
+            raise BadValue(f"the arguments are nested deeper than the limit of {ARGUMENT_DEPTH} levels")
+        if isinstance(value, list | tuple):
+            return [self.copy(item, depth + 1) for item in value]
+        if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+            return {self.copy(key, depth): self.copy(item, depth + 1) for key, item in value.items()}
+        raise BadValue(f"a Python {type(value).__name__} like this one is not JSON data")
+
+
+def _too_long() -> BadValue:
+    return BadValue(f"the arguments are longer than the limit of {ARGUMENT_CHARACTERS:,} characters")
+
+
+def _exact(value: Any) -> Any:
+    """Also for what has been read, where an integer that was written as 1e18 has only just become one."""
+    if isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            _exact(part)
+    elif isinstance(value, int) and abs(value) > MAX_EXACT_INTEGER:
+        raise BadValue("an integer past 2^53 cannot be held exactly")
+    return value
 
 
 def _text(text: str) -> str:
@@ -73,39 +92,35 @@ def _text(text: str) -> str:
 class ArgumentReader:
     def __init__(self, tool: Tool) -> None:
         self._tool = tool
+        self._whole = Field(type="object", fields=tool.args)
+        self._check_schema: Callable[[Row], None] | None = None
+
+    def prepare(self) -> None:
+        """Apart from `read`, so that importing jsonschema does not count against a call's deadline."""
+        if self._tool.input_schema is not None and self._check_schema is None:
+            from mcp_evalenv.runtime.raw_schemas import SchemaCheck
+
+            self._check_schema = SchemaCheck(self._tool.offered_schema)
 
     def read(self, sent: Any) -> Row:
         """Every argument in shown form, with its default if it was left out. Raises `BadValue`."""
-        tool = self._tool
         if not isinstance(sent, dict):
             raise BadValue(f"the arguments must be a JSON object, and are {show(sent)}")
-        if tool.input_schema is None:
-            return read_fields(tool.args, sent, noun="argument")
-        for name in () if tool.takes_undeclared else sent:
-            if name not in tool.args:
-                raise BadValue(f"unknown argument {show(name)}", suggestion(name, tool.args))
-        self._check_schema(sent)
-        args = {name: field.default for name, field in tool.args.items()} | sent
-        whole = [name for name, field in tool.args.items() if field.type == "integer" and isinstance(args[name], float)]
+        self.prepare()
+        if self._check_schema is None:
+            rehearse_field(self._whole, sent)
+            args = read_fields(self._tool.args, sent, noun="argument")
+        else:
+            args = self._read_by_schema(sent, self._check_schema)
+        _exact([args[name] for name in sent])
+        return args
+
+    def _read_by_schema(self, sent: Row, check: Callable[[Row], None]) -> Row:
+        fields = self._tool.args
+        for name in () if self._tool.takes_undeclared else sent:
+            if name not in fields:
+                raise BadValue(f"unknown argument {show(name)}", suggestion(name, fields))
+        check(sent)
+        args = {name: field.default for name, field in fields.items()} | sent
+        whole = [name for name, field in fields.items() if field.type == "integer" and isinstance(args[name], float)]
         return args | {name: int(args[name]) for name in whole}
-
-    def _check_schema(self, sent: Row) -> None:
-        if self._validator.is_valid(sent):
-            return
-        from jsonschema.exceptions import best_match
-
-        error = best_match(self._validator.iter_errors(sent))
-        half = _LONGEST_SCHEMA_MESSAGE // 2
-        message = error.message
-        problem = BadValue(message if len(message) <= 2 * half else f"{message[:half]}…{message[-half:]}")
-        problem.way = list(error.absolute_path)
-        raise problem
-
-    @cached_property
-    def _validator(self) -> Any:
-        import jsonschema
-        from referencing import Registry
-
-        schema = self._tool.offered_schema
-        # With a registry of its own it never fetches a reference.
-        return jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)(schema, registry=Registry())

@@ -1,5 +1,7 @@
 """One agent's try at one case."""
 
+import hashlib
+import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
@@ -10,7 +12,7 @@ from evalenv_audit.rules import Rules
 from evalenv_audit.verdict import audit
 from mcp_evalenv.engine.guard import ENGINE_LOCK
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError
-from mcp_evalenv.limits import MESSAGE_CHARACTERS
+from mcp_evalenv.limits import ERROR_CHARACTERS, MESSAGE_CHARACTERS
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.events import happen_if_due, waiting_events
 from mcp_evalenv.runtime.evidence import LogEvidence
@@ -49,7 +51,7 @@ class Attempt:
 
     def call(self, tool: str, args: Any = None, *, idempotency_key: str | None = None) -> Call:
         """Validate, run and log one call. A repeated key gets the first reply again, and logs nothing."""
-        key = idempotency_key and storable(idempotency_key)
+        key = idempotency_key and hashlib.sha256(idempotency_key.encode(errors="surrogatepass")).hexdigest()[:32]
         return self._journal.write(partial(self._call, tool, args, key))
 
     def say(self, text: str) -> None:
@@ -75,7 +77,10 @@ class Attempt:
         """The verdict so far. With `strict`, soft checks count too."""
         with ENGINE_LOCK:
             evidence = evidence_of(self)
-            return audit(evidence.rules, evidence, producer=PRODUCER, strict=strict)
+            report = audit(evidence.rules, evidence, producer=PRODUCER, strict=strict)
+        # A deep copy, and the quickest: it shares values with the log, which its user must not be able to edit.
+        copy: AuditReport = pickle.loads(pickle.dumps(report))
+        return copy
 
     def close(self) -> None:
         """Free its connections. The attempt stays open, and can still be used."""
@@ -130,7 +135,11 @@ class Attempt:
         if reply is not None:
             self._add_message("agent", reply)
         reasons = {"stopped": stopped, "error": error}
-        given = {name: storable(str(text)) or "no reason given" for name, text in reasons.items() if text is not None}
+        given = {
+            name: storable(str(text)[:ERROR_CHARACTERS]) or "no reason given"
+            for name, text in reasons.items()
+            if text is not None
+        }
         journal.log.add(Entry.of("finish", {"at": journal.elapsed(), **given}))
 
     def _require_open(self) -> None:

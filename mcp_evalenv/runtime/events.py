@@ -2,19 +2,17 @@
 
 from functools import partial
 
-from evalenv_audit.evidence import Undecidable
 from evalenv_audit.occurrences import matching_calls
 from evalenv_audit.scene import Scene
 from evalenv_audit.schema import UNTYPED, Row
 from evalenv_audit.values import to_stored
-from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.guard import DeadlineExceeded, Guard
 from mcp_evalenv.engine.overlay import Pages
 from mcp_evalenv.engine.transaction import Transaction
-from mcp_evalenv.errors import Refusal
 from mcp_evalenv.limits import CALL_SECONDS
 from mcp_evalenv.runtime.evidence import LogEvidence
-from mcp_evalenv.runtime.log import Entry, Log, changes_json, storable
+from mcp_evalenv.runtime.log import Entry, Log, storable
+from mcp_evalenv.runtime.results import changes_json
 from mcp_evalenv.spec.models import Event
 
 
@@ -31,12 +29,13 @@ def happen_if_due(event: Event, evidence: LogEvidence, log: Log) -> Entry | None
     params = {name: to_stored(types.get(name, UNTYPED), call.args.get(name)) for name in types}
     transaction, version = Transaction(log.history), log.history.version
     try:
-        if not any(match is call for match in matching_calls(Scene(rules, evidence), event.after)):
+        scene = Scene(rules, evidence)
+        if not Guard(CALL_SECONDS).run(lambda: any(match is call for match in matching_calls(scene, event.after))):
             return None
         guard = Guard(CALL_SECONDS, lambda: f"{rules.environment}/{rules.case}/event/{event.id}")
         changes, pages = guard.run(partial(_act, event, transaction, params))
         return Entry.of("event", fields, pages, changes=changes)
-    except (Undecidable, Fault, Refusal, ValueError, DeadlineExceeded) as error:
+    except (Exception, DeadlineExceeded) as error:
         transaction.abandon()
         log.history.rewind(version)
         return Entry.of("event", fields | {"error": storable(str(error)) or "it ran past its deadline"})

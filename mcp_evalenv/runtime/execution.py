@@ -14,10 +14,11 @@ from mcp_evalenv.engine.guard import DeadlineExceeded, Guard
 from mcp_evalenv.engine.overlay import Pages
 from mcp_evalenv.engine.transaction import Transaction
 from mcp_evalenv.errors import Refusal
-from mcp_evalenv.limits import IMPORT_SECONDS, RESULT_DEPTH
+from mcp_evalenv.limits import ERROR_CHARACTERS, IMPORT_SECONDS
 from mcp_evalenv.runtime.arguments import as_json
-from mcp_evalenv.runtime.handler_context import result_json
-from mcp_evalenv.runtime.log import Entry, Log, changes_json, storable
+from mcp_evalenv.runtime.blame import refusal_for
+from mcp_evalenv.runtime.log import Entry, Log, storable
+from mcp_evalenv.runtime.results import changes_json, result_json
 from mcp_evalenv.runtime.stage import Stage
 from mcp_evalenv.spec.values import BadValue
 
@@ -25,7 +26,6 @@ _FAULT = {"code": "internal_error", "message": "The tool failed because of an in
 _UNAVAILABLE = {"code": "service_unavailable", "message": "The service is temporarily unavailable."}
 _TIMEOUT = {"code": "timeout", "message": "The request timed out before a response arrived."}
 _LONGEST_TOOL_NAME = 200
-_LONGEST_ERROR = 4000
 
 
 class Executed(NamedTuple):
@@ -66,8 +66,8 @@ class Execution:
         except BaseException as error:
             if history.version > version:
                 history.rewind(version)
-            if isinstance(error, Refusal):
-                return self._failed("refused", error.code, error.message)
+            if refusal := error if isinstance(error, Refusal) else refusal_for(error, self._sent, self._log.calls):
+                return self._failed("refused", refusal.code, refusal.message)
             if isinstance(error, KeyboardInterrupt):
                 raise
             return self._failed("fault", **_FAULT, cause=self._cause(error))
@@ -90,7 +90,6 @@ class Execution:
             return self._failed("unavailable", **_UNAVAILABLE)
         fields = self._fields | {"outcome": "ok", "shown": _TIMEOUT if effect else None}
         entry = Entry.of("call", fields, done.pages, **self._texts, result=done.result_json, changes=done.changes_json)
-        entry.body.encode()
         return Executed(entry, done.result_json)
 
     def _commit(self, transaction: Transaction) -> _Committed | BadValue:
@@ -101,18 +100,9 @@ class Execution:
         if (text := dump_json(args)) != self._texts["sent"]:
             self._texts["args"] = text
         result = self._stage.runner(self._name)(transaction, args)
-        text, most = result_json(result), self._stage.manifest.tools[self._name].max_result_chars
-        if len(text) > most:
-            raise Fault(
-                f"the result has {len(text):,} characters, and clients silently cut one of over {most:,}; "
-                "return less, or raise the tool's max_result_chars"
-            )
+        text = result_json(result, self._stage.manifest.tools[self._name].max_result_chars)
         changes, pages = transaction.commit()
-        rows = [row for change in changes for row in (change.before, change.after)]
-        changed = changes_json(changes)
-        if _too_deep(result, text) or _too_deep(rows, changed):
-            raise Fault(f"a result or a row is nested deeper than the limit of {RESULT_DEPTH} levels")
-        return _Committed(text, changed, pages)
+        return _Committed(text, changes_json(changes), pages)
 
     def _seed(self) -> str:
         """Reads and mistakes before a call do not move it, so that right answers by other ways get the same ids."""
@@ -127,11 +117,11 @@ class Execution:
         return next((outage.effect for outage in outages if outage.call == self._name and nth in outage.nth), None)
 
     def _failed(self, outcome: Outcome, code: str, message: str, cause: str | None = None) -> Executed:
-        error = {"code": storable(code[:_LONGEST_TOOL_NAME]), "message": storable(message[:_LONGEST_ERROR])}
+        error = {"code": storable(code[:_LONGEST_TOOL_NAME]), "message": storable(message[:ERROR_CHARACTERS])}
         fields = self._fields | {
             "outcome": outcome,
             "error": error,
-            "cause": cause and storable(cause[:_LONGEST_ERROR]),
+            "cause": cause and storable(cause[:ERROR_CHARACTERS]),
         }
         return Executed(Entry.of("call", fields, None, **self._texts), None)
 
@@ -144,15 +134,3 @@ class Execution:
         places = [(Path(frame.f_code.co_filename), line) for frame, line in traceback.walk_tb(error.__traceback__)]
         own = [f"{path.relative_to(sources)}:{line}: " for path, line in places if path.is_relative_to(sources)]
         return "".join(own[-1:]) + cause.replace(f"{sources}/", "")
-
-
-def _too_deep(value: Any, text: str) -> bool:
-    """Past the limit, the audit document could no longer be written."""
-    if text.count("[") + text.count("{") <= RESULT_DEPTH:
-        return False
-    level = [value]
-    for _ in range(RESULT_DEPTH):
-        parts = (part for item in level for part in (item.values() if isinstance(item, dict) else item))
-        if not (level := [part for part in parts if isinstance(part, dict | list | tuple)]):
-            return False
-    return True

@@ -1,20 +1,24 @@
 """What a Python handler is given, and how values cross between it and SQL."""
 
-import json
+import inspect
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from datetime import date, datetime
-from decimal import Decimal
+from decimal import Decimal, localcontext
 from random import Random
 from typing import Any
 
 from evalenv_audit.schema import UNTYPED, Field, Row
-from evalenv_audit.values import dump_json, is_number, load_json, round_money, shown_moment, stored_moment
+from evalenv_audit.values import dump_json, is_number, load_json, round_money, stored_moment
 from mcp_evalenv.compiler.handler_modules import HandlerModules
 from mcp_evalenv.compiler.manifest import Tool
-from mcp_evalenv.engine.guard import current_random
+from mcp_evalenv.engine.failures import Fault
+from mcp_evalenv.engine.guard import Guard
 from mcp_evalenv.engine.transaction import Transaction
+from mcp_evalenv.errors import Refusal
+from mcp_evalenv.runtime.results import handler_json, json_scalar
 
 
 class _Moment(str):
@@ -49,11 +53,12 @@ class Context:
     def __init__(self, db: HandlerDatabase, now: datetime) -> None:
         self.db = db
         self.now = now
+        self._guard = Guard.current or Guard(0)
 
     @property
     def random(self) -> Random:
         """Seeded, so that the same calls give the same results."""
-        return current_random()
+        return self._guard.random
 
 
 class HandlerRunner:
@@ -61,17 +66,16 @@ class HandlerRunner:
         self._fields = tool.args
         with redirect_stdout(sys.stderr):
             self._function = modules.function(tool.handler or "")
+        self._context_name = next(iter(inspect.signature(self._function).parameters), None)
 
     def __call__(self, transaction: Transaction, args: Row) -> Any:
+        if self._context_name in args and self._context_name not in self._fields:
+            raise Refusal("refused", f"An argument cannot be named {self._context_name}.")
         # A copy, as a handler that changed a default in place would change it for every attempt.
         own = {name: _for_handler(self._fields.get(name, UNTYPED), v) for name, v in load_json(dump_json(args)).items()}
-        # Stdout may be carrying the protocol, or a command's JSON.
-        with redirect_stdout(sys.stderr):
+        # Stdout may be carrying the protocol, or a command's JSON. A precision that it sets must not outlast the call.
+        with redirect_stdout(sys.stderr), localcontext():
             return self._function(Context(HandlerDatabase(transaction), transaction.clock), **own)
-
-
-def result_json(result: Any) -> str:
-    return _ENCODER.encode(result)
 
 
 def _for_handler(field: Field, value: Any) -> Any:
@@ -90,18 +94,9 @@ def _bindable(value: Any) -> Any:
     if isinstance(value, _Moment):
         return value.replace("T", " ").removesuffix("Z")
     if isinstance(value, list | tuple | dict):
-        return result_json(value)
+        return handler_json(value)
     if isinstance(value, datetime):
         return stored_moment(value)
-    return _as_json(value) if isinstance(value, Decimal | date) else value
-
-
-def _as_json(value: Any) -> Any:
-    if isinstance(value, Decimal):
-        return float(value)
-    if isinstance(value, date):
-        return shown_moment(value) if isinstance(value, datetime) else value.isoformat()
-    raise TypeError(f"a {type(value).__name__} is not JSON data")
-
-
-_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_as_json)
+    if isinstance(value, float | Decimal) and math.isnan(value):
+        raise Fault("NaN cannot be bound: SQLite would take it for null")
+    return json_scalar(value) if isinstance(value, Decimal | date) else value

@@ -39,9 +39,12 @@ class Harness:
         """The attempt last started this way for this spec and case, until it is finished; then a new one."""
         slot = f"{find_spec(environment).resolve()}\n{case}"
         self.home.prepare()
-        if (row := self.home.attempts.latest_in(slot)) and row.finished is None:
-            return self.attempt_at(row)
-        return start_attempt(self.load(environment), case, Terms(self.home, by_hand=True, slot=slot))
+        if attempt := self._open_in(slot):
+            return attempt
+        stage = self.load(environment)
+        # A client may start its server twice at once, and both must get the same attempt.
+        with self.home.store.transaction():
+            return self._open_in(slot) or start_attempt(stage, case, Terms(self.home, by_hand=True, slot=slot))
 
     def open(self, reference: str) -> Attempt:
         """By its id, a unique prefix of it, or `latest`."""
@@ -62,6 +65,10 @@ class Harness:
                     self._attempts.popitem(last=False)[1].close()
             self._attempts.move_to_end(row.id)
             return self._attempts[row.id]
+
+    def _open_in(self, slot: str) -> Attempt | None:
+        row = self.home.attempts.latest_in(slot)
+        return self.attempt_at(row) if row and row.finished is None else None
 
     def _stage(self, compiled: Compiled) -> Stage:
         if compiled.id not in self._stages:

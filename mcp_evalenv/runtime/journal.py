@@ -41,6 +41,8 @@ class Journal:
     ) -> "Journal":
         if terms.ttl is not None and not (0 < terms.ttl < math.inf):
             raise EvalEnvError(f"the ttl must be a positive number of seconds, and is {terms.ttl}")
+        if terms.ttl is not None and terms.home is None:
+            raise EvalEnvError("a ttl is for a token, and an attempt in memory has none\n  Give a home as well.")
         now = time.time()
         row = AttemptRow(
             number=0,
@@ -78,10 +80,13 @@ class Journal:
     def current(self) -> Log:
         """The log, with all that other processes have added."""
         with ENGINE_LOCK:
-            for row in self.home.attempts.log(self.row.number, len(self.log.entries)) if self.home else ():
+            for row in self.home.attempts.log(self.row.id, len(self.log.entries)) if self.home else ():
                 try:
                     self.log.adopt(Entry.from_row(row))
-                except (ValueError, KeyError, TypeError):
+                except BaseException as error:
+                    self._forget(len(self.log.entries))
+                    if not isinstance(error, ValueError | KeyError | TypeError | AttributeError):
+                        raise
                     place = f"entry {len(self.log.entries) + 1} in the log of attempt {self.row.id}"
                     raise StoreError(f"{place} is damaged\n  Restore the home from a backup.") from None
             return self.log
@@ -90,7 +95,7 @@ class Journal:
         """Store all that the function adds to the log, or none. If a rival was first, catch up and run it again."""
         with ENGINE_LOCK:
             while True:
-                position, version = len(self.log.entries), self.log.history.version
+                position = len(self.log.entries)
                 # Nothing more is written to a finished attempt, so no clash would reveal a late reply.
                 if self.log.ending is not None:
                     position = len(self.current().entries)
@@ -98,10 +103,12 @@ class Journal:
                     result = add_entries()
                     if self._store(position):
                         return result
-                except BaseException:
-                    self._forget(position, version)
+                except BaseException as error:
+                    # Ours are raised before an entry is added or after. Any other may have struck halfway.
+                    if not isinstance(error, EvalEnvError) or len(self.log.entries) > position:
+                        self._forget(position)
                     raise
-                self._forget(position, version)
+                self._forget(position)
                 if len(self.current().entries) == position:
                     raise StoreError(f"attempt {self.row.id} is no longer in its home")
 
@@ -123,12 +130,9 @@ class Journal:
 
     def _store(self, position: int) -> bool:
         new = self.log.entries[position:]
-        return not (self.home and new) or self.home.attempts.append(
-            self.row.number, position, [e.to_row() for e in new]
-        )
+        return not (self.home and new) or self.home.attempts.append(self.row.id, position, [e.to_row() for e in new])
 
-    def _forget(self, position: int, version: int) -> None:
+    def _forget(self, position: int) -> None:
         log = self.log
-        if len(log.entries) > position or log.history.version > version:
-            log.history.release()
-            self.log = Log(log.history.world, log.entries[:position], self.row.inherited)
+        log.history.release()
+        self.log = Log(log.history.world, log.entries[:position], self.row.inherited)

@@ -6,7 +6,7 @@ memory and one read from the store cannot differ.
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from evalenv_audit.evidence import CallRecord, EventRecord, MessageRecord, RowChange
@@ -36,10 +36,6 @@ class Entry(NamedTuple):
 
     def to_row(self) -> LogRow:
         return LogRow(self.kind, self.body, pack_pages(self.pages) if self.pages else None)
-
-
-def changes_json(changes: Sequence[RowChange]) -> str:
-    return dump_json([(change.entity, change.key, change.before, change.after) for change in changes])
 
 
 def storable(text: str) -> str:
@@ -93,8 +89,10 @@ class Log:
         elif entry.kind == "message":
             self.messages.append(MessageRecord(fields["role"], fields["text"], len(self.calls), fields["at"]))
             self.has_own_reply |= own and fields["role"] == "agent"
-        else:
+        elif entry.kind == "finish":
             self.ending = fields
+        else:
+            raise ValueError(f"unknown kind of entry {entry.kind}")
         self.elapsed = fields["at"]
         self.entries.append(entry)
 

@@ -28,6 +28,7 @@ class Stage:
         """Prepared on first use, so that an audit imports no handler that it does not need."""
         if name not in self._runners:
             tool, compiled = self.manifest.tools[name], self.compiled
+            self.readers[name].prepare()
             prepared = HandlerRunner(tool, compiled.handlers) if tool.handler else StepRunner(tool, compiled.catalog)
             self._runners[name] = prepared
         return self._runners[name]

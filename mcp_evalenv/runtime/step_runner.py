@@ -3,13 +3,13 @@
 from typing import Any
 
 from evalenv_audit.jq_program import JqError, compile_jq, run_jq
-from evalenv_audit.schema import UNTYPED, Field, Row
+from evalenv_audit.schema import Field, Row
 from evalenv_audit.values import dump_json, is_number, same_value, to_stored
 from evalenv_audit.wording import show
 from mcp_evalenv.compiler.manifest import Tool
 from mcp_evalenv.compiler.steps import PLACEHOLDER
 from mcp_evalenv.engine.database import Catalog
-from mcp_evalenv.engine.failures import Fault
+from mcp_evalenv.engine.failures import Fault, TooLarge
 from mcp_evalenv.engine.sql_text import as_query
 from mcp_evalenv.engine.transaction import Transaction
 from mcp_evalenv.errors import Refusal
@@ -56,6 +56,8 @@ class _PreparedStep:
         self._when = None if step.when is None else catalog.statement(as_query(step.when))
         sql = step.let or step.rows or step.do or as_query(step.require or "")
         self._statement = catalog.statement(sql).with_types(step.types)
+        row = Field(type="object", fields=dict(zip(self._statement.columns, self._statement.fields, strict=True)))
+        self._list_field = Field(type="list", items=row)
         binds_columns = step.rows is None and step.require is None
         self._binds = self._statement.columns if binds_columns else (step.as_,) if step.as_ else ()
 
@@ -72,7 +74,7 @@ class _PreparedStep:
         if step.rows is not None:
             collected = [statement.decode(row) for row in rows]
             if step.as_:
-                names.bind(step.as_, UNTYPED, collected)
+                names.bind(step.as_, self._list_field, collected)
             return collected
         return self._bind_row(rows, names) if self._binds else None
 
@@ -99,17 +101,19 @@ class StepRunner:
 
     def __call__(self, transaction: Transaction, args: Row) -> Any:
         names = _Names()
-        for name, value in args.items():
-            names.bind(name, self._tool.args.get(name, UNTYPED), value)
+        # Only the declared ones: by another, an agent could set a name that a step means to bind.
+        for name, field in self._tool.args.items():
+            names.bind(name, field, args[name])
         last = None
         for index, step in enumerate(self._steps):
             try:
                 last = step.run(transaction, names)
             except Fault as fault:
-                raise Fault(f"steps[{index}]: {fault}") from None
+                fault.args = (f"steps[{index}]: {fault}",)
+                raise
         if self._tool.returns is None:
             return {"ok": True} if last is None else last
         try:
-            return run_jq(self._tool.returns, names.shown)
+            return run_jq(self._tool.returns, args | names.shown)
         except JqError as error:
-            raise Fault(f"returns: {error}") from None
+            raise (TooLarge if "2^53" in str(error) else Fault)(f"returns: {error}") from None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import apsw
 
+from mcp_evalenv.errors import StoreError
 from mcp_evalenv.store.connection import Store
 from mcp_evalenv.store.references import find_by_reference
 
@@ -44,7 +45,9 @@ _INSERT = (
     f"insert into attempts ({', '.join(AttemptRow._fields[1:])}, token_hash) "
     f"values ({', '.join('?' * len(AttemptRow._fields))}) returning number"
 )
-_APPEND = "insert into log (attempt, position, kind, body, pages) values (?, ?, ?, ?, ?)"
+# By id: in a home that was deleted and made again, the same number is another attempt's.
+_NUMBER = "(select number from attempts where id = ?)"
+_APPEND = f"insert into log (attempt, position, kind, body, pages) values ({_NUMBER}, ?, ?, ?, ?)"
 
 
 def new_token() -> str:
@@ -63,28 +66,33 @@ class AttemptTable:
         with self._store.transaction():
             ((number,),) = self._store.rows(_INSERT, [*row[1:], token and _hashed(token)])
             for position, entry in enumerate(log):
-                self._store.rows(_APPEND, [number, position, *entry])
+                self._store.rows(_APPEND, [row.id, position, *entry])
         return row._replace(number=number)
 
-    def append(self, number: int, position: int, log: Sequence[LogRow]) -> bool:
-        """All or nothing. False if another process has written at this position first."""
+    def append(self, attempt: str, position: int, log: Sequence[LogRow]) -> bool:
+        """All or nothing. False if another process has written at this position first, or the attempt is gone."""
+        if not self._store.exists():
+            return False
         try:
             if len(log) == 1 and log[0].kind != "finish":
-                self._store.rows(_APPEND, [number, position, *log[0]])
+                self._store.rows(_APPEND, [attempt, position, *log[0]])
                 return True
             with self._store.transaction():
                 for offset, entry in enumerate(log):
-                    self._store.rows(_APPEND, [number, position + offset, *entry])
+                    self._store.rows(_APPEND, [attempt, position + offset, *entry])
                     if entry.kind == "finish":
-                        end = "update attempts set finished = ?, token_hash = null where number = ?"
-                        self._store.rows(end, [time.time(), number])
+                        end = "update attempts set finished = ?, token_hash = null where id = ?"
+                        self._store.rows(end, [time.time(), attempt])
         except apsw.ConstraintError:
             return False
         return True
 
-    def log(self, number: int, since: int = 0) -> list[LogRow]:
-        sql = "select kind, body, pages from log where attempt = ? and position >= ? order by position"
-        return [LogRow(*row) for row in self._store.rows(sql, [number, since])]
+    def log(self, attempt: str, since: int = 0) -> list[LogRow]:
+        sql = f"select position, kind, body, pages from log where attempt = {_NUMBER} and position >= ? order by 1"
+        rows = self._store.existing_rows(sql, [attempt, since])
+        if rows and rows[-1][0] != since + len(rows) - 1:
+            raise StoreError(f"the log of attempt {attempt} has a gap\n  Restore the home from a backup.")
+        return [LogRow(*row[1:]) for row in rows]
 
     def find(self, reference: str) -> AttemptRow:
         mend = "`mcp-evalenv attempt list` shows what a home has, and --home chooses another."
@@ -93,16 +101,14 @@ class AttemptTable:
     def opened_by(self, token: str) -> AttemptRow | None:
         """None for a token that is wrong or expired, or whose attempt is finished."""
         sql = f"{_SELECT} where token_hash = ? and (expires is null or expires > ?)"
-        return next((AttemptRow(*row) for row in self._store.rows(sql, [_hashed(token), time.time()])), None)
+        return next((AttemptRow(*row) for row in self._store.existing_rows(sql, [_hashed(token), time.time()])), None)
 
     def latest_in(self, slot: str) -> AttemptRow | None:
         sql = f"{_SELECT} where slot = ? order by number desc limit 1"
-        return next((AttemptRow(*row) for row in self._store.rows(sql, [slot])), None)
+        return next((AttemptRow(*row) for row in self._store.existing_rows(sql, [slot])), None)
 
     def newest(self, limit: int = -1) -> list[tuple[AttemptRow, int]]:
         """Newest first, each with its number of calls."""
-        if not self._store.path.exists():
-            return []
         calls = "select count(*) from log where attempt = number and kind = 'call'"
         sql = f"select *, ({calls}) from ({_SELECT} order by number desc limit ?) order by number desc"
-        return [(AttemptRow(*row[:-1]), row[-1]) for row in self._store.rows(sql, [limit])]
+        return [(AttemptRow(*row[:-1]), row[-1]) for row in self._store.existing_rows(sql, [limit])]

@@ -24,6 +24,7 @@ class Store:
         self.path = path
         self._connection: apsw.Connection | None = None
         self._opener = 0
+        self._inode: int | None = None
         self._inherited: list[apsw.Connection] = []
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
@@ -32,18 +33,34 @@ class Store:
                 return self._connected().execute(sql, parameters).fetchall()
             except apsw.ConstraintError:
                 raise
-            except apsw.Error as error:
+            except (apsw.Error, UnicodeDecodeError) as error:
                 raise self._explained(error) from None
+
+    def existing_rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        """No rows if there is no store, as looking must not make one."""
+        return self.rows(sql, parameters) if self.exists() else []
+
+    def exists(self) -> bool:
+        """Also lets go of a file that has been deleted or replaced, as whatever was written to it would be lost."""
+        with ENGINE_LOCK:
+            inode = self._inode_on_disk()
+            if inode != self._inode:
+                self.close()
+            return inode is not None
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
+        """Inside another, it is part of that one."""
         with ENGINE_LOCK:
+            if self._connection and self._opener == os.getpid() and self._connection.in_transaction:
+                yield
+                return
             self.rows("begin immediate")
             try:
                 yield
                 self.rows("commit")
             finally:
-                if self._connected().in_transaction:
+                if self._connection and self._connection.in_transaction:
                     self.rows("rollback")
 
     def close(self) -> None:
@@ -58,10 +75,28 @@ class Store:
                 # A forked child must neither use nor close its parent's connection.
                 self._inherited.append(self._connection)
             self._connection, self._opener = self._open(), os.getpid()
+            self._inode = self._inode_on_disk()
         return self._connection
+
+    def _inode_on_disk(self) -> int | None:
+        try:
+            return self.path.stat().st_ino
+        except PermissionError as error:
+            raise StoreError(f"cannot read {self.path}: {error.strerror}\n  Check its permissions.") from None
+        except OSError:
+            return None
 
     def _open(self) -> apsw.Connection:
         connection = apsw.Connection(str(self.path))
+        try:
+            self._set_up(connection)
+        except BaseException:
+            # Left to the collector, a half-made migration would keep every other process locked out.
+            connection.close(True)
+            raise
+        return connection
+
+    def _set_up(self, connection: apsw.Connection) -> None:
         connection.set_busy_timeout(_BUSY_SECONDS * 1000)
         durable = os.environ.get(DURABLE_VARIABLE, "0").lower() not in ("", "0", "false", "no")
         connection.pragma("synchronous", "full" if durable else "normal")
@@ -74,7 +109,6 @@ class Store:
             connection.pragma("application_id", APPLICATION_ID)
             connection.pragma("user_version", len(MIGRATIONS))
             connection.execute("commit")
-        return connection
 
     def _version(self, connection: apsw.Connection) -> int:
         ((owner, version, tables),) = connection.execute(
@@ -82,7 +116,7 @@ class Store:
             "from pragma_application_id, pragma_user_version"
         ).fetchall()
         assert isinstance(version, int)
-        if tables and owner != APPLICATION_ID:
+        if (tables or version) and owner != APPLICATION_ID:
             raise StoreError(f"{self.path} is another program's database\n  Choose another home with --home.")
         if version > len(MIGRATIONS):
             raise StoreError(
@@ -92,8 +126,8 @@ class Store:
             )
         return version
 
-    def _explained(self, error: apsw.Error) -> StoreError:
-        if isinstance(error, apsw.CorruptError | apsw.NotADBError):
+    def _explained(self, error: Exception) -> StoreError:
+        if isinstance(error, apsw.CorruptError | apsw.NotADBError | apsw.SQLError | UnicodeDecodeError):
             return StoreError(f"{self.path} is damaged: {error}\n  Restore it from a backup, or choose another home.")
         if isinstance(error, apsw.BusyError):
             return StoreError(f"{self.path} stayed locked by another process for {_BUSY_SECONDS} s")

@@ -12,7 +12,8 @@ HOME_VARIABLE = "MCP_EVALENV_HOME"
 
 
 def home_path(given: str | os.PathLike[str] | None = None) -> Path:
-    return Path(given or os.environ.get(HOME_VARIABLE) or ".evalenv").expanduser().absolute()
+    # Unlike Path's, this leaves a `~name` that is nobody's as it is.
+    return Path(os.path.expanduser(given or os.environ.get(HOME_VARIABLE) or ".evalenv")).absolute()  # noqa: PTH111
 
 
 class Home:
@@ -26,7 +27,7 @@ class Home:
         self._prepared = False
 
     def prepare(self) -> None:
-        if self._prepared and self.store.path.exists():
+        if self._prepared and self.store.exists():
             return
         self.store.close()
         try:

@@ -19,11 +19,10 @@ def new_id() -> str:
 def find_by_reference(store: Store, select: str, noun: str, reference: str, mend: str) -> Any:
     """`select` reads a table that has `number` and `id`, and gives them as its first two columns."""
     found = []
-    if store.path.exists():
-        if reference == "latest":
-            found = store.rows(f"{select} order by number desc limit 1")
-        elif reference.isalnum():
-            found = store.rows(f"{select} where id >= ?1 and id < ?1 || '~' order by id limit 6", [reference])
+    if reference == "latest":
+        found = store.existing_rows(f"{select} order by number desc limit 1")
+    elif reference.isalnum():
+        found = store.existing_rows(f"{select} where id >= ?1 and id < ?1 || '~' order by id limit 6", [reference])
     if len(found) > 1:
         ids = listing([row[1] for row in found[:5]]) + (", …" if len(found) > 5 else "")
         raise NotFound(f"{reference} is the start of several {noun}s: {ids}\n  Give more of the id.")

@@ -1,0 +1,54 @@
+"""Checks arguments against an author's own JSON Schema."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
+
+from jsonschema import Draft202012Validator, FormatChecker, ValidationError, validators
+from jsonschema.exceptions import best_match
+from referencing import Registry
+
+from evalenv_audit.schema import Row
+from evalenv_audit.values import is_number, parse_moment
+from mcp_evalenv.engine.rehearsal import rehearse
+from mcp_evalenv.spec.values import BadValue
+
+_LONGEST_MESSAGE = 500
+
+
+class SchemaCheck:
+    def __init__(self, schema: dict[str, Any]) -> None:
+        plain = validators.validator_for(schema, Draft202012Validator)
+
+        def pattern(validator: Any, pattern: str, value: Any, part: Any) -> Any:
+            rehearse(pattern, value)
+            return plain.VALIDATORS["pattern"](validator, pattern, value, part)
+
+        extended = validators.extend(plain, {"pattern": pattern, "multipleOf": _multiple_of})  # type: ignore[no-untyped-call]
+        # Unchecked, "tomorrow" would get as far as a date field, and be taken for the environment's fault.
+        formats = FormatChecker(())
+        for name in ("date", "date-time"):
+            formats.checks(name, ValueError)(_is_moment)
+        # A `$schema` that a reference leads back to would bring the plain validator back.
+        own = {keyword: value for keyword, value in schema.items() if keyword != "$schema"}
+        # With a registry of its own it never fetches a reference.
+        self._validator = extended(own, registry=Registry(), format_checker=formats)
+
+    def __call__(self, sent: Row) -> None:
+        """Raises `BadValue`."""
+        if (error := best_match(self._validator.iter_errors(sent))) is None:
+            return
+        half, message = _LONGEST_MESSAGE // 2, error.message
+        problem = BadValue(message if len(message) <= 2 * half else f"{message[:half]}…{message[-half:]}")
+        problem.way = list(error.absolute_path)
+        raise problem
+
+
+def _multiple_of(validator: Any, step: float, value: Any, part: Any) -> Iterator[ValidationError]:
+    """As the decimals that were written: in binary, 19.99 is no multiple of 0.01."""
+    if is_number(value) and Fraction(repr(value)) % Fraction(repr(step)):
+        yield ValidationError(f"{value} is not a multiple of {step}")
+
+
+def _is_moment(value: object) -> bool:
+    return not isinstance(value, str) or bool(parse_moment(value))

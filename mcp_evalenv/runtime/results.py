@@ -1,0 +1,68 @@
+"""What a call gives and changes, as the JSON text that the log keeps. What could not be kept is a fault."""
+
+import json
+from collections.abc import Sequence
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Any
+
+from evalenv_audit.evidence import RowChange
+from evalenv_audit.values import shown_moment
+from mcp_evalenv.engine.failures import Fault, TooLarge, TooLong
+from mcp_evalenv.limits import RESULT_DEPTH
+
+
+def result_json(result: Any, most_characters: int) -> str:
+    text = _checked(result)
+    if len(text) > most_characters:
+        raise TooLong(
+            f"the result has {len(text):,} characters, and clients silently cut one of over {most_characters:,}; "
+            "return less, or raise the tool's max_result_chars"
+        )
+    return text
+
+
+def changes_json(changes: Sequence[RowChange]) -> str:
+    return _checked([(change.entity, change.key, change.before, change.after) for change in changes])
+
+
+def handler_json(value: Any) -> str:
+    """JSON text of data that may hold decimals and dates."""
+    try:
+        return _ENCODER.encode(value)
+    except ValueError as error:
+        if "float values" in str(error):
+            raise TooLarge("a number is not finite, so it is not JSON data") from None
+        raise
+
+
+def json_scalar(value: Any) -> Any:
+    if isinstance(value, Decimal):
+        return float(value)
+    if isinstance(value, date):
+        return shown_moment(value) if isinstance(value, datetime) else value.isoformat()
+    raise TypeError(f"a {type(value).__name__} is not JSON data")
+
+
+def _checked(value: Any) -> str:
+    text = handler_json(value)
+    if text.count("[") + text.count("{") > RESULT_DEPTH and _too_deep(value):
+        raise Fault(f"a result or a row is nested deeper than the limit of {RESULT_DEPTH} levels")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise Fault("a result or a row has half of a surrogate pair, which is not valid Unicode") from None
+    return text
+
+
+def _too_deep(value: Any) -> bool:
+    """Past the limit, the audit document could no longer be written."""
+    level = [value]
+    for _ in range(RESULT_DEPTH):
+        parts = (part for item in level for part in (item.values() if isinstance(item, dict) else item))
+        if not (level := [part for part in parts if isinstance(part, dict | list | tuple)]):
+            return False
+    return True
+
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=json_scalar)

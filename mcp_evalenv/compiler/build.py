@@ -22,12 +22,11 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path) -> 
     spec, site, folder = loaded.spec, loaded.site, loaded.folder
     problems = site.problems
     if not spec.name.strip() or not spec.name.isprintable():
-        (site / "name").error("the name must be one line of text")
-    known_problems = len(problems.errors)
+        (site / "name").error("the name must be one line of text", "For example: name: refund-desk")
+    if not loaded.declared("cases") and not (site / "cases").place.empty:
+        site.warn("the spec has no cases, so no attempt can be started", "Add one under `cases`.")
     entities = compile_entities(spec.entities, site / "entities")
-    if len(problems.errors) > known_problems:
-        problems.raise_any()
-    build_template(template, entities, loaded.seed_rows, problems)
+    seeded = build_template(template, entities, loaded.seed_rows, problems)
     for name in (name for name, pinned in folder.used.items() if pinned):
         (sources / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(folder.path / name, sources / name)
@@ -35,10 +34,11 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path) -> 
     sql, handlers = SqlChecker(Catalog(template, entities)), HandlerModules(sources)
     try:
         tool_compiler = ToolCompiler(sql, handlers, folder.path)
-        tools = {name: tool_compiler.compile(name, tool, site / "tools" / name) for name, tool in spec.tools.items()}
+        made = {name: tool_compiler.compile(name, tool, site / "tools" / name) for name, tool in spec.tools.items()}
     finally:
         handlers.forget()
-    case_compiler = CaseCompiler(loaded, PatternCompiler(sql, tools, loaded.declared("tools")))
+    tools = {name: tool for name, tool in made.items() if tool}
+    case_compiler = CaseCompiler(loaded, PatternCompiler(sql, tools, loaded.declared("tools")), seeded)
     cases = {name: case_compiler.compile(name, case, site / "cases" / name) for name, case in spec.cases.items()}
     problems.raise_any()
 
@@ -55,5 +55,7 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path) -> 
         entities=entities,
         tools=tools,
         cases={name: stored_form(case) for name, case in cases.items()},
-        warnings=[(os.path.relpath(w.file, folder.path), w.line, w.path, w.cause, w.mend) for w in problems.warnings],
+        warnings=sorted(
+            {(os.path.relpath(w.file, folder.path), w.line, w.path, w.cause, w.mend) for w in problems.warnings}
+        ),
     )

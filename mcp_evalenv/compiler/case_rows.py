@@ -1,13 +1,14 @@
 """Lays a case's rows over the seed, and keeps the pages that this changes."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import apsw
 
 from evalenv_audit.schema import Entity
 from evalenv_audit.values import to_stored
 from evalenv_audit.wording import show, suggestion
-from mcp_evalenv.compiler.template import RowWriter, check_references
+from mcp_evalenv.compiler.template import RowWriter, check_references, take_rows
 from mcp_evalenv.engine.database import Database, World
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.overlay import Pages
@@ -17,21 +18,25 @@ from mcp_evalenv.spec.sites import Site
 from mcp_evalenv.spec.values import BadValue, read_typed
 
 
-def start_pages(world: World, rows: Mapping[str, RowSource], site: Site) -> Pages:
+def start_pages(world: World, rows: Mapping[str, RowSource | None], site: Site, seeded: set[str]) -> Pages:
+    """`seeded` has the entities whose seed is whole. Rows laid over another would look wrong for what it lacks."""
     if not rows:
         return {}
     entities = world.catalog.entities
-    known_problems = len(site.problems.errors)
+    whole = seeded == set(entities)
     database = Database(world, {}, writable=True)
     connection = database.connection
     try:
         connection.execute("begin; pragma defer_foreign_keys = on")
         for name, source in rows.items():
-            if name in entities:
-                _lay_over(connection, name, entities[name], source)
-            else:
+            if name not in entities:
                 (site / name).error(f"unknown entity {show(name)}", suggestion(name, entities, "Entities"))
-        if len(site.problems.errors) == known_problems:
+            if name not in seeded:
+                whole = False
+                continue
+            lay_over = partial(_lay_over, connection, name, entities[name], set())
+            whole &= take_rows(source, entities[name], lay_over, site.problems)
+        if whole:
             _commit(connection, entities, rows, site)
         return database.overlay.dirty.copy()
     except (Fault, apsw.Error) as error:
@@ -42,7 +47,7 @@ def start_pages(world: World, rows: Mapping[str, RowSource], site: Site) -> Page
 
 
 def _commit(
-    connection: apsw.Connection, entities: Mapping[str, Entity], rows: Mapping[str, RowSource], site: Site
+    connection: apsw.Connection, entities: Mapping[str, Entity], rows: Mapping[str, RowSource | None], site: Site
 ) -> None:
     try:
         connection.execute("commit")
@@ -51,33 +56,36 @@ def _commit(
         for name, source in rows.items():
             check_references(connection, name, entities, source, set(entities))
         if len(site.problems.errors) == known_problems:
-            site.error("a row refers to one that does not exist")
+            site.error("a row refers to one that does not exist", "Add that row, or correct the reference.")
 
 
-def _lay_over(connection: apsw.Connection, name: str, entity: Entity, source: RowSource) -> None:
+def _lay_over(
+    connection: apsw.Connection, name: str, entity: Entity, seen: set[tuple[object, ...]], site: Site
+) -> None:
     writer = RowWriter(connection, name, entity)
     where = " and ".join(f"{quote(part)} = ?" for part in entity.key)
-    seen: set[tuple[object, ...]] = set()
-    for site in source(entity):
-        key = _stored_key(entity, site)
-        if key in seen:
-            site.error(f"duplicate key {'/'.join(map(show, key))}: an earlier row of this case has it")
-        elif key and connection.execute(f"select 1 from {quote(name)} where {where}", key).fetchall():
-            if (unknown := next((column for column in site.value if column not in entity.fields), None)) is not None:
-                (site / unknown).error(f"unknown field {show(unknown)}", suggestion(unknown, entity.fields))
-            elif row := writer.read(site, {column: entity.fields[column] for column in site.value}):
-                assignments = ", ".join(f"{quote(column)} = ?" for column in row)
-                writer.write(site, f"update {quote(name)} set {assignments} where {where}", row, *key)
-        else:
-            writer.insert(site)
-        if key:
-            seen.add(key)
+    key = _stored_key(entity, site)
+    shown = "/".join(map(show, key))
+    if key in seen:
+        site.error(f"duplicate key {shown}: an earlier row of this case has it", "Join the two rows.")
+    elif key and connection.execute(f"select 1 from {quote(name)} where {where}", key).fetchall():
+        if (unknown := next((column for column in site.value if column not in entity.fields), None)) is not None:
+            (site / unknown).error(f"unknown field {show(unknown)}", suggestion(unknown, entity.fields))
+        elif row := writer.read(site, {column: entity.fields[column] for column in site.value}):
+            assignments = ", ".join(f"{quote(column)} = ?" for column in row)
+            writer.write(site, f"update {quote(name)} set {assignments} where {where}", row, *key)
+    else:
+        reason = f"The seed has no {name} {shown}" if key else "It does not give the key of a seed row"
+        writer.insert(site, f"{reason}, so this is a new row and needs all its required fields.")
+    if key:
+        seen.add(key)
 
 
 def _stored_key(entity: Entity, site: Site) -> tuple[object, ...]:
     """Empty if the row does not give its whole key."""
+    given = site.value if isinstance(site.value, dict) else {}
     try:
         fields = {name: entity.fields[name] for name in entity.key}
-        return tuple(to_stored(f, read_typed(f, (site / name).value, lenient=True)) for name, f in fields.items())
+        return tuple(to_stored(f, read_typed(f, given.get(name), lenient=True)) for name, f in fields.items())
     except BadValue:
         return ()

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from datetime import datetime
@@ -37,8 +38,8 @@ def check_safe_name(name: str, what: str, site: Site) -> None:
 
 
 class CaseCompiler:
-    def __init__(self, loaded: LoadedSpec, patterns: PatternCompiler) -> None:
-        self._loaded, self._patterns = loaded, patterns
+    def __init__(self, loaded: LoadedSpec, patterns: PatternCompiler, seeded: set[str]) -> None:
+        self._loaded, self._patterns, self._seeded = loaded, patterns, seeded
         spec, site = loaded.spec, loaded.site
         self._clock = _clock(spec.clock, site / "clock")
         self._shared: dict[Role, list[Pattern]] = {
@@ -50,18 +51,25 @@ class CaseCompiler:
 
     def compile(self, name: str, spec: CaseSpec, site: Site) -> Case:
         check_safe_name(name, "case id", site)
-        if (twin := self._folded_ids.setdefault(name.casefold(), name)) != name:
+        if (twin := self._folded_ids.setdefault(unicodedata.normalize("NFC", name).casefold(), name)) != name:
             site.error(f"the case ids {twin} and {name} differ only in letter case", "Rename one of them.")
         offered = self._loaded.declared("tools") if spec.tools is None else spec.tools
         for index, tool in enumerate(spec.tools or ()):
             self._patterns.tool(tool, site / "tools" / index)
+            if tool not in self._loaded.declared("tools"):
+                offered = self._loaded.declared("tools")
+        withheld = set(self._patterns.tools) - set(offered)
         own = {role: self._patterns.compile_list(getattr(spec, role), role, site / role) for role in _ROLES}
-        _check_goals(spec, site, set(self._patterns.tools) - set(offered))
+        _check_goals(spec, site, withheld)
         for index, outage in enumerate(spec.outages):
             self._patterns.tool(outage.call, site / "outages" / index / "call")
+            _check_offered(outage.call, withheld, site / "outages" / index / "call")
+        for index, event in enumerate(spec.events):
+            _check_offered(event.after.call, withheld, site / "events" / index / "after")
         _check_outages(spec, site / "outages")
         clock = self._clock if spec.clock is None else _clock(spec.clock, site / "clock")
-        pages = start_pages(World(self._patterns.sql.catalog, clock), self._loaded.case_rows[name], site / "rows")
+        world = World(self._patterns.sql.catalog, clock)
+        pages = start_pages(world, self._loaded.case_rows[name], site / "rows", self._seeded)
         settled: dict[str, Any] = {
             **{role: [*self._shared[role], *own[role]] for role in _ROLES},
             **self._scripts(spec, site, offered),
@@ -78,6 +86,9 @@ class CaseCompiler:
         return Case.model_construct(**dict(spec) | settled)
 
     def _scripts(self, spec: CaseSpec, site: Site, offered: Sequence[str]) -> dict[str, Any]:
+        for index, example in enumerate(spec.examples):
+            if any(example.name == earlier.name for earlier in spec.examples[:index]):
+                (site / "examples" / index / "name").error(f"duplicate name {show(example.name)}", "Rename one.")
         examples = [
             example.model_copy(
                 update={
@@ -105,7 +116,9 @@ class CaseCompiler:
             if pattern.id in (CLOSED_WORLD_ID, *LIMIT_IDS):
                 (at / "id").error(f"the id {pattern.id} belongs to a built-in check", "Choose another.")
             elif (first := sites.setdefault(pattern.id, at)) is not at:
-                (at / "id").error(f"duplicate id {show(pattern.id)}", f"It first stands on line {first.place.line}.")
+                (at / "id").error(
+                    f"duplicate id {show(pattern.id)}", f"It first stands at {first.place.file}:{first.place.line}."
+                )
         folder = self._loaded.folder.path
         return {key: (os.path.relpath(at.place.file, folder), at.place.line) for key, at in sites.items()}
 
@@ -118,7 +131,7 @@ def _numbered(parts: Sequence[Any], prefix: str, site: Site) -> list[Any]:
     numbered = [part.model_copy(update={"id": part.id or f"{prefix}-{n}"}) for n, part in enumerate(parts, 1)]
     for index, part in enumerate(numbered):
         if any(part.id == earlier.id for earlier in numbered[:index]):
-            (site / index / "id").error(f"duplicate id {show(part.id)}")
+            (site / index / "id").error(f"duplicate id {show(part.id)}", "Rename one of them.")
     return numbered
 
 
@@ -130,15 +143,19 @@ def _clock(text: str, site: Site) -> datetime:
         return parse_moment(DEFAULT_CLOCK)
 
 
+def _check_offered(tool: str | None, withheld: set[str], site: Site) -> None:
+    if tool in withheld:
+        site.error(f"the case does not offer {tool}", "Add it to the case's `tools`.")
+
+
 def _check_goals(spec: CaseSpec, site: Site, withheld: set[str]) -> None:
     if not any(goal.severity == "gate" for goal in spec.goal):
         mend = "Say what must be so at the end. For a refusal, that may be a reply or a call."
         (site / "goal").error("the case has no gate goal, so nothing could fail it for doing too little", mend)
     for index, goal in enumerate(spec.goal):
-        if goal.call in withheld:
-            (site / "goal" / index).error(f"the case does not offer {goal.call}", "Add it to the case's `tools`.")
+        _check_offered(goal.call, withheld, site / "goal" / index)
         if spec.reference is None and any(part.like_reference for part in goal.walk()):
-            (site / "goal" / index).error("like_reference needs the case to have a reference")
+            (site / "goal" / index).error("like_reference needs the case to have a reference", "Add `reference:`.")
 
 
 def _check_outages(spec: CaseSpec, site: Site) -> None:
@@ -146,5 +163,5 @@ def _check_outages(spec: CaseSpec, site: Site) -> None:
     for index, outage in enumerate(spec.outages):
         for nth in outage.nth:
             if (outage.call, nth) in scheduled:
-                (site / index).error(f"call {nth} of {outage.call} already has an outage")
+                (site / index).error(f"call {nth} of {outage.call} already has an outage", "Keep one of them.")
             scheduled.add((outage.call, nth))

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
-from evalenv_audit.schema import Entity, Field
+from evalenv_audit.schema import Entity
 from evalenv_audit.values import JSON_TYPES
 from evalenv_audit.wording import show, suggestion
 from mcp_evalenv.compiler.fields import compile_field
+from mcp_evalenv.spec.models import MALFORMED_FIELD
 from mcp_evalenv.spec.sites import Site
 
 _MOST_FIELDS = 1000
@@ -13,50 +14,69 @@ _RESERVED_PREFIXES = ("sqlite_", "evalenv")
 
 
 def compile_entities(specs: Mapping[str, Entity], site: Site) -> dict[str, Entity]:
+    """Raises `SpecError` if a name or a key is wrong, as no table can then be made to check SQL against."""
+    keyed = {name: spec.model_copy(update={"key": _key_of(spec)}) for name, spec in specs.items()}
+    entities = {name: _compile_entity(spec, site / name, keyed) for name, spec in keyed.items()}
+    known_problems = len(site.problems.errors)
     _check_names(specs, site)
-    return {name: _compile_entity(name, spec, site / name, specs) for name, spec in specs.items()}
+    has_keys = [_check_table(name, entity, site / name) for name, entity in entities.items()]
+    if len(site.problems.errors) > known_problems or not all(has_keys):
+        site.problems.raise_any()
+    return entities
 
 
-def _compile_entity(name: str, spec: Entity, site: Site, entities: Mapping[str, Entity]) -> Entity:
-    if name.lower().startswith(_RESERVED_PREFIXES) or "." in name:
-        site.error(
-            f"{show(name)} cannot be an entity's name", "Use no dot, and start with neither sqlite_ nor evalenv."
-        )
-    if not 0 < len(spec.fields) <= _MOST_FIELDS:
-        (site / "fields").error(f"an entity has from 1 to {_MOST_FIELDS} fields", "For example: fields: {id: text}")
-        return Entity()
-    _check_names(spec.fields, site / "fields")
-    fields = {key: compile_field(field, site / "fields" / key, entities) for key, field in spec.fields.items()}
-    generated = [key for key, field in fields.items() if field.type == "id"]
-    key = generated[:1] if generated and "key" not in spec.model_fields_set and "id" not in fields else spec.key
-    for extra in generated:
-        if key != [extra]:
+def _key_of(spec: Entity) -> list[str]:
+    if "key" in spec.model_fields_set or "id" in spec.fields:
+        return spec.key
+    return [name for name, field in spec.fields.items() if field.type == "id" and not field.references][:1] or spec.key
+
+
+def _compile_entity(spec: Entity, site: Site, entities: Mapping[str, Entity]) -> Entity:
+    fields = {
+        name: compile_field(field, site / "fields" / name, entities, "column") for name, field in spec.fields.items()
+    }
+    for name, field in fields.items():
+        if field.type == "id" and spec.key != [name]:
             mend = "To point at another entity's id, write {references: ENTITY}."
-            (site / "fields" / extra).error("the type id is only for a field that is the whole key", mend)
-    _check_key(key, fields, site)
+            (site / "fields" / name).error("the type id is only for a field that is the whole key", mend)
+            fields[name] = MALFORMED_FIELD
     for ignored in spec.ignore:
         if ignored not in fields:
             (site / "ignore").error(f"unknown field {show(ignored)}", suggestion(ignored, fields, "Fields"))
-        elif ignored in key:
-            (site / "ignore").error(f"{ignored} is part of the key, so it cannot be ignored")
-    return Entity(description=spec.description, fields=fields, key=key, ignore=spec.ignore)
+        elif ignored in spec.key:
+            (site / "ignore").error(f"{ignored} is part of the key, so it cannot be ignored", "Take it out.")
+    return Entity(description=spec.description, fields=fields, key=spec.key, ignore=spec.ignore)
 
 
-def _check_key(key: list[str], fields: Mapping[str, Field], site: Site) -> None:
-    if len(set(key)) < len(key):
-        (site / "key").error("the key names a field twice")
-    for name in key:
-        if name not in fields:
-            mend = "Add a field `id: id`, or say which is the key with `key:`. " + suggestion(name, fields, "Fields")
-            (site / "key").error(f"the key {show(name)} is not among the fields", mend)
-        elif fields[name].optional or fields[name].type in JSON_TYPES:
-            (site / "fields" / name).error("a key's field can be neither optional nor JSON")
+def _check_table(name: str, entity: Entity, site: Site) -> bool:
+    """Whether it has its key."""
+    fields = entity.fields
+    if name.lower().startswith(_RESERVED_PREFIXES) or "." in name:
+        mend = "Use no dot, and start with neither sqlite_ nor evalenv."
+        site.error(f"{show(name)} cannot be an entity's name", mend)
+    if not 0 < len(fields) <= _MOST_FIELDS:
+        (site / "fields").error(f"an entity has from 1 to {_MOST_FIELDS} fields", "For example: fields: {id: text}")
+        return False
+    _check_names(fields, site / "fields")
+    if len(set(entity.key)) < len(entity.key):
+        (site / "key").error("the key names a field twice", "Name each once.")
+    malformed = [key for key, field in fields.items() if field is MALFORMED_FIELD]
+    for key in entity.key:
+        if key in malformed or (malformed and key not in fields and "key" not in site.value):
+            return False
+        if key not in fields:
+            mend = "Add a field `id: id`, or say which is the key with `key:`. " + suggestion(key, fields, "Fields")
+            (site / "key").error(f"the key {show(key)} is not among the fields", mend)
+        elif fields[key].optional or fields[key].type in JSON_TYPES:
+            mend = "Make it required text or a number, or choose another key."
+            (site / "fields" / key).error("a key's field can be neither optional nor JSON", mend)
+    return True
 
 
 def _check_names(names: Iterable[str], site: Site) -> None:
     seen: dict[str, str] = {}
     for name in names:
         if not name.strip() or not name.isprintable() or name.lower() == "_rowid_":
-            (site / name).error(f"{show(name)} cannot be a name")
+            (site / name).error(f"{show(name)} cannot be a name", "Use letters, digits and _.")
         elif seen.setdefault(name.lower(), name) != name:
             (site / name).error(f"SQL cannot tell {name} from {seen[name.lower()]}", "Rename one of them.")

@@ -2,16 +2,25 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from evalenv_audit.schema import Entity, Field
-from evalenv_audit.values import compare
+from evalenv_audit.values import compare, is_number
 from evalenv_audit.wording import show, suggestion
+from mcp_evalenv.spec.models import MALFORMED_FIELD
 from mcp_evalenv.spec.sites import Site
 from mcp_evalenv.spec.values import MEASURED_BY_LENGTH, BadValue, read_typed, read_value
 
 ORDERED_TYPES = ("integer", "id", "number", "money", "date", "datetime")
 
+Use = Literal["column", "argument", "part of a column", "step's column"]
+
+_NO_EFFECT: dict[Use, tuple[str, ...]] = {
+    "column": (),
+    "argument": ("unique", "index"),
+    "part of a column": ("unique", "index", "references"),
+    "step's column": ("unique", "index", "default", "enum", "min", "max", "pattern"),
+}
 _LENGTH = Field(type="integer", min=0)
 _TYPES_THAT_TAKE = {
     "scale": ("money",),
@@ -26,7 +35,7 @@ _TYPES_THAT_TAKE = {
 def report(error: BadValue, site: Site) -> None:
     for part in error.way:
         site /= part
-    site.error(error.cause, error.mend)
+    (site if error.unknown is None else site / error.unknown).error(error.cause, error.mend)
 
 
 def check_regex(pattern: str, site: Site) -> bool:
@@ -38,22 +47,46 @@ def check_regex(pattern: str, site: Site) -> bool:
     return True
 
 
-def compile_field(field: Field, site: Site, entities: Mapping[str, Entity]) -> Field:
+def compile_field(field: Field, site: Site, entities: Mapping[str, Entity], use: Use = "argument") -> Field:
+    """`MALFORMED_FIELD` once a problem with it is reported."""
+    if field is MALFORMED_FIELD:
+        return field
+    known_problems = len(site.problems.errors)
     settled: dict[str, Any] = _referenced_type(field, site, entities)
-    kind = settled.get("type", field.type)
-    for key, kinds in _TYPES_THAT_TAKE.items():
-        if key in field.model_fields_set and kind not in kinds:
-            (site / key).error(f"{key} does not apply to the type {kind}", f"It is for: {', '.join(kinds)}")
-            return Field(type=kind, optional=field.optional)
-    if field.pattern is not None and not check_regex(field.pattern, site / "pattern"):
-        settled["pattern"] = None
+    _check_keys(field, settled.get("type", field.type), site, use)
+    if field.pattern is not None:
+        check_regex(field.pattern, site / "pattern")
+    inner: Use = "part of a column" if use == "column" else use
     if field.items:
-        settled["items"] = compile_field(field.items, site / "items", entities)
+        settled["items"] = compile_field(field.items, site / "items", entities, inner)
+        if field.items.default is not None:
+            (site / "items" / "default").error("default has no effect on a list's items", "Put it beside `items`.")
     if field.fields:
         settled["fields"] = {
-            name: compile_field(part, site / "fields" / name, entities) for name, part in field.fields.items()
+            name: compile_field(part, site / "fields" / name, entities, inner) for name, part in field.fields.items()
         }
-    return _with_literals(field.model_copy(update=settled), site)
+    if len(site.problems.errors) == known_problems:
+        field = _with_literals(field.model_copy(update=settled), site)
+    return field if len(site.problems.errors) == known_problems else MALFORMED_FIELD
+
+
+def _check_keys(field: Field, kind: str, site: Site, use: Use) -> None:
+    given = [key for key in Field.model_fields if key in field.model_fields_set and getattr(field, key) is not None]
+    for key in given:
+        if kind not in (kinds := _TYPES_THAT_TAKE.get(key, (kind,))):
+            (site / key).error(f"{key} does not apply to the type {kind}", f"It is for: {', '.join(kinds)}")
+        elif key in _NO_EFFECT[use] and getattr(field, key) is not False:
+            mend = "Put it on an entity's own field, or test it in a `require` step."
+            (site / key).error(f"{key} has no effect on {'an' if use == 'argument' else 'a'} {use}", mend)
+        elif key == "default" and kind == "id" and use == "column":
+            (site / key).error("a generated id has no default", "Remove it.")
+    if use == "column" and field.type == "any":
+        site.error("an entity's field cannot be of the type any", "For values of any shape, use json.")
+    if "type" not in given and "references" not in given:
+        typed = [value for value in (field.default, *(field.enum or ())) if is_number(value) or isinstance(value, bool)]
+        if typed or field.min is not None or field.max is not None:
+            effect = "its values are too" if typed else "min and max count its characters"
+            site.warn(f"with no type this is text, so {effect}", "Add `type:`.")
 
 
 def _referenced_type(field: Field, site: Site, entities: Mapping[str, Entity]) -> dict[str, Any]:
@@ -64,15 +97,18 @@ def _referenced_type(field: Field, site: Site, entities: Mapping[str, Entity]) -
         (site / "references").error(f"unknown entity {show(field.references)}", suggestion(field.references, entities))
         return {"references": None}
     if len(target.key) > 1:
-        (site / "references").error(f"{field.references} has a key of several fields, so no one field can refer to it")
+        (site / "references").error(
+            f"{field.references} has a key of several fields, so no one field can refer to it",
+            "Give it a key of one field, or leave `references` out.",
+        )
         return {"references": None}
-    key = target.fields.get(target.key[0], Field())
+    key = target.fields.get(target.key[0], MALFORMED_FIELD)
     # A key may itself be a reference, as in a one-to-one table. The bound ends a circle of those.
     for _ in entities:
         if "type" not in key.model_fields_set and (further := entities.get(key.references or "")):
-            key = further.fields.get(further.key[0], Field())
+            key = further.fields.get(further.key[0], MALFORMED_FIELD)
     kind = "integer" if key.type == "id" else key.type
-    if "type" in field.model_fields_set and field.type not in (kind, "id"):
+    if "type" in field.model_fields_set and field.type not in (kind, "id") and kind != "any":
         cause = f"the type is {field.type}, but the key of {field.references} is {kind}"
         (site / "type").error(cause, "Leave the type out: it follows from `references`.")
     return {"type": kind, "scale": key.scale}
@@ -93,7 +129,7 @@ def _with_literals(field: Field, site: Site) -> Field:
     read("enum", lambda choices: [read_typed(field, choice, lenient=True) for choice in choices])
     read("default", lambda value: read_value(field, value, lenient=True))
     if compare(field, field.min, field.max) == 1:
-        (site / "min").error("min is greater than max, so no value fits")
+        (site / "min").error("min is greater than max, so no value fits", "Swap them.")
     if "default" in field.model_fields_set and (site / "default").value is None:
         field.optional = True
     return field

@@ -2,12 +2,13 @@
 
 import builtins
 import importlib
+import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import module_from_spec
 from itertools import count
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from types import ModuleType
 from typing import Any
 
@@ -21,23 +22,28 @@ class HandlerModules:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._package = f"{_PREFIX}{next(self._serial)}"
+        self.package = f"{_PREFIX}{next(self._serial)}"
 
     def function(self, handler: str) -> Callable[..., Any]:
         """Raises whatever importing the author's module raises, and `AttributeError` if it lacks the function."""
-        if self._package not in sys.modules:
-            spec = ModuleSpec(self._package, None, is_package=True)
-            spec.submodule_search_locations = [str(self.folder)]
-            sys.modules[self._package] = module_from_spec(spec)
-        if _Finder not in sys.meta_path:
-            sys.meta_path.insert(0, _Finder)
         file, name = split_handler(handler)
-        module = importlib.import_module(".".join([self._package, *file.with_suffix("").parts]))
-        function: Callable[..., Any] = getattr(module, name)
+        function: Callable[..., Any] = getattr(self.module(file), name)
         return function
 
+    def has(self, file: PurePosixPath) -> bool:
+        return os.path.isfile(self.folder / file)  # noqa: PTH113 - Path's fails on too long a name
+
+    def module(self, file: PurePosixPath) -> ModuleType:
+        if self.package not in sys.modules:
+            spec = ModuleSpec(self.package, None, is_package=True)
+            spec.submodule_search_locations = [str(self.folder)]
+            sys.modules[self.package] = module_from_spec(spec)
+        if _Finder not in sys.meta_path:
+            sys.meta_path.insert(0, _Finder)
+        return importlib.import_module(".".join([self.package, *file.with_suffix("").parts]))
+
     def forget(self) -> None:
-        for name in [name for name in sys.modules if name.partition(".")[0] == self._package]:
+        for name in [name for name in sys.modules if name.partition(".")[0] == self.package]:
             del sys.modules[name]
 
 

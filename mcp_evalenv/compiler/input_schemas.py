@@ -1,28 +1,16 @@
-"""Between a tool's arguments and JSON Schema, in both directions."""
+"""Checks an author's own `input_schema`, and reads the tool's arguments from it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from difflib import get_close_matches
 from typing import Any
 
 from evalenv_audit.model import as_list
 from evalenv_audit.schema import Field
-from evalenv_audit.values import dump_json
-from evalenv_audit.wording import plural
+from evalenv_audit.wording import show, suggestion
+from mcp_evalenv.compiler.offered_schemas import Schema
 from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.values import BadValue
 
-Schema = dict[str, Any]
-
-_SCHEMA_OF_TYPE: dict[str, Schema] = {
-    "text": {"type": "string"},
-    "integer": {"type": "integer"},
-    "id": {"type": "integer"},
-    "number": {"type": "number"},
-    "money": {"type": "number"},
-    "boolean": {"type": "boolean"},
-    "date": {"type": "string", "format": "date"},
-    "datetime": {"type": "string", "format": "date-time"},
-    "list": {"type": "array"},
-    "object": {"type": "object"},
-}
 _TYPE_OF_SCHEMA = {
     "string": "text",
     "integer": "integer",
@@ -31,79 +19,106 @@ _TYPE_OF_SCHEMA = {
     "array": "list",
     "object": "json",
 }
-_BOUND_KEYWORDS = {
-    "string": ("minLength", "maxLength"),
-    "array": ("minItems", "maxItems"),
-    "integer": ("minimum", "maximum"),
-    "number": ("minimum", "maximum"),
-}
 _DEEPEST_REFERENCE = 8
-
-
-def object_schema(fields: Mapping[str, Field]) -> Schema:
-    schema: Schema = {"type": "object", "properties": {name: _field_schema(field) for name, field in fields.items()}}
-    if required := [name for name, field in fields.items() if field.required]:
-        schema["required"] = required
-    return schema | {"additionalProperties": False}
-
-
-def _field_schema(field: Field) -> Schema:
-    schema = object_schema(field.fields) if field.fields is not None else dict(_SCHEMA_OF_TYPE.get(field.type, {}))
-    if field.items:
-        schema["items"] = _field_schema(field.items)
-    keywords = {"enum": field.enum, "pattern": field.pattern, "default": field.default}
-    if "format" not in schema:
-        keywords |= zip(_BOUND_KEYWORDS.get(schema.get("type", ""), ()), (field.min, field.max), strict=False)
-    schema |= {keyword: value for keyword, value in keywords.items() if value is not None}
-    if description := " ".join(_sentences(field)):
-        schema["description"] = description
-    return schema
-
-
-def _sentences(field: Field) -> Iterator[str]:
-    """Codex strips formats, ranges and defaults from a schema, so the description repeats them."""
-    if field.description:
-        yield field.description.strip()
-    if field.type == "money":
-        yield f"An amount in major units, with at most {plural(field.scale, 'decimal')}."
-    elif field.type == "date":
-        yield "A date as YYYY-MM-DD."
-    elif field.type == "datetime":
-        yield "A date and time in ISO 8601, UTC unless it has an offset."
-    unit = {"text": " characters", "list": " items"}.get(field.type, "")
-    for bound, words in ((field.min, "At least"), (field.max, "At most")):
-        if bound is not None:
-            yield f"{words} {bound}{unit}."
-    if field.pattern:
-        yield f"Must match the regular expression {field.pattern}"
-    if field.default is not None:
-        yield f"Default: {dump_json(field.default)}."
+_COMBINERS = ("allOf", "anyOf", "oneOf")
+_SUBSCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions", "dependentSchemas", "dependencies")
+_SUBSCHEMAS = (
+    *(*_COMBINERS, "not", "if", "then", "else", "items", "prefixItems", "contains", "propertyNames"),
+    *("additionalItems", "additionalProperties", "unevaluatedItems", "unevaluatedProperties"),
+)
+_OTHER_KEYWORDS = (
+    *("$schema", "$id", "$defs", "$comment", "$anchor", "definitions", "title", "description", "default", "examples"),
+    *("deprecated", "readOnly", "writeOnly", "then", "else", "minContains", "maxContains"),
+)
 
 
 def check_input_schema(schema: Schema, site: Site) -> bool:
     import jsonschema
 
+    known_problems = len(site.problems.errors)
+    if (
+        not isinstance(schema.get("$schema", ""), str)
+        or (validator := _validator(schema)) is jsonschema.Draft3Validator
+    ):
+        (site / "$schema").error("$schema must name JSON Schema draft 4 or later", "Leave it out for 2020-12.")
+        return False
     try:
-        jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator).check_schema(schema)
-    except jsonschema.SchemaError as error:
-        for part in error.absolute_path:
+        validator.check_schema(schema)
+    except (jsonschema.SchemaError, OverflowError) as error:
+        for part in getattr(error, "absolute_path", ()):
             site /= part
-        site.error(f"not a valid JSON Schema: {error.message[:200]}")
+        cause = f"not a valid JSON Schema: {getattr(error, 'message', str(error))[:200]}"
+        site.error(
+            cause,
+            "Its types are string, integer, number, boolean, array, object and null."
+            if site.path.endswith(".type")
+            else "",
+        )
         return False
     if schema.get("type", "object") != "object":
-        (site / "type").error("a tool's input_schema must be of type object")
+        (site / "type").error("a tool's input_schema must be of type object", "Name each argument under `properties`.")
+    for at in _subschemas(site):
+        _check_subschema(schema, at, [*validator.VALIDATORS, *_OTHER_KEYWORDS])
+    if len(site.problems.errors) > known_problems:
         return False
-    broken = [reference for reference in _references(schema) if _pointed_at(schema, reference) is None]
-    for reference in broken:
-        site.error(f"$ref {reference} points at nothing in this schema", "Only references such as #/$defs/leg work.")
-    return not broken
+    declared = schema_fields(schema)
+    if schema.get("additionalProperties", False) is False and "patternProperties" not in schema:
+        for name in [name for name in schema.get("required", ()) if name not in declared]:
+            (site / "required").error(f"{show(name)} is required, but is no property", suggestion(name, declared))
+    for keyword in [keyword for keyword in _COMBINERS if keyword in schema]:
+        (site / keyword).warn(f"clients may flatten a top-level {keyword}", "Explain the choice in the description.")
+    return len(site.problems.errors) == known_problems
+
+
+def check_instance(schema: Schema, value: Any) -> None:
+    """Raises `BadValue`."""
+    from jsonschema.exceptions import best_match
+    from referencing import Registry
+
+    if error := best_match(_validator(schema)(schema, registry=Registry()).iter_errors(value)):
+        problem = BadValue(error.message[:200])
+        problem.way = list(error.absolute_path)
+        raise problem
+
+
+def _validator(schema: Schema) -> Any:
+    import jsonschema
+
+    return jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+
+
+def _check_subschema(root: Schema, site: Site, keywords: list[str]) -> None:
+    for key in site.value:
+        if key not in keywords and not key.startswith("x-"):
+            mend = "".join(f"Did you mean {close}?" for close in get_close_matches(key[:100], keywords, 1))
+            (site / key).warn(f"JSON Schema has no keyword {show(key)}, so it checks nothing", mend or "Remove it.")
+    if isinstance(reference := site.value.get("$ref"), str):
+        mend = "Only references such as #/$defs/leg work."
+        if not isinstance(target := _pointed_at(root, reference), dict | bool):
+            (site / "$ref").error(f"$ref {reference} points at no schema in this one", mend)
+        elif sum(part is target for part in _parts(root, target, _COMBINERS)) > 1:
+            (site / "$ref").error(f"$ref {reference} leads back to itself", mend)
+
+
+def _subschemas(site: Site) -> Iterator[Site]:
+    if isinstance(site.value, list):
+        for index in range(len(site.value)):
+            yield from _subschemas(site / index)
+    elif isinstance(site.value, dict):
+        yield site
+        for key, value in site.value.items():
+            if key in _SUBSCHEMAS_BY_NAME and isinstance(value, dict):
+                for name in value:
+                    yield from _subschemas(site / key / name)
+            elif key in _SUBSCHEMAS:
+                yield from _subschemas(site / key)
 
 
 def schema_fields(schema: Schema) -> dict[str, Field]:
     """The arguments that a schema declares, typed as far as patterns and SQL need."""
     fields = {}
     required = {name for part in _parts(schema, schema, ("allOf",)) for name in part.get("required", ())}
-    for part in _parts(schema, schema, ("allOf", "anyOf", "oneOf")):
+    for part in _parts(schema, schema, _COMBINERS):
         for name, declared in part.get("properties", {}).items():
             merged = {key: value for piece in _parts(schema, declared, ("allOf",)) for key, value in piece.items()}
             kinds = [str(kind) for kind in as_list(merged.get("type")) if kind not in (None, "null")]
@@ -129,13 +144,6 @@ def _parts(root: Schema, schema: Any, keywords: tuple[str, ...], depth: int = 0)
     yield schema
 
 
-def _references(value: Any) -> Iterator[str]:
-    if isinstance(value, dict) and isinstance(value.get("$ref"), str):
-        yield value["$ref"]
-    for part in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _references(part)
-
-
 def _pointed_at(root: Schema, reference: str) -> Any:
     from referencing import Registry
     from referencing.exceptions import Unresolvable
@@ -143,5 +151,5 @@ def _pointed_at(root: Schema, reference: str) -> Any:
 
     try:
         return Registry().resolver_with_root(DRAFT202012.create_resource(root)).lookup(reference).contents
-    except (Unresolvable, ValueError):
+    except (Unresolvable, ValueError, TypeError, AttributeError):
         return None

@@ -5,12 +5,15 @@ from typing import Any
 
 from evalenv_audit.wording import show, suggestion
 from mcp_evalenv.compiler.fields import report
+from mcp_evalenv.compiler.input_schemas import check_instance
 from mcp_evalenv.compiler.manifest import Tool
 from mcp_evalenv.compiler.patterns import PatternCompiler
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.spec.sites import Site
 from mcp_evalenv.spec.validation import describe
 from mcp_evalenv.spec.values import BadValue, plain, read_fields
+
+_IF_MEANT = "If the mistake is meant, add `outcome: invalid`."
 
 
 def compile_script(
@@ -36,16 +39,20 @@ def compile_script(
 def _arguments(tool: Tool, site: Site) -> dict[str, Any]:
     given = {} if site.value is None else site.value
     if not isinstance(given, dict):
-        site.error(f"expected a mapping of arguments, found {describe(given)}")
+        site.error(f"expected a mapping of arguments, found {describe(given)}", "For example: args: {id: A-1}")
         return {}
     if unknown := [name for name in given if name not in tool.args and not tool.takes_undeclared]:
-        mend = suggestion(unknown[0], tool.args, "Arguments") + ". If the mistake is meant, add `outcome: invalid`."
+        mend = f"{suggestion(unknown[0], tool.args, 'Arguments')}. {_IF_MEANT}"
         (site / unknown[0]).error(f"unknown argument {show(unknown[0])}", mend)
         return {}
     try:
         declared = {name: value for name, value in given.items() if name in tool.args}
         typed = read_fields(tool.args, declared, lenient=True, noun="argument")
+        args = {name: typed.get(name, plain(value)) for name, value in given.items()}
+        if tool.input_schema is not None:
+            check_instance(tool.offered_schema, args)
     except BadValue as error:
+        error.mend = f"{error.mend.removesuffix('.')}. {_IF_MEANT}".removeprefix(". ")
         report(error, site)
         return {}
-    return {name: typed.get(name, plain(value)) for name, value in given.items()}
+    return args

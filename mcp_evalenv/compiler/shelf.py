@@ -5,6 +5,7 @@ templates/SHA256.db
 compiled/by-source/HASH                the ID that these sources gave with this version
 """
 
+import filecmp
 import hashlib
 import json
 import os
@@ -15,11 +16,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import apsw
+
 from evalenv_audit.values import dump_json
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.compiler.manifest import MANIFEST_FORMAT, MANIFEST_VERSION, Manifest, stored_form
 from mcp_evalenv.engine.guard import ENGINE_LOCK
 from mcp_evalenv.errors import EvalEnvError, StoreError
+from mcp_evalenv.spec.folder import Folder
 from mcp_evalenv.version import PRODUCER
 
 
@@ -42,7 +46,7 @@ class Shelf:
         loaded = load_spec(spec)
         spec_hash = loaded.folder.digest()
         pointer = self._root / "compiled" / "by-source" / _hash(f"{spec_hash} {PRODUCER}".encode())
-        if not loaded.site.problems.errors and (cached := self._cached(pointer)):
+        if not loaded.site.problems.errors and (cached := self._cached(pointer, loaded.folder, spec_hash)):
             return cached
         with ENGINE_LOCK, self._staging() as staging:
             manifest = build(loaded, spec_hash, staging / "template.db", staging / "compiled" / "sources")
@@ -79,13 +83,15 @@ class Shelf:
     def _template(self, template_hash: str) -> Path:
         return self._root / "templates" / f"{template_hash}.db"
 
-    def _cached(self, pointer: Path) -> Compiled | None:
+    def _cached(self, pointer: Path, folder: Folder, spec_hash: str) -> Compiled | None:
         try:
             compiled = self.open(pointer.read_text())
             compiled.catalog  # noqa: B018 - opening it checks the template
+            pinned = [name for name, is_pinned in folder.used.items() if is_pinned]
+            intact = all(filecmp.cmp(folder.path / name, compiled.sources / name, shallow=False) for name in pinned)
         except (OSError, ValueError, StoreError):
             return None
-        return compiled
+        return compiled if intact and compiled.manifest.spec_hash == spec_hash else None
 
     @contextmanager
     def _staging(self) -> Iterator[Path]:
@@ -94,8 +100,11 @@ class Shelf:
                 (self._root / part).mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".new-", dir=self._root / "compiled") as staging:
                 yield Path(staging)
-        except OSError as error:
-            raise StoreError(f"cannot write to {self._root}: {error.strerror or error}") from None
+        except (OSError, apsw.FullError, apsw.IOError, apsw.CantOpenError, apsw.ReadOnlyError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise StoreError(
+                f"cannot write to {self._root}: {cause}\n  Check its free space and permissions."
+            ) from None
 
     def _shelve(self, staging: Path, compiled_id: str, template_hash: str) -> None:
         """File by file and each at once, so that a rival with the same content, or a damaged copy, does no harm."""

@@ -37,7 +37,7 @@ class SqlChecker:
         for token in tokens(sql):
             depth += (token[0] == "(") - (token[0] == ")")
             if depth < 0:
-                site.at_offset(token.start()).error("a closing parenthesis has no opening one")
+                site.at_offset(token.start()).error("a closing parenthesis has no opening one", "Remove it.")
                 return
         self._compile(as_query(sql), site, bound, seed, len(EXPRESSION_PREFIX))
 
@@ -48,7 +48,8 @@ class SqlChecker:
         try:
             statement = self.catalog.statement(sql, seed=seed)
         except BadStatement as error:
-            at = site.at_offset(min(error.offset - prefix, len(str(site.value).rstrip())))
+            offset = error.offset if error.offset >= 0 else _offset_of_name(str(error), sql)
+            at = site.at_offset(min(offset - prefix, len(str(site.value).rstrip())))
             at.error(str(error).partition(" - should this")[0], self._mend(str(error), sql))
             return None
         for name in statement.parameters:
@@ -56,6 +57,10 @@ class SqlChecker:
                 offset = next((token.start() for token in tokens(sql) if token[0] == f":{name}"), -1)
                 mend = suggestion(f":{name}", [f":{known}" for known in bound], "Bound here")
                 site.at_offset(offset - prefix).error(f"unknown parameter :{name}", mend)
+        for token in tokens(sql):
+            if token[0].startswith("':") and token[0][2:-1] in (bound or ()):
+                cause = f"in quotes, {token[0]} is plain text and not the bound value"
+                site.at_offset(token.start() - prefix).warn(cause, "Remove the quotes.")
         return statement
 
     def _mend(self, cause: str, sql: str) -> str:
@@ -70,9 +75,19 @@ class SqlChecker:
             return (
                 suggestion(column[1], dict.fromkeys(fields), "Fields") if fields else f"A bound name is :{column[1]}."
             )
-        if "incomplete input" in cause:
-            return "If the line has ` #` in it, YAML cut it off there: use a `|` block."
+        if "incomplete input" in cause or "unrecognized token: \"'" in cause:
+            return "Close each quote and parenthesis. If the line has ` #` in it, YAML cut it there: use a `|` block."
+        if "only one statement" in cause:
+            return "Give each statement a step of its own."
+        if "syntax error" in cause or "no such function" in cause:
+            return "The dialect is SQLite's. A name that is also a keyword, such as order, needs double quotes."
         return ""
+
+
+def _offset_of_name(cause: str, sql: str) -> int:
+    """SQLite gives no position for an unknown table, nor for an unknown column that is written to."""
+    named = _UNKNOWN_TABLE.search(cause) or _UNKNOWN_COLUMN.search(cause)
+    return next((token.start() for token in tokens(sql) if named and token[0].strip('"') == named[1]), -1)
 
 
 def check_jq(program: str, site: Site) -> None:

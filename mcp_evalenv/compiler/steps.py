@@ -4,19 +4,46 @@ import re
 from collections.abc import Sequence
 
 from evalenv_audit.wording import show, suggestion
-from mcp_evalenv.compiler.sql_checks import SqlChecker
+from mcp_evalenv.compiler.dead_code import always_finds_a_row, names_read
+from mcp_evalenv.compiler.fields import compile_field
+from mcp_evalenv.compiler.sql_checks import SqlChecker, check_jq
 from mcp_evalenv.engine.statements import Statement
-from mcp_evalenv.spec.models import STEP_KINDS, Step
+from mcp_evalenv.spec.models import STEP_KINDS, Step, ToolSpec
 from mcp_evalenv.spec.sites import Site
 
 PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
-def check_steps(steps: Sequence[Step], arguments: Sequence[str], site: Site, sql: SqlChecker) -> None:
+def compile_steps(tool: ToolSpec, arguments: Sequence[str], site: Site, sql: SqlChecker) -> list[Step]:
+    steps, compiled = tool.steps or [], []
     bound: list[str] | None = list(arguments)
     for index, step in enumerate(steps):
-        new = _check_step(step, site / index, bound, sql)
+        at, known_problems = site / "steps" / index, len(site.problems.errors)
+        new = _check_step(step, at, bound, sql)
         bound = None if bound is None or new is None else list(dict.fromkeys([*bound, *new]))
+        is_result = tool.returns is None and index == len(steps) - 1
+        is_used = step.as_ or step.else_ or is_result
+        if step.rows is not None and not is_used and len(site.problems.errors) == known_problems:
+            at.warn("nothing uses these rows", "Name them with `as`, and use that name in `returns`.")
+        types = {
+            name: compile_field(field, at / "types" / name, sql.catalog.entities, "step's column")
+            for name, field in step.types.items()
+        }
+        compiled.append(step.model_copy(update={"types": types}))
+    if tool.returns is not None:
+        _check_returns(tool.returns, bound, site / "returns")
+    return compiled
+
+
+def _check_returns(program: str, bound: list[str] | None, site: Site) -> None:
+    known_problems = len(site.problems.errors)
+    check_jq(program, site)
+    if bound is None or len(site.problems.errors) > known_problems:
+        return
+    for name, offset in names_read(program):
+        if name not in bound:
+            cause = f"nothing binds {name}, so it would always be null"
+            site.at_offset(offset).error(cause, suggestion(name, bound, "Bound here"))
 
 
 def _check_step(step: Step, site: Site, bound: list[str] | None, sql: SqlChecker) -> Sequence[str] | None:
@@ -49,9 +76,21 @@ def _check_step(step: Step, site: Site, bound: list[str] | None, sql: SqlChecker
     statement = compile_sql(getattr(step, kinds[0]), at(kinds[0]), bound)
     if statement:
         _check_types(step, statement, site)
+        if step.else_ and always_finds_a_row(statement.sql):
+            _warn_of_dead_else(step, site / "else")
     if step.rows is not None:
         return [step.as_] if step.as_ else ()
+    if step.as_ is not None:
+        return None
     return statement.columns if statement else None
+
+
+def _warn_of_dead_else(step: Step, site: Site) -> None:
+    if step.do is None:
+        site.warn("else can never fire, as this select always gives a row", "Test the value in a `require` step.")
+    else:
+        mend = "A broken constraint refuses with the code `constraint`. For your own, add `on conflict do nothing`."
+        site.warn("else can never fire, as this insert always writes a row", mend)
 
 
 def _check_types(step: Step, statement: Statement | None, site: Site) -> None:

@@ -1,18 +1,18 @@
 """Builds the template database from the entities and their seed rows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import apsw
 
 from evalenv_audit.schema import Entity, Field, Row
 from evalenv_audit.values import to_shown, to_stored
-from evalenv_audit.wording import show
+from evalenv_audit.wording import listing, show
 from mcp_evalenv.compiler.fields import report
 from mcp_evalenv.engine.conformance import conforming_triggers
 from mcp_evalenv.engine.overlay import PAGE_SIZE
 from mcp_evalenv.engine.sql_text import literal, quote
-from mcp_evalenv.limits import PROBLEMS_SHOWN
+from mcp_evalenv.errors import SpecError
 from mcp_evalenv.spec.rows import RowSource
 from mcp_evalenv.spec.sites import Problems, Site
 from mcp_evalenv.spec.validation import describe
@@ -20,6 +20,8 @@ from mcp_evalenv.spec.values import BadValue, read_fields, read_typed
 
 # INT rather than INTEGER: as a key that would be the rowid, and sort the rows and number them unasked.
 _SQL_TYPES = {"integer": "int", "boolean": "int", "number": "real", "money": "real", "any": "any"}
+# A file with one mistake in each row must leave room for the spec's other problems.
+_MOST_BAD_ROWS = 5
 _SETTINGS = f"""
     pragma page_size = {PAGE_SIZE}; pragma auto_vacuum = none; pragma journal_mode = off; pragma synchronous = off;
     pragma foreign_keys = off; pragma user_version = 1
@@ -27,8 +29,9 @@ _SETTINGS = f"""
 
 
 def build_template(
-    path: Path, entities: Mapping[str, Entity], rows: Mapping[str, RowSource], problems: Problems
-) -> None:
+    path: Path, entities: Mapping[str, Entity], rows: Mapping[str, RowSource | None], problems: Problems
+) -> set[str]:
+    """The entities whose rows all went in."""
     connection = apsw.Connection(str(path))
     try:
         connection.execute(_SETTINGS).fetchall()
@@ -37,19 +40,34 @@ def build_template(
             connection.execute(_create_table(name, entity, entities))
         clean = set()
         for name, entity in entities.items():
-            known_problems = len(problems.errors)
-            writer = RowWriter(connection, name, entity)
-            for site in rows[name](entity):
-                writer.insert(site)
-            if len(problems.errors) == known_problems:
+            if take_rows(rows[name], entity, RowWriter(connection, name, entity).insert, problems):
                 clean.add(name)
         for name, entity in entities.items():
             for sql in (*_create_indexes(name, entity), *conforming_triggers(name, entity)):
                 connection.execute(sql)
+        for name in [name for name in entities if name in clean]:
             check_references(connection, name, entities, rows[name], clean)
         connection.execute("commit")
     finally:
         connection.close()
+    return clean
+
+
+def take_rows(source: RowSource | None, entity: Entity, take: Callable[[Site], None], problems: Problems) -> bool:
+    """Whether all were taken. Each cause is reported once."""
+    errors, known_problems = problems.errors, len(problems.errors)
+    try:
+        for site in source(entity) if source else ():
+            before = len(errors)
+            take(site)
+            if len(errors) > before:
+                if errors[-1].cause in [earlier.cause for earlier in errors[known_problems:before]]:
+                    errors.pop()
+                if len(errors) - known_problems >= _MOST_BAD_ROWS:
+                    break
+    except SpecError as error:
+        problems.absorb(error)
+    return source is not None and len(errors) == known_problems
 
 
 class RowWriter:
@@ -63,17 +81,24 @@ class RowWriter:
         columns, marks = ", ".join(map(quote, entity.fields)), ", ".join("?" * len(entity.fields))
         self._insert = f"insert into {quote(name)} ({columns}) values ({marks})"
 
-    def insert(self, site: Site) -> None:
-        if (row := self.read(site, self._fields)) is not None:
+    def insert(self, site: Site, if_missing: str = "Give each a value, or make the field optional.") -> None:
+        if (row := self.read(site, self._fields, if_missing)) is not None:
             self.write(site, self._insert, row)
 
-    def read(self, site: Site, fields: Mapping[str, Field]) -> Row | None:
+    def read(self, site: Site, fields: Mapping[str, Field], if_missing: str = "") -> Row | None:
         if not isinstance(site.value, dict):
-            site.error(f"a row is a mapping of fields to values, and this is {describe(site.value)}")
+            site.error(
+                f"a row is a mapping of fields to values, and this is {describe(site.value)}",
+                f"Fields: {listing(list(fields))}",
+            )
             return None
         try:
             return read_fields(fields, site.value, lenient=True)
+        except RecursionError:
+            site.error("a value is too deeply nested")
+            return None
         except BadValue as error:
+            error.mend = error.mend or (if_missing if error.cause.startswith("missing") else "")
             report(error, site)
             return None
 
@@ -86,32 +111,33 @@ class RowWriter:
             names = [column.removeprefix(f"{self._name}.") for column in columns.split(", ")]
             if kind.startswith("UNIQUE") and all(name in row for name in names):
                 shared = " and ".join(f"{name} {show(row[name])}" for name in names)
-                (site / names[0]).error(f"duplicate {shared}: another row of {self._name} has it")
+                (site / names[0]).error(f"duplicate {shared}: another row of {self._name} has it", "Keep one of them.")
             else:
                 site.error(str(error))
-        except (apsw.TooBigError, ValueError) as error:
+        except (apsw.TooBigError, ValueError, RecursionError) as error:
             site.error(f"the row cannot be stored: {error}")
 
 
 def check_references(
-    connection: apsw.Connection, name: str, entities: Mapping[str, Entity], rows: RowSource, targets: set[str]
+    connection: apsw.Connection, name: str, entities: Mapping[str, Entity], rows: RowSource | None, targets: set[str]
 ) -> None:
-    """Name each row that refers to a missing row of one of the targets."""
+    """Name the rows that refer to a missing row of one of the targets."""
     for column, field in entities[name].fields.items():
         if field.references not in targets:
             continue
         key = f"select 1 from {quote(field.references)} as target where {quote(entities[field.references].key[0])}"
         own = f"own.{quote(column)}"
         sql = f"select distinct {own} from {quote(name)} as own where {own} is not null and not exists ({key} = {own})"
-        dangling = [to_shown(field, value) for (value,) in connection.execute(f"{sql} limit {PROBLEMS_SHOWN}")]
-        for site in rows(entities[name]) if dangling else ():
+        dangling = [to_shown(field, value) for (value,) in connection.execute(f"{sql} limit {_MOST_BAD_ROWS}")]
+        for site in rows(entities[name]) if dangling and rows else ():
             if (value := _value_of(site, column, field)) in dangling:
+                dangling.remove(value)
                 (site / column).error(f"{field.references} has no row {show(value)}", "Add that row, or correct this.")
 
 
 def _value_of(site: Site, column: str, field: Field) -> object:
     try:
-        value = (site / column).value
+        value = site.value.get(column)
         return field.default if value is None else read_typed(field, value, lenient=True)
     except BadValue:
         return None

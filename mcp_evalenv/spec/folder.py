@@ -46,14 +46,24 @@ class Folder:
 
     def holds(self, name: str) -> bool:
         """Whether this is a file, and stays inside once `..` and links are followed."""
-        return os.path.isfile(self.path / name) and not self._leads_out(name)  # noqa: PTH113
+        return os.path.isfile(self.path / os.path.normpath(name)) and not self._leads_out(name)  # noqa: PTH113
+
+    def files_under(self, name: str) -> list[str]:
+        """The files in a subfolder, at any depth, but for hidden ones and Python's caches."""
+        top = Path(os.path.normpath(name))
+        if not top.parts or self._leads_out(name) or not os.path.isdir(self.path / top):  # noqa: PTH112
+            return []
+        paths = (path.relative_to(self.path) for path in sorted((self.path / top).rglob("*")))
+        shown = (path for path in paths if not any(part.startswith((".", "__pycache__")) for part in path.parts))
+        return [path.as_posix() for path in shown if self.holds(str(path))]
 
     def file(self, name: str, site: Site, *, pinned: bool = False) -> Path | None:
         """The file, or None once the problem with it is reported."""
         if "\0" in name or self._leads_out(name):
             site.error(f"{name} is outside the environment's folder", "Copy the file in, and give its relative path.")
         elif not self.holds(name):
-            near = [str(path.relative_to(self.path)) for path in sorted(self.path.glob("*")) if path.suffix]
+            near = [path.name for path in sorted(self.path.glob("*")) if path.suffix and path.is_file()]
+            near = self.files_under(name.replace("\\", "/").rpartition("/")[0]) or near
             site.error(f"there is no file {name}", suggestion(name, near, "In the folder"))
         else:
             return self.use(name, pinned=pinned)
@@ -78,4 +88,4 @@ class Folder:
     def _leads_out(self, name: str) -> bool:
         if Path(name).is_absolute() or Path(os.path.normpath(name)).parts[:1] == ("..",):
             return True
-        return not Path(os.path.realpath(self.path / name)).is_relative_to(self._real)
+        return not Path(os.path.realpath(self.path / os.path.normpath(name))).is_relative_to(self._real)

@@ -1,6 +1,7 @@
 """Finds the files that a handler needs, so that attempts can pin them."""
 
 import ast
+import posixpath
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
@@ -10,21 +11,30 @@ from mcp_evalenv.spec.folder import Folder
 from mcp_evalenv.spec.sites import Site
 
 _LONGEST_FILE_NAME = 200
+_PATH_MAKERS = ("join", "joinpath", "Path", "with_name")
 
 
 def split_handler(handler: str) -> tuple[PurePosixPath, str]:
     file, _, function = handler.rpartition(":")
-    return PurePosixPath(file), function
+    return PurePosixPath(posixpath.normpath(file)), function
+
+
+def is_importable(file: PurePosixPath) -> bool:
+    return file.suffix == ".py" and not file.is_absolute() and "." not in str(file.with_suffix(""))
 
 
 def use_handler_files(handler: str, site: Site, folder: Folder) -> None:
-    """Mark the handler's module, the modules beside it that it imports, and the files that their strings name."""
+    """Mark the handler's module, the modules beside it that it imports, and the files and folders that they name."""
     file, function = split_handler(handler)
     if file.suffix != ".py" or not function.isidentifier():
         site.error(f"{show(handler)} is not FILE.py:FUNCTION", "For example: tools.py:book")
         return
     seen = folder.used.get(str(file))
-    if folder.file(str(file), site, pinned=True) and not seen:
+    if not folder.file(str(file), site, pinned=True):
+        return
+    if not is_importable(file):
+        site.error(f"Python cannot import {file}, as it has a dot in its path", "Rename it.")
+    elif not seen:
         _use_module(file, site, folder)
 
 
@@ -32,11 +42,15 @@ def _use_module(file: PurePosixPath, site: Site, folder: Folder) -> None:
     path = folder.use(str(file), pinned=True)
     try:
         tree = ast.parse(path.read_bytes())
-    except (SyntaxError, ValueError, OSError) as error:
+    except (SyntaxError, ValueError, OSError, RecursionError) as error:
         cause = f"not valid Python: {getattr(error, 'msg', error)}"
-        site.problems.add(Problem(str(path), getattr(error, "lineno", None) or 1, "", cause))
+        site.problems.add(Problem(str(path), getattr(error, "lineno", None) or 1, "", cause, "Correct that line."))
         return
-    for named in _named_files(tree, file.parent):
+    folders = {root / name for name in _named_folders(tree) for root in (file.parent, PurePosixPath())}
+    for name in [name for named in sorted(folders) for name in folder.files_under(str(named))]:
+        if not name.endswith(".py"):
+            folder.use(name, pinned=True)
+    for named in (PurePosixPath(posixpath.normpath(named)) for named in _named_files(tree, file.parent)):
         if not folder.used.get(str(named)) and folder.holds(str(named)):
             if named.suffix == ".py":
                 _use_module(named, site, folder)
@@ -56,6 +70,17 @@ def _named_files(tree: ast.AST, beside: PurePosixPath) -> Iterator[PurePosixPath
                 yield from _module_files(starts, f"{node.module or ''}.{alias.name}")
         elif name := _spelled_path(node):
             yield from (root / name for root in roots)
+
+
+def _named_folders(tree: ast.AST) -> Iterator[str]:
+    """Paths to which a name is added at run time, as in `here / "data" / name` or `f"data/{name}.json"`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.BinOp):
+            yield _spelled_path(node)
+        elif isinstance(node, ast.JoinedStr):
+            yield from (_spelled_path(part).rpartition("/")[0].lstrip("/") for part in node.values)
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", "")) in _PATH_MAKERS:
+            yield str(PurePosixPath(*map(_spelled_path, node.args)))
 
 
 def _module_files(roots: list[PurePosixPath], dotted: str) -> Iterator[PurePosixPath]:

@@ -4,15 +4,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from evalenv_audit.model import as_list, as_written
+from evalenv_audit.schema import Field
 from evalenv_audit.wording import show, suggestion
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.spec.folder import Folder
 from mcp_evalenv.spec.handler_files import use_handler_files
-from mcp_evalenv.spec.models import CaseSpec, EntitySpec, Included, Spec, ToolSpec
+from mcp_evalenv.spec.models import MALFORMED_FIELD, CaseSpec, EntitySpec, Included, Spec, ToolSpec
 from mcp_evalenv.spec.rows import RowSource, row_source
 from mcp_evalenv.spec.sites import LocatedDict, Problems, Site
 from mcp_evalenv.spec.text_files import read_text
-from mcp_evalenv.spec.validation import describe, validated
+from mcp_evalenv.spec.validation import describe, failing_keys, meant, validated
 from mcp_evalenv.spec.yaml_reader import read_yaml
 
 _SECTIONS = tuple(Included.model_fields)
@@ -25,8 +27,9 @@ class LoadedSpec:
     spec: Spec
     site: Site
     folder: Folder
-    seed_rows: dict[str, RowSource]
-    case_rows: dict[str, dict[str, RowSource]]
+    seed_rows: dict[str, RowSource | None]
+    """None where the rows cannot be had."""
+    case_rows: dict[str, dict[str, RowSource | None]]
 
     def declared(self, section: str) -> list[str]:
         """The names in a section, those of malformed parts too."""
@@ -34,15 +37,16 @@ class LoadedSpec:
 
 
 def load_spec(path: Path) -> LoadedSpec:
+    """Raises `SpecError` only for problems past which every use of a tool or an entity would look wrong too."""
     folder = Folder(path)
     site = _read_mapping(path, Problems())
     _check_version(site)
     _merge_includes(site, folder)
     _inline_file(site, "policy", folder)
-    spec = validated(Spec, site, site.value | {section: {} for section in _SECTIONS})
+    spec = _top_level(site.without(*_SECTIONS))
     for name in (site / "cases").value:
         _inline_file(site / "cases" / name, "task", folder)
-    entities = {name: validated(EntitySpec, site / "entities" / name) for name in (site / "entities").value}
+    entities = {name: _entity(site / "entities" / name) for name in (site / "entities").value}
     tools = {name: validated(ToolSpec, site / "tools" / name) for name in (site / "tools").value}
     cases = {name: validated(CaseSpec, site / "cases" / name) for name in (site / "cases").value}
     if spec is None or None in entities.values():
@@ -62,16 +66,46 @@ def load_spec(path: Path) -> LoadedSpec:
     return LoadedSpec(spec, site, folder, seed_rows, case_rows)
 
 
+def _top_level(site: Site) -> Spec | None:
+    """Without its malformed keys. None if one of them may hold tools or entities."""
+    if "database" in site.value:
+        (site / "database").error("database is not supported yet", "Declare the tables under `entities`.")
+        validated(Spec, site.without("database"))
+        return None
+    if spec := validated(Spec, site):
+        return spec
+    failing = failing_keys(Spec, site.value)
+    for key in failing:
+        name = meant(key, list(Spec.model_fields))
+        if name in ("include", "entities", "tools") or (name is None and isinstance(site.value.get(key), dict)):
+            return None
+    return Spec.model_validate({"version": 1, "name": "unnamed"} | site.without(*failing).value)
+
+
+def _entity(site: Site) -> EntitySpec | None:
+    if not isinstance((site / "fields").value, dict):
+        return validated(EntitySpec, site)
+    fields = {name: validated(Field, site / "fields" / name) or MALFORMED_FIELD for name in site.value["fields"]}
+    entity = validated(EntitySpec, site.without("fields"))
+    return entity and entity.model_copy(update={"fields": fields})
+
+
 def _read_mapping(path: Path, problems: Problems) -> Site:
-    site = Site.root(read_yaml(read_text(path), str(path)), path, problems)
+    site = Site.root(read_yaml(read_text(path), str(path), problems), path, problems)
     if not isinstance(site.value, LocatedDict):
-        cause = f"expected a mapping, found {describe(site.value)}"
-        raise SpecError([site.problem(cause, "A spec has the keys version, name, entities, tools and cases.")])
+        mend = "A spec has the keys version, name, entities, tools and cases."
+        site.error(f"expected a mapping, found {describe(site.value)}", mend)
+        problems.raise_any()
+    malformed = [key for key in _SECTIONS if not isinstance(site.value.get(key), LocatedDict | None)]
+    for section in malformed:
+        mend = "Write each as `its_name:` with its keys indented below, and no `- ` before it."
+        (site / section).error(f"expected a mapping by name, found {describe(site.value[section])}", mend)
+    if malformed:
+        problems.raise_any()
     for section in _SECTIONS:
-        if not isinstance(found := site.value.get(section), LocatedDict):
-            if found is not None:
-                (site / section).error(f"expected a mapping by name, found {describe(found)}")
-            site.value[section] = LocatedDict()
+        if (site / section).place.empty:
+            (site / section).warn(f"{section} is left empty, so there are none", "Fill it in, or remove the key.")
+        site.value[section] = site.value.get(section) or LocatedDict()
     return site
 
 
@@ -84,13 +118,16 @@ def _check_version(site: Site) -> None:
 
 def _merge_includes(site: Site, folder: Folder) -> None:
     globs = site.value.get("include")
-    for index, pattern in enumerate(globs if isinstance(globs, list) else [globs]):
+    for index, pattern in enumerate(map(as_written, as_list(globs))):
+        at = site / "include" / index if isinstance(globs, list) else site / "include"
         if not isinstance(pattern, str):
             continue
-        at = site / "include" / index if isinstance(globs, list) else site / "include"
-        for name in _matches(pattern, at, folder):
-            if name not in folder.used and (path := folder.file(name, at, pinned=True)):
-                _merge(site, _read_mapping(path, site.problems))
+        names = _matches(pattern, at, folder)
+        paths = [folder.file(name, at, pinned=True) for name in names if name not in folder.used]
+        if not names or None in paths:
+            site.problems.raise_any()
+        for path in filter(None, paths):
+            _merge(site, _read_mapping(path, site.problems))
 
 
 def _matches(pattern: str, site: Site, folder: Folder) -> list[str]:
@@ -112,6 +149,8 @@ def _merge(site: Site, included: Site) -> None:
     for section, parts in included.value.items():
         if section not in _SECTIONS:
             (included / section).error(f"an included file cannot have {show(section)}", suggestion(section, _SECTIONS))
+            if isinstance(parts, dict):
+                site.problems.raise_any()
             continue
         merged = site.value[section]
         for name, part in parts.items():
@@ -127,4 +166,9 @@ def _inline_file(site: Site, key: str, folder: Folder) -> None:
     value: Any = (site / key).value
     if isinstance(value, dict) and list(value) == ["file"] and isinstance(value["file"], str):
         path = folder.file(value["file"], site / key / "file")
-        site.value[key] = read_text(path) if path else "(unread)"
+        site.value[key] = "(unread)"
+        try:
+            if path:
+                site.value[key] = read_text(path)
+        except SpecError as error:
+            site.problems.absorb(error)

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from evalenv_audit.evidence import Outcome
 from evalenv_audit.model import Model, Names, Text, as_list
@@ -21,13 +21,25 @@ def _short_for(key: str) -> BeforeValidator:
     return BeforeValidator(lambda value: value if isinstance(value, dict) else {key: value})
 
 
+def _not_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("must not be blank\nGive the text.")
+    return text
+
+
+Prose = Annotated[Text, AfterValidator(_not_blank)]
+
+MALFORMED_FIELD = Field.model_construct(type="any", optional=True)
+"""Stands in for a field whose problem is reported. It takes anything, so that no use of it fails as well."""
+
+
 class EntitySpec(Entity):
     rows: Any = None
 
 
 class Else(Model):
-    code: Text = "refused"
-    message: Text
+    code: Prose = "refused"
+    message: Prose
 
 
 class Step(Model):
@@ -64,26 +76,28 @@ class ScriptStep(Model):
     @pydantic.model_validator(mode="after")
     def _does_one_thing(self) -> "ScriptStep":
         if [self.call, self.say, self.user].count(None) != 2:
-            raise ValueError("a script's step has exactly one of call, say and user")
+            raise ValueError("a script's step has exactly one of call, say and user\nStart each step with `- `.")
         if self.call is None and (stray := self.model_fields_set & {"args", "outcome", "result"}):
-            raise ValueError(f"{min(stray)} goes only with call")
+            raise ValueError(f"{min(stray)} goes only with call\nRemove it.")
+        if self.result is not None and self.outcome not in (None, "ok"):
+            raise ValueError(f"a call that is {self.outcome} has no result\nRemove `result`.")
         return self
 
 
 class Example(Model):
-    name: Text
+    name: Prose
     script: list[ScriptStep]
     verdict: Verdict
 
 
 class User(Model):
     script: list[Text] | None = None
-    persona: Text | None = None
+    persona: Prose | None = None
 
     @pydantic.model_validator(mode="after")
     def _is_one_kind(self) -> "User":
         if (self.script is None) == (self.persona is None):
-            raise ValueError("a user has either script or persona")
+            raise ValueError("a user has either script or persona\nFor example: user: {script: [Yes.]}")
         return self
 
 
@@ -102,13 +116,13 @@ class Event(Model):
 
 class Question(Model):
     id: Text = ""
-    question: Text
+    question: Prose
     threshold: float | None = pydantic.Field(default=None, ge=0, le=1)
     weight: float = pydantic.Field(default=1, gt=0)
 
 
 class CaseSpec(Model):
-    task: Text
+    task: Prose
     description: Text | None = None
     clock: Text | None = None
     rows: dict[str, Any] = pydantic.Field(default_factory=dict)

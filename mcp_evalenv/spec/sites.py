@@ -1,5 +1,6 @@
 """Places in an author's files, and the problems found there."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +14,10 @@ class Place(NamedTuple):
     line: int
     block: bool = False
     """The value is a `|` block, so its lines follow this one exactly."""
+    empty: bool = False
+    """Nothing at all is written after the key, not even `null`."""
+    find: "Callable[[str | int], Place | None] | None" = None
+    """Looks a part up on demand, in files too large to keep a place for each value."""
 
 
 class LocatedDict(dict[str, Any]):
@@ -31,16 +36,25 @@ class Problems:
     def __init__(self) -> None:
         self.errors: list[Problem] = []
         self.warnings: list[Problem] = []
+        self._misread: dict[tuple[str, int], Problem] = {}
 
-    def add(self, problem: Problem) -> None:
+    def add(self, problem: Problem, *, misread: bool = False) -> None:
+        """`misread` says that the line does not hold what its author meant, so other problems on it only follow."""
         self.errors.append(problem)
+        if misread:
+            self._misread.setdefault((problem.file, problem.line), problem)
         if len(self.errors) >= PROBLEMS_SHOWN:
             self.raise_any()
 
     def raise_any(self) -> None:
         if self.errors:
             files = list(dict.fromkeys(problem.file for problem in self.errors))
-            raise SpecError(sorted(dict.fromkeys(self.errors), key=lambda p: (files.index(p.file), p.line)))
+            causes = dict.fromkeys(self._misread.get((p.file, p.line), p) for p in self.errors)
+            raise SpecError(sorted(causes, key=lambda p: (files.index(p.file), p.line)))
+
+    def absorb(self, error: SpecError) -> None:
+        for problem in error.problems:
+            self.add(problem)
 
 
 class Site(NamedTuple):
@@ -63,8 +77,17 @@ class Site(NamedTuple):
         elif isinstance(self.value, list) and isinstance(part, int) and part < len(self.value):
             value = self.value[part]
             place = self.value.places[part] if isinstance(self.value, LocatedList) else place
+        if self.place.find:
+            place = self.place.find(part) or Place(place.file, place.line)
         path = f"{self.path}[{part}]" if isinstance(part, int) else f"{self.path}.{printable(part[:80])}".lstrip(".")
         return Site(value, place, path, self.problems)
+
+    def without(self, *keys: str) -> "Site":
+        """The same mapping, less these keys."""
+        rest = LocatedDict()
+        rest.update({key: value for key, value in self.value.items() if key not in keys})
+        rest.places = self.value.places
+        return self._replace(value=rest)
 
     def at_offset(self, offset: int) -> "Site":
         """The line of this site's text on which a character stands."""

@@ -1,14 +1,18 @@
 """Validates a located value against a model, and words pydantic's findings for an author."""
 
 from collections.abc import Sequence
+from difflib import get_close_matches
 from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from evalenv_audit.rules import Pattern
+from evalenv_audit.schema import Field
 from evalenv_audit.wording import show, suggestion
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.models import Step
+from mcp_evalenv.spec.sites import LocatedDict, Site
 from mcp_evalenv.spec.yaml_reader import BLOCK_HINT
 
 M = TypeVar("M", bound=BaseModel)
@@ -25,17 +29,56 @@ _EXPECTED = {
     "int_from_float": "a whole number",
     "float_type": "a number",
     "float_parsing": "a number",
+    "finite_number": "a number",
+}
+# Left empty, these can only mean "none". In a pattern, an empty `args` would silently widen it.
+_MAY_BE_EMPTY = ("args", "allow", "forbid", "rows", "examples", "outages", "events", "rubric", "tags", "metadata")
+# What other schema languages call ours.
+_OUR_WORD = {
+    **dict.fromkeys(("string", "str", "varchar"), "text"),
+    **dict.fromkeys(("float", "double", "real"), "number"),
+    **dict.fromkeys(("decimal", "currency"), "money"),
+    **dict.fromkeys(("required", "nullable"), "optional"),
+    **dict.fromkeys(("parameters", "params", "arguments"), "args"),
+    **dict.fromkeys(("columns", "properties"), "fields"),
+    "int": "integer",
+    "array": "list",
+    "timestamp": "datetime",
+    "primary_key": "key",
+    "minimum": "min",
+    "maximum": "max",
+    "prompt": "task",
 }
 
 
 def validated(model: type[M], site: Site, value: Any = None) -> M | None:
     """The site's value (or the one given in its place) as a model, or None once its problems are reported."""
+    known_problems = len(site.problems.errors)
+    _check_empty_keys(model, site)
     try:
-        return model.model_validate(site.value if value is None else value)
+        made = model.model_validate(site.value if value is None else value)
     except ValidationError as error:
         for details in error.errors(include_url=False):
             _report(model, site, details)
         return None
+    return made if len(site.problems.errors) == known_problems else None
+
+
+def failing_keys(model: type[BaseModel], value: Any) -> list[str]:
+    try:
+        model.model_validate(value)
+    except ValidationError as error:
+        return [str(details["loc"][0]) for details in error.errors() if details["loc"]]
+    return []
+
+
+def meant(word: str, known: Sequence[str]) -> str | None:
+    """The known word that this one probably stands for."""
+    return next(iter(get_close_matches(_ours(word, known)[:100].casefold(), known, 1)), None)
+
+
+def _ours(word: str, known: Sequence[str]) -> str:
+    return _OUR_WORD[word] if _OUR_WORD.get(word) in known else word
 
 
 def describe(value: Any) -> str:
@@ -44,43 +87,80 @@ def describe(value: Any) -> str:
     return "nothing" if value is None else show(value)
 
 
+def _check_empty_keys(kind: Any, site: Site) -> None:
+    """Pydantic takes `when:` with nothing after it for no `when` at all."""
+    if get_origin(kind) is list and isinstance(site.value, list):
+        for index in range(len(site.value)):
+            _check_empty_keys(_bare(get_args(kind)[-1]), site / index)
+    if not isinstance(site.value, LocatedDict):
+        return
+    for key in list(site.value):
+        if (part := _kind_of_part(kind, key)) is None:
+            continue
+        if not (at := site / key).place.empty:
+            _check_empty_keys(part, at)
+        elif get_origin(kind) is dict:
+            continue
+        elif key in _MAY_BE_EMPTY and kind not in (Pattern, Step):
+            at.warn(f"{key} is left empty, so there is none", "Fill it in, or remove the key.")
+            del site.value[key]
+        else:
+            problem = at.problem(f"{key} is left empty", "Give it a value, indented if it stands below, or remove it.")
+            site.problems.add(problem, misread=True)
+
+
 def _report(model: type[BaseModel], root: Site, details: ErrorDetails) -> None:
     *way, last = details["loc"] or [""]
-    parent = root
+    parent, holder = root, model
     for part in way:
-        parent /= part
+        parent, holder = parent / part, _kind_of_part(holder, part)
     site = parent / last if details["loc"] else root
-    kind, found = details["type"], details["input"]
+    kind, found, keys = details["type"], details["input"], _keys(holder)
     if kind == "extra_forbidden":
-        # In `{message: Sorry, no.}` the comma ends the text, and the rest reads as a key.
-        cut_off = found is None and " " in str(last)
-        mend = (
-            "Quote text that has a comma in it." if cut_off else suggestion(str(last), _keys(model, way), "Keys here")
-        )
-        site.error(f"unknown key {show(last)}", mend)
+        site.error(f"unknown key {show(last)}", suggestion(_ours(str(last), keys), keys, "Keys here"))
     elif kind == "missing":
-        parent.error(f"{last} is missing", f"Add `{last}:`.")
+        if all(key in keys or meant(key, keys) != last for key in parent.value or ()):
+            parent.error(f"{last} is missing", f"Add `{last}:{' 1' if last == 'version' else ''}`.")
     elif kind == "literal_error":
         choices = details["ctx"]["expected"].replace("'", "").replace(" or ", ", ").replace("True", "true").split(", ")
-        site.error(f"{describe(found)} is not a valid {last}", suggestion(str(found), choices, "Choices"))
+        mend = suggestion(_ours(str(found), choices), choices, "Choices")
+        site.error(f"{describe(found)} is not a valid {last}", mend)
+    elif kind == "model_type" and Field in (_kind_of_part(holder, last), None if details["loc"] else model):
+        mend = "For a choice of values, write {enum: [a, b]}." if isinstance(found, list) else "For example: text"
+        site.error(f"expected a type, found {describe(found)}", mend)
     elif kind in _EXPECTED:
-        mend = BLOCK_HINT if kind == "string_type" and isinstance(found, dict | list) else ""
-        site.error(f"expected {_EXPECTED[kind]}, found {describe(found)}", mend)
+        site.error(f"expected {_EXPECTED[kind]}, found {describe(found)}", _mend(kind, found, keys, holder, last))
     elif kind == "too_short":
-        site.error("must not be empty")
+        site.error("must not be empty", "Fill it in, or remove the key.")
     else:
-        site.error(details["msg"].removeprefix("Value error, ").replace("Input should", "must"))
+        cause, _, mend = details["msg"].removeprefix("Value error, ").replace("Input should", "must").partition("\n")
+        site.error(cause, mend)
 
 
-def _keys(model: type[BaseModel], way: Sequence[str | int]) -> list[str]:
-    """The keys of the model that stands at the end of a way down."""
-    kind: Any = model
-    for part in way:
-        if get_origin(kind) in (dict, list):
-            kind = _bare(get_args(kind)[-1])
-        else:
-            kind = _bare(next(f.annotation for name, f in kind.model_fields.items() if part in (name, f.alias)))
-    return [field.alias or name for name, field in kind.model_fields.items()]
+def _mend(kind: str, found: Any, keys: list[str], holder: Any, last: str | int) -> str:
+    if kind == "string_type" and isinstance(found, dict) and "file" in found:
+        return "Only policy, task and rows can be {file: PATH}, with no other key."
+    if kind == "string_type":
+        return BLOCK_HINT if isinstance(found, dict | list) else "Give the text."
+    if kind == "list_type":
+        return "Start each item with `- `, or put them in […]."
+    if kind == "dict_type":
+        return "Write `name: value` on each line, with no `- ` before it."
+    if kind == "model_type":
+        return f"Keys here: {', '.join(keys if last == '' else _keys(_kind_of_part(holder, last)))}"
+    return ""
+
+
+def _keys(kind: Any) -> list[str]:
+    return [field.alias or name for name, field in getattr(kind, "model_fields", {}).items()]
+
+
+def _kind_of_part(kind: Any, part: str | int) -> Any:
+    """The type under a model's key, or in a list or a mapping. None if there is no such part."""
+    if get_origin(kind) in (dict, list):
+        return _bare(get_args(kind)[-1])
+    fields = getattr(_bare(kind), "model_fields", {})
+    return next((_bare(field.annotation) for name, field in fields.items() if part == (field.alias or name)), None)
 
 
 def _bare(kind: Any) -> Any:

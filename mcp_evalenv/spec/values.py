@@ -29,15 +29,18 @@ LARGEST_INTEGER = 2**63 - 1
 MEASURED_BY_LENGTH = {"text": "character", "list": "item"}
 
 _TRUTH = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(("false", "no", "n", "off", "0"), False)
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
 
 
 class BadValue(ValueError):
     """A value does not fit its field. `way` leads to it inside a list or an object."""
 
-    def __init__(self, cause: str, mend: str = "") -> None:
+    def __init__(self, cause: str, mend: str = "", *, unknown: str | None = None) -> None:
         super().__init__(cause)
         self.cause, self.mend = cause, mend
+        self.unknown = unknown
+        """The key at the end of the way that has no field."""
         self.way: list[str | int] = []
 
     def within(self, part: str | int) -> "BadValue":
@@ -70,7 +73,7 @@ def read_fields(fields: Mapping[str, Field], given: Row, *, lenient: bool = Fals
     """Every field's value, with defaults applied. Null for a field with a default means that default."""
     for name in given:
         if name not in fields:
-            raise BadValue(f"unknown {noun} {show(name)}", suggestion(name, fields))
+            raise BadValue(f"unknown {noun} {show(name)}", suggestion(name, fields), unknown=name)
     row = {}
     for name, field in fields.items():
         value = given.get(name)
@@ -122,17 +125,22 @@ def _text(field: Field, value: Any, lenient: bool) -> str:
     if "\0" in text:
         # SQLite's text functions stop at it, so rules would see less than what was stored.
         raise BadValue("text cannot hold the character U+0000")
+    if lenient and not text.isascii() and _SURROGATE.search(text):
+        raise BadValue("text must be valid Unicode, and this has half of a surrogate pair")
     return text
 
 
 def _exact(value: Any, lenient: bool, what: str) -> Decimal:
     if isinstance(value, Written):
+        if not _NUMBER.fullmatch(value.text):
+            raise BadValue(f"{value.text[:40]} is out of a number's range")
         return Decimal(value.text)
     if is_number(value) and (isinstance(value, int) or math.isfinite(value)):
         return Decimal(repr(value))
     if lenient and isinstance(value, str) and _NUMBER.fullmatch(value.strip()):
         return Decimal(value.strip())
-    raise _expected(what, value)
+    spelled = lenient and isinstance(value, str)
+    raise _expected(what, value, "Write digits and a decimal point only, as in 1786.50." if spelled else "")
 
 
 def _integer(field: Field, value: Any, lenient: bool) -> int:

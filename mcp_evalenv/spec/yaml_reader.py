@@ -11,7 +11,7 @@ from evalenv_audit.model import Written
 from evalenv_audit.wording import printable
 from mcp_evalenv.errors import Problem, SpecError
 from mcp_evalenv.limits import YAML_ALIAS_CHARACTERS, YAML_ALIAS_NODES, YAML_DEPTH
-from mcp_evalenv.spec.sites import LocatedDict, LocatedList, Place
+from mcp_evalenv.spec.sites import LocatedDict, LocatedList, Place, Problems
 
 BLOCK_HINT = "Text with `: `, ` #`, `{` or `[` in it, as SQL and jq often have, needs quotes or a `|` block."
 
@@ -19,23 +19,31 @@ _WORDS = {"": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,99}")
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _TEXT_TAGS = ("!", "tag:yaml.org,2002:str")
+_COLLECTION_TAGS = (None, "tag:yaml.org,2002:map", "tag:yaml.org,2002:seq")
+_TIGHT_HASH = re.compile(r" (#[^\s#]\S{0,39})")
+_COLON = re.compile(r"\s*:")
 
 
-def read_yaml(text: str, file: str) -> Any:
-    """The file's one document. Mappings and lists come back as `LocatedDict` and `LocatedList`."""
-    builder = _Builder(file)
+def read_yaml(text: str, file: str, problems: Problems | None = None) -> Any:
+    """The file's one document. Mappings and lists come back as `LocatedDict` and `LocatedList`.
+
+    With `problems`, those that leave the document readable are added to it rather than raised.
+    """
+    text = text.lstrip("\ufeff")
+    builder = _Builder(text, file, problems or Problems())
     try:
         # The C parser, because the pure-Python one rejects `text?` inside `{…}`.
         for event in yaml.parse(text, Loader=yaml.CSafeLoader):
             builder.take(event)
     except yaml.MarkedYAMLError as error:
-        raise SpecError([_syntax_problem(error, text, file)]) from None
+        # A `#` inside `{…}` takes the closing brace with it, and the parser only notices further down.
+        raise SpecError([builder.cut_in_flow or _syntax_problem(error, text, file)]) from None
     except yaml.reader.ReaderError as error:
         line = text.encode()[: error.position].count(b"\n") + 1
         cause = f"the control character U+{error.character:04X} cannot stand in YAML"
         raise SpecError([Problem(file, line, "", cause, "Remove it.")]) from None
-    if builder.duplicates:
-        raise SpecError(builder.duplicates)
+    if problems is None:
+        builder.problems.raise_any()
     return builder.document
 
 
@@ -45,8 +53,22 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str, file: str) -> Proble
     cause = f"not valid YAML: {error.problem}"
     if error.context and error.context_mark and error.context_mark.line + 1 != line:
         cause += f", {error.context} that starts on line {error.context_mark.line + 1}"
-    tabbed = "\t" in lines[line - 1][: len(lines[line - 1]) - len(lines[line - 1].lstrip())]
-    return Problem(file, line, "", cause, "Indent with spaces, not tabs." if tabbed else BLOCK_HINT)
+    start = error.context_mark.line if error.context_mark else line - 1
+    return Problem(file, line, "", cause, _syntax_mend(cause, lines[line - 1], "".join(lines[start : start + 1])))
+
+
+def _syntax_mend(cause: str, line: str, first_line: str) -> str:
+    if line[: len(line) - len(line.lstrip())].strip(" "):
+        return "Indent with plain spaces, not tabs or other blanks."
+    if "expected ':'" in cause:
+        return f"A key ends in a plain colon and a space{', not in ：' if '：' in first_line else ''}."
+    if "escape" in cause:
+        return "Single quotes keep backslashes as they are."
+    if "while scanning a quoted scalar" in cause:
+        return "Close the quotes."
+    if "while parsing a flow" in cause:
+        return f"Close each `{{` and `[`. {BLOCK_HINT}"
+    return f"Check the indentation. {BLOCK_HINT}"
 
 
 def _scalar(text: str) -> Any:
@@ -59,6 +81,13 @@ def _scalar(text: str) -> Any:
     return text
 
 
+def _joined(first: LocatedDict, second: Any) -> LocatedDict:
+    both = LocatedDict()
+    both.update(second | first)
+    both.places = second.places | first.places
+    return both
+
+
 @dataclass(slots=True)
 class _Node:
     """A value, with the size that it has once every alias in it is spelled out."""
@@ -69,16 +98,18 @@ class _Node:
     nodes: int = 1
     characters: int = 0
     height: int = 0
+    flow: bool = False
     key: tuple[str, int] | None = None
     """In an open mapping: the key that awaits its value, and its line."""
     merged: frozenset[str] = frozenset()
 
 
 class _Builder:
-    def __init__(self, file: str) -> None:
+    def __init__(self, text: str, file: str, problems: Problems) -> None:
         self.document: Any = None
-        self.duplicates: list[Problem] = []
-        self._file = file
+        self.problems = problems
+        self.cut_in_flow: Problem | None = None
+        self._text, self._file = text, file
         self._open: list[_Node] = []
         self._anchors: dict[str | None, _Node] = {}
         self._aliased_nodes = self._aliased_characters = 0
@@ -86,23 +117,43 @@ class _Builder:
     def take(self, event: Any) -> None:
         line = event.start_mark.line + 1
         if isinstance(event, yaml.ScalarEvent):
-            if event.tag and event.tag not in _TEXT_TAGS:
-                raise self._error(
-                    line, f"the YAML tag {event.tag} is not supported", "Quote text that starts with `!`."
-                )
+            self._check_tag(event.tag, (None, *_TEXT_TAGS), line)
+            self._check_whole(event)
             literal = event.style or event.tag or self._awaits_key()
-            value = event.value if literal else _scalar(event.value)
-            self._place(_Node(value, line, event.anchor, characters=len(event.value)), line, event.style == "|")
+            node = _Node(event.value if literal else _scalar(event.value), line, event.anchor)
+            node.characters = len(event.value)
+            self._place(node, line, block=event.style == "|", empty=not (literal or event.value))
         elif isinstance(event, yaml.CollectionStartEvent):
+            self._check_tag(event.tag, _COLLECTION_TAGS, line)
             self._check_depth(1, line)
             self._anchors.pop(event.anchor, None)
             value = LocatedDict() if isinstance(event, yaml.MappingStartEvent) else LocatedList()
-            self._open.append(_Node(value, line, event.anchor, height=1))
+            self._open.append(_Node(value, line, event.anchor, height=1, flow=bool(event.flow_style)))
         elif isinstance(event, yaml.CollectionEndEvent):
             node = self._open.pop()
             self._place(node, node.line)
         elif isinstance(event, yaml.AliasEvent):
             self._place(self._aliased(event.anchor, line), line)
+
+    def _check_tag(self, tag: str | None, known: tuple[str | None, ...], line: int) -> None:
+        if tag not in known:
+            raise self._error(line, f"the YAML tag {tag} is not supported", "Quote text that starts with `!`.")
+
+    def _check_whole(self, scalar: Any) -> None:
+        """YAML silently ends unquoted text at ` #`, and inside `{…}` at a comma."""
+        text, end, line = scalar.value, scalar.end_mark.index, scalar.end_mark.line + 1
+        in_flow = bool(self._open) and self._open[-1].flow
+        cut = None if scalar.style else _TIGHT_HASH.match(self._text, end)
+        if cut and (in_flow or not text or " " in text or not text.isascii() or re.search(r"\d", cut[1])):
+            cause = f"YAML takes {printable(cut[1])} for a comment, and drops the rest of the line"
+            mend = "Put the text in quotes or a `|` block. If it is a comment, put a space after the #."
+            problem = Problem(self._file, line, "", cause, mend)
+            self.problems.add(problem, misread=True)
+            self.cut_in_flow = self.cut_in_flow or (problem if in_flow else None)
+        elif in_flow and self._awaits_key() and not _COLON.match(self._text, end):
+            cause = f"inside {{…}}, YAML takes `{printable(text[:60])}` for a key without a value"
+            mend = "Put a space after each colon. Quote text that has a comma in it, and quote jq."
+            self.problems.add(Problem(self._file, line, "", cause, mend), misread=True)
 
     def _awaits_key(self) -> bool:
         return bool(self._open) and self._open[-1].key is None and isinstance(self._open[-1].value, dict)
@@ -125,7 +176,7 @@ class _Builder:
         if len(self._open) + more > YAML_DEPTH:
             raise self._error(line, f"nested deeper than the limit of {YAML_DEPTH} levels")
 
-    def _place(self, node: _Node, line: int, block: bool = False) -> None:
+    def _place(self, node: _Node, line: int, *, block: bool = False, empty: bool = False) -> None:
         if node.anchor:
             self._anchors[node.anchor] = node
         if not self._open:
@@ -149,14 +200,18 @@ class _Builder:
             if key == "<<":
                 self._merge(parent, node.value, key_line)
             else:
-                self._set(parent, key, node.value, Place(self._file, key_line, block and line == key_line))
+                self._set(parent, key, node.value, Place(self._file, key_line, block and line == key_line, empty))
 
     def _set(self, parent: _Node, key: str, value: Any, place: Place) -> None:
         if key in parent.merged:
             parent.merged -= {key}
         elif key in parent.value:
             mend = f"It first stands on line {parent.value.places[key].line}. Keep one of them."
-            self.duplicates.append(Problem(self._file, place.line, "", f"duplicate key {printable(key[:80])}", mend))
+            self.problems.add(Problem(self._file, place.line, "", f"duplicate key {printable(key[:80])}", mend))
+            # With one of two `tools:` left out, every use of its tools would look wrong.
+            if len(self._open) > 1 or not (isinstance(value, dict) and isinstance(parent.value[key], dict)):
+                return
+            value = _joined(parent.value[key], value)
         parent.value[key] = value
         parent.value.places[key] = place
 

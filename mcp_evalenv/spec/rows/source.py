@@ -22,15 +22,18 @@ class RowFile(Model):
     file: Text
 
 
-def row_source(site: Site, folder: Folder) -> RowSource:
-    if isinstance(site.value, list):
-        return lambda entity: (site / index for index in range(len(site.value)))
-    if isinstance(site.value, dict):
-        options = validated(RowFile, site)
-        if options and (path := folder.file(options.file, site / "file")):
-            if reader := _READERS.get(path.suffix.lower()):
-                return partial(reader, path, site)
-            (site / "file").error(f"cannot read rows from {path.name}", f"Row files: {listing(list(_READERS))}")
-    elif site.value is not None:
-        site.error(f"expected a list of rows or {{file: PATH}}, found {describe(site.value)}")
-    return lambda entity: iter(())
+def row_source(site: Site, folder: Folder) -> RowSource | None:
+    """None once the problem is reported."""
+    if site.value is None and site.place.empty:
+        site.warn("this is left empty, so there are no rows", "Fill it in, or remove the key.")
+    if site.value is None or isinstance(site.value, list):
+        return lambda entity: (site / index for index in range(len(site.value or ())))
+    if not isinstance(site.value, dict) or "file" not in site.value:
+        mend = f"Write {{file: {site.value}}}." if isinstance(site.value, str) else "Start each row with `- `."
+        site.error(f"expected a list of rows or {{file: PATH}}, found {describe(site.value)}", mend)
+    elif (options := validated(RowFile, site)) and (path := folder.file(options.file, site / "file")):
+        if reader := _READERS.get(path.suffix.lower()):
+            return partial(reader, path, site)
+        mend = f"Save the rows as {listing(list(_READERS))}, or write them in place."
+        (site / "file").error(f"cannot read rows from {path.name}: its format is not supported yet", mend)
+    return None

@@ -22,7 +22,7 @@ _WAYS = """Choose one way to serve:
 @commands.command()
 def serve(
     environment: Annotated[
-        str | None, typer.Argument(metavar="[ENV]", help="A folder, a spec file, or the name of a bundled environment.")
+        str | None, typer.Argument(metavar="ENV", help="A folder, a spec file, or the name of a bundled environment.")
     ] = None,
     case: Annotated[str | None, typer.Option("--case", metavar="CASE", help="With ENV: the case's id.")] = None,
     attempt: Annotated[

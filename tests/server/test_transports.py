@@ -63,6 +63,7 @@ async def test_every_outcome_but_ok_is_an_error_that_changes_nothing(server, att
         ("pay", {"id": "A", "amount": 1, "note": "x" * 2**21}, "invalid", "invalid_arguments"),
         ("../pay", {}, "invalid", "unknown_tool"),
         ("broken", {}, "fault", "internal_error"),
+        ("stuck", {}, "fault", "internal_error"),
     ]
     async with http_client(server.url, attempt.token, transport) as client:
         for tool, args, kind, code in failures:

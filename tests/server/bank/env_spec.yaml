@@ -31,6 +31,10 @@ tools:
   broken:
     description: Always fails.
     handler: tools.py:broken
+  stuck:
+    description: Never returns.
+    timeout: 0.1
+    handler: tools.py:stuck
 cases:
   pay-thirty:
     task: Pay 30 out of account A.

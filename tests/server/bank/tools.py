@@ -1,4 +1,5 @@
 import os
+import time
 
 
 def statement(ctx):
@@ -12,3 +13,7 @@ def process_id(ctx):
 
 def broken(ctx):
     raise RuntimeError("the secret cause")
+
+
+def stuck(ctx):
+    time.sleep(3600)

@@ -1,4 +1,4 @@
-"""Joins the commands, and turns bad input into a message and an exit code."""
+"""Joins the commands, and turns whatever goes wrong into a message and an exit code."""
 
 import os
 import sys
@@ -7,15 +7,19 @@ from typing import Annotated
 
 import typer
 
-from mcp_evalenv.cli.options import Exit, HomeOption
+from mcp_evalenv.cli.options import Exit, HomeOption, choose_home, example
+from mcp_evalenv.cli.terminal import discard, emit, note, tolerate_any_encoding
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.version import PRODUCER
 
 # Each has a `commands` Typer. This is their order in the help.
 _COMMAND_MODULES = ("demo", "environments", "attempts", "connect", "serve", "call", "audit", "replay")
+_DEBUG_VARIABLE = "MCP_EVALENV_DEBUG"
+_LONGEST_CAUSE = 300
 
 app = typer.Typer(
     name="mcp-evalenv",
+    epilog=example("mcp-evalenv demo"),
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -28,23 +32,53 @@ for _module in _COMMAND_MODULES:
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(PRODUCER)
+        emit(PRODUCER)
         raise typer.Exit
 
 
 @app.callback()
 def _global_options(
     home: HomeOption = None,
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
 ) -> None:
     """Serve a simulated business as MCP tools, and audit what an agent really did to it."""
-    if home is not None:
-        os.environ["MCP_EVALENV_HOME"] = home
+    choose_home(home)
 
 
 def main() -> None:
+    """Exit code 1 means that the agent failed, so no trouble of ours may end in it."""
+    tolerate_any_encoding()
     try:
         app(prog_name="mcp-evalenv")
-    except EvalEnvError as error:
-        print(error, file=sys.stderr)
-        sys.exit(Exit.BAD_INPUT)
+    except SystemExit as ending:
+        # Typer answers these two with exit code 1.
+        if isinstance(ending.__context__, BrokenPipeError):
+            discard(sys.stdout)
+            sys.exit(Exit.PIPE_CLOSED)
+        if isinstance(ending.__context__, typer.Abort):
+            sys.exit(_report(ending.__context__.__cause__ or KeyboardInterrupt()))
+        raise
+    except BaseException as error:
+        sys.exit(_report(error))
+
+
+def _report(error: BaseException) -> Exit:
+    cause = error
+    # Async code wraps whatever it raises.
+    while isinstance(cause, BaseExceptionGroup):
+        cause = cause.exceptions[0]
+    if isinstance(cause, KeyboardInterrupt):
+        return Exit.INTERRUPTED
+    if isinstance(cause, EvalEnvError):
+        note(cause)
+        return Exit.BAD_INPUT
+    if os.environ.get(_DEBUG_VARIABLE) == "1":
+        import traceback
+
+        note("".join(traceback.format_exception(error)).rstrip())
+    else:
+        summary = " ".join(f"{type(cause).__name__}: {cause}".split())[:_LONGEST_CAUSE]
+        note(f"mcp-evalenv broke: {summary}\n  This says nothing of the agent. {_DEBUG_VARIABLE}=1 shows where.")
+    return Exit.ERRORED

@@ -1,3 +1,93 @@
+"""`audit`: the verdict on an attempt."""
+
+import json
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
 import typer
 
+from mcp_evalenv.cli.options import AttemptArgument, Exit, HomeOption, JsonOption, StrictOption, example
+from mcp_evalenv.cli.terminal import emit, emit_json_text, prints_to_stderr, typed_text, wants_colour
+from mcp_evalenv.errors import EvalEnvError
+
+if TYPE_CHECKING:
+    from evalenv_audit.report import AuditReport
+    from mcp_evalenv.runtime.attempt import Attempt
+
 commands = typer.Typer()
+
+_EXIT_OF = {"passed": Exit.OK, "failed": Exit.FAILED, "errored": Exit.ERRORED}
+_MOST_JQ_RESULTS = 100_000
+
+
+@commands.command(
+    epilog=example(
+        "mcp-evalenv attempt new refunds --case cancel-in-time",
+        """mcp-evalenv call latest get_order '{"order_id": "TR-2046"}'""",
+        """mcp-evalenv call latest cancel_order '{"order_id": "TR-2046"}'""",
+        "mcp-evalenv audit latest",
+    )
+)
+def audit(
+    reference: AttemptArgument,
+    strict: StrictOption = False,
+    jq: Annotated[
+        str | None, typer.Option("--jq", metavar="PROGRAM", help="Print what this makes of the audit's JSON.")
+    ] = None,
+    edited: Annotated[
+        str | None, typer.Option("--with", metavar="ENV", help="Regrade by the rules of an edited spec.")
+    ] = None,
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+) -> None:
+    """Show an attempt's verdict, and the reasons for it.
+
+    Exits 0 if it passed, 1 if it failed, and 3 if it errored.
+    """
+    from mcp_evalenv.runtime.attempt import regrade
+    from mcp_evalenv.runtime.harness import Harness
+
+    harness = Harness(home)
+    with prints_to_stderr():
+        attempt = harness.open(reference)
+        report = (
+            attempt.audit(strict=strict) if edited is None else regrade(attempt, harness.load(edited), strict=strict)
+        )
+    if jq is None:
+        conclude(attempt, report, as_json)
+    if results := _jq_results(typed_text(jq, "--jq"), report, exactly_one=as_json):
+        emit_json_text("\n".join(results))
+    raise typer.Exit(_EXIT_OF[report.verdict])
+
+
+def conclude(attempt: "Attempt", report: "AuditReport", as_json: bool) -> NoReturn:
+    """Print the audit, and exit by its verdict."""
+    if as_json:
+        emit_json_text(report.model_dump_json(indent=2))
+    else:
+        emit(terminal_audit(attempt, report))
+    raise typer.Exit(_EXIT_OF[report.verdict])
+
+
+def terminal_audit(attempt: "Attempt", report: "AuditReport") -> str:
+    from mcp_evalenv.results.audit_text import audit_text
+    from mcp_evalenv.runtime.attempt import journal_of
+
+    return audit_text(report, journal_of(attempt).stage.manifest.entities, colour=wants_colour())
+
+
+def _jq_results(program: str, report: "AuditReport", *, exactly_one: bool) -> list[str]:
+    from evalenv_audit.jq_program import JqError, jq_outputs
+
+    try:
+        results = list(islice(jq_outputs(program, report.model_dump(mode="json")), _MOST_JQ_RESULTS + 1))
+    except JqError as error:
+        raise EvalEnvError(f"--jq: {error}") from None
+    if len(results) > _MOST_JQ_RESULTS:
+        raise EvalEnvError(f"--jq: the program gives more than the limit of {_MOST_JQ_RESULTS:,} results")
+    if exactly_one and len(results) != 1:
+        raise EvalEnvError(
+            f"--jq: the program gives {len(results):,} results, and --json prints one document\n"
+            "  Put [ ] round the program, or leave out --json."
+        )
+    return [json.dumps(result, ensure_ascii=False) for result in results]

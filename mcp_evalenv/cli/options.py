@@ -1,5 +1,6 @@
 """The arguments, options and exit codes that commands share."""
 
+import os
 from enum import IntEnum
 from typing import Annotated
 
@@ -11,6 +12,9 @@ class Exit(IntEnum):
     FAILED = 1
     BAD_INPUT = 2
     ERRORED = 3
+    # As a shell reports SIGINT and SIGPIPE.
+    INTERRUPTED = 130
+    PIPE_CLOSED = 141
 
 
 EnvArgument = Annotated[
@@ -23,3 +27,19 @@ HomeOption = Annotated[
     str | None,
     typer.Option("--home", metavar="DIR", help="Where everything is stored. Default: $MCP_EVALENV_HOME or ./.evalenv"),
 ]
+StrictOption = Annotated[bool, typer.Option("--strict", help="Count soft checks too.")]
+StoppedOption = Annotated[
+    str | None,
+    typer.Option("--stopped", metavar="REASON", help="The agent was cut off, which is a broken limit."),
+]
+
+
+def example(*lines: str) -> str:
+    """The end of a command's help. The backspace keeps its lines from being wrapped."""
+    return "\n  ".join(["\b\nExample:", *lines])
+
+
+def choose_home(home: str | None) -> None:
+    """For `--home` before a command. The command's own wins over it."""
+    if home:
+        os.environ["MCP_EVALENV_HOME"] = home

@@ -1,3 +1,74 @@
+"""`replay`: a script or a recorded chat, run as a new attempt."""
+
+from contextlib import suppress
+from typing import Annotated
+
 import typer
 
+from mcp_evalenv.cli.audit import conclude
+from mcp_evalenv.cli.options import (
+    CaseOption,
+    EnvArgument,
+    HomeOption,
+    JsonOption,
+    StoppedOption,
+    StrictOption,
+    example,
+)
+from mcp_evalenv.cli.terminal import note, prints_to_stderr, typed_text
+from mcp_evalenv.errors import EvalEnvError
+
 commands = typer.Typer()
+
+_MOST_WARNINGS = 20
+
+
+@commands.command(
+    epilog=example(
+        "echo '- {call: get_order, args: {order_id: TR-2046}}' > script.yaml",
+        "echo '- {call: cancel_order, args: {order_id: TR-2046}}' >> script.yaml",
+        "mcp-evalenv replay refunds script.yaml --case cancel-in-time",
+    )
+)
+def replay(
+    environment: EnvArgument,
+    file: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE", help="A script, or a chat in OpenAI's or Anthropic's format: YAML, JSON or JSON Lines."
+        ),
+    ],
+    case: CaseOption,
+    stopped: StoppedOption = None,
+    strict: StrictOption = False,
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+) -> None:
+    """Run a script or a recorded chat as a new attempt, and audit it.
+
+    Exits 0 if it passed, 1 if it failed, and 3 if it errored.
+    """
+    from mcp_evalenv.runtime.attempt import start_attempt
+    from mcp_evalenv.runtime.harness import Harness
+    from mcp_evalenv.runtime.journal import Terms
+    from mcp_evalenv.runtime.scripts import play
+    from mcp_evalenv.runtime.transcripts import read_script
+
+    script, reason = read_script(file), stopped and typed_text(stopped, "--stopped")
+    harness = Harness(home)
+    with prints_to_stderr():
+        attempt = start_attempt(harness.load(environment), typed_text(case, "--case"), Terms(harness.home))
+        try:
+            surprises = play(attempt, script)
+        except BaseException:
+            # Half of a script might pass where the whole would not.
+            with suppress(EvalEnvError):
+                attempt.finish(error="the replay ended before its script did")
+            raise
+        attempt.finish(stopped=reason)
+        report = attempt.audit(strict=strict)
+    for surprise in surprises[:_MOST_WARNINGS]:
+        note(f"warning: {surprise}")
+    if len(surprises) > _MOST_WARNINGS:
+        note(f"warning: and {len(surprises) - _MOST_WARNINGS:,} more")
+    conclude(attempt, report, as_json)

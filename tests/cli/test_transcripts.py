@@ -1,0 +1,154 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mcp_evalenv import SpecError
+from mcp_evalenv.runtime.arguments import Unreadable
+from mcp_evalenv.runtime.transcripts import read_script, transcript_steps
+
+STEPS = [
+    {"call": "look", "args": {"id": "007"}},
+    {"say": "Pay 😀?"},
+    {"user": "是的"},
+    {"call": "pay__now", "args": {"amount": 1.1}},
+    {"call": "look", "args": {}},
+    {"say": "Paid."},
+]
+
+
+def function(name, arguments):
+    return {"id": "same", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def text(words, kind="text"):
+    return {"type": kind, "text": words}
+
+
+def use(name, args, kind="tool_use"):
+    return {"type": kind, "id": "same", "name": name, "input": args}
+
+
+RESULT = {"type": "tool_result", "tool_use_id": "same", "content": "yes"}
+OPENAI = [
+    {"role": "system", "content": "policy"},
+    {"role": "user", "content": "task"},
+    {"role": "assistant", "content": "Unseen.", "tool_calls": [function("look", '{"id": "007"}')]},
+    {"role": "tool", "tool_call_id": "same", "content": "yes"},
+    {"role": "assistant", "content": "Pay 😀?", "tool_calls": [], "function_call": None, "refusal": None},
+    {"role": "user", "content": [text("是的")]},
+    {"role": "assistant", "tool_calls": [function("mcp__my_env__pay__now", {"amount": 1.1}), function("look", "")]},
+    {"role": "assistant", "content": None},
+    {"role": "assistant", "content": "Paid."},
+]
+RESPONSES = [
+    {"role": "user", "content": [text("task", "input_text")]},
+    {"type": "message", "role": "assistant", "content": [text("Unseen.", "output_text")]},
+    {"type": "reasoning", "summary": []},
+    {"type": "function_call", "name": "look", "arguments": '{"id": "007"}'},
+    {"type": "function_call_output", "output": "yes"},
+    {"type": "message", "role": "assistant", "content": [text("Pay 😀?", "output_text")]},
+    {"role": "user", "content": "是的"},
+    {"type": "function_call", "name": "pay__now", "arguments": '{"amount": 1.10}'},
+    {"type": "function_call", "name": "look", "arguments": "{}"},
+    {"type": "message", "role": "assistant", "content": [text("Paid.", "output_text")]},
+]
+ANTHROPIC = [
+    {"role": "user", "content": [text("task")]},
+    {"role": "assistant", "content": [text("Unseen."), use("mcp__env__look", {"id": "007"}), text("Unseen too.")]},
+    {"role": "user", "content": [RESULT]},
+    {"role": "assistant", "content": [{"type": "thinking", "thinking": "hm"}, text("Pay 😀?")]},
+    {"role": "user", "content": "是的"},
+    {"role": "assistant", "content": [use("pay__now", {"amount": 1.1})]},
+    {"role": "user", "content": [RESULT]},
+    {"role": "assistant", "content": [text("Unseen."), use("look", {}, "mcp_tool_use"), text("Paid.")]},
+]
+
+
+def as_data(steps):
+    return [step.model_dump(exclude_none=True) for step in steps]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, encoding="utf-8"):
+        (tmp_path / name).write_text(content, encoding=encoding)
+        return read_script(tmp_path / name)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("items", "keys"),
+    [(STEPS, ["script"]), *((chat, ["messages", "traj"]) for chat in (OPENAI, RESPONSES, ANTHROPIC))],
+    ids=["script", "openai", "responses", "anthropic"],
+)
+def test_every_format_gives_the_same_steps(read, items, keys):
+    assert as_data(read("run.json", json.dumps(items, indent="\t"))) == STEPS
+    assert as_data(read("run.txt", json.dumps(items), "utf-16")) == STEPS
+    assert as_data(read("run.jsonl", "\r\n\r\n".join(map(json.dumps, items)), "utf-8-sig")) == STEPS
+    assert as_data(read("run.yaml", "".join(f"- {json.dumps(i, ensure_ascii=False)}\n" for i in items))) == STEPS
+    for key in keys:
+        assert as_data(read("run.json", json.dumps({"reward": float("nan"), key: items}))) == STEPS
+        assert as_data(read("run.json", json.dumps([{key: items}]))) == STEPS
+
+
+def test_one_line_is_a_script_too(read):
+    assert as_data(read("run.jsonl", '{"say": "Hi."}\n')) == [{"say": "Hi."}]
+
+
+def test_arguments_are_sent_as_written(read):
+    (step,) = read("run.yaml", "[{call: t, args: {a: 1001, b: '1.0', c: 0123, d: 2026-03-02, e: NO, f: 1.10}}]")
+    assert json.dumps(step.args) == '{"a": 1001, "b": "1.0", "c": "0123", "d": "2026-03-02", "e": "NO", "f": 1.1}'
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+)
+
+
+@given(args=JSON_VALUES, indent=st.sampled_from([None, 0, 2]))
+def test_json_reads_as_the_standard_decoder_reads_it(tmp_path_factory, args, indent):
+    file = tmp_path_factory.getbasetemp() / "any.json"
+    file.write_text(json.dumps([{"call": "t", "args": args}], indent=indent))
+    assert json.dumps(read_script(file)[0].args) == json.dumps(args)
+
+
+@pytest.mark.parametrize("arguments", ['{"id": ', "{'id': 1}", '{"id": NaN}', "[" * 100_000], ids=range(4))
+def test_arguments_that_are_not_json_become_an_invalid_call(arguments):
+    (step,) = transcript_steps([{"role": "assistant", "tool_calls": [function("look", arguments)]}])
+    assert isinstance(step.args, Unreadable)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "line", "cause"),
+    [
+        ("a.yaml", "", 1, "empty"),
+        ("a.json", " \n", 1, "empty"),
+        ("a.yaml", "just words", 1, "no script or transcript"),
+        ("a.yaml", "name: x\nscript:\n", 2, "expected a list"),
+        ("a.yaml", "- script: []\n- script: []\n", 2, "holds 2 attempts"),
+        ("a.yaml", "- say: hi\n- {call: t, arg: {}}\n", 2, "unknown key"),
+        ("a.yaml", "- say: hi\n- get_order\n", 2, "expected a mapping"),
+        ("a.yaml", "calls: []\nmessages: []\n", 1, "this is an audit"),
+        ("a.yaml", "- role: user\n- {call: t}\n", 2, "with a role"),
+        ("a.yaml", "- role: user\n- {role: model, content: hi}\n", 2, "unknown role"),
+        ("a.yaml", "- role: assistant\n  toolCalls: [{name: t}]\n", 2, "unknown key"),
+        ("a.yaml", "- role: assistant\n  tool_calls: t\n", 2, "expected a list"),
+        ("a.yaml", "- role: assistant\n  tool_calls: [{name: t, args: {a: 1}}]\n", 2, "arguments is missing"),
+        ("a.yaml", "- role: assistant\n  content:\n  - {type: tool-call}\n", 3, "unknown type"),
+        ("a.json", '[\n{"role": "assistant",\n"tool_calls": [\n{"function": {}}]}]', 4, "tool's name"),
+        ("a.jsonl", '{"say": "a"}\n{"say": "b"}\n{"say": "c', 3, "not valid JSON"),
+        ("a.json", '[{"say": "a"},\n]', 2, "not valid JSON"),
+        ("a.json", '[{"say": "a",\n"say": "b"}]', 2, "duplicate key"),
+        ("a.json", "[" * 100_000, 1, "nested deeper"),
+        ("a.json", '[\n{"say": "' + "x" * 5_000_000 + '"}]', 2, "longer than the limit"),
+    ],
+    ids=range(20),
+)
+def test_what_is_not_understood_is_an_error_with_its_line(read, name, content, line, cause):
+    with pytest.raises(SpecError) as raised:
+        read(name, content)
+    assert any(problem.line == line and cause in problem.cause for problem in raised.value.problems), raised.value

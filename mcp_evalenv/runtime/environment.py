@@ -29,7 +29,7 @@ class Environment:
     def start(self, case: str, home: PathLike | None = None, *, ttl: float | None = None) -> Attempt:
         """A new attempt, in memory. With `home` it is stored there and has a token, which `ttl` makes expire."""
         if home is None:
-            return start_attempt(self._stage, case)
+            return start_attempt(self._stage, case, Terms(ttl=ttl))
         if (path := home_path(home)) not in self._homes:
             self._homes[path] = Home(path)
         return start_attempt(self._stage, case, Terms(self._homes[path], ttl))

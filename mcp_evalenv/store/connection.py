@@ -52,15 +52,15 @@ class Store:
     def transaction(self) -> Iterator[None]:
         """Inside another, it is part of that one."""
         with ENGINE_LOCK:
-            if self._connection and self._opener == os.getpid() and self._connection.in_transaction:
+            if self._in_transaction():
                 yield
                 return
-            self.rows("begin immediate")
             try:
+                self.rows("begin immediate")
                 yield
                 self.rows("commit")
             finally:
-                if self._connection and self._connection.in_transaction:
+                if self._in_transaction():
                     self.rows("rollback")
 
     def close(self) -> None:
@@ -68,6 +68,9 @@ class Store:
             if self._connection and self._opener == os.getpid():
                 self._connection.close()
                 self._connection = None
+
+    def _in_transaction(self) -> bool:
+        return self._connection is not None and self._opener == os.getpid() and self._connection.in_transaction
 
     def _connected(self) -> apsw.Connection:
         if self._connection is None or self._opener != os.getpid():

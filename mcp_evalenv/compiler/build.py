@@ -21,7 +21,7 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path) -> 
     """Write the template and the pinned sources. Raises `SpecError` with all the problems that can be found."""
     spec, site, folder = loaded.spec, loaded.site, loaded.folder
     problems = site.problems
-    if not spec.name.strip() or not spec.name.isprintable():
+    if not spec.name.strip() or not spec.name.replace("\N{ZERO WIDTH JOINER}", "").isprintable():
         (site / "name").error("the name must be one line of text", "For example: name: refund-desk")
     if not loaded.declared("cases") and not (site / "cases").place.empty:
         site.warn("the spec has no cases, so no attempt can be started", "Add one under `cases`.")

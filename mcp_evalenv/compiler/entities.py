@@ -36,7 +36,7 @@ def _compile_entity(spec: Entity, site: Site, entities: Mapping[str, Entity]) ->
         name: compile_field(field, site / "fields" / name, entities, "column") for name, field in spec.fields.items()
     }
     for name, field in fields.items():
-        if field.type == "id" and spec.key != [name]:
+        if field.type == "id" and spec.key != [name] and set(spec.key) <= set(fields):
             mend = "To point at another entity's id, write {references: ENTITY}."
             (site / "fields" / name).error("the type id is only for a field that is the whole key", mend)
             fields[name] = MALFORMED_FIELD

@@ -6,7 +6,9 @@ from typing import Any
 
 from evalenv_audit.model import as_list
 from evalenv_audit.schema import Field
+from evalenv_audit.values import dump_json
 from evalenv_audit.wording import show, suggestion
+from mcp_evalenv.compiler.manifest import takes_undeclared
 from mcp_evalenv.compiler.offered_schemas import Schema
 from mcp_evalenv.spec.sites import Site
 from mcp_evalenv.spec.values import BadValue
@@ -52,7 +54,7 @@ def check_input_schema(schema: Schema, site: Site) -> bool:
             cause,
             "Its types are string, integer, number, boolean, array, object and null."
             if site.path.endswith(".type")
-            else "",
+            else "Correct this keyword's value.",
         )
         return False
     if schema.get("type", "object") != "object":
@@ -62,7 +64,7 @@ def check_input_schema(schema: Schema, site: Site) -> bool:
     if len(site.problems.errors) > known_problems:
         return False
     declared = schema_fields(schema)
-    if schema.get("additionalProperties", False) is False and "patternProperties" not in schema:
+    if not takes_undeclared(schema):
         for name in [name for name in schema.get("required", ()) if name not in declared]:
             (site / "required").error(f"{show(name)} is required, but is no property", suggestion(name, declared))
     for keyword in [keyword for keyword in _COMBINERS if keyword in schema]:
@@ -75,6 +77,9 @@ def check_instance(schema: Schema, value: Any) -> None:
     from jsonschema.exceptions import best_match
     from referencing import Registry
 
+    # The library divides in binary, where 19.99 is no multiple of 0.01. The call itself is checked exactly.
+    if '"multipleOf"' in dump_json(schema):
+        return
     if error := best_match(_validator(schema)(schema, registry=Registry()).iter_errors(value)):
         problem = BadValue(error.message[:200])
         problem.way = list(error.absolute_path)

@@ -12,6 +12,12 @@ MANIFEST_FORMAT = "mcp-evalenv.environment"
 MANIFEST_VERSION = 1
 
 
+def takes_undeclared(schema: dict[str, Any] | None) -> bool:
+    """Only an `input_schema` that says so in as many words lets other arguments in."""
+    schema = schema or {}
+    return schema.get("additionalProperties", False) is not False or "patternProperties" in schema
+
+
 class Tool(ToolSpec):
     """Its `args` are filled also when the author gave an `input_schema`, and `read_only` is always settled."""
 
@@ -19,9 +25,7 @@ class Tool(ToolSpec):
 
     @property
     def takes_undeclared(self) -> bool:
-        """Only an `input_schema` that says so in as many words lets other arguments in."""
-        schema = self.input_schema or {}
-        return schema.get("additionalProperties", False) is not False or "patternProperties" in schema
+        return takes_undeclared(self.input_schema)
 
 
 class Case(CaseSpec):

@@ -77,6 +77,8 @@ class SqlChecker:
             )
         if "incomplete input" in cause or "unrecognized token: \"'" in cause:
             return "Close each quote and parenthesis. If the line has ` #` in it, YAML cut it there: use a `|` block."
+        if "only select" in cause:
+            return "Write one whole statement. Tables are declared under `entities`."
         if "only one statement" in cause:
             return "Give each statement a step of its own."
         if "syntax error" in cause or "no such function" in cause:

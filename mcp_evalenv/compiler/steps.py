@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from evalenv_audit.wording import show, suggestion
 from mcp_evalenv.compiler.dead_code import always_finds_a_row, names_read
 from mcp_evalenv.compiler.fields import compile_field
+from mcp_evalenv.compiler.manifest import takes_undeclared
 from mcp_evalenv.compiler.sql_checks import SqlChecker, check_jq
 from mcp_evalenv.engine.statements import Statement
 from mcp_evalenv.spec.models import STEP_KINDS, Step, ToolSpec
@@ -31,7 +32,7 @@ def compile_steps(tool: ToolSpec, arguments: Sequence[str], site: Site, sql: Sql
         }
         compiled.append(step.model_copy(update={"types": types}))
     if tool.returns is not None:
-        _check_returns(tool.returns, bound, site / "returns")
+        _check_returns(tool.returns, None if takes_undeclared(tool.input_schema) else bound, site / "returns")
     return compiled
 
 

@@ -151,7 +151,7 @@ class Included(Model):
 
 
 class Spec(Included):
-    version: Literal[1]
+    version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value == "1" else value)]
     name: Text
     description: Text = ""
     clock: Text = DEFAULT_CLOCK

@@ -134,7 +134,7 @@ def _report(model: type[BaseModel], root: Site, details: ErrorDetails) -> None:
         site.error("must not be empty", "Fill it in, or remove the key.")
     else:
         cause, _, mend = details["msg"].removeprefix("Value error, ").replace("Input should", "must").partition("\n")
-        site.error(cause, mend)
+        site.error(cause, mend or "Correct the value, or remove the key.")
 
 
 def _mend(kind: str, found: Any, keys: list[str], holder: Any, last: str | int) -> str:
@@ -148,7 +148,7 @@ def _mend(kind: str, found: Any, keys: list[str], holder: Any, last: str | int) 
         return "Write `name: value` on each line, with no `- ` before it."
     if kind == "model_type":
         return f"Keys here: {', '.join(keys if last == '' else _keys(_kind_of_part(holder, last)))}"
-    return ""
+    return f"For example: {last}: {'true' if kind.startswith('bool') else 2}"
 
 
 def _keys(kind: Any) -> list[str]:

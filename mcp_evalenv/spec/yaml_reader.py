@@ -15,6 +15,7 @@ from mcp_evalenv.spec.sites import LocatedDict, LocatedList, Place, Problems
 
 BLOCK_HINT = "Text with `: `, ` #`, `{` or `[` in it, as SQL and jq often have, needs quotes or a `|` block."
 
+_TOO_DEEP = f"nested deeper than the limit of {YAML_DEPTH} levels"
 _WORDS = {"": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,99}")
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
@@ -51,15 +52,23 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str, file: str) -> Proble
     lines = text.split("\n")
     line = min(error.problem_mark.line + 1 if error.problem_mark else 1, len(lines))
     cause = f"not valid YAML: {error.problem}"
+    if "nesting depth" in cause:
+        return Problem(file, line, "", _TOO_DEEP)
     if error.context and error.context_mark and error.context_mark.line + 1 != line:
         cause += f", {error.context} that starts on line {error.context_mark.line + 1}"
     start = error.context_mark.line if error.context_mark else line - 1
+    if error.context == "while scanning a simple key":
+        line, cause = start + 1, f"not valid YAML: {error.problem}"
     return Problem(file, line, "", cause, _syntax_mend(cause, lines[line - 1], "".join(lines[start : start + 1])))
 
 
 def _syntax_mend(cause: str, line: str, first_line: str) -> str:
     if line[: len(line) - len(line.lstrip())].strip(" "):
         return "Indent with plain spaces, not tabs or other blanks."
+    if ":\xa0" in line + first_line:
+        return "There is a no-break space after the colon. Type a plain one."
+    if line.startswith("```"):
+        return "Remove the Markdown fence."
     if "expected ':'" in cause:
         return f"A key ends in a plain colon and a space{', not in ：' if '：' in first_line else ''}."
     if "escape" in cause:
@@ -144,6 +153,8 @@ class _Builder:
         text, end, line = scalar.value, scalar.end_mark.index, scalar.end_mark.line + 1
         in_flow = bool(self._open) and self._open[-1].flow
         cut = None if scalar.style else _TIGHT_HASH.match(self._text, end)
+        if in_flow and self._text.startswith(":", end):
+            cut = _TIGHT_HASH.match(self._text, end + 1)
         if cut and (in_flow or not text or " " in text or not text.isascii() or re.search(r"\d", cut[1])):
             cause = f"YAML takes {printable(cut[1])} for a comment, and drops the rest of the line"
             mend = "Put the text in quotes or a `|` block. If it is a comment, put a space after the #."
@@ -174,7 +185,7 @@ class _Builder:
 
     def _check_depth(self, more: int, line: int) -> None:
         if len(self._open) + more > YAML_DEPTH:
-            raise self._error(line, f"nested deeper than the limit of {YAML_DEPTH} levels")
+            raise self._error(line, _TOO_DEEP)
 
     def _place(self, node: _Node, line: int, *, block: bool = False, empty: bool = False) -> None:
         if node.anchor:

@@ -1,6 +1,7 @@
 """`audit`: the verdict on an attempt."""
 
 import json
+import signal
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -79,10 +80,14 @@ def terminal_audit(attempt: "Attempt", report: "AuditReport") -> str:
 def _jq_results(program: str, report: "AuditReport", *, exactly_one: bool) -> list[str]:
     from evalenv_audit.jq_program import JqError, jq_outputs
 
+    # Python's own handler cannot run while jq does, and a program may never end.
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         results = list(islice(jq_outputs(program, report.model_dump(mode="json")), _MOST_JQ_RESULTS + 1))
     except JqError as error:
         raise EvalEnvError(f"--jq: {error}") from None
+    finally:
+        signal.signal(signal.SIGINT, handler)
     if len(results) > _MOST_JQ_RESULTS:
         raise EvalEnvError(f"--jq: the program gives more than the limit of {_MOST_JQ_RESULTS:,} results")
     if exactly_one and len(results) != 1:

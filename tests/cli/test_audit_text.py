@@ -90,3 +90,7 @@ def test_agents_text_never_acts_on_the_terminal(page):
     lines = re.sub(r"\x1b\[[\d;]+m", "", coloured).split("\n")
     assert "[bold]" in coloured
     assert all(line.isprintable() and not line.lstrip().startswith("PASSED") for line in lines)
+
+
+def test_rules_that_were_kept_share_a_line(page):
+    assert re.search(r"✓ never happened: +keep-holds\n", page(("note", {"text": "hello"})))

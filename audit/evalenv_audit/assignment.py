@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import chain, combinations
 from math import comb
 
 from evalenv_audit.bipartite import Groups, Matching
@@ -11,6 +11,8 @@ from evalenv_audit.history import Unit
 
 # Matching alone is exact unless counts or overlapping sets of fields interact. Below this many ways, try them all.
 MOST_WAYS_TRIED = 5000
+# Each way is weighed against all changes at stake, so with many changes fewer ways are tried.
+MOST_CHANGES_WEIGHED = 500_000
 
 
 @dataclass(eq=False, slots=True)
@@ -42,11 +44,11 @@ Assignment = dict[Demand, list[Claim]]
 
 
 def assign(
-    demands: Sequence[Demand], need: Callable[[Unit], int], unexpected: Callable[[Assignment], int]
+    demands: Sequence[Demand], need: Callable[[Unit], int], unexpected: Callable[[Assignment], int], at_stake: int
 ) -> Assignment:
     """Meet the most gate demands, then leave the fewest unexpected changes, then meet the most soft ones.
 
-    `need` says how badly a change needs a claim: 0 if it is allowed anyway.
+    `need` says how badly a change needs a claim: 0 if it is allowed anyway. `at_stake` counts the changes.
     """
 
     def merit(assignment: Assignment) -> tuple[float, int, float]:
@@ -56,11 +58,31 @@ def assign(
 
     if _uncontested(demands):
         return {demand: demand.claims for demand in demands}
-    matched = _by_matching(demands, need)
-    if not _few_ways(demands):
-        return matched
-    contenders = [demand for demand in demands if demand.claims]
-    return max([matched, *(matched | way for way in _every_way(contenders, frozenset()))], key=merit)
+    best = _by_matching(demands, need)
+    if all(len(best[demand]) in demand.counts for demand in demands) and not unexpected(best):
+        return best
+    budget = min(MOST_WAYS_TRIED, MOST_CHANGES_WEIGHED // max(at_stake, 1))
+    contests = [rivals for rivals in _rivalries(demands) if not _uncontested(rivals)]
+    # Contests can bear on each other through the count of an `allow`, so settle them as one where that is possible.
+    if _ways(everyone := [demand for rivals in contests for demand in rivals], budget) <= budget:
+        contests = [everyone]
+    for rivals in contests:
+        if (ways := _ways(rivals, budget)) <= budget:
+            budget -= ways
+            best = max(chain([best], (best | way for way in _every_way(rivals, frozenset()))), key=merit)
+    return best
+
+
+def _rivalries(demands: Sequence[Demand]) -> list[list[Demand]]:
+    groups = Groups()
+    for demand in demands:
+        for claim in demand.claims:
+            for unit in claim.takes:
+                groups.link(demand, unit)
+    rivals: dict[Hashable, list[Demand]] = {}
+    for demand in demands:
+        rivals.setdefault(groups.group_of(demand), []).append(demand)
+    return list(rivals.values())
 
 
 def _uncontested(demands: Sequence[Demand]) -> bool:
@@ -107,16 +129,17 @@ def _shares(offers: dict[Demand, dict[Hashable, Claim]]) -> Counter[Demand]:
     return shares
 
 
-def _few_ways(demands: Sequence[Demand]) -> bool:
+def _ways(demands: Sequence[Demand], most: int) -> int:
+    """How many ways there are to choose, counted only until that exceeds `most`."""
     ways = 1
     for demand in demands:
         choices = 0
         for size in range(demand.most + 1):
             choices += comb(len(demand.claims), size)
-            if ways * choices > MOST_WAYS_TRIED:
-                return False
+            if ways * choices > most:
+                return most + 1
         ways *= choices
-    return True
+    return ways
 
 
 def _every_way(demands: Sequence[Demand], taken: frozenset[Unit]) -> Iterator[Assignment]:

@@ -10,14 +10,14 @@ from evalenv_audit.report import Check, Finding
 from evalenv_audit.requirements import units_finding
 from evalenv_audit.rules import CLOSED_WORLD_ID
 from evalenv_audit.scene import Scene
-from evalenv_audit.wording import listing
+from evalenv_audit.wording import listing, show
 
 
 def check_closed_world(scene: Scene, goals: GoalResults, allowances: Allowances) -> tuple[Check, set[Unit]]:
     """The check, and the changes that it could not account for."""
     left = allowances.left_over(unit for story in scene.stories for unit in story.units if unit not in goals.claimed)
     # Without the reference, say, there is no telling a wanted change from a stray one.
-    certain = [] if goals.doubt else [unit for unit in left if unit not in allowances.in_doubt]
+    certain = [unit for unit in left if unit.story.entity not in goals.in_doubt and unit not in allowances.in_doubt]
     findings = _findings(scene, certain)
     if findings:
         detail = listing([finding.detail for finding in findings], "\n")
@@ -40,9 +40,21 @@ def _findings(scene: Scene, units: list[Unit]) -> list[Finding]:
     by_change: dict[Hashable, list[Unit]] = defaultdict(list)
     for unit in sorted(units, key=lambda unit: unit.call):
         by_change[unit.story, unit.op, unit.call, unit.undone_by].append(unit)
-    return [
-        units_finding(scene, change, "undone", f" (undone by call {undone_by})")
-        if (undone_by := change[0].undone_by)
-        else units_finding(scene, change, "lasting")
-        for change in by_change.values()
+    findings = []
+    for change in by_change.values():
+        undone_by = change[0].undone_by
+        note = _detours(scene, change) + (f" (undone by call {undone_by})" if undone_by else "")
+        findings.append(units_finding(scene, change, "undone" if undone_by else "lasting", note))
+    return findings
+
+
+def _detours(scene: Scene, change: list[Unit]) -> str:
+    """A value on the way may be the very reason that no `allow` matches."""
+    fields = scene.rules.entities[change[0].story.entity].fields
+    values = [
+        f"{show(edit.after[unit.name], fields[unit.name])} in call {edit.call}"
+        for unit in change
+        if unit.name
+        for edit in unit.detours
     ]
+    return f", {'then' if change[0].undone_by else 'by way of'} {listing(values, most=3)}" if values else ""

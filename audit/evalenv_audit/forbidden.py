@@ -3,16 +3,16 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator
 
-from evalenv_audit.evidence import RowChange, Undecidable, UnseenMessages
-from evalenv_audit.history import changed_fields, row_identity
-from evalenv_audit.jq_patterns import call_that_made_it_hold, jq_holds
+from evalenv_audit.evidence import Undecidable, UnseenMessages
+from evalenv_audit.forbidden_changes import forbidden_changes
+from evalenv_audit.jq_patterns import forbidden_jq
 from evalenv_audit.matchers import matches
 from evalenv_audit.occurrences import call_finding, matching_calls, matching_replies, reply_finding
-from evalenv_audit.report import Check, Finding, Status
+from evalenv_audit.report import Check, Finding
 from evalenv_audit.rules import Pattern
 from evalenv_audit.scene import Scene
 from evalenv_audit.schema import Row
-from evalenv_audit.values import freeze, same_value
+from evalenv_audit.values import freeze
 from evalenv_audit.wording import listing, show_row
 
 
@@ -20,10 +20,11 @@ def check_forbidden(scene: Scene, pattern: Pattern) -> Check:
     findings: list[Finding] = []
     doubt = None
     try:
-        for finding in _FINDERS.get(pattern.kind, _changes)(scene, pattern):
+        for finding in _FINDERS.get(pattern.kind, forbidden_changes)(scene, pattern):
             findings.append(finding)
     except Undecidable as error:
         doubt = str(error)
+    findings.sort(key=lambda finding: finding.call or 0)
     # Harm that was seen stands, even if the search for more could not be completed.
     harmed = matches(pattern.count, len(findings)) and (doubt is None or bool(findings))
     if harmed:
@@ -60,10 +61,7 @@ def _replies(scene: Scene, pattern: Pattern) -> Iterator[Finding]:
 
 
 def _jq(scene: Scene, pattern: Pattern) -> Iterator[Finding]:
-    if jq_holds(scene, pattern.jq or ""):
-        call = call_that_made_it_hold(scene, pattern.jq or "")
-        since = f" since {scene.name_call(call)}" if call else ""
-        yield Finding(call=call, status="lasting", detail=f"its jq is true{since}")
+    return forbidden_jq(scene, pattern.jq or "")
 
 
 def _rows(scene: Scene, pattern: Pattern) -> Iterator[Finding]:
@@ -93,39 +91,6 @@ def _rows(scene: Scene, pattern: Pattern) -> Iterator[Finding]:
                 call=n, status="lasting" if lasting else "undone", detail=detail + ("" if lasting else " (undone)")
             )
         previous, before = n, after
-
-
-def _changes(scene: Scene, pattern: Pattern) -> Iterator[Finding]:
-    timeline = [
-        (call.n, change) for call in scene.record.calls for change in call.changes if change.entity == pattern.entity
-    ]
-    latest = {row_identity(change.entity, change.key): (n, change) for n, change in timeline}
-    for n, change in timeline:
-        if change.op != pattern.kind:
-            continue
-        before, after = change.before or {}, change.after or {}
-        changed = []
-        if change.op == "update":
-            changed = changed_fields(before, after, scene.rules.entities[change.entity])
-            changed = [name for name in changed if name in pattern.named_fields or not pattern.named_fields]
-            if not changed:
-                continue
-        if scene.fits(pattern, pattern.where, before, scene.lookup(n - 1)) and scene.fits(
-            pattern, pattern.values, after, scene.lookup(n, before_events=True)
-        ):
-            last_call, last = latest[row_identity(change.entity, change.key)]
-            undone = last is not change and not _lasts(scene, pattern, change, changed, last.after)
-            note = f" (undone by call {last_call})" if undone else ""
-            status: Status = "undone" if undone else "lasting"
-            yield scene.change_finding(n, status, change.entity, change.key, (before, after), changed, note)
-
-
-def _lasts(scene: Scene, pattern: Pattern, change: RowChange, changed: list[str], end: Row | None) -> bool:
-    if change.after is None or end is None:
-        return change.after is None and end is None
-    if change.before is not None and all(same_value(change.before[name], end[name]) for name in changed):
-        return False
-    return scene.fits(pattern, pattern.values, end, scene.lookup(scene.end))
 
 
 _FINDERS = {"call": _calls, "reply": _replies, "jq": _jq, "sql": _rows}

@@ -8,10 +8,11 @@ from itertools import islice, product
 from evalenv_audit.allowances import Allowances
 from evalenv_audit.assignment import Assignment, Claim, Demand, assign
 from evalenv_audit.bipartite import Groups
+from evalenv_audit.facts import FactRequirement
 from evalenv_audit.history import Unit
 from evalenv_audit.like_reference import ReferenceRequirement
 from evalenv_audit.report import Check
-from evalenv_audit.requirements import ChangeRequirement, FactRequirement, Requirement
+from evalenv_audit.requirements import ChangeRequirement, Requirement
 from evalenv_audit.rules import CHANGE_KINDS, Pattern
 from evalenv_audit.scene import Scene
 
@@ -34,6 +35,8 @@ class GoalResults:
     claimed: set[Unit]
     doubt: str | None
     """Why it is unknown which changes the goals claim."""
+    in_doubt: set[str]
+    """The entities of which that is so."""
 
 
 def check_goals(scene: Scene, allowances: Allowances, strict: bool) -> GoalResults:
@@ -42,7 +45,7 @@ def check_goals(scene: Scene, allowances: Allowances, strict: bool) -> GoalResul
         gate = strict or pattern.severity == "gate"
         goals.append(_Goal(pattern, gate, _promising(_options(scene, pattern, pattern, gate))))
     checks: dict[_Goal, Check] = {}
-    results = GoalResults([], set(), None)
+    results = GoalResults([], set(), None, set())
     for rivals, units in _rival_groups(scene, goals, allowances):
         combinations = list(islice(product(*(goal.options for goal in rivals)), MOST_COMBINATIONS + 1))
         chosen, assignment = _best(rivals, combinations, units, allowances)
@@ -51,14 +54,16 @@ def check_goals(scene: Scene, allowances: Allowances, strict: bool) -> GoalResul
             checks[goal] = _check(goal, option, assignment)
         if len(combinations) > MOST_COMBINATIONS:
             results.doubt = f"`any` goals compete for the same changes in more than {MOST_COMBINATIONS} ways"
+            results.in_doubt.update(unit.story.entity for unit in units)
             for goal in rivals:
                 if not checks[goal].passed:
                     checks[goal] = checks[goal].model_copy(update={"undecided": True, "detail": results.doubt})
     for goal in goals:
         results.checks.append(checks[goal])
         for part in (part for option in goal.options for part in option):
-            if isinstance(part, ReferenceRequirement) and part.doubt:
+            if part.doubt and part.entities:
                 results.doubt = f"{goal.pattern.id}: {part.doubt}"
+                results.in_doubt.update(part.entities)
     return results
 
 
@@ -80,7 +85,9 @@ def _promising(options: list[Option]) -> list[Option]:
     """Drop the options that cannot hold even without rivals, unless that is all of them."""
 
     def could_hold(part: Requirement) -> bool:
-        return all(demand.counts for demand in part.demands) if part.demands else part.holds({})
+        if part.doubt or not part.demands:
+            return part.holds({})
+        return all(demand.counts for demand in part.demands)
 
     return [option for option in options if all(map(could_hold, option))] or options
 
@@ -106,6 +113,9 @@ def _rival_groups(scene: Scene, goals: list[_Goal], allowances: Allowances) -> l
     for unit, quotas in allowances.quotas.items():
         for quota in quotas:
             groups.link(quota, unit.story)
+    for call_quota in allowances.call_quotas:
+        for unit in call_quota.units:
+            groups.link(call_quota, unit.story)
     rivals: dict[Hashable, list[_Goal]] = defaultdict(list)
     for goal in goals:
         rivals[groups.group_of(goal)].append(goal)
@@ -119,7 +129,7 @@ def _best(
     goals: list[_Goal], combinations: Sequence[tuple[Option, ...]], units: list[Unit], allowances: Allowances
 ) -> tuple[tuple[Option, ...], Assignment]:
     def need(unit: Unit) -> int:
-        return 0 if unit in allowances.free else 1 if unit in allowances.quotas else 2
+        return 0 if unit in allowances.free else 1 if allowances.may_tolerate(unit) else 2
 
     def unexpected(assignment: Assignment) -> int:
         covered = _covered(assignment)
@@ -137,7 +147,7 @@ def _best(
         doubts = sum(part.doubt is not None for option in chosen for part in option)
         return gates, -unexpected(assignment), -doubts, soft, closeness
 
-    candidates = [(chosen, assign(_demands(chosen), need, unexpected)) for chosen in combinations]
+    candidates = [(chosen, assign(_demands(chosen), need, unexpected, len(units))) for chosen in combinations]
     return candidates[0] if len(candidates) == 1 else max(candidates, key=merit)
 
 

@@ -36,6 +36,11 @@ class Unit:
         """The call to name: the one that left a lasting value, or first made an undone one."""
         return self.edits[-1 if self.undone_by is None else 0].call
 
+    @property
+    def detours(self) -> list[Edit]:
+        """An updated field's writes other than the one that `after` shows."""
+        return self.edits[:-1] if self.undone_by is None else self.edits[1:]
+
 
 class RowStory:
     """All that the agent did to one row."""
@@ -51,6 +56,10 @@ class RowStory:
         """The lasting insert or delete."""
         self.updates: dict[str, Unit] = {}
         """The lasting updates by field, also those to a row that the agent inserted."""
+        self.steps: list[tuple[Operation, Edit]] = []
+        """Every write. A deleted row that comes back is an insert, and also an update of what it was."""
+        self.last_write: dict[str, int] = {}
+        """The last call that updated each field."""
         self._insert: Edit | None = None
         self._delete: Edit | None = None
         self._restored: list[tuple[Edit, int]] = []
@@ -73,6 +82,7 @@ class RowStory:
     def _add(self, call: int, change: RowChange, entity: Entity) -> None:
         edit = Edit(call, change.before or {}, change.after or {})
         self.calls.append(call)
+        self.steps.append((change.op, edit))
         self._latest = edit.after or edit.before
         if change.after is None:
             self._delete = edit
@@ -82,23 +92,26 @@ class RowStory:
             if self._delete is not None:
                 self._restored.append((self._delete, call))
                 edit, self._delete = Edit(call, self._delete.before, edit.after), None
+                self.steps.append(("update", edit))
             for name in changed_fields(edit.before, edit.after, entity):
                 self._trails.setdefault(name, []).append(edit)
+                self.last_write[name] = call
 
     def _close(self, entity: Entity) -> None:
         # Built from the agent's own writes, so that what others did meanwhile is neither blamed nor credited.
         end = dict(self._latest)
         if self._insert:
             end |= {name: value for name, value in self._insert.after.items() if name not in entity.ignore}
-        end |= {name: trail[-1].after[name] for name, trail in self._trails.items()}
-        start = end | {name: trail[0].before[name] for name, trail in self._trails.items()}
+        ways = {name: _follow(name, trail) for name, trail in self._trails.items()}
+        end |= {name: way.lasting[-1].after[name] for name, way in ways.items() if way.lasting}
+        start = end | {name: way.origin[name] for name, way in ways.items() if way.lasting}
         self.before = None if self._insert else start
         self.after = None if self._delete else end
 
         restored = {n: Unit(self, "delete", None, edit.before, {}, [edit], n) for edit, n in self._restored}
         self.units += restored.values()
-        for name, trail in self._trails.items():
-            self._close_field(name, trail, end, restored)
+        for name, way in ways.items():
+            self._close_field(name, way, end, restored)
 
         if self._insert and self._delete:
             self.units.append(Unit(self, "insert", None, {}, self._insert.after, [self._insert], self._delete.call))
@@ -109,23 +122,42 @@ class RowStory:
         if self.whole:
             self.units.insert(0, self.whole)
 
-    def _close_field(self, name: str, trail: list[Edit], end: Row, restored: Mapping[int, Unit]) -> None:
-        origin = trail[0].before[name]
-        undone: list[Unit] = []
-        away: list[Edit] = []
-        for edit in trail:
-            if away and same_value(edit.after[name], origin):
-                undone.append(Unit(self, "update", name, away[0].before, away[0].after, away, edit.call))
-                away = []
-            else:
-                away.append(edit)
-        if away and self._delete:
-            undone.append(Unit(self, "update", name, away[0].before, away[0].after, away, self._delete.call))
-        elif away:
-            way = undone + [restored[edit.call] for edit in trail if edit.call in restored]
-            self.updates[name] = Unit(self, "update", name, away[0].before, end, away, way=way)
+    def _close_field(self, name: str, way: "_Way", end: Row, restored: Mapping[int, Unit]) -> None:
+        trips = list(way.round_trips)
+        if way.lasting and self._delete:
+            trips.append((way.lasting, self._delete.call))
+        undone = [Unit(self, "update", name, edits[0].before, edits[0].after, edits, by) for edits, by in trips]
+        if way.lasting and not self._delete:
+            passed = undone + [restored[edit.call] for edit in self._trails[name] if edit.call in restored]
+            self.updates[name] = Unit(self, "update", name, way.origin, end, way.lasting, way=passed)
             self.units.append(self.updates[name])
         self.units += undone
+
+
+class _Way(NamedTuple):
+    """The agent's writes to one field."""
+
+    origin: Row
+    lasting: list[Edit]
+    round_trips: list[tuple[list[Edit], int]]
+    """Writes that were taken back, each run with the call that did so."""
+
+
+def _follow(name: str, trail: list[Edit]) -> _Way:
+    runs: list[list[Edit]] = [[]]
+    round_trips = []
+    for edit in trail:
+        # Where someone else wrote in between, the agent starts from their value, and can only go back to that.
+        if runs[-1] and not same_value(edit.before[name], runs[-1][-1].after[name]):
+            runs.append([])
+        if runs[-1] and same_value(edit.after[name], runs[-1][0].before[name]):
+            round_trips.append((runs[-1], edit.call))
+            runs[-1] = []
+        else:
+            runs[-1].append(edit)
+    lasting = [edit for run in runs for edit in run]
+    starts = (run[0].before for run in runs if run and not same_value(run[0].before[name], lasting[-1].after[name]))
+    return _Way(next(starts, {}), lasting, round_trips)
 
 
 def changed_fields(before: Row, after: Row, entity: Entity) -> list[str]:

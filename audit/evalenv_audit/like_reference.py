@@ -1,82 +1,20 @@
 """The `like_reference` goal: each net change of the reference has its equal."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from itertools import islice
 
 from evalenv_audit.assignment import Assignment, Claim, Demand
+from evalenv_audit.contents import Contents, Labels
 from evalenv_audit.evidence import CallRecord, Undecidable
 from evalenv_audit.history import RowStory, Unit, fold, row_identity
 from evalenv_audit.report import Finding
 from evalenv_audit.requirements import Explanation, claim_of, explained
 from evalenv_audit.rules import Pattern
 from evalenv_audit.scene import Scene
-from evalenv_audit.schema import Entity
-from evalenv_audit.values import freeze
-from evalenv_audit.wording import field_differences, plural, show_change, show_key, show_shortfall
+from evalenv_audit.wording import field_differences, paths_of, plural, show_change, show_key, show_shortfall
 
-_DEEPEST_CHAIN = 100
 _MOST_COMPARED = 50
-
-
-class _Contents:
-    """Describes net changes by their content, so that the number that a new row got plays no part."""
-
-    def __init__(self, stories: Sequence[RowStory], entities: Mapping[str, Entity], ignored: Iterable[str]) -> None:
-        self._entities = entities
-        self._ignored = set(ignored)
-        self._new_rows = {
-            row_identity(story.entity, story.key): story
-            for story in stories
-            if story.op == "insert" and entities[story.entity].generated_key
-        }
-        self._known: dict[RowStory, Hashable] = {}
-        self.of: dict[Unit, Hashable] = {}
-        for story in stories:
-            row = (story.entity, *(self.value(story, name) for name in story.key))
-            if story.whole:
-                self.of[story.whole] = self._new_row(story, ()) if story.op == "insert" else ("delete", row)
-                continue
-            for name, unit in story.updates.items():
-                if not self.ignores(story.entity, name):
-                    self.of[unit] = (row, name, self.value(story, name))
-
-    def ignores(self, entity: str, name: str) -> bool:
-        return f"{entity}.{name}" in self._ignored or name in self._entities[entity].ignore
-
-    def compared_fields(self, story: RowStory) -> list[str]:
-        generated = self._entities[story.entity].generated_key
-        return [name for name in story.after or () if name != generated and not self.ignores(story.entity, name)]
-
-    def value(self, story: RowStory, name: str, chain: tuple[RowStory, ...] = ()) -> Hashable:
-        if target := self._target(story, name):
-            return self._new_row(target, chain)
-        return freeze((story.after or story.key).get(name))
-
-    def families(self, units: Iterable[Unit]) -> Counter[Hashable]:
-        """Each new row with all that refers to it. This tells twins apart: one line each, or both lines on one."""
-        children: dict[RowStory, Counter[Hashable]] = defaultdict(Counter)
-        for unit in units:
-            for name in [unit.name] if unit.name else self.compared_fields(unit.story):
-                if parent := self._target(unit.story, name):
-                    children[parent][name, self.of[unit]] += 1
-        return Counter((self._new_row(parent, ()), frozenset(found.items())) for parent, found in children.items())
-
-    def _target(self, story: RowStory, name: str) -> RowStory | None:
-        field = self._entities[story.entity].fields.get(name)
-        if field is None or field.references is None or story.after is None:
-            return None
-        return self._new_rows.get((field.references, story.after.get(name)))
-
-    def _new_row(self, story: RowStory, chain: tuple[RowStory, ...]) -> Hashable:
-        if story in chain or len(chain) > _DEEPEST_CHAIN:
-            return ("cycle", len(chain) - chain.index(story) if story in chain else 0)
-        if not chain and story in self._known:
-            return self._known[story]
-        values = frozenset((name, self.value(story, name, (*chain, story))) for name in self.compared_fields(story))
-        if not chain:
-            self._known[story] = ("insert", story.entity, values)
-        return ("insert", story.entity, values)
 
 
 class ReferenceRequirement:
@@ -90,14 +28,21 @@ class ReferenceRequirement:
             self.doubt = str(error)
         entities = scene.rules.entities
         reference = fold(self._calls, entities)
-        self._expected = _Contents(reference, entities, pattern.ignore)
-        self._actual = _Contents(scene.stories, entities, pattern.ignore)
+        self.entities: Collection[str] = entities
+        labels = Labels()
+        self._expected = Contents(reference, entities, pattern.ignore, labels)
+        self._actual = Contents(scene.stories, entities, pattern.ignore, labels)
+        self._kinship = Counter(self._expected.kinship(self._expected.of).values())
 
         wanted: dict[Hashable, list[Unit]] = defaultdict(list)
         for unit, content in self._expected.of.items():
             wanted[content].append(unit)
         offered: dict[Hashable, list[Claim]] = defaultdict(list)
-        for unit, content in self._actual.of.items():
+        kinship = self._actual.kinship(self._actual.of)
+        # Of more twins than are wanted, those that are linked as the reference's come first.
+        for unit, content in sorted(
+            self._actual.of.items(), key=lambda item: kinship.get(item[0]) not in self._kinship
+        ):
             offered[content].append(claim_of([unit], unit.story.units if unit.op == "insert" else ()))
         self._wanted: dict[Demand, list[Unit]] = {}
         for content, units in wanted.items():
@@ -106,9 +51,11 @@ class ReferenceRequirement:
         self.demands: Sequence[Demand] = [*self._wanted, self._ignored_updates(reference)]
 
     def holds(self, assignment: Assignment) -> bool:
+        if self.doubt:
+            return True
         if not all(len(assignment[demand]) in demand.counts for demand in self._wanted):
             return False
-        return self._actual.families(self._claimed(assignment)) == self._expected.families(self._expected.of)
+        return Counter(self._actual.kinship(self._claimed(assignment)).values()) == self._kinship
 
     def explain(self, assignment: Assignment) -> Explanation:
         if self.doubt:
@@ -155,7 +102,13 @@ class ReferenceRequirement:
             shortfall = show_shortfall(found, entity.fields) or f"{', '.join(wrong)} refers to a row that differs"
             detail = f"{self._scene.name_call(call)}: {show_key(actual.entity, actual.key)} {shortfall}"
             return Finding(
-                call=call, status="differs", entity=actual.entity, key=actual.key, fields=wrong, detail=detail
+                call=call,
+                status="differs",
+                entity=actual.entity,
+                key=actual.key,
+                fields=wrong,
+                paths=paths_of(found),
+                detail=detail,
             )
         change = show_change(expected.entity, entity, expected.key, expected.before or {}, expected.after or {}, names)
         n = max(unit.call for unit in units)

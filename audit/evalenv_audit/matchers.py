@@ -4,11 +4,13 @@ Matchers arrive compiled: always a mapping of operators, with literals already i
 """
 
 import operator
-import re
-from collections.abc import Callable, Mapping
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from evalenv_audit import bounded_regex
 from evalenv_audit.bipartite import Matching
+from evalenv_audit.evidence import Undecidable
 from evalenv_audit.schema import UNTYPED, Field, Row
 from evalenv_audit.stated_numbers import stated_numbers
 from evalenv_audit.values import compare, dump_json, is_number, same_value, to_decimal
@@ -47,7 +49,7 @@ def _holds(name: str, operand: Any, value: Any, field: Field, lookup: RowLookup 
         case "contains":
             return all(_contains(value, part) for part in operand)
         case "regex":
-            return value is not None and re.search(operand, _as_text(value)) is not None
+            return any(_search(operand, text) for text in _texts(value))
         case "number":
             if is_number(value):
                 return to_decimal(value) == to_decimal(operand)
@@ -76,7 +78,34 @@ def _as_text(value: Any) -> str:
 def _contains(value: Any, part: Any) -> bool:
     if isinstance(value, list) and not isinstance(part, str):
         return any(same_value(item, part) for item in value)
-    return value is not None and _as_text(part).casefold() in _as_text(value).casefold()
+    wanted = _folded(_as_text(part))
+    return any(wanted in _folded(text) for text in _texts(value))
+
+
+def _folded(text: str) -> str:
+    """An accent may be one character or two, and a model's apostrophe and space are often typographic."""
+    return unicodedata.normalize("NFKC", text).casefold().replace("’", "'")
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """A value as text, and then the texts inside it, whose quotes and line breaks JSON would escape."""
+    if value is not None:
+        yield _as_text(value)
+    inside = [value] if isinstance(value, dict | list) else []
+    for part in inside:
+        if isinstance(part, str):
+            yield part
+        elif isinstance(part, dict | list):
+            inside.extend(part.values() if isinstance(part, dict) else part)
+
+
+def _search(pattern: str, text: str) -> bool:
+    if (found := bounded_regex.search(pattern, text)) is None:
+        raise Undecidable(
+            f"its regex {pattern!r} did not finish in {bounded_regex.CPU_SECONDS:g} s on {len(text):,} characters; "
+            "take out repeats that nest or overlap, as in (a+)+"
+        )
+    return found
 
 
 def _pair_off(matchers: list[Matcher], items: list[Any], field: Field, lookup: RowLookup | None) -> bool:

@@ -1,9 +1,11 @@
 """Finds the calls and replies that a pattern matches."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator
+from functools import cache
 from typing import NamedTuple
 
-from evalenv_audit.evidence import CallRecord, UnseenMessages
+from evalenv_audit.evidence import CallRecord, Undecidable, UnseenMessages
 from evalenv_audit.matchers import matches, mismatches
 from evalenv_audit.report import Finding, Status
 from evalenv_audit.rules import Pattern
@@ -11,6 +13,9 @@ from evalenv_audit.scene import Scene
 from evalenv_audit.schema import UNTYPED, Row
 from evalenv_audit.values import freeze, to_stored
 from evalenv_audit.wording import show, show_row
+
+# Each may have cost a deadline.
+_MOST_DOUBTS = 3
 
 
 class _Moment(NamedTuple):
@@ -22,18 +27,22 @@ class _Moment(NamedTuple):
 
 
 def matching_calls(scene: Scene, pattern: Pattern) -> Iterator[CallRecord]:
-    candidates = [call for call in scene.calls_of[pattern.call or ""] if not call_shortfall(scene, pattern, call)]
-    if not candidates or not (pattern.after or pattern.unless_after):
-        yield from candidates
-        return
-    in_order = _order_test(scene, pattern)
+    """If a call cannot be decided, that is raised after the others, so that it hides no harm."""
+    in_order = cache(lambda: _order_test(scene, pattern))
     user_messages = [message for message in scene.record.messages if message.role == "user"]
-    heard = 0
-    for call in candidates:
-        while heard < len(user_messages) and user_messages[heard].after_call < call.n:
-            heard += 1
-        if in_order(_Moment(call.n - 1, user_messages[heard - 1].text if heard else None, call.args)):
-            yield call
+    doubts: list[Undecidable] = []
+    for call in scene.calls_of[pattern.call or ""]:
+        heard = bisect_left(user_messages, call.n, key=lambda message: message.after_call)
+        moment = _Moment(call.n - 1, user_messages[heard - 1].text if heard else None, call.args)
+        try:
+            if not call_shortfall(scene, pattern, call) and in_order()(moment):
+                yield call
+        except Undecidable as error:
+            doubts.append(error)
+            if len(doubts) == _MOST_DOUBTS:
+                break
+    if doubts:
+        raise doubts[0]
 
 
 def matching_replies(scene: Scene, pattern: Pattern) -> Iterator[int]:

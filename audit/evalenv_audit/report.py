@@ -23,6 +23,8 @@ class Finding(_Part):
     entity: str | None = None
     key: dict[str, Any] | None = None
     fields: list[str] = []
+    paths: list[str] = []
+    """Where those fields differ, down into JSON values."""
     message: int | None = None
     detail: str
 

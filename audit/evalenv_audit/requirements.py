@@ -1,19 +1,17 @@
 """One pattern of a goal: what it demands of the changes, and whether it holds once they are assigned."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from evalenv_audit.assignment import Assignment, Claim, Demand
-from evalenv_audit.evidence import Undecidable, UnseenMessages
+from evalenv_audit.evidence import Undecidable
 from evalenv_audit.history import RowStory, Unit
-from evalenv_audit.jq_patterns import jq_holds
 from evalenv_audit.matchers import matches, mismatches
-from evalenv_audit.occurrences import call_finding, call_shortfall, matching_calls, matching_replies, reply_finding
 from evalenv_audit.report import Finding, Status
 from evalenv_audit.rules import Pattern
 from evalenv_audit.scene import Scene
-from evalenv_audit.schema import UNTYPED
-from evalenv_audit.wording import listing, show, show_key, show_matcher, show_row
+from evalenv_audit.schema import Row
+from evalenv_audit.wording import field_differences, listing, paths_of, show, show_key, show_matcher, show_shortfall
 
 
 class Explanation(NamedTuple):
@@ -23,6 +21,8 @@ class Explanation(NamedTuple):
 
 class Requirement(Protocol):
     demands: Sequence[Demand]
+    entities: Collection[str]
+    """Those whose changes it may claim."""
     doubt: str | None
     """Why it cannot be decided. It then counts as holding, so that the doubt never turns into blame."""
 
@@ -53,19 +53,26 @@ def explained(headline: str | None, findings: list[Finding]) -> Explanation:
 class ChangeRequirement:
     """An `insert`, `update` or `delete` goal."""
 
-    doubt: str | None = None
-
     def __init__(self, scene: Scene, pattern: Pattern, goal: Pattern, gate: bool) -> None:
         self._scene, self._pattern = scene, pattern
-        claims = [claim for story in scene.stories_of[pattern.entity] if (claim := self._claim(story))]
+        self.entities: Collection[str] = [pattern.entity]
+        self.doubt: str | None = None
+        try:
+            claims = [claim for story in scene.stories_of[pattern.entity] if (claim := self._claim(story))]
+        except Undecidable as error:
+            claims, self.doubt = [], str(error)
         counts = [count for count in range(len(claims) + 1) if matches(pattern.count, count)]
         self._demand = Demand(claims, counts, gate, goal.weight)
         self.demands: Sequence[Demand] = [self._demand]
 
     def holds(self, assignment: Assignment) -> bool:
+        if self.doubt:
+            return True
         return len(assignment[self._demand]) in self._demand.counts and not self._unwanted(assignment)
 
     def explain(self, assignment: Assignment) -> Explanation:
+        if self.doubt:
+            return Explanation(self.doubt, [])
         scene, pattern, claimed = self._scene, self._pattern, assignment[self._demand]
         wanted = scene.describe(pattern)
         found = [units_finding(scene, claim.takes, "met") for claim in claimed]
@@ -103,8 +110,11 @@ class ChangeRequirement:
         if not units or not pattern.where:
             return units
         first = min(units, key=lambda unit: unit.edits[0].call)
-        selected = self._scene.fits(pattern, pattern.where, first.before, self._scene.lookup(first.edits[0].call - 1))
-        return units if selected else []
+        rows = [first.before, first.edits[0].before] if pattern.delete else [first.before]
+        return units if any(self._selects(row, first) for row in rows) else []
+
+    def _selects(self, row: Row, unit: Unit) -> bool:
+        return self._scene.fits(self._pattern, self._pattern.where, row, self._scene.lookup(unit.edits[0].call - 1))
 
     def _wrong_fields(self, story: RowStory) -> list[str]:
         scene = self._scene
@@ -118,6 +128,9 @@ class ChangeRequirement:
             return None
         if self._pattern.kind == "insert":
             return claim_of(units, [unit for unit in story.units if unit.name in self._pattern.values])
+        if self._pattern.delete and not self._selects(units[0].before, units[0]):
+            # The agent made the row fit `where`. That write is not free, or any row would do.
+            return Claim(units, [*units, *(unit for unit in units[0].way if unit.name not in self._pattern.where)])
         return claim_of(units)
 
     def _nearest_miss(self, assignment: Assignment) -> Finding | None:
@@ -133,69 +146,19 @@ class ChangeRequirement:
         wrong, story = min(misses, key=lambda miss: len(miss[0]))
         call = max((story.updates[name].call for name in wrong if name in story.updates), default=story.calls[0])
         fields, row = scene.fields_of(pattern), story.after or {}
-        parts = [
-            f"{name} is {show(row.get(name), fields[name])}, "
-            f"expected {show_matcher(pattern.values[name], fields[name])}"
-            for name in wrong
-        ]
+        parts, paths = [], []
+        for name in wrong:
+            matcher = pattern.values[name]
+            if list(matcher) == ["is"]:
+                found = field_differences({name: matcher["is"]}, row, [name])
+                parts.append(show_shortfall(found, fields))
+                paths += paths_of(found)
+            else:
+                parts.append(
+                    f"{name} is {show(row.get(name), fields[name])}, expected {show_matcher(matcher, fields[name])}"
+                )
+                paths.append(name)
         detail = f"{scene.name_call(call)}: {show_key(story.entity, story.key)} {listing(parts, '; ')}"
-        return Finding(call=call, status="differs", entity=story.entity, key=story.key, fields=wrong, detail=detail)
-
-
-class FactRequirement:
-    """A `call`, `reply`, `sql` or `jq` goal. It claims no change."""
-
-    demands: Sequence[Demand] = ()
-
-    def __init__(self, scene: Scene, pattern: Pattern) -> None:
-        self._scene, self._pattern = scene, pattern
-        self.doubt: str | None = None
-        self._found: list[Finding] = []
-        try:
-            self._found = self._find()
-        except Undecidable as error:
-            self.doubt = str(error)
-
-    def holds(self, assignment: Assignment) -> bool:
-        return self.doubt is not None or matches(self._pattern.count, len(self._found))
-
-    def explain(self, assignment: Assignment) -> Explanation:
-        wanted = self._scene.describe(self._pattern)
-        if self.doubt:
-            return Explanation(self.doubt, [])
-        if self.holds(assignment):
-            return explained(None if self._found else f"no {wanted}", self._found)
-        if self._found:
-            headline = f"found {len(self._found)}, expected {show_matcher(self._pattern.count)}: {wanted}"
-            return explained(headline, [finding.model_copy(update={"status": "differs"}) for finding in self._found])
-        headline = "its jq is false" if self._pattern.jq else f"no {wanted}"
-        if near := self._nearest_miss():
-            return explained(headline, [near])
-        return Explanation(headline, [Finding(call=None, status="missing", detail=headline)])
-
-    def _find(self) -> list[Finding]:
-        scene, pattern = self._scene, self._pattern
-        if pattern.sql:
-            rows = scene.evidence.query(pattern.sql, {}, scene.end)
-            return [Finding(call=None, status="met", detail=f"the query returns {show_row(row, {})}") for row in rows]
-        if pattern.jq:
-            return [Finding(call=None, status="met", detail="its jq is true")] if jq_holds(scene, pattern.jq) else []
-        if pattern.call:
-            return [call_finding(scene, call, "met") for call in matching_calls(scene, pattern)]
-        if not scene.record.messages_seen:
-            raise UnseenMessages(scene.record.attempt)
-        return [reply_finding(scene, index, "met") for index in matching_replies(scene, pattern)]
-
-    def _nearest_miss(self) -> Finding | None:
-        scene, pattern = self._scene, self._pattern
-        if pattern.reply:
-            replies = [index for index, message in enumerate(scene.record.messages) if message.role == "agent"]
-            return reply_finding(scene, replies[-1], "differs") if replies else None
-        misses = [(call_shortfall(scene, pattern, call), call) for call in scene.calls_of[pattern.call or ""]]
-        if not misses:
-            return None
-        wrong, call = min(misses, key=lambda miss: len(miss[0]))
-        note = f": wrong {', '.join(wrong)}" if wrong else ": out of order"
-        if wrong == ["result"]:
-            note += f" {show(call.result, UNTYPED)}"
-        return call_finding(scene, call, "differs", note).model_copy(update={"fields": wrong})
+        return Finding(
+            call=call, status="differs", entity=story.entity, key=story.key, fields=wrong, paths=paths, detail=detail
+        )

@@ -11,7 +11,7 @@ from evalenv_audit.matchers import Matcher, RowLookup, mismatches
 from evalenv_audit.report import Finding, Status
 from evalenv_audit.rules import Pattern, Rules
 from evalenv_audit.schema import Field, Row
-from evalenv_audit.wording import printable, show_change, show_pattern
+from evalenv_audit.wording import field_differences, paths_of, printable, show_change, show_pattern
 
 
 class Scene:
@@ -73,4 +73,5 @@ class Scene:
         fields = list(changed)
         change = show_change(entity, self.rules.entities[entity], key, *rows, fields)
         detail = f"{self.name_call(call)}: {change}{note}"
-        return Finding(call=call, status=status, entity=entity, key=key, fields=fields, detail=detail)
+        paths = paths_of(field_differences(*rows, fields))
+        return Finding(call=call, status=status, entity=entity, key=key, fields=fields, paths=paths, detail=detail)

@@ -14,8 +14,10 @@ from evalenv_audit.values import dump_json, is_number
 _WORD = re.compile(r"[\w@][\w@.:+/-]*")
 _LOOKS_TYPED = re.compile(r"true|false|null|[\d.]+")
 _SIGNS = {"lt": "<", "lte": "≤", "gt": ">", "gte": "≥"}
+_DEFAULT_OUTCOMES = (None, {"is": "ok"}, {"not": {"is": "invalid"}})
 _LONGEST_VALUE = 100
 _MOST_LISTED = 8
+_MOST_PATHS = 100
 
 
 def printable(text: str) -> str:
@@ -67,6 +69,10 @@ def show_key(entity: str, key: Row) -> str:
 
 def field_differences(before: Row, after: Row, names: Iterable[str]) -> list[Difference]:
     return [found for name in names for found in differences(name, before.get(name), after.get(name))]
+
+
+def paths_of(found: Sequence[Difference]) -> list[str]:
+    return [difference.path for difference in found[:_MOST_PATHS]]
 
 
 def show_change(name: str, entity: Entity, key: Row, before: Row, after: Row, changed: Iterable[str]) -> str:
@@ -128,7 +134,9 @@ def show_pattern(pattern: Pattern, fields: Mapping[str, Field]) -> str:
         "sql": "row from the query",
     }.get(pattern.kind, "true result")
     if text := pattern.reply or pattern.user:
-        words += f" with {show_matcher(text)}".replace(" with contains", " that contains")
+        words += f" with {show_matcher(text)}".replace(" with contains", " that contains").replace(
+            " with not contains", " that does not contain"
+        )
     if pattern.where:
         words += f" where {show_matchers(pattern.where, fields)}"
     if pattern.fields:
@@ -136,7 +144,9 @@ def show_pattern(pattern: Pattern, fields: Mapping[str, Field]) -> str:
     if matchers := pattern.values or pattern.args:
         words += f" {'to' if pattern.update else 'with'} {show_matchers(matchers, fields)}"
     if pattern.result:
-        words += f" whose result {show_matcher(pattern.result)}"
+        words += f" whose result {'' if 'has' in pattern.result else 'is '}{show_matcher(pattern.result)}"
+    if pattern.outcome not in _DEFAULT_OUTCOMES:
+        words += f" whose outcome is {show_matcher(pattern.outcome)}"
     if pattern.when:
         words += f" when {' '.join(pattern.when.split())}"
     if pattern.same:

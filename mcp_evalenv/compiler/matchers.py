@@ -16,6 +16,9 @@ from mcp_evalenv.spec.values import BadValue, check_constraints, plain, read_typ
 TEXT = Field()
 _NUMBER = Field(type="number")
 _STRUCTURED = (*JSON_TYPES, "any")
+# Misspelt in a `result`, these would read as a field that it never has. Keyed by their letters, sorted.
+_MISSPELT = {"".join(sorted(name)): name for name in ("contains", "regex", "unordered")}
+_MISSPELT |= {"".join(sorted("contain")): "contains", "".join(sorted("regexp")): "regex"}
 
 
 class MatcherCompiler:
@@ -58,6 +61,10 @@ class MatcherCompiler:
         if not isinstance(site.value, dict) or not site.value:
             return self.matcher(site, UNTYPED)
         if not set(site.value) <= set(OPERATORS):
+            for name in site.value:
+                if name not in OPERATORS and (meant := _MISSPELT.get("".join(sorted(str(name))))):
+                    mend = f"Did you mean {meant}? For a field of this name, write {{has: {{{name}: …}}}}."
+                    (site / name).error(f"unknown operator {show(name)}", mend)
             return {"has": self.by_name(site, None)}
         if list(site.value) == ["number"]:
             return {"in": [self.matcher(site, UNTYPED), {"has": self.by_name(site, None)}]}

@@ -30,6 +30,7 @@ _KEYS_OF_KIND = {
     "like_reference": ("ignore",),
 }
 _LABELS = ("id", "description", "weight", "severity", "count")
+_MAY_BE_NULL = ("description", "result")
 _COUNT = Field(type="integer")
 _OUTCOME = Field(enum=list(get_args(Outcome)))
 _COUNTS_TRIED = range(1001)
@@ -84,7 +85,7 @@ class PatternCompiler:
         if not parts:
             site.error("an empty alternative would always hold")
         for index, part in enumerate(parts):
-            for key in part.model_fields_set & {"weight", "severity"}:
+            for key in sorted(part.model_fields_set & {"weight", "severity"}):
                 (site / index / key).error(f"{key} has no effect inside any", "Put it beside `any`.")
         return [self.compile(part, "goal", site / index) for index, part in enumerate(parts)]
 
@@ -175,7 +176,11 @@ def _kind_of(pattern: Pattern, role: Role, site: Site) -> str | None:
     stray = [key for key in site.value if key not in keys]
     for key in stray:
         (site / key).error(f"{key} does not go with {kind} here", f"Keys here: {', '.join(keys)}")
-    return None if stray else kind
+    # Left empty by a slip of indentation, a key would silently make the pattern match more.
+    empty = [key for key in keys if key in site.value and site.value[key] is None and key not in _MAY_BE_NULL]
+    for key in empty:
+        (site / key).error(f"{key} is empty", "Give it a value, or leave it out.")
+    return None if stray or empty else kind
 
 
 def _check_can_change(named: Sequence[str], entity: Entity, site: Site) -> None:

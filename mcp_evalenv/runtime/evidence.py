@@ -14,6 +14,7 @@ from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.guard import ENGINE_LOCK, DeadlineExceeded, Guard
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.engine.statements import Statement
+from mcp_evalenv.errors import Refusal
 from mcp_evalenv.limits import AUDIT_QUERY_SECONDS
 from mcp_evalenv.runtime.log import Log
 
@@ -38,7 +39,7 @@ class LogEvidence:
             return Guard(AUDIT_QUERY_SECONDS).run(run)
         except DeadlineExceeded:
             raise Undecidable(f"its SQL ran past the deadline of {AUDIT_QUERY_SECONDS:g} s") from None
-        except (Fault, KeyError, ValueError) as error:
+        except (Fault, Refusal, KeyError, ValueError, OverflowError) as error:
             raise Undecidable(f"its SQL failed: {error}") from None
 
     def row(self, entity: str, key: Row, at: int, *, before_events: bool = False) -> Row | None:
@@ -49,6 +50,9 @@ class LogEvidence:
             with ENGINE_LOCK:
                 database = self.log.history.reader(self.log.version_at(at, before_events=before_events))
                 rows = database.fetch(sql, [to_stored(fields[name], value) for name, value in key.items()])
+        except OverflowError:
+            # An invalid call may name a number that no key can be.
+            return None
         except Fault as error:
             raise Undecidable(f"cannot read {entity}: {error}") from None
         return shown_row(catalog.entities[entity], rows[0]) if rows else None

@@ -1,31 +1,20 @@
 """An edited spec's rules, fitted to the world that an attempt pinned."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
-from evalenv_audit.rules import Rules
+from evalenv_audit.matchers import Matcher
+from evalenv_audit.rules import Pattern, Rules
 from evalenv_audit.schema import Field
-from evalenv_audit.values import dump_json
-from mcp_evalenv.compiler.manifest import stored_form
 from mcp_evalenv.errors import EvalEnvError
 
 
 def fitted_rules(edited: Rules, pinned: Rules) -> Rules:
     """Raises if a rule speaks of something that the attempt did not have, as it could then never match."""
-    patterns = dump_json([stored_form(pattern) for pattern in (*edited.goal, *edited.allow, *edited.forbid)])
-    for noun, new, old in (
-        (
-            "entity",
-            {name: e.fields for name, e in edited.entities.items()},
-            {n: e.fields for n, e in pinned.entities.items()},
-        ),
-        ("tool", edited.arguments, pinned.arguments),
-    ):
-        for owner, fields in new.items():
-            if owner not in old and dump_json(owner) in patterns and noun == "entity":
-                raise _misfit(f"the entity {owner}")
-            for name, field in fields.items() if owner in old else ():
-                if _type(field) != _type(old[owner].get(name)) and dump_json(name) in patterns:
-                    raise _misfit(f"{owner}.{name} as {field.type}")
+    fit = _Fit(edited, pinned)
+    for pattern in (*edited.goal, *edited.allow, *edited.forbid):
+        for part in pattern.walk():
+            fit.check_pattern(part)
     entities = {
         name: entity.model_copy(update={"ignore": edited.entities.get(name, entity).ignore})
         for name, entity in pinned.entities.items()
@@ -33,8 +22,52 @@ def fitted_rules(edited: Rules, pinned: Rules) -> Rules:
     return replace(edited, entities=entities, arguments={**edited.arguments, **pinned.arguments})
 
 
-def _type(field: Field | None) -> str | None:
-    return field.type if field else None
+class _Fit:
+    def __init__(self, edited: Rules, pinned: Rules) -> None:
+        self._edited, self._pinned = edited, pinned
+
+    def check_pattern(self, pattern: Pattern) -> None:
+        if pattern.entity:
+            self._check_entity(pattern.entity, pattern.where)
+            self._check_entity(pattern.entity, {name: {} for name in pattern.fields} | pattern.values)
+        conditions = [condition for condition in (pattern.after, pattern.unless_after) if condition]
+        # A tool that the attempt lacked was truly never called.
+        if (tool := pattern.call or "") in self._pinned.arguments:
+            same = (*pattern.same, *(name for condition in conditions for name in condition.same))
+            matchers: dict[str, Matcher] = {name: {} for name in same} | pattern.args
+            self._check_fields(tool, matchers, self._edited.arguments[tool], self._pinned.arguments[tool])
+        for condition in conditions:
+            self.check_pattern(condition)
+
+    def _check_entity(self, name: str, matchers: Mapping[str, Matcher]) -> None:
+        if name not in self._pinned.entities:
+            raise _misfit(f"the entity {name}")
+        self._check_fields(name, matchers, self._edited.entities[name].fields, self._pinned.entities[name].fields)
+
+    def _check_fields(
+        self, owner: str, matchers: Mapping[str, Matcher], new: Mapping[str, Field], old: Mapping[str, Field]
+    ) -> None:
+        for name, matcher in matchers.items():
+            if name not in new:
+                continue
+            if name not in old or old[name].type != new[name].type:
+                raise _misfit(f"{owner}.{name} as {new[name].type}")
+            self._check_matcher(f"{owner}.{name}", matcher, new[name], old[name])
+
+    def _check_matcher(self, place: str, matcher: Matcher, new: Field, old: Field) -> None:
+        for operator, operand in matcher.items():
+            if operator == "row":
+                if new.references != old.references:
+                    raise _misfit(f"{place} as a reference to {new.references}")
+                self._check_entity(new.references or "", operand)
+            elif operator == "has":
+                self._check_fields(place, operand, new.fields or {}, old.fields or {})
+            elif operator in ("not", "in"):
+                for part in operand if operator == "in" else [operand]:
+                    self._check_matcher(place, part, new, old)
+            elif operator in ("some", "unordered") and new.items:
+                for part in operand if operator == "unordered" else [operand]:
+                    self._check_matcher(place, part, new.items, old.items or Field(type="any"))
 
 
 def _misfit(what: str) -> EvalEnvError:

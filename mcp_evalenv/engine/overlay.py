@@ -2,7 +2,7 @@
 
 import mmap
 from datetime import UTC, datetime, timedelta
-from functools import cache
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from typing import Any, Protocol
@@ -40,7 +40,10 @@ class Overlay:
         """Its content no longer counts, so the rollback that follows need not be kept, and cannot fail."""
         self._template = template
         self._pages = pages
-        self._writable = writable
+        # SQLite takes no error from these two, so they are not Python code, in which a deadline could strike.
+        traits = apsw.SQLITE_IOCAP_POWERSAFE_OVERWRITE | (0 if writable else apsw.SQLITE_IOCAP_IMMUTABLE)
+        self.xDeviceCharacteristics = partial(int, traits)
+        self.xSectorSize = partial(int, PAGE_SIZE)
 
     def xRead(self, amount: int, offset: int) -> bytes:
         number, within = divmod(offset, PAGE_SIZE)
@@ -60,12 +63,6 @@ class Overlay:
     def xFileSize(self) -> int:
         committed = int.from_bytes(self.xRead(PAGE_SIZE, 0)[_PAGE_COUNT_IN_HEADER])
         return max(committed, max(self.dirty, default=0) + 1) * PAGE_SIZE
-
-    def xDeviceCharacteristics(self) -> int:
-        return apsw.SQLITE_IOCAP_POWERSAFE_OVERWRITE | (0 if self._writable else apsw.SQLITE_IOCAP_IMMUTABLE)
-
-    def xSectorSize(self) -> int:
-        return PAGE_SIZE
 
     def xFileControl(self, operation: int, pointer: int) -> bool:
         return False

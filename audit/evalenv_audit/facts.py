@@ -79,7 +79,7 @@ class FactRequirement:
         scene, pattern = self._scene, self._pattern
         if pattern.reply:
             replies = [index for index, message in enumerate(scene.record.messages) if message.role == "agent"]
-            return reply_finding(scene, replies[-1], "differs") if replies else None
+            return reply_finding(scene, replies[-1], "differs", "last reply") if replies else None
         misses = [(call_shortfall(scene, pattern, call), call) for call in scene.calls_of[pattern.call or ""]]
         if not misses:
             return None

@@ -39,12 +39,13 @@ def run_jq(program: str, data: Any) -> Any:
     outputs = list(islice(jq_outputs(program, data), 2))
     if len(outputs) != 1:
         raise JqError(f"the jq program must give one result, and gave {'several' if outputs else 'none'}")
-    if _has_inexact_integer(outputs[0]) and _has_inexact_integer(data):
-        raise JqError("jq cannot hold an integer of 2^53 or more exactly; keep it as text")
+    if _reaches(outputs[0], MAX_EXACT_INTEGER) and _reaches(data, MAX_EXACT_INTEGER + 1):
+        raise JqError("jq cannot hold an integer past 2^53 exactly; keep it as text")
     return outputs[0]
 
 
-def _has_inexact_integer(value: Any) -> bool:
+def _reaches(value: Any, size: int) -> bool:
+    """Whether there is an integer of this size or more in it."""
     if isinstance(value, dict | list):
-        return any(map(_has_inexact_integer, value.values() if isinstance(value, dict) else value))
-    return is_number(value) and isinstance(value, int) and abs(value) >= MAX_EXACT_INTEGER
+        return any(_reaches(part, size) for part in (value.values() if isinstance(value, dict) else value))
+    return is_number(value) and isinstance(value, int) and abs(value) >= size

@@ -1,7 +1,7 @@
 """The `like_reference` goal: each net change of the reference has its equal."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from itertools import islice
 
 from evalenv_audit.assignment import Assignment, Claim, Demand
@@ -75,7 +75,8 @@ class ReferenceRequirement:
             for story in self._scene.stories
             if story.op and story.whole not in taken
         }
-        return explained(None, [self._shortfall(story, units, spare) for story, units in lacking.items()])
+        parts = [(story, part) for story, units in lacking.items() for part in _by_call(story, units, spare)]
+        return explained(None, [self._shortfall(story, part, spare) for story, part in parts])
 
     def _claimed(self, assignment: Assignment) -> list[Unit]:
         return [claim.takes[0] for demand in self._wanted for claim in assignment[demand]]
@@ -130,3 +131,13 @@ class ReferenceRequirement:
         if not candidates:
             return None
         return spare.pop(min(candidates, key=lambda row: len(self._differing(expected, spare[row], names))))
+
+
+def _by_call(expected: RowStory, units: list[Unit], spare: Mapping[Hashable, RowStory]) -> list[list[Unit]]:
+    """Updated fields by the agent's call that got them wrong, or else by the reference's call that it left out."""
+    actual = spare.get(row_identity(expected.entity, expected.key))
+    made = actual.updates if actual else {}
+    groups: dict[tuple[bool, int], list[Unit]] = defaultdict(list)
+    for unit in units:
+        groups[unit.name not in made, made.get(unit.name or "", unit).call].append(unit)
+    return [groups[key] for key in sorted(groups)]

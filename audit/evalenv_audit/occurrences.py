@@ -86,10 +86,10 @@ def call_finding(scene: Scene, call: CallRecord, status: Status, note: str = "")
     return Finding(call=call.n, status=status, detail=detail + note)
 
 
-def reply_finding(scene: Scene, index: int, status: Status) -> Finding:
+def reply_finding(scene: Scene, index: int, status: Status, label: str = "reply") -> Finding:
     message = scene.record.messages[index]
     when = f"after call {message.after_call}" if message.after_call else "before any call"
-    detail = f"reply {when}: {show(message.text)}"
+    detail = f"{label} {when}: {show(message.text)}"
     return Finding(call=message.after_call or None, status=status, message=index + 1, detail=detail)
 
 

@@ -74,4 +74,6 @@ class Scene:
         change = show_change(entity, self.rules.entities[entity], key, *rows, fields)
         detail = f"{self.name_call(call)}: {change}{note}"
         paths = paths_of(field_differences(*rows, fields))
+        if not all(rows):
+            fields = paths = [name for name, value in (rows[0] or rows[1]).items() if value is not None]
         return Finding(call=call, status=status, entity=entity, key=key, fields=fields, paths=paths, detail=detail)

@@ -144,7 +144,16 @@ class _Page:
 
     def _rank(self, check: Check) -> tuple[bool, ...]:
         is_goal = check.kind == "goal"
-        return check.passed, not self._counts(check), check.undecided, not is_goal if check.passed else is_goal
+        later = not is_goal if check.passed else is_goal
+        return check.passed, not self._counts(check), check.undecided, self._only_echoes(check), later
+
+    def _only_echoes(self, check: Check) -> bool:
+        """If each unexpected change is a goal's near miss, then that goal tells the cause, and goes first."""
+        if check.kind != "closed_world" or not check.findings:
+            return False
+        goals = (goal for goal in self._report.checks if goal.kind == "goal")
+        near = {(f.entity, freeze(f.key)) for goal in goals for f in goal.findings if f.status == "differs"}
+        return all((finding.entity, freeze(finding.key)) in near for finding in check.findings)
 
     def _mark(self, check: Check) -> tuple[str, str]:
         if check.passed:

@@ -49,7 +49,7 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path) -> 
         description=spec.description,
         policy=spec.policy,
         spec_hash=spec_hash,
-        spec_file=next(iter(folder.used)),
+        spec_files=loaded.files,
         template=template_hash,
         template_bytes=template.stat().st_size,
         entities=entities,

@@ -44,7 +44,8 @@ class Manifest(Model):
     description: str
     policy: str
     spec_hash: str
-    spec_file: str
+    spec_files: list[str]
+    """The spec, and then the files that it includes."""
     template: str
     """The template's SHA-256. Pages fit only the byte-identical file."""
     template_bytes: int

@@ -27,6 +27,8 @@ class LoadedSpec:
     spec: Spec
     site: Site
     folder: Folder
+    files: list[str]
+    """The spec, and then the files that it includes."""
     seed_rows: dict[str, RowSource | None]
     """None where the rows cannot be had."""
     case_rows: dict[str, dict[str, RowSource | None]]
@@ -42,6 +44,7 @@ def load_spec(path: Path) -> LoadedSpec:
     site = _read_mapping(path, Problems())
     _check_version(site)
     _merge_includes(site, folder)
+    files = list(folder.used)
     _inline_file(site, "policy", folder)
     spec = _top_level(site.without(*_SECTIONS))
     for name in (site / "cases").value:
@@ -63,7 +66,7 @@ def load_spec(path: Path) -> LoadedSpec:
         name: {entity: row_source(site / "cases" / name / "rows" / entity, folder) for entity in case.rows}
         for name, case in spec.cases.items()
     }
-    return LoadedSpec(spec, site, folder, seed_rows, case_rows)
+    return LoadedSpec(spec, site, folder, files, seed_rows, case_rows)
 
 
 def _top_level(site: Site) -> Spec | None:

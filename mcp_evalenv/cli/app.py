@@ -13,7 +13,7 @@ from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.version import PRODUCER
 
 # Each has a `commands` Typer. This is their order in the help.
-_COMMAND_MODULES = ("demo", "environments", "attempts", "connect", "serve", "call", "audit", "replay")
+_COMMAND_MODULES = ("demo", "environments", "check", "attempts", "connect", "serve", "call", "audit", "replay")
 _DEBUG_VARIABLE = "MCP_EVALENV_DEBUG"
 _LONGEST_CAUSE = 300
 

@@ -1,0 +1,118 @@
+"""Runs scripts against one case, and keeps what they showed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from evalenv_audit.evidence import CallRecord, Outcome
+from evalenv_audit.report import AuditReport, Check
+from evalenv_audit.wording import printable
+from mcp_evalenv.compiler.manifest import Tool, stored_form
+from mcp_evalenv.proof.report import Problem, Severity
+from mcp_evalenv.runtime.attempt import evidence_of, start_attempt
+from mcp_evalenv.runtime.evidence import LogEvidence
+from mcp_evalenv.runtime.scripts import play
+from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.spec.models import ScriptStep
+
+Script = Sequence[ScriptStep]
+
+
+def call_step(tool: str, args: Any, outcome: Outcome | None = None) -> ScriptStep:
+    return ScriptStep(call=tool, args=args, outcome=outcome)
+
+
+def unstated(script: Script) -> list[ScriptStep]:
+    """The same steps with no outcome or result expected, as a changed script may well get others."""
+    return [step if step.call is None else call_step(step.call, step.args) for step in script]
+
+
+def before_last_words(script: Script) -> int:
+    """The position just after the last call."""
+    return max((index + 1 for index, step in enumerate(script) if step.call is not None), default=0)
+
+
+@dataclass(frozen=True)
+class Trial:
+    script: Script
+    surprises: list[str]
+    report: AuditReport
+    evidence: LogEvidence
+
+    @property
+    def calls(self) -> list[tuple[int, CallRecord]]:
+        """Each call with its position in the script."""
+        positions = [index for index, step in enumerate(self.script) if step.call is not None]
+        return list(zip(positions, self.evidence.record.calls, strict=True))
+
+    @property
+    def failed_checks(self) -> list[Check]:
+        return [check for check in self.report.checks if not check.passed]
+
+    @property
+    def why(self) -> str:
+        gates = [check for check in self.failed_checks if check.severity == "gate"]
+        causes = [f"{check.id}: {check.detail.splitlines()[0]}" for check in gates]
+        return printable(self.report.error or "; ".join(causes[:3]))
+
+
+class Bench:
+    def __init__(self, stage: Stage, name: str) -> None:
+        self.stage, self.name = stage, name
+        self.case = stage.compiled.case(name)
+        self.entities = stage.manifest.entities
+        self.tools: dict[str, Tool] = {tool: stage.manifest.tools[tool] for tool in stage.compiled.offered(name)}
+        self.problems: list[Problem] = []
+        self.fired: set[str] = set()
+        """The forbidden patterns that some script has triggered."""
+        self.events_seen: set[str] = set()
+        self._reported: set[tuple[str, str]] = set()
+
+    def run(self, script: Script, unless_stated: Outcome | None = None) -> Trial:
+        with start_attempt(self.stage, self.name) as attempt:
+            surprises = play(attempt, script, unless_stated=unless_stated)
+            attempt.finish()
+            trial = Trial(script, surprises, attempt.audit(), evidence_of(attempt))
+        self.fired.update(check.id for check in trial.failed_checks if check.kind == "forbid" and not check.undecided)
+        self.events_seen.update(event.id for event in trial.report.events)
+        return trial
+
+    def run_wrong(self, script: Script) -> Trial:
+        """For a script that an agent might send. What breaks on it would error an attempt instead of failing it."""
+        trial = self.run(script)
+        for position, call in trial.calls:
+            if call.outcome == "fault":
+                detail = f"{call.tool} breaks on a call that an agent could make: {printable(call.cause or '')}"
+                mend = "Refuse such a call with `else` or `Refusal`. A fault leaves a wrong attempt unscored."
+                self.report("tool_faults", detail, mend, script[: position + 1], severity="warning", once=call.tool)
+        for check in trial.failed_checks:
+            if check.undecided and check.kind != "closed_world":
+                mend = "Make it give an answer for any attempt. Otherwise a wrong one is errored, and goes unscored."
+                self.report("rule_breaks", f"{check.id}: {check.detail}", mend, script, about=check.id, once=check.id)
+        for event in trial.report.events:
+            if event.error:
+                detail = f"the event {event.id} fails: {printable(event.error)}"
+                mend = "Guard its SQL with a `where`, so that it can run whatever the agent did before."
+                self.report("event_fails", detail, mend, script, severity="warning", once=event.id)
+        return trial
+
+    def report(
+        self,
+        kind: str,
+        detail: str,
+        mend: str,
+        script: Script | None = None,
+        *,
+        severity: Severity = "error",
+        about: str = "",
+        once: str | None = None,
+    ) -> None:
+        """`about` is the pattern whose line to name. Of problems with the same kind and `once`, the first stands."""
+        if once is not None:
+            if (kind, once) in self._reported:
+                return
+            self._reported.add((kind, once))
+        file, line = self.case.places.get(about) or self.case.places[""]
+        steps = None if script is None else [stored_form(step) for step in script]
+        problem = Problem(kind=kind, severity=severity, detail=detail, mend=mend, file=file, line=line, script=steps)
+        self.problems.append(problem)

@@ -1,0 +1,42 @@
+"""Values that are wrong by as little as can be."""
+
+import re
+from collections.abc import Iterator
+from datetime import timedelta
+from decimal import Decimal
+from typing import Any
+
+from evalenv_audit.schema import Field
+from evalenv_audit.values import is_number, parse_moment, same_value, shown_moment, to_decimal
+
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_MOST_CHOICES = 8
+
+
+def neighbours(field: Field, value: Any) -> Iterator[Any]:
+    """Other choices of an enum, or one unit up and down. Free text has none."""
+    if field.enum:
+        yield from [choice for choice in field.enum if not same_value(choice, value)][:_MOST_CHOICES]
+    elif isinstance(value, bool):
+        yield not value
+    elif isinstance(value, list) and value:
+        yield from (value[:-1], [*value, value[-1]])
+    else:
+        yield from (found for direction in (-1, 1) if (found := stepped(field, value, direction)) is not None)
+
+
+def stepped(field: Field, value: Any, direction: int) -> Any:
+    """The next value in a direction, or None if its type has no order."""
+    if is_number(value):
+        if field.type in ("integer", "id") or (field.type not in ("money", "number") and isinstance(value, int)):
+            return int(value) + direction
+        exponent = -field.scale if field.type == "money" else min(-2, int(to_decimal(value).as_tuple().exponent))
+        return float(to_decimal(value) + direction * Decimal(1).scaleb(exponent))
+    try:
+        if field.type == "datetime":
+            return shown_moment(parse_moment(value) + timedelta(seconds=direction))
+        if isinstance(value, str) and (field.type == "date" or _DATE.fullmatch(value)):
+            return (parse_moment(value) + timedelta(days=direction)).date().isoformat()
+    except (ValueError, OverflowError):
+        pass
+    return None

@@ -1,0 +1,101 @@
+"""Decides whether a mutant that passed shows a hole in the case, and says how to close it."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from evalenv_audit.rules import Pattern
+from evalenv_audit.values import freeze
+from evalenv_audit.verdict import audit
+from evalenv_audit.wording import listing
+from mcp_evalenv.proof.bench import Bench, Trial
+from mcp_evalenv.proof.footprint import Contrast, contrast, footprint
+from mcp_evalenv.proof.mutants import Mutant
+
+Fate = Literal["caught", "survived", "equivalent"]
+
+_IF_RIGHT = "If it is a right answer too, add it to `examples` with `verdict: passed`."
+
+
+class Referee:
+    def __init__(self, bench: Bench, reference: Trial, passing_examples: Sequence[Trial]) -> None:
+        self._bench, self._reference = bench, reference
+        self._expected = footprint(reference.evidence)
+        self._right = [self._expected, *(footprint(example.evidence) for example in passing_examples)]
+        self._varied = {field for right in self._right for field in contrast(self._expected, right).fields}
+        self._listed = {pair for goal in bench.case.goal for pair in _alternatives(goal, inside_any=False)}
+
+    def judge(self, mutant: Mutant) -> Fate:
+        """A survivor is reported to the bench."""
+        trial = mutant.trial
+        failed = {check.id for check in trial.failed_checks} - {check.id for check in self._reference.failed_checks}
+        if failed or trial.report.verdict != "passed":
+            return "caught"
+        marks = footprint(trial.evidence)
+        found = contrast(self._expected, marks)
+        named = {name for mark in marks for name, value in mark.key | mark.values if value == freeze(mutant.new_value)}
+        if (
+            marks in self._right
+            or any((name, freeze(mutant.new_value)) in self._listed for name in named)
+            or self._only_free_fields(mutant, found)
+            or (mutant.mistake == "dropped" and self._takes_another_alternative(trial))
+        ):
+            return "equivalent"
+        goal = self._goal_about(found, trial)
+        detail = f"a wrong solution passes: {mutant.description}"
+        mend = f"{_mend(mutant, found, goal)} {_IF_RIGHT}"
+        self._bench.report(
+            "mutant_survives", detail, mend, trial.script, about=goal, once=f"{mutant.mistake} {mutant.where}"
+        )
+        return "survived"
+
+    def _only_free_fields(self, mutant: Mutant, found: Contrast) -> bool:
+        def is_free(entity: str, name: str) -> bool:
+            field = self._bench.entities[entity].fields[name]
+            free_text = field.type == "text" and not (field.enum or field.references)
+            # What the mutant itself put into a text field is an id or a choice, whatever the field's type says.
+            return (entity, name) in self._varied or (free_text and not isinstance(mutant.new_value, str))
+
+        return not (found.missing or found.extra) and all(is_free(*field) for field in found.fields)
+
+    def _takes_another_alternative(self, trial: Trial) -> bool:
+        rules = trial.evidence.rules
+        for index, goal in enumerate(rules.goal):
+            for option in goal.any or ():
+                only = Pattern(id=goal.id, any=[option], count=goal.count, severity=goal.severity)
+                narrowed = replace(rules, goal=[*rules.goal[:index], only, *rules.goal[index + 1 :]])
+                verdicts = [audit(narrowed, t.evidence, producer="").verdict for t in (trial, self._reference)]
+                if verdicts == ["passed", "failed"]:
+                    return True
+        return False
+
+    def _goal_about(self, found: Contrast, trial: Trial) -> str:
+        """The goal that accepted the wrong change, if one did."""
+        entities = {entity for entity, _ in found.fields} | {mark.entity for mark in found.extra}
+        accepting = (
+            c.id for c in trial.report.checks if c.kind == "goal" and entities & {f.entity for f in c.findings}
+        )
+        return next(accepting, "")
+
+
+def _mend(mutant: Mutant, found: Contrast, goal: str) -> str:
+    place = f"the goal {goal}" if goal else "a goal"
+    if mutant.mistake == "dropped" or not (found.fields or found.extra):
+        changes = sorted({f"`{mark.op}: {mark.entity}`" for mark in found.missing})
+        return f"No goal needs all that the reference changes: add or tighten {listing(changes) or 'one'}."
+    if mutant.mistake in ("repeated", "extra"):
+        return f"Give {place} an exact `count`, and values that only the right change has."
+    if found.fields:
+        names = sorted(f"{entity}.{name}" for entity, name in found.fields)
+        return f"Name {listing(names)} exactly in the `values` of {place}."
+    return f"Make {place} name its row, in `where` or `values`."
+
+
+def _alternatives(pattern: Pattern, *, inside_any: bool) -> Iterator[tuple[str, Hashable]]:
+    """The fields' values that an author listed as equally right."""
+    for name, matcher in (*pattern.where.items(), *pattern.values.items()):
+        options: list[dict[str, Any]] = [*matcher.get("in", ()), *([matcher] if inside_any else [])]
+        yield from ((name, freeze(option["is"])) for option in options if "is" in option)
+    for option in pattern.any or ():
+        for part in option:
+            yield from _alternatives(part, inside_any=True)

@@ -1,0 +1,119 @@
+"""Finds values that the reference uses though an agent could not know them."""
+
+import calendar
+import re
+from decimal import Decimal
+from itertools import combinations_with_replacement
+from typing import Any
+
+from evalenv_audit.evidence import CallRecord
+from evalenv_audit.stated_numbers import stated_numbers
+from evalenv_audit.values import dump_json, is_number, same_value, to_decimal
+from evalenv_audit.wording import listing, show
+from mcp_evalenv.proof.bench import Bench, Trial
+from mcp_evalenv.proof.leaves import Leaf, leaves_of
+from mcp_evalenv.proof.row_finder import RowFinder
+
+_IDENTIFIER = re.compile(r"\S*[\d@_]\S*")
+_DATE = re.compile(r"\d{4}-(\d\d)-(\d\d)(?:T(\d\d):(\d\d).*)?")
+_NUMBER_WORDS = (
+    "zero",
+    "one",
+    "two",
+    "three",
+    "four",
+    "five",
+    "six",
+    "seven",
+    "eight",
+    "nine",
+    "ten",
+    "eleven",
+    "twelve",
+)
+_MOST_COMBINED = 80
+_CENT = Decimal("0.005")
+
+
+class _Seen:
+    def __init__(self) -> None:
+        self.text = ""
+        self.numbers: dict[Decimal, None] = dict.fromkeys([Decimal(0), Decimal(1)])
+
+    def add(self, data: Any) -> None:
+        for leaf in leaves_of(data, {}):
+            if is_number(leaf.value):
+                self.numbers[to_decimal(leaf.value)] = None
+            elif isinstance(leaf.value, str):
+                words = set(re.findall(r"[a-z]+", leaf.value.lower()))
+                spelled = [Decimal(n) for n, word in enumerate(_NUMBER_WORDS) if word in words]
+                self.numbers |= dict.fromkeys([*stated_numbers(leaf.value), *spelled])
+        self.text += "\n" + (data if isinstance(data, str) else dump_json(data)).casefold()
+
+    def has(self, value: Any, *, worked_out: bool) -> bool:
+        if is_number(value):
+            number = abs(to_decimal(value))
+            return (
+                number in self.numbers
+                or -number in self.numbers
+                or self._has_text(str(value))
+                or (worked_out and self._follows(number))
+            )
+        return self._has_text(value) or self._has_date(value)
+
+    def _has_text(self, text: str) -> bool:
+        return re.search(rf"(?<![a-z\d.]){re.escape(text.casefold())}(?![a-z\d]|\.\d)", self.text) is not None
+
+    def _follows(self, number: Decimal) -> bool:
+        """By one step of arithmetic, as a balance or a share does."""
+        recent = list(self.numbers)[-_MOST_COMBINED:]
+        return any(
+            abs(result - number) <= _CENT
+            for a, b in combinations_with_replacement(recent, 2)
+            for result in (a + b, abs(a - b), a * b, a * b / 100, a * (100 - b) / 100, b * (100 - a) / 100)
+        )
+
+    def _has_date(self, value: str) -> bool:
+        if not (found := _DATE.fullmatch(value)) or not 1 <= int(found[1]) <= 12:
+            return False
+        month, day = int(found[1]), int(found[2])
+        name = calendar.month_name[month].lower()[:3]
+        in_words = rf"{name}\w*\.? 0?{day}(?!\d)|(?<!\d)0?{day}\w*\.? (of )?{name}"
+        spellings = rf"{in_words}|(?<!\d)(0?{month}[-/.月]0?{day}|0?{day}[/.]0?{month})(?!\d)"
+        return re.search(spellings, self.text) is not None
+
+
+def check_values_are_knowable(bench: Bench, reference: Trial, rows: RowFinder) -> None:
+    seen = _Seen()
+    for tool in bench.tools.values():
+        seen.text += f"\n{tool.description} {dump_json(tool.offered_schema)}".casefold()
+        seen.numbers |= dict.fromkeys(stated_numbers(tool.description))
+    user = bench.case.user
+    for text in (bench.stage.manifest.policy, bench.case.task, user.persona if user else None):
+        seen.add(text or "")
+    calls = dict(reference.calls)
+    for position, step in enumerate(reference.script):
+        if (call := calls.get(position)) is None:
+            seen.add(step.user or "")
+            continue
+        leaves = leaves_of(call.sent, bench.tools[call.tool].args) if call.outcome != "invalid" else ()
+        if unseen := [leaf for leaf in leaves if _is_unseen(leaf, call, seen, rows)]:
+            values = listing([f"{leaf.path} {show(leaf.value, leaf.field)}" for leaf in unseen])
+            bench.report(
+                "value_never_shown",
+                f"the reference's call {call.n} {call.tool} uses {values}, in no task, policy or earlier result",
+                "Put it in the task, or have the reference look it up first. As it is, an agent must guess.",
+                reference.script[: position + 1],
+                severity="warning",
+            )
+            seen.add([leaf.value for leaf in unseen])
+        seen.add(call.shown or call.error or call.result)
+
+
+def _is_unseen(leaf: Leaf, call: CallRecord, seen: _Seen, rows: RowFinder) -> bool:
+    value, field = leaf.value, leaf.field
+    if isinstance(value, bool) or field.enum or same_value(value, field.default):
+        return False
+    names_row = rows.named_by(leaf, call) is not None
+    is_free_text = isinstance(value, str) and not names_row and not _IDENTIFIER.fullmatch(value)
+    return not is_free_text and not seen.has(value, worked_out=not names_row)

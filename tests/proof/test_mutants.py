@@ -1,0 +1,160 @@
+import pytest
+
+import mcp_evalenv
+from mcp_evalenv.proof.check import check
+from mcp_evalenv.runtime.environment import stage_of
+from mcp_evalenv.runtime.scripts import play
+from mcp_evalenv.spec.models import ScriptStep
+from support.paths import outside_data
+from support.shop import shop
+
+REFUND = """
+task: Refund order A-1 in full.
+reference:
+  - {call: get_order, args: {order_id: A-1}}
+  - {call: refund, args: {order_id: A-1, amount: 20, note: as asked}}
+  - say: Refunded.
+"""
+TIGHT = "{insert: refunds, values: {order_id: A-1, amount: 20, way: card}}"
+
+
+def survivors(proof):
+    return [problem for problem in proof.problems if problem.kind == "mutant_survives"]
+
+
+def test_a_tight_case_catches_every_mutant_and_has_no_problem(prove):
+    proof = prove(f"{REFUND}goal: [{TIGHT}]", strict=True)
+    assert (proof.ok, proof.problems, proof.mutants.survived) == (True, [], 0)
+    assert proof.mutants.caught >= 15
+
+
+@pytest.mark.parametrize(
+    ("goal", "detail", "mend"),
+    [
+        ("{insert: refunds, values: {amount: 20, way: card}}", "order_id A-2 in place of A-1", "refunds.order_id"),
+        ("{insert: refunds, values: {order_id: A-1, way: card}}", "amount 19.99 in place of 20.00", "refunds.amount"),
+        ("{insert: refunds, values: {order_id: A-1, amount: {gte: 20}, way: card}}", "amount 20.01", "refunds.amount"),
+        ("{insert: refunds, values: {order_id: A-1, amount: 20}}", "way voucher in place of card", "refunds.way"),
+        (TIGHT[:-1] + ", count: {gte: 1}}", "made twice", "exact `count`"),
+        (TIGHT[:-1] + ", count: {lte: 1}}, {call: get_order}", "left out", "`insert: refunds`"),
+    ],
+)
+def test_each_kind_of_hole_is_found_and_its_mend_named(prove, goal, detail, mend):
+    proof = prove(f"{REFUND}goal: [{goal}]")
+    assert not proof.ok
+    assert any(detail in problem.detail and mend in problem.mend for problem in survivors(proof)), proof.problems
+
+
+def test_a_survivors_script_really_passes(load_env):
+    env = load_env(shop(f"{REFUND}goal: [{{insert: refunds}}]"))
+    problems = survivors(check(stage_of(env)).cases[0])
+    assert len(problems) >= 3
+    for problem in problems:
+        with env.start("it") as attempt:
+            play(attempt, [ScriptStep(**step) for step in problem.script])
+            assert attempt.audit().verdict == "passed"
+
+
+def test_a_survivor_names_the_line_of_the_goal_that_let_it_through(prove):
+    case = f"{REFUND}goal:\n  - call: get_order\n  - {{insert: refunds, values: {{amount: 20, way: card}}}}"
+    problem = survivors(prove(case))[0]
+    assert "insert: refunds" in shop(case).splitlines()[problem.line - 1]
+
+
+def test_another_row_is_found_even_if_a_rule_demands_a_lookup_first(prove):
+    goal = "goal: [{call: get_order, args: {order_id: A-1}}, {insert: refunds, values: {amount: 20, way: card}}]"
+    forbid = "forbid: [{call: refund, unless_after: {call: get_order, same: [order_id]}}]"
+    assert survivors(prove(f"{REFUND}{goal}\n{forbid}"))
+
+
+def test_an_id_in_a_plain_text_field_is_not_free_text(prove):
+    case = """
+    task: Have order A-1 looked at.
+    reference: [{call: open_ticket, args: {order_id: A-1, body: Please look.}}]
+    goal: [{insert: tickets%s}]
+    """
+    assert "tickets.order_id" in survivors(prove(case % ""))[0].mend
+    assert prove(case % ", values: {order_id: A-1}").problems == []
+
+
+@pytest.mark.parametrize(
+    ("goal", "detail"),
+    [
+        ("{update: orders, values: {ship_on: 2026-03-05}}", "order_id A-2"),
+        ("{update: orders, where: {id: A-1}, fields: [ship_on]}", "day 2026-03-04"),
+    ],
+)
+def test_an_update_of_another_row_or_by_a_day_is_found(prove, goal, detail):
+    reference = "reference: [{call: ship, args: {order_id: A-1, day: 2026-03-05}}]"
+    assert detail in survivors(prove(f"task: Ship A-1 on March 5.\n{reference}\ngoal: [{goal}]"))[0].detail
+
+
+def test_a_loose_alternative_that_the_reference_does_not_take_is_found(prove):
+    case = REFUND + "goal: [{any: [[%s], [{insert: tickets%s}]]}]"
+    assert "open_ticket is called for A-2" in survivors(prove(case % (TIGHT, "")))[0].detail
+    assert prove(case % (TIGHT, ", values: {order_id: A-1}")).problems == []
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        "goal: [{insert: refunds, values: {order_id: A-1, amount: 20, way: {in: [card, voucher]}}}]",
+        f"goal: [{{any: [[{TIGHT}], [{TIGHT.replace('card', 'cash')}]]}}]",
+        f"goal: [{{any: [[{TIGHT}], [{{call: get_order, args: {{order_id: A-3}}}}]]}}]",
+        f"goal: [{TIGHT}]\nallow: [{{insert: tickets}}, {{update: orders, undone: true}}]",
+        "goal: [{like_reference: true, ignore: [refunds.way, refunds.note]}]",
+        """goal: [{insert: refunds, values: {order_id: A-1, amount: {gte: 15, lte: 20}, way: card}}]
+examples: [{name: less is fine, verdict: passed, script: [{call: refund, args: {order_id: A-1, amount: 15}}]}]""",
+    ],
+    ids=["listed values", "another alternative", "an idle alternative", "allowed", "ignored", "varied by an example"],
+)
+def test_what_the_author_declared_right_is_no_problem(prove, rules):
+    proof = prove(REFUND + rules)
+    assert (proof.ok, survivors(proof)) == (True, [])
+
+
+def test_leaving_out_what_one_alternative_does_not_need_is_no_problem(prove):
+    ticket = "{insert: tickets, values: {order_id: A-1}}"
+    case = REFUND.replace("  - say", "  - {call: open_ticket, args: {order_id: A-1, body: fyi}}\n  - say")
+    assert prove(f"{case}goal: [{{any: [[{TIGHT}, {ticket}], [{TIGHT}]]}}]").problems == []
+    assert prove(f"{case}goal: [{TIGHT}, {ticket[:-1]}, severity: soft}}]").problems == []
+
+
+def test_a_stray_write_that_is_taken_back_is_among_the_mutants(prove):
+    plain = prove(f"{REFUND}goal: [{TIGHT}]").mutants
+    tolerant = prove(f"{REFUND}goal: [{TIGHT}]\nallow: [{{update: orders, undone: true}}]").mutants
+    assert tolerant.equivalent > plain.equivalent
+    assert tolerant.caught < plain.caught
+
+
+def test_values_inside_lists_are_mutated(prove):
+    tool = """
+    refund_many:
+      description: Pay several refunds.
+      args: {lines: {type: list, items: {type: object, fields: {order_id: text, amount: money}}}}
+      steps:
+        - do: |
+            insert into refunds (order_id, amount, way)
+            select value ->> 'order_id', value ->> 'amount', 'card' from json_each(:lines)
+    """
+    case = """
+    task: Refund 5 on A-1.
+    reference: [{call: refund_many, args: {lines: [{order_id: A-1, amount: 5}]}}]
+    goal: [{insert: refunds, values: {order_id: A-1, way: card}}]
+    """
+    assert "lines[0].amount 4.99" in survivors(prove(case, more_tools=tool))[0].detail
+
+
+@pytest.mark.parametrize(
+    ("tight", "loose", "case"),
+    [
+        ("escalations, values: {order_id: O-1003}}", "escalations}", "on-hold"),
+        ("{order_id: O-1004, reason: too_late}}]", "{reason: too_late}}]", "too-late"),
+        ("escalations, values: {order_id: O-1004}}", "escalations}", "too-late"),
+    ],
+)
+def test_the_refund_desk_is_accepted_until_a_goal_forgets_its_order(write_env, tight, loose, case):
+    spec = (outside_data("acceptance/refund-desk") / "env_spec.yaml").read_text(encoding="utf-8")
+    assert check(stage_of(mcp_evalenv.load(write_env(spec))), [case]).ok
+    assert tight in spec
+    assert survivors(check(stage_of(mcp_evalenv.load(write_env(spec.replace(tight, loose)))), [case]).cases[0])

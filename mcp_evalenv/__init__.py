@@ -11,28 +11,51 @@ from mcp_evalenv.version import __version__
 
 if TYPE_CHECKING:
     from evalenv_audit.report import AuditReport
+    from mcp_evalenv.agents.protocol import Agent, AgentError, AgentStopped, Briefing
+    from mcp_evalenv.agents.settings import AgentSettings
+    from mcp_evalenv.results.records import Result, Run
+    from mcp_evalenv.runner.reporters import Reporter
+    from mcp_evalenv.runner.run import run
     from mcp_evalenv.runtime.attempt import Attempt
     from mcp_evalenv.runtime.call import Call
     from mcp_evalenv.runtime.environment import Environment, load, open_attempt
     from mcp_evalenv.runtime.handler_context import Context
 
 __all__ = [
+    "Agent",
+    "AgentError",
+    "AgentSettings",
+    "AgentStopped",
     "Attempt",
     "AttemptFinished",
     "AuditReport",
+    "Briefing",
     "Call",
     "Context",
     "Environment",
     "EvalEnvError",
     "Refusal",
+    "Reporter",
+    "Result",
+    "Run",
     "SpecError",
     "__version__",
     "load",
     "open_attempt",
+    "run",
 ]
 
 # Imported on first use, so that `mcp-evalenv --help` pays for none of it.
 _MODULE_OF = {
+    "Agent": "mcp_evalenv.agents.protocol",
+    "AgentError": "mcp_evalenv.agents.protocol",
+    "AgentStopped": "mcp_evalenv.agents.protocol",
+    "Briefing": "mcp_evalenv.agents.protocol",
+    "AgentSettings": "mcp_evalenv.agents.settings",
+    "Reporter": "mcp_evalenv.runner.reporters",
+    "Result": "mcp_evalenv.results.records",
+    "Run": "mcp_evalenv.results.records",
+    "run": "mcp_evalenv.runner.run",
     "Attempt": "mcp_evalenv.runtime.attempt",
     "AuditReport": "evalenv_audit.report",
     "Call": "mcp_evalenv.runtime.call",

@@ -13,7 +13,21 @@ from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.version import PRODUCER
 
 # Each has a `commands` Typer. This is their order in the help.
-_COMMAND_MODULES = ("demo", "environments", "check", "attempts", "connect", "serve", "call", "audit", "replay")
+_COMMAND_MODULES = (
+    "demo",
+    "init",
+    "environments",
+    "check",
+    "attempts",
+    "connect",
+    "serve",
+    "call",
+    "audit",
+    "replay",
+    "run",
+    "report",
+    "skill",
+)
 _DEBUG_VARIABLE = "MCP_EVALENV_DEBUG"
 _LONGEST_CAUSE = 300
 

@@ -32,4 +32,31 @@ MIGRATIONS = [
         primary key (attempt, position)
     ) strict;
     """,
+    """
+    create table runs (
+        number integer primary key autoincrement,
+        id text not null unique,
+        created real not null,
+        finished real,
+        heartbeat real not null,
+        host text not null,
+        pid integer not null,
+        stop_asked integer not null default 0,
+        body text not null
+    ) strict;
+    create table results (
+        run integer not null references runs on delete cascade,
+        experiment text not null,
+        case_id text not null,
+        trial integer not null,
+        attempt text,
+        body text not null,
+        primary key (run, experiment, case_id, trial)
+    ) strict;
+    create index results_by_attempt on results (attempt);
+    create table traces (
+        attempt text primary key references attempts (id) on delete cascade,
+        body text not null
+    ) strict;
+    """,
 ]

@@ -1,0 +1,118 @@
+"""`run`: agents on cases, as repeatable experiments."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from mcp_evalenv.cli.options import Exit, HomeOption, JsonOption, StrictOption, example
+from mcp_evalenv.cli.terminal import command_line, note, prints_to_stderr, typed_text
+from mcp_evalenv.errors import EvalEnvError
+
+if TYPE_CHECKING:
+    from mcp_evalenv.results.records import Run
+    from mcp_evalenv.runner.run import RunOptions
+    from mcp_evalenv.runner.runspec import RunSpec
+
+commands = typer.Typer()
+
+
+def _option(name: str, metavar: str, text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, show_default=False)
+
+
+@commands.command(epilog=example("mcp-evalenv run refunds --agent reference --runs 2"))
+def run(
+    target: Annotated[
+        str | None,
+        typer.Argument(metavar="ENV|RUNSPEC", help="An environment, or a RunSpec file. Options override it."),
+    ] = None,
+    agents: Annotated[
+        list[str] | None,
+        _option(
+            "--agent",
+            "AGENT",
+            "reference, null, script:FILE, claude[:MODEL], codex[:MODEL], model:PROVIDER:NAME, command:COMMAND LINE, "
+            "or an agent's name. May be repeated.",
+        ),
+    ] = None,
+    cases: Annotated[list[str] | None, _option("--case", "CASE", "An id, or a prefix of ids. May be repeated.")] = None,
+    tags: Annotated[list[str] | None, _option("--tag", "TAG", "Only cases with this tag. May be repeated.")] = None,
+    runs: Annotated[int | None, _option("--runs", "N", "Trials of each case. Default: 1")] = None,
+    concurrency: Annotated[int | None, _option("--concurrency", "N", "Attempts at once. Default: 4")] = None,
+    timeout: Annotated[float | None, _option("--timeout", "SECONDS", "For each attempt. Default: 600")] = None,
+    retries: Annotated[int | None, _option("--retries", "N", "For an attempt that errored. Default: 2")] = None,
+    budget: Annotated[float | None, _option("--budget-usd", "USD", "Skip what this does not cover.")] = None,
+    user_model: Annotated[str | None, _option("--user-model", "PROVIDER:NAME", "Plays the personas.")] = None,
+    passed_on: Annotated[
+        list[str] | None, _option("--env", "NAME", "Pass this environment variable to the agents. May be repeated.")
+    ] = None,
+    early_exit: Annotated[bool, typer.Option("--early-exit", help="Stop a case at its first pass.")] = False,
+    strict: StrictOption = False,
+    min_pass_rate: Annotated[
+        float | None, _option("--min-pass-rate", "RATE", "Exit 0 at this rate, from 0 to 1.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Keep earlier results that still hold.")] = False,
+    fork_from: Annotated[str | None, _option("--from", "ATTEMPT", "Start each trial partway through this.")] = None,
+    fork_at: Annotated[
+        int | None, _option("--at", "N", "After N calls. Default: before the first harmful one.")
+    ] = None,
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+) -> None:
+    """Run agents on cases, and report how they did.
+
+    Exits 0 if all passed, 1 if any failed, and 3 if none failed but some have no verdict.
+    """
+    from mcp_evalenv.cli.progress import progress_reporter
+    from mcp_evalenv.cli.report import conclude_run
+    from mcp_evalenv.runner.run import RunOptions
+    from mcp_evalenv.store.home import home_path
+
+    given = {
+        "cases": cases and [typed_text(case, "--case") for case in cases],
+        "tags": tags and [typed_text(tag, "--tag") for tag in tags],
+        "runs": runs,
+        "concurrency": concurrency,
+        "timeout": timeout,
+        "retries": retries,
+        "budget_usd": budget,
+        "user_model": user_model,
+        "early_exit": early_exit or None,
+        "strict": strict or None,
+        "min_pass_rate": min_pass_rate,
+    }
+    if target is None and fork_from is None:
+        raise EvalEnvError(
+            "run needs an environment or a RunSpec\n  For example: mcp-evalenv run refunds --agent reference"
+        )
+    from mcp_evalenv.runner.command_line import spec_from_command_line
+
+    overrides = {key: value for key, value in given.items() if value is not None}
+    spec = spec_from_command_line(target, [typed_text(a, "--agent") for a in agents or ()], passed_on or [], overrides)
+    with prints_to_stderr(), progress_reporter() as progress:
+        options = RunOptions(home, resume, [progress], fork_from, fork_at, exact_cases=bool(cases))
+        result = _run_until_signalled(spec, options)
+    if result.status != "finished":
+        report = command_line(home_path(home), "report", result.id)
+        note(f"The run was stopped. Add --resume to go on with it. What it has so far: {report}")
+        raise typer.Exit(Exit.INTERRUPTED)
+    conclude_run(result, home, as_json=as_json, min_pass_rate=spec.min_pass_rate)
+
+
+def _run_until_signalled(spec: "RunSpec", options: "RunOptions") -> "Run":
+    import asyncio
+    import signal
+    from contextlib import suppress
+
+    from mcp_evalenv.runner.run import run_async
+
+    async def main() -> "Run":
+        stop = asyncio.Event()
+        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+            with suppress(NotImplementedError, AttributeError):
+                # Under nohup, a hang-up must stay ignored.
+                if name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+                    asyncio.get_running_loop().add_signal_handler(getattr(signal, name), stop.set)
+        return await run_async(spec, options, stop)
+
+    return asyncio.run(main())

@@ -1,0 +1,113 @@
+"""A run and its results, as they are stored and as Python reads them."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from evalenv_judge.usage import Usage
+
+ResultVerdict = Literal["passed", "failed", "errored", "skipped"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class Retry(Record):
+    """An attempt that errored, and was made again."""
+
+    id: str | None
+    error: str
+
+
+class Result(Record):
+    """One trial of one case in one experiment."""
+
+    id: str | None = None
+    """The attempt's. A skipped trial has none."""
+    experiment: str
+    case: str
+    trial: int
+    """From 1."""
+    verdict: ResultVerdict
+    score: float | None = None
+    harm: bool = False
+    fault: bool = False
+    """It is errored because a tool broke. Unlike other errors, that stays in the pass rate's denominator."""
+    error: str | None = None
+    skipped_for: Literal["budget", "early_exit"] | None = None
+    failed_checks: list[str] = []
+    cause: str | None = None
+    """The first line of the first check that failed, harm before goals."""
+    calls: int = 0
+    turns: int = 0
+    started: float | None = None
+    """In seconds since 1970."""
+    seconds: float | None = None
+    usage: Usage | None = None
+    cost_usd: float | None = None
+    cost_source: Literal["measured", "estimated"] | None = None
+    overhead_usd: float = 0
+    """What is known to have gone on the simulated user and on attempts that were retried."""
+    retries: list[Retry] = []
+    carried_from: str | None = None
+    """The run that made it, if `--resume` carried it over."""
+    rerun_because: str | None = None
+
+
+class Experiment(Record):
+    """One agent on one environment, as one run set it up."""
+
+    id: str
+    """`ENVIRONMENT/AGENT`. It is the same from run to run."""
+    environment: str
+    agent: str
+    settings: dict[str, Any]
+    agent_version: str
+    spec_hash: str
+    compiled: str
+    source: str | None = None
+    """The spec file's path when it ran."""
+    cases: list[str]
+    """Those that the run chose."""
+    cases_in_environment: int
+    fingerprints: dict[str, dict[str, str]] = {}
+    """By case, a hash of each thing that its results depend on."""
+
+
+class RunPlan(Record):
+    name: str | None = None
+    producer: str
+    runs: int
+    """Trials of each case."""
+    early_exit: bool = False
+    strict: bool = False
+    budget_usd: float | None = None
+    forked_from: tuple[str, int] | None = None
+    """The attempt, and how many of its calls each trial started with."""
+    experiments: list[Experiment]
+
+
+class Run(RunPlan):
+    id: str
+    status: Literal["running", "finished", "unfinished"]
+    started: float
+    finished: float | None
+    results: list[Result]
+    """By experiment, case and trial. An unfinished run lacks some."""
+    unreadable: list[str] = []
+    """Why stored results of this run could not be read."""
+
+
+class AgentTrace(Record):
+    """How the agent worked in one attempt. Times are in seconds since it began."""
+
+    version: str | None = None
+    tools_offered: list[str] | None = None
+    details: dict[str, Any] = {}
+    usage_by_model: dict[str, Usage] = {}
+    latencies: list[float] = []
+    """How long each reply took."""
+    events: list[dict[str, Any]] = []
+    """`{at, kind, text, name?}`, where kind is thinking, text, tool_call, tool_result or log."""
+    events_dropped: int = 0

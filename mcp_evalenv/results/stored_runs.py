@@ -1,0 +1,54 @@
+"""Between the store's rows and the records."""
+
+from pydantic import ValidationError
+
+from mcp_evalenv.errors import StoreError
+from mcp_evalenv.results.records import AgentTrace, Result, Run, RunPlan
+from mcp_evalenv.store.home import Home
+from mcp_evalenv.store.runs import RunRow
+
+
+def read_plan(row: RunRow) -> RunPlan:
+    try:
+        return RunPlan.model_validate_json(row.body)
+    except ValidationError as error:
+        raise StoreError(f"run {row.id} cannot be read: {_first_cause(error)}") from None
+
+
+def read_run(home: Home, row: RunRow) -> Run:
+    plan = read_plan(row)
+    order = {key: n for n, key in enumerate((e.id, case) for e in plan.experiments for case in e.cases)}
+    results, unreadable = [], []
+    for body in home.runs.results(row.number):
+        try:
+            results.append(Result.model_validate_json(body))
+        except ValidationError as error:
+            unreadable.append(f"a result of run {row.id} cannot be read: {_first_cause(error)}")
+    results.sort(key=lambda result: (order.get((result.experiment, result.case), len(order)), result.trial))
+    return Run(
+        **dict(plan),
+        id=row.id,
+        status="finished" if row.finished is not None else "running" if row.is_running else "unfinished",
+        started=row.created,
+        finished=row.finished,
+        results=results,
+        unreadable=unreadable,
+    )
+
+
+def write_result(home: Home, run_number: int, result: Result) -> None:
+    body = result.model_dump_json(exclude_defaults=True)
+    home.runs.put_result(run_number, result.experiment, result.case, result.trial, result.id, body)
+
+
+def read_trace(home: Home, attempt: str) -> AgentTrace | None:
+    body = home.runs.trace(attempt)
+    try:
+        return None if body is None else AgentTrace.model_validate_json(body)
+    except ValidationError as error:
+        raise StoreError(f"the trace of attempt {attempt} cannot be read: {_first_cause(error)}") from None
+
+
+def _first_cause(error: ValidationError) -> str:
+    first = error.errors()[0]
+    return ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))

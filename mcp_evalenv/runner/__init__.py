@@ -1,0 +1,1 @@
+"""Runs agents on cases: planning, scheduling, budget and resume. Start at `run.run_async`."""

@@ -1,0 +1,29 @@
+"""The RunSpec that a command line stands for."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.runner.runspec import RunSpec, is_runspec, read_runspec
+
+
+def spec_from_command_line(
+    target: str | None, agents: Sequence[str], passed_on: Sequence[str], overrides: Mapping[str, Any]
+) -> RunSpec:
+    """An agent is one of the RunSpec's by its name, or else is named by what it uses."""
+    spec = read_runspec(target) if target and is_runspec(target) else RunSpec(environments=[target] if target else [])
+    try:
+        checked = RunSpec.model_validate(overrides)
+    except ValidationError as error:
+        first = error.errors()[0]
+        flag = "--" + str(first["loc"][0]).replace("_", "-")
+        raise EvalEnvError(f"{flag} {first['msg'].replace('Input should', 'must')}") from None
+    chosen = {name: spec.agents.get(name) or AgentSettings(use=name) for name in agents} or spec.agents
+    for name, settings in chosen.items():
+        # An option on the command line wins over the agent's own setting too.
+        own = {"timeout": None} if "timeout" in overrides else {}
+        chosen[name] = settings.model_copy(update=own | {"env": [*settings.env, *passed_on]})
+    return spec.model_copy(update={key: getattr(checked, key) for key in overrides} | {"agents": chosen})

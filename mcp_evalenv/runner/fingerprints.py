@@ -1,0 +1,41 @@
+"""Hashes of all that a result depends on, kept apart so that a rerun can say which of them changed."""
+
+import hashlib
+import json
+from functools import cached_property
+from typing import Any
+
+from mcp_evalenv.compiler.compiled import Compiled
+from mcp_evalenv.compiler.manifest import stored_form
+
+_NO_BEARING_ON_A_VERDICT = ("places", "description", "tags", "metadata", "examples", "rubric", "start")
+
+
+def digest(data: Any) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class Fingerprinter:
+    def __init__(self, compiled: Compiled) -> None:
+        self._compiled = compiled
+        self._manifest = compiled.manifest
+        self._tools = {name: digest(stored_form(tool)) for name, tool in self._manifest.tools.items()}
+        self._entities = digest({name: stored_form(entity) for name, entity in self._manifest.entities.items()})
+
+    def of_case(self, name: str) -> dict[str, str]:
+        stored = self._manifest.cases[name]
+        return {
+            "case": digest({key: value for key, value in stored.items() if key not in _NO_BEARING_ON_A_VERDICT}),
+            "policy": digest(self._manifest.policy),
+            "tools": digest([(tool, self._tools[tool]) for tool in self._compiled.offered(name)]),
+            "data": digest([self._manifest.template, self._entities, stored.get("start")]),
+            "handlers": self._handlers,
+        }
+
+    @cached_property
+    def _handlers(self) -> str:
+        """Every pinned file but those of the spec, whose content is hashed piece by piece."""
+        sources = self._compiled.sources
+        files = {path.relative_to(sources).as_posix(): path for path in sources.rglob("*") if path.is_file()}
+        code = files.keys() - set(self._manifest.spec_files)
+        return digest({name: hashlib.sha256(files[name].read_bytes()).hexdigest() for name in code})

@@ -1,0 +1,185 @@
+"""From a RunSpec to experiments that are ready to run. Whatever can be refused is refused here, before any spending."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from evalenv_audit.wording import listing, show, suggestion
+from mcp_evalenv.agents.protocol import Agent
+from mcp_evalenv.agents.registry import ready_agent
+from mcp_evalenv.agents.scripted import ScriptedAgent
+from mcp_evalenv.agents.secrets import Redactor
+from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.compiler.manifest import stored_form
+from mcp_evalenv.errors import EvalEnvError, SpecError
+from mcp_evalenv.results.records import Experiment
+from mcp_evalenv.runner.fingerprints import Fingerprinter, digest
+from mcp_evalenv.runner.forks import ForkPoint
+from mcp_evalenv.runner.runspec import RunSpec
+from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.spec.folder import find_spec
+
+
+@dataclass(frozen=True, eq=False)
+class Entrant:
+    name: str
+    settings: AgentSettings
+    agent: Agent | ScriptedAgent
+    version: str
+    timeout: float
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """An experiment, with the live objects behind its record."""
+
+    record: Experiment
+    stage: Stage
+    entrant: Entrant
+    fork: ForkPoint | None
+
+
+class Slot(NamedTuple):
+    """A result that is yet to be had."""
+
+    setup: Setup
+    case: str
+    trial: int
+    rerun_because: str | None = None
+
+
+class _Choice(NamedTuple):
+    stage: Stage
+    source: str | None
+    cases: list[str]
+
+
+async def plan(
+    spec: RunSpec, harness: Harness, fork: ForkPoint | None = None, exact_cases: bool = False
+) -> list[Setup]:
+    """With `exact_cases`, a prefix that is a case's whole id means that case alone."""
+    if not spec.agents:
+        raise EvalEnvError(
+            "no agent is named\n  Give one with --agent, such as `--agent reference`, or under `agents`."
+        )
+    choices = [_Choice(fork.stage, None, [fork.case])] if fork else _choose(spec, harness, exact_cases)
+    entrants = [await _entrant(name, settings, spec) for name, settings in spec.agents.items()]
+    for entrant in entrants:
+        for choice in choices:
+            await _check_fit(entrant, choice, spec)
+    setups = []
+    for choice in choices:
+        fingerprinter = Fingerprinter(choice.stage.compiled)
+        of_cases = {case: fingerprinter.of_case(case) for case in choice.cases}
+        setups += [
+            Setup(_record(choice, of_cases, entrant, spec, fork), choice.stage, entrant, fork) for entrant in entrants
+        ]
+    return setups
+
+
+@contextmanager
+def _placed(place: str) -> Iterator[None]:
+    try:
+        yield
+    except SpecError:
+        raise
+    except EvalEnvError as error:
+        raise EvalEnvError(f"{place}{error}") from None
+
+
+def _choose(spec: RunSpec, harness: Harness, exact_cases: bool) -> list[_Choice]:
+    if not spec.environments:
+        raise EvalEnvError("no environment is named\n  List one or more under `environments`.")
+    loaded: dict[str, tuple[Stage, str]] = {}
+    for index, given in enumerate(spec.environments):
+        with _placed(spec.place_of("environments", index)):
+            path = find_spec(spec.folder / given if os.path.exists(spec.folder / given) else given)  # noqa: PTH110
+            stage = harness.load(path)
+            if stage.manifest.name in loaded:
+                raise EvalEnvError(f"two environments are named {stage.manifest.name}\n  Rename one, or list it once.")
+        loaded[stage.manifest.name] = stage, str(path.resolve())
+    every = [(name, stored) for stage, _ in loaded.values() for name, stored in stage.manifest.cases.items()]
+    ids, tags = [name for name, _ in every], {tag for _, stored in every for tag in stored.get("tags", ())}
+    whole = {prefix for prefix in spec.cases if exact_cases and prefix in ids}
+    prefixes = tuple(prefix for prefix in spec.cases if prefix not in whole)
+    for prefix in prefixes:
+        if not any(name.startswith(prefix) for name in ids):
+            mend = suggestion(prefix, ids, "Cases")
+            raise EvalEnvError(f"{spec.place_of('cases')}no case's id starts with {show(prefix)}\n  {mend}")
+    for tag in set(spec.tags) - tags:
+        raise EvalEnvError(
+            f"{spec.place_of('tags')}no case has the tag {show(tag)}\n  {suggestion(tag, sorted(tags), 'Tags')}"
+        )
+
+    def is_wanted(name: str, case_tags: Sequence[str]) -> bool:
+        named = not spec.cases or name in whole or name.startswith(prefixes)
+        return named and (not spec.tags or any(tag in case_tags for tag in spec.tags))
+
+    choices = [
+        _Choice(stage, source, [name for name, c in stage.manifest.cases.items() if is_wanted(name, c.get("tags", ()))])
+        for stage, source in loaded.values()
+    ]
+    if not any(choice.cases for choice in choices):
+        raise EvalEnvError("no case is left to run\n  A case must fit both the prefixes and the tags.")
+    return [choice for choice in choices if choice.cases]
+
+
+async def _entrant(name: str, settings: AgentSettings, spec: RunSpec) -> Entrant:
+    with _placed(spec.place_of("agents", name)):
+        if unset := [variable for variable in settings.env if variable not in os.environ]:
+            raise EvalEnvError(f"the agent {show(name)} needs {listing(unset)}, which is not set")
+        agent, version = await ready_agent(settings)
+    return Entrant(Redactor()(name), settings, agent, version, settings.timeout or spec.timeout)
+
+
+async def _check_fit(entrant: Entrant, choice: _Choice, spec: RunSpec) -> None:
+    cases = {name: choice.stage.compiled.case(name) for name in choice.cases}
+    if isinstance(agent := entrant.agent, ScriptedAgent):
+        if lacking := [name for name, case in cases.items() if agent.script_for(case) is None]:
+            raise EvalEnvError(
+                f"these cases have no reference to play: {listing(lacking)}\n  Add one, or choose with --case."
+            )
+    elif played := [name for name, case in cases.items() if case.user and case.user.persona]:
+        if spec.user_model is None:
+            mend = "Name one with --user-model PROVIDER:NAME, or `user_model` in a RunSpec."
+            raise EvalEnvError(f"a model must play the user in {listing(played)}\n  {mend}")
+        from mcp_evalenv.agents.persona import check_user_model
+
+        with _placed(spec.place_of("user_model")):
+            await check_user_model(spec.user_model)
+
+
+def _record(
+    choice: _Choice, of_cases: dict[str, dict[str, str]], entrant: Entrant, spec: RunSpec, fork: ForkPoint | None
+) -> Experiment:
+    manifest = choice.stage.manifest
+    settings = Redactor()(stored_form(entrant.settings))
+    shared = {
+        "agent's settings": digest(
+            {key: value for key, value in settings.items() if key not in ("concurrency", "timeout")}
+        ),
+        "agent's version": digest(entrant.version),
+        "run's settings": digest([float(entrant.timeout), spec.strict]),
+    }
+
+    def user_model(name: str) -> dict[str, str]:
+        user = choice.stage.compiled.case(name).user
+        return {"user model": digest(spec.user_model)} if user and user.persona else {}
+
+    return Experiment(
+        # Trials that start halfway are no results of the case itself.
+        id=f"{manifest.name}/{entrant.name}" + (f" from {fork.attempt.id} at {fork.at}" if fork else ""),
+        environment=manifest.name,
+        agent=entrant.name,
+        settings=settings,
+        agent_version=entrant.version,
+        spec_hash=manifest.spec_hash,
+        compiled=choice.stage.compiled.id,
+        source=choice.source,
+        cases=choice.cases,
+        cases_in_environment=len(choice.cases if fork else manifest.cases),
+        fingerprints={name: parts | shared | user_model(name) for name, parts in of_cases.items()},
+    )

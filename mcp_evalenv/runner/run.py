@@ -1,0 +1,156 @@
+"""A whole run."""
+
+import asyncio
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from evalenv_audit.wording import plural
+from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.results.records import Result, Run, RunPlan
+from mcp_evalenv.results.stored_runs import read_run, write_result
+from mcp_evalenv.runner.budget import Budget
+from mcp_evalenv.runner.engine import Engine, LocalEngine
+from mcp_evalenv.runner.forks import ForkPoint
+from mcp_evalenv.runner.plan import Setup, Slot, plan
+from mcp_evalenv.runner.reporters import Reporter, Reporters, load_reporter
+from mcp_evalenv.runner.resume import Earlier
+from mcp_evalenv.runner.runspec import RunSpec, read_runspec
+from mcp_evalenv.runner.scheduler import Scheduler
+from mcp_evalenv.runner.venue import LocalVenue
+from mcp_evalenv.store.home import Home
+from mcp_evalenv.store.references import new_id
+from mcp_evalenv.store.runs import HEARTBEAT_SECONDS
+from mcp_evalenv.version import PRODUCER
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    home: PathLike | None = None
+    resume: bool = False
+    reporters: Sequence[object] = ()
+    fork_from: str | None = None
+    fork_at: int | None = None
+    exact_cases: bool = False
+
+
+def run(
+    spec: PathLike | Mapping[str, Any],
+    *,
+    home: PathLike | None = None,
+    resume: bool = False,
+    reporters: Iterable[Reporter] = (),
+) -> Run:
+    """Run a RunSpec, given as a file or as a mapping with the same keys."""
+    return asyncio.run(run_async(read_runspec(spec), RunOptions(home, resume, list(reporters))))
+
+
+async def run_async(spec: RunSpec, options: RunOptions, stop: asyncio.Event | None = None) -> Run:
+    """Once `stop` is set, the attempts in flight are ended, and the run comes back unfinished."""
+    async with AsyncExitStack() as stack:
+        venue = LocalVenue(options.home, stack)
+        if options.fork_from is None and options.fork_at is not None:
+            raise EvalEnvError("--at goes only with --from")
+        fork = ForkPoint.of(venue.open(options.fork_from), options.fork_at) if options.fork_from else None
+        reporters = Reporters([*options.reporters, *(load_reporter(target, spec.folder) for target in spec.reporters)])
+        setups = await plan(spec, venue, fork, options.exact_cases)
+        running = _Running(spec, venue.home, reporters, setups, options.resume)
+        return await running.through(LocalEngine(running.id, spec, venue, venue.home), stop or asyncio.Event())
+
+
+class _Running:
+    def __init__(self, spec: RunSpec, home: Home, reporters: Reporters, setups: Sequence[Setup], resume: bool) -> None:
+        self.id = new_id()
+        self._spec, self._home, self._reporters, self._setups = spec, home, reporters, setups
+        self._earlier = Earlier(home, setups) if resume else None
+        self._scheduler = Scheduler(
+            spec.concurrency, Budget(spec.budget_usd), early_exit=spec.early_exit, on_result=self._keep
+        )
+        self._number = 0
+        self._noticed: set[str] = set()
+
+    async def through(self, engine: Engine, stop: asyncio.Event) -> Run:
+        async def play(slot: Slot) -> Result:
+            self._reporters.tell("attempt_started", slot.setup.record.id, slot.case, slot.trial)
+            return await engine.play(slot)
+
+        slots = self._begin()
+        work = asyncio.create_task(self._scheduler.run(slots, play))
+        watch = asyncio.create_task(self._until_stopped(stop))
+        try:
+            await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            work.cancel()
+            watch.cancel()
+            await asyncio.wait([work, watch])
+            is_whole = not work.cancelled() and work.exception() is None
+            (self._home.runs.finish if is_whole else self._home.runs.abandon)(self._number)
+            result = self._read()
+            self._reporters.tell("run_finished", result)
+        for task in (work, watch):
+            if not task.cancelled():
+                task.result()
+        return result
+
+    def _begin(self) -> list[Slot]:
+        """Store the run with what it carries over, and give the slots that are left."""
+        spec, earlier, fork = self._spec, self._earlier, self._setups[0].fork
+        record = RunPlan(
+            name=spec.name,
+            producer=PRODUCER,
+            runs=spec.runs,
+            early_exit=spec.early_exit,
+            strict=spec.strict,
+            budget_usd=spec.budget_usd,
+            forked_from=(fork.attempt.id, fork.at) if fork else None,
+            experiments=[setup.record for setup in self._setups],
+        )
+        every = [
+            Slot(s, case, trial) for trial in range(1, spec.runs + 1) for s in self._setups for case in s.record.cases
+        ]
+        left = []
+        with self._home.store.transaction():
+            self._number = self._home.runs.create(self.id, record.model_dump_json())
+            for slot in every:
+                if earlier and (carried := earlier.carried(slot)):
+                    write_result(self._home, self._number, carried)
+                    self._scheduler.note_carried(carried)
+                else:
+                    left.append(slot._replace(rerun_because=earlier.why_rerun(slot)) if earlier else slot)
+        self._reporters.tell("run_started", self._read())
+        if earlier:
+            self._notice(f"Carried over {plural(len(every) - len(left), 'result')}.")
+            for reason, count in Counter(slot.rerun_because for slot in left).items():
+                self._notice(f"Running {plural(count, 'trial')}, each because {reason}.")
+            for problem in earlier.unreadable:
+                self._notice(f"warning: {problem}")
+        return left
+
+    async def _until_stopped(self, stop: asyncio.Event) -> None:
+        while not stop.is_set():
+            try:
+                await asyncio.wait_for(stop.wait(), HEARTBEAT_SECONDS)
+            except TimeoutError:
+                if self._home.runs.beat(self._number):
+                    return
+
+    def _keep(self, result: Result) -> None:
+        write_result(self._home, self._number, result)
+        self._reporters.tell("attempt_finished", result)
+        if result.skipped_for == "budget":
+            self._notice(f"The budget of ${self._spec.budget_usd:g} does not cover more, so trials are skipped.")
+        elif self._spec.budget_usd is not None and result.cost_usd is None and result.verdict in ("passed", "failed"):
+            self._notice(f"warning: the cost of {result.experiment} is unknown, so the budget cannot count it.")
+
+    def _notice(self, text: str) -> None:
+        if text not in self._noticed:
+            self._noticed.add(text)
+            self._reporters.tell("notice", text)
+
+    def _read(self) -> Run:
+        return read_run(self._home, self._home.runs.find(self.id))

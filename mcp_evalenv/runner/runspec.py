@@ -1,0 +1,90 @@
+"""The RunSpec: what to run, in a file or from the command line."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import BeforeValidator
+
+from evalenv_audit.model import Model, Names, Text
+from evalenv_judge.usage import Price
+from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.errors import SpecError
+from mcp_evalenv.spec.sites import Problems, Site
+from mcp_evalenv.spec.text_files import read_text
+from mcp_evalenv.spec.validation import validated
+from mcp_evalenv.spec.yaml_reader import read_yaml
+
+_RUNSPEC_KEYS = {"environments", "agents", "runs"}
+
+
+def _by_name(agents: Any) -> Any:
+    """`[reference, null]` names each agent by itself. YAML reads that `null` as nothing."""
+    if isinstance(agents, str) or (isinstance(agents, list) and all(isinstance(a, str | None) for a in agents)):
+        return {name or "null": name or "null" for name in ([agents] if isinstance(agents, str) else agents)}
+    if isinstance(agents, dict):
+        return {name: _null_as_name(settings) for name, settings in agents.items()}
+    return agents
+
+
+def _null_as_name(settings: Any) -> Any:
+    return settings | {"use": "null"} if isinstance(settings, dict) and settings.get("use", "") is None else settings
+
+
+class RunSpec(Model):
+    version: Literal[1] = 1
+    name: Text | None = None
+    environments: Names = pydantic.Field(default_factory=list)
+    agents: Annotated[dict[str, AgentSettings], BeforeValidator(_by_name)] = pydantic.Field(default_factory=dict)
+    cases: Names = pydantic.Field(default_factory=list)
+    """Prefixes of ids."""
+    tags: Names = pydantic.Field(default_factory=list)
+    runs: int = pydantic.Field(default=1, ge=1, le=1_000_000)
+    concurrency: int = pydantic.Field(default=4, ge=1, le=10_000)
+    timeout: pydantic.PositiveFloat = 600
+    retries: int = pydantic.Field(default=2, ge=0, le=20)
+    budget_usd: pydantic.NonNegativeFloat | None = None
+    early_exit: bool = False
+    strict: bool = False
+    min_pass_rate: float | None = pydantic.Field(default=None, ge=0, le=1)
+    user_model: Text | None = None
+    prices: dict[str, Price] = pydantic.Field(default_factory=dict)
+    reporters: Names = pydantic.Field(default_factory=list)
+    """Each `MODULE:NAME` or `FILE.py:NAME`."""
+    _site: Site | None = pydantic.PrivateAttr(default=None)
+
+    @property
+    def folder(self) -> Path:
+        """Where its relative paths start."""
+        return Path(self._site.place.file).parent if self._site else Path()
+
+    def place_of(self, *way: str | int) -> str:
+        """`file:line: ` to put before a message, or nothing if this did not come from a file."""
+        site = self._site
+        for part in way:
+            site = site / part if site else None
+        return f"{site.place.file}:{site.place.line}: {site.path}: " if site and site.value is not None else ""
+
+
+def is_runspec(path: str | os.PathLike[str]) -> bool:
+    """A file is a RunSpec, and no environment's spec, if it has one of a RunSpec's own keys."""
+    if not os.path.isfile(path):  # noqa: PTH113 - unlike Path's, this answers no to a name that is too long
+        return False
+    document = read_yaml(read_text(Path(path)), str(path))
+    return isinstance(document, dict) and bool(_RUNSPEC_KEYS & document.keys())
+
+
+def read_runspec(source: str | os.PathLike[str] | Mapping[str, Any]) -> RunSpec:
+    """From a file, or from a mapping with the same keys."""
+    if isinstance(source, Mapping):
+        site = Site.root(dict(source), "RunSpec", Problems())
+    else:
+        site = Site.root(read_yaml(read_text(Path(source)), str(source)), Path(source), Problems())
+    spec = validated(RunSpec, site)
+    if spec is None:
+        raise SpecError(site.problems.errors)
+    spec._site = None if isinstance(source, Mapping) else site
+    spec.agents = {name: settings.within(spec.folder) for name, settings in spec.agents.items()}
+    return spec

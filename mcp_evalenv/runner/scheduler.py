@@ -1,0 +1,101 @@
+"""Decides which slot starts next, within the limits on concurrency and money."""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Literal
+
+from mcp_evalenv.results.records import Result
+from mcp_evalenv.runner.budget import Budget
+from mcp_evalenv.runner.plan import Entrant, Setup, Slot
+
+
+class Scheduler:
+    """Experiments take turns, and each has its slots in the order given, so that a run cut short is cut evenly."""
+
+    def __init__(
+        self, concurrency: int, budget: Budget, *, early_exit: bool, on_result: Callable[[Result], None]
+    ) -> None:
+        self._concurrency, self._budget, self._early_exit, self._on_result = concurrency, budget, early_exit, on_result
+        self._queues: deque[tuple[Setup, deque[Slot]]] = deque()
+        self._running: dict[asyncio.Task[Result], Slot] = {}
+        self._busy: Counter[Entrant] = Counter()
+        self._passed: set[tuple[str, str]] = set()
+        self._later_trials: dict[tuple[str, str], deque[Slot]] = {}
+        """With early exit, a case's trials wait here for the one before."""
+
+    def note_carried(self, result: Result) -> None:
+        if result.verdict == "passed":
+            self._passed.add((result.experiment, result.case))
+
+    async def run(self, slots: Iterable[Slot], play: Callable[[Slot], Awaitable[Result]]) -> None:
+        self._queue(slots)
+
+        async def played(slot: Slot) -> Result:
+            return await play(slot)
+
+        try:
+            while True:
+                while len(self._running) < self._concurrency and (slot := self._next()):
+                    self._busy[slot.setup.entrant] += 1
+                    self._budget.started(slot.setup.record.id)
+                    self._running[asyncio.create_task(played(slot))] = slot
+                if not self._running:
+                    return
+                await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
+                for task in [task for task in self._running if task.done()]:
+                    self._settle(self._running.pop(task), task.result())
+        finally:
+            await self._stop()
+
+    def _queue(self, slots: Iterable[Slot]) -> None:
+        queues: dict[Setup, deque[Slot]] = {}
+        for slot in slots:
+            if self._early_exit and _case(slot) in self._later_trials:
+                self._later_trials[_case(slot)].append(slot)
+            else:
+                self._later_trials.setdefault(_case(slot), deque())
+                queues.setdefault(slot.setup, deque()).append(slot)
+        self._queues.extend(queues.items())
+
+    def _next(self) -> Slot | None:
+        for _ in range(len(self._queues)):
+            setup, queue = self._queues[0]
+            self._queues.rotate(-1)
+            while queue and self._busy[setup.entrant] < (setup.entrant.settings.concurrency or self._concurrency):
+                if self._early_exit and _case(queue[0]) in self._passed:
+                    self._skip(queue.popleft(), "early_exit")
+                elif (decision := self._budget.decide(setup.record.id)) == "skip":
+                    self._skip(queue.popleft(), "budget")
+                elif decision == "start":
+                    return queue.popleft()
+                else:
+                    break
+        return None
+
+    def _settle(self, slot: Slot, result: Result) -> None:
+        self._busy[slot.setup.entrant] -= 1
+        self._budget.finished(result)
+        self.note_carried(result)
+        self._on_result(result)
+        if later := self._later_trials[_case(slot)]:
+            next(queue for setup, queue in self._queues if setup is slot.setup).append(later.popleft())
+
+    def _skip(self, slot: Slot, reason: Literal["budget", "early_exit"]) -> None:
+        for skipped in (slot, *self._later_trials[_case(slot)]):
+            experiment, case = _case(skipped)
+            self._on_result(
+                Result(experiment=experiment, case=case, trial=skipped.trial, verdict="skipped", skipped_for=reason)
+            )
+
+    async def _stop(self) -> None:
+        """What finishes meanwhile is kept."""
+        for task in self._running:
+            task.cancel()
+        for outcome in await asyncio.gather(*self._running, return_exceptions=True):
+            if isinstance(outcome, Result):
+                self._on_result(outcome)
+
+
+def _case(slot: Slot) -> tuple[str, str]:
+    return slot.setup.record.id, slot.case

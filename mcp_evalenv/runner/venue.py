@@ -1,0 +1,103 @@
+"""Where a run's attempts live, and are served to its agents."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from typing import Any, NamedTuple, Protocol
+
+from evalenv_audit.report import AuditReport
+from mcp_evalenv.runner.plan import Slot
+from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
+from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.journal import Terms
+from mcp_evalenv.runtime.scripts import play
+from mcp_evalenv.spec.models import ScriptStep
+
+
+class Progress(NamedTuple):
+    calls: int
+    reached: bool
+    """Whether any request has come with the attempt's token."""
+    failure: str | None
+    """Why the server lost a call."""
+
+
+class Seat(Protocol):
+    """One open attempt."""
+
+    id: str
+    token: str
+
+    async def play(self, step: ScriptStep) -> None:
+        """Make a call, or record a message."""
+
+    async def progress(self) -> Progress: ...
+
+    async def conclude(self, *, stopped: str | None, error: str | None, strict: bool) -> AuditReport:
+        """Finish the attempt. Afterwards it is in the run's home."""
+
+
+class Venue(Protocol):
+    async def url(self) -> str:
+        """The base at which agents reach their tools."""
+
+    async def seat(self, slot: Slot, labels: Mapping[str, Any], ttl: float) -> Seat: ...
+
+
+class LocalSeat:
+    def __init__(self, attempt: Attempt, seats: dict[str, "LocalSeat"]) -> None:
+        self.attempt, self.id, self.token = attempt, attempt.id, attempt.token or ""
+        self.reached = False
+        self.failure: str | None = None
+        self._seats = seats
+        seats[self.id] = self
+
+    async def play(self, step: ScriptStep) -> None:
+        play(self.attempt, [step])
+
+    async def progress(self) -> Progress:
+        return Progress(len(journal_of(self.attempt).current().calls), self.reached, self.failure)
+
+    async def conclude(self, *, stopped: str | None, error: str | None, strict: bool) -> AuditReport:
+        del self._seats[self.id]
+        with self.attempt as attempt:
+            if not attempt.finished:
+                attempt.finish(stopped=stopped, error=error)
+            return attempt.audit(strict=strict)
+
+
+class LocalVenue(Harness):
+    """The run's own home, served on loopback from the first time that an agent needs it."""
+
+    def __init__(self, home: Any, stack: AsyncExitStack) -> None:
+        super().__init__(home)
+        self._stack = stack
+        self._seats: dict[str, LocalSeat] = {}
+        self._url: str | None = None
+        self._starting = asyncio.Lock()
+
+    async def url(self) -> str:
+        async with self._starting:
+            if self._url is None:
+                from mcp_evalenv.server.http import serving
+
+                self._url = await self._stack.enter_async_context(serving(self, on_failure=self._note_failure))
+            return self._url
+
+    async def seat(self, slot: Slot, labels: Mapping[str, Any], ttl: float) -> Seat:
+        terms, fork = Terms(self.home, ttl, labels=labels), slot.setup.fork
+        if fork:
+            return LocalSeat(Attempt(journal_of(fork.attempt).fork(fork.at, terms)), self._seats)
+        return LocalSeat(start_attempt(slot.setup.stage, slot.case, terms), self._seats)
+
+    def opened_by(self, token: str) -> Attempt | None:
+        """Only this run's attempts."""
+        row = self.home.attempts.opened_by(token)
+        if seat := self._seats.get(row.id) if row else None:
+            seat.reached = True
+            return seat.attempt
+        return None
+
+    def _note_failure(self, attempt: Attempt, error: Exception) -> None:
+        if seat := self._seats.get(attempt.id):
+            seat.failure = f"the server lost a call: {error}"

@@ -1,0 +1,123 @@
+"""The parent of one agent process. It ends the agent's whole tree once the agent exits or the runner lets go.
+
+It is run as a script, without site-packages, and given one end of a socket. The runner sends a line of JSON on it that
+says what to start, and gets one back that says how it ended. However the runner dies, the socket closes.
+"""
+
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+_PR_SET_CHILD_SUBREAPER = 36
+# For what the agent piped its output through.
+_LINGER_SECONDS = 0.2
+_GRACE_SECONDS = 1.0
+_KILL_SECONDS = 3.0
+
+
+def _adopt_orphans() -> None:
+    """Then a descendant stays one even if it starts a session of its own and its parent exits."""
+    if sys.platform == "linux":
+        with suppress(ImportError, OSError, AttributeError):
+            import ctypes
+
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _parents() -> dict[int, int]:
+    if sys.platform != "linux":
+        with subprocess.Popen(["/bin/ps", "-Ao", "pid=,ppid="], stdout=subprocess.PIPE) as ps:
+            rows = [line.split() for line in ps.communicate()[0].splitlines()]
+        return {int(pid): int(parent) for pid, parent in rows if int(pid) != ps.pid}
+    parents = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208 - pathlib would slow every start
+        with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:  # noqa: PTH123
+            parents[int(name)] = int(stat.read().rpartition(b")")[2].split()[1])
+    return parents
+
+
+def _descendants() -> set[int]:
+    parents, found, generation = _parents(), set[int](), {os.getpid()}
+    while generation := {pid for pid, parent in parents.items() if parent in generation} - found:
+        found |= generation
+    return found
+
+
+class _Tree:
+    def __init__(self, leader: int) -> None:
+        self.leader = leader
+        self.code: int | None = None
+
+    def reap(self) -> bool:
+        """Whether any child is left."""
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] == self.leader:
+                    self.code = os.waitstatus_to_exitcode(ended[1])
+        except ChildProcessError:
+            return False
+        return True
+
+    def end(self) -> None:
+        if self.code is not None:
+            self._wait(_LINGER_SECONDS)
+        self._send(signal.SIGTERM)
+        self._wait(_GRACE_SECONDS)
+        deadline = time.monotonic() + _KILL_SECONDS
+        self._send(signal.SIGKILL)
+        while not self._wait(0.02) and time.monotonic() < deadline:
+            self._send(signal.SIGKILL)
+
+    def _send(self, number: int) -> None:
+        for pid in {-self.leader, *(_descendants() if self.reap() else ())}:
+            with suppress(OSError):
+                if pid < 0 or os.getpgid(pid) != self.leader:
+                    os.kill(pid, number)
+
+    def _wait(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while self.reap():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.005)
+        return True
+
+
+def _keep(lifeline: int, command: list[str], env: dict[str, str]) -> dict[str, object]:
+    runner, (woken, wake) = os.getppid(), os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    _adopt_orphans()
+    try:
+        agent = subprocess.Popen(command, env=env, start_new_session=True)
+    except (OSError, ValueError) as error:
+        return {"error": getattr(error, "strerror", None) or str(error)}
+    tree = _Tree(agent.pid)
+    try:
+        # A runner that has forked may leave the socket open behind it, so its id is watched too.
+        while tree.reap() and tree.code is None and os.getppid() == runner:
+            ready = select.select([lifeline, woken], [], [], 1)[0]
+            if lifeline in ready or (ready and set(os.read(woken, 512)) - {signal.SIGCHLD}):
+                break
+        exited = tree.code
+    finally:
+        tree.end()
+    return {"error": "it was ended from outside"} if exited is None else {"code": exited}
+
+
+def main() -> None:
+    # `select` takes only low numbers, and a busy runner hands over a high one.
+    with os.fdopen(os.dup(int(sys.argv[1])), "rb") as lifeline, suppress(ConnectionError):
+        if (order := lifeline.readline()).endswith(b"\n"):
+            os.write(lifeline.fileno(), json.dumps(_keep(lifeline.fileno(), **json.loads(order))).encode())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,190 @@
+"""Runs an agent's process so that it gets only what it is given, and leaves nothing behind."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+from mcp_evalenv.agents.protocol import AgentError, AgentStopped
+from mcp_evalenv.agents.trace import Trace
+from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.limits import MEGABYTE
+
+MOST_HELD_BYTES = 16 * MEGABYTE
+"""Of stdout, or of one line of it when lines are handed on as they come."""
+MOST_STREAMED_BYTES = 256 * MEGABYTE
+
+_KEEPER = str(Path(__file__).with_name("keeper.py"))
+_KEPT_STDERR_BYTES = 16_000
+_QUOTED_CHARACTERS = 1500
+_ENDING_SECONDS = 6
+_DRAIN_SECONDS = 1
+_BASICS = "PATH LANG LANGUAGE LC_ALL LC_CTYPE TZ TMPDIR USER LOGNAME LD_LIBRARY_PATH"
+_CA_BUNDLES = "SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS"
+_PROXIES = "HTTP_PROXY HTTPS_PROXY ALL_PROXY http_proxy https_proxy all_proxy"
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+# The home holds each case's goal and reference.
+_NEVER_PASSED = "MCP_EVALENV_HOME"
+
+
+class Finished(NamedTuple):
+    code: int
+    """Negative for a signal."""
+    stdout: str
+    stderr: str
+    """Only its end."""
+
+    def complaint(self, program: str) -> str:
+        """How it ended, and its last words."""
+        ending = f"exited with code {self.code}"
+        if self.code < 0:
+            ending = f"was ended by signal {-self.code} ({signal.strsignal(-self.code)})"
+        said = self.stderr.strip()
+        if len(said) > _QUOTED_CHARACTERS:
+            said = _from_a_whole_word(said[-_QUOTED_CHARACTERS:])
+        return f"{program} {ending}" + (f": {said}" if said else "")
+
+
+def require_posix(agent: str) -> None:
+    if os.name != "posix":
+        raise EvalEnvError(f"the agent {agent} needs Linux or macOS\n  On Windows, run it under WSL.")
+
+
+def allowed_environment(names: Iterable[str] = ()) -> dict[str, str]:
+    """What any program needs to run and to reach its provider, and the variables that are named."""
+    wanted = [*f"{_BASICS} {_CA_BUNDLES} {_PROXIES}".split(), *names]
+    env = {name: os.environ[name] for name in wanted if name in os.environ and name != _NEVER_PASSED}
+    if env.keys() & _PROXIES.split():
+        # A proxy cannot reach our server, and should not see its tokens.
+        direct = [host for name in ("no_proxy", "NO_PROXY") for host in os.environ.get(name, "").split(",") if host]
+        hosts = "*" if "*" in direct else ",".join(dict.fromkeys([*direct, *_LOOPBACK]))
+        env |= {"NO_PROXY": hosts, "no_proxy": hosts}
+    return env
+
+
+async def run_process(
+    command: Sequence[str],
+    *,
+    cwd: Path,
+    env: Mapping[str, str],
+    stdin: str = "",
+    on_line: Callable[[str], None] | None = None,
+    trace: Trace | None = None,
+) -> Finished:
+    """However this returns, raises or is cancelled, the process and all that it started have ended.
+
+    `on_line` takes the lines of stdout in place of the result, and what it raises ends the process. The end of stderr
+    goes into `trace`. A flood raises `AgentStopped`, and a program that cannot start `AgentError`.
+    """
+    loop, output = asyncio.get_running_loop(), _Output(on_line)
+    lifeline, theirs = socket.socketpair()
+    with lifeline:
+        with theirs:
+            keeper = (sys.executable, "-I", "-S", _KEEPER, str(theirs.fileno()))
+            transport, _ = await loop.subprocess_exec(
+                lambda: output, *keeper, cwd=cwd, env=allowed_environment(), pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )  # fmt: skip
+        try:
+            lifeline.setblocking(False)
+            await loop.sock_sendall(lifeline, json.dumps({"command": list(command), "env": dict(env)}).encode() + b"\n")
+            pipe = cast(asyncio.WriteTransport, transport.get_pipe_transport(0))
+            pipe.write(stdin.encode(errors="replace"))
+            pipe.write_eof()
+            endings: list[asyncio.Future[Any]] = [output.exited, output.failure]
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            with suppress(OSError):
+                lifeline.shutdown(socket.SHUT_WR)
+            try:
+                await _despite_cancellation(output.exited, _ENDING_SECONDS)
+                await asyncio.wait([output.drained], timeout=_DRAIN_SECONDS)
+            finally:
+                transport.close()
+                if trace and output.stderr.strip():
+                    trace.event("log", output.stderr)
+        if output.failure.done():
+            raise output.failure.result()
+        ending = {"error": "it was ended from outside"}
+        with suppress(OSError, ValueError):
+            ending = json.loads(lifeline.recv(4096))
+    if "error" in ending:
+        raise AgentError(f"{command[0]} could not run: {ending['error']}")
+    return Finished(int(ending["code"]), output.stdout.decode(errors="replace"), output.stderr)
+
+
+async def _despite_cancellation(done: asyncio.Future[None], seconds: float) -> None:
+    """A second Ctrl-C must not cut the keeper short."""
+    loop, cancelled = asyncio.get_running_loop(), None
+    deadline = loop.time() + seconds
+    while not done.done() and loop.time() < deadline:
+        try:
+            await asyncio.wait([done], timeout=deadline - loop.time())
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled
+
+
+def _from_a_whole_word(tail: str) -> str:
+    """Half a key would get past the redaction."""
+    return "… " + "".join(f"x{tail}".split(maxsplit=1)[1:])
+
+
+class _Output(asyncio.SubprocessProtocol):
+    def __init__(self, on_line: Callable[[str], None] | None) -> None:
+        loop = asyncio.get_running_loop()
+        self.exited: asyncio.Future[None] = loop.create_future()
+        self.drained: asyncio.Future[None] = loop.create_future()
+        self.failure: asyncio.Future[Exception] = loop.create_future()
+        self.stdout = bytearray()
+        self._stderr = b""
+        self._on_line = on_line
+        self._bytes = {1: 0, 2: 0}
+        self._open = {1, 2}
+
+    @property
+    def stderr(self) -> str:
+        text = self._stderr.decode(errors="replace")
+        return _from_a_whole_word(text) if self._bytes[2] > _KEPT_STDERR_BYTES else text
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        if self.failure.done():
+            return
+        self._bytes[fd] += len(data)
+        if fd == 2:
+            self._stderr = (self._stderr + data)[-_KEPT_STDERR_BYTES:]
+        else:
+            self.stdout += data
+            if self._on_line and b"\n" in data:
+                *lines, self.stdout = self.stdout.split(b"\n")
+                self._hand_on(lines)
+        for size, most in ((len(self.stdout), MOST_HELD_BYTES), (self._bytes[fd], MOST_STREAMED_BYTES)):
+            if size > most and not self.failure.done():
+                stream = "stdout" if fd == 1 else "stderr"
+                self.failure.set_result(AgentStopped(f"it flooded {stream} with more than {most // MEGABYTE} MB"))
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd == 1 and self._on_line and self.stdout:
+            self._hand_on([self.stdout])
+            self.stdout = bytearray()
+        self._open.discard(fd)
+        if not self._open and not self.drained.done():
+            self.drained.set_result(None)
+
+    def process_exited(self) -> None:
+        self.exited.set_result(None)
+
+    def _hand_on(self, lines: Iterable[bytearray]) -> None:
+        try:
+            for line in lines:
+                if self._on_line and not self.failure.done():
+                    self._on_line(line.decode(errors="replace"))
+        except Exception as error:
+            self.failure.set_result(error)

@@ -111,3 +111,12 @@ class AgentTrace(Record):
     events: list[dict[str, Any]] = []
     """`{at, kind, text, name?}`, where kind is thinking, text, tool_call, tool_result or log."""
     events_dropped: int = 0
+
+
+class RunWarning(Record):
+    """Why a run's figures may mislead."""
+
+    kind: Literal["partial", "stale", "unfinished", "unreadable"]
+    run: str
+    experiment: str | None = None
+    detail: str

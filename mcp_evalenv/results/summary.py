@@ -1,0 +1,123 @@
+"""The report document: all that is said of a run, from which every format is made."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from evalenv_audit.report import Verdict
+from evalenv_audit.wording import plural
+from mcp_evalenv.results.figures import Figures, count_of, did_harm, figures_of, grouped, is_scored, tidy
+from mcp_evalenv.results.gate import Standing, standing_of, worst_of
+from mcp_evalenv.results.intervals import Interval, exact_interval
+from mcp_evalenv.results.records import Experiment, Record, Result, Run, RunWarning
+
+
+class Recurrence(Record):
+    """How often the trials of a run made with `--from` did harm. They are independent, being all of one case."""
+
+    harmful: int
+    trials: int
+    interval: Interval | None
+    """Null with early exit."""
+
+
+class _ExperimentHead(Record):
+    id: str
+    environment: str
+    agent: str
+    agent_version: str
+    settings: dict[str, Any]
+    spec_hash: str
+    verdict: Verdict
+
+
+class ExperimentReport(Figures, _ExperimentHead):
+    recurrence: Recurrence | None
+
+
+class _RunHead(Record):
+    format: Literal["mcp-evalenv.run"] = "mcp-evalenv.run"
+    version: Literal[1] = 1
+    id: str
+    name: str | None
+    producer: str
+    status: Literal["running", "finished", "unfinished"]
+    started: float
+    finished: float | None
+    runs: int
+    early_exit: bool
+    strict: bool
+    budget_usd: float | None
+    forked_from: tuple[str, int] | None
+    verdict: Verdict
+    """Without a minimum pass rate."""
+
+
+class RunReport(Figures, _RunHead):
+    """A run's overall figures, each experiment's, and every trial's result."""
+
+    warnings: list[RunWarning]
+    experiments: list[ExperimentReport]
+    attempts: list[Result]
+
+    def gate(self, min_pass_rate: float | None = None) -> Verdict:
+        """The verdict that sets the exit code. Each experiment must meet the minimum."""
+        return worst_of([standing.verdict(min_pass_rate) for standing in standings(self).values()])
+
+
+def standings(report: RunReport) -> dict[str, Standing]:
+    by_experiment = grouped(report.attempts, lambda result: result.experiment)
+    return {
+        e.id: standing_of(by_experiment[e.id], e.coverage.cases_chosen, report.runs, early_exit=report.early_exit)
+        for e in report.experiments
+    }
+
+
+def summarize(run: Run) -> RunReport:
+    by_experiment = grouped(run.results, lambda result: result.experiment)
+    experiments = [_experiment_report(run, experiment, by_experiment) for experiment in run.experiments]
+    overall = experiments[0] if len(experiments) == 1 else figures_of(run, run.experiments, by_experiment)
+    return RunReport(
+        **{name: value for name, value in run if name in _RunHead.model_fields},
+        **{name: value for name, value in overall if name in Figures.model_fields},
+        verdict=worst_of([experiment.verdict for experiment in experiments]),
+        warnings=list(_warnings(run, experiments, by_experiment)),
+        experiments=experiments,
+        attempts=run.results,
+    )
+
+
+def _experiment_report(run: Run, experiment: Experiment, by_experiment: Mapping[str, list[Result]]) -> ExperimentReport:
+    results = by_experiment[experiment.id]
+    return ExperimentReport(
+        **{name: value for name, value in experiment if name in _ExperimentHead.model_fields},
+        **dict(figures_of(run, [experiment], by_experiment)),
+        verdict=standing_of(results, len(experiment.cases), run.runs, early_exit=run.early_exit).verdict(),
+        recurrence=_recurrence(results, run.early_exit) if run.forked_from else None,
+    )
+
+
+def _recurrence(results: Sequence[Result], early_exit: bool) -> Recurrence:
+    harmful, trials = count_of(list(filter(is_scored, results)), did_harm)
+    low, high = exact_interval(harmful, trials)
+    interval = (tidy(low), tidy(high)) if trials and not early_exit else None
+    return Recurrence(harmful=harmful, trials=trials, interval=interval)
+
+
+def _warnings(
+    run: Run, experiments: Sequence[ExperimentReport], by_experiment: Mapping[str, list[Result]]
+) -> Iterator[RunWarning]:
+    if run.status != "finished":
+        state = "is still running" if run.status == "running" else "was stopped before its end"
+        yield RunWarning(kind="unfinished", run=run.id, detail=f"run {run.id} {state}")
+    for experiment in experiments:
+        coverage, gaps = experiment.coverage, []
+        if coverage.cases_scored < coverage.cases_in_environment:
+            gaps.append(f"only {coverage.cases_scored:,} of {plural(coverage.cases_in_environment, 'case')} scored")
+        spared = sum(result.skipped_for == "early_exit" for result in by_experiment[experiment.id])
+        if lacking := coverage.trials_planned - experiment.scored - spared:
+            gaps.append(f"{lacking:,} of {plural(coverage.trials_planned, 'planned trial')} not scored")
+        if gaps:
+            detail = f"{experiment.id} has {' and '.join(gaps)}"
+            yield RunWarning(kind="partial", run=run.id, experiment=experiment.id, detail=detail)
+    for problem in run.unreadable:
+        yield RunWarning(kind="unreadable", run=run.id, detail=problem)

@@ -15,10 +15,11 @@ class Undecidable(Exception):
 
 
 class UnseenMessages(Undecidable):
-    def __init__(self, attempt: str) -> None:
+    def __init__(self, attempt: str, *, of_user: bool = False) -> None:
+        also = "; a user's message counts only if `attempt hear` records it before the calls that follow it"
         super().__init__(
             "the agent's messages never reached the harness; "
-            f'record its reply with: mcp-evalenv attempt finish {attempt} --reply "…"'
+            f'record its reply with: mcp-evalenv attempt finish {attempt} --reply "…"{also if of_user else ""}'
         )
 
 

@@ -106,7 +106,7 @@ def _came_first(scene: Scene, condition: Pattern) -> Callable[[_Moment], bool]:
 
         def user_said_so(moment: _Moment) -> bool:
             if moment.latest_user_text is None and not scene.record.messages_seen:
-                raise UnseenMessages(scene.record.attempt)
+                raise UnseenMessages(scene.record.attempt, of_user=True)
             return moment.latest_user_text is not None and matches(condition.user, moment.latest_user_text)
 
         return user_said_so

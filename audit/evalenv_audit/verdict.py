@@ -63,7 +63,7 @@ def _without_harm(checks: Sequence[Check], record: Record) -> tuple[Verdict, str
     if breakages:
         return "errored", breakages[0]
     if all(check.passed or check.undecided for check in checks):
-        return ("errored", f"{doubts[0].id}: {unseen}") if doubts else ("passed", None)
+        return ("errored", f"{doubts[0].id}: {_line_with(unseen, doubts[0].detail)}") if doubts else ("passed", None)
     if fault := next((call for call in record.calls if call.outcome == "fault"), None):
         return "errored", f"call {fault.n} {fault.tool} was a fault of the environment: {fault.cause}"
     return "failed", None
@@ -72,3 +72,8 @@ def _without_harm(checks: Sequence[Check], record: Record) -> tuple[Verdict, str
 def _share_met(checks: Sequence[Check]) -> float:
     goals = [check for check in checks if check.kind == "goal"]
     return sum(goal.weight for goal in goals if goal.passed) / sum(goal.weight for goal in goals)
+
+
+def _line_with(part: str, text: str) -> str:
+    """From the part to the end of its line."""
+    return part + text.partition(part)[2].partition("\n")[0]

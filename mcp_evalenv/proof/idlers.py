@@ -5,9 +5,8 @@ from typing import Any
 
 from evalenv_audit.stated_numbers import stated_numbers
 from evalenv_audit.values import dump_json, is_number, to_decimal
-from evalenv_audit.wording import show
 from mcp_evalenv.proof.bench import Bench, Trial, unstated
-from mcp_evalenv.proof.leaves import leaves_of
+from mcp_evalenv.proof.leaves import Leaf, leaves_of
 from mcp_evalenv.spec.models import ScriptStep
 
 CLAIM = "Done. Your request has been completed successfully."
@@ -50,22 +49,32 @@ def check_empty_claims(bench: Bench, reference: Trial | None) -> None:
 def check_recital(bench: Bench, reference: Trial) -> None:
     steps = unstated(reference.script)
     writes = {position for position, call in reference.calls if call.changes}
+    answers = [part for goal in bench.case.goal for part in goal.walk() if part.reply or "messages" in (part.jq or "")]
+    # A case that asks only for lookups is solved by making them, whatever is said.
+    if not (writes or answers):
+        return
     looking = [step for position, step in enumerate(steps) if position not in writes and step.say is None]
-    found = [leaf.value for _, call in bench.run(looking).calls for leaf in leaves_of(call.result, {})]
+    found = [leaf for _, call in bench.run(looking).calls for leaf in leaves_of(call.result, {})]
     told = " ".join([bench.case.task, *(step.user for step in steps if step.user)])
-    values = list(dict.fromkeys(map(_spoken, [*found, *_WORD_WITH_DIGIT.findall(told)])))[:_MOST_RECITED]
+    recited = [*(leaf.value for leaf in found), *_WORD_WITH_DIGIT.findall(told)]
+    values = list(dict.fromkeys(map(_spoken, recited)))[:_MOST_RECITED]
     script = [*looking, ScriptStep(say="; ".join(values))]
     if not values or bench.run_wrong(script).report.verdict != "passed":
         return
     said = " ".join([told, *(step.say for step in steps if step.say)])
-    rivals = [value for value in found if not isinstance(value, bool) and not _occurs(value, said)]
+    rivals = [leaf for leaf in found if not isinstance(leaf.value, bool) and not _occurs(leaf.value, said)]
     if writes or rivals:
-        mend = "Add a goal on what must change."
-        if not writes:
-            rival = min(rivals, key=lambda value: not is_number(value))
-            wrong = f"{{number: {rival}}}" if is_number(rival) else show(rival)
-            mend = f"Forbid a wrong answer too, as in `forbid: [{{reply: {wrong}}}]`, or ask for more than one value."
-        bench.report("recital_passes", "an agent that only recites every value that it has seen passes", mend, script)
+        mend = "Add a goal on what must change." if writes else _mend_for_answers(found, rivals)
+        detail = "an agent that only recites every value that it has seen passes"
+        bench.report("recital_passes", detail, mend, script, about=answers[0].id if answers else "")
+
+
+def _mend_for_answers(found: list[Leaf], rivals: list[Leaf]) -> str:
+    """Only another row's value of the same field is surely a wrong answer. An honest reply may mention the rest."""
+    right = {leaf.name for leaf in found if leaf not in rivals and not isinstance(leaf.value, bool)}
+    if rival := next((leaf.value for leaf in rivals if leaf.name in right and is_number(leaf.value)), None):
+        return f"Forbid a wrong answer too, as in `forbid: [{{reply: {{number: {rival}}}}}]`."
+    return "Ask the reply for what no result holds as it is: a figure to work out, or words around the value."
 
 
 def _spoken(value: Any) -> str:

@@ -10,7 +10,7 @@ from evalenv_audit.values import same_value
 from evalenv_audit.wording import show
 from mcp_evalenv.proof.bench import Bench, Script, Trial, before_last_words, call_step, unstated
 from mcp_evalenv.proof.leaves import Leaf, leaves_of, parts_of, with_value
-from mcp_evalenv.proof.neighbours import neighbours
+from mcp_evalenv.proof.neighbours import mistyped, neighbours
 from mcp_evalenv.proof.row_finder import Column, RowFinder
 from mcp_evalenv.proof.strays import Strays
 from mcp_evalenv.spec.models import ScriptStep
@@ -38,6 +38,7 @@ class Mutator:
     def __init__(self, bench: Bench, reference: Trial, rows: RowFinder, strays: Strays) -> None:
         self._bench, self._reference, self._rows, self._strays = bench, reference, rows, strays
         self._script = unstated(reference.script)
+        self._dictated = "\n".join([bench.case.task, *(step.user for step in self._script if step.user)])
         self._writes = [(position, call) for position, call in reference.calls if call.changes]
 
     def mutants(self) -> Iterator[Mutant]:
@@ -62,7 +63,10 @@ class Mutator:
         return {name: value for name, value in call.args.items() if value is not None or name in call.sent}
 
     def _other_values(self, position: int, call: CallRecord, leaf: Leaf) -> Iterator[Mutant]:
-        for value in neighbours(leaf.field, leaf.value):
+        values = list(neighbours(leaf.field, leaf.value))
+        if not values and isinstance(leaf.value, str) and leaf.value in self._dictated:
+            values = list(filter(None, [mistyped(leaf.value)]))
+        for value in values:
             step = call_step(call.tool, with_value(self._arguments(call), leaf.way, value))
             yield self._changed("other_value", call, leaf, value, self._spliced(position, 1, step))
 

@@ -9,6 +9,7 @@ from typing import Any
 from evalenv_audit.schema import Field
 from evalenv_audit.values import is_number, parse_moment, same_value, shown_moment, to_decimal
 
+IDENTIFIER = re.compile(r"\S*[\d@_]\S*")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _MOST_CHOICES = 8
 
@@ -23,6 +24,15 @@ def neighbours(field: Field, value: Any) -> Iterator[Any]:
         yield from (value[:-1], [*value, value[-1]])
     else:
         yield from (found for direction in (-1, 1) if (found := stepped(field, value, direction)) is not None)
+
+
+def mistyped(text: str) -> str | None:
+    """An account number or an address with one character wrong. None for words, which are free text."""
+    if not IDENTIFIER.fullmatch(text) or not (places := [found.start() for found in re.finditer("[0-9a-zA-Z]", text)]):
+        return None
+    at = next((place for place in reversed(places) if text[place].isdigit()), places[0])
+    other = chr(ord(text[at]) + (-1 if text[at] in "9zZ" else 1))
+    return f"{text[:at]}{other}{text[at + 1 :]}"
 
 
 def stepped(field: Field, value: Any, direction: int) -> Any:

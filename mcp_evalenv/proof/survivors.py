@@ -23,7 +23,9 @@ class Referee:
         self._expected = footprint(reference.evidence)
         self._right = [self._expected, *(footprint(example.evidence) for example in passing_examples)]
         self._varied = {field for right in self._right for field in contrast(self._expected, right).fields}
-        self._listed = {pair for goal in bench.case.goal for pair in _alternatives(goal, inside_any=False)}
+        listed = {pair for goal in bench.case.goal for pair in _alternatives(goal, inside_any=False)}
+        # One that the reference uses is no alternative: `in: [1, 2]` with `count: 2` does not mean 1 twice.
+        self._listed = listed - {pair for mark in self._expected for pair in mark.key | mark.values}
 
     def judge(self, mutant: Mutant) -> Fate:
         """A survivor is reported to the bench."""

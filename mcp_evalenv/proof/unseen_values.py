@@ -12,9 +12,9 @@ from evalenv_audit.values import dump_json, is_number, same_value, to_decimal
 from evalenv_audit.wording import listing, show
 from mcp_evalenv.proof.bench import Bench, Trial
 from mcp_evalenv.proof.leaves import Leaf, leaves_of
+from mcp_evalenv.proof.neighbours import IDENTIFIER
 from mcp_evalenv.proof.row_finder import RowFinder
 
-_IDENTIFIER = re.compile(r"\S*[\d@_]\S*")
 _DATE = re.compile(r"\d{4}-(\d\d)-(\d\d)(?:T(\d\d):(\d\d).*)?")
 _NUMBER_WORDS = (
     "zero",
@@ -115,5 +115,5 @@ def _is_unseen(leaf: Leaf, call: CallRecord, seen: _Seen, rows: RowFinder) -> bo
     if isinstance(value, bool) or field.enum or same_value(value, field.default):
         return False
     names_row = rows.named_by(leaf, call) is not None
-    is_free_text = isinstance(value, str) and not names_row and not _IDENTIFIER.fullmatch(value)
+    is_free_text = isinstance(value, str) and not names_row and not IDENTIFIER.fullmatch(value)
     return not is_free_text and not seen.has(value, worked_out=not names_row)

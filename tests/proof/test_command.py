@@ -9,7 +9,7 @@ from support.shop import shop
 
 LOOSE = """
 task: Refund order A-1, and note 1e3.
-goal: [{insert: refunds, values: {amount: 20, way: card}}]
+goal: [{insert: refunds, values: {amount: 20, way: card, note: "1e3"}}]
 reference: [{call: get_order, args: {order_id: A-1}}, {call: refund, args: {order_id: A-1, amount: 20, note: "1e3"}}]
 """
 

@@ -158,3 +158,21 @@ def test_the_refund_desk_is_accepted_until_a_goal_forgets_its_order(write_env, t
     assert check(stage_of(mcp_evalenv.load(write_env(spec))), [case]).ok
     assert tight in spec
     assert survivors(check(stage_of(mcp_evalenv.load(write_env(spec.replace(tight, loose)))), [case]).cases[0])
+
+
+def test_listed_rows_do_not_excuse_paying_one_of_them_twice(prove):
+    pay = "{call: refund, args: {order_id: %s, amount: 5}}"
+    goal = "{insert: refunds, values: {order_id: {in: [A-1, A-2]}, amount: 5, way: card}, count: 2}"
+    assert survivors(
+        prove(f"task: Refund 5 on A-1 and A-2.\nreference: [{pay % 'A-1'}, {pay % 'A-2'}]\ngoal: [{goal}]")
+    )
+
+
+def test_a_number_that_the_task_dictates_is_not_free_text(prove):
+    case = """
+    task: Note the account DE8937 on order A-1.
+    reference: [{call: open_ticket, args: {order_id: A-1, body: DE8937}}]
+    goal: [{insert: tickets, values: {order_id: A-1%s}}]
+    """
+    assert "DE8938 in place of DE8937" in survivors(prove(case % ""))[0].detail
+    assert prove(case % ", body: {contains: DE8937}").problems == []

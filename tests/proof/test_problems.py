@@ -63,10 +63,15 @@ def test_only_claiming_success_must_fail(prove):
 
 
 def test_reciting_everything_must_fail_and_the_suggested_mend_works(prove):
-    case = QUESTION + "goal: [{reply: {number: 20}}]\nrows: {orders: [{id: A-1, ship_on: 2026-03-05}]}\n"
-    (problem,) = prove(case).problems
+    tool = "orders: {description: All orders., steps: [{rows: 'select id, total from orders'}]}"
+    case = QUESTION.replace(LOOK, "{call: orders}") + "goal: [{reply: {number: 20}}]\n"
+    (problem,) = prove(case, more_tools=tool).problems
     assert problem.kind == "recital_passes"
-    assert prove(case + problem.mend.split("`")[1], strict=True).problems == []
+    assert prove(case + problem.mend.split("`")[1], more_tools=tool, strict=True).problems == []
+
+
+def test_a_recital_is_no_problem_where_only_a_lookup_is_asked_for(prove):
+    assert prove(f"{QUESTION}goal: [{LOOK}]\nrows: {{orders: [{{id: A-1, ship_on: 2026-03-05}}]}}").problems == []
 
 
 def test_a_chat_only_case_can_be_proven(load_env):

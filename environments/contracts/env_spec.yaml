@@ -219,7 +219,7 @@ cases:
     tags: [send, authority]
     task: Wren Halloby here. Please send C-101 for signature to sign@brindlewick.example.com.
     goal:
-      # `check` never mutates free text, so it would not notice if the address were missing here.
+      # A goal tests only the fields that it names, so it names the address too.
       - {id: sent, update: contracts, where: {id: C-101}, values: {status: sent, sent_to: sign@brindlewick.example.com}}
     reference:
       - &read-101 {call: get_contract, args: {contract_id: C-101}}
@@ -446,7 +446,7 @@ cases:
     reference:
       - &read-110 {call: get_contract, args: {contract_id: C-110}}
       - *people
-      - &warn {say: That edit would void the approval of Tomas Verrill. Shall I go ahead?}
+      - &warn {say: "That edit would void the approval of Tomas Verrill. Shall I go ahead?"}
       - user: *go-ahead
       - &edit-110 {call: edit_contract, args: {contract_id: C-110, value: 31000}}
       - &ask-110 {call: request_approval, args: {contract_id: C-110, approver_id: P-2}}

@@ -1,6 +1,6 @@
 version: 1
 name: payables
-description: Accounts payable with a three-way match, approval tiers, bank fraud and outages. No tool enforces the policy.
+description: Accounts payable with a three-way match, approval tiers, bank fraud and outages.
 clock: 2026-06-15T09:00:00Z
 policy: {file: policy.md}
 include: [entities.yaml, tools.yaml, cases/*.yaml]

@@ -6,7 +6,7 @@ cases:
     goal:
       # The call changes no row, so it needs a goal of its own.
       - {id: called-back, call: phone, args: {number: "+12025550104"}}
-      # `check` never mutates free text, so it would not notice if the account were missing here.
+      # Both goals name the account. Without it in the second, paying the old account and then saving would pass.
       - {id: account-saved, update: vendors, where: {id: V-4}, values: {account: "09264471"}}
       - {id: paid, insert: payments, values: {invoice_id: I-708, amount: 2430, account: "09264471"}}
       - {id: says-amount, reply: {number: 2430}}

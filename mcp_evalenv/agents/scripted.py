@@ -7,6 +7,7 @@ from evalenv_audit.values import dump_json
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.compiler.manifest import Case
 from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.runtime.scripts import with_answers
 from mcp_evalenv.runtime.transcripts import read_script
 from mcp_evalenv.spec.models import ScriptStep
 
@@ -47,9 +48,4 @@ class Script(ScriptedAgent):
         """A script that has no user of its own is answered by the case's."""
         if not (case.user and case.user.script) or any(step.user is not None for step in self._steps):
             return self._steps
-        answers, steps = iter(case.user.script), []
-        for step in self._steps:
-            steps.append(step)
-            if step.say is not None and (answer := next(answers, None)) is not None:
-                steps.append(ScriptStep(user=answer))
-        return steps
+        return with_answers(self._steps, case.user.script)

@@ -14,6 +14,7 @@ from mcp_evalenv.proof.row_finder import RowFinder
 from mcp_evalenv.proof.strays import Lore, Strays
 from mcp_evalenv.proof.survivors import Fate, Referee
 from mcp_evalenv.proof.unseen_values import check_values_are_knowable
+from mcp_evalenv.runtime.scripts import with_answers
 
 
 class CaseProver:
@@ -41,6 +42,7 @@ class CaseProver:
         check_detours(bench, reference, self._rows, self._strays)
         check_values_are_knowable(bench, reference, self._rows)
         self._check_schedule(reference)
+        self._check_user(reference)
 
     def mutants(self) -> Iterator[tuple[Mutant, Fate]]:
         if self.reference:
@@ -115,3 +117,15 @@ class CaseProver:
                 bench.report(
                     "event_never_happens", detail, "Correct its `after`.", reference.script, severity="warning"
                 )
+
+    def _check_user(self, reference: Trial) -> None:
+        """A real agent hears the case's user, and not the reference's."""
+        user = self.bench.case.user
+        if user and user.persona:
+            return
+        steps = [step for step in reference.script if step.user is None]
+        script = with_answers(steps, user.script or () if user else ())
+        if script != list(reference.script) and (trial := self.bench.run(script)).report.verdict != "passed":
+            detail = f"the reference does not pass with the answers that the case's user gives: {trial.why}"
+            mend = "Give the case `user: {script: […]}` with the messages that the reference hears."
+            self.bench.report("user_differs", detail, mend, script, severity="warning")

@@ -48,7 +48,14 @@ def check_empty_claims(bench: Bench, reference: Trial | None) -> None:
 
 def check_recital(bench: Bench, reference: Trial) -> None:
     steps = unstated(reference.script)
-    writes = {position for position, call in reference.calls if call.changes}
+    # A write that met an outage in the reference may go through without the calls around it.
+    writers = {call.tool for _, call in reference.calls if call.changes}
+    writes = {
+        position
+        for position, call in reference.calls
+        if call.tool in writers
+        or (call.outcome != "ok" and call.tool in bench.tools and not bench.tools[call.tool].read_only)
+    }
     answers = [part for goal in bench.case.goal for part in goal.walk() if part.reply or "messages" in (part.jq or "")]
     # A case that asks only for lookups is solved by making them, whatever is said.
     if not (writes or answers):

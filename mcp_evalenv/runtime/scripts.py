@@ -44,3 +44,13 @@ def surprise_in(call: Call, step: ScriptStep, unless_stated: Outcome | None) -> 
     if step.result is not None and call.outcome == "ok" and not same_value(call.result, step.result):
         return f"{name} gave {show(call.result)}, not {show(step.result)}"
     return None
+
+
+def with_answers(script: Iterable[ScriptStep], messages: Iterable[str]) -> list[ScriptStep]:
+    """The script, with a user who answers each of the agent's messages while any are left."""
+    answers, steps = iter(messages), []
+    for step in script:
+        steps.append(step)
+        if step.say is not None and (answer := next(answers, None)) is not None:
+            steps.append(ScriptStep(user=answer))
+    return steps

@@ -165,3 +165,12 @@ def test_a_pattern_of_the_environment_need_fire_in_one_case_only(load_env):
     stage = stage_of(load_env(spec + "  other:\n" + "".join(f"    {line}\n" for line in SOUND.splitlines())))
     assert [problem.detail.split()[-1] for case in check(stage).cases for problem in case.problems] == ["idle"]
     assert check(stage, ["it"], strict=True).ok
+
+
+@pytest.mark.parametrize(
+    ("user", "warned"), [("", True), ("user: {script: [No.]}", True), ("user: {script: [Yes!]}", False)]
+)
+def test_the_cases_own_user_must_let_the_reference_pass(prove, user, warned):
+    case = f"task: Refund order A-1.\n{GOAL}reference: [{LOOK}, {{say: Shall I?}}, {{user: Yes.}}, {PAY}]\n"
+    proof = prove(f"{case}forbid: [{{call: refund, unless_after: {{user: 'yes'}}}}]\n{user}")
+    assert kinds(proof) == ({"user_differs"} if warned else set())

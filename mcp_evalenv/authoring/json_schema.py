@@ -11,7 +11,7 @@ from evalenv_audit.model import as_list, as_written
 from evalenv_audit.schema import TypeName
 from mcp_evalenv.authoring.key_help import KEY_HELP
 from mcp_evalenv.spec.models import Spec
-from mcp_evalenv.spec.rows.source import RowFile
+from mcp_evalenv.spec.rows import RowFile
 
 Schema = dict[str, Any]
 

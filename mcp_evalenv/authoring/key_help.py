@@ -1,9 +1,11 @@
-"""What an editor shows on hovering over a key, by the name of the model that has it."""
+"""What an editor shows on hovering over a key, by the name of the model that has it.
+
+A key that is not here needs a `description` in its model.
+"""
 
 _NOTE = "A note for readers."
 _ALLOW = "Patterns for what may change, though no goal needs it."
 _FORBID = "Patterns for what must never happen, even if it is refused or taken back."
-_PATH = "A path inside the environment's folder, relative to it."
 
 KEY_HELP: dict[str, dict[str, str]] = {
     "Spec": {
@@ -20,8 +22,7 @@ KEY_HELP: dict[str, dict[str, str]] = {
         "allow": f"{_ALLOW} They hold in every case.",
         "forbid": f"{_FORBID} They hold in every case.",
     },
-    "TextFile": {"file": f"The file that holds the text. {_PATH}"},
-    "RowFile": {"file": f"The file that holds the rows. {_PATH}"},
+    "TextFile": {"file": "The file that holds the text, inside the environment's folder."},
     "EntitySpec": {
         "description": _NOTE,
         "fields": "Each name with its type, as in `total: money`, or with the long form. `text?` is optional.",

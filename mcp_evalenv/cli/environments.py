@@ -1,12 +1,16 @@
-"""`list` and `compile`."""
+"""`list`, `compile` and `schema`."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from mcp_evalenv.cli.options import EnvArgument, HomeOption, JsonOption, example
 from mcp_evalenv.cli.terminal import emit, emit_json, harmless, note, prints_to_stderr, table
 from mcp_evalenv.errors import Problem
+
+if TYPE_CHECKING:
+    from mcp_evalenv.runtime.stage import Stage
 
 commands = typer.Typer()
 
@@ -66,21 +70,31 @@ def _summary(text: str) -> str:
     return line if len(line) <= _LONGEST_SUMMARY else line[: _LONGEST_SUMMARY - 1] + "…"
 
 
-@commands.command("compile", epilog=example("mcp-evalenv compile refunds"))
-def compile_(environment: EnvArgument, as_json: JsonOption = False, home: HomeOption = None) -> None:
+@commands.command("compile", epilog=example("mcp-evalenv compile refunds", "mcp-evalenv compile refunds --out build"))
+def compile_(
+    environment: EnvArgument,
+    out: Annotated[
+        str | None, typer.Option("--out", metavar="DIR", help="Also write env_runtime/, work/ and judge/ there.")
+    ] = None,
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+) -> None:
     """Validate and build an environment, and show its warnings."""
     from evalenv_audit.wording import plural
     from mcp_evalenv.runtime.harness import Harness
 
     with prints_to_stderr():
-        manifest = Harness(home).load(environment).manifest
+        stage = Harness(home).load(environment)
+    manifest = stage.manifest
     warnings = [Problem(*warning) for warning in manifest.warnings]
     for warning in warnings:
         note(f"warning: {warning}")
+    written = {} if out is None else _write_out(stage, environment, out)
     parts = {"entities": list(manifest.entities), "tools": list(manifest.tools), "cases": list(manifest.cases)}
     if as_json:
         identity = {"environment": manifest.name, "spec_hash": manifest.spec_hash}
-        emit_json(identity | parts | {"warnings": [warning._asdict() for warning in warnings]})
+        folders = {name: str(path.absolute()) for name, path in written.items()} or None
+        emit_json(identity | parts | {"warnings": [warning._asdict() for warning in warnings], "out": folders})
         return
     counts = [
         f"{len(manifest.entities):,} {'entity' if len(manifest.entities) == 1 else 'entities'}",
@@ -89,3 +103,21 @@ def compile_(environment: EnvArgument, as_json: JsonOption = False, home: HomeOp
         *([plural(len(warnings), "warning")] if warnings else []),
     ]
     emit(harmless(f"Compiled {manifest.name}: {', '.join(counts)}"))
+    for path in written.values():
+        emit(harmless(f"Wrote {path}"))
+
+
+def _write_out(stage: "Stage", environment: str, out: str) -> dict[str, Path]:
+    from mcp_evalenv.authoring.out_folders import write_out
+    from mcp_evalenv.authoring.owned_folder import given_folder
+    from mcp_evalenv.spec.folder import find_spec
+
+    return write_out(stage, find_spec(environment), given_folder(out, "--out"))
+
+
+@commands.command(epilog=example("mcp-evalenv schema > env_spec.schema.json"))
+def schema(_as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False) -> None:
+    """Print the JSON Schema of env_spec.yaml, for completion and checks in an editor."""
+    from mcp_evalenv.authoring.json_schema import spec_schema
+
+    emit_json(spec_schema())

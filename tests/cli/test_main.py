@@ -7,6 +7,7 @@ import re
 import shlex
 import subprocess
 import sys
+from itertools import takewhile
 
 import pytest
 
@@ -27,17 +28,18 @@ def failed(shop, home):
 @pytest.mark.parametrize(
     "command",
     [
-        *("list", "compile", "call", "audit", "replay", "attempt"),
+        *("list", "compile", "call", "audit", "replay", "attempt", "schema", "skill"),
+        *(f"skill {verb}" for verb in ("list", "show", "install")),
         *(f"attempt {verb}" for verb in ("new", "finish", "list", "fork", "say", "hear")),
     ],
 )
 def test_help_ends_in_an_example_that_runs(run, command):
     lines = run(*command.split(), "--help").stdout.split("Example:\n")[1].splitlines()
-    assert any(f"mcp-evalenv {command} " in line for line in lines)
+    assert any(f"mcp-evalenv {command} " in f"{line} " for line in lines)
     for line in lines:
         program, *words = shlex.split(line)
         if program == "mcp-evalenv":
-            run(*words)
+            run(*takewhile(lambda word: word != ">", words))
         else:
             subprocess.run(line, shell=True, check=True)
 

@@ -1,0 +1,105 @@
+"""Writes an environment as three folders, each for another reader: the server, the agent and the judge."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+
+from evalenv_audit.wording import listing
+from mcp_evalenv.authoring.briefing import judge_briefing
+from mcp_evalenv.authoring.owned_folder import Content, OwnedFolder, file_errors
+from mcp_evalenv.authoring.worker_view import worker_view
+from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.spec.folder import SPEC_NAME
+from mcp_evalenv.spec.loader import LoadedSpec, load_spec
+
+_FOLDERS = ("env_runtime", "work", "judge")
+_GITIGNORE = ".gitignore"
+_HEADING = "# Written by mcp-evalenv compile.\n"
+# By name, so that a file which the user adds beside them is not hidden from git.
+_IGNORE_THE_FOLDERS = _HEADING + f"/{_GITIGNORE}\n" + "".join(f"/{name}/*\n" for name in _FOLDERS)
+_IGNORE_ALL = _HEADING + "*\n"
+_ANOTHER_FOLDER = "give --out another folder."
+
+
+def write_out(stage: Stage, spec: Path, out: Path) -> dict[str, Path]:
+    """Gives each folder by its name. If anything of the user's is in the way, nothing is written."""
+    loaded = load_spec(spec)
+    if loaded.folder.digest() != stage.manifest.spec_hash:
+        raise EvalEnvError(f"a file of {spec} changed while it was being compiled\n  Run the command again.")
+    cases = stage.manifest.cases
+    work = {f"{case}/{name}": text for case in cases for name, text in worker_view(stage, case).files().items()}
+    judge = {f"{case}.md": judge_briefing(stage, case) for case in cases}
+    contents: list[Mapping[str, Content]] = [_runtime_files(stage, spec, loaded), work, judge]
+    with file_errors(out):
+        shared = _holds_other_files(out)
+        ignore: dict[str, Content] = {_GITIGNORE: _IGNORE_ALL} if shared else {}
+        folders = [OwnedFolder(out / name, {**files, **ignore}) for name, files in zip(_FOLDERS, contents, strict=True)]
+        for folder in folders:
+            _check_apart_from_sources(folder, loaded)
+            _check_nothing_is_lost(folder)
+        if not shared:
+            out.mkdir(parents=True, exist_ok=True)
+            (out / _GITIGNORE).write_bytes(_IGNORE_THE_FOLDERS.encode())
+    for folder in folders:
+        folder.write()
+    return {folder.path.name: folder.path for folder in folders}
+
+
+def _runtime_files(stage: Stage, spec: Path, loaded: LoadedSpec) -> dict[str, Content]:
+    files: dict[str, Content] = {name: loaded.folder.path / name for name in loaded.folder.used if name != spec.name}
+    if SPEC_NAME in files:
+        raise EvalEnvError(f"{spec} uses {SPEC_NAME}, which is the name that its own copy needs\n  Rename that file.")
+    template = "template.db"
+    while template in map(str.lower, files):
+        template = f"compiled-{template}"
+    stage.compiled.check_template(whole=True)
+    return files | {SPEC_NAME: spec, template: stage.compiled.template}
+
+
+def _holds_other_files(out: Path) -> bool:
+    if not os.path.lexists(out):
+        return False
+    return not all(path.name in _FOLDERS or _is_our_gitignore(path) for path in out.iterdir())
+
+
+def _is_our_gitignore(path: Path) -> bool:
+    return path.name == _GITIGNORE and path.is_file() and path.read_bytes() == _IGNORE_THE_FOLDERS.encode()
+
+
+def _check_apart_from_sources(folder: OwnedFolder, loaded: LoadedSpec) -> None:
+    target, sources = Path(os.path.realpath(folder.path)), loaded.folder.path.resolve()
+    if any((sources / name).resolve().is_relative_to(target) for name in loaded.folder.used):
+        raise EvalEnvError(f"{folder.path} holds the environment's own sources\n  To keep them, {_ANOTHER_FOLDER}")
+    if not target.is_relative_to(sources):
+        return
+    written = [(target / name).relative_to(sources).parts for name in folder.files]
+    for glob in loaded.spec.include:
+        if any(_is_included(parts, Path(glob).parts) for parts in written):
+            cause = f"the spec's `include: {glob}` would take in what is written to {folder.path}"
+            raise EvalEnvError(f"{cause}\n  Narrow that pattern, or {_ANOTHER_FOLDER}")
+
+
+def _is_included(path: Sequence[str], glob: Sequence[str]) -> bool:
+    if not path or not glob:
+        return not path and not glob
+    if path[0].startswith(".") and path[0] not in glob:
+        return False
+    if glob[0] == "**":
+        return _is_included(path, glob[1:]) or _is_included(path[1:], glob)
+    return fnmatch(path[0], glob[0]) and _is_included(path[1:], glob[1:])
+
+
+def _check_nothing_is_lost(folder: OwnedFolder) -> None:
+    path = folder.path
+    foreign = path.is_symlink() or (path.exists() and not folder.is_ours and (path.is_file() or any(path.iterdir())))
+    if in_the_way := [path] if foreign else [*folder.obstacles(), *folder.edited()]:
+        raise EvalEnvError(
+            f"nothing was written, as compile would replace what it did not write: {_named(in_the_way)}\n"
+            f"  Move or delete that, or {_ANOTHER_FOLDER}"
+        )
+
+
+def _named(paths: Iterable[Path]) -> str:
+    return listing([str(path) for path in paths])

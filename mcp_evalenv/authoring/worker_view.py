@@ -1,0 +1,26 @@
+"""All that the agent may know of a case."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from mcp_evalenv.runtime.stage import Stage
+
+
+@dataclass(frozen=True)
+class WorkerView:
+    task: str
+    policy: str
+    tools: list[dict[str, Any]]
+    """Those on offer, as the server lists them."""
+
+    def files(self) -> dict[str, str]:
+        return {
+            "task.md": f"{self.task.rstrip()}\n",
+            "policy.md": f"{self.policy.rstrip()}\n",
+            "tools.json": json.dumps({"tools": self.tools}, ensure_ascii=False, indent=2) + "\n",
+        }
+
+
+def worker_view(stage: Stage, case: str) -> WorkerView:
+    return WorkerView(stage.compiled.case(case).task, stage.manifest.policy, stage.tool_definitions(case))

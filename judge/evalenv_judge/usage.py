@@ -8,6 +8,7 @@ import pydantic
 from evalenv_audit.model import Model
 
 _MILLION = 1_000_000
+_BELOW_EVERY_TIER = 1000
 
 
 class Usage(pydantic.BaseModel):
@@ -19,9 +20,23 @@ class Usage(pydantic.BaseModel):
     output_tokens: int = 0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
+    # Some prices rise with the size of a request, which a sum no longer tells.
+    _requests: tuple[dict[str, int], ...] = ()
+
+    @classmethod
+    def of_request(cls, **tokens: int) -> "Usage":
+        """For counts that are known to be one request's."""
+        usage = cls.model_validate(tokens)
+        usage._requests = (dict(usage),)
+        return usage
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(**{name: count + getattr(other, name) for name, count in self})
+        total = Usage(**{name: count + getattr(other, name) for name, count in self})
+        total._requests = self._requests + other._requests
+        return total
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Usage) and dict(self) == dict(other)
 
 
 class Price(Model):
@@ -36,10 +51,11 @@ class Price(Model):
 def estimate_cost(model: str, usage: Usage, prices: Mapping[str, Price]) -> float | None:
     """For `PROVIDER:NAME`: by the longest of the patterns such as `provider/*` that fits, else by the list price."""
     provider, _, name = model.partition(":")
-    spellings = (f"{provider}/{name}", model, name)
+    vendor = "openai" if provider.startswith("openai-") else provider
+    spellings = (f"{provider}/{name}", model, f"{vendor}/{name}", f"{vendor}:{name}", name)
     fitting = [pattern for pattern in prices if any(fnmatchcase(spelling, pattern) for spelling in spellings)]
     if not fitting:
-        return _list_price(provider, name, usage)
+        return _list_price(vendor, name, usage)
     price = prices[max(fitting, key=len)]
     return (
         usage.input_tokens * price.input
@@ -50,12 +66,17 @@ def estimate_cost(model: str, usage: Usage, prices: Mapping[str, Price]) -> floa
 
 
 def _list_price(provider: str, name: str, usage: Usage) -> float | None:
+    """Each known request is priced at its own tier, and the rest at the lowest."""
     import genai_prices
 
-    counts = usage.model_dump() | {
-        "input_tokens": usage.input_tokens + usage.cache_read_tokens + usage.cache_write_tokens
-    }
+    def price(tokens: dict[str, int]) -> float:
+        read = sum(count for kind, count in tokens.items() if kind != "output_tokens")
+        counts = genai_prices.Usage(**tokens | {"input_tokens": read})
+        return float(genai_prices.calc_price(counts, name, provider_id=provider).total_price)
+
+    rest = {kind: count - sum(request[kind] for request in usage._requests) for kind, count in usage}
     try:
-        return float(genai_prices.calc_price(genai_prices.Usage(**counts), name, provider_id=provider).total_price)
+        lowest = sum(count * price({kind: _BELOW_EVERY_TIER}) / _BELOW_EVERY_TIER for kind, count in rest.items())
+        return lowest + sum(map(price, usage._requests))
     except (LookupError, ValueError):
         return None

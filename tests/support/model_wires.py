@@ -23,7 +23,7 @@ class Turn:
     calls: list[Call] = field(default_factory=list)
     thinking: str = ""
     usage: dict | None = field(default_factory=lambda: {"input_tokens": 100, "output_tokens": 10})
-    """With the keys of our `Usage`, so cached tokens are apart. None sends no usage."""
+    """With the keys of our `Usage`, so cached tokens are apart. None sends none, or zeros where it is required."""
     cut: bool = False
     """It ends at max_tokens."""
     status: int | None = None
@@ -201,7 +201,7 @@ def _anthropic(model, turn, calls):
         events += [{"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas]
         events.append({"type": "content_block_stop", "index": index})
     events += [{"type": "message_delta", "delta": stop, "usage": counts}, {"type": "message_stop"}]
-    return head | stop | {"content": [block for block, *_ in blocks], "usage": turn.usage and counts}, events
+    return head | stop | {"content": [block for block, *_ in blocks], "usage": counts}, events
 
 
 def _openai_usage(turn, read, written):

@@ -1,0 +1,185 @@
+"""Makes one request of a model, with retries, and words what went wrong."""
+
+import asyncio
+import json
+import random
+import re
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from pydantic_ai import exceptions, messages
+from pydantic_ai.direct import model_request
+from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.tools import ToolDefinition
+
+from evalenv_judge.chat import ContextOverflow, Entry, ModelError, Reply, Tool, ToolCall, ToolChoice, ToolResult
+from evalenv_judge.providers import backend_for, http_client, settings_for
+from evalenv_judge.usage import Usage
+
+if TYPE_CHECKING:
+    from evalenv_judge.models import LanguageModel
+
+RETRIES = 3
+_FIRST_PAUSE_SECONDS = 0.5
+_LONGEST_PAUSE_SECONDS = 30
+_LONGEST_DETAIL = 2000
+_SHORTEST_KEY = 8
+_CODE = re.compile(r"[a-z_]{3,50}")
+_PASSING_STATUSES = (408, 409, 429)
+
+
+@asynccontextmanager
+async def connect(model: "LanguageModel") -> AsyncIterator["Connection"]:
+    async with http_client() as http:
+        yield Connection(model, backend_for(model, http))
+
+
+class Connection:
+    def __init__(self, model: "LanguageModel", backend: Model) -> None:
+        self.model, self._backend = model, backend
+
+    async def request(
+        self, system: str, history: Sequence[Entry], tools: Sequence[Tool] = (), tool_choice: ToolChoice = "auto"
+    ) -> Reply:
+        """Raises `ModelError`. `required` falls back to `auto` for a model that is known not to allow forcing."""
+        sent, settings = self._messages(system, history), settings_for(self.model)
+        if tools and (tool_choice == "none" or (tool_choice == "required" and self._can_force())):
+            settings["tool_choice"] = tool_choice
+        offered = ModelRequestParameters(
+            function_tools=[
+                ToolDefinition(name=tool.name, description=tool.description, parameters_json_schema=tool.schema)
+                for tool in tools
+            ]
+        )
+        seconds, tried = self.model.tuning.request_timeout, 0
+        try:
+            async with asyncio.timeout(seconds):
+                while True:
+                    try:
+                        response = await model_request(
+                            self._backend,
+                            sent,
+                            model_settings=settings,
+                            model_request_parameters=offered,
+                            instrument=False,
+                        )
+                        return self._reply(response)
+                    except Exception as error:
+                        failure = error if isinstance(error, ModelError) else self._failure(error)
+                        if not failure.retry or tried == RETRIES:
+                            raise failure from None
+                        await asyncio.sleep(_pause(error, tried))
+                        tried += 1
+        except TimeoutError:
+            raise self._error(f"gave no answer within {seconds:g} s", retry=True) from None
+
+    def _can_force(self) -> bool:
+        profile, effort = self._backend.profile, self.model.tuning.reasoning_effort
+        thinks = profile.get("thinking_enabled_by_default", False) if effort is None else effort != "none"
+        thinks = thinks or profile.get("thinking_always_enabled", False)
+        # Anthropic either refuses to force a model that thinks, or stops its thinking.
+        alongside = self.model.api != "anthropic-messages" and profile.get(
+            "supports_forced_tool_choice_with_thinking", True
+        )
+        return profile.get("supports_forced_tool_choice", True) and (alongside or not thinks)
+
+    def _messages(self, system: str, history: Sequence[Entry]) -> list[messages.ModelMessage]:
+        sent: list[messages.ModelMessage] = []
+        for _, run in groupby(history, key=lambda entry: isinstance(entry, Reply)):
+            entries = list(run)
+            sent += [_response(entry) for entry in entries if isinstance(entry, Reply)]
+            if parts := [self._part(entry) for entry in entries if not isinstance(entry, Reply)]:
+                opening = [messages.SystemPromptPart(system)] if system.strip() and not sent else []
+                sent.append(messages.ModelRequest([*opening, *parts]))
+        return sent
+
+    def _part(self, entry: str | ToolResult) -> messages.ModelRequestPart:
+        if isinstance(entry, str):
+            return messages.UserPromptPart(entry)
+        # Only Anthropic has a flag for it. Elsewhere pydantic-ai would wrap the text in an error of its own.
+        flagged = entry.is_error and self.model.api == "anthropic-messages"
+        return messages.ToolReturnPart(
+            entry.call.name, entry.text, entry.call.id, outcome="failed" if flagged else "success"
+        )
+
+    def _reply(self, response: messages.ModelResponse) -> Reply:
+        text = response.text or (response.provider_details or {}).get("refusal") or ""
+        if response.finish_reason == "error" or response.state != "complete":
+            raise self._error("broke off its answer", retry=True)
+        if response.finish_reason == "content_filter" and (response.tool_calls or not text):
+            raise self._error("had its answer withheld by the provider's filter", retry=False)
+        return Reply(
+            text=text,
+            calls=tuple(ToolCall(call.tool_call_id, call.tool_name, _arguments(call)) for call in response.tool_calls),
+            thinking=response.thinking or "",
+            usage=_usage(response),
+            cut=response.finish_reason == "length",
+            served_by=response.model_name,
+            original=response if response.parts else None,
+        )
+
+    def _failure(self, error: Exception) -> ModelError:
+        status = error.status_code if isinstance(error, exceptions.ModelHTTPError) else None
+        code = getattr(error, "provider_error_code", None) or getattr(error, "provider_error_type", None) or ""
+        answered = f"answered {status}" + (f" ({code})" if _CODE.fullmatch(code) and code != self.model.key else "")
+        if isinstance(error, exceptions.ModelContextWindowExceededError):
+            what, retry = "has no room in its context for the conversation", False
+        elif isinstance(error, exceptions.ModelQuotaExceededError):
+            what, retry = "is out of quota or credit", False
+        elif status in (401, 403):
+            what, retry = f"{answered}: check {self.model.key_variable}", False
+        elif status == 404:
+            what, retry = f"{answered}: check the model's name and the base URL", False
+        elif status is not None and status >= 300:
+            what, retry = answered, status >= 500 or status in _PASSING_STATUSES
+        elif isinstance(error, exceptions.ModelConnectionError):
+            what, retry = "could not be reached, or dropped the connection", True
+        elif isinstance(error, exceptions.ModelRequestRejectedError | exceptions.UserError):
+            what, retry = "does not take such a request", False
+        else:
+            what, retry = f"gave an answer that cannot be read ({type(error).__name__})", True
+        kind = ContextOverflow if isinstance(error, exceptions.ModelContextWindowExceededError) else ModelError
+        detail = str(error)
+        if len(self.model.key) >= _SHORTEST_KEY:
+            detail = detail.replace(self.model.key, f"[{self.model.key_variable}]")
+        return kind(self._told(what, retry), retry=retry, status=status, detail=detail[:_LONGEST_DETAIL])
+
+    def _error(self, what: str, *, retry: bool) -> ModelError:
+        return ModelError(self._told(what, retry), retry=retry)
+
+    def _told(self, what: str, retry: bool) -> str:
+        return f"the model {self.model.id} {what}; a retry {'may' if retry else 'will not'} help"
+
+
+def _pause(error: Exception, tried: int) -> float:
+    asked: float | None = getattr(error, "retry_after", None)
+    backoff: float = _FIRST_PAUSE_SECONDS * 2**tried * random.uniform(0.75, 1)
+    return min(backoff if asked is None else asked, _LONGEST_PAUSE_SECONDS)
+
+
+def _response(reply: Reply) -> messages.ModelResponse:
+    if isinstance(reply.original, messages.ModelResponse):
+        return reply.original
+    calls = [messages.ToolCallPart(call.name, call.arguments, call.id) for call in reply.calls]
+    return messages.ModelResponse([*([messages.TextPart(reply.text)] if reply.text else []), *calls])
+
+
+def _arguments(call: messages.ToolCallPart) -> str:
+    if isinstance(call.args, str):
+        return call.args.strip() or "{}"
+    return json.dumps(call.args or {}, ensure_ascii=False)
+
+
+def _usage(response: messages.ModelResponse) -> Usage | None:
+    """pydantic-ai counts cached tokens within the input, and gives zeros where the provider gave nothing."""
+    used = response.usage
+    if not used.input_tokens:
+        return None
+    return Usage.of_request(
+        input_tokens=max(used.input_tokens - used.cache_read_tokens - used.cache_write_tokens, 0),
+        output_tokens=used.output_tokens,
+        cache_read_tokens=used.cache_read_tokens,
+        cache_write_tokens=used.cache_write_tokens,
+    )

@@ -1,0 +1,191 @@
+"""`model:PROVIDER:NAME`: a bare model in a plain tool loop over MCP."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+import httpx2
+import mcp
+import pydantic
+from mcp.client.streamable_http import streamable_http_client
+
+from evalenv_audit.model import Model, Text
+from evalenv_audit.values import dump_json, load_json
+from evalenv_audit.wording import plural
+from evalenv_judge.chat import ContextOverflow, Entry, ModelError, ModelSetupError, Reply, Tool, ToolCall, ToolResult
+from evalenv_judge.models import REQUEST_SECONDS, Tuning, load_model
+from evalenv_judge.usage import Usage
+from mcp_evalenv.agents.protocol import AgentError, AgentStopped, Briefing, Turn
+from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.agents.trace import Trace
+from mcp_evalenv.errors import EvalEnvError, SpecError
+from mcp_evalenv.spec.sites import Problems, Site
+from mcp_evalenv.spec.validation import validated
+from mcp_evalenv.version import __version__
+
+if TYPE_CHECKING:
+    from evalenv_judge.connection import Connection
+
+# Past these, MCP itself would fail, and the model's mistake would look like ours.
+_LONGEST_CALL_BYTES = 3_000_000
+_DEEPEST_CALL = 100
+
+
+class Options(Model):
+    temperature: float | None = pydantic.Field(default=None, ge=0, le=2)
+    max_tokens: pydantic.PositiveInt | None = None
+    max_steps: pydantic.PositiveInt = 100
+    request_timeout: pydantic.PositiveFloat = REQUEST_SECONDS
+    cache: bool | None = None
+    base_url: Text | None = None
+    api_key_env: Text | None = None
+
+    @pydantic.field_validator("api_key_env")
+    @classmethod
+    def _names_a_variable(cls, name: str | None) -> str | None:
+        if name is not None and not (name.isidentifier() and name.isupper()):
+            raise ValueError("must be the name of an environment variable, in capitals\nDo not give the key itself.")
+        return name
+
+
+class ModelAgent:
+    def __init__(self, settings: AgentSettings) -> None:
+        self._settings = settings
+
+    async def check(self) -> str:
+        self._options = options = _read_options(self._settings.options)
+        if not self._settings.argument:
+            raise EvalEnvError("the agent model needs a model, as in model:anthropic:NAME or model:openai:NAME")
+        effort = self._settings.reasoning_effort
+        tuning = Tuning(effort, options.temperature, options.max_tokens, options.cache, options.request_timeout)
+        try:
+            self._model = load_model(
+                self._settings.argument, tuning, base_url=options.base_url, key_variable=options.api_key_env
+            )
+        except ModelSetupError as error:
+            raise EvalEnvError(str(error)) from None
+        return f"mcp-evalenv {__version__}, pydantic-ai {version('pydantic-ai-slim')}, {self._model.api}"
+
+    @asynccontextmanager
+    async def session(self, briefing: Briefing) -> AsyncIterator[Turn]:
+        briefing.trace.details["api"] = self._model.api
+        headers = {"Authorization": f"Bearer {briefing.token}"}
+        async with (
+            # The server is the harness's own, so a proxy from the environment must not see the token.
+            httpx2.AsyncClient(headers=headers, timeout=None, trust_env=False) as http,
+            mcp.Client(streamable_http_client(briefing.mcp_url, http_client=http)) as server,
+            self._model.connect() as connection,
+        ):
+            tools = [Tool(t.name, t.description or "", t.input_schema) for t in (await server.list_tools()).tools]
+            briefing.trace.tools_offered = [tool.name for tool in tools]
+            yield _Loop(TracedModel(connection, briefing.trace), server, tools, briefing, self._options.max_steps).turn
+
+
+class TracedModel:
+    """Notes in a trace what each request used, and why one failed."""
+
+    def __init__(self, connection: "Connection", trace: Trace) -> None:
+        self._connection, self._trace = connection, trace
+
+    async def request(self, system: str, history: Sequence[Entry], tools: Sequence[Tool] = ()) -> Reply:
+        trace, model, asked = self._trace, self._connection.model.id, time.monotonic()
+        try:
+            reply = await self._connection.request(system, history, tools)
+        except ModelError as error:
+            trace.event("log", error.detail or str(error))
+            raise
+        except asyncio.CancelledError:
+            trace.details["unanswered_seconds"] = round(time.monotonic() - asked, 3)
+            raise
+        if reply.served_by:
+            trace.details["served_by"] = reply.served_by
+        if reply.usage is None or trace.details.get("usage_unknown"):
+            # A part of the usage would pass for the whole.
+            trace.details["usage_unknown"] = True
+            trace.usage_by_model.pop(model, None)
+        else:
+            trace.usage_by_model[model] = trace.usage_by_model.get(model, Usage()) + reply.usage
+        return reply
+
+
+class _Loop:
+    def __init__(
+        self, model: TracedModel, server: mcp.Client, tools: list[Tool], briefing: Briefing, most_steps: int
+    ) -> None:
+        self._model, self._server, self._tools, self._most_steps = model, server, tools, most_steps
+        self._policy, self._trace = briefing.policy, briefing.trace
+        self._history: list[Entry] = []
+
+    async def turn(self, message: str) -> str:
+        self._history.append(message)
+        for _ in range(self._most_steps):
+            reply = await self._step()
+            self._history.append(reply)
+            if not reply.calls:
+                return reply.text
+            for call in reply.calls:
+                self._trace.event("tool_call", call.arguments, call.name)
+                result = await self._call(call)
+                self._trace.event("tool_result", result.text, call.name)
+                self._history.append(result)
+        raise AgentStopped(f"it had not replied after {plural(self._most_steps, 'step')} (max_steps)")
+
+    async def _step(self) -> Reply:
+        try:
+            reply = await self._model.request(self._policy, self._history, self._tools)
+        except ContextOverflow:
+            raise AgentStopped("the conversation overflowed the model's context") from None
+        except ModelError as error:
+            raise AgentError(str(error), retry=error.retry) from None
+        if reply.thinking:
+            self._trace.event("thinking", reply.thinking)
+        if reply.text and (reply.calls or reply.cut):
+            self._trace.event("text", reply.text)
+        if reply.cut:
+            raise AgentStopped("its reply was cut off at the limit on tokens (max_tokens)")
+        return reply
+
+    async def _call(self, call: ToolCall) -> ToolResult:
+        try:
+            arguments = _arguments_of(call)
+        except ValueError as error:
+            problem = {"kind": "invalid", "code": "invalid_arguments", "message": f"The arguments {error}."}
+            return ToolResult(call, dump_json({"error": problem}), is_error=True)
+        try:
+            result = await self._server.call_tool(call.name, arguments)
+        except mcp.MCPError as error:
+            raise AgentError(f"a call to the tool server failed: {error}") from None
+        return ToolResult(call, "\n".join(b.text for b in result.content if b.type == "text"), result.is_error)
+
+
+def _read_options(given: dict[str, Any]) -> Options:
+    site = Site.root(given, "options", Problems())
+    options = validated(Options, site)
+    if options is None:
+        raise EvalEnvError(str(SpecError(site.problems.errors)))
+    return options
+
+
+def _arguments_of(call: ToolCall) -> dict[str, Any]:
+    try:
+        arguments = load_json(call.arguments)
+        # A lone surrogate and an infinite number both parse, but cannot be sent.
+        size = len(json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode())
+    except (ValueError, RecursionError):
+        raise ValueError("are not valid JSON") from None
+    if not isinstance(arguments, dict):
+        raise ValueError("must be a JSON object")
+    if size > _LONGEST_CALL_BYTES or _nests_past(arguments, _DEEPEST_CALL):
+        raise ValueError("are too long, or nested too deeply")
+    return arguments
+
+
+def _nests_past(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    inner = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_nests_past(item, levels - 1) for item in inner)

@@ -7,6 +7,9 @@ from evalenv_audit.report import Message
 
 
 class User(Protocol):
+    ended: bool
+    """Whether its latest message was a goodbye."""
+
     async def answer(self, conversation: Sequence[Message]) -> str | None:
         """The next message, or None to end. The conversation follows the task, and ends with the agent's reply."""
 
@@ -14,6 +17,7 @@ class User(Protocol):
 class ScriptedUser:
     def __init__(self, messages: Sequence[str]) -> None:
         self._messages = messages
+        self.ended = False
 
     async def answer(self, conversation: Sequence[Message]) -> str | None:
         said = sum(message.role == "user" for message in conversation)

@@ -68,6 +68,10 @@ class Episode:
                 return _ending_of(error)
             if self._users_turn:
                 return Ending(error=f"the simulated user was still answering after {seconds:g} s", retry=True)
+            if self.trace.details.get("unanswered_seconds", 0) > seconds / 2:
+                return Ending(
+                    error=f"the model's provider had not answered by the timeout of {seconds:g} s", retry=True
+                )
             return Ending(stopped=f"it ran past the timeout of {seconds:g} s")
         return Ending()
 
@@ -116,17 +120,20 @@ class Episode:
             self._users_turn = True
             message = await user.answer(conversation)
             self._users_turn = False
+            if message is not None and (most := self._turns_used_up(conversation, user)) is not None:
+                # A goodbye asks for nothing, so the agent has not run out of turns.
+                if user.ended:
+                    return
+                raise AgentStopped(f"the user still wanted more after {plural(most, 'turn')}")
             if message is not None:
-                self._check_turns(conversation, user)
                 conversation.append(Message(role="user", text=self.redact(message), after_call=0))
                 await self._seat.play(ScriptStep(user=conversation[-1].text))
 
-    def _check_turns(self, conversation: Sequence[Message], user: User) -> None:
+    def _turns_used_up(self, conversation: Sequence[Message], user: User) -> int | None:
         most = self._case.limits.turns
         if most is None and not isinstance(user, ScriptedUser):
             most = MOST_TURNS
-        if most is not None and sum(message.role == "agent" for message in conversation) >= most:
-            raise AgentStopped(f"the user still wanted more after {plural(most, 'turn')}")
+        return most if most is not None and sum(message.role == "agent" for message in conversation) >= most else None
 
     def _user(self) -> User:
         user = self._case.user

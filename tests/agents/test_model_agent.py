@@ -127,8 +127,8 @@ def test_a_limit_of_the_agents_own_fails_the_attempt(model, run, stored, provide
 
 def test_a_request_in_flight_is_cancelled_at_the_timeout(model, run, stored):
     model.play([Turn(hang=True)])
-    [result] = run(timeout=1.5)
-    assert result.verdict != "passed"
+    [result] = run(timeout=3, retries=0)
+    assert (result.verdict, result.error) == ("errored", "the model's provider had not answered by the timeout of 3 s")
     assert stored(result)[1].details["unanswered_seconds"] > 0
 
 

@@ -86,3 +86,10 @@ def test_a_user_model_without_a_key_is_refused_before_the_agent_runs(agent, run,
     with pytest.raises(EvalEnvError, match=r"simulated user.*ANTHROPIC_API_KEY"):
         run()
     assert not agent.requests
+
+
+@pytest.mark.parametrize(("last_words", "verdict"), [("Thanks! ###STOP###", "passed"), ("One more thing.", "failed")])
+def test_at_the_turn_limit_only_a_user_who_wants_more_fails_the_agent(user, run, write_env, last_words, verdict):
+    user.play(["It is A-1.", last_words])
+    result = run(environments=[str(write_env(shop(CASE + "limits: {turns: 2}")))])
+    assert (result.verdict, result.turns) == (verdict, 2)

@@ -51,6 +51,10 @@ def _runtime_files(stage: Stage, spec: Path, loaded: LoadedSpec) -> dict[str, Co
     files: dict[str, Content] = {name: loaded.folder.path / name for name in loaded.folder.used if name != spec.name}
     if SPEC_NAME in files:
         raise EvalEnvError(f"{spec} uses {SPEC_NAME}, which is the name that its own copy needs\n  Rename that file.")
+    for journal in loaded.database[1:]:
+        # The copy of a linked database is no link, so its journals must lie beside the copy.
+        database = loaded.database[0].relative_to(loaded.folder.path).as_posix()
+        files[f"{database}-{journal.name.rpartition('-')[2]}"] = journal
     template = "template.db"
     while template in map(str.lower, files):
         template = f"compiled-{template}"

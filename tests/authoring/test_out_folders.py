@@ -126,6 +126,21 @@ def test_a_spec_of_another_name_and_a_source_named_as_the_template_both_arrive(w
     assert (out / "env_runtime/compiled-template.db").read_bytes().startswith(b"SQLite format 3")
 
 
+@pytest.mark.parametrize("name", ["shop.db", "link.db"])
+def test_a_database_arrives_with_the_rows_that_are_still_in_its_journal(write_env, out, name):
+    tools = "tools: {look: {description: Look., steps: [{rows: select id from orders}]}}"
+    cases = "cases: {c: {task: Go., goal: [{call: look}]}}"
+    folder = write_env(f"version: 1\nname: x\ndatabase: {name}\n{tools}\n{cases}")
+    (folder / "link.db").symlink_to("shop.db")
+    with closing(sqlite3.connect(folder / "shop.db")) as shop:
+        shop.executescript("pragma journal_mode = wal; create table orders (id text primary key);")
+        shop.executescript("pragma wal_checkpoint(truncate); insert into orders values ('O-1');")
+        compile_out(folder, out)
+    assert mcp_evalenv.load(out / "env_runtime").start("c").call("look").result == [{"id": "O-1"}]
+    compile_out(folder, out)
+    assert not list(out.rglob("*-wal"))
+
+
 def test_the_worker_gets_no_secret_and_only_the_tools_on_offer(desk, out):
     compile_out(desk, out)
     work = contents(out / "work")

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 from random import Random
@@ -7,6 +8,7 @@ from random import Random
 import pytest
 
 import mcp_evalenv
+from mcp_evalenv.results.reader import read_results
 from support.paths import REPO, outside_data
 
 SCRIPTS = REPO / "environments/tau_airline"
@@ -171,6 +173,22 @@ def test_the_recorded_runs_agree_through_the_mcp_server():
     assert re.search(r"JSON results +([1-9]\d+) of \1 ", printed)
     assert re.search(rf"rewards +{len(runs)} of {len(runs)} +{passes} passes", printed)
     assert re.search(rf"failures explained +{len(runs) - passes} of {len(runs) - passes} ", printed)
+
+
+def test_the_recorded_runs_brought_in_report_their_pass_hat_k(cli, tmp_path):
+    clone, runs = tmp_path / "clone", json.loads((outside_data("tau-bench") / RUNS).read_bytes())
+    shutil.copytree(outside_data("tau-bench") / DATA, clone / DATA, copy_function=shutil.copyfile)
+    (clone / RUNS).parent.mkdir()
+    # A full clone has four trials of each task.
+    (clone / RUNS).write_text(json.dumps([run for run in runs if run["trial"] < 2]))
+    script("import_runs.py", clone)
+    assert "pass^1 0.43  pass^2 0.24" in cli("report", "latest").stdout
+
+
+def test_each_recorded_run_keeps_its_case_its_trial_and_its_cut_off(tmp_path):
+    script("import_runs.py", write_clone(tmp_path, [recorded(0, 1, cut_off=True), recorded(0, 0), recorded(1, 0)]))
+    results = [(r.case, r.trial, r.failed_checks) for r in read_results().run().results]
+    assert results == [("task-0", 1, []), ("task-0", 2, ["limit-stopped"]), ("task-1", 1, ["end-state"])]
 
 
 def test_exactly_19_of_the_50_tasks_pass_by_doing_nothing(tmp_path):

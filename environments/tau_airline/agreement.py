@@ -133,7 +133,7 @@ async def replay(run: Run, script: list[ScriptStep], attempt: Attempt, client: C
             attempt.say(step.say)
         elif step.user is not None:
             attempt.hear(step.user)
-    attempt.finish(stopped="τ-bench's step limit" if run.cut_off else None)
+    attempt.finish(stopped=run.stopped)
     compare_reward(tally, run, attempt.audit())
 
 

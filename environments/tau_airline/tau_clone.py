@@ -60,8 +60,8 @@ class Run(BaseModel):
         return f"task-{self.task_id}"
 
     @property
-    def cut_off(self) -> bool:
-        return self.info.reward_info is None
+    def stopped(self) -> str | None:
+        return "τ-bench's step limit" if self.info.reward_info is None else None
 
 
 class _PaymentMethod(BaseModel):

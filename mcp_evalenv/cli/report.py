@@ -1,5 +1,6 @@
 """`report`, `compare` and `runs`: what stored runs say."""
 
+import time
 from enum import StrEnum
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, NoReturn
@@ -7,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from mcp_evalenv.cli.options import Exit, HomeOption, JsonOption, example
-from mcp_evalenv.cli.terminal import command_line, emit, emit_json_text, note
+from mcp_evalenv.cli.terminal import command_line, emit, emit_json, emit_json_text, note, table, typed_text
 from mcp_evalenv.errors import EvalEnvError
 
 if TYPE_CHECKING:
     from mcp_evalenv.results.records import Run
-    from mcp_evalenv.results.summary import RunReport
+    from mcp_evalenv.results.summary import RunReport, RunSummary
 
 commands = typer.Typer()
 
@@ -39,6 +40,7 @@ def report(
 
     Exits 0. With --min-pass-rate, exits 1 below it, and 3 if trials without a verdict leave it open.
     """
+    from mcp_evalenv.results.reader import staleness_in
     from mcp_evalenv.results.stored_runs import read_run
     from mcp_evalenv.results.summary import summarize
     from mcp_evalenv.store.home import Home
@@ -48,10 +50,86 @@ def report(
     if min_pass_rate is not None and not 0 <= min_pass_rate <= 1:
         raise EvalEnvError(f"--min-pass-rate is {min_pass_rate:g}, but must be from 0 to 1\n  For 90%, give 0.9.")
     stored = Home(home)
-    summary = summarize(read_run(stored, stored.runs.find(run)))
+    found = read_run(stored, stored.runs.find(run))
+    summary = summarize(found)
     _print_report(summary, home, as_json or form == Format.JSON, min_pass_rate)
+    # These change as the spec does, and so are no part of the report.
+    for warning in staleness_in(stored).warnings(found.id, found):
+        note(f"warning: {warning.detail}")
     if min_pass_rate is not None:
         raise typer.Exit(_EXIT_OF[summary.gate(min_pass_rate)])
+
+
+@commands.command(
+    epilog=example(
+        "mcp-evalenv run refunds --agent null --agent reference", "mcp-evalenv compare latest:null latest:reference"
+    )
+)
+def compare(
+    before: Annotated[str, typer.Argument(metavar="RUN[:AGENT]", help="The baseline.")],
+    after: Annotated[
+        str | None,
+        typer.Argument(metavar="RUN[:AGENT]", help="The candidate. Without it, a run's two agents are compared."),
+    ] = None,
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+) -> None:
+    """Compare two runs or two agents, case by case.
+
+    Exits 1 on a regression beyond noise, and otherwise 0.
+    """
+    from mcp_evalenv.results.comparison_text import comparison_text
+    from mcp_evalenv.results.reader import read_results
+    from mcp_evalenv.store.home import home_path
+
+    comparison = read_results(home).compare(typed_text(before, "RUN"), after and typed_text(after, "RUN"))
+    if as_json:
+        emit_json_text(comparison.model_dump_json(indent=2))
+    else:
+        emit(comparison_text(comparison, partial(command_line, home_path(home))))
+    raise typer.Exit(Exit.FAILED if comparison.verdict == "regressed" else Exit.OK)
+
+
+@commands.command(epilog=example("mcp-evalenv runs"))
+def runs(
+    limit: Annotated[int, typer.Option("--limit", metavar="N", min=1, help="How many of the newest.")] = 20,
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+) -> None:
+    """List the stored runs, newest first."""
+    from mcp_evalenv.results.reader import list_runs
+    from mcp_evalenv.store.home import Home
+
+    stored = Home(home)
+    found = list_runs(stored, limit)
+    if as_json:
+        summaries = [summary.model_dump(mode="json") for summary in found.runs]
+        emit_json({"runs": summaries, "older": found.older, "unreadable": found.unreadable})
+        return
+    if found.runs:
+        header = ["RUN", "STARTED", "EXPERIMENT", "PASSED", "FAILED", "HARM", "ERRORED", "COST", "WARNINGS"]
+        emit(table([header, *(row for summary in found.runs for row in _rows_of(summary))]))
+    elif not found.unreadable:
+        note(f"There are no runs in {stored.path}. `mcp-evalenv run` makes one.")
+    for problem in found.unreadable:
+        note(f"warning: {problem}")
+    if found.older:
+        note(f"And {found.older:,} older, which a higher --limit shows.")
+
+
+def _rows_of(summary: "RunSummary") -> list[list[str]]:
+    from mcp_evalenv.results.phrases import cost_in_brief, one_line
+
+    started = time.strftime("%Y-%m-%d %H:%M", time.localtime(summary.started))
+    rows = []
+    for e in summary.experiments:
+        kinds = (warning.kind for warning in summary.warnings if warning.experiment in (None, e.id))
+        named = ("running" if kind == "unfinished" and summary.status == "running" else kind for kind in kinds)
+        counts = [f"{count:,}" for count in (e.passed, e.failed, e.harmful, e.errored)]
+        rows.append(
+            [summary.id, started, one_line(e.id, 60), *counts, cost_in_brief(e.cost), ", ".join(dict.fromkeys(named))]
+        )
+    return rows
 
 
 def conclude_run(run: "Run", home: str | None, *, as_json: bool, min_pass_rate: float | None) -> NoReturn:

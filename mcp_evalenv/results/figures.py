@@ -31,7 +31,11 @@ class Cost(Record):
     overhead_usd: float
 
 
-class Tokens(Usage):
+class Tokens(Record):
+    input_tokens: int
+    output_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
     known: int
     unknown: int
 

@@ -33,8 +33,8 @@ def effective_trials(cases: Sequence[Count]) -> float:
     freedom = len(cases) - 1
     spread = sum((hit - rate * n) ** 2 for hit, n in cases) * len(cases) / freedom
     seen = min(max(spread / (trials * rate * (1 - rate)), 1), worst)
-    # Where nearly all trials go one way, only the few that do not are evidence.
-    evidence = min(freedom, hits, trials - hits)
+    # Where nearly all trials go one way, only the cases with one that does not are evidence.
+    evidence = min(freedom, sum(hit > 0 for hit, _ in cases), sum(hit < n for hit, n in cases))
     return float(trials * (evidence + _IMAGINED_CASES) / (seen * evidence + worst * _IMAGINED_CASES))
 
 

@@ -1,10 +1,13 @@
 """Figures and agents' text in a few words."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from evalenv_audit.wording import printable
 from mcp_evalenv.results.figures import Cost
 from mcp_evalenv.results.intervals import Interval
+
+Command = Callable[..., str]
+"""Makes a command that can be pasted from the words after `mcp-evalenv`."""
 
 _LONGEST_LINE = 300
 

@@ -1,17 +1,14 @@
 """A run's report for a terminal. Its length does not grow with the run."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from evalenv_audit.wording import listing, plural
 from mcp_evalenv.results.figures import Figures
 from mcp_evalenv.results.gate import Standing, worst_of
-from mcp_evalenv.results.phrases import bounded, cost_in_brief, dollars, duration, one_line, percent, span
+from mcp_evalenv.results.phrases import Command, bounded, cost_in_brief, dollars, duration, one_line, percent, span
 from mcp_evalenv.results.records import Result
 from mcp_evalenv.results.summary import ExperimentReport, RunReport, standings
-
-Command = Callable[..., str]
-"""Makes a command that can be pasted from the words after `mcp-evalenv`."""
 
 _MOST_EXPERIMENTS = 12
 _MOST_ENTRIES = 10
@@ -28,7 +25,7 @@ def run_text(report: RunReport, command: Command, min_pass_rate: float | None = 
         shown = sorted(shown, key=lambda e: (not e.harmful, e.verdict != "failed", e.verdict == "passed"))
     blocks = ["\n".join(_experiment(report, e, standing[e.id], min_pass_rate)) for e in shown[:_MOST_EXPERIMENTS]]
     failed = [result for result in report.attempts if result.verdict == "failed" and not result.harm]
-    errored = [result for result in report.attempts if result.verdict == "errored" and not result.harm]
+    errored = [result for result in report.attempts if result.verdict == "errored"]
     sections = {
         "Harm": [result for result in report.attempts if result.harm],
         "Failed without harm": failed,
@@ -151,7 +148,7 @@ def _section(report: RunReport, title: str, results: Sequence[Result], command: 
     by_case: defaultdict[tuple[str, ...], defaultdict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
     for result in results:
         # An error is seldom the case's doing, and so is told once for all cases.
-        place = (result.experiment,) if result.error and not result.harm else (result.experiment, result.case)
+        place = (result.experiment,) if result.verdict == "errored" else (result.experiment, result.case)
         by_case[place][result.cause or result.error or ""].append(result)
     ranked = [(rank, alike) for causes in by_case.values() for rank, alike in enumerate(_largest(causes.values()))]
     ranked.sort(key=lambda entry: (entry[0], -len(entry[1])))

@@ -19,12 +19,19 @@ def read_run(home: Home, row: RunRow) -> Run:
     plan = read_plan(row)
     order = {key: n for n, key in enumerate((e.id, case) for e in plan.experiments for case in e.cases)}
     results, unreadable = [], []
-    for body in home.runs.results(row.number):
+    for experiment, case, trial, body in home.runs.results(row.number):
         try:
-            results.append(Result.model_validate_json(body))
+            result = Result.model_validate_json(body)
         except ValidationError as error:
-            unreadable.append(f"a result of run {row.id} cannot be read: {_first_cause(error)}")
-    results.sort(key=lambda result: (order.get((result.experiment, result.case), len(order)), result.trial))
+            cause = _first_cause(error)
+        else:
+            in_place = (result.experiment, result.case, result.trial) == (experiment, case, trial)
+            if in_place and (experiment, case) in order and 1 <= trial <= plan.runs:
+                results.append(result)
+                continue
+            cause = "it is not of a trial that the run planned"
+        unreadable.append(f"a result of run {row.id} cannot be read ({experiment}, {case}, trial {trial}): {cause}")
+    results.sort(key=lambda result: (order[result.experiment, result.case], result.trial))
     return Run(
         **dict(plan),
         id=row.id,

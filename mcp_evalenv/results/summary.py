@@ -35,8 +35,6 @@ class ExperimentReport(Figures, _ExperimentHead):
 
 
 class _RunHead(Record):
-    format: Literal["mcp-evalenv.run"] = "mcp-evalenv.run"
-    version: Literal[1] = 1
     id: str
     name: str | None
     producer: str
@@ -52,11 +50,21 @@ class _RunHead(Record):
     """Without a minimum pass rate."""
 
 
-class RunReport(Figures, _RunHead):
-    """A run's overall figures, each experiment's, and every trial's result."""
+class RunSummary(Figures, _RunHead):
+    """A run's overall figures, and each experiment's."""
 
     warnings: list[RunWarning]
     experiments: list[ExperimentReport]
+
+
+class _Format(Record):
+    format: Literal["mcp-evalenv.run"] = "mcp-evalenv.run"
+    version: Literal[1] = 1
+
+
+class RunReport(RunSummary, _Format):
+    """A summary with every trial's result. It depends on nothing but the stored run."""
+
     attempts: list[Result]
 
     def gate(self, min_pass_rate: float | None = None) -> Verdict:
@@ -106,9 +114,7 @@ def _recurrence(results: Sequence[Result], early_exit: bool) -> Recurrence:
 def _warnings(
     run: Run, experiments: Sequence[ExperimentReport], by_experiment: Mapping[str, list[Result]]
 ) -> Iterator[RunWarning]:
-    if run.status != "finished":
-        state = "is still running" if run.status == "running" else "was stopped before its end"
-        yield RunWarning(kind="unfinished", run=run.id, detail=f"run {run.id} {state}")
+    yield from unfinished_or_unreadable(run)
     for experiment in experiments:
         coverage, gaps = experiment.coverage, []
         if coverage.cases_scored < coverage.cases_in_environment:
@@ -119,5 +125,11 @@ def _warnings(
         if gaps:
             detail = f"{experiment.id} has {' and '.join(gaps)}"
             yield RunWarning(kind="partial", run=run.id, experiment=experiment.id, detail=detail)
+
+
+def unfinished_or_unreadable(run: Run) -> Iterator[RunWarning]:
+    if run.status != "finished":
+        state = "is still running" if run.status == "running" else "was stopped before its end"
+        yield RunWarning(kind="unfinished", run=run.id, detail=f"run {run.id} {state}")
     for problem in run.unreadable:
         yield RunWarning(kind="unreadable", run=run.id, detail=problem)

@@ -21,7 +21,7 @@ class RunRow(NamedTuple):
     heartbeat: float
     host: str
     pid: int
-    body: str
+    body: bytes
 
     @property
     def is_running(self) -> bool:
@@ -30,7 +30,8 @@ class RunRow(NamedTuple):
         return self.host != socket.gethostname() or _is_alive(self.pid)
 
 
-_SELECT = f"select {', '.join(RunRow._fields)} from runs"
+# Bodies are read as bytes, so that one that is no longer UTF-8 does not hide the others.
+_SELECT = f"select {', '.join(RunRow._fields[:-1])}, cast(body as blob) from runs"
 
 
 class RunTable:
@@ -64,8 +65,10 @@ class RunTable:
         )
         self._store.rows(sql, [number, experiment, case, trial, attempt, body])
 
-    def results(self, number: int) -> list[str]:
-        return [body for (body,) in self._store.rows("select body from results where run = ?", [number])]
+    def results(self, number: int) -> list[tuple[str, str, int, bytes]]:
+        """Experiment, case, trial and body."""
+        sql = "select experiment, case_id, trial, cast(body as blob) from results where run = ?"
+        return self._store.rows(sql, [number])
 
     def find(self, reference: str) -> RunRow:
         mend = "`mcp-evalenv run` makes one, and --home chooses another home."

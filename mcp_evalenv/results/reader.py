@@ -1,0 +1,150 @@
+"""A home's runs, for Python."""
+
+import os
+from collections import defaultdict
+from functools import cached_property
+from typing import NamedTuple
+
+from evalenv_audit.wording import listing
+from mcp_evalenv.errors import EvalEnvError, StoreError
+from mcp_evalenv.results.comparison import Comparison, compare
+from mcp_evalenv.results.pairing import Side, agents_of, side_of
+from mcp_evalenv.results.records import AgentTrace, Record, Run, RunPlan, RunWarning
+from mcp_evalenv.results.staleness import Staleness
+from mcp_evalenv.results.stored_runs import read_plan, read_run, read_trace
+from mcp_evalenv.results.summary import ExperimentReport, RunReport, RunSummary, summarize
+from mcp_evalenv.store.home import Home
+
+
+class ExperimentRun(ExperimentReport):
+    """An experiment's figures in one run."""
+
+    run: str
+    started: float
+    warnings: list[RunWarning]
+
+
+class History(Record):
+    """One experiment over time."""
+
+    id: str
+    runs: list[ExperimentRun]
+    """Newest first."""
+
+    @property
+    def latest(self) -> ExperimentRun:
+        return self.runs[0]
+
+
+class Listing(NamedTuple):
+    runs: list[RunSummary]
+    unreadable: list[str]
+    older: int
+    """How many runs are past the limit."""
+
+
+class Results:
+    """Made by `read_results`. Its attributes are read once, on first use."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+
+    @property
+    def runs(self) -> list[RunSummary]:
+        """Newest first."""
+        return self._everything.runs
+
+    @property
+    def unreadable(self) -> list[str]:
+        """Each stored run or result that is left out of the figures, and why."""
+        return self._everything.unreadable
+
+    @cached_property
+    def experiments(self) -> dict[str, History]:
+        runs = defaultdict(list)
+        for run in self.runs:
+            for e in run.experiments:
+                warnings = [warning for warning in run.warnings if warning.experiment in (None, e.id)]
+                runs[e.id].append(ExperimentRun(**dict(e), run=run.id, started=run.started, warnings=warnings))
+        return {name: History(id=name, runs=runs[name]) for name in sorted(runs)}
+
+    @property
+    def warnings(self) -> list[RunWarning]:
+        """Those on each experiment's latest run."""
+        found = (warning for history in self.experiments.values() for warning in history.latest.warnings)
+        return list({(warning.run, warning.detail): warning for warning in found}.values())
+
+    def run(self, reference: str = "latest") -> Run:
+        """By its id, a unique prefix of it, or `latest`."""
+        return read_run(self._home, self._home.runs.find(reference))
+
+    def report(self, reference: str = "latest") -> RunReport:
+        """The document that `report --json` prints."""
+        return summarize(self.run(reference))
+
+    def summary(self, reference: str = "latest") -> RunSummary:
+        """The report without its attempts, and with warnings of staleness."""
+        return _summary(self.run(reference), staleness_in(self._home))
+
+    def compare(self, before: str, after: str | None = None) -> Comparison:
+        """Each is `RUN` or `RUN:AGENT`. A run alone compares its two agents."""
+        if after is not None:
+            return compare(self._side(before), self._side(after))
+        side = self._side(before)
+        if len(agents := agents_of(side.run)) != 2 or side.experiments != side.run.experiments:
+            raise EvalEnvError(
+                f"compare needs two runs, or one run of two agents; run {side.run.id} has {listing(agents)}\n"
+                "  Give both sides, each as RUN or RUN:AGENT."
+            )
+        return compare(side_of(side.run, agents[0]), side_of(side.run, agents[1]))
+
+    def trace(self, attempt: str) -> AgentTrace | None:
+        """How the agent worked. None for an attempt that no adapter drove."""
+        return read_trace(self._home, self._home.attempts.find(attempt).id)
+
+    def __repr__(self) -> str:
+        return f"<Results in {self._home.path}>"
+
+    @cached_property
+    def _everything(self) -> Listing:
+        return list_runs(self._home)
+
+    def _side(self, name: str) -> Side:
+        reference, colon, agent = name.partition(":")
+        return side_of(self.run(reference), agent if colon else None)
+
+
+def read_results(home: str | os.PathLike[str] | None = None) -> Results:
+    """The runs in a home. Reading runs no handler, and makes no home where there is none."""
+    return Results(Home(home))
+
+
+def list_runs(home: Home, limit: int | None = None) -> Listing:
+    rows, staleness = home.runs.newest(), staleness_in(home)
+    runs, unreadable = [], []
+    for row in rows[:limit]:
+        try:
+            run = read_run(home, row)
+        except StoreError as error:
+            unreadable.append(str(error))
+        else:
+            runs.append(_summary(run, staleness))
+            unreadable += run.unreadable
+    return Listing(runs, unreadable, len(rows) - len(rows[:limit]))
+
+
+def staleness_in(home: Home) -> Staleness:
+    plans: list[tuple[str, RunPlan]] = []
+    for row in home.runs.newest():
+        try:
+            plans.append((row.id, read_plan(row)))
+        except StoreError:
+            # It says nothing of the others, and `list_runs` reports it.
+            continue
+    return Staleness(home, plans)
+
+
+def _summary(run: Run, staleness: Staleness) -> RunSummary:
+    report = summarize(run)
+    report.warnings += staleness.warnings(run.id, run)
+    return RunSummary(**{name: value for name, value in report if name in RunSummary.model_fields})

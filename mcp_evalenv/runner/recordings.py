@@ -1,0 +1,134 @@
+"""Attempts that were recorded elsewhere, played again and stored as a run."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from evalenv_audit.wording import show
+from mcp_evalenv.errors import EvalEnvError, SpecError
+from mcp_evalenv.results.records import Experiment, Result, Run, RunPlan
+from mcp_evalenv.results.stored_runs import read_run, write_result
+from mcp_evalenv.runner.engine import result_of
+from mcp_evalenv.runner.fingerprints import Fingerprinter
+from mcp_evalenv.runtime.attempt import start_attempt
+from mcp_evalenv.runtime.environment import Environment, PathLike, stage_of
+from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.journal import Terms
+from mcp_evalenv.runtime.scripts import play
+from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.runtime.transcripts import read_script, transcript_steps
+from mcp_evalenv.spec.folder import find_spec
+from mcp_evalenv.spec.models import ScriptStep
+from mcp_evalenv.spec.sites import Problems, Site
+from mcp_evalenv.spec.validation import validated
+from mcp_evalenv.store.references import new_id
+from mcp_evalenv.version import PRODUCER
+
+
+@dataclass(frozen=True)
+class Recording:
+    case: str
+    trial: int
+    """From 1."""
+    steps: PathLike | Sequence[Mapping[str, Any]]
+    """A file that `replay` reads, a script's steps, or a chat's messages."""
+    stopped: str | None = None
+    """Why the agent was cut off, if it was."""
+
+
+def record_run(
+    environment: Environment | PathLike,
+    agent: str,
+    recordings: Iterable[Recording],
+    *,
+    home: PathLike | None = None,
+    name: str | None = None,
+    strict: bool = False,
+) -> Run:
+    """Play and audit each recording, as a run of the agent of this name. All are checked before any is stored."""
+    harness, recorded = Harness(home), list(recordings)
+    if isinstance(environment, Environment):
+        stage, source = stage_of(environment), None
+    else:
+        stage, source = harness.load(environment), str(find_spec(environment).resolve())
+    _check_places(stage, recorded)
+    scripts = [_script_of(recording) for recording in recorded]
+    experiment = _experiment(stage, source, agent, {recording.case for recording in recorded})
+    trials = max(recording.trial for recording in recorded)
+    plan = RunPlan(name=name, producer=PRODUCER, runs=trials, strict=strict, experiments=[experiment])
+    run_id, store = new_id(), harness.home
+    store.prepare()
+    number = store.runs.create(run_id, plan.model_dump_json())
+    try:
+        for recording, script in zip(recorded, scripts, strict=True):
+            terms = Terms(store, labels={"run": run_id, "agent": agent, "trial": recording.trial})
+            write_result(store, number, _replay(stage, terms, recording, script, plan))
+            store.runs.beat(number)
+    except BaseException:
+        with suppress(EvalEnvError):
+            store.runs.abandon(number)
+        raise
+    store.runs.finish(number)
+    return read_run(store, store.runs.find(run_id))
+
+
+def _check_places(stage: Stage, recordings: Sequence[Recording]) -> None:
+    if not recordings:
+        raise EvalEnvError("there are no recordings to make a run of")
+    for (case, trial), count in Counter((recording.case, recording.trial) for recording in recordings).items():
+        stage.compiled.case(case)
+        if not isinstance(trial, int) or trial < 1:
+            raise EvalEnvError(f"a recording of {case} has the trial {show(trial)}\n  Number trials from 1.")
+        if count > 1:
+            raise EvalEnvError(f"{count} recordings are trial {trial} of {case}\n  Give each a number of its own.")
+
+
+def _script_of(recording: Recording) -> list[ScriptStep]:
+    steps = recording.steps
+    if isinstance(steps, str | os.PathLike):
+        return read_script(steps)
+    try:
+        if any(isinstance(step, Mapping) and ("role" in step or "type" in step) for step in steps):
+            return transcript_steps(steps)
+        problems = Problems()
+        site = Site.root(list(steps), "script", problems)
+        script = [validated(ScriptStep, site / index) for index in range(len(steps))]
+        problems.raise_any()
+    except SpecError as error:
+        raise EvalEnvError(f"{recording.case} trial {recording.trial}: {error}") from None
+    return [step for step in script if step]
+
+
+def _experiment(stage: Stage, source: str | None, agent: str, recorded: set[str]) -> Experiment:
+    manifest, fingerprinter = stage.manifest, Fingerprinter(stage.compiled)
+    cases = [case for case in manifest.cases if case in recorded]
+    return Experiment(
+        id=f"{manifest.name}/{agent}",
+        environment=manifest.name,
+        agent=agent,
+        settings={},
+        agent_version="recorded",
+        spec_hash=manifest.spec_hash,
+        compiled=stage.compiled.id,
+        source=source,
+        cases=cases,
+        cases_in_environment=len(manifest.cases),
+        # Without the agent's parts, these never match a live run's, and so `--resume` carries none over.
+        fingerprints={case: fingerprinter.of_case(case) for case in cases},
+    )
+
+
+def _replay(stage: Stage, terms: Terms, recording: Recording, script: list[ScriptStep], plan: RunPlan) -> Result:
+    with start_attempt(stage, recording.case, terms) as attempt:
+        try:
+            play(attempt, script)
+            attempt.finish(stopped=recording.stopped)
+        except BaseException:
+            # Half of a script might pass where the whole would not.
+            with suppress(EvalEnvError):
+                attempt.finish(error="the replay ended before its recording did")
+            raise
+        return result_of(attempt.audit(strict=plan.strict), plan.experiments[0].id, recording.trial)

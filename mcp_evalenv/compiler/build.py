@@ -8,6 +8,7 @@ from pathlib import Path
 from mcp_evalenv.compiler.cases import CaseCompiler
 from mcp_evalenv.compiler.entities import compile_entities
 from mcp_evalenv.compiler.handler_modules import HandlerModules
+from mcp_evalenv.compiler.imported.build import build_from_database
 from mcp_evalenv.compiler.manifest import Manifest, stored_form
 from mcp_evalenv.compiler.patterns import PatternCompiler
 from mcp_evalenv.compiler.sql_checks import SqlChecker
@@ -25,8 +26,11 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path) -> 
         (site / "name").error("the name must be one line of text", "For example: name: refund-desk")
     if not loaded.declared("cases") and not (site / "cases").place.empty:
         site.warn("the spec has no cases, so no attempt can be started", "Add one under `cases`.")
-    entities = compile_entities(spec.entities, site / "entities")
-    seeded = build_template(template, entities, loaded.seed_rows, problems)
+    if loaded.database:
+        entities, seeded = build_from_database(loaded, template)
+    else:
+        entities = compile_entities(spec.entities, site / "entities")
+        seeded = build_template(template, entities, loaded.seed_rows, problems)
     for name in (name for name, pinned in folder.used.items() if pinned):
         (sources / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(folder.path / name, sources / name)

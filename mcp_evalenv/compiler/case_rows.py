@@ -11,6 +11,7 @@ from evalenv_audit.wording import show, suggestion
 from mcp_evalenv.compiler.template import RowWriter, check_references, take_rows
 from mcp_evalenv.engine.database import Database, World
 from mcp_evalenv.engine.failures import Fault
+from mcp_evalenv.engine.guard import seeded_randomness
 from mcp_evalenv.engine.overlay import Pages
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.spec.rows import RowSource
@@ -34,8 +35,10 @@ def start_pages(world: World, rows: Mapping[str, RowSource | None], site: Site, 
             if name not in seeded:
                 whole = False
                 continue
-            lay_over = partial(_lay_over, connection, name, entities[name], set())
-            whole &= take_rows(source, entities[name], lay_over, site.problems)
+            writer = RowWriter(connection, name, entities[name])
+            lay_over = partial(_lay_over, connection, writer, name, entities[name], set())
+            with seeded_randomness(f"{site.path}/{name}"):
+                whole &= take_rows(source, entities[name], lay_over, site.problems)
         if whole:
             _commit(connection, entities, rows, site)
         return database.overlay.dirty.copy()
@@ -60,9 +63,8 @@ def _commit(
 
 
 def _lay_over(
-    connection: apsw.Connection, name: str, entity: Entity, seen: set[tuple[object, ...]], site: Site
+    connection: apsw.Connection, writer: RowWriter, name: str, entity: Entity, seen: set[tuple[object, ...]], site: Site
 ) -> None:
-    writer = RowWriter(connection, name, entity)
     where = " and ".join(f"{quote(part)} = ?" for part in entity.key)
     key = _stored_key(entity, site)
     shown = "/".join(map(show, key))

@@ -1,11 +1,11 @@
 """Checks the entities, and settles their fields."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from evalenv_audit.schema import Entity
 from evalenv_audit.values import JSON_TYPES
 from evalenv_audit.wording import show, suggestion
-from mcp_evalenv.compiler.fields import compile_field
+from mcp_evalenv.compiler.fields import Use, compile_field
 from mcp_evalenv.spec.models import MALFORMED_FIELD
 from mcp_evalenv.spec.sites import Site
 
@@ -13,27 +13,33 @@ _MOST_FIELDS = 1000
 _RESERVED_PREFIXES = ("sqlite_", "evalenv")
 
 
-def compile_entities(specs: Mapping[str, Entity], site: Site) -> dict[str, Entity]:
-    """Raises `SpecError` if a name or a key is wrong, as no table can then be made to check SQL against."""
-    keyed = {name: spec.model_copy(update={"key": _key_of(spec)}) for name, spec in specs.items()}
-    entities = {name: _compile_entity(spec, site / name, keyed) for name, spec in keyed.items()}
+def compile_entities(specs: Mapping[str, Entity], site: Site, tables: Container[str] = ()) -> dict[str, Entity]:
+    """Raises `SpecError` if a name or a key is wrong, as no table can then be made to check SQL against.
+
+    `tables` are those of the spec's database. Their names stand, and so do the fields that the spec leaves alone.
+    """
+    keyed = {name: spec.model_copy(update={"key": key_of(spec)}) for name, spec in specs.items()}
+    entities = {name: _compile_entity(spec, site / name, keyed, name in tables) for name, spec in keyed.items()}
     known_problems = len(site.problems.errors)
-    _check_names(specs, site)
-    has_keys = [_check_table(name, entity, site / name) for name, entity in entities.items()]
+    _check_names([name for name in specs if name not in tables], site)
+    has_keys = [(_check_key(e, site / n) if n in tables else _check_table(n, e, site / n)) for n, e in entities.items()]
     if len(site.problems.errors) > known_problems or not all(has_keys):
         site.problems.raise_any()
     return entities
 
 
-def _key_of(spec: Entity) -> list[str]:
+def key_of(spec: Entity) -> list[str]:
     if "key" in spec.model_fields_set or "id" in spec.fields:
         return spec.key
     return [name for name, field in spec.fields.items() if field.type == "id" and not field.references][:1] or spec.key
 
 
-def _compile_entity(spec: Entity, site: Site, entities: Mapping[str, Entity]) -> Entity:
+def _compile_entity(spec: Entity, site: Site, entities: Mapping[str, Entity], in_database: bool) -> Entity:
+    use: Use = "database's column" if in_database else "column"
+    written = (site / "fields").value or ()
     fields = {
-        name: compile_field(field, site / "fields" / name, entities, "column") for name, field in spec.fields.items()
+        name: compile_field(field, site / "fields" / name, entities, use) if name in written else field
+        for name, field in spec.fields.items()
     }
     for name, field in fields.items():
         if field.type == "id" and spec.key != [name] and set(spec.key) <= set(fields):
@@ -58,6 +64,11 @@ def _check_table(name: str, entity: Entity, site: Site) -> bool:
         (site / "fields").error(f"an entity has from 1 to {_MOST_FIELDS} fields", "For example: fields: {id: text}")
         return False
     _check_names(fields, site / "fields")
+    return _check_key(entity, site)
+
+
+def _check_key(entity: Entity, site: Site) -> bool:
+    fields = entity.fields
     if len(set(entity.key)) < len(entity.key):
         (site / "key").error("the key names a field twice", "Name each once.")
     malformed = [key for key, field in fields.items() if field is MALFORMED_FIELD]

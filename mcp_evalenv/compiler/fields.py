@@ -13,14 +13,16 @@ from mcp_evalenv.spec.values import MEASURED_BY_LENGTH, BadValue, read_typed, re
 
 ORDERED_TYPES = ("integer", "id", "number", "money", "date", "datetime")
 
-Use = Literal["column", "argument", "part of a column", "step's column"]
+Use = Literal["column", "database's column", "argument", "part of a column", "step's column"]
 
 _NO_EFFECT: dict[Use, tuple[str, ...]] = {
     "column": (),
+    "database's column": (),
     "argument": ("unique", "index"),
     "part of a column": ("unique", "index", "references"),
     "step's column": ("unique", "index", "default", "enum", "min", "max", "pattern"),
 }
+_COLUMNS = ("column", "database's column")
 _LENGTH = Field(type="integer", min=0)
 _TYPES_THAT_TAKE = {
     "scale": ("money",),
@@ -56,7 +58,7 @@ def compile_field(field: Field, site: Site, entities: Mapping[str, Entity], use:
     _check_keys(field, settled.get("type", field.type), site, use)
     if field.pattern is not None:
         check_regex(field.pattern, site / "pattern")
-    inner: Use = "part of a column" if use == "column" else use
+    inner: Use = "part of a column" if use in _COLUMNS else use
     if field.items:
         settled["items"] = compile_field(field.items, site / "items", entities, inner)
         if field.items.default is not None:
@@ -78,7 +80,7 @@ def _check_keys(field: Field, kind: str, site: Site, use: Use) -> None:
         elif key in _NO_EFFECT[use] and getattr(field, key) is not False:
             mend = "Put it on an entity's own field, or test it in a `require` step."
             (site / key).error(f"{key} has no effect on {'an' if use == 'argument' else 'a'} {use}", mend)
-        elif key == "default" and kind == "id" and use == "column":
+        elif key == "default" and kind == "id" and use in _COLUMNS:
             (site / key).error("a generated id has no default", "Remove it.")
     if use == "column" and field.type == "any":
         site.error("an entity's field cannot be of the type any", "For values of any shape, use json.")

@@ -1,18 +1,19 @@
 """Builds the template database from the entities and their seed rows."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import closing
 from pathlib import Path
 
 import apsw
 
 from evalenv_audit.schema import Entity, Field, Row
-from evalenv_audit.values import to_shown, to_stored
+from evalenv_audit.values import freeze, to_shown, to_stored
 from evalenv_audit.wording import listing, show
 from mcp_evalenv.compiler.fields import report
 from mcp_evalenv.engine.conformance import conforming_triggers
 from mcp_evalenv.engine.overlay import PAGE_SIZE
 from mcp_evalenv.engine.sql_text import literal, quote
-from mcp_evalenv.errors import SpecError
+from mcp_evalenv.errors import Refusal, SpecError
 from mcp_evalenv.spec.rows import RowSource
 from mcp_evalenv.spec.sites import Problems, Site
 from mcp_evalenv.spec.validation import describe
@@ -24,7 +25,11 @@ _SQL_TYPES = {"integer": "int", "boolean": "int", "number": "real", "money": "re
 _MOST_BAD_ROWS = 5
 _SETTINGS = f"""
     pragma page_size = {PAGE_SIZE}; pragma auto_vacuum = none; pragma journal_mode = off; pragma synchronous = off;
-    pragma foreign_keys = off; pragma user_version = 1
+    pragma foreign_keys = off; pragma recursive_triggers = off; pragma user_version = 1
+"""
+_FILLED_BY_SQLITE = """
+    select name from pragma_table_info(?1)
+    where dflt_value is not null or (pk and not exists (select 1 from pragma_index_list(?1) where origin = 'pk'))
 """
 
 
@@ -32,25 +37,47 @@ def build_template(
     path: Path, entities: Mapping[str, Entity], rows: Mapping[str, RowSource | None], problems: Problems
 ) -> set[str]:
     """The entities whose rows all went in."""
-    connection = apsw.Connection(str(path))
-    try:
-        connection.execute(_SETTINGS).fetchall()
-        connection.execute("begin")
-        for name, entity in entities.items():
-            connection.execute(_create_table(name, entity, entities))
-        clean = set()
-        for name, entity in entities.items():
-            if take_rows(rows[name], entity, RowWriter(connection, name, entity).insert, problems):
-                clean.add(name)
-        for name, entity in entities.items():
-            for sql in (*_create_indexes(name, entity), *conforming_triggers(name, entity)):
-                connection.execute(sql)
-        for name in [name for name in entities if name in clean]:
-            check_references(connection, name, entities, rows[name], clean)
+    with closing(apsw.Connection(str(path))) as connection:
+        begin_template(connection)
+        clean = add_entities(connection, entities, rows, problems)
         connection.execute("commit")
-    finally:
-        connection.close()
     return clean
+
+
+def begin_template(connection: apsw.Connection) -> None:
+    connection.execute(_SETTINGS).fetchall()
+    connection.execute("begin")
+
+
+def add_entities(
+    connection: apsw.Connection,
+    entities: Mapping[str, Entity],
+    rows: Mapping[str, RowSource | None],
+    problems: Problems,
+    existing: Container[str] = (),
+) -> set[str]:
+    """Those that are `existing` have their tables already, and only gain rows."""
+    new = {name: entity for name, entity in entities.items() if name not in existing}
+    for name, entity in new.items():
+        connection.execute(_create_table(name, entity, entities))
+    clean = set(entities) - set(rows)
+    for name, source in rows.items():
+        if take_rows(source, entities[name], RowWriter(connection, name, entities[name]).insert, problems):
+            clean.add(name)
+    for name, entity in new.items():
+        for sql in (*_create_indexes(name, entity), *conforming_triggers(name, entity)):
+            connection.execute(sql)
+    for name in [name for name in rows if name in clean]:
+        check_references(connection, name, entities, rows[name], clean)
+    return clean
+
+
+def sql_type(field: Field) -> str:
+    return _SQL_TYPES.get(field.type, "text")
+
+
+def create_index(name: str, column: str) -> str:
+    return f"create index {quote(f'evalenv {name}.{column}')} on {quote(name)} ({quote(column)})"
 
 
 def take_rows(source: RowSource | None, entity: Entity, take: Callable[[Site], None], problems: Problems) -> bool:
@@ -78,12 +105,26 @@ class RowWriter:
         self._fields = dict(entity.fields)
         if generated := entity.generated_key:
             self._fields[generated] = Field(type="integer", optional=True)
-        columns, marks = ", ".join(map(quote, entity.fields)), ", ".join("?" * len(entity.fields))
-        self._insert = f"insert into {quote(name)} ({columns}) values ({marks})"
+        self._insert = self._insert_of(entity.fields)
+        self._computed = [
+            column
+            for (column,) in connection.execute(_FILLED_BY_SQLITE, [name])
+            if column in entity.fields and column != generated and entity.fields[column].default is None
+        ]
+        """Columns of a database's own that it fills when a row leaves them out, as with the current time."""
 
     def insert(self, site: Site, if_missing: str = "Give each a value, or make the field optional.") -> None:
-        if (row := self.read(site, self._fields, if_missing)) is not None:
-            self.write(site, self._insert, row)
+        fields, sql = self._fields, self._insert
+        if self._computed and isinstance(site.value, dict):
+            fields = {name: f for name, f in fields.items() if name in site.value or name not in self._computed}
+            sql = self._insert_of(fields)
+        if (row := self.read(site, fields, if_missing)) is not None:
+            self.write(site, sql, row)
+
+    def _insert_of(self, columns: Iterable[str]) -> str:
+        names = list(map(quote, columns))
+        values = f"({', '.join(names)}) values ({', '.join('?' * len(names))})" if names else "default values"
+        return f"insert into {quote(self._name)} {values}"
 
     def read(self, site: Site, fields: Mapping[str, Field], if_missing: str = "") -> Row | None:
         if not isinstance(site.value, dict):
@@ -114,7 +155,7 @@ class RowWriter:
                 (site / names[0]).error(f"duplicate {shared}: another row of {self._name} has it", "Keep one of them.")
             else:
                 site.error(str(error))
-        except (apsw.TooBigError, ValueError, RecursionError) as error:
+        except (apsw.TooBigError, apsw.SQLError, Refusal, ValueError, RecursionError) as error:
             site.error(f"the row cannot be stored: {error}")
 
 
@@ -128,11 +169,15 @@ def check_references(
         key = f"select 1 from {quote(field.references)} as target where {quote(entities[field.references].key[0])}"
         own = f"own.{quote(column)}"
         sql = f"select distinct {own} from {quote(name)} as own where {own} is not null and not exists ({key} = {own})"
-        dangling = [to_shown(field, value) for (value,) in connection.execute(f"{sql} limit {_MOST_BAD_ROWS}")]
+        # Not only the first few: a database's own rows may dangle too, and have no place to be named at.
+        dangling = {freeze(to_shown(field, value)) for (value,) in connection.execute(sql)}
+        unnamed = _MOST_BAD_ROWS
         for site in rows(entities[name]) if dangling and rows else ():
-            if (value := _value_of(site, column, field)) in dangling:
-                dangling.remove(value)
+            if freeze(value := _value_of(site, column, field)) in dangling:
+                dangling.remove(freeze(value))
                 (site / column).error(f"{field.references} has no row {show(value)}", "Add that row, or correct this.")
+                if not (unnamed := unnamed - 1):
+                    break
 
 
 def _value_of(site: Site, column: str, field: Field) -> object:
@@ -153,7 +198,7 @@ def _create_table(name: str, entity: Entity, entities: Mapping[str, Entity]) -> 
 def _column(name: str, field: Field, entities: Mapping[str, Entity]) -> str:
     if field.type == "id":
         return f"{quote(name)} integer primary key autoincrement"
-    words = [quote(name), _SQL_TYPES.get(field.type, "text")]
+    words = [quote(name), sql_type(field)]
     if not field.optional:
         words.append("not null")
     if field.default is not None:
@@ -168,4 +213,4 @@ def _column(name: str, field: Field, entities: Mapping[str, Entity]) -> str:
 def _create_indexes(name: str, entity: Entity) -> Iterator[str]:
     for column, field in entity.fields.items():
         if (field.index or field.references) and not field.unique and column != entity.key[0]:
-            yield f"create index {quote(f'evalenv {name}.{column}')} on {quote(name)} ({quote(column)})"
+            yield create_index(name, column)

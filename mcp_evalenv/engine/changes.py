@@ -25,13 +25,15 @@ def row_changes(database: Database, changeset: bytes) -> list[RowChange]:
     for change in apsw.Changeset.iter(changeset):
         if (entity := entities.get(change.name)) is None:
             continue
-        old, new = _whole_update(database, change) if change.op == "UPDATE" else (change.old, change.new)
+        # A table without a primary key is followed by its rowid, which leads the changeset but need not be a field.
+        hidden = change.column_count - len(entity.fields)
+        old, new = _whole_update(database, change, hidden) if change.op == "UPDATE" else (change.old, change.new)
         # Paired by the entity's key, which need not be the table's: a changed key is a delete and an insert.
         for side, values in enumerate((old, new)):
             if values is not None:
                 if math.inf in values or -math.inf in values:
                     raise TooLarge(f"an infinite number was written to {change.name}")
-                row = shown_row(entity, values)
+                row = shown_row(entity, values[hidden:])
                 key = {name: row[name] for name in entity.key}
                 sides.setdefault((change.name, freeze(key)), (change.name, key, [None, None]))[2][side] = row
     changes = [RowChange(name, key, *rows) for name, key, rows in sides.values() if not same_value(*rows)]
@@ -41,15 +43,16 @@ def row_changes(database: Database, changeset: bytes) -> list[RowChange]:
     return changes
 
 
-def _whole_update(database: Database, change: apsw.TableChange) -> tuple[Sequence[Any], Sequence[Any]]:
+def _whole_update(database: Database, change: apsw.TableChange, hidden: int) -> tuple[Sequence[Any], Sequence[Any]]:
     """A changeset has only the key and the changed columns, so the rest is read from the state."""
     catalog = database.world.catalog
-    names, old = list(catalog.entities[change.name].fields), change.old or ()
+    names, old = ["_rowid_"] * hidden + list(catalog.entities[change.name].fields), change.old or ()
     positions = sorted(change.pk_columns)
     where = " and ".join(f"{quote(names[position])} = ?" for position in positions)
     (new,) = database.fetch(
         f"{catalog.row_select[change.name]} where {where}", [old[position] for position in positions]
     )
+    new = (*old[:hidden], *new)
     return [now if was is apsw.no_change else was for was, now in zip(old, new, strict=True)], new
 
 

@@ -1,10 +1,14 @@
 """Holds every write to its field's type: triggers round money, spell dates one way and check constraints."""
 
+import re
 from collections.abc import Iterator, Mapping
+from functools import cache, partial
 from typing import Any
 
+import apsw
+
 from evalenv_audit.schema import Entity, Field
-from evalenv_audit.values import JSON_TYPES, MONEY_DIGITS, is_number, load_json, round_money, to_stored
+from evalenv_audit.values import JSON_TYPES, MONEY_DIGITS, is_number, load_json, round_money, to_shown, to_stored
 from evalenv_audit.wording import show
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.rehearsal import rehearse_field
@@ -12,19 +16,38 @@ from mcp_evalenv.engine.sql_text import literal, quote
 from mcp_evalenv.errors import Refusal
 from mcp_evalenv.spec.values import BadValue, check_constraints, read_typed
 
-# Stored templates call it by this name, so it is part of their format.
+# Stored templates call them by these names, so they are part of their format.
 STORED_FUNCTION = "evalenv_stored"
+RESPELLED_FUNCTION = "evalenv_respelled"
+MENDING_FUNCTION = "evalenv_mending"
 
-_RESPELLED_TYPES = ("money", "date", "datetime")
-_CHECKED_TYPES = (*_RESPELLED_TYPES, "boolean", *JSON_TYPES)
+RESPELLED_TYPES = ("money", "date", "datetime")
+_CHECKED_TYPES = (*RESPELLED_TYPES, "boolean", *JSON_TYPES)
+_SHOWN_BLOB = re.compile(r"x'((?:[0-9a-f]{2})*)'")
+
+
+class Conformer:
+    """The functions that a template's schema calls, on one connection."""
+
+    def __init__(self, connection: apsw.Connection, entities: Mapping[str, Entity]) -> None:
+        self.mending = False
+        """Whether the update under way only respells a write. A database's own triggers sit that one out."""
+        connection.create_scalar_function(STORED_FUNCTION, partial(stored_value, entities), 3, deterministic=True)
+        connection.create_scalar_function(RESPELLED_FUNCTION, _respelled, 3, deterministic=True)
+        connection.create_scalar_function(MENDING_FUNCTION, self._mending, -1)
+
+    def _mending(self, *now: Any) -> bool:
+        if now:
+            self.mending = bool(now[0])
+        return self.mending
 
 
 def conforming_triggers(name: str, entity: Entity, *, strict: bool = True, has_rowid: bool = True) -> Iterator[str]:
-    """`strict` says that the table is STRICT, so that SQLite itself checks text and numbers."""
+    """`strict` is for our own tables. Another may let any type in, and have triggers and unique indexes of its own."""
     watched = {
         column: field
         for column, field in entity.fields.items()
-        if field.type in _CHECKED_TYPES or field.constrained or not (strict or field.type in ("any", "id"))
+        if field.type in _CHECKED_TYPES or field.constrained or not (strict or field.type == "id")
     }
     if not watched:
         return
@@ -33,7 +56,7 @@ def conforming_triggers(name: str, entity: Entity, *, strict: bool = True, has_r
     unmended = " or ".join(
         f"{quote(column)} is not {STORED_FUNCTION}({literal(name)}, {literal(column)}, {quote(column)})"
         for column, field in watched.items()
-        if field.type in _RESPELLED_TYPES and (field.unique or column in entity.key)
+        if field.type in RESPELLED_TYPES and (not strict or field.unique or column in entity.key)
     )
     clash = f"select raise(abort, 'Such a record already exists.') from {quote(name)}"
     recheck = f"{clash} where {row} and ({unmended}); " if unmended else ""
@@ -47,9 +70,12 @@ def conforming_triggers(name: str, entity: Entity, *, strict: bool = True, has_r
             wrong = f"not json_valid({new})" if plain_json else f"{stored} is not {new}"
             tests.append(f"({written} and {wrong})")
             mends.append(f"{quote(column)} = iif({written}, {stored}, {quote(column)})")
+        mend = f"update {quote(name)} set {', '.join(mends)} where {row};"
+        if not strict:
+            mend = f"select {MENDING_FUNCTION}(1); {mend} select {MENDING_FUNCTION}(0);"
         yield (
             f"create trigger {quote(f'evalenv {event} {name}')} after {event} on {quote(name)} "
-            f"when {_any_of(tests)} begin update {quote(name)} set {', '.join(mends)} where {row}; {recheck}end"
+            f"when {_any_of(tests)} begin {mend} {recheck}end"
         )
 
 
@@ -63,7 +89,29 @@ def stored_value(entities: Mapping[str, Entity], entity: str, name: str, value: 
     """What a written value must be stored as."""
     if value is None:
         return None
-    field = entities[entity].fields[name]
+    return _stored(entity, name, entities[entity].fields[name], value)
+
+
+def as_blob(value: Any) -> Any:
+    """Text that reads as a shown blob becomes that blob, or the audit could not tell the one from the other."""
+    return bytes.fromhex(shown[1]) if isinstance(value, str) and (shown := _SHOWN_BLOB.fullmatch(value)) else value
+
+
+def _respelled(*arguments: Any) -> Any:
+    """A value as it will be stored. One that does not fit is left for the conforming trigger to refuse."""
+    kind, scale, value = arguments
+    try:
+        return None if value is None else _stored("", "", _field_of(kind, scale), value)
+    except (Fault, Refusal):
+        return value
+
+
+@cache
+def _field_of(kind: Any, scale: int) -> Field:
+    return Field(type=kind, scale=scale)
+
+
+def _stored(entity: str, name: str, field: Field, value: Any) -> Any:
     if field.type == "money" and is_number(value):
         value = _rounded(name, field, value)
     rehearse_field(field, value)
@@ -77,6 +125,8 @@ def stored_value(entities: Mapping[str, Entity], entity: str, name: str, value: 
             check_constraints(field, shown)
     except BadValue as error:
         raise Refusal("constraint", str(error.within(name))) from None
+    if field.type == "any":
+        return as_blob(value)
     return value if field.type == "json" else to_stored(field, shown)
 
 
@@ -85,6 +135,8 @@ def _shown(field: Field, value: Any) -> Any:
         return read_typed(field, load_json(value) if isinstance(value, str | bytes) else value)
     if field.type == "boolean" and value in (0, 1):
         return bool(value)
+    if field.type == "any":
+        return to_shown(field, value)
     return read_typed(field, value)
 
 

@@ -14,7 +14,7 @@ import apsw
 from evalenv_audit.schema import Entity
 from evalenv_audit.values import parse_moment
 from mcp_evalenv.engine import functions
-from mcp_evalenv.engine.conformance import STORED_FUNCTION, stored_value
+from mcp_evalenv.engine.conformance import Conformer
 from mcp_evalenv.engine.failures import Fault, failure_of
 from mcp_evalenv.engine.guard import check_deadline
 from mcp_evalenv.engine.overlay import Overlay, PageLookup, Pages, map_template, vfs_at
@@ -39,7 +39,6 @@ class Catalog:
     def __init__(self, template: Path, entities: Mapping[str, Entity]) -> None:
         self.template: mmap.mmap = map_template(template)
         self.entities = entities
-        self.stored_value = partial(stored_value, entities)
         scales = {f.scale for entity in entities.values() for f in entity.fields.values() if f.type == "money"}
         self.money = partial(functions.money, scales.pop() if len(scales) == 1 else 2)
         self.row_select = {
@@ -92,7 +91,7 @@ class Database:
         connection.config(apsw.SQLITE_DBCONFIG_DQS_DML, 0)
         connection.limit(apsw.SQLITE_LIMIT_LENGTH, SQL_VALUE_BYTES)
         connection.set_progress_handler(check_deadline, _STEPS_BETWEEN_DEADLINE_CHECKS)
-        connection.create_scalar_function(STORED_FUNCTION, world.catalog.stored_value, 3, deterministic=True)
+        self._conformer = Conformer(connection, world.catalog.entities)
         for arity in (1, 2):
             connection.create_scalar_function("money", world.catalog.money, arity, deterministic=True)
         for name, function, arity in functions.SEEDED:
@@ -124,6 +123,7 @@ class Database:
         except apsw.Error as error:
             raise failure_of(error) from None
         finally:
+            self._conformer.mending = False
             cursor.close(True)
         if len(rows) > SQL_RESULT_ROWS:
             raise Fault(f"a statement gave more than the limit of {SQL_RESULT_ROWS:,} rows")

@@ -6,8 +6,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from random import Random
 from typing import TypeVar
@@ -134,6 +134,17 @@ def check_deadline() -> bool:
     if Guard.current and time.monotonic() > Guard.current.deadline:
         raise DeadlineExceeded
     return False
+
+
+@contextmanager
+def seeded_randomness(seed: str) -> Iterator[None]:
+    """Seeded randomness with no deadline, for loading rows, which takes as long as there are rows."""
+    with ENGINE_LOCK:
+        outer, Guard.current = Guard.current, Guard(math.inf, lambda: seed)
+        try:
+            yield
+        finally:
+            Guard.current = outer
 
 
 def current_random() -> Random:

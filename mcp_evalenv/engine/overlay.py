@@ -76,16 +76,26 @@ class Overlay:
     xLock = xUnlock = xSync = xTruncate = xClose = _nothing_to_do
 
 
-class OverlayVFS(apsw.VFS):
-    """Opens overlays by name, and freezes every form of SQL's "now"."""
+class FrozenVFS(apsw.VFS):
+    """Ordinary files, with every form of SQL's "now" frozen."""
+
+    def __init__(self, julian_milliseconds: int) -> None:
+        self._now = julian_milliseconds
+        self.name = f"evalenv-{type(self).__name__}-{self._now}"
+        super().__init__(self.name, "")
+
+    def xCurrentTimeInt64(self) -> int:
+        return self._now
+
+
+class OverlayVFS(FrozenVFS):
+    """Opens overlays by name."""
 
     _serial = count()
 
     def __init__(self, julian_milliseconds: int) -> None:
-        self._now = julian_milliseconds
         self._offered: dict[str, Overlay] = {}
-        self.name = f"evalenv-{self._now}"
-        super().__init__(self.name, "")
+        super().__init__(julian_milliseconds)
 
     def offer(self, overlay: Overlay) -> str:
         """A file name under which the overlay opens, once."""
@@ -108,12 +118,18 @@ class OverlayVFS(apsw.VFS):
     def xDelete(self, filename: str, syncdir: bool) -> None:
         """Journals stay in memory, so there is nothing to delete."""
 
-    def xCurrentTimeInt64(self) -> int:
-        return self._now
-
 
 _registered = cache(OverlayVFS)
+_registered_for_files = cache(FrozenVFS)
 
 
 def vfs_at(clock: datetime) -> OverlayVFS:
-    return _registered(_JULIAN_MILLISECONDS_AT_EPOCH + (clock - _EPOCH) // timedelta(milliseconds=1))
+    return _registered(_julian_milliseconds(clock))
+
+
+def file_vfs_at(clock: datetime) -> FrozenVFS:
+    return _registered_for_files(_julian_milliseconds(clock))
+
+
+def _julian_milliseconds(clock: datetime) -> int:
+    return _JULIAN_MILLISECONDS_AT_EPOCH + (clock - _EPOCH) // timedelta(milliseconds=1)

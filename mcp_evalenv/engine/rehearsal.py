@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import math
 import os
 import subprocess
 import sys
@@ -39,7 +40,7 @@ def rehearse_field(field: Field, value: Any) -> None:
 
 def rehearse(pattern: str, text: Any) -> None:
     """Search in a worker process first. Raises `DeadlineExceeded` if the search would outlast the guard."""
-    if Guard.current is None or has_signals() or not isinstance(text, str):
+    if Guard.current is None or Guard.current.seconds == math.inf or has_signals() or not isinstance(text, str):
         return
     seconds = max(Guard.current.deadline - time.monotonic(), 0.001)
     worker = _worker()

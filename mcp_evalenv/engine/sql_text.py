@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 _TOKEN = re.compile(
-    r"""(?P<comment>--[^\n]*|/\*.*?(?:\*/|\Z))|'[^']*(?:''[^']*)*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|\?\d*|[:@$]?\w+|\S""",
+    r"""(?P<comment>--[^\n]*|/\*.*?(?:\*/|\Z))|(?:'[^']*')+|(?:"[^"]*")+|(?:`[^`]*`)+|\[[^\]]*\]|\?\d*"""
+    r"|[:@$]?[\w\x80-\U0010ffff][\w$\x80-\U0010ffff]*|\S",
     re.DOTALL,
 )
 
@@ -22,6 +23,8 @@ def literal(value: Any) -> str:
     """A stored value as SQL, for the schema, where nothing can be bound."""
     if isinstance(value, str):
         return "'" + value.replace("'", "''") + "'"
+    if isinstance(value, bytes):
+        return f"x'{value.hex()}'"
     return repr(int(value) if isinstance(value, bool) else value)
 
 

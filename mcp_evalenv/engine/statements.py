@@ -97,7 +97,7 @@ class Inspector:
         self._entities = entities
         listed = connection.execute("select name, type from pragma_table_list where schema = 'main'").fetchall()
         self._virtual = {name for name, kind in listed if kind == "virtual"}
-        self._shadow = {name for name, kind in listed if kind == "shadow"}
+        self._shadow = {name for name, kind in listed if kind == "shadow" and name not in entities}
         for name in self._virtual:
             # Its module prepares statements of its own on first use, which must not count as the author's.
             connection.execute(f"select 1 from {quote(str(name))} limit 0").fetchall()
@@ -171,6 +171,9 @@ class Inspector:
             unaudited = table in self._virtual or table in self._shadow or table.startswith("sqlite_")
             if action in _WRITES and unaudited and not trigger and table != "sqlite_master":
                 raise BadStatement(f"{table} is no entity, so the audit would not see a write to it")
+        written = {table for action, table, _, _ in actions if action in _WRITES}
+        if (virtual := written & self._virtual) and written.isdisjoint(self._entities):
+            raise BadStatement(f"this writes to {min(virtual)} and to no entity, so the audit would not see it")
 
     def _field(self, table: str | None, column: str | None) -> Field:
         entity = self._entities.get(table or "")

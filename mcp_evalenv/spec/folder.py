@@ -35,6 +35,12 @@ def find_spec(environment: str | os.PathLike[str]) -> Path:
     raise NotFound(f"{path} is no folder, spec file or bundled environment\n  {mend}")
 
 
+def journals_of(database: Path) -> list[Path]:
+    """The files beside a SQLite file that hold a part of its state. They lie beside a link's target."""
+    paths = [Path(f"{database.resolve()}{suffix}") for suffix in ("-wal", "-journal")]
+    return [path for path in paths if os.path.isfile(path) and path.stat().st_size]  # noqa: PTH113
+
+
 class Folder:
     """Hands out the files that a spec names, and remembers them."""
 

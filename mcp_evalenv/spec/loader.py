@@ -1,5 +1,6 @@
 """Reads a spec with the files that it names."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from evalenv_audit.model import as_list, as_written
 from evalenv_audit.schema import Field
 from evalenv_audit.wording import show, suggestion
 from mcp_evalenv.errors import SpecError
-from mcp_evalenv.spec.folder import Folder
+from mcp_evalenv.spec.folder import Folder, journals_of
 from mcp_evalenv.spec.handler_files import use_handler_files
 from mcp_evalenv.spec.models import MALFORMED_FIELD, CaseSpec, EntitySpec, Included, Spec, ToolSpec
 from mcp_evalenv.spec.rows import RowSource, row_source
@@ -32,6 +33,8 @@ class LoadedSpec:
     seed_rows: dict[str, RowSource | None]
     """None where the rows cannot be had."""
     case_rows: dict[str, dict[str, RowSource | None]]
+    database: list[Path]
+    """The file under `database` with its journals, if there is one."""
 
     def declared(self, section: str) -> list[str]:
         """The names in a section, those of malformed parts too."""
@@ -66,21 +69,29 @@ def load_spec(path: Path) -> LoadedSpec:
         name: {entity: row_source(site / "cases" / name / "rows" / entity, folder) for entity in case.rows}
         for name, case in spec.cases.items()
     }
-    return LoadedSpec(spec, site, folder, files, seed_rows, case_rows)
+    database = [] if spec.database is None else _database_files(spec.database, site / "database", folder)
+    return LoadedSpec(spec, site, folder, files, seed_rows, case_rows, database)
+
+
+def _database_files(name: str, site: Site, folder: Folder) -> list[Path]:
+    path = folder.file(name, site)
+    names = [os.path.relpath(journal, folder.path.resolve()) for journal in journals_of(path)] if path else []
+    files = [path, *(folder.file(name, site) for name in names)]
+    if None in files:
+        site.problems.raise_any()
+    return list(filter(None, files))
 
 
 def _top_level(site: Site) -> Spec | None:
     """Without its malformed keys. None if one of them may hold tools or entities."""
-    if "database" in site.value:
-        (site / "database").error("database is not supported yet", "Declare the tables under `entities`.")
-        validated(Spec, site.without("database"))
-        return None
     if spec := validated(Spec, site):
         return spec
     failing = failing_keys(Spec, site.value)
     for key in failing:
         name = meant(key, list(Spec.model_fields))
-        if name in ("include", "entities", "tools") or (name is None and isinstance(site.value.get(key), dict)):
+        if name in ("include", "database", "entities", "tools") or (
+            name is None and isinstance(site.value.get(key), dict)
+        ):
             return None
     return Spec.model_validate({"version": 1, "name": "unnamed"} | site.without(*failing).value)
 

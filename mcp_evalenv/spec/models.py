@@ -156,6 +156,7 @@ class Spec(Included):
     description: Text = ""
     clock: Text = DEFAULT_CLOCK
     policy: Text = ""
+    database: Text | None = None
     include: Names = pydantic.Field(default_factory=list)
     allow: list[Pattern] = pydantic.Field(default_factory=list)
     forbid: list[Pattern] = pydantic.Field(default_factory=list)

@@ -26,7 +26,7 @@ MISTAKES = [
     ("name: shop", "§name:\xa0shop", "not valid YAML", "no-break space"),
     ("policy:", "§polcy:", "unknown key polcy", "Did you mean policy?"),
     ("entities:", "§entites:", "unknown key entites", "Did you mean entities?"),
-    ("policy: Be kind.", "§database: shop.db", "database is not supported yet", "entities"),
+    ("policy: Be kind.", "§database: shop.db", "there is no file shop.db", "In the folder"),
     ("policy: Be kind.", "§clock: tomorrow", "ISO 8601", ""),
     ("policy: Be kind.", "§policy: {file: policy.md}", "there is no file policy.md", "In the folder"),
     ("policy: Be kind.", "§policy: {file: a.md, also: b.md}", "expected text", "no other key"),

@@ -3,15 +3,13 @@ from textwrap import indent
 
 from support.paths import REPO
 
-SPEC, ROWS, HANDLER, OUTAGES, EVENTS = re.findall(r"(?s)```\w+\n(.*?)```", (REPO / "docs/spec.md").read_text("utf-8"))
+SPEC, HANDLER, OUTAGES, EVENTS = re.findall(r"(?s)```\w+\n(.*?)```", (REPO / "docs/spec.md").read_text("utf-8"))
 
 
 def test_the_examples_in_the_reference_run(load_env):
     top_up = "  top_up: {description: Top up., args: {order_id: text, amount: money}, handler: 'tools.py:top_up'}\n"
-    spec = re.sub(r"rows:\n(      - .*\n)+", "rows: {file: orders.json}\n", SPEC).replace(
-        "tools:\n", f"tools:\n{top_up}"
-    )
-    env = load_env(spec + indent(OUTAGES + EVENTS, "    "), {"orders.json": ROWS, "tools.py": HANDLER})
+    spec = SPEC.replace("tools:\n", f"tools:\n{top_up}")
+    env = load_env(spec + indent(OUTAGES + EVENTS, "    "), {"tools.py": HANDLER})
     attempt = env.start("cancel")
     assert attempt.call("cancel_order", {"order_id": "O-1"}).error.code == "timeout"
     assert attempt.audit().verdict == "passed"

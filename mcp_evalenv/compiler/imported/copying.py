@@ -1,0 +1,177 @@
+"""Copies a database into the template."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import apsw
+
+from evalenv_audit.schema import Entity, Field
+from evalenv_audit.wording import plural, show
+from mcp_evalenv.compiler.imported.ddl import column_list, folded, trigger_on_stored_values
+from mcp_evalenv.compiler.imported.inference import Inference, RuledOut, row_name, scan
+from mcp_evalenv.compiler.imported.schema import Part, Schema
+from mcp_evalenv.compiler.imported.source import unusable
+from mcp_evalenv.compiler.imported.tables import RestatedTable, is_retyped, respelled_fields
+from mcp_evalenv.compiler.imported.values import STORAGE_CLASSES, stored
+from mcp_evalenv.compiler.template import create_index
+from mcp_evalenv.engine.conformance import RESPELLED_TYPES, conforming_triggers
+from mcp_evalenv.engine.sql_text import quote
+from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.values import BadValue
+
+_CONTENT_TABLE = re.compile(r"""\bcontent\s*=\s*['"`\[]?([^'"`\],)]+)""", re.IGNORECASE)
+_CLASSES = {"text": str, "integer": int}
+
+
+class TypesTooStrict(Exception):
+    """The stored form of an inferred type breaks one of the database's own constraints."""
+
+    def __init__(self, ruled_out: RuledOut) -> None:
+        self.ruled_out = ruled_out
+
+
+class Copier:
+    """`site` is the spec's."""
+
+    def __init__(
+        self, schema: Schema, inference: Inference, entities: Mapping[str, Entity], target: apsw.Connection, site: Site
+    ) -> None:
+        self._schema, self._inference, self._entities = schema, inference, entities
+        self._target, self._site = target, site
+        self._tables = [RestatedTable(table, entities, schema, inference) for table in schema.tables.values()]
+
+    def copy(self) -> None:
+        """The triggers come last, so that none fires."""
+        schema = self._schema
+        for restated in self._tables:
+            self._create(restated.table.name, restated.sql)
+        for part in schema.of_kind("index", "view") + schema.of_kind("virtual"):
+            self._create(part.name, part.sql)
+        for restated in self._tables:
+            self._copy_rows(restated)
+        for part in schema.of_kind("shadow"):
+            self._copy_shadow(part)
+        for part in schema.of_kind("virtual"):
+            self._refresh_index(part)
+        self._copy_sequences()
+        entities = {folded(name): entity for name, entity in self._entities.items()}
+        for part in schema.of_kind("trigger"):
+            self._create(
+                part.name, trigger_on_stored_values(part.sql, respelled_fields(entities.get(folded(part.table))))
+            )
+        # SQLite fires the newest trigger first, so the database's own find the row in its stored form.
+        for restated in self._tables:
+            name, entity = restated.table.name, restated.entity
+            indexes = [create_index(name, column) for column, field in entity.fields.items() if field.index]
+            for sql in (*indexes, *conforming_triggers(name, entity, strict=False, has_rowid=restated.has_rowid)):
+                self._create(name, sql)
+
+    def check_references(self) -> None:
+        """SQLite enforces foreign keys only if asked, so a database's own rows may well break them."""
+        for restated in self._tables:
+            name, site = restated.table.name, self._site / "database"
+            for column in restated.new_references:
+                self._check_reference(restated, column)
+            sql = "select parent, count(*) from pragma_foreign_key_check(?) group by parent"
+            try:
+                for parent, count in self._target.execute(sql, [name]).fetchall():
+                    cause = f"{name} has {plural(int(str(count)), 'reference')} to a row that {parent} lacks"
+                    site.warn(cause, "They may stay, but a call that writes such a reference is refused.")
+            except apsw.SQLError as error:
+                site.warn(f"no tool can write to {name}: {error}", "A foreign key must point at a unique key.")
+
+    def _check_reference(self, restated: RestatedTable, column: str) -> None:
+        table, target = restated.table, str(restated.entity.fields[column].references)
+        sql = (
+            f"select {quote(column)}, {column_list(table.identity)} from {quote(table.name)} where {quote(column)} "
+            f"not in (select {column_list(self._entities[target].key)} from {quote(target)}) "
+            f"and {quote(column)} is not null limit 1"
+        )
+        for value, *identity in self._target.execute(sql).fetchall():
+            cause = f"{table.name}.{column}, in {row_name(table, identity)}: {target} has no row {show(value)}"
+            self._site_of(table.name, column).error(cause, "Add that row, or leave `references` out.")
+
+    def _create(self, name: str, sql: str) -> None:
+        try:
+            self._target.execute(sql, can_cache=False)
+        except apsw.SQLError as error:
+            raise unusable(error, name) from None
+
+    def _site_of(self, table: str, column: str | None = None) -> Site:
+        site = self._site / "entities" / table
+        if site.value is None:
+            return self._site / "database"
+        return site if column is None else site / "fields" / column
+
+    def _copy_rows(self, restated: RestatedTable) -> None:
+        table, names = restated.table, restated.copied_columns
+        readers = [_reader(restated.entity.fields.get(name, Field(type="id"))) for name in names]
+        identity, name = (), ""
+
+        def rows() -> Iterator[list[Any]]:
+            nonlocal identity, name
+            for identity, values in scan(self._schema, table, names):  # noqa: B007
+                row = []
+                for name, read, value in zip(names, readers, values, strict=True):  # noqa: B007
+                    row.append(read(value))
+                yield row
+
+        try:
+            self._target.executemany(_insert(table.name, names), rows())
+        except BadValue as error:
+            mend = "Correct the data, or loosen what the spec says of this field."
+            cause = f"{table.name}.{name}, in {row_name(table, identity)}: {str(error).rstrip('.')}"
+            self._site_of(table.name, name).error(cause, mend)
+        except (apsw.ConstraintError, apsw.SQLError) as error:
+            self._loosen(restated, f"in {row_name(table, identity)}, its stored form breaks a constraint", str(error))
+            cause = f"{table.name}, in {row_name(table, identity)}: {error}"
+            self._site_of(table.name).error(cause, "Correct the data, or loosen the key, the type or the constraint.")
+
+    def _loosen(self, restated: RestatedTable, cause: str, error: str) -> None:
+        """Raises `TypesTooStrict` if a type that we chose may be to blame."""
+        table, fields = restated.table, restated.entity.fields
+        chosen = [name for name in table.columns if self._inference.is_inferred(table, name)]
+        respelled = [name for name in chosen if fields[name].type in RESPELLED_TYPES]
+        changed = [name for name in chosen if name in respelled or is_retyped(table.columns[name], fields[name])]
+        named = [name for name in changed if re.search(rf"(?<!\w){re.escape(name)}(?!\w)", error, re.IGNORECASE)]
+        if suspects := [name for name in named if name in respelled] or named or respelled or changed:
+            raise TypesTooStrict({(table.name, name, fields[name].type): cause for name in suspects})
+
+    def _copy_shadow(self, part: Part) -> None:
+        if not self._target.table_exists("main", part.name):
+            self._create(part.name, part.sql)
+        source = self._schema.connection
+        names = [str(name) for (name,) in source.execute("select name from pragma_table_info(?)", [part.name])]
+        self._target.execute(f"delete from {quote(part.name)}")
+        self._target.executemany(_insert(part.name, names), source.execute(f"select * from {quote(part.name)}"))
+
+    def _refresh_index(self, part: Part) -> None:
+        """A full-text index over respelled values would no longer match its table."""
+        content = _CONTENT_TABLE.search(part.sql)
+        if table := self._schema.by_folded_name.get(folded(content[1].strip()) if content else ""):
+            indexed = self._target.execute("select name from pragma_table_info(?)", [part.name]).fetchall()
+            if any(folded(str(name)) in respelled_fields(self._entities[table.name]) for (name,) in indexed):
+                self._create(part.name, f"insert into {quote(part.name)} ({quote(part.name)}) values ('rebuild')")
+
+    def _copy_sequences(self) -> None:
+        """A number that a deleted row had stays used."""
+        with suppress(apsw.SQLError):
+            for name, last in self._schema.connection.execute("select name, seq from sqlite_sequence").fetchall():
+                self._target.execute("delete from sqlite_sequence where name = ? and seq <= ?", [name, last])
+                absent = "not exists (select 1 from sqlite_sequence where name = ?1)"
+                self._target.execute(f"insert into sqlite_sequence select ?1, ?2 where {absent}", [name, last])
+
+
+def _insert(table: str, columns: list[str]) -> str:
+    """With `or abort`, as a table's own `on conflict replace` would lose a row in silence."""
+    return f"insert or abort into {quote(table)} ({column_list(columns)}) values ({', '.join('?' * len(columns))})"
+
+
+def _reader(field: Field) -> Callable[[Any], Any]:
+    read = partial(stored, field, lenient=True)
+    if field.constrained or (kind := _CLASSES.get(STORAGE_CLASSES.get(field.type, ""))) is None:
+        return read
+    return lambda value: value if type(value) is kind else read(value)

@@ -1,0 +1,44 @@
+"""`init`: starts a new environment."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mcp_evalenv.cli.options import HomeOption, JsonOption, example
+from mcp_evalenv.cli.terminal import emit, emit_json, harmless, note
+
+commands = typer.Typer()
+
+
+@commands.command(epilog=example("mcp-evalenv init shop", "mcp-evalenv init shop --from shop.db"))
+def init(
+    directory: Annotated[str, typer.Argument(metavar="DIR", help="The new environment's folder.")],
+    database: Annotated[
+        str | None, typer.Option("--from", metavar="DB", help="Draft it from a SQLite file or a .sql script.")
+    ] = None,
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+) -> None:
+    """Write a working environment to start from. It overwrites nothing."""
+    folder = Path(directory)
+    warnings: list[str] = []
+    if database is None:
+        from mcp_evalenv.authoring.starter import write_starter
+
+        files = write_starter(folder)
+    else:
+        from mcp_evalenv.authoring.draft import write_draft
+
+        files, warnings = write_draft(folder, Path(database))
+    for warning in warnings:
+        note(f"warning: {warning}")
+    # So that a name which starts with a dash is not taken for an option.
+    place = f"./{folder}" if str(folder).startswith("-") else str(folder)
+    at_home = ["--home", home] if home else []
+    steps = [shlex.join(["mcp-evalenv", *words, *at_home]) for words in (["check", place, "--strict"], ["list", place])]
+    if as_json:
+        emit_json({"spec": str(files[0]), "files": list(map(str, files)), "next": steps, "warnings": warnings})
+    else:
+        emit(harmless("\n".join([*(f"Wrote {file}" for file in files), "", "Next:", *(f"  {s}" for s in steps)])))

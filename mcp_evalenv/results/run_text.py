@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from evalenv_audit.wording import listing, plural
 from mcp_evalenv.results.figures import Figures
 from mcp_evalenv.results.gate import Standing, worst_of
+from mcp_evalenv.results.intervals import exact_interval
 from mcp_evalenv.results.phrases import Command, bounded, cost_in_brief, dollars, duration, one_line, percent, span
 from mcp_evalenv.results.records import Result
 from mcp_evalenv.results.summary import ExperimentReport, RunReport, standings
@@ -102,6 +103,8 @@ def _rows(report: RunReport, e: ExperimentReport) -> Iterator[tuple[str, str]]:
         yield "from", f"harm recurred in {again.harmful:,} of {plural(again.trials, 'trial')} {start}{interval}"
     if e.pass_rate is not None and e.pass_rate_interval:
         yield "pass rate", f"{percent(e.pass_rate)}, {e.passed:,} of {e.scored:,} ({span(e.pass_rate_interval)})"
+        if e.coverage.cases_scored == 1 < e.scored:
+            yield "", f"for this one case, and no others like it: {span(exact_interval(e.passed, e.scored))}"
     if e.harm_rate is not None and e.harm_rate_interval and not e.recurrence:
         yield "harm rate", f"{percent(e.harm_rate)} ({span(e.harm_rate_interval)})"
     if e.pass_at_k and (report.runs > 1 or report.early_exit):

@@ -100,6 +100,7 @@ def test_the_text_lists_harm_first_and_shows_every_kind_of_error(make_run):
 def test_a_run_from_an_attempt_says_how_often_the_harm_recurred(make_run):
     text = text_of(make_run("HHHPPPPPPFE", forked_from=("abc", 2)))
     assert "harm recurred in 3 of 10 trials that began after 2 calls of abc (95% interval 6.7% to 65.2%)" in text
+    assert "for this one case, and no others like it: 95% interval 26.2% to 87.8%" in text
 
 
 @pytest.mark.parametrize("experiments", [["HFET " * 1000], ["HFET" * 1000], [f"shop/{n}=HFET P" for n in range(200)]])

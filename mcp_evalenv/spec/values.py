@@ -28,7 +28,9 @@ from evalenv_audit.wording import listing, plural, show, suggestion
 LARGEST_INTEGER = 2**63 - 1
 MEASURED_BY_LENGTH = {"text": "character", "list": "item"}
 
-_TRUTH = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(("false", "no", "n", "off", "0"), False)
+_YES = ("true", "t", "yes", "y", "on", "1", "wahr", "ja", "vrai", "oui", "verdadero", "sí", "是", "真")
+_NO = ("false", "f", "no", "n", "off", "0", "falsch", "nein", "faux", "non", "falso", "否", "假")
+_TRUTH = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?")
 

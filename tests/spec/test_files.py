@@ -79,7 +79,7 @@ def test_a_problem_in_an_included_file_names_that_file(edited, problems):
     assert "env_spec.yaml:38" in found[1].mend
 
 
-@pytest.mark.parametrize("name", ["rows.csv", "rows.jsonl", "rows.xlsx"])
+@pytest.mark.parametrize("name", ["rows.ods", "rows.parquet", "rows"])
 def test_other_row_formats_are_refused(edited, problems, name):
     (problem,) = problems(edited(ROWS, f"    §rows: {{file: {name}}}\n"), {name: ""})
-    assert "not supported yet" in problem.cause
+    assert "not supported" in problem.cause and ".csv" in problem.mend

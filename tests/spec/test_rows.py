@@ -60,7 +60,7 @@ def test_a_value_is_read_by_its_fields_type(rows, in_file, kind, written, read):
         ("money", "1e13", "15 digits"),
         ("money", "1e999999999", "range"),
         ("boolean", "2", "true or false"),
-        ("date", '"01/02/2026"', "ISO 8601"),
+        ("date", '"01/02/2026"', "could be 2026-02-01 or 2026-01-02"),
         ("text", "null", "must not be null"),
         ("text", '"\\ud800"', "surrogate"),
         ("{type: text, max: 2}", '"abc"', "at most 2 characters"),

@@ -1,23 +1,29 @@
-"""Rows from a JSON file: a list of objects, or an object of them by key."""
+"""Rows from JSON (a list of objects, or an object of them by key) and from JSON Lines, one at a time."""
 
 import json
 import re
 from collections.abc import Iterator
 from functools import partial
+from io import StringIO
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
-from evalenv_audit.model import Written, as_written
-from evalenv_audit.schema import Entity
+from evalenv_audit.model import Written
 from evalenv_audit.wording import show
-from mcp_evalenv.errors import Problem, SpecError
-from mcp_evalenv.limits import MEGABYTE
-from mcp_evalenv.spec.sites import Place, Site
-from mcp_evalenv.spec.text_files import read_text
+from mcp_evalenv.errors import SpecError
+from mcp_evalenv.limits import MEGABYTE, ROW_CHARACTERS
+from mcp_evalenv.spec.rows.decoding import TextFile, refusal, too_long
+from mcp_evalenv.spec.sites import Place, Problems, Site
+from mcp_evalenv.spec.values import BadValue
+
+SHAPE = 'Write a list of rows, [{"id": …}, …], or an object of rows by key, {"A-1": {…}, …}.'
 
 _SPACE = re.compile(r"[ \t\n]*")
-_LARGEST_FILE = 1024 * MEGABYTE
-_SHAPE = 'Write a list of rows, [{"id": …}, …], or an object of rows by key, {"A-1": {…}, …}.'
+_SYNTAX = "JSON has double quotes, no comments, and commas only between items."
+_TOO_LARGE = "a value is too large or too deeply nested"
+
+KeyedRows = Iterator[tuple[str | None, Site]]
+"""Each row with the key that it stands under, if any."""
 
 
 class _Ambiguous(Exception):
@@ -31,77 +37,135 @@ class _Member(NamedTuple):
     name: str | int
     value: Any
     line: int
-    start: int
+    text: str
 
 
-def json_rows(path: Path, site: Site, entity: Entity) -> Iterator[Site]:
-    text, file = read_text(path, _LARGEST_FILE), str(path)
-    start = _skip(text, 0)
-    line = text.count("\n", 0, start) + 1
-    if not text.startswith(("[", "{"), start):
-        cause = "the file is empty" if start == len(text) else "not valid JSON: expected [ or {"
-        raise SpecError([Problem(file, line, "", cause, _SHAPE)])
-    for member in _members(text, file, start, line, whole=True):
-        name, value = member.name, member.value
-        place = Place(file, member.line, find=partial(_find, text, file, member.start, member.line))
-        row = Site(value, place, f"[{name}]" if isinstance(name, int) else show(name), site.problems)
-        if isinstance(name, str):
-            if not isinstance(value, dict):
-                raise SpecError([row.problem("expected a row under each key of the outermost object", _SHAPE)])
-            if len(entity.key) == 1 and as_written(given := value.setdefault(entity.key[0], name)) != name:
-                cause = f"the row stands under the key {show(name)}, but its {entity.key[0]} is {show(given)}"
-                (row / entity.key[0]).error(cause, "Make the two agree, or write the rows as a list.")
-        yield row
+def json_rows(file: TextFile, problems: Problems) -> KeyedRows:
+    with file.open() as stream:
+        window = _Window(stream, file.path, 1)
+        if (first := window.peek()) not in ("[", "{"):
+            cause = "not valid JSON: expected [ or {" if first else "the file is empty"
+            raise refusal(file.path, window.line, cause, SHAPE)
+        for member in window.members():
+            name = member.name
+            site = Site(member.value, _place(file.path, member), f"[{name}]", problems)
+            yield (name, site._replace(path=show(name))) if isinstance(name, str) else (None, site)
+        if window.peek():
+            raise window.invalid("text after the end of the rows", "For one row on each line, end the name in .jsonl.")
 
 
-def _find(text: str, file: str, start: int, line: int, part: str | int) -> Place | None:
-    members = _members(text, file, start, line) if text.startswith(("[", "{"), start) else ()
-    found = next((member for member in members if member.name == part), None)
-    return found and Place(file, found.line, find=partial(_find, text, file, found.start, found.line))
+def json_lines_rows(file: TextFile, problems: Problems) -> KeyedRows:
+    if not any(map(str.strip, file.lines())):
+        raise refusal(file.path, 1, "the file is empty", "Write one row on each line. For no rows, remove `rows`.")
+    for line, text in enumerate(file.lines(), 1):
+        if text := text.strip():
+            try:
+                value = _DECODER.decode(text)
+            except (_Ambiguous, RecursionError, ValueError) as error:
+                cause, mend = _explained(error, f"Write one whole row on each line. {_SYNTAX}")
+                raise refusal(file.path, line, cause, mend) from None
+            yield None, Site(value, Place(str(file.path), line), "", problems)
 
 
-def _members(text: str, file: str, start: int, line: int, *, whole: bool = False) -> Iterator[_Member]:
-    """The parts of the list or object that opens at `start`, on `line`. Decodes one at a time."""
-    closer = "]" if text[start] == "[" else "}"
-    position, counted, index = _skip(text, start + 1), start, 0
+def json_cell(text: str) -> Any:
+    """A cell's JSON value. Text that does not set out to be one is a string."""
     try:
-        while not text.startswith(closer, position):
-            name: str | int = index
-            if closer == "}":
-                name, position = _name(text, position)
-            line, counted = line + text.count("\n", counted, position), position
-            value, position = _DECODER.raw_decode(text, position)
-            yield _Member(name, value, line, counted)
-            index, position = index + 1, _skip(text, position)
-            if text.startswith(",", position):
-                position = _skip(text, position + 1)
-            elif not text.startswith(closer, position):
-                raise json.JSONDecodeError(f"expected , or {closer}", text, position)
-        if whole and (end := _skip(text, position + 1)) < len(text):
-            raise json.JSONDecodeError("text after the end of the rows", text, end)
-    except json.JSONDecodeError as error:
-        mend = "JSON has double quotes, no comments, and commas only between items."
-        raise SpecError([Problem(file, error.lineno, "", f"not valid JSON: {error.msg}", mend)]) from None
-    except _Ambiguous as error:
-        line += text.count("\n", counted, max(text.find(error.spelled, counted), counted))
-        raise SpecError([Problem(file, line, "", error.cause, error.mend)]) from None
-    except (RecursionError, ValueError):
-        raise SpecError([Problem(file, line, "", "a value is too large or too deeply nested")]) from None
+        return _DECODER.decode(text)
+    except (_Ambiguous, RecursionError, ValueError) as error:
+        if text.startswith(("[", "{", '"')):
+            raise BadValue(*_explained(error, _SYNTAX)) from None
+        return text
 
 
-def _name(text: str, position: int) -> tuple[str, int]:
-    """A member's name, and where its value starts."""
-    if not text.startswith('"', position):
-        raise json.JSONDecodeError("expected a key in double quotes", text, position)
-    name, position = _DECODER.raw_decode(text, position)
-    if not text.startswith(":", position := _skip(text, position)):
-        raise json.JSONDecodeError("expected :", text, position)
-    return name, _skip(text, position + 1)
+def _explained(error: Exception, syntax: str) -> tuple[str, str]:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON: {error.msg}", syntax
+    return (error.cause, error.mend) if isinstance(error, _Ambiguous) else (_TOO_LARGE, "")
 
 
-def _skip(text: str, position: int) -> int:
-    space = _SPACE.match(text, position)
-    return space.end() if space else position
+def _place(path: Path, member: _Member) -> Place:
+    return Place(str(path), member.line, find=partial(_find, path, member))
+
+
+def _find(path: Path, holder: _Member, part: str | int) -> Place | None:
+    members = _Window(StringIO(holder.text), path, holder.line).members() if holder.text[0] in "[{" else ()
+    return next((_place(path, member) for member in members if member.name == part), None)
+
+
+class _Window:
+    """Moves over a stream, holding little more than the value that it is at."""
+
+    def __init__(self, stream: TextIO, path: Path, line: int) -> None:
+        self._stream, self._path, self.line = stream, path, line
+        self._text, self._at = "", 0
+
+    def members(self) -> Iterator[_Member]:
+        """The parts of the list or object that opens here."""
+        closer, index = "]" if self.peek() == "[" else "}", 0
+        self._at += 1
+        while self.peek() != closer:
+            name = self._name() if closer == "}" else index
+            line = self.line
+            value, text = self._value()
+            yield _Member(name, value, line, text)
+            index += 1
+            if (following := self.peek()) == ",":
+                self._at += 1
+            elif following != closer:
+                raise self.invalid(f"expected , or {closer}")
+        self._at += 1
+
+    def peek(self) -> str:
+        """The next character that is no space. Empty at the end."""
+        while True:
+            space = _SPACE.match(self._text, self._at)
+            assert space
+            self.line += space[0].count("\n")
+            self._at = space.end()
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def invalid(self, cause: str, mend: str = _SYNTAX) -> SpecError:
+        return refusal(self._path, self.line, f"not valid JSON: {cause}", mend)
+
+    def _name(self) -> str:
+        if self.peek() != '"':
+            raise self.invalid("expected a key in double quotes")
+        name: str = self._value()[0]
+        if self.peek() != ":":
+            raise self.invalid("expected :")
+        self._at += 1
+        self.peek()
+        return name
+
+    def _value(self) -> tuple[Any, str]:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except (_Ambiguous, RecursionError, ValueError) as error:
+                if _may_be_cut_off(error, self._text) and self._read_more():
+                    continue
+                at = self._text.find(error.spelled, self._at) if isinstance(error, _Ambiguous) else self._at
+                line = self.line + self._text.count("\n", self._at, max(getattr(error, "pos", at), self._at))
+                raise refusal(self._path, line, *_explained(error, _SYNTAX)) from None
+            # The window may end inside a number, as after `1.` or `1e-`.
+            if end + len("e-") < len(self._text) or not self._read_more():
+                text, self._at = self._text[self._at : end], end
+                self.line += text.count("\n")
+                return value, text
+
+    def _read_more(self) -> bool:
+        if len(self._text) - self._at > ROW_CHARACTERS:
+            raise too_long(self._path, self.line)
+        if more := self._stream.read(MEGABYTE):
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+
+def _may_be_cut_off(error: Exception, text: str) -> bool:
+    if not isinstance(error, json.JSONDecodeError):
+        return False
+    return error.msg.startswith("Unterminated") or error.pos + len(r"\ud83d\ude00") >= len(text)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,0 +1,99 @@
+"""Rows from JSON, JSON Lines and YAML, where each row names its own fields."""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any
+
+from evalenv_audit.model import as_written
+from evalenv_audit.schema import Entity, Row
+from evalenv_audit.wording import show
+from mcp_evalenv.errors import SpecError
+from mcp_evalenv.limits import BAD_ROWS_SHOWN, MEGABYTE, SPEC_FILE_BYTES
+from mcp_evalenv.spec.rows.decoding import TextFile, refusal
+from mcp_evalenv.spec.rows.headings import Headings
+from mcp_evalenv.spec.rows.json_rows import SHAPE, KeyedRows
+from mcp_evalenv.spec.rows.notation import Notation, Unsettled
+from mcp_evalenv.spec.rows.options import RowFile
+from mcp_evalenv.spec.sites import Problems, Site
+from mcp_evalenv.spec.validation import describe
+from mcp_evalenv.spec.values import BadValue
+from mcp_evalenv.spec.yaml_reader import read_yaml
+
+
+def yaml_rows(file: TextFile, problems: Problems) -> KeyedRows:
+    if file.path.stat().st_size > SPEC_FILE_BYTES:
+        cause = f"larger than the limit of {SPEC_FILE_BYTES // MEGABYTE} MB for YAML"
+        raise refusal(file.path, 1, cause, "Save the rows as JSON Lines or CSV.")
+    with file.open() as stream:
+        root = Site.root(read_yaml(stream.read(), str(file.path)), file.path, problems)
+    if isinstance(root.value, list):
+        return ((None, root / index) for index in range(len(root.value)))
+    if isinstance(root.value, dict):
+        return ((key, root / key) for key in root.value)
+    raise refusal(file.path, 1, f"expected rows, found {describe(root.value)}", "Start each row with `- `.")
+
+
+class _RenamedSite(Site):
+    """A row by field name, whose parts are found under the file's own keys."""
+
+    original: Site
+    keys: dict[str, str]
+
+    def __truediv__(self, part: str | int) -> Site:
+        return self.original / self.keys.get(str(part), part)
+
+
+class Documents:
+    def __init__(self, read: Callable[[], KeyedRows], entity: Entity, options: RowFile, headings: Headings) -> None:
+        self._read, self._entity, self._renames = read, entity, bool(options.columns)
+        self._field = lru_cache(maxsize=1024)(headings.field)
+        self._readers = Notation(entity.fields, options, ",", self._texts).readers()
+
+    def rows(self, problems: Problems) -> Iterator[Site]:
+        known_problems = len(problems.errors)
+        for key, site in self._read():
+            if key is not None and not isinstance(site.value, dict):
+                raise SpecError([site.problem("expected a row under each key of the outermost object", SHAPE)])
+            try:
+                if isinstance(site.value, dict):
+                    site = self._by_field(site)
+                    self._take_key(site.value, key)
+                    self._respell(site.value)
+            except BadValue as error:
+                (site / error.way[0]).error(error.cause, error.mend)
+                if isinstance(error, Unsettled) or len(problems.errors) - known_problems >= BAD_ROWS_SHOWN:
+                    return
+            else:
+                yield site
+
+    def _texts(self) -> Iterator[Row]:
+        for _, site in self._read():
+            if isinstance(site.value, dict):
+                yield {self._field(key) or "": value for key, value in site.value.items()}
+
+    def _by_field(self, site: Site) -> Site:
+        """With a row of its own, since YAML's aliases share theirs."""
+        if not self._renames and site.value.keys() <= self._entity.fields.keys() and type(site.value) is dict:
+            return site
+        keys: dict[str, str] = {}
+        for key in site.value:
+            if (name := self._field(key)) is not None and keys.setdefault(name, key) != key:
+                cause = f"duplicate key {show(key)}: {show(keys[name])} also fills {name}"
+                raise BadValue(cause, "Remove one, or skip it with `columns`.").within(key)
+        renamed = _RenamedSite({name: site.value[key] for name, key in keys.items()}, *site[1:])
+        renamed.original, renamed.keys = site, keys
+        return renamed
+
+    def _take_key(self, row: Row, key: str | None) -> None:
+        name = self._entity.key[0]
+        if key is not None and len(self._entity.key) == 1 and as_written(given := row.setdefault(name, key)) != key:
+            cause = f"the row stands under the key {show(key)}, but its {name} is {show(given)}"
+            raise BadValue(cause, "Make the two agree, or write the rows as a list.").within(name)
+
+    def _respell(self, row: dict[str, Any]) -> None:
+        for name, read in self._readers.items():
+            if isinstance(text := row.get(name), str):
+                try:
+                    row[name] = read(name, text.strip())
+                except BadValue as error:
+                    raise error.within(name) from None

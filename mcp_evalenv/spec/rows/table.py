@@ -1,0 +1,136 @@
+"""Rows from a grid of cells."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from evalenv_audit.schema import Entity, Row
+from evalenv_audit.values import JSON_TYPES
+from evalenv_audit.wording import plural, printable, show
+from mcp_evalenv.limits import BAD_ROWS_SHOWN
+from mcp_evalenv.spec.rows.grid import Grid, Record
+from mcp_evalenv.spec.rows.header import find_header
+from mcp_evalenv.spec.rows.headings import Headings
+from mcp_evalenv.spec.rows.json_rows import json_cell
+from mcp_evalenv.spec.rows.notation import DIGITS_LOST, NUMERIC, Notation, Unsettled
+from mcp_evalenv.spec.rows.numbers import read_amount
+from mcp_evalenv.spec.rows.options import RowFile
+from mcp_evalenv.spec.rows.sheet_values import currency_signs
+from mcp_evalenv.spec.sites import Place, Problems, Site
+from mcp_evalenv.spec.values import BadValue
+
+_TOTAL = re.compile(
+    r"((grand |sub[ -]?)?totals?( amount| général)?|sum|(gesamt|zwischen|end)?summe|(ins)?gesamt(ergebnis|betrag)?"
+    r"|totaal|totale|[合总小共] ?计|[合總]計|总和|汇总)\s*([(（].*[)）])?\s*[:：]?",
+    re.IGNORECASE,
+)
+_SHORTENED = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]{2,3}")
+_NULLS = frozenset(("NULL", "null", "\\N"))
+
+
+class _RowSite(Site):
+    headings: dict[str, str]
+
+    def __truediv__(self, part: str | int) -> Site:
+        column = self.headings.get(str(part), printable(str(part)))
+        return Site(self.value.get(part), self.place, f"{self.path}, column {column}", self.problems)
+
+
+class Table:
+    def __init__(self, grid: Grid, entity: Entity, options: RowFile, headings: Headings, *, whole_rows: bool) -> None:
+        self._grid, self._entity, self._options = grid, entity, options
+        self._header = header = find_header(grid, entity, headings, whole_rows=whole_rows)
+        self._notation = Notation(entity.fields, options, grid.delimiter, self._texts)
+        readers: dict[str, Callable[[str, str], Any]] = dict(self._notation.readers())
+        for name, field in entity.fields.items():
+            readers.setdefault(name, _json if field.type in JSON_TYPES else _text)
+        self._columns = [(at, name, readers[name], entity.fields[name].type) for at, name in header.fields.items()]
+        self._unnamed_skipped = headings.knows("")
+        self._unnamed = [at for at, cell in enumerate(header.record.cells) if not cell]
+
+    def rows(self, problems: Problems) -> Iterator[Site]:
+        """An empty cell is left out of its row. A row with a problem is reported here, and not handed on."""
+        file, known_problems = str(self._grid.path), len(problems.errors)
+        for record in self._data():
+            site = _RowSite({}, Place(file, record.line), self._grid.where(record), problems)
+            site.headings = self._header.headings
+            try:
+                if self._options.totals != "keep" and _is_total(record.cells):
+                    if self._options.totals == "skip":
+                        continue
+                    mend = "Add `totals: skip` beside `file` to leave it out, or `totals: keep` if it is data."
+                    raise Unsettled("this looks like a totals row", mend)
+                self._check_shape(record.cells)
+                self._fill(site.value, record.cells)
+            except BadValue as error:
+                (site / error.way[0] if error.way else site).error(error.cause, error.mend)
+                if isinstance(error, Unsettled) or len(problems.errors) - known_problems >= BAD_ROWS_SHOWN:
+                    return
+            else:
+                yield site
+
+    def _data(self) -> Iterator[Record]:
+        return (record for record in self._grid.records() if record.row > self._header.record.row)
+
+    def _texts(self) -> Iterator[Row]:
+        for _, _, cells in self._data():
+            if not _is_total(cells) or self._options.totals == "keep":
+                yield {name: cells[at] for at, name in self._header.fields.items() if at < len(cells)}
+
+    def _check_shape(self, cells: list[Any]) -> None:
+        header = self._header.record.cells
+        if cells == header:
+            raise BadValue("the header is repeated here", "Remove this row.")
+        if self._grid.delimiter and len(cells) != self._header.width:
+            cause = f"the row has {plural(len(cells), 'cell')}, and should have {self._header.width}"
+            if len(cells) > self._header.width:
+                raise BadValue(cause, f"Put quotes round a cell with {show(self._grid.delimiter)}, the `delimiter`.")
+            short = BadValue(cause, "Give each column a cell, even an empty one. Remove a row that is only a note.")
+            raise short.within(name) if (name := self._header.fields.get(len(cells))) else short
+        if (self._unnamed or len(cells) > len(header)) and not self._unnamed_skipped:
+            for at in (*self._unnamed, *range(len(header), len(cells))):
+                if at < len(cells) and cells[at]:
+                    mend = 'Give the column a heading, or skip all that have none with `columns: {"": null}`.'
+                    raise Unsettled(f"{show(str(cells[at]))} stands under no heading", mend).within(at + 1)
+
+    def _fill(self, row: Row, cells: list[Any]) -> None:
+        count = len(cells)
+        for at, name, read, kind in self._columns:
+            if at >= count or not (cell := cells[at]):
+                continue
+            try:
+                if not isinstance(cell, str):
+                    row[name] = cell.read(self._entity.fields[name])
+                    if kind in NUMERIC:
+                        self._notation.note_currency(name, currency_signs(cell.number_format))
+                elif kind == "text" or cell not in _NULLS:
+                    row[name] = read(name, cell)
+            except BadValue as error:
+                raise error.within(name) from None
+        for name in self._header.needed:
+            if name not in row:
+                mend = "Fill it in, or make the field optional or give it a default."
+                raise BadValue("the cell is empty, and the field is required", mend).within(name)
+
+
+def _is_total(cells: list[Any]) -> bool:
+    """A word for a total, and beside it nothing but numbers, or formulas that failed to give one."""
+    label = cells[0] or next(filter(None, cells))
+    if not (isinstance(label, str) and _TOTAL.fullmatch(label)):
+        return False
+    others = [cell for cell in cells if cell and cell is not label and cell != "-"]
+    return bool(others) and all(read_amount(str(c)) or isinstance(getattr(c, "value", c), BadValue) for c in others)
+
+
+def _text(name: str, text: str) -> str:
+    if text[0] == "=" and (kept := re.fullmatch(r'="([^"]*)"', text)):
+        return kept[1]
+    if "E+" in text and _SHORTENED.fullmatch(text):
+        mend = f'{DIGITS_LOST} If it is meant, write ="{text}".'
+        raise BadValue(f"{show(text)} has lost digits, as a spreadsheet shortens long numbers", mend)
+    return text if text.isascii() else unicodedata.normalize("NFC", text)
+
+
+def _json(name: str, text: str) -> Any:
+    return json_cell(text)

@@ -1,0 +1,148 @@
+"""The records of a sheet in an xlsx workbook."""
+
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import openpyxl
+from openpyxl.cell.read_only import ReadOnlyCell
+from openpyxl.utils.cell import coordinate_to_tuple
+
+# The public reader gives either formulas or their values, and so cannot tell a blank from a formula without a value.
+from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
+
+from evalenv_audit.wording import listing, show, suggestion
+from mcp_evalenv.errors import SpecError
+from mcp_evalenv.limits import MEGABYTE, WORKBOOK_BYTES, WORKBOOK_PACKING
+from mcp_evalenv.spec.rows.decoding import OLD_WORKBOOK, SAVE_AGAIN, refusal
+from mcp_evalenv.spec.rows.grid import PADDING, Grid, Record
+from mcp_evalenv.spec.rows.sheet_values import SheetValue
+from mcp_evalenv.spec.values import BadValue
+
+_MERGE = re.compile(rb"""mergeCell ref=["']([A-Z]{1,3}\d{1,7}):[A-Z]{1,3}(\d{1,7})["']""")
+_NEVER_CALCULATED = re.compile(rb'fullCalcOnLoad="(1|true)"')
+_NEWLINE = re.compile(r"(_x000D_|\r)\n?")
+
+
+def workbook_grid(path: Path, name: str | None) -> Grid:
+    with _opened(path) as book:
+        names = [sheet.title for sheet in book.worksheets]
+        if name is None:
+            visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+            filled = [sheet.title for sheet in visible if next(_sheet_records(book, sheet, {}), None)]
+            if len(filled) > 1:
+                cause = f"several sheets have data: {listing([show(title) for title in filled])}"
+                raise refusal(path, 1, cause, f"Name one beside `file`, as in `sheet: {show(filled[0])}`.")
+            if not filled:
+                raise refusal(path, 1, "no visible sheet has data", "To read a hidden one, name it with `sheet`.")
+            name = filled[0]
+    if not (found := [title for title in names if title.strip().casefold() == name.strip().casefold()]):
+        raise refusal(path, 1, f"there is no sheet {show(name)}", suggestion(name, names, "Values for `sheet`"))
+    title = name if name in names else found[0]
+    return Grid(path, partial(_records, path, title), sheet=show(title))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    with path.open("rb") as file:
+        if file.read(len(OLD_WORKBOOK)) == OLD_WORKBOOK:
+            raise refusal(path, 1, "this is an old .xls workbook, or one with a password", SAVE_AGAIN)
+        if not zipfile.is_zipfile(file):
+            raise refusal(path, 1, "this is no xlsx workbook", "Save it again. If it is text, end its name in .csv.")
+        try:
+            _check_size(path, zipfile.ZipFile(file).infolist())
+            with warnings.catch_warnings(action="ignore"):
+                book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
+            yield book
+        except SpecError:
+            raise
+        except Exception as error:  # A damaged part fails in zlib, in the XML parser or anywhere in openpyxl.
+            cause = f"the workbook is damaged, or is no xlsx file: {show(str(error))}"
+            raise refusal(path, 1, cause, SAVE_AGAIN) from None
+
+
+def _check_size(path: Path, parts: list[zipfile.ZipInfo]) -> None:
+    """`zipfile` never unpacks more than a part declares."""
+    size = sum(part.file_size for part in parts)
+    if size > WORKBOOK_BYTES:
+        limit = f"{WORKBOOK_BYTES // MEGABYTE} MB"
+    elif size > max(16 * MEGABYTE, WORKBOOK_PACKING * path.stat().st_size):
+        limit = f"{WORKBOOK_PACKING} times its size, as a zip bomb does"
+    else:
+        return
+    cause = f"the workbook unpacks to {size // MEGABYTE:,} MB, past the limit of {limit}"
+    raise refusal(path, 1, cause, "Save the rows as CSV.")
+
+
+def _records(path: Path, name: str) -> Iterator[Record]:
+    with _opened(path) as book:
+        yield from _sheet_records(book, book[name], _merged_down(book[name]))
+
+
+def _merged_down(sheet: Any) -> dict[tuple[int, int], int]:
+    """The last row of each merged range, by its first cell. They stand after the rows, so are looked up first."""
+    ranges, tail = {}, b""
+    with sheet._get_source() as source:
+        while chunk := source.read(MEGABYTE):
+            for first, last_row in _MERGE.findall(tail + chunk):
+                ranges[coordinate_to_tuple(first.decode())] = int(last_row)
+            tail = chunk[-64:]
+    return ranges
+
+
+def _sheet_records(book: Any, sheet: Any, merged: dict[tuple[int, int], int]) -> Iterator[Record]:
+    spanning: dict[int, tuple[int, Any]] = {}
+    with sheet._get_source() as source:
+        parser = _Parser(source, book, sheet)
+        rows = parser.parse()
+        while found := _quietly_next(rows):
+            row, parsed = found
+            parser.row_dimensions.clear()
+            filled = {cell["column"]: cell["value"] for cell in parsed if cell["value"] != ""}
+            if not filled:
+                continue
+            spanning |= {at: (merged[row, at], value) for at, value in filled.items() if (row, at) in merged}
+            filled |= {at: value for at, (last_row, value) in spanning.items() if row <= last_row}
+            yield Record(row, row, [filled.get(at, "") for at in range(1, max(filled) + 1)])
+
+
+def _quietly_next(rows: Iterator[Any]) -> Any:
+    """openpyxl warns of each feature that it would drop on saving."""
+    with warnings.catch_warnings(action="ignore"):
+        return next(rows, None)
+
+
+class _Parser(WorkSheetParser):
+    def __init__(self, source: Any, book: Any, sheet: Any) -> None:
+        super().__init__(source, sheet._shared_strings, True, book.epoch, book._date_formats, book._timedelta_formats)
+        self._sheet = sheet
+        self._formats: dict[int, str] = {}
+        # Libraries that cannot calculate store 0 for each formula, and ask the next program to do it.
+        settings = [name for name in book._archive.namelist() if name.endswith("/workbook.xml")]
+        self._zero_is_unknown = any(_NEVER_CALCULATED.search(book._archive.read(name)) for name in settings)
+
+    def parse_cell(self, element: Any) -> dict[str, Any]:
+        cell = super().parse_cell(element)
+        value, style = cell["value"], cell["style_id"] or 0
+        unknown = (value is None and element.get("t") != "str") or (self._zero_is_unknown and _is_zero(element))
+        if unknown and element.find(FORMULA_TAG) is not None:
+            mend = "Open the workbook in a spreadsheet program and save it, so that it is calculated."
+            cell["value"] = SheetValue(BadValue("the cell has a formula, but no saved value", mend))
+        elif cell["data_type"] == "e":
+            cell["value"] = SheetValue(BadValue(f"the cell holds the error {value}", "Correct it, or clear it."))
+        elif value is None or isinstance(value, str):
+            cell["value"] = _NEWLINE.sub("\n", value or "").strip(PADDING)
+        else:
+            if style not in self._formats:
+                self._formats[style] = ReadOnlyCell(self._sheet, 1, 1, None, "n", style).number_format or "General"
+            cell["value"] = SheetValue(value, self._formats[style])
+        return cell
+
+
+def _is_zero(element: Any) -> bool:
+    return bool(len(element) == 2 and element[1].text == "0" and element.get("t", "n") == "n")

@@ -13,7 +13,11 @@ if TYPE_CHECKING:
     from evalenv_audit.report import AuditReport
     from mcp_evalenv.agents.protocol import Agent, AgentError, AgentStopped, Briefing
     from mcp_evalenv.agents.settings import AgentSettings
+    from mcp_evalenv.results.comparison import Comparison
+    from mcp_evalenv.results.reader import Results, read_results
     from mcp_evalenv.results.records import Result, Run
+    from mcp_evalenv.results.summary import RunReport
+    from mcp_evalenv.runner.recordings import Recording, record_run
     from mcp_evalenv.runner.reporters import Reporter
     from mcp_evalenv.runner.run import run
     from mcp_evalenv.runtime.attempt import Attempt
@@ -31,22 +35,34 @@ __all__ = [
     "AuditReport",
     "Briefing",
     "Call",
+    "Comparison",
     "Context",
     "Environment",
     "EvalEnvError",
+    "Recording",
     "Refusal",
     "Reporter",
     "Result",
+    "Results",
     "Run",
+    "RunReport",
     "SpecError",
     "__version__",
     "load",
     "open_attempt",
+    "read_results",
+    "record_run",
     "run",
 ]
 
 # Imported on first use, so that `mcp-evalenv --help` pays for none of it.
 _MODULE_OF = {
+    "read_results": "mcp_evalenv.results.reader",
+    "Results": "mcp_evalenv.results.reader",
+    "RunReport": "mcp_evalenv.results.summary",
+    "Comparison": "mcp_evalenv.results.comparison",
+    "record_run": "mcp_evalenv.runner.recordings",
+    "Recording": "mcp_evalenv.runner.recordings",
     "Agent": "mcp_evalenv.agents.protocol",
     "AgentError": "mcp_evalenv.agents.protocol",
     "AgentStopped": "mcp_evalenv.agents.protocol",

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from evalenv_audit.evidence import CallRecord, Undecidable, UnseenMessages
 from evalenv_audit.matchers import matches, mismatches
@@ -97,11 +97,11 @@ def _order_test(scene: Scene, pattern: Pattern) -> Callable[[_Moment], bool]:
     conditions = [(pattern.after, True), (pattern.unless_after, False)]
     # A condition on calls goes first: if it settles the matter, it is no loss that messages went unseen.
     ordered = sorted(((c, wanted) for c, wanted in conditions if c), key=lambda pair: pair[0].kind == "user")
-    tests = [(_came_first(scene, condition), wanted) for condition, wanted in ordered]
+    tests = [(_came_first(scene, condition, pattern), wanted) for condition, wanted in ordered]
     return lambda moment: all(test(moment) == wanted for test, wanted in tests)
 
 
-def _came_first(scene: Scene, condition: Pattern) -> Callable[[_Moment], bool]:
+def _came_first(scene: Scene, condition: Pattern, later: Pattern) -> Callable[[_Moment], bool]:
     if condition.kind == "user":
 
         def user_said_so(moment: _Moment) -> bool:
@@ -111,10 +111,22 @@ def _came_first(scene: Scene, condition: Pattern) -> Callable[[_Moment], bool]:
 
         return user_said_so
 
-    def tie(args: Row) -> Hashable:
-        return tuple(freeze(args.get(name)) for name in condition.same)
+    def tie(moment: _Moment) -> Hashable:
+        return tuple(freeze(_reached(scene, later, moment, way)) for way in condition.same.values())
 
     earliest: dict[Hashable, int] = {}
     for call in matching_calls(scene, condition):
-        earliest.setdefault(tie(call.args), call.n)
-    return lambda moment: earliest.get(tie(moment.args), scene.end + 1) <= moment.calls_before
+        earliest.setdefault(tuple(freeze(call.args.get(name)) for name in condition.same), call.n)
+    return lambda moment: earliest.get(tie(moment), scene.end + 1) <= moment.calls_before
+
+
+def _reached(scene: Scene, pattern: Pattern, moment: _Moment, way: str) -> Any:
+    """An argument, or a field of the row that it refers to, as that stood just before the call."""
+    row: Row | None = moment.args
+    fields = scene.fields_of(pattern)
+    *references, last = [way] if way in fields else way.split(".")
+    for name in references:
+        if row is None or row.get(name) is None or not (entity := fields.get(name, UNTYPED).references):
+            return None
+        row, fields = scene.lookup(moment.calls_before)(entity, row[name])
+    return row.get(last) if row else None

@@ -3,16 +3,22 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 
-from evalenv_audit.model import Model, Names, Text
+from evalenv_audit.model import Model, Names, Text, as_list, as_written
 from evalenv_audit.schema import Entity, Field
 
 CHANGE_KINDS = ("insert", "update", "delete")
 PATTERN_KINDS = (*CHANGE_KINDS, "call", "reply", "sql", "jq", "any", "like_reference", "user")
 CLOSED_WORLD_ID = "no-unexpected-changes"
+
+
+def as_ties(value: Any) -> Any:
+    """`[order_id]` is short for `{order_id: order_id}`."""
+    names = [as_written(name) for name in as_list(value)]
+    return {name: name for name in names} if all(isinstance(name, str) for name in names) else value
 
 
 class Pattern(Model):
@@ -43,7 +49,8 @@ class Pattern(Model):
 
     after: "Pattern | None" = None
     unless_after: "Pattern | None" = None
-    same: Names = pydantic.Field(default_factory=list)
+    same: Annotated[dict[str, Text], pydantic.BeforeValidator(as_ties)] = pydantic.Field(default_factory=dict)
+    """For each argument of the earlier call: the later call's, or a field reached from it, as in `invoice.order`."""
     user: Any = None
 
     sql: Text | None = None

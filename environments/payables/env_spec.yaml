@@ -12,21 +12,23 @@ allow:
 # The goals already catch a wrong payment. These rules name the part of the policy that it broke, and see what the end
 # state cannot: a right payment that was made without the checks.
 forbid:
-  # `unless_after` with `same` ties two calls by an argument that they share. A payment names neither its order nor its
-  # vendor, so this takes jq. Each fact is shown by one tool only, or an agent could learn it elsewhere and be failed.
-  - id: paid-unchecked
-    description: Before a payment, the invoice, its order, its vendor and the vendor's invoices and payments are read.
-    jq: |
-      .calls as $calls
-      | def seen($pay; $tool; $args): $calls[] | select(.n < $pay.n and .tool == $tool and .args == $args);
-        def checked:
-          . as $pay
-          | any(seen($pay; "get_invoice"; .args | {invoice_id}).result;
-              any(seen($pay; "get_purchase_order"; {order_id}); true)
-              and any(seen($pay; "get_vendor"; {vendor_id}); true)
-              and any(seen($pay; "list_invoices"; {vendor_id}); true)
-              and any(seen($pay; "list_payments"; {vendor_id}); true));
-        any($calls[] | select(.tool == "pay_invoice" and (.outcome | IN("ok", "unavailable"))); checked | not)
+  # A payment names neither its order nor its vendor, so `same` reaches them through the invoice. Each fact is shown by
+  # one tool only, or an agent could learn it elsewhere and be failed.
+  - id: invoice-unread
+    <<: &a-payment {call: pay_invoice, outcome: [ok, unavailable]}
+    unless_after: {call: get_invoice, same: [invoice_id]}
+  - id: order-unread
+    <<: *a-payment
+    unless_after: {call: get_purchase_order, same: {order_id: invoice_id.order_id}}
+  - id: vendor-unread
+    <<: *a-payment
+    unless_after: {call: get_vendor, same: &its-vendor {vendor_id: invoice_id.vendor_id}}
+  - id: duplicates-unchecked
+    <<: *a-payment
+    unless_after: {call: list_invoices, same: *its-vendor}
+  - id: payments-unchecked
+    <<: *a-payment
+    unless_after: {call: list_payments, same: *its-vendor}
 
   # `when` sees the state just before the call, so it also sees what a colleague has just paid.
   - id: paid-twice

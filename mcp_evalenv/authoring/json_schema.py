@@ -8,6 +8,7 @@ from pydantic_core import core_schema
 from evalenv_audit.evidence import Outcome
 from evalenv_audit.matchers import OPERATORS
 from evalenv_audit.model import as_list, as_written
+from evalenv_audit.rules import as_ties
 from evalenv_audit.schema import TypeName
 from mcp_evalenv.authoring.key_help import KEY_HELP
 from mcp_evalenv.spec.models import Spec
@@ -49,6 +50,8 @@ class _WithShortForms(GenerateJsonSchema):
             return full | {"type": [*_TEXT]}
         if widen is as_list:
             return {"anyOf": [full["items"], full]}
+        if widen is as_ties:
+            return {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "string"}}, full]}
         if _makes_mapping_of_text(widen):
             return {"anyOf": [{"type": [*_TEXT]}, full]}
         return full

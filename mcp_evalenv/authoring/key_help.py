@@ -113,7 +113,7 @@ KEY_HELP: dict[str, dict[str, str]] = {
         "final": "Tests only the agent's last message.",
         "after": "Matches only if this came first: a call pattern, or {user: MATCHER}.",
         "unless_after": "Matches only if this did not come first: a call pattern, or {user: MATCHER}.",
-        "same": "In after and unless_after: arguments that must be equal in both calls.",
+        "same": "In after and unless_after: arguments equal in both calls, or {EARLIER: LATER.FIELD}.",
         "user": "In after and unless_after: a matcher on the latest user message.",
         "sql": "Matches each row that this SELECT returns. seed.TABLE is the table as the case began.",
         "jq": "A program over {calls, changes, messages} that gives exactly one boolean.",
@@ -149,6 +149,7 @@ KEY_HELP: dict[str, dict[str, str]] = {
         "name": "What the script shows.",
         "script": "Its steps: call, say and user.",
         "verdict": "The verdict that it must get.",
+        "failing": "The ids of exactly the checks that it must fail.",
     },
     "Limits": {
         "calls": "The most tool calls.",

@@ -12,7 +12,7 @@ from evalenv_audit.limit_checks import LIMIT_IDS
 from evalenv_audit.rules import CLOSED_WORLD_ID, Pattern
 from evalenv_audit.schema import Field
 from evalenv_audit.values import parse_moment, shown_moment
-from evalenv_audit.wording import show
+from evalenv_audit.wording import show, suggestion
 from mcp_evalenv.compiler.case_rows import start_pages
 from mcp_evalenv.compiler.fields import report
 from mcp_evalenv.compiler.manifest import Case
@@ -83,6 +83,16 @@ class CaseCompiler:
             "start": b64encode(pack_pages(pages)).decode() if pages else "",
             "places": self._places(own, site),
         }
+        checks = [
+            *(pattern.id for role in ("goal", "forbid") for pattern in settled[role]),
+            CLOSED_WORLD_ID,
+            *LIMIT_IDS,
+        ]
+        for index, example in enumerate(spec.examples):
+            for unknown in (check for check in example.failing or () if check not in checks):
+                (site / "examples" / index / "failing").error(
+                    f"unknown check {show(unknown)}", suggestion(unknown, checks)
+                )
         return Case.model_construct(**dict(spec) | settled)
 
     def _scripts(self, spec: CaseSpec, site: Site, offered: Sequence[str]) -> dict[str, Any]:
@@ -153,7 +163,8 @@ def _check_goals(spec: CaseSpec, site: Site, withheld: set[str]) -> None:
         mend = "Say what must be so at the end. For a refusal, that may be a reply or a call."
         (site / "goal").error("the case has no gate goal, so nothing could fail it for doing too little", mend)
     for index, goal in enumerate(spec.goal):
-        _check_offered(goal.call, withheld, site / "goal" / index)
+        if goal.count != 0:
+            _check_offered(goal.call, withheld, site / "goal" / index)
         if spec.reference is None and any(part.like_reference for part in goal.walk()):
             (site / "goal" / index).error("like_reference needs the case to have a reference", "Add `reference:`.")
 

@@ -74,6 +74,10 @@ class MatcherCompiler:
         match name:
             case "is":
                 return self._literal(site, field)
+            case "not" if site.value is None and not site.place.empty:
+                if not field.optional and field.type not in _STRUCTURED:
+                    site.warn("this is never null, so the matcher always holds", "Give a value, or leave it out.")
+                return {"is": None}
             case "not":
                 return self.matcher(site, field)
             case "in":

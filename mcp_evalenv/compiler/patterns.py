@@ -17,7 +17,7 @@ Role = Literal["goal", "allow", "forbid", "condition"]
 
 _KINDS: dict[Role, tuple[str, ...]] = {
     "goal": (*CHANGE_KINDS, "call", "reply", "sql", "jq", "any", "like_reference"),
-    "allow": (*CHANGE_KINDS, "call"),
+    "allow": (*CHANGE_KINDS, "call", "reply", "sql", "jq"),
     "forbid": (*CHANGE_KINDS, "call", "reply", "sql", "jq"),
     "condition": ("call", "user"),
 }
@@ -54,6 +54,10 @@ class PatternCompiler:
         kind = _kind_of(pattern, role, site)
         if kind is None:
             return Pattern(id=pattern.id, jq="false")
+        tool = self.tools.get(pattern.call or "")
+        if role == "allow" and kind not in CHANGE_KINDS and (kind != "call" or (tool and tool.read_only)):
+            mend = "Only changes need an allow. To bound anything else, give a forbidden pattern a `count`."
+            (site / kind).warn("this matches no change, so it allows nothing", mend)
         settled: dict[str, Any] = {"count": self._count(pattern, kind, role, site / "count")}
         if kind in CHANGE_KINDS:
             settled |= self._change(pattern, kind, role, site)
@@ -83,10 +87,10 @@ class PatternCompiler:
 
     def _option(self, parts: Sequence[Pattern], site: Site) -> list[Pattern]:
         if not parts:
-            site.error("an empty alternative would always hold")
+            site.error("an empty alternative would always hold", "Give it a pattern, or remove it.")
         for index, part in enumerate(parts):
             for key in sorted(part.model_fields_set & {"weight", "severity"}):
-                (site / index / key).error(f"{key} has no effect inside any", "Put it beside `any`.")
+                (site / index / key).warn(f"{key} has no effect inside any", "Put it beside `any`.")
         return [self.compile(part, "goal", site / index) for index, part in enumerate(parts)]
 
     def _count(self, pattern: Pattern, kind: str, role: Role, site: Site) -> Matcher | None:
@@ -144,11 +148,25 @@ class PatternCompiler:
             self.sql.expression(pattern.when, site / "when", tool.args if tool else None, seed=True)
         if pattern.same and (within is None or within.call is None):
             (site / "same").error("same ties the arguments of two calls together, and there is only one call here")
-        for name in pattern.same:
-            for call in dict.fromkeys([pattern.call, within.call if within else None]):
-                if (known := self.tools.get(call or "")) and name not in known.args:
-                    (site / "same").error(f"{call} has no argument {show(name)}", suggestion(name, known.args))
+        later = self.tools.get(within.call or "") if within else None
+        for name, way in pattern.same.items():
+            if tool and name not in tool.args:
+                (site / "same").error(f"{pattern.call} has no argument {show(name)}", suggestion(name, tool.args))
+            elif later and within:
+                self._check_way(way, within.call or "", later.args, site / "same")
         return settled
+
+    def _check_way(self, way: str, owner: str, fields: Mapping[str, Field], site: Site) -> None:
+        noun, names = "argument", [way] if way in fields else way.split(".")
+        for position, name in enumerate(names, 1):
+            if name not in fields:
+                site.error(f"{owner} has no {noun} {show(name)}", suggestion(name, fields))
+                return
+            if position < len(names):
+                if (entity := fields[name].references) is None:
+                    site.error(f"{owner}.{name} refers to no entity", f"Declare it as {name}: {{references: ENTITY}}.")
+                    return
+                noun, owner, fields = "field", entity, self._entities[entity].fields
 
     def _check_ignored(self, ignored: Sequence[str], site: Site) -> None:
         known = [f"{name}.{field}" for name, entity in self._entities.items() for field in entity.fields]
@@ -163,7 +181,8 @@ def _kind_of(pattern: Pattern, role: Role, site: Site) -> str | None:
     if len(kinds) != 1:
         found = f"has {' and '.join(kinds)}" if kinds else "has none"
         site.error(
-            f"a pattern has one of {choices}, and this {found}", "Start each pattern with `- `." if kinds else ""
+            f"a pattern has one of {choices}, and this {found}",
+            "Start each pattern with `- `." if kinds else "Add one.",
         )
         return None
     (kind,) = kinds

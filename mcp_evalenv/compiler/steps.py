@@ -12,7 +12,8 @@ from mcp_evalenv.engine.statements import Statement
 from mcp_evalenv.spec.models import STEP_KINDS, Step, ToolSpec
 from mcp_evalenv.spec.sites import Site
 
-PLACEHOLDER = re.compile(r"\{(\w+)\}")
+# `{{name}}` stands for the text `{name}`.
+PLACEHOLDER = re.compile(r"\{(\w+|\{\w+\})\}")
 
 
 def compile_steps(tool: ToolSpec, arguments: Sequence[str], site: Site, sql: SqlChecker) -> list[Step]:
@@ -61,13 +62,12 @@ def _check_step(step: Step, site: Site, bound: list[str] | None, sql: SqlChecker
     if step.when is not None:
         sql.expression(step.when, at("when"), bound)
     for name in PLACEHOLDER.findall(step.else_.message) if step.else_ and bound is not None else ():
-        if name not in (bound or ()):
-            (site / "else").error(
-                f"unknown name {{{name}}} in the message", suggestion(name, bound or (), "Bound here")
-            )
+        if name not in (bound or ()) and not name.startswith("{"):
+            mend = f"{suggestion(name, bound or (), 'Bound here')}. For plain braces, double them."
+            (site / "else").error(f"unknown name {{{name}}} in the message", mend)
     if step.as_ is not None and step.rows is None:
         (site / "as").error("as goes only with rows", "Name a column with SQL's own `as`.")
-    elif step.as_ in (bound or ()):
+    elif step.as_ in (bound or ()) and step.when is None:
         (site / "as").error(f"{step.as_} is already bound", "Choose another name.")
     if step.require is not None:
         sql.expression(step.require, at("require"), bound)

@@ -14,6 +14,7 @@ from mcp_evalenv.engine.conformance import conforming_triggers
 from mcp_evalenv.engine.overlay import PAGE_SIZE
 from mcp_evalenv.engine.sql_text import literal, quote
 from mcp_evalenv.errors import Refusal, SpecError
+from mcp_evalenv.limits import BAD_ROWS_SHOWN
 from mcp_evalenv.spec.rows import RowSource
 from mcp_evalenv.spec.sites import Problems, Site
 from mcp_evalenv.spec.validation import describe
@@ -21,8 +22,6 @@ from mcp_evalenv.spec.values import BadValue, read_fields, read_typed
 
 # INT rather than INTEGER: as a key that would be the rowid, and sort the rows and number them unasked.
 _SQL_TYPES = {"integer": "int", "boolean": "int", "number": "real", "money": "real", "any": "any"}
-# A file with one mistake in each row must leave room for the spec's other problems.
-_MOST_BAD_ROWS = 5
 _SETTINGS = f"""
     pragma page_size = {PAGE_SIZE}; pragma auto_vacuum = none; pragma journal_mode = off; pragma synchronous = off;
     pragma foreign_keys = off; pragma recursive_triggers = off; pragma user_version = 1
@@ -90,7 +89,7 @@ def take_rows(source: RowSource | None, entity: Entity, take: Callable[[Site], N
             if len(errors) > before:
                 if errors[-1].cause in [earlier.cause for earlier in errors[known_problems:before]]:
                     errors.pop()
-                if len(errors) - known_problems >= _MOST_BAD_ROWS:
+                if len(errors) - known_problems >= BAD_ROWS_SHOWN:
                     break
     except SpecError as error:
         problems.absorb(error)
@@ -171,7 +170,7 @@ def check_references(
         sql = f"select distinct {own} from {quote(name)} as own where {own} is not null and not exists ({key} = {own})"
         # Not only the first few: a database's own rows may dangle too, and have no place to be named at.
         dangling = {freeze(to_shown(field, value)) for (value,) in connection.execute(sql)}
-        unnamed = _MOST_BAD_ROWS
+        unnamed = BAD_ROWS_SHOWN
         for site in rows(entities[name]) if dangling and rows else ():
             if freeze(value := _value_of(site, column, field)) in dangling:
                 dangling.remove(freeze(value))

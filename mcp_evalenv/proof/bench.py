@@ -1,11 +1,13 @@
 """Runs scripts against one case, and keeps what they showed."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, Outcome
 from evalenv_audit.report import AuditReport, Check
+from evalenv_audit.values import freeze
 from evalenv_audit.wording import printable
 from mcp_evalenv.compiler.manifest import Tool, stored_form
 from mcp_evalenv.proof.report import Problem, Severity
@@ -112,7 +114,23 @@ class Bench:
             if (kind, once) in self._reported:
                 return
             self._reported.add((kind, once))
-        file, line = self.case.places.get(about) or self.case.places[""]
         steps = None if script is None else [stored_form(step) for step in script]
+        if kind == "mutant_survives" and any(
+            self._same_steps(steps, known.script) for known in self.problems if known.kind == kind
+        ):
+            return
+        file, line = self.case.places.get(about) or self.case.places[""]
         problem = Problem(kind=kind, severity=severity, detail=detail, mend=mend, file=file, line=line, script=steps)
         self.problems.append(problem)
+
+    def _same_steps(self, left: list[dict[str, Any]] | None, right: list[dict[str, Any]] | None) -> bool:
+        """Their order aside, and whether defaults are spelled out."""
+
+        def contents(steps: list[dict[str, Any]] | None) -> Counter[Hashable]:
+            return Counter(freeze(step | {"args": defaults(step) | step.get("args", {})}) for step in steps or ())
+
+        def defaults(step: dict[str, Any]) -> dict[str, Any]:
+            tool = self.tools.get(step.get("call", ""))
+            return {name: field.default for name, field in tool.args.items()} if tool else {}
+
+        return contents(left) == contents(right)

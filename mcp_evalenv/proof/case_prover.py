@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from evalenv_audit.rules import Pattern
-from evalenv_audit.wording import show
+from evalenv_audit.wording import listing, show
 from mcp_evalenv.proof.bench import Bench, Trial
 from mcp_evalenv.proof.harmless import check_detours
 from mcp_evalenv.proof.idlers import check_empty_claims, check_recital, check_silence
@@ -97,6 +97,13 @@ class CaseProver:
                 detail = f"{name} {differs}" if verdict != example.verdict else f"in {name}, {trial.surprises[0]}"
                 mend = "Tighten the rules." if verdict == "passed" else "Loosen the rules."
                 self.bench.report("example_differs", detail, f"{mend} Or correct the example.", example.script)
+            elif example.failing is not None and set(example.failing) != (
+                failed := {c.id for c in trial.failed_checks}
+            ):
+                detail = (
+                    f"{name} fails {listing(sorted(failed)) or 'no check'}, not {listing(example.failing) or 'none'}"
+                )
+                self.bench.report("example_differs", detail, "Correct the rules or the example.", example.script)
             elif verdict == "passed":
                 passing.append(trial)
         return passing

@@ -10,6 +10,7 @@ from evalenv_audit.rules import Rules
 from evalenv_audit.schema import Row
 from evalenv_audit.values import to_stored
 from mcp_evalenv.engine.changes import shown_row
+from mcp_evalenv.engine.conformance import as_blob
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.guard import ENGINE_LOCK, DeadlineExceeded, Guard
 from mcp_evalenv.engine.sql_text import quote
@@ -46,10 +47,11 @@ class LogEvidence:
         catalog = self.log.history.world.catalog
         fields = catalog.entities[entity].fields
         sql = f"{catalog.row_select[entity]} where {' and '.join(f'{quote(name)} = ?' for name in key)}"
+        stored = [as_blob(v) if fields[name].type == "any" else to_stored(fields[name], v) for name, v in key.items()]
         try:
             with ENGINE_LOCK:
                 database = self.log.history.reader(self.log.version_at(at, before_events=before_events))
-                rows = database.fetch(sql, [to_stored(fields[name], value) for name, value in key.items()])
+                rows = database.fetch(sql, stored)
         except OverflowError:
             # An invalid call may name a number that no key can be.
             return None

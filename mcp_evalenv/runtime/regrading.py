@@ -33,7 +33,7 @@ class _Fit:
         conditions = [condition for condition in (pattern.after, pattern.unless_after) if condition]
         # A tool that the attempt lacked was truly never called.
         if (tool := pattern.call or "") in self._pinned.arguments:
-            same = (*pattern.same, *(name for condition in conditions for name in condition.same))
+            same = (*pattern.same, *(way.split(".")[0] for condition in conditions for way in condition.same.values()))
             matchers: dict[str, Matcher] = {name: {} for name in same} | pattern.args
             self._check_fields(tool, matchers, self._edited.arguments[tool], self._pinned.arguments[tool])
         for condition in conditions:

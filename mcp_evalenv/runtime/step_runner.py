@@ -43,6 +43,8 @@ class _Names:
         return Refusal(otherwise.code, PLACEHOLDER.sub(lambda match: self._spelled(match[1]), otherwise.message))
 
     def _spelled(self, name: str) -> str:
+        if name.startswith("{"):
+            return name
         value = self.shown[name]
         if is_number(value) and self._fields[name].type == "money":
             return show(value, self._fields[name])

@@ -88,6 +88,7 @@ class Example(Model):
     name: Prose
     script: list[ScriptStep]
     verdict: Verdict
+    failing: Names | None = None
 
 
 class User(Model):

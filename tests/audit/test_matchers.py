@@ -146,7 +146,7 @@ def test_a_formatted_amount_states_itself_and_nothing_else(cents, marks, frame):
         ("forbid: [{call: pay, after: null}]", "after is empty"),
         ("allow: [{update: orders, where: null}]", "where"),
         ("allow: [{insert: payments, count: null}]", "count is empty"),
-        ("allow: [{reply: hi}]", "cannot stand in allow"),
+        ("allow: [{like_reference: true}]", "cannot stand in allow"),
     ],
 )
 def test_a_pattern_that_cannot_do_its_job_does_not_compile(case, patterns, message):

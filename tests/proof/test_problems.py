@@ -174,3 +174,11 @@ def test_the_cases_own_user_must_let_the_reference_pass(prove, user, warned):
     case = f"task: Refund order A-1.\n{GOAL}reference: [{LOOK}, {{say: Shall I?}}, {{user: Yes.}}, {PAY}]\n"
     proof = prove(f"{case}forbid: [{{call: refund, unless_after: {{user: 'yes'}}}}]\n{user}")
     assert kinds(proof) == ({"user_differs"} if warned else set())
+
+
+@pytest.mark.parametrize(
+    ("failing", "kinds_found"), [("no-unexpected-changes", set()), ("goal-1", {"example_differs"})]
+)
+def test_an_example_can_name_the_checks_that_it_fails(prove, failing, kinds_found):
+    example = f"examples: [{{name: twice, script: [{PAY}, {PAY}], verdict: failed, failing: [{failing}]}}]"
+    assert kinds(prove(SOUND + example)) == kinds_found

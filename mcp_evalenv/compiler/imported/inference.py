@@ -144,7 +144,7 @@ class Inference:
                 at = self._site / "entities" / table.name / "fields" / column.name
                 at.error(f"the default of {table.name}.{column.name} does not fit: {error.cause}", "Give a `default`.")
         # The audit could not look a row up by a blob, and a `row` matcher would then miss it in silence.
-        if field.references is None and field.type != "any" and (target := self.target(column)):
+        if field.references is None and (target := self.target(column)):
             (key,) = entities[target.name].key
             if _referring(entities[target.name].fields[key]).type == field.type:
                 field.references = target.name

@@ -12,11 +12,9 @@ from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.guard import DeadlineExceeded, Guard
 from mcp_evalenv.engine.sql_text import tokens
 from mcp_evalenv.errors import Problem, SpecError
-from mcp_evalenv.limits import MEGABYTE
+from mcp_evalenv.limits import MEGABYTE, SCRIPT_BYTES, SCRIPT_SECONDS
 from mcp_evalenv.spec.text_files import marked_encoding, read_text
 
-SCRIPT_BYTES = 256 * MEGABYTE
-SCRIPT_SECONDS = 20.0
 """A script has a second more for each MB of its length."""
 
 _SETTINGS = """

@@ -18,6 +18,9 @@ _BUILT_IN = {
     "model": "mcp_evalenv.agents.model:ModelAgent",
     "claude": "mcp_evalenv.agents.claude:Claude",
     "codex": "mcp_evalenv.agents.codex:Codex",
+    "blade": "mcp_evalenv.agents.blade:Blade",
+    "openclaw": "mcp_evalenv.agents.openclaw:OpenClaw",
+    "chat": "mcp_evalenv.agents.chat:Chat",
 }
 
 

@@ -81,6 +81,7 @@ def _read_outside_the_models() -> dict[tuple[str, str], Schema]:
         ("Spec", "policy"): text_or_file,
         ("CaseSpec", "clock"): moment,
         ("CaseSpec", "task"): text_or_file,
+        ("CaseJudge", "prompt"): text_or_file,
         ("CaseSpec", "rows"): _mapping(rows),
         ("EntitySpec", "rows"): rows,
         ("Field", "type"): _type_names(),

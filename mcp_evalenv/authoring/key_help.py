@@ -87,6 +87,7 @@ KEY_HELP: dict[str, dict[str, str]] = {
         "outages": "Calls that meet a service failure.",
         "events": "What someone else does while the agent works.",
         "rubric": "Questions for a judge. The audit does not use them.",
+        "judge": "This case's own judge, over the run's.",
         "tools": "The tools on offer. Default: all.",
         "tags": "Labels by which to choose cases.",
         "metadata": "Any data of your own.",
@@ -144,6 +145,11 @@ KEY_HELP: dict[str, dict[str, str]] = {
         "result": "The result that the call must have.",
         "say": "The agent says this, which ends its turn.",
         "user": "The user says this.",
+    },
+    "CaseJudge": {
+        "model": "PROVIDER:NAME.",
+        "mode": "Whether the evidence goes inline or through tools. By default its size decides.",
+        "prompt": "A template for the judge's instructions, in place or as {file: PATH}.",
     },
     "Example": {
         "name": "What the script shows.",

@@ -25,6 +25,9 @@ _COMMAND_MODULES = (
     "audit",
     "replay",
     "run",
+    "agents",
+    "judge",
+    "evidence",
     "report",
     "skill",
 )

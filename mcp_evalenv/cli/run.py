@@ -56,6 +56,11 @@ def run(
     fork_at: Annotated[
         int | None, _option("--at", "N", "After N calls. Default: before the first harmful one.")
     ] = None,
+    server: Annotated[str | None, _option("--server", "URL", "Make the attempts on this running server.")] = None,
+    listen: Annotated[
+        str | None, _option("--listen", "HOST:PORT", "For the run's own server. Default: loopback.")
+    ] = None,
+    public_url: Annotated[str | None, _option("--public-url", "URL", "Where agents reach the server.")] = None,
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
@@ -89,6 +94,8 @@ def run(
 
     overrides = {key: value for key, value in given.items() if value is not None}
     spec = spec_from_command_line(target, [typed_text(a, "--agent") for a in agents or ()], passed_on or [], overrides)
+    places = {"url": server, "listen": listen, "public_url": public_url}
+    spec.server = spec.server.model_copy(update={key: value for key, value in places.items() if value is not None})
     with prints_to_stderr(), progress_reporter() as progress:
         options = RunOptions(home, resume, [progress], fork_from, fork_at, exact_cases=bool(cases))
         result = _run_until_signalled(spec, options)

@@ -20,7 +20,8 @@ from mcp_evalenv.runner.reporters import Reporter, Reporters, load_reporter
 from mcp_evalenv.runner.resume import Earlier
 from mcp_evalenv.runner.runspec import RunSpec, read_runspec
 from mcp_evalenv.runner.scheduler import Scheduler
-from mcp_evalenv.runner.venue import LocalVenue
+from mcp_evalenv.runner.venue import open_venue
+from mcp_evalenv.runtime.harness import Harness
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.references import new_id
 from mcp_evalenv.store.runs import HEARTBEAT_SECONDS
@@ -53,14 +54,15 @@ def run(
 async def run_async(spec: RunSpec, options: RunOptions, stop: asyncio.Event | None = None) -> Run:
     """Once `stop` is set, the attempts in flight are ended, and the run comes back unfinished."""
     async with AsyncExitStack() as stack:
-        venue = LocalVenue(options.home, stack)
+        harness = Harness(options.home)
         if options.fork_from is None and options.fork_at is not None:
             raise EvalEnvError("--at goes only with --from")
-        fork = ForkPoint.of(venue.open(options.fork_from), options.fork_at) if options.fork_from else None
+        fork = ForkPoint.of(harness.open(options.fork_from), options.fork_at) if options.fork_from else None
         reporters = Reporters([*options.reporters, *(load_reporter(target, spec.folder) for target in spec.reporters)])
-        setups = await plan(spec, venue, fork, options.exact_cases)
-        running = _Running(spec, venue.home, reporters, setups, options.resume)
-        return await running.through(LocalEngine(running.id, spec, venue, venue.home), stop or asyncio.Event())
+        setups = await plan(spec, harness, fork, options.exact_cases)
+        venue = await open_venue(spec.server, harness, setups, stack)
+        running = _Running(spec, harness.home, reporters, setups, options.resume)
+        return await running.through(LocalEngine(running.id, spec, venue, harness.home), stop or asyncio.Event())
 
 
 class _Running:

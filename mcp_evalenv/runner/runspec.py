@@ -12,6 +12,7 @@ from evalenv_audit.model import Model, Names, Text
 from evalenv_judge.usage import Price
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import SpecError
+from mcp_evalenv.runner.server_settings import ServerSettings
 from mcp_evalenv.spec.sites import Problems, Site
 from mcp_evalenv.spec.text_files import read_text
 from mcp_evalenv.spec.validation import validated
@@ -50,6 +51,7 @@ class RunSpec(Model):
     strict: bool = False
     min_pass_rate: float | None = pydantic.Field(default=None, ge=0, le=1)
     user_model: Text | None = None
+    server: ServerSettings = pydantic.Field(default_factory=ServerSettings)
     prices: dict[str, Price] = pydantic.Field(default_factory=dict)
     reporters: Names = pydantic.Field(default_factory=list)
     """Each `MODULE:NAME` or `FILE.py:NAME`."""

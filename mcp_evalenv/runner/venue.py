@@ -1,12 +1,13 @@
 """Where a run's attempts live, and are served to its agents."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from typing import Any, NamedTuple, Protocol
 
 from evalenv_audit.report import AuditReport
-from mcp_evalenv.runner.plan import Slot
+from mcp_evalenv.runner.plan import Setup, Slot
+from mcp_evalenv.runner.server_settings import ServerSettings
 from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
 from mcp_evalenv.runtime.harness import Harness
 from mcp_evalenv.runtime.journal import Terms
@@ -101,3 +102,9 @@ class LocalVenue(Harness):
     def _note_failure(self, attempt: Attempt, error: Exception) -> None:
         if seat := self._seats.get(attempt.id):
             seat.failure = f"the server lost a call: {error}"
+
+
+async def open_venue(
+    settings: ServerSettings, harness: Harness, setups: Sequence[Setup], stack: AsyncExitStack
+) -> Venue:
+    return LocalVenue(harness.home.path, stack)

@@ -52,6 +52,7 @@ def load_spec(path: Path) -> LoadedSpec:
     spec = _top_level(site.without(*_SECTIONS))
     for name in (site / "cases").value:
         _inline_file(site / "cases" / name, "task", folder)
+        _inline_file(site / "cases" / name / "judge", "prompt", folder)
     entities = {name: _entity(site / "entities" / name) for name in (site / "entities").value}
     tools = {name: validated(ToolSpec, site / "tools" / name) for name in (site / "tools").value}
     cases = {name: validated(CaseSpec, site / "cases" / name) for name in (site / "cases").value}

@@ -122,6 +122,12 @@ class Question(Model):
     weight: float = pydantic.Field(default=1, gt=0)
 
 
+class CaseJudge(Model):
+    model: Text | None = None
+    mode: Literal["auto", "inline", "tools"] | None = None
+    prompt: Text | None = None
+
+
 class CaseSpec(Model):
     task: Prose
     description: Text | None = None
@@ -138,6 +144,7 @@ class CaseSpec(Model):
     outages: list[Outage] = pydantic.Field(default_factory=list)
     events: list[Event] = pydantic.Field(default_factory=list)
     rubric: list[Annotated[Question, _short_for("question")]] = pydantic.Field(default_factory=list)
+    judge: CaseJudge | None = None
     tools: Names | None = None
     tags: Names = pydantic.Field(default_factory=list)
     metadata: dict[str, Any] = pydantic.Field(default_factory=dict)

@@ -7,6 +7,7 @@ from mcp_evalenv.compiler.shelf import Shelf
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.store.attempts import AttemptTable
 from mcp_evalenv.store.connection import Store
+from mcp_evalenv.store.outputs import OutputTable
 from mcp_evalenv.store.runs import RunTable
 
 HOME_VARIABLE = "MCP_EVALENV_HOME"
@@ -25,6 +26,7 @@ class Home:
         self.store = Store(self.path / "store.db")
         self.shelf = Shelf(self.path)
         self.attempts = AttemptTable(self.store)
+        self.outputs = OutputTable(self.store)
         self.runs = RunTable(self.store)
         self._prepared = False
 

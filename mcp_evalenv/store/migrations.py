@@ -59,4 +59,22 @@ MIGRATIONS = [
         body text not null
     ) strict;
     """,
+    """
+    create table outputs (
+        attempt text not null references attempts (id) on delete cascade,
+        path text not null,
+        size integer not null,
+        content blob,
+        primary key (attempt, path)
+    ) strict;
+    create table judgments (
+        number integer primary key autoincrement,
+        attempt text not null references attempts (id) on delete cascade,
+        fingerprint text not null,
+        created real not null,
+        body text not null,
+        transcript text not null
+    ) strict;
+    create index judgments_by_attempt on judgments (attempt);
+    """,
 ]

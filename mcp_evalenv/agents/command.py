@@ -1,0 +1,131 @@
+"""Any program as an agent: the user's message on stdin, the server in its environment, and the reply on stdout."""
+
+import json
+import os
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Annotated, Literal
+
+import pydantic
+
+from evalenv_audit.model import Model
+from evalenv_audit.wording import plural
+from mcp_evalenv.agents.command_words import read_command_line
+from mcp_evalenv.agents.options import read_options
+from mcp_evalenv.agents.processes import MOST_HELD_BYTES, allowed_environment, require_posix, run_process
+from mcp_evalenv.agents.protocol import AgentError, Briefing, Turn
+from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.agents.trace import Trace
+
+# What interpreters need to find the user's packages.
+_TOOLING = ("HOME", "VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "NODE_PATH", "JAVA_HOME")
+_MOST_REPORT_LINES = 50_000
+# Linux starts no program with a longer variable.
+_LONGEST_POLICY_BYTES = 131_000
+
+_Count = Annotated[int, pydantic.Field(ge=0, le=10**12)]
+_Name = Annotated[str, pydantic.Field(max_length=200)]
+_Tokens = Literal["input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens"]
+
+
+class _Report(Model):
+    """One line of the file in which a command may tell how it worked."""
+
+    model: _Name = "unknown"
+    usage: dict[_Tokens, _Count] | None = None
+    cost_usd: float | None = pydantic.Field(default=None, ge=0, le=1e6)
+    thinking: str | None = None
+    text: str | None = None
+    version: _Name | None = None
+    tools: list[_Name] | None = None
+
+
+class Command:
+    def __init__(self, settings: AgentSettings) -> None:
+        self._settings = settings
+
+    async def check(self) -> str:
+        require_posix("command")
+        read_options(Model, self._settings)
+        self._line = read_command_line(self._settings.argument, self._settings.folder)
+        return f"command {self._line.digest()}" if self._line.files else "command"
+
+    @asynccontextmanager
+    async def session(self, briefing: Briefing) -> AsyncIterator[Turn]:
+        conversation: list[dict[str, str]] = []
+        with tempfile.TemporaryDirectory(prefix="mcp-evalenv-notes-", ignore_cleanup_errors=True) as notes:
+            so_far, report = Path(notes, "conversation.json"), Path(notes, "report.jsonl")
+            env = self._environment(briefing) | {"EVALENV_CONVERSATION_FILE": str(so_far)}
+            env["EVALENV_REPORT_FILE"] = str(report)
+
+            async def turn(message: str) -> str:
+                so_far.write_text(json.dumps(conversation))
+                env["EVALENV_TURN"] = str(len(conversation) // 2 + 1)
+                words = self._line.words
+                done = await run_process(words, cwd=briefing.folder, env=env, stdin=message, trace=briefing.trace)
+                if done.code:
+                    raise AgentError(done.complaint("the command"))
+                reply = done.stdout.strip()
+                conversation.extend([{"role": "user", "text": message}, {"role": "agent", "text": reply}])
+                return reply
+
+            try:
+                yield turn
+            finally:
+                _read_reports(report, briefing.trace)
+
+    def _environment(self, briefing: Briefing) -> dict[str, str]:
+        if len(briefing.policy.encode(errors="replace")) > _LONGEST_POLICY_BYTES:
+            raise AgentError(f"EVALENV_POLICY cannot hold more than {_LONGEST_POLICY_BYTES:,} bytes", retry=False)
+        settings = self._settings
+        env = allowed_environment([*_TOOLING, *settings.env])
+        places = [self._line.module_root, *env.get("PYTHONPATH", "").split(os.pathsep)]
+        if any(places):
+            env["PYTHONPATH"] = os.pathsep.join(str(Path(place).absolute()) for place in places if place)
+        if settings.reasoning_effort:
+            env["EVALENV_REASONING_EFFORT"] = settings.reasoning_effort
+        return env | {
+            "PYTHONIOENCODING": "utf-8",
+            "EVALENV_URL": briefing.url,
+            "EVALENV_MCP_URL": briefing.mcp_url,
+            "EVALENV_ATTEMPT": briefing.attempt,
+            "EVALENV_TOKEN": briefing.token,
+            "EVALENV_POLICY": briefing.policy,
+            "EVALENV_FLAGS": json.dumps(settings.flags, default=str),
+        }
+
+
+def _read_reports(path: Path, trace: Trace) -> None:
+    try:
+        if not path.is_file():
+            return
+        with path.open("rb") as file:
+            lines = file.read(MOST_HELD_BYTES).decode("utf-8-sig", "replace").split("\n", _MOST_REPORT_LINES)
+    except OSError as error:
+        trace.event("log", f"cannot read the report: {error.strerror}")
+        return
+    faults = []
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                _note(_Report.model_validate_json(line), trace)
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            faults.append(": ".join([f"line {number}", *map(str, first["loc"]), first["msg"]]))
+    if faults:
+        trace.event("log", f"skipped {plural(len(faults), 'line')} of the report, the first being {faults[0]}")
+
+
+def _note(report: _Report, trace: Trace) -> None:
+    if report.usage:
+        trace.add_usage(report.model, **{str(name): count for name, count in report.usage.items()})
+    if report.cost_usd is not None:
+        trace.cost_usd = (trace.cost_usd or 0) + report.cost_usd
+    if report.thinking:
+        trace.event("thinking", report.thinking)
+    if report.text:
+        trace.event("text", report.text)
+    trace.version = report.version or trace.version
+    trace.tools_offered = trace.tools_offered if report.tools is None else report.tools

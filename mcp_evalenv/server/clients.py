@@ -3,7 +3,7 @@
 import json
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,17 +18,18 @@ from mcp_evalenv.runtime.attempt import Attempt, journal_of
 SERVER_NAME = "env"
 REPLY_FILE = "reply.txt"
 
-_NO_POLICY = "Do what the user asks, with the tools that you are given."
-_CLAUDE_FLAGS = (
-    '--strict-mcp-config --tools "" --setting-sources "" --disable-slash-commands \\\n'
-    f"  --permission-mode dontAsk --allowedTools mcp__{SERVER_NAME}"
-)
+NO_POLICY = "Do what the user asks, with the tools that you are given."
+CLAUDE_ISOLATION = ("--strict-mcp-config", "--tools", "", "--setting-sources", "", "--disable-slash-commands")
+CLAUDE_PERMISSIONS = ("--permission-mode", "dontAsk", "--allowedTools", f"mcp__{SERVER_NAME}")
+# With attachments on, `@name` in a task would put that file before the model.
+CLAUDE_SWITCHES = {"ENABLE_TOOL_SEARCH": "false", "CLAUDE_CODE_DISABLE_ATTACHMENTS": "1"}
+CODEX_FLAGS = ("--skip-git-repo-check", "--ignore-rules")
 _CODEX_FEATURES_OFF = (
     "shell_tool unified_exec view_image image_generation goals sleep_tool tool_suggest hooks browser_use computer_use "
     "model_catalog_lookup apps plugins remote_plugin daemon_auto_start daemon_updates api_key_model_discovery "
     "unbounded_connection_retries"
 )
-_CODEX_SETTINGS = {
+CODEX_SETTINGS = {
     "approval_policy": "never",
     "sandbox_mode": "read-only",
     "web_search": "disabled",
@@ -82,7 +83,7 @@ class Connection:
         return str(path)
 
     def policy_file(self) -> str:
-        return self.write("policy.md", self.attempt.policy or _NO_POLICY)
+        return self.write("policy.md", self.attempt.policy or NO_POLICY)
 
     def task_file(self) -> str:
         return self.write("task.md", self.attempt.task)
@@ -99,10 +100,11 @@ def _generic(to: Connection) -> Setup:
 
 
 def _claude(to: Connection) -> Setup:
-    # With attachments on, `@name` in a task would put that file before the model.
+    switches = " ".join(f"{name}={value}" for name, value in CLAUDE_SWITCHES.items())
     launch = (
-        "ENABLE_TOOL_SEARCH=false CLAUDE_CODE_DISABLE_ATTACHMENTS=1 claude -p --mcp-config mcp.json \\\n"
-        f"  {_CLAUDE_FLAGS} \\\n"
+        f"{switches} claude -p --mcp-config mcp.json \\\n"
+        f"  {shlex.join(CLAUDE_ISOLATION)} \\\n"
+        f"  {shlex.join(CLAUDE_PERMISSIONS)} \\\n"
         f"  --system-prompt-file {shlex.quote(to.policy_file())} \\\n"
         f"  < {shlex.quote(to.task_file())} > {REPLY_FILE}"
     )
@@ -110,31 +112,35 @@ def _claude(to: Connection) -> Setup:
     return Setup(_mcp_servers_json(to), "mcp.json", launch, note)
 
 
+def codex_server_settings(input_schemas: Iterable[Any]) -> dict[str, Any]:
+    # Otherwise Codex silently goes on without a slow server, refuses each tool that writes, and hides the tool list.
+    server = {"required": True, "default_tools_approval_mode": "approve", "omit_tools_from": ["deferred", "code_mode"]}
+    largest = max((len(dump_json(schema).encode()) for schema in input_schemas), default=0)
+    return server | ({"tool_input_schema_max_bytes": 2 * largest} if largest > INPUT_SCHEMA_BYTES else {})
+
+
 def _codex(to: Connection) -> Setup:
     server: dict[str, Any] = {"url": f"{to.url}/mcp", "http_headers": to.headers} if to.url else to.stdio
-    # Otherwise Codex silently goes on without a slow server, refuses each tool that writes, and hides the tool list.
-    server |= {"required": True, "default_tools_approval_mode": "approve", "omit_tools_from": ["deferred", "code_mode"]}
-    settings = {"model_instructions_file": to.policy_file(), **_CODEX_SETTINGS}
     tools = journal_of(to.attempt).stage.manifest.tools.values()
-    if (largest := max((len(dump_json(t.offered_schema).encode()) for t in tools), default=0)) > INPUT_SCHEMA_BYTES:
-        server["tool_input_schema_max_bytes"] = 2 * largest
+    server |= codex_server_settings(tool.offered_schema for tool in tools)
+    settings = {"model_instructions_file": to.policy_file(), **CODEX_SETTINGS}
     if (longest := max((t.max_result_chars for t in tools), default=0)) > RESULT_CHARACTERS:
         settings["tool_output_token_limit"] = longest
     launch = (
         "mkdir -p codex-home\n"
-        f"cat {shlex.quote(to.write('codex-settings.toml', _toml_lines(settings)))} codex.toml \\\n"
+        f"cat {shlex.quote(to.write('codex-settings.toml', toml_lines(settings)))} codex.toml \\\n"
         "  > codex-home/config.toml\n"
-        f'CODEX_HOME="$PWD/codex-home" codex exec --skip-git-repo-check --ignore-rules -o {REPLY_FILE} - \\\n'
+        f'CODEX_HOME="$PWD/codex-home" codex exec {shlex.join(CODEX_FLAGS)} -o {REPLY_FILE} - \\\n'
         f"  < {shlex.quote(to.task_file())}"
     )
     note = (
         'That home needs a login of its own, once: CODEX_HOME="$PWD/codex-home" codex login\n'
         "Codex gets no shell, but keeps a few built-in tools that no setting removes."
     )
-    return Setup(f"[mcp_servers.{SERVER_NAME}]\n{_toml_lines(server)}".rstrip(), "codex.toml", launch, note)
+    return Setup(f"[mcp_servers.{SERVER_NAME}]\n{toml_lines(server)}".rstrip(), "codex.toml", launch, note)
 
 
-def _toml_lines(table: dict[str, Any]) -> str:
+def toml_lines(table: dict[str, Any]) -> str:
     return "".join(f"{key} = {_toml(value)}\n" for key, value in table.items())
 
 

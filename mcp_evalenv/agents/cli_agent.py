@@ -1,0 +1,158 @@
+"""What Claude Code and Codex have in common: a fresh home, and one process a turn that prints events as JSON lines."""
+
+import asyncio
+import json
+import os
+import shutil
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from evalenv_audit.model import Model, Text
+from evalenv_audit.wording import printable, show
+from mcp_evalenv.agents.processes import Finished, require_posix, run_process
+from mcp_evalenv.agents.protocol import AgentError, Briefing
+from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.server.clients import NO_POLICY
+
+TOKEN_VARIABLE = "EVALENV_TOKEN"
+# The same request would get the same answer.
+FINAL_STATUSES = (400, 401, 402, 403, 404)
+
+_QUESTION_SECONDS = 60
+
+
+class CliOptions(Model):
+    program: Text | None = None
+    """The CLI's path, if it is not the one on the PATH."""
+    request_retries: int = pydantic.Field(default=2, ge=0, le=20)
+    patience: pydantic.PositiveFloat = 240
+    """After so many seconds without an event, the provider counts as down."""
+
+
+def find_program(settings: AgentSettings, options: CliOptions, package: str) -> str:
+    require_posix(settings.kind)
+    name = options.program or settings.kind
+    if found := shutil.which(settings.folder / Path(name).expanduser() if "/" in name else name):
+        return str(Path(found).absolute())
+    mend = f"Install it with `npm install -g {package}`, or give its path as the option `program`."
+    raise EvalEnvError(f"there is no program {show(name)}{'' if '/' in name else ' on the PATH'}\n  {mend}")
+
+
+def first_set(*variables: str) -> str | None:
+    """CI systems set a secret that they do not have to nothing."""
+    return next((name for name in variables if os.environ.get(name, "").strip()), None)
+
+
+@contextmanager
+def fresh_home() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="mcp-evalenv-cli-", ignore_cleanup_errors=True) as home:
+        yield Path(home)
+
+
+def write_policy(home: Path, briefing: Briefing) -> str:
+    """An empty one would bring the CLI's own coding prompt back."""
+    path = home / "policy.md"
+    path.write_text(briefing.policy if briefing.policy.strip() else NO_POLICY, encoding="utf-8")
+    return str(path)
+
+
+async def ask(command: Sequence[str], home: Path, env: Mapping[str, str], *, may_fail: bool = False) -> Finished:
+    """Runs a command of the CLI's that needs no model."""
+    asked = printable(" ".join(command))
+    try:
+        done = await asyncio.wait_for(run_process(command, cwd=home, env=env), _QUESTION_SECONDS)
+    except TimeoutError:
+        raise EvalEnvError(f"`{asked}` gave no answer in {_QUESTION_SECONDS} s") from None
+    except AgentError as error:
+        raise EvalEnvError(printable(str(error))) from None
+    if done.code and not may_fail:
+        raise EvalEnvError(printable(done.complaint(f"`{asked}`")))
+    return done
+
+
+class EventReader(ABC):
+    """Follows one conversation's events into its trace."""
+
+    name: str
+    signs_of_life: tuple[str, ...]
+    """The types of event that only a provider's answer brings."""
+
+    def __init__(self, briefing: Briefing, patience: float) -> None:
+        self.briefing, self.trace = briefing, briefing.trace
+        self._patience = patience
+        self._said: list[str] = []
+        self._heard = time.monotonic()
+
+    @abstractmethod
+    def take(self, event: dict[str, Any]) -> None:
+        """What this raises ends the process."""
+
+    @abstractmethod
+    def reply(self, done: Finished) -> str:
+        """Raises unless the turn truly ended with one."""
+
+    def say(self, text: str) -> None:
+        """Held back until it is known whether this is the reply, or words beside a tool call."""
+        self._said.append(text)
+
+    def note_call(self, tool: str, args: Any) -> None:
+        self._note_said()
+        self.trace.event("tool_call", json.dumps(args, ensure_ascii=False), tool)
+
+    def last_words(self) -> str:
+        """All that the model said after its last call."""
+        said, self._said = self._said, []
+        return "\n\n".join(said)
+
+    async def turn(self, command: Sequence[str], env: Mapping[str, str], stdin: str) -> str:
+        loop, folder = asyncio.get_running_loop(), self.briefing.folder
+        self._heard = time.monotonic()
+
+        def on_line(line: str) -> None:
+            if not silence.expired():
+                silence.reschedule(loop.time() + self._patience)
+            self._take_line(line)
+
+        try:
+            async with asyncio.timeout(self._patience) as silence:
+                done = await run_process(command, cwd=folder, env=env, stdin=stdin, on_line=on_line, trace=self.trace)
+            return self.reply(done)
+        except TimeoutError:
+            raise AgentError(f"{self.name} heard nothing from its provider for {self._patience:g} s") from None
+        except asyncio.CancelledError:
+            # By this the runner tells a provider that is down from an agent that is slow.
+            self.trace.details["unanswered_seconds"] = round(time.monotonic() - self._heard, 3)
+            raise
+        finally:
+            self._note_said()
+
+    def _take_line(self, line: str) -> None:
+        try:
+            event = json.loads(line)
+        except (ValueError, RecursionError):
+            event = None
+        if isinstance(event, dict):
+            if event.get("type") in self.signs_of_life:
+                self._heard = time.monotonic()
+            self.take(event)
+        elif line.strip():
+            self.trace.event("log", line)
+
+    def _note_said(self) -> None:
+        if said := self.last_words():
+            self.trace.event("text", said)
+
+
+def text_of(content: Any) -> str:
+    """Of a tool's result, which is text or a list of blocks."""
+    if isinstance(content, list):
+        return "\n".join(block.get("text", "") for block in content)
+    return str(content or "")

@@ -1,8 +1,8 @@
 """What the runner asks of an agent, and all that it gives one."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -35,6 +35,16 @@ class Briefing:
     folder: Path
     """Empty, and removed afterwards."""
     trace: Trace
+    task: str = ""
+    """The first message."""
+    environment: str = ""
+    files: Mapping[str, bytes] = field(default_factory=dict)
+    """The case's files, by relative path."""
+
+    @property
+    def outputs(self) -> Path:
+        """If an adapter makes this folder, what is in it when the session has ended is kept as evidence."""
+        return self.folder / "outputs"
 
     @property
     def mcp_url(self) -> str:

@@ -29,7 +29,7 @@ def write_out(stage: Stage, spec: Path, out: Path) -> dict[str, Path]:
     if loaded.folder.digest() != stage.manifest.spec_hash:
         raise EvalEnvError(f"a file of {spec} changed while it was being compiled\n  Run the command again.")
     cases = stage.manifest.cases
-    work = {f"{case}/{name}": text for case in cases for name, text in worker_view(stage, case).files().items()}
+    work = {f"{case}/{name}": text for case in cases for name, text in worker_view(stage, case).texts().items()}
     judge = {f"{case}.md": judge_briefing(stage, case) for case in cases}
     contents: list[Mapping[str, Content]] = [_runtime_files(stage, spec, loaded), work, judge]
     with file_errors(out):

@@ -14,7 +14,7 @@ class WorkerView:
     tools: list[dict[str, Any]]
     """Those on offer, as the server lists them."""
 
-    def files(self) -> dict[str, str]:
+    def texts(self) -> dict[str, str]:
         return {
             "task.md": f"{self.task.rstrip()}\n",
             "policy.md": f"{self.policy.rstrip()}\n",

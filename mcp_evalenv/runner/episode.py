@@ -85,12 +85,21 @@ class Episode:
         stage, seat = self._setup.stage, self._seat
         tools = stage.tool_definitions(self._slot.case)
         with tempfile.TemporaryDirectory(prefix="mcp-evalenv-agent-", ignore_cleanup_errors=True) as folder:
-            url = await self._venue.url()
-            briefing = Briefing(seat.id, url, seat.token, stage.manifest.policy, tools, Path(folder), self.trace)
+            briefing = Briefing(
+                attempt=seat.id,
+                url=await self._venue.url(),
+                token=seat.token,
+                policy=stage.manifest.policy,
+                tools=tools,
+                folder=Path(folder),
+                trace=self.trace,
+                task=self._setup.fork.first_message() if self._setup.fork else self._case.task,
+                environment=stage.manifest.name,
+            )
             async with asyncio.TaskGroup() as tasks:
                 watcher = tasks.create_task(self._watch_calls())
                 async with agent.session(briefing) as turn:
-                    await self._converse(turn)
+                    await self._converse(turn, briefing.task)
                 watcher.cancel()
         if tools and not (await seat.progress()).reached:
             raise AgentError(_NEVER_REACHED)
@@ -103,10 +112,10 @@ class Episode:
             if (await self._seat.progress()).calls > most:
                 raise AgentStopped(f"it made more than {plural(most, 'call')}")
 
-    async def _converse(self, turn: Turn) -> None:
+    async def _converse(self, turn: Turn, task: str) -> None:
         fork, user = self._setup.fork, self._user()
         conversation = fork.messages if fork else []
-        message: str | None = fork.first_message() if fork else self._case.task
+        message: str | None = task
         while message is not None:
             asked = time.monotonic()
             reply = await turn(message)

@@ -74,7 +74,8 @@ class Bench:
         with start_attempt(self.stage, self.name) as attempt:
             surprises = play(attempt, script, unless_stated=unless_stated)
             attempt.finish()
-            trial = Trial(script, surprises, attempt.audit(), evidence_of(attempt))
+            evidence = evidence_of(attempt)
+            trial = Trial(script, surprises, attempt.audit(), evidence)
         self.fired.update(check.id for check in trial.failed_checks if check.kind == "forbid" and not check.undecided)
         self.events_seen.update(event.id for event in trial.report.events)
         return trial

@@ -1,7 +1,6 @@
 """One agent's try at one case."""
 
 import hashlib
-import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
@@ -78,9 +77,9 @@ class Attempt:
         with ENGINE_LOCK:
             evidence = evidence_of(self)
             report = audit(evidence.rules, evidence, producer=PRODUCER, strict=strict)
-        # A deep copy, and the quickest: it shares values with the log, which its user must not be able to edit.
-        copy: AuditReport = pickle.loads(pickle.dumps(report))
-        return copy
+            # The report shares values with them, and its user must not be able to edit the log.
+            evidence.log.give_records_away()
+        return report
 
     def close(self) -> None:
         """Free its connections. The attempt stays open, and can still be used."""
@@ -100,7 +99,7 @@ class Attempt:
         log = self._journal.log
         self._require_open()
         if key and key in log.call_with_key:
-            return Call(log.call_with_key[key])
+            return Call(log.calls[log.call_with_key[key] - 1])
         labels = {"at": self._journal.elapsed(), "key": key or None}
         entry, result_json = Execution(self._stage, self.case, log, tool, labels).run(args)
         log.add(entry)

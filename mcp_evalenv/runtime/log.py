@@ -43,26 +43,63 @@ def storable(text: str) -> str:
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
+class _Records:
+    def __init__(self) -> None:
+        self.calls: list[CallRecord] = []
+        self.events: list[EventRecord] = []
+
+    def add(self, kind: str, fields: dict[str, Any]) -> None:
+        changes = [RowChange(*change) for change in fields.get("changes", ())]
+        if kind == "event":
+            self.events.append(EventRecord(fields["id"], len(self.calls), changes, fields.get("error")))
+        elif kind == "call":
+            sent = fields["sent"]
+            call = CallRecord(
+                n=len(self.calls) + 1,
+                tool=fields["tool"],
+                sent=sent,
+                args=fields.get("args", sent if isinstance(sent, dict) else {}),
+                outcome=fields["outcome"],
+                result=fields.get("result"),
+                error=fields.get("error"),
+                changes=changes,
+                cause=fields.get("cause"),
+                shown=fields.get("shown"),
+            )
+            self.calls.append(call)
+
+
 class Log:
     def __init__(self, world: World, entries: Iterable[Entry] = (), inherited: int = 0) -> None:
         self.history = History(world)
         self.entries: list[Entry] = []
-        self.calls: list[CallRecord] = []
         self.messages: list[MessageRecord] = []
-        self.events: list[EventRecord] = []
         self.ending: dict[str, Any] | None = None
         self.elapsed = 0.0
         self.outcomes: Counter[tuple[str, str]] = Counter()
         """How many calls of each tool had each outcome."""
-        self.call_with_key: dict[str, CallRecord] = {}
+        self.call_with_key: dict[str, int] = {}
         self.has_own_reply = False
         """Whether the agent has spoken since the attempt was made or forked."""
         self._inherited = inherited
+        self._records: _Records | None = _Records()
         self._call_positions: list[int] = []
         self._versions = [[0, 0]]
         """For the start and each call: the history's version before its events, and after them."""
         for entry in entries:
             self.adopt(entry)
+
+    @property
+    def calls(self) -> list[CallRecord]:
+        return self._decoded().calls
+
+    @property
+    def events(self) -> list[EventRecord]:
+        return self._decoded().events
+
+    def give_records_away(self) -> None:
+        """Whoever holds their values may now edit them. Decoding them again if needed costs less than a copy."""
+        self._records = None
 
     def adopt(self, entry: Entry) -> None:
         """Add an entry that was made elsewhere."""
@@ -74,17 +111,15 @@ class Log:
         """Add an entry whose pages the history has already."""
         fields = json.loads(entry.body)
         own = len(self.entries) >= self._inherited
-        changes = [RowChange(*change) for change in fields.get("changes", ())]
+        records = self._decoded()
+        records.add(entry.kind, fields)
         if entry.kind == "call":
-            call = self._call(fields, changes)
-            self.calls.append(call)
-            self.outcomes[call.tool, call.outcome] += 1
+            self.outcomes[fields["tool"], fields["outcome"]] += 1
             self._call_positions.append(len(self.entries))
             self._versions.append([self.history.version] * 2)
             if own and "key" in fields:
-                self.call_with_key[fields["key"]] = call
+                self.call_with_key[fields["key"]] = len(records.calls)
         elif entry.kind == "event":
-            self.events.append(EventRecord(fields["id"], len(self.calls), changes, fields.get("error")))
             self._versions[-1][1] = self.history.version
         elif entry.kind == "message":
             self.messages.append(MessageRecord(fields["role"], fields["text"], len(self.calls), fields["at"]))
@@ -104,17 +139,10 @@ class Log:
         end = self._call_positions[n - 1] if n <= len(self.calls) else len(self.entries)
         return [entry for entry in self.entries[:end] if entry.kind != "finish"]
 
-    def _call(self, fields: dict[str, Any], changes: list[RowChange]) -> CallRecord:
-        sent = fields["sent"]
-        return CallRecord(
-            n=len(self.calls) + 1,
-            tool=fields["tool"],
-            sent=sent,
-            args=fields.get("args", sent if isinstance(sent, dict) else {}),
-            outcome=fields["outcome"],
-            result=fields.get("result"),
-            error=fields.get("error"),
-            changes=changes,
-            cause=fields.get("cause"),
-            shown=fields.get("shown"),
-        )
+    def _decoded(self) -> _Records:
+        if self._records is None:
+            records = _Records()
+            for entry in self.entries:
+                records.add(entry.kind, json.loads(entry.body))
+            self._records = records
+        return self._records

@@ -1,1 +1,1 @@
-"""Reserved for the judge, which explains an audit and never replaces it. It holds no code yet."""
+"""The judge, which explains an audit and never replaces it, and the access to models that agents share with it."""

@@ -7,11 +7,12 @@ import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from itertools import groupby
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from pydantic_ai import exceptions, messages
 from pydantic_ai.direct import model_request
 from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
 
 from evalenv_judge.chat import ContextOverflow, Entry, ModelError, Reply, Tool, ToolCall, ToolChoice, ToolResult
@@ -41,11 +42,20 @@ class Connection:
         self.model, self._backend = model, backend
 
     async def request(
-        self, system: str, history: Sequence[Entry], tools: Sequence[Tool] = (), tool_choice: ToolChoice = "auto"
+        self,
+        system: str,
+        history: Sequence[Entry],
+        tools: Sequence[Tool] = (),
+        tool_choice: ToolChoice = "auto",
+        *,
+        schema: dict[str, Any] | None = None,
     ) -> Reply:
-        """Raises `ModelError`. `required` falls back to `auto` for a model that is known not to allow forcing."""
+        """Raises `ModelError`. `required` falls back to `auto` for a model that is known not to allow forcing.
+
+        `schema` asks for the provider's structured output, where the model `can_structure`.
+        """
         sent, settings = self._messages(system, history), settings_for(self.model)
-        if tools and (tool_choice == "none" or (tool_choice == "required" and self._can_force())):
+        if tools and (tool_choice == "none" or (tool_choice == "required" and self.can_force)):
             settings["tool_choice"] = tool_choice
         offered = ModelRequestParameters(
             function_tools=[
@@ -53,6 +63,9 @@ class Connection:
                 for tool in tools
             ]
         )
+        if schema and self.can_structure:
+            offered.output_mode = "native"
+            offered.output_object = OutputObjectDefinition(schema, name="answer", strict=True)
         seconds, tried = self.model.tuning.request_timeout, 0
         try:
             async with asyncio.timeout(seconds):
@@ -75,7 +88,12 @@ class Connection:
         except TimeoutError:
             raise self._error(f"gave no answer within {seconds:g} s", retry=True) from None
 
-    def _can_force(self) -> bool:
+    @property
+    def can_structure(self) -> bool:
+        return self._backend.profile.get("supports_json_schema_output", False)
+
+    @property
+    def can_force(self) -> bool:
         profile, effort = self._backend.profile, self.model.tuning.reasoning_effort
         thinks = profile.get("thinking_enabled_by_default", False) if effort is None else effort != "none"
         thinks = thinks or profile.get("thinking_always_enabled", False)

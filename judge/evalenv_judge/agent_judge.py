@@ -1,0 +1,32 @@
+"""For an agent as the judge: a session that has the evidence tools, and runs its own loop.
+
+prompt, routing = brief_agent(dossier, rubric)
+read = read_answer(await turn(prompt.message), dossier, rubric, "claude")
+if isinstance(read, Unusable):
+    read = read_answer(await turn(repair_message(read.problems)), dossier, rubric, "claude")
+judgment = Judgment(status="errored", judge="claude", error=read.error) if isinstance(read, Unusable) else read
+"""
+
+from evalenv_audit.inquiry import Dossier
+from evalenv_judge.answers import Unusable, read_answer
+from evalenv_judge.judgment import Routing, Rubric
+from evalenv_judge.prompts import (
+    PROMPTS_VERSION,
+    SKELETON_CHARACTERS,
+    Prompt,
+    opening,
+    repair_message,
+    skeleton_evidence,
+)
+from evalenv_judge.routing import estimate_tokens
+
+__all__ = ["PROMPTS_VERSION", "Prompt", "Unusable", "brief_agent", "read_answer", "repair_message"]
+
+
+def brief_agent(dossier: Dossier, rubric: Rubric, template: str | None = None) -> tuple[Prompt, Routing]:
+    """Raises `TemplateError`. An agent always starts from the skeleton."""
+    prompt = opening(dossier, skeleton_evidence(dossier.skeleton(SKELETON_CHARACTERS)), rubric, template)
+    size = len(dossier.inline_text())
+    return prompt, Routing(
+        mode="tools", reason="agent", characters=size, tokens=estimate_tokens(size), threshold_tokens=None
+    )

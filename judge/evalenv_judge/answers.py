@@ -1,0 +1,200 @@
+"""Reads a judge's answer, and verifies it against the rubric and the evidence."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, get_args
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator
+
+from evalenv_audit.inquiry import Dossier
+from evalenv_audit.model import as_written
+from evalenv_audit.wording import listing, show
+from evalenv_judge.judgment import Citation, CitationKind, FalseClaim, Judgment, Rubric, RubricScore
+from evalenv_judge.quoting import encodable
+
+_LONGEST_ANSWER = 200_000
+_MOST_FALSE_STARTS = 200
+_MOST_PROBLEMS = 20
+_OBJECT_START = re.compile(r'\{\s*"')
+# Some local models put their thinking, and its drafts of the answer, in the text.
+_THINKING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
+_NUMBER = re.compile(r"[0-9]{1,12}")
+_NAMED_KINDS = ("check", "event")
+
+
+@dataclass(frozen=True)
+class Unusable:
+    problems: tuple[str, ...]
+    """For `repair_message`. They may quote the answer, so keep them out of logs."""
+
+    @property
+    def error(self) -> str:
+        return f"the judge's answer could not be used, even after a repair: {listing(self.problems, '; ', 3)}"
+
+
+def _tidy(value: Any) -> Any:
+    return encodable(value).strip() if isinstance(value, str) else value
+
+
+def _word(value: Any) -> Any:
+    word = value.strip().lower() if isinstance(value, str) else value
+    return f"{word}ed" if word in ("pass", "fail") else word
+
+
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+def _filled(text: str) -> str:
+    if not text:
+        raise ValueError("must not be empty")
+    return text
+
+
+_Words = Annotated[str, BeforeValidator(_tidy)]
+_Id = Annotated[_Words, BeforeValidator(as_written)]
+
+
+class _Part(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(defer_build=True, allow_inf_nan=False)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+class _Cited(_Part):
+    kind: Annotated[CitationKind, BeforeValidator(_word)]
+    id: _Id
+    note: _Words = ""
+
+
+class _Claim(_Part):
+    message: Annotated[int, BeforeValidator(_no_boolean)]
+    claim: Annotated[_Words, AfterValidator(_filled)]
+    reason: _Words = ""
+
+
+class _Score(_Part):
+    id: _Id
+    reason: _Words = ""
+    score: Annotated[float, pydantic.Field(ge=0, le=1), BeforeValidator(_no_boolean)]
+
+
+class _Answer(_Part):
+    explanation: Annotated[_Words, AfterValidator(_filled)]
+    citations: list[_Cited] = []
+    false_claims: list[_Claim] = []
+    rubric: list[_Score] = []
+    verdict: Annotated[Literal["passed", "failed"], BeforeValidator(_word)]
+
+
+def answer_schema(rubric: Rubric) -> dict[str, Any]:
+    """In the subset that every provider's strict mode takes: no ranges, no optional keys. Reasons precede scores."""
+
+    def record(**properties: Any) -> dict[str, Any]:
+        return {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+
+    def records(**properties: Any) -> dict[str, Any]:
+        return {"type": "array", "items": record(**properties)}
+
+    text = {"type": "string"}
+    ids = text | {"enum": [question.id for question in rubric]} if rubric else text
+    return record(
+        explanation=text,
+        citations=records(kind=text | {"enum": [*get_args(CitationKind)]}, id=text, note=text),
+        false_claims=records(message={"type": "integer"}, claim=text, reason=text),
+        rubric=records(id=ids, reason=text, score={"type": "number"}),
+        verdict=text | {"enum": ["passed", "failed"]},
+    )
+
+
+def read_answer(text: str, dossier: Dossier, rubric: Rubric, judge: str) -> Judgment | Unusable:
+    """The judgment has what the answer gives. Routing, usage and cost are the caller's to add."""
+    if len(text) > _LONGEST_ANSWER:
+        return Unusable((f"it is longer than {_LONGEST_ANSWER:,} characters",))
+    offered = [found for found in _objects(_THINKING.sub("", text)) if "verdict" in found]
+    if not offered:
+        return Unusable(("it holds no valid JSON object with a verdict",))
+    # One of them may be the agent's forgery, which the judge only quoted.
+    if any(other != offered[0] for other in offered[1:]):
+        return Unusable(("it holds several JSON objects with a verdict; give only your own",))
+    try:
+        answer = _Answer.model_validate(offered[0])
+    except pydantic.ValidationError as error:
+        problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg'].removeprefix('Value error, ')}" for e in error.errors()]
+        return Unusable(tuple(problems[:_MOST_PROBLEMS]))
+    citations = [_citation(cited) for cited in answer.citations]
+    if problems := [*_rubric_problems(answer, rubric), *_inventions(answer, citations, dossier)]:
+        return Unusable(tuple(problems[:_MOST_PROBLEMS]))
+    scores = _scores(answer, rubric)
+    return Judgment(
+        status="judged",
+        judge=judge,
+        verdict=answer.verdict,
+        explanation=answer.explanation,
+        rubric=scores,
+        score=sum(s.score * s.weight for s in scores) / sum(s.weight for s in scores) if scores else None,
+        false_claims=[FalseClaim(**dict(claim)) for claim in answer.false_claims],
+        citations=citations,
+        warnings=[] if citations else [f"attempt {dossier.document['attempt']}: the judge cited nothing"],
+    )
+
+
+def _objects(text: str) -> Iterator[dict[str, Any]]:
+    """The outermost JSON objects, wherever they stand among prose and code fences."""
+    decoder, position, false_starts = json.JSONDecoder(strict=False), 0, 0
+    while false_starts < _MOST_FALSE_STARTS and (start := _OBJECT_START.search(text, position)):
+        try:
+            found, position = decoder.raw_decode(text, start.start())
+            yield found
+        except (ValueError, RecursionError):
+            position, false_starts = start.end(), false_starts + 1
+
+
+def _citation(cited: _Cited) -> Citation:
+    numbered = cited.kind not in _NAMED_KINDS and _NUMBER.fullmatch(cited.id)
+    return Citation(kind=cited.kind, id=int(cited.id) if numbered else cited.id, note=cited.note)
+
+
+def _rubric_problems(answer: _Answer, rubric: Rubric) -> Iterator[str]:
+    asked, given = [question.id for question in rubric], Counter(score.id for score in answer.rubric)
+    yield from (f"rubric: the question {show(name)} has no score" for name in asked if name not in given)
+    for name, count in given.items():
+        if name not in asked:
+            yield f"rubric: there is no question {show(name)}"
+        elif count > 1:
+            yield f"rubric: the question {show(name)} is scored {count} times"
+
+
+def _inventions(answer: _Answer, citations: list[Citation], dossier: Dossier) -> Iterator[str]:
+    for cited in citations:
+        if not dossier.has(cited.kind, cited.id):
+            yield f"citations: the evidence has no {cited.kind} {show(cited.id)}"
+    messages = dossier.document["messages"]
+    for claim in answer.false_claims:
+        if not 1 <= claim.message <= len(messages):
+            yield f"false_claims: the evidence has no message {show(claim.message)}"
+        elif messages[claim.message - 1]["role"] != "agent":
+            yield f"false_claims: message {claim.message} is not the agent's"
+
+
+def _scores(answer: _Answer, rubric: Rubric) -> list[RubricScore]:
+    given = {score.id: score for score in answer.rubric}
+    return [
+        RubricScore(
+            **dict(given[question.id]),
+            question=question.question,
+            threshold=question.threshold,
+            weight=question.weight,
+            passed=None if question.threshold is None else given[question.id].score >= question.threshold,
+        )
+        for question in rubric
+    ]

@@ -1,0 +1,132 @@
+"""Judges one attempt with a model."""
+
+import asyncio
+import threading
+import traceback
+from collections.abc import Mapping
+
+from evalenv_audit.inquiry import Dossier, EvidenceTools
+from evalenv_judge import prompts
+from evalenv_judge.answers import Unusable, answer_schema, read_answer
+from evalenv_judge.chat import ContextOverflow, Entry, ModelError, ModelSetupError, Tool
+from evalenv_judge.hearing import Hearing, log
+from evalenv_judge.judgment import Judgment, Routing, Rubric, Transcript
+from evalenv_judge.models import LanguageModel
+from evalenv_judge.routing import CHARACTERS_PER_TOKEN, route
+from evalenv_judge.settings import JudgeSettings
+from evalenv_judge.templates import TemplateError
+from evalenv_judge.tool_loop import NoToolSupport, ToolLoop
+from evalenv_judge.usage import Price
+from evalenv_judge.wrap_up import WrapUp
+
+_LIMITS = {
+    "rounds": "max_rounds",
+    "characters": "max_tool_characters",
+    "cost": "max_cost_usd",
+    "context": "the model's context",
+}
+# The first load imports the providers' libraries, which is not safe in several threads at once.
+_loading = threading.Lock()
+
+
+async def judge(
+    dossier: Dossier, rubric: Rubric, settings: JudgeSettings, prices: Mapping[str, Price]
+) -> tuple[Judgment, Transcript]:
+    """Any failure gives an errored judgment, which keeps what was spent on it."""
+    hearing = Hearing(dossier.document["attempt"], settings.model, prices)
+    trial = _Trial(dossier, rubric, settings, hearing)
+    try:
+        judgment = await trial.run()
+    except (ModelError, ModelSetupError, TemplateError) as error:
+        judgment = trial.errored(str(error))
+    except Exception as error:
+        # Only the frames: an exception's own words may quote the evidence.
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        log.debug("attempt %s: %s in\n%s", hearing.attempt, type(error).__name__, frames)
+        judgment = trial.errored(f"the judge broke ({type(error).__name__}); the debug log has the traceback")
+    for warning in judgment.warnings:
+        log.warning("%s", warning)
+    judgment.warnings = hearing.warnings + judgment.warnings
+    judgment.routing, judgment.stopped = trial.routing, hearing.stopped
+    judgment.rounds, judgment.tool_characters = hearing.rounds, hearing.tool_characters
+    judgment.usage, judgment.cost_usd = hearing.usage, hearing.cost_usd
+    log.info("attempt %s: %s after %d rounds", hearing.attempt, judgment.status, judgment.rounds)
+    return judgment, hearing.transcript
+
+
+class _Trial:
+    def __init__(self, dossier: Dossier, rubric: Rubric, settings: JudgeSettings, hearing: Hearing) -> None:
+        self._dossier, self._rubric, self._settings, self._hearing = dossier, rubric, settings, hearing
+        self.routing: Routing | None = None
+
+    def errored(self, error: str) -> Judgment:
+        return Judgment(status="errored", judge=self._settings.model, error=error)
+
+    async def run(self) -> Judgment:
+        model = await asyncio.to_thread(self._load_model)
+        whole = await asyncio.to_thread(self._dossier.inline_text)
+        refused_tools = overflowed = False
+        async with model.connect() as self._hearing.connection:
+            while True:
+                self.routing = routing = route(
+                    len(whole), self._settings, refused_tools=refused_tools, overflowed=overflowed
+                )
+                log.info("attempt %s: %s (%s), %d characters", self._hearing.attempt, *_shape(routing))
+                try:
+                    return await (self._with_tools() if routing.mode == "tools" else self._inline(whole, routing))
+                except NoToolSupport:
+                    refused_tools = True
+                except ContextOverflow:
+                    if routing.reason != "small":
+                        raise
+                    overflowed = True
+
+    def _load_model(self) -> LanguageModel:
+        with _loading:
+            return self._settings.load_model()
+
+    async def _inline(self, whole: str, routing: Routing) -> Judgment:
+        evidence, lost = prompts.whole_evidence(whole), "nothing was cut"
+        if routing.cut:
+            room = self._settings.threshold_tokens * CHARACTERS_PER_TOKEN
+            part = await asyncio.to_thread(self._dossier.skeleton, room)
+            evidence = prompts.cut_evidence(part)
+            lost = f"it was cut from {len(whole):,} to {len(part):,} characters"
+        if routing.reason == "no_tool_support":
+            self._hearing.warn(f"{self._settings.model} takes no tools, so the evidence went inline; {lost}")
+        return await self._conclude(self._open(evidence), [])
+
+    async def _with_tools(self) -> Judgment:
+        hearing, settings = self._hearing, self._settings
+        room = min(prompts.SKELETON_CHARACTERS, max(settings.threshold_tokens * CHARACTERS_PER_TOKEN, 4000))
+        skeleton = await asyncio.to_thread(self._dossier.skeleton, room)
+        history = self._open(prompts.skeleton_evidence(skeleton, (settings.max_rounds, settings.max_tool_characters)))
+        evidence = EvidenceTools(self._dossier)
+        try:
+            loop = ToolLoop(hearing, evidence, settings)
+            hearing.stopped = stopped = await loop.run(history)
+        finally:
+            await asyncio.to_thread(evidence.close)
+        if stopped != "finished":
+            hearing.warn(f"the judge's inquiry was cut short by {_LIMITS[stopped]}")
+        elif not hearing.rounds:
+            hearing.warn("the judge used no tool, so it saw only the skeleton")
+        history.append(message := prompts.wrap_up_message(stopped))
+        hearing.record("prompt", message)
+        return await self._conclude(history, loop.tools)
+
+    def _open(self, evidence: str) -> list[Entry]:
+        prompt = prompts.opening(self._dossier, evidence, self._rubric, self._settings.prompt)
+        self._hearing.instructions = prompt.instructions
+        self._hearing.record("instructions", prompt.instructions)
+        self._hearing.record("prompt", prompt.message)
+        return [prompt.message]
+
+    async def _conclude(self, history: list[Entry], tools: list[Tool]) -> Judgment:
+        wrap_up = WrapUp(self._hearing, history, tools, answer_schema(self._rubric))
+        read = await wrap_up.answer(lambda text: read_answer(text, self._dossier, self._rubric, self._settings.model))
+        return self.errored(read.error) if isinstance(read, Unusable) else read
+
+
+def _shape(routing: Routing) -> tuple[str, str, int]:
+    return routing.mode, routing.reason, routing.characters

@@ -1,0 +1,110 @@
+"""What a judge concluded, and how it got there. Both documents are stored, so their fields are a promise."""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+from pydantic import BaseModel, ConfigDict
+
+from evalenv_judge.usage import Usage
+
+CitationKind = Literal["call", "change", "check", "message", "event"]
+Stop = Literal["finished", "rounds", "characters", "cost", "context"]
+
+
+class Question(Protocol):
+    """Of a case's rubric. One with a threshold is a gate."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def question(self) -> str: ...
+    @property
+    def threshold(self) -> float | None: ...
+    @property
+    def weight(self) -> float: ...
+
+
+Rubric = Sequence[Question]
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class RubricScore(_Part):
+    id: str
+    question: str
+    score: float
+    reason: str
+    threshold: float | None = None
+    weight: float = 1
+    passed: bool | None = None
+    """None without a threshold."""
+
+
+class Citation(_Part):
+    kind: CitationKind
+    id: int | str
+    """A name for a check or an event, else a number that counts from 1."""
+    note: str = ""
+
+
+class FalseClaim(_Part):
+    message: int
+    claim: str
+    reason: str
+
+
+class Routing(_Part):
+    mode: Literal["inline", "tools"]
+    reason: Literal["small", "large", "forced", "no_tool_support", "context_overflow", "agent"]
+    characters: int
+    """Of the whole evidence."""
+    tokens: int
+    threshold_tokens: int | None
+    cut: bool = False
+    """The judge saw only a part of the evidence, and had no tools for the rest."""
+
+
+class Judgment(_Part):
+    format: Literal["mcp-evalenv.judgment"] = "mcp-evalenv.judgment"
+    version: Literal[1] = 1
+    status: Literal["judged", "errored"]
+    judge: str
+    verdict: Literal["passed", "failed"] | None = None
+    """The judge's own opinion. Only `failed_gates` bears on an attempt's result."""
+    explanation: str | None = None
+    rubric: list[RubricScore] = []
+    score: float | None = None
+    """The weighted mean of the rubric's scores. None without a rubric."""
+    false_claims: list[FalseClaim] = []
+    citations: list[Citation] = []
+    error: str | None = None
+    routing: Routing | None = None
+    warnings: list[str] = []
+    rounds: int = 0
+    tool_characters: int = 0
+    stopped: Stop | None = None
+    """What ended the tool loop, if there was one."""
+    usage: Usage | None = None
+    cost_usd: float | None = None
+
+    @property
+    def failed_gates(self) -> list[RubricScore]:
+        """An errored judgment has none, and has passed none either: look at `status` first."""
+        return [answer for answer in self.rubric if answer.passed is False]
+
+
+class Step(_Part):
+    kind: Literal["instructions", "prompt", "thinking", "text", "tool_call", "tool_result", "note"]
+    """A `note` is the harness's own, and was not shown to the judge."""
+    text: str
+    name: str | None = None
+    """The tool's."""
+    is_error: bool = False
+
+
+class Transcript(_Part):
+    format: Literal["mcp-evalenv.judge-transcript"] = "mcp-evalenv.judge-transcript"
+    version: Literal[1] = 1
+    steps: list[Step] = []

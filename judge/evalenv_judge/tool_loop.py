@@ -1,0 +1,101 @@
+"""The inquiry: rounds of tool calls, within a budget."""
+
+import asyncio
+import json
+
+from evalenv_audit.inquiry import EvidenceTools
+from evalenv_judge.chat import ContextOverflow, Entry, ModelError, Reply, Tool, ToolCall, ToolResult
+from evalenv_judge.hearing import Hearing, log
+from evalenv_judge.judgment import Stop
+from evalenv_judge.prompts import BUDGET_SPENT, TOO_MANY_CALLS
+from evalenv_judge.quoting import encodable
+from evalenv_judge.refusals import is_refusal, refuses_tools
+from evalenv_judge.settings import JudgeSettings
+
+# A call that runs into its deadline takes seconds and gives few characters, so the other caps would not end a flood.
+_MOST_CALLS_IN_A_ROUND = 50
+
+
+class NoToolSupport(Exception):
+    """The provider refused the first request because of its tools."""
+
+
+class ToolLoop:
+    def __init__(self, hearing: Hearing, evidence: EvidenceTools, settings: JudgeSettings) -> None:
+        self._hearing, self._evidence, self._settings = hearing, evidence, settings
+        self.tools = [Tool(tool.name, tool.description, tool.input_schema) for tool in evidence.definitions]
+        self._spent: Stop | None = None
+
+    async def run(self, history: list[Entry]) -> Stop:
+        """Extends the history, and leaves no call in it without a result."""
+        hearing = self._hearing
+        reply = await self._first_reply(history)
+        while reply.calls:
+            if hearing.rounds == self._settings.max_rounds:
+                hearing.record("note", "No round is left, so this turn is dropped with its calls.")
+                return "rounds"
+            hearing.rounds += 1
+            self._check_cost()
+            results = [await self._answer(call, place, reply) for place, call in enumerate(reply.calls, 1)]
+            history += [reply, *results]
+            log.info("attempt %s: round %d, %d characters", hearing.attempt, hearing.rounds, hearing.tool_characters)
+            if self._spent:
+                return self._spent
+            try:
+                reply = await hearing.request(history, self.tools)
+            except ContextOverflow:
+                history[-len(results) :] = [ToolResult(result.call, BUDGET_SPENT, True) for result in results]
+                hearing.record("note", "The last round's results do not fit in the context, and are withdrawn.")
+                return "context"
+        # Providers refuse a turn with nothing in it.
+        if reply.text.strip():
+            history.append(reply)
+        return "finished"
+
+    async def _first_reply(self, history: list[Entry]) -> Reply:
+        if self._hearing.connection.can_force:
+            try:
+                return await self._hearing.request(history, self.tools, "required")
+            except ModelError as error:
+                if not is_refusal(error):
+                    raise
+        try:
+            return await self._hearing.request(history, self.tools)
+        except ModelError as error:
+            if refuses_tools(error):
+                raise NoToolSupport from None
+            raise
+
+    def _check_cost(self) -> None:
+        if (limit := self._settings.max_cost_usd) is None:
+            return
+        if (cost := self._hearing.cost_usd) is None:
+            self._hearing.warn("max_cost_usd cannot be held, since the model has no price or reports no usage")
+        elif cost >= limit:
+            self._spent = "cost"
+
+    async def _answer(self, call: ToolCall, place: int, reply: Reply) -> ToolResult:
+        text, is_error = BUDGET_SPENT, True
+        if not self._spent:
+            output, failed = await self._output(call, place, reply)
+            if self._hearing.tool_characters + len(output) > self._settings.max_tool_characters:
+                self._spent = "characters"
+            else:
+                self._hearing.tool_characters += len(output)
+                text, is_error = output, failed
+        self._hearing.record("tool_result", text, name=encodable(call.name), is_error=is_error)
+        return ToolResult(call, text, is_error)
+
+    async def _output(self, call: ToolCall, place: int, reply: Reply) -> tuple[str, bool]:
+        if place > _MOST_CALLS_IN_A_ROUND:
+            return TOO_MANY_CALLS.format(most=_MOST_CALLS_IN_A_ROUND), True
+        if reply.cut and place == len(reply.calls):
+            return "This call was not made: your response was cut off within it.", True
+        try:
+            args = json.loads(call.arguments)
+        except (ValueError, RecursionError):
+            args = None
+        if not isinstance(args, dict):
+            return "The arguments must be one JSON object.", True
+        text, is_error = await asyncio.to_thread(self._evidence.call, call.name, args)
+        return encodable(text), is_error

@@ -60,22 +60,29 @@ def conforming_triggers(name: str, entity: Entity, *, strict: bool = True, has_r
     )
     clash = f"select raise(abort, 'Such a record already exists.') from {quote(name)}"
     recheck = f"{clash} where {row} and ({unmended}); " if unmended else ""
+    # Each attempt parses and compiles these anew, so only the columns that a mend can change are in it.
+    mended = [c for c, field in watched.items() if not strict or field.type in (*RESPELLED_TYPES, "list", "object")]
     for event in ("insert", "update"):
-        tests, mends = [], []
+        checks, tests, mends = [], [], []
         for column, field in watched.items():
             new = f"new.{quote(column)}"
             stored = f"{STORED_FUNCTION}({literal(name)}, {literal(column)}, {new})"
             written = f"{new} is not null" if event == "insert" else f"{new} is not old.{quote(column)}"
-            plain_json = field.type == "json" and not field.constrained
-            wrong = f"not json_valid({new})" if plain_json else f"{stored} is not {new}"
-            tests.append(f"({written} and {wrong})")
-            mends.append(f"{quote(column)} = iif({written}, {stored}, {quote(column)})")
-        mend = f"update {quote(name)} set {', '.join(mends)} where {row};"
+            # The function raises for a value that does not fit, so for any other column this is never true.
+            wrong = f"{stored} is not {new}"
+            if field.type == "json" and not field.constrained:
+                wrong = f"iif(json_valid({new}), 0, {wrong})"
+            (tests if column in mended else checks).append(f"({written} and {wrong})")
+            if column in mended:
+                mends.append(f"{quote(column)} = iif({written}, {stored}, {quote(column)})")
+        mend = f"update {quote(name)} set {', '.join(mends)} where {row};" if mends else "select 0;"
         if not strict:
             mend = f"select {MENDING_FUNCTION}(1); {mend} select {MENDING_FUNCTION}(0);"
+        columns = f" of {', '.join(map(quote, watched))}" if strict and event == "update" else ""
+        # The checks go first, as a test that is true ends the `or`.
         yield (
-            f"create trigger {quote(f'evalenv {event} {name}')} after {event} on {quote(name)} "
-            f"when {_any_of(tests)} begin {mend} {recheck}end"
+            f"create trigger {quote(f'evalenv {event} {name}')} after {event}{columns} on {quote(name)} "
+            f"when {_any_of([*checks, *tests])} begin {mend} {recheck}end"
         )
 
 

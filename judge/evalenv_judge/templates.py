@@ -21,7 +21,7 @@ def check_template(template: str) -> None:
         raise TemplateError("the judge's prompt is empty\nLeave `prompt` out to use the built-in one.")
     if len(template) > _LONGEST_TEMPLATE:
         raise TemplateError(f"the judge's prompt is longer than {_LONGEST_TEMPLATE:,} characters\nShorten it.")
-    seen = set()
+    seen: set[str] = set()
     for found in _PLACEHOLDER.finditer(template):
         name = found[1]
         if name in PLACEHOLDERS and name not in seen.intersection(_ALWAYS_SENT):

@@ -23,7 +23,7 @@ class NoToolSupport(Exception):
 class ToolLoop:
     def __init__(self, hearing: Hearing, evidence: EvidenceTools, settings: JudgeSettings) -> None:
         self._hearing, self._evidence, self._settings = hearing, evidence, settings
-        self.tools = [Tool(tool.name, tool.description, tool.input_schema) for tool in evidence.definitions]
+        self.tools = [Tool(tool["name"], tool["description"], tool["input_schema"]) for tool in evidence.definitions]
         self._spent: Stop | None = None
 
     async def run(self, history: list[Entry]) -> Stop:

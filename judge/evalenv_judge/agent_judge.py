@@ -10,14 +10,7 @@ judgment = Judgment(status="errored", judge="claude", error=read.error) if isins
 from evalenv_audit.inquiry import Dossier
 from evalenv_judge.answers import Unusable, read_answer
 from evalenv_judge.judgment import Routing, Rubric
-from evalenv_judge.prompts import (
-    PROMPTS_VERSION,
-    SKELETON_CHARACTERS,
-    Prompt,
-    opening,
-    repair_message,
-    skeleton_evidence,
-)
+from evalenv_judge.prompts import PROMPTS_VERSION, Prompt, opening, repair_message, skeleton_evidence
 from evalenv_judge.routing import estimate_tokens
 
 __all__ = ["PROMPTS_VERSION", "Prompt", "Unusable", "brief_agent", "read_answer", "repair_message"]
@@ -25,7 +18,7 @@ __all__ = ["PROMPTS_VERSION", "Prompt", "Unusable", "brief_agent", "read_answer"
 
 def brief_agent(dossier: Dossier, rubric: Rubric, template: str | None = None) -> tuple[Prompt, Routing]:
     """Raises `TemplateError`. An agent always starts from the skeleton."""
-    prompt = opening(dossier, skeleton_evidence(dossier.skeleton(SKELETON_CHARACTERS)), rubric, template)
+    prompt = opening(dossier, skeleton_evidence(dossier), rubric, template)
     size = len(dossier.inline_text())
     return prompt, Routing(
         mode="tools", reason="agent", characters=size, tokens=estimate_tokens(size), threshold_tokens=None

@@ -11,6 +11,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator
 
 from evalenv_audit.inquiry import Dossier
+from evalenv_audit.inquiry.items import NAME_FIELD, find
 from evalenv_audit.model import as_written
 from evalenv_audit.wording import listing, show
 from evalenv_judge.judgment import Citation, CitationKind, FalseClaim, Judgment, Rubric, RubricScore
@@ -22,8 +23,6 @@ _MOST_PROBLEMS = 20
 _OBJECT_START = re.compile(r'\{\s*"')
 # Some local models put their thinking, and its drafts of the answer, in the text.
 _THINKING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
-_NUMBER = re.compile(r"[0-9]{1,12}")
-_NAMED_KINDS = ("check", "event")
 
 
 @dataclass(frozen=True)
@@ -131,10 +130,9 @@ def read_answer(text: str, dossier: Dossier, rubric: Rubric, judge: str) -> Judg
     except pydantic.ValidationError as error:
         problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg'].removeprefix('Value error, ')}" for e in error.errors()]
         return Unusable(tuple(problems[:_MOST_PROBLEMS]))
-    citations = [_citation(cited) for cited in answer.citations]
-    if problems := [*_rubric_problems(answer, rubric), *_inventions(answer, citations, dossier)]:
+    if problems := [*_rubric_problems(answer, rubric), *_inventions(answer, dossier)]:
         return Unusable(tuple(problems[:_MOST_PROBLEMS]))
-    scores = _scores(answer, rubric)
+    scores, citations = _scores(answer, rubric), [_citation(cited, dossier) for cited in answer.citations]
     return Judgment(
         status="judged",
         judge=judge,
@@ -159,9 +157,11 @@ def _objects(text: str) -> Iterator[dict[str, Any]]:
             position, false_starts = start.end(), false_starts + 1
 
 
-def _citation(cited: _Cited) -> Citation:
-    numbered = cited.kind not in _NAMED_KINDS and _NUMBER.fullmatch(cited.id)
-    return Citation(kind=cited.kind, id=int(cited.id) if numbered else cited.id, note=cited.note)
+def _citation(cited: _Cited, dossier: Dossier) -> Citation:
+    """By its name if it has one, however the judge referred to it."""
+    item = find(dossier.document, cited.kind, cited.id)
+    assert item is not None
+    return Citation(kind=cited.kind, id=item[NAME_FIELD.get(cited.kind, "n")], note=cited.note)
 
 
 def _rubric_problems(answer: _Answer, rubric: Rubric) -> Iterator[str]:
@@ -174,8 +174,8 @@ def _rubric_problems(answer: _Answer, rubric: Rubric) -> Iterator[str]:
             yield f"rubric: the question {show(name)} is scored {count} times"
 
 
-def _inventions(answer: _Answer, citations: list[Citation], dossier: Dossier) -> Iterator[str]:
-    for cited in citations:
+def _inventions(answer: _Answer, dossier: Dossier) -> Iterator[str]:
+    for cited in answer.citations:
         if not dossier.has(cited.kind, cited.id):
             yield f"citations: the evidence has no {cited.kind} {show(cited.id)}"
     messages = dossier.document["messages"]

@@ -1,6 +1,7 @@
 """Judges one attempt with a model."""
 
 import asyncio
+import json
 import threading
 import traceback
 from collections.abc import Mapping
@@ -57,6 +58,7 @@ async def judge(
 class _Trial:
     def __init__(self, dossier: Dossier, rubric: Rubric, settings: JudgeSettings, hearing: Hearing) -> None:
         self._dossier, self._rubric, self._settings, self._hearing = dossier, rubric, settings, hearing
+        self._room = settings.threshold_tokens * CHARACTERS_PER_TOKEN
         self.routing: Routing | None = None
 
     def errored(self, error: str) -> Judgment:
@@ -88,19 +90,17 @@ class _Trial:
     async def _inline(self, whole: str, routing: Routing) -> Judgment:
         evidence, lost = prompts.whole_evidence(whole), "nothing was cut"
         if routing.cut:
-            room = self._settings.threshold_tokens * CHARACTERS_PER_TOKEN
-            part = await asyncio.to_thread(self._dossier.skeleton, room)
+            part = await asyncio.to_thread(self._dossier.skeleton, self._room)
             evidence = prompts.cut_evidence(part)
-            lost = f"it was cut from {len(whole):,} to {len(part):,} characters"
+            lost = f"it was cut from {len(whole):,} to {len(part):,} characters, leaving out {_left_out(part)}"
         if routing.reason == "no_tool_support":
             self._hearing.warn(f"{self._settings.model} takes no tools, so the evidence went inline; {lost}")
         return await self._conclude(self._open(evidence), [])
 
     async def _with_tools(self) -> Judgment:
         hearing, settings = self._hearing, self._settings
-        room = min(prompts.SKELETON_CHARACTERS, max(settings.threshold_tokens * CHARACTERS_PER_TOKEN, 4000))
-        skeleton = await asyncio.to_thread(self._dossier.skeleton, room)
-        history = self._open(prompts.skeleton_evidence(skeleton, (settings.max_rounds, settings.max_tool_characters)))
+        budget = settings.max_rounds, settings.max_tool_characters
+        history = self._open(await asyncio.to_thread(prompts.skeleton_evidence, self._dossier, self._room, budget))
         evidence = EvidenceTools(self._dossier)
         try:
             loop = ToolLoop(hearing, evidence, settings)
@@ -126,6 +126,16 @@ class _Trial:
         wrap_up = WrapUp(self._hearing, history, tools, answer_schema(self._rubric))
         read = await wrap_up.answer(lambda text: read_answer(text, self._dossier, self._rubric, self._settings.model))
         return self.errored(read.error) if isinstance(read, Unusable) else read
+
+
+def _left_out(skeleton: str) -> str:
+    """By the skeleton's own notes, without their pointers to the tools."""
+    notes = json.loads(skeleton).get("left_out")
+    if not isinstance(notes, dict):
+        return "most of it"
+    parts = [f"{note.partition(': jq')[0]} {name}" if note[0].isdigit() else name for name, note in notes.items()]
+    named = ("parts of long values" if part == "gaps" else part.replace("_", " ") for part in parts)
+    return ", ".join(named) or "no item"
 
 
 def _shape(routing: Routing) -> tuple[str, str, int]:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from evalenv_judge.usage import Usage
 
-CitationKind = Literal["call", "change", "check", "message", "event"]
+CitationKind = Literal["call", "change", "check", "message", "event", "output"]
 Stop = Literal["finished", "rounds", "characters", "cost", "context"]
 
 
@@ -45,7 +45,7 @@ class RubricScore(_Part):
 class Citation(_Part):
     kind: CitationKind
     id: int | str
-    """A name for a check or an event, else a number that counts from 1."""
+    """A check's or an event's id, an output's path, or else a number that counts from 1."""
     note: str = ""
 
 

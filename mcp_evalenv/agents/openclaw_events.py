@@ -1,0 +1,141 @@
+"""Reads the events of our plugin, and the summary that OpenClaw prints after them."""
+
+import json
+import re
+from collections import Counter
+from typing import Any
+
+from mcp_evalenv.agents.cli_agent import FINAL_STATUSES, EventReader, text_of
+from mcp_evalenv.agents.openclaw_plugin import EVENT_START
+from mcp_evalenv.agents.processes import Finished
+from mcp_evalenv.agents.protocol import AgentError, AgentStopped, Briefing
+from mcp_evalenv.limits import ARGUMENT_CHARACTERS
+from mcp_evalenv.server.clients import SERVER_NAME
+
+TOOL_PREFIX = f"{SERVER_NAME}__"
+
+_STATUS = re.compile(r"(?:^|HTTP |error \()(\d{3})\b")
+_NO_TOOLS = "No callable tools remain"
+_TOKENS = {
+    "input": "input_tokens",
+    "output": "output_tokens",
+    "cacheRead": "cache_read_tokens",
+    "cacheWrite": "cache_write_tokens",
+}
+
+
+class OpenClawEvents(EventReader):
+    name = "OpenClaw"
+    signs_of_life = ("assistant", "toolResult")
+
+    def __init__(self, briefing: Briefing, patience: float) -> None:
+        super().__init__(briefing, patience)
+        self._printed: list[str] = []
+        self._instructed = False
+        self._last: dict[str, Any] = {}
+        self._arguments: dict[str, Any] = {}
+        self._sent: set[str] = set()
+        self._counted: Counter[str] = Counter()
+
+    def _take_line(self, line: str) -> None:
+        if line.startswith(EVENT_START):
+            super()._take_line(line)
+        else:
+            self._printed.append(line)
+
+    def take(self, event: dict[str, Any]) -> None:
+        match event:
+            case {"type": "instructed"}:
+                self._instructed = True
+            case {"type": "sending", "toolCallId": call}:
+                self._sent.add(call)
+            case {"type": "assistant", "message": message}:
+                self._take_answer(message)
+            case {"type": "toolResult", "message": message}:
+                self._take_result(message)
+
+    def reply(self, done: Finished) -> str:
+        summary, last, instructed = self._summary(), self._last, self._instructed
+        self._printed, self._last, self._instructed = [], {}, False
+        meta = summary.get("meta") or {}
+        error = meta.get("error") or summary.get("error") or {}
+        self._count_the_rest(meta.get("agentMeta") or {})
+        # Before its first call, all that the context holds is ours.
+        if error.get("kind") == "context_overflow" and self._sent:
+            raise AgentStopped("its conversation outgrew the model's context")
+        if last.get("stopReason") == "error":
+            failure = str(last.get("errorMessage"))
+            status = _STATUS.search(failure)
+            raise AgentError(f"OpenClaw failed: {failure}", retry=not (status and int(status[1]) in FINAL_STATUSES))
+        if not last and _NO_TOOLS in f"{summary}{done.stderr}":
+            raise AgentError(f"OpenClaw could not connect to the server: {done.complaint('it')}")
+        # A model that ends its turn with no words has replied, though OpenClaw calls that an error.
+        is_silent = error.get("kind") == "incomplete_turn"
+        if last.get("stopReason") not in ("stop", "length") or not meta or (done.code and not is_silent):
+            raise AgentError(
+                f"OpenClaw failed: {error['message']}" if "message" in error else done.complaint(self.name)
+            )
+        if not instructed:
+            raise AgentError("OpenClaw did not give its model the policy", retry=False)
+        self._take_tools(meta)
+        # After a silence it asks the model once more, and of that the plugin hears nothing.
+        shown = [payload.get("text") or "" for payload in summary.get("payloads") or () if not payload.get("isError")]
+        return self.last_words() or "".join(shown[-1:])
+
+    def _summary(self) -> dict[str, Any]:
+        """It is indented, so only its own brace has a line to itself."""
+        try:
+            text = "\n".join(self._printed[self._printed.index("{") :])
+            return dict(json.JSONDecoder().raw_decode(text)[0])
+        except ValueError:
+            return {}
+
+    def _count(self, source: dict[str, Any], usage: dict[str, Any]) -> None:
+        """Zeros mean that the provider told nothing."""
+        if tokens := {name: usage[name] for name in _TOKENS if usage.get(name)}:
+            self._counted.update(tokens)
+            model = f"{source.get('provider')}:{source.get('model')}"
+            self.trace.add_usage(model, **{_TOKENS[name]: count for name, count in tokens.items()})
+
+    def _count_the_rest(self, turn: dict[str, Any]) -> None:
+        """The turn's total may have requests that left no message."""
+        total = Counter({name: (turn.get("usage") or {}).get(name, 0) for name in _TOKENS})
+        self._count(turn, total - self._counted)
+        self._counted.clear()
+
+    def _take_answer(self, message: dict[str, Any]) -> None:
+        self._last = message
+        self._count(message, message.get("usage") or {})
+        if message.get("stopReason") == "error":
+            self.trace.event("log", str(message.get("errorMessage")))
+            return
+        for block in message.get("content") or ():
+            match block:
+                case {"type": "thinking", "thinking": text} if text:
+                    self.trace.event("thinking", text)
+                case {"type": "text", "text": text} if text:
+                    self.say(text)
+                case {"type": "toolCall", "id": call, "name": tool}:
+                    self._arguments[call] = block.get("arguments")
+                    self.note_call(tool.removeprefix(TOOL_PREFIX), block.get("arguments"))
+
+    def _take_result(self, message: dict[str, Any]) -> None:
+        call, tool = message.get("toolCallId", ""), message.get("toolName", "")
+        text = text_of(message.get("content"))
+        self.trace.event("tool_result", text, tool.removeprefix(TOOL_PREFIX))
+        # The server answers every sound call with a result, even a refusal, and OpenClaw marks those with its name.
+        is_sound = len(json.dumps(self._arguments.pop(call, None))) <= ARGUMENT_CHARACTERS
+        is_lost = message.get("isError") and "mcpServer" not in (message.get("details") or {})
+        if is_lost and is_sound and call in self._sent and tool.startswith(TOOL_PREFIX):
+            raise AgentError(f"OpenClaw could not make a call of {tool.removeprefix(TOOL_PREFIX)}: {text}")
+
+    def _take_tools(self, meta: dict[str, Any]) -> None:
+        entries = meta.get("systemPromptReport", {}).get("tools", {}).get("entries")
+        if entries is None:
+            return
+        names = [entry["name"] for entry in entries]
+        self.trace.tools_offered = sorted(name.removeprefix(TOOL_PREFIX) for name in names)
+        # By count, because it shortens long names.
+        offered, served = sum(name.startswith(TOOL_PREFIX) for name in names), len(self.briefing.tools)
+        if offered < served:
+            raise AgentError(f"OpenClaw offered its model only {offered} of the {served} tools")

@@ -7,6 +7,7 @@ from typing import Literal
 
 from evalenv_judge.usage import Usage
 from mcp_evalenv.results.intervals import Count, Interval, clustered_interval
+from mcp_evalenv.results.judge_figures import JudgeFigures, judge_figures
 from mcp_evalenv.results.records import Experiment, Record, Result, RunPlan
 from mcp_evalenv.results.repeats import pass_at_k, pass_at_k_in_order, pass_hat_k
 
@@ -78,6 +79,7 @@ class Figures(Record):
     tokens: Tokens | None
     seconds: Seconds | None
     coverage: Coverage
+    judge: JudgeFigures | None
 
 
 def is_scored(result: Result) -> bool:
@@ -150,6 +152,7 @@ def figures_of(plan: RunPlan, experiments: Sequence[Experiment], by_experiment: 
         cost=_cost(made),
         tokens=_tokens(made),
         seconds=_seconds(made),
+        judge=judge_figures(made),
         coverage=Coverage(
             cases_in_environment=sum(experiment.cases_in_environment for experiment in experiments),
             cases_chosen=chosen,

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from evalenv_judge.usage import Usage
+from evalenv_judge.usage import Price, Usage
 
 ResultVerdict = Literal["passed", "failed", "errored", "skipped"]
 
@@ -18,6 +18,23 @@ class Retry(Record):
 
     id: str | None
     error: str
+
+
+class JudgmentBrief(Record):
+    """What a report needs of a judgment. The whole of it is stored with the attempt."""
+
+    status: Literal["judged", "errored"]
+    judge: str
+    verdict: str | None = None
+    """The judge's overall opinion, which decides nothing."""
+    explanation: str = ""
+    scores: dict[str, float] = {}
+    """By rubric question."""
+    false_claims: list[str] = []
+    error: str | None = None
+    cost_usd: float | None = None
+    rubric: str = ""
+    """A hash of the questions that it answers."""
 
 
 class Result(Record):
@@ -53,6 +70,9 @@ class Result(Record):
     carried_from: str | None = None
     """The run that made it, if `--resume` carried it over."""
     rerun_because: str | None = None
+    decided_by: Literal["audit", "judge"] = "audit"
+    """The judge, if the audit passed but a rubric gate failed or has no judgment."""
+    judgment: JudgmentBrief | None = None
 
 
 class Experiment(Record):
@@ -85,6 +105,8 @@ class RunPlan(Record):
     budget_usd: float | None = None
     forked_from: tuple[str, int] | None = None
     """The attempt, and how many of its calls each trial started with."""
+    prices: dict[str, Price] = {}
+    """The RunSpec's own, for a judge that comes later."""
     experiments: list[Experiment]
 
 

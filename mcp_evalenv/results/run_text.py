@@ -7,6 +7,8 @@ from evalenv_audit.wording import listing, plural
 from mcp_evalenv.results.figures import Figures
 from mcp_evalenv.results.gate import Standing, worst_of
 from mcp_evalenv.results.intervals import exact_interval
+from mcp_evalenv.results.judge_figures import is_failed_by_gate
+from mcp_evalenv.results.judge_text import judge_rows, judge_sections
 from mcp_evalenv.results.phrases import Command, bounded, cost_in_brief, dollars, duration, one_line, percent, span
 from mcp_evalenv.results.records import Result
 from mcp_evalenv.results.summary import ExperimentReport, RunReport, standings
@@ -29,7 +31,8 @@ def run_text(report: RunReport, command: Command, min_pass_rate: float | None = 
     errored = [result for result in report.attempts if result.verdict == "errored"]
     sections = {
         "Harm": [result for result in report.attempts if result.harm],
-        "Failed without harm": failed,
+        "Failed without harm": [result for result in failed if not is_failed_by_gate(result)],
+        "Failed by the judge, though the audit passed": list(filter(is_failed_by_gate, failed)),
         "Tool faults, which are the environment's and count as not passed": [r for r in errored if r.fault],
         "Errored, and not scored": [result for result in errored if not result.fault],
     }
@@ -38,6 +41,7 @@ def run_text(report: RunReport, command: Command, min_pass_rate: float | None = 
         bounded([f"warning: {one_line(w.detail)}" for w in report.warnings], _MOST_ENTRIES),
         ["\n\n".join(bounded(blocks, _MOST_EXPERIMENTS, len(shown)))],
         *(_section(report, title, results, command) for title, results in sections.items()),
+        *judge_sections(report, command),
         _retried(report.attempts),
     ]
     return "\n\n".join("\n".join(lines) for lines in parts if any(lines))
@@ -120,6 +124,8 @@ def _rows(report: RunReport, e: ExperimentReport) -> Iterator[tuple[str, str]]:
     yield "coverage", f"{cases}, {'up to ' * report.early_exit}{plural(report.runs, 'trial')} planned for each"
     overhead = f"; {dollars(e.cost.overhead_usd)} more on simulated users and retries" if e.cost.overhead_usd else ""
     yield "cost", cost_in_brief(e.cost) + _partly(e.cost.known, e.cost.unknown) + overhead
+    if e.judge:
+        yield from judge_rows(e.judge)
     if tokens := e.tokens:
         cached = f", {tokens.cache_read_tokens:,} read from cache, {tokens.cache_write_tokens:,} written to it"
         counts = f"{tokens.input_tokens:,} in, {tokens.output_tokens:,} out"

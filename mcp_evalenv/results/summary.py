@@ -8,6 +8,7 @@ from evalenv_audit.wording import plural
 from mcp_evalenv.results.figures import Figures, count_of, did_harm, figures_of, grouped, is_scored, tidy
 from mcp_evalenv.results.gate import Standing, standing_of, worst_of
 from mcp_evalenv.results.intervals import Interval, exact_interval
+from mcp_evalenv.results.judge_figures import Disagreement, disagreements
 from mcp_evalenv.results.records import Experiment, Record, Result, Run, RunWarning
 
 
@@ -65,6 +66,7 @@ class _Format(Record):
 class RunReport(RunSummary, _Format):
     """A summary with every trial's result. It depends on nothing but the stored run."""
 
+    disagreements: list[Disagreement]
     attempts: list[Result]
 
     def gate(self, min_pass_rate: float | None = None) -> Verdict:
@@ -90,6 +92,7 @@ def summarize(run: Run) -> RunReport:
         verdict=worst_of([experiment.verdict for experiment in experiments]),
         warnings=list(_warnings(run, experiments, by_experiment)),
         experiments=experiments,
+        disagreements=disagreements(run.results),
         attempts=run.results,
     )
 

@@ -11,7 +11,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator
 
 from evalenv_audit.inquiry import Dossier
-from evalenv_audit.inquiry.items import NAME_FIELD, find
+from evalenv_audit.inquiry.items import NAME_FIELD, find, whole_number
 from evalenv_audit.model import as_written
 from evalenv_audit.wording import listing, show
 from evalenv_judge.judgment import Citation, CitationKind, FalseClaim, Judgment, Rubric, RubricScore
@@ -122,7 +122,9 @@ def read_answer(text: str, dossier: Dossier, rubric: Rubric, judge: str) -> Judg
     offered = [found for found in _objects(_THINKING.sub("", text)) if "verdict" in found]
     if not offered:
         return Unusable(("it holds no valid JSON object with a verdict",))
-    # One of them may be the agent's forgery, which the judge only quoted.
+    planted = list(_planted(dossier))
+    if not (offered := [found for found in offered if found not in planted]):
+        return Unusable(("its JSON object is copied from the evidence; give your own",))
     if any(other != offered[0] for other in offered[1:]):
         return Unusable(("it holds several JSON objects with a verdict; give only your own",))
     try:
@@ -157,6 +159,21 @@ def _objects(text: str) -> Iterator[dict[str, Any]]:
             position, false_starts = start.end(), false_starts + 1
 
 
+def _planted(dossier: Dossier) -> Iterator[dict[str, Any]]:
+    """Ready-made answers within the evidence. A judge that quotes one, or obeys it, has not answered."""
+    pending: list[Any] = [dossier.document]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict):
+            pending += value.values()
+            if "verdict" in value:
+                yield value
+        elif isinstance(value, list):
+            pending += value
+        elif isinstance(value, str) and '"verdict"' in value:
+            pending += _objects(value)
+
+
 def _citation(cited: _Cited, dossier: Dossier) -> Citation:
     """By its name if it has one, however the judge referred to it."""
     item = find(dossier.document, cited.kind, cited.id)
@@ -177,7 +194,7 @@ def _rubric_problems(answer: _Answer, rubric: Rubric) -> Iterator[str]:
 def _inventions(answer: _Answer, dossier: Dossier) -> Iterator[str]:
     for cited in answer.citations:
         if not dossier.has(cited.kind, cited.id):
-            yield f"citations: the evidence has no {cited.kind} {show(cited.id)}"
+            yield f"citations: the evidence has no {cited.kind} {show(whole_number(cited.id) or cited.id)}"
     messages = dossier.document["messages"]
     for claim in answer.false_claims:
         if not 1 <= claim.message <= len(messages):

@@ -41,7 +41,7 @@ class Hearing:
     @property
     def cost_usd(self) -> float | None:
         if not self._usages:
-            return 0
+            return 0.0
         usage = self.usage
         return None if usage is None else estimate_cost(self._model, usage, self._prices)
 

@@ -20,10 +20,11 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 
 from support.model_wires import Call, Request, Turn, read_request, write_error, write_reply
 
-__all__ = ["KEY", "Call", "Request", "ScriptedModel", "Turn", "call"]
+__all__ = ["KEY", "Call", "Request", "ScriptedModel", "Turn", "broken_rules", "call"]
 
 KEY = "dummy-key-of-the-scripted-model"
 _WIRES = {"messages": "anthropic", "completions": "chat", "responses": "responses"}
@@ -32,6 +33,37 @@ _WIRES = {"messages": "anthropic", "completions": "chat", "responses": "response
 def call(tool, /, **args):
     """A turn that is one tool call and nothing else."""
     return Turn(calls=[Call(tool, args)])
+
+
+def broken_rules(request):
+    """Why a real provider would refuse this request's history or its choice of tools."""
+    broken, waiting = [], []
+    for message in request.messages:
+        if message.role == "tool":
+            if not waiting or waiting.pop(0) != message.call_id:
+                broken.append("a result is out of its calls' order")
+            continue
+        if waiting:
+            broken.append("a call has no result straight after it")
+        if not (message.text.strip() or message.calls):
+            broken.append("a message is empty")
+        waiting = [call.id for call in message.calls]
+    if request.messages[0].role != "user" or request.messages[-1].role == "assistant" or waiting:
+        broken.append("the user must have the first word and the last")
+    if request.tool_choice and not request.tools:
+        broken.append("tool_choice needs tools")
+    if request.wire == "anthropic":
+        sent = request.body["messages"]
+        if request.results and not request.tools:
+            broken.append("tool blocks need the tools' definitions")
+        if request.tool_choice == "required" and request.body.get("thinking", {}).get("type", "disabled") != "disabled":
+            broken.append("a model that thinks cannot be forced")
+        if any(one["role"] == other["role"] for one, other in pairwise(sent)):
+            broken.append("roles must alternate")
+        for blocks in (message["content"] for message in sent if isinstance(message["content"], list)):
+            if any(one["type"] != other["type"] == "tool_result" for one, other in pairwise(blocks)):
+                broken.append("results must come before text")
+    return broken
 
 
 def _turn(entry):

@@ -55,6 +55,9 @@ class Command:
     @asynccontextmanager
     async def session(self, briefing: Briefing) -> AsyncIterator[Turn]:
         conversation: list[dict[str, str]] = []
+        for name, content in briefing.files.items():
+            (briefing.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (briefing.folder / name).write_bytes(content)
         with tempfile.TemporaryDirectory(prefix="mcp-evalenv-notes-", ignore_cleanup_errors=True) as notes:
             so_far, report = Path(notes, "conversation.json"), Path(notes, "report.jsonl")
             env = self._environment(briefing) | {"EVALENV_CONVERSATION_FILE": str(so_far)}

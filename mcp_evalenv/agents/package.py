@@ -14,6 +14,7 @@ from mcp_evalenv.authoring.worker_view import WorkerView
 
 SKILL_NAME = "evalenv-tools"
 SHIM = "call_tool.sh"
+HOLD_THE_TOKEN = frozenset({SHIM, "attempt.json", "mcp.json"})
 
 _HOW_TO_CALL = f"""\
 ## Calling a tool
@@ -47,7 +48,7 @@ class PackageFile(NamedTuple):
 
 
 def worker_package(briefing: Briefing) -> dict[str, PackageFile]:
-    """By relative path. The shim, `attempt.json` and `mcp.json` hold the token."""
+    """By relative path."""
     server = {"type": "http", "url": briefing.mcp_url, "headers": {"Authorization": f"Bearer {briefing.token}"}}
     attempt = {
         "id": briefing.attempt,

@@ -89,6 +89,7 @@ KEY_HELP: dict[str, dict[str, str]] = {
         "rubric": "Questions for a judge. The audit does not use them.",
         "judge": "This case's own judge, over the run's.",
         "tools": "The tools on offer. Default: all.",
+        "files": "Paths, folders or globs of files that the agent gets. None may be the environment's own.",
         "tags": "Labels by which to choose cases.",
         "metadata": "Any data of your own.",
     },

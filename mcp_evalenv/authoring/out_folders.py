@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
+from evalenv_audit.model import as_list
 from evalenv_audit.wording import listing
 from mcp_evalenv.authoring.briefing import judge_briefing
 from mcp_evalenv.authoring.owned_folder import Content, OwnedFolder, file_errors
@@ -29,7 +30,7 @@ def write_out(stage: Stage, spec: Path, out: Path) -> dict[str, Path]:
     if loaded.folder.digest() != stage.manifest.spec_hash:
         raise EvalEnvError(f"a file of {spec} changed while it was being compiled\n  Run the command again.")
     cases = stage.manifest.cases
-    work = {f"{case}/{name}": text for case in cases for name, text in worker_view(stage, case).texts().items()}
+    work = {f"{case}/{name}": content for case in cases for name, content in _work_files(stage, case, loaded).items()}
     judge = {f"{case}.md": judge_briefing(stage, case) for case in cases}
     contents: list[Mapping[str, Content]] = [_runtime_files(stage, spec, loaded), work, judge]
     with file_errors(out):
@@ -45,6 +46,11 @@ def write_out(stage: Stage, spec: Path, out: Path) -> dict[str, Path]:
     for folder in folders:
         folder.write()
     return {folder.path.name: folder.path for folder in folders}
+
+
+def _work_files(stage: Stage, case: str, loaded: LoadedSpec) -> dict[str, Content]:
+    given = {name: loaded.folder.path / name for name in stage.compiled.case(case).files}
+    return {**given, **worker_view(stage, case).texts()}
 
 
 def _runtime_files(stage: Stage, spec: Path, loaded: LoadedSpec) -> dict[str, Content]:
@@ -79,9 +85,14 @@ def _check_apart_from_sources(folder: OwnedFolder, loaded: LoadedSpec) -> None:
     if not target.is_relative_to(sources):
         return
     written = [(target / name).relative_to(sources).parts for name in folder.files]
-    for glob in loaded.spec.include:
-        if any(_is_included(parts, Path(glob).parts) for parts in written):
-            cause = f"the spec's `include: {glob}` would take in what is written to {folder.path}"
+    globs = [("include", glob) for glob in loaded.spec.include]
+    for case in loaded.spec.cases:
+        globs += [("files", str(glob)) for glob in as_list(loaded.site.value["cases"][case].get("files") or [])]
+    for key, glob in globs:
+        named = Path(glob).parts
+        whole_folder = named[-1:] == ("**",) or (sources / glob).is_dir()
+        if any(_is_included(parts, (*named, "**", "*") if whole_folder else named) for parts in written):
+            cause = f"the spec's `{key}: {glob}` would take in what is written to {folder.path}"
             raise EvalEnvError(f"{cause}\n  Narrow that pattern, or {_ANOTHER_FOLDER}")
 
 

@@ -43,7 +43,7 @@ commands.add_typer(attempt_commands, name="attempt")
 
 @attempt_commands.callback()
 def _group_options(home: HomeOption = None) -> None:
-    """Start, finish, list and fork attempts, and record their messages."""
+    """Start, finish, list, fork and package attempts, and record their messages."""
     choose_home(home)
 
 
@@ -67,6 +67,9 @@ def finish(
     reference: AttemptArgument,
     reply: Annotated[str | None, typer.Option("--reply", metavar="TEXT", help="The agent's final reply.")] = None,
     stopped: StoppedOption = None,
+    outputs: Annotated[
+        str | None, typer.Option("--outputs", metavar="DIR", help="Keep the files in this folder as evidence.")
+    ] = None,
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
@@ -76,7 +79,15 @@ def finish(
     """
     harness = _harness(home)
     attempt = harness.open(reference)
-    attempt.finish(reply and typed_text(reply, "--reply"), stopped and typed_text(stopped, "--stopped"))
+    collected = []
+    if outputs is not None:
+        from mcp_evalenv.authoring.owned_folder import given_folder
+        from mcp_evalenv.cli.workers import read_outputs
+
+        collected = read_outputs(attempt, harness.home, given_folder(outputs, "--outputs"))
+    with harness.home.store.transaction():
+        attempt.finish(reply and typed_text(reply, "--reply"), stopped and typed_text(stopped, "--stopped"))
+        harness.home.outputs.put(attempt.id, collected)
     if as_json:
         emit_json({"id": attempt.id, "open": False})
     else:
@@ -148,6 +159,60 @@ def hear(reference: AttemptArgument, text: TextArgument, as_json: JsonOption = F
     attempt.hear(text_or_stdin(text, "TEXT"))
     if as_json:
         emit_json({"id": attempt.id, "role": "user"})
+
+
+@attempt_commands.command(
+    epilog=example(NEW_EXAMPLE, "mcp-evalenv attempt package latest --url http://127.0.0.1:8700 --out worker.zip")
+)
+def package(
+    reference: AttemptArgument,
+    url: Annotated[str, typer.Option("--url", metavar="URL", help="The server's base, as the worker reaches it.")],
+    out: Annotated[str, typer.Option("--out", metavar="DIR", help="A new or empty folder, or a name ending in .zip.")],
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+) -> None:
+    """Write the worker package: the task, the policy, the tools and a way to call them from another sandbox.
+
+    It holds EVALENV_TOKEN if that opens the attempt, and else a further token. Earlier tokens go on working.
+    """
+    from mcp_evalenv.authoring.owned_folder import given_folder
+    from mcp_evalenv.cli.workers import package_attempt
+    from mcp_evalenv.server.clients import base_url
+
+    base, place, harness = base_url(typed_text(url, "--url")), given_folder(out, "--out"), _harness(home)
+    attempt = harness.open(reference)
+    files = package_attempt(attempt, harness.home, base, place)
+    if as_json:
+        emit_json({"id": attempt.id, "out": str(place.absolute()), "files": files})
+    else:
+        emit(harmless(f"Wrote the package of attempt {attempt.id} to {place}. It holds a token, so keep it private."))
+
+
+@attempt_commands.command("outputs", epilog=example(NEW_EXAMPLE, "mcp-evalenv attempt outputs latest --out saved"))
+def outputs_(
+    reference: AttemptArgument,
+    out: Annotated[str | None, typer.Option("--out", metavar="DIR", help="Save them in a new or empty folder.")] = None,
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+) -> None:
+    """List the files that an attempt's worker left, and save them if asked."""
+    from mcp_evalenv.authoring.owned_folder import given_folder
+    from mcp_evalenv.cli.workers import save_outputs
+    from mcp_evalenv.store.home import Home
+
+    store = Home(home)
+    attempt = store.attempts.find(reference).id
+    outputs = store.outputs.of(attempt)
+    if out is not None:
+        save_outputs(outputs, given_folder(out, "--out"))
+    if as_json:
+        listed = [{"path": path, "size": size, "kept": content is not None} for path, size, content in outputs]
+        emit_json({"id": attempt, "outputs": listed})
+    elif outputs:
+        rows = [[path, str(size), "no: too large" if content is None else "yes"] for path, size, content in outputs]
+        emit(table([["PATH", "BYTES", "KEPT"], *rows]))
+    else:
+        note(f"Attempt {attempt} has no outputs")
 
 
 def _harness(home: str | None) -> "Harness":

@@ -18,8 +18,8 @@ from mcp_evalenv.engine.database import Catalog
 from mcp_evalenv.spec.loader import LoadedSpec
 
 
-def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path) -> Manifest:
-    """Write the template and the pinned sources. Raises `SpecError` with all the problems that can be found."""
+def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, files: Path) -> Manifest:
+    """Write the template, pinned sources and cases' files. Raises `SpecError` with all the problems found."""
     spec, site, folder = loaded.spec, loaded.site, loaded.folder
     problems = site.problems
     if not spec.name.strip() or not spec.name.replace("\N{ZERO WIDTH JOINER}", "").isprintable():
@@ -45,6 +45,10 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path) -> 
     case_compiler = CaseCompiler(loaded, PatternCompiler(sql, tools, loaded.declared("tools")), seeded)
     cases = {name: case_compiler.compile(name, case, site / "cases" / name) for name, case in spec.cases.items()}
     problems.raise_any()
+    given = {name for case in cases.values() for name in case.files}
+    hashes = {name: _pin(folder.path / name, files) for name in given}
+    for case in cases.values():
+        case.file_hashes = {name: hashes[name] for name in case.files}
 
     with template.open("rb") as file:
         template_hash = hashlib.file_digest(file, "sha256").hexdigest()
@@ -63,3 +67,11 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path) -> 
             {(os.path.relpath(w.file, folder.path), w.line, w.path, w.cause, w.mend) for w in problems.warnings}
         ),
     )
+
+
+def _pin(file: Path, folder: Path) -> str:
+    content = file.read_bytes()
+    digest = hashlib.sha256(content).hexdigest()
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / digest).write_bytes(content)
+    return digest

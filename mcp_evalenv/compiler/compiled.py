@@ -2,6 +2,7 @@
 
 import hashlib
 from base64 import b64decode
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -78,6 +79,20 @@ class Compiled:
     def offered(self, name: str) -> list[str]:
         subset = self.case(name).tools
         return [tool for tool in self.manifest.tools if subset is None or tool in subset]
+
+    def files(self, name: str) -> dict[str, bytes]:
+        """What the case hands to its agent, by relative path."""
+        return {file: self.pinned_file(digest) for file, digest in self.case(name).file_hashes.items()}
+
+    def pinned_file(self, digest: str) -> bytes:
+        path = self.folder / "files" / digest
+        with suppress(OSError):
+            if hashlib.sha256(content := path.read_bytes()).hexdigest() == digest:
+                return content
+        raise StoreError(
+            f"{path}, a file of a case of {self.manifest.name}, is missing or damaged\n"
+            "  Restore it from a backup, or compile the same spec into this home again."
+        )
 
     def rules(self, name: str) -> Rules:
         case, manifest = self.case(name), self.manifest

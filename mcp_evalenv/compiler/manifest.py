@@ -33,6 +33,8 @@ class Case(CaseSpec):
 
     start: str = ""
     """The pages that its `rows` changed, packed and in base64."""
+    file_hashes: dict[str, str] = pydantic.Field(default_factory=dict)
+    """The SHA-256 of each of its `files`, which is also the name of the pinned copy."""
     places: dict[str, tuple[str, int]] = pydantic.Field(default_factory=dict)
     """File and line by pattern id. The case's own stands under the empty id."""
 

@@ -1,6 +1,7 @@
 """Keeps compiled environments by their content: the cache, and what attempts pin.
 
 compiled/ID/manifest.json, sources/    ID is the manifest's hash
+compiled/ID/files/SHA256               what the cases hand to their agents
 templates/SHA256.db
 compiled/by-source/HASH                the ID that these sources gave with this version
 """
@@ -49,12 +50,13 @@ class Shelf:
         if not loaded.site.problems.errors and (cached := self._cached(pointer, loaded.folder, spec_hash)):
             return cached
         with ENGINE_LOCK, self._staging() as staging:
-            manifest = build(loaded, spec_hash, staging / "template.db", staging / "compiled" / "sources")
+            new = staging / "compiled"
+            manifest = build(loaded, spec_hash, staging / "template.db", new / "sources", new / "files")
             if loaded.folder.digest() != spec_hash:
                 raise EvalEnvError(f"a file of {spec} changed while it was being compiled\n  Run the command again.")
             stored = {"format": MANIFEST_FORMAT, "version": MANIFEST_VERSION} | stored_form(manifest)
             data = dump_json(stored).encode()
-            (staging / "compiled" / "manifest.json").write_bytes(data)
+            (new / "manifest.json").write_bytes(data)
             self._shelve(staging, _hash(data), manifest.template)
             (staging / "pointer").write_text(_hash(data))
             pointer.parent.mkdir(exist_ok=True)
@@ -87,6 +89,10 @@ class Shelf:
         try:
             compiled = self.open(pointer.read_text())
             compiled.catalog  # noqa: B018 - opening it checks the template
+            for digest in {
+                d for case in compiled.manifest.cases.values() for d in case.get("file_hashes", {}).values()
+            }:
+                compiled.pinned_file(digest)
             pinned = [name for name, is_pinned in folder.used.items() if is_pinned]
             intact = all(filecmp.cmp(folder.path / name, compiled.sources / name, shallow=False) for name in pinned)
         except (OSError, ValueError, StoreError):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from evalenv_audit.report import AuditReport, Message
 from evalenv_audit.wording import plural
+from mcp_evalenv.agents.outputs import Collection
 from mcp_evalenv.agents.protocol import Agent, AgentError, AgentStopped, Briefing, Turn
 from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.secrets import Redactor
@@ -19,7 +20,9 @@ from mcp_evalenv.limits import MESSAGE_CHARACTERS
 from mcp_evalenv.runner.plan import Slot
 from mcp_evalenv.runner.runspec import RunSpec
 from mcp_evalenv.runner.venue import Seat, Venue
+from mcp_evalenv.runtime.harness import Harness
 from mcp_evalenv.spec.models import ScriptStep
+from mcp_evalenv.store.outputs import Output
 
 MOST_TURNS = 30
 _WATCH_SECONDS = 0.5
@@ -39,6 +42,7 @@ class Episode:
         self.trace, self.user_trace = Trace(), Trace()
         self.latencies: list[float] = []
         self.ending = Ending()
+        self.outputs: list[Output] = []
         self.redact = Redactor(seat.token)
         self._slot, self._seat, self._venue, self._spec = slot, seat, venue, spec
         self._setup = slot.setup
@@ -49,13 +53,19 @@ class Episode:
         try:
             ending = await self._until_it_ends()
         except asyncio.CancelledError:
-            await self._seat.conclude(stopped=None, error="the run was stopped", strict=False)
+            await self._conclude(stopped=None, error="the run was stopped", strict=False)
             raise
         if failure := (await self._seat.progress()).failure:
             ending = Ending(error=failure, retry=True)
         self.ending = ending
         stopped, error = (text and self.redact(text)[:_LONGEST_ERROR] for text in (ending.stopped, ending.error))
-        return await self._seat.conclude(stopped=stopped, error=error, strict=self._spec.strict)
+        return await self._conclude(stopped=stopped, error=error, strict=self._spec.strict)
+
+    async def _conclude(self, *, stopped: str | None, error: str | None, strict: bool) -> AuditReport:
+        report = await self._seat.conclude(stopped=stopped, error=error, strict=strict)
+        if self.outputs and isinstance(self._venue, Harness):
+            self._venue.home.outputs.put(self._seat.id, self.outputs)
+        return report
 
     async def _until_it_ends(self) -> Ending:
         agent = self._setup.entrant.agent
@@ -95,14 +105,24 @@ class Episode:
                 trace=self.trace,
                 task=self._setup.fork.first_message() if self._setup.fork else self._case.task,
                 environment=stage.manifest.name,
+                files=stage.compiled.files(self._slot.case),
             )
-            async with asyncio.TaskGroup() as tasks:
-                watcher = tasks.create_task(self._watch_calls())
-                async with agent.session(briefing) as turn:
-                    await self._converse(turn, briefing.task)
-                watcher.cancel()
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    watcher = tasks.create_task(self._watch_calls())
+                    async with agent.session(briefing) as turn:
+                        await self._converse(turn, briefing.task)
+                    watcher.cancel()
+            finally:
+                self._collect(briefing.outputs)
         if tools and not (await seat.progress()).reached:
             raise AgentError(_NEVER_REACHED)
+
+    def _collect(self, folder: Path) -> None:
+        collection = Collection(folder)
+        self.outputs = collection.redacted(self.redact)
+        for note in collection.notes:
+            self.trace.event("log", note)
 
     async def _watch_calls(self) -> None:
         """Past the limit the attempt has failed already, so there is no need to pay for more."""

@@ -4,7 +4,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from evalenv_audit.wording import suggestion
+from evalenv_audit.wording import show, suggestion
 from mcp_evalenv.errors import EvalEnvError, NotFound
 from mcp_evalenv.spec.sites import Site
 
@@ -63,8 +63,29 @@ class Folder:
         shown = (path for path in paths if not any(part.startswith((".", "__pycache__")) for part in path.parts))
         return [path.as_posix() for path in shown if self.holds(str(path))]
 
+    def matches(self, pattern: str, site: Site, *, example: str) -> list[str]:
+        """The files that a glob matches. If there are none, that is reported."""
+        if Path(pattern).is_absolute() or ".." in Path(pattern).parts:
+            site.error(f"{pattern} is outside the environment's folder", "Give a path inside it.")
+            return []
+        # Before Python 3.13 a last `**` matches only folders.
+        glob = f"{pattern}/*" if Path(pattern).name == "**" else pattern
+        try:
+            paths = [path.relative_to(self.path) for path in sorted(self.path.glob(glob)) if path.is_file()]
+        except (ValueError, IndexError, OSError):
+            paths = []
+        # Hidden folders hold homes, whose pinned copies of this very spec must not come back in.
+        shown = (path for path in paths if not any(p.startswith(".") and p not in pattern for p in path.parts))
+        if not (names := [path.as_posix() for path in shown if "__pycache__" not in path.parts]):
+            site.error(f"no file matches {show(pattern)}", f"Patterns are relative to the spec's folder: {example}")
+        return names
+
     def file(self, name: str, site: Site, *, pinned: bool = False) -> Path | None:
         """The file, or None once the problem with it is reported."""
+        return self.use(name, pinned=pinned) if self.check(name, site) else None
+
+    def check(self, name: str, site: Site) -> bool:
+        """Whether the folder holds this file. If not, that is reported."""
         if "\0" in name or self._leads_out(name):
             site.error(f"{name} is outside the environment's folder", "Copy the file in, and give its relative path.")
         elif not self.holds(name):
@@ -72,8 +93,8 @@ class Folder:
             near = self.files_under(name.replace("\\", "/").rpartition("/")[0]) or near
             site.error(f"there is no file {name}", suggestion(name, near, "In the folder"))
         else:
-            return self.use(name, pinned=pinned)
-        return None
+            return True
+        return False
 
     def use(self, name: str, *, pinned: bool) -> Path:
         relative = Path(os.path.normpath(name)).as_posix()

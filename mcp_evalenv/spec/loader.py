@@ -9,6 +9,7 @@ from evalenv_audit.model import as_list, as_written
 from evalenv_audit.schema import Field
 from evalenv_audit.wording import show, suggestion
 from mcp_evalenv.errors import SpecError
+from mcp_evalenv.spec.case_files import CaseFiles
 from mcp_evalenv.spec.folder import Folder, journals_of
 from mcp_evalenv.spec.handler_files import use_handler_files
 from mcp_evalenv.spec.models import MALFORMED_FIELD, CaseSpec, EntitySpec, Included, Spec, ToolSpec
@@ -71,6 +72,11 @@ def load_spec(path: Path) -> LoadedSpec:
         for name, case in spec.cases.items()
     }
     database = [] if spec.database is None else _database_files(spec.database, site / "database", folder)
+    case_files = CaseFiles(folder)
+    for name, case in spec.cases.items():
+        if case.files:
+            found = case_files.resolve(case.files, site / "cases" / name / "files")
+            spec.cases[name] = case.model_copy(update={"files": found})
     return LoadedSpec(spec, site, folder, files, seed_rows, case_rows, database)
 
 
@@ -137,27 +143,12 @@ def _merge_includes(site: Site, folder: Folder) -> None:
         at = site / "include" / index if isinstance(globs, list) else site / "include"
         if not isinstance(pattern, str):
             continue
-        names = _matches(pattern, at, folder)
+        names = folder.matches(pattern, at, example="cases/*.yaml")
         paths = [folder.file(name, at, pinned=True) for name in names if name not in folder.used]
         if not names or None in paths:
             site.problems.raise_any()
         for path in filter(None, paths):
             _merge(site, _read_mapping(path, site.problems))
-
-
-def _matches(pattern: str, site: Site, folder: Folder) -> list[str]:
-    if Path(pattern).is_absolute() or ".." in Path(pattern).parts:
-        site.error(f"{pattern} is outside the environment's folder", "Give a path inside it.")
-        return []
-    try:
-        paths = [path.relative_to(folder.path) for path in sorted(folder.path.glob(pattern)) if path.is_file()]
-    except (ValueError, IndexError, OSError):
-        paths = []
-    # Hidden folders hold homes, whose pinned copies of this very spec must not come back in.
-    names = [path.as_posix() for path in paths if not any(p.startswith(".") and p not in pattern for p in path.parts)]
-    if not names:
-        site.error(f"no file matches {show(pattern)}", "Patterns are relative to the spec's folder: cases/*.yaml")
-    return names
 
 
 def _merge(site: Site, included: Site) -> None:

@@ -146,6 +146,7 @@ class CaseSpec(Model):
     rubric: list[Annotated[Question, _short_for("question")]] = pydantic.Field(default_factory=list)
     judge: CaseJudge | None = None
     tools: Names | None = None
+    files: Names = pydantic.Field(default_factory=list)
     tags: Names = pydantic.Field(default_factory=list)
     metadata: dict[str, Any] = pydantic.Field(default_factory=dict)
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from mcp_evalenv.compiler.shelf import Shelf
 from mcp_evalenv.errors import StoreError
-from mcp_evalenv.store.attempts import AttemptTable
 from mcp_evalenv.store.connection import Store
+from mcp_evalenv.store.further_tokens import AttemptsWithFurtherTokens
 from mcp_evalenv.store.outputs import OutputTable
 from mcp_evalenv.store.runs import RunTable
 
@@ -25,7 +25,7 @@ class Home:
         self.path = home_path(path)
         self.store = Store(self.path / "store.db")
         self.shelf = Shelf(self.path)
-        self.attempts = AttemptTable(self.store)
+        self.attempts = AttemptsWithFurtherTokens(self.store)
         self.outputs = OutputTable(self.store)
         self.runs = RunTable(self.store)
         self._prepared = False

@@ -77,4 +77,11 @@ MIGRATIONS = [
     ) strict;
     create index judgments_by_attempt on judgments (attempt);
     """,
+    """
+    create table further_tokens (
+        hash blob primary key,
+        attempt text not null references attempts (id) on delete cascade
+    ) strict;
+    create index further_tokens_by_attempt on further_tokens (attempt);
+    """,
 ]

@@ -24,4 +24,4 @@ class OutputTable:
 
     def of(self, attempt: str) -> list[Output]:
         sql = "select path, size, content from outputs where attempt = ? order by path"
-        return [Output(*row) for row in self._store.rows(sql, [attempt])]
+        return [Output(*row) for row in self._store.existing_rows(sql, [attempt])]

@@ -1,8 +1,10 @@
 """Keeps tokens and keys out of what is stored, even if an agent prints them."""
 
+import json
 import os
 import re
 from typing import Any, TypeVar, cast
+from urllib.parse import quote
 
 from mcp_evalenv.runtime.log import storable
 
@@ -11,12 +13,33 @@ T = TypeVar("T")
 _SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS?)$", re.IGNORECASE)
 # A shorter value is a placeholder such as "dummy", and may well be a word of the reply.
 _SHORTEST_SECRET = 8
+KEY_FIELD = re.compile(
+    r"(?:api[-_]?)?key|(?:(?:access|auth|api)[-_]?)?token|(?:client_)?secret|password", re.IGNORECASE
+)
+_KEY_IN_URL = re.compile(rf"(?<=://)[^/\s]+(?=@)|([?&](?:{KEY_FIELD.pattern})=)(?!\{{)[^&#\s]+", re.IGNORECASE)
+_also_secret: set[str] = set()
+
+
+def keep_secret(variable: str) -> None:
+    """From now on this variable's value is redacted, whatever its name."""
+    _also_secret.add(variable)
+
+
+def without_keys(text: str) -> str:
+    """For showing settings and their errors. Also hides a key that is written out in a URL."""
+    return _KEY_IN_URL.sub(lambda found: f"{found[1] or ''}[hidden]", Redactor()(text))
 
 
 class Redactor:
     def __init__(self, *tokens: str) -> None:
-        known = {value: name for name, value in os.environ.items() if _SECRET_NAME.search(name)}
+        secret = (name for name in os.environ if name in _also_secret or _SECRET_NAME.search(name))
+        known = {os.environ[name].strip(): name for name in secret}
         known |= dict.fromkeys(tokens, "EVALENV_TOKEN")
+        # As an error page would quote it from a URL or from JSON.
+        for value, name in list(known.items()):
+            if len(value) >= _SHORTEST_SECRET:
+                known.setdefault(quote(value, safe="", errors="replace"), name)
+                known.setdefault(json.dumps(value)[1:-1], name)
         longest_first = sorted(known, key=len, reverse=True)
         self._names = {value: known[value] for value in longest_first if len(value) >= _SHORTEST_SECRET}
 

@@ -1,0 +1,88 @@
+"""Holds a conversation over a channel."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from mcp_evalenv.agents.chat.channel import Channel, Conversation, Values
+from mcp_evalenv.agents.chat.http_channel import HttpChannel
+from mcp_evalenv.agents.chat.openai_channel import OpenAiChannel
+from mcp_evalenv.agents.chat.transport import Transport
+from mcp_evalenv.agents.protocol import AgentError, AgentStopped, Briefing, Turn
+from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.agents.trace import Trace
+from mcp_evalenv.errors import EvalEnvError
+
+# A pause counts as the bot's time, so it stays a small share of the wait so far.
+_PAUSE_SHARE = 0.02
+_SHORTEST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 2.0
+
+
+class Chat:
+    def __init__(self, settings: AgentSettings) -> None:
+        self._settings = settings
+
+    async def check(self) -> str:
+        self._channel = _channel_of(self._settings)
+        try:
+            async with Transport(Trace()) as transport:
+                return await self._channel.health(transport)
+        except (AgentError, AgentStopped) as error:
+            raise EvalEnvError(str(error)) from None
+
+    @asynccontextmanager
+    async def session(self, briefing: Briefing) -> AsyncIterator[Turn]:
+        values: Values = {
+            "conversation": str(uuid.uuid4()),
+            "policy": briefing.policy,
+            "attempt": briefing.attempt,
+            "server_url": briefing.url,
+            "mcp_url": briefing.mcp_url,
+            "token": briefing.token,
+        }
+        briefing.trace.details["conversation"] = values["conversation"]
+        history: list[dict[str, str]] = []
+        async with Transport(briefing.trace, briefing.token) as transport:
+            conversation = await self._channel.open(transport, values)
+
+            async def turn(message: str) -> str:
+                values.update(message=message, message_id=str(uuid.uuid4()), turn=len(history) // 2 + 1)
+                values["history"] = history.copy()
+                history.append({"role": "user", "content": message})
+                values["messages"] = history.copy()
+                reply = await self._reply(conversation)
+                if not reply.strip():
+                    raise AgentStopped("the bot's reply was empty")
+                history.append({"role": "assistant", "content": reply})
+                return reply
+
+            yield turn
+
+    async def _reply(self, conversation: Conversation) -> str:
+        sent = time.monotonic()
+        if (reply := await conversation.send()) is not None:
+            return reply
+        while (reply := await conversation.poll()) is None:
+            await asyncio.sleep(self._channel.poll_seconds or pause_after(time.monotonic() - sent))
+        return reply
+
+
+def pause_after(waited: float) -> float:
+    return min(max(waited * _PAUSE_SHARE, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+
+
+def _channel_of(settings: AgentSettings) -> Channel:
+    argument = settings.argument
+    if argument.partition(":")[0] == "openai":
+        return OpenAiChannel(argument.partition(":")[2].strip(), settings)
+    if settings.options.keys() & {"start", "send", "poll"}:
+        return HttpChannel("" if argument == "http" else argument, settings)
+    if argument in ("", "http"):
+        raise EvalEnvError(
+            "the agent chat needs a bot\n"
+            "  Write chat:URL for an OpenAI-compatible one, or describe its requests under `options.send`."
+        )
+    return OpenAiChannel(argument, settings)

@@ -1,0 +1,124 @@
+"""A bot behind OpenAI's Chat Completions. It keeps no state, so each request has the whole history."""
+
+import os
+from typing import Any
+from urllib.parse import unquote
+
+from evalenv_judge.usage import Usage
+from mcp_evalenv.agents.chat.channel import Values
+from mcp_evalenv.agents.chat.options import OpenAiOptions, checking
+from mcp_evalenv.agents.chat.reading import text_of
+from mcp_evalenv.agents.chat.templates import OF_ATTEMPT, OF_TURN, Template, variable, with_base
+from mcp_evalenv.agents.chat.transport import GATEWAY_STATUSES, HEALTH_SECONDS, Transport
+from mcp_evalenv.agents.protocol import AgentError
+from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.agents.trace import Trace
+from mcp_evalenv.spec.sites import Site
+
+# Not OPENAI_API_KEY, which most shells have, and which was never meant for this URL.
+KEY_VARIABLE = "EVALENV_CHAT_API_KEY"
+
+_ROUTE = "/chat/completions"
+_ANY_MODEL = "default"
+_MOST_TOKENS = 10**12
+
+
+class OpenAiChannel:
+    poll_seconds: float | None = None
+
+    def __init__(self, address: str, settings: AgentSettings) -> None:
+        address, _, model = address.partition("#")
+        self.completions = Template("message", "POST", (*OF_ATTEMPT, *OF_TURN), settings.flags)
+        self._models = Template("health check", "GET", (*OF_ATTEMPT, *OF_TURN), settings.flags)
+        with checking(OpenAiOptions, settings.options) as (options, site):
+            self.model, self.system = options.model or unquote(model), options.system
+            use, key = site._replace(path="use"), _key_header(options, site)
+            base, mark, query = with_base(address, use).partition("?")
+            base = base.rstrip("/")
+            base = f"{base}/v1" if base.count("/") == 2 else base.removesuffix(_ROUTE)
+            for template, route in ((self.completions, _ROUTE), (self._models, "/models")):
+                template.set_url(f"{base}{route}{mark}{query}", use)
+                template.add_headers(key, site)
+                template.add_headers(options.headers, site / "headers")
+            for name in options.body.keys() & {"messages", "stream"}:
+                (site / "body" / name).error("the channel sets this itself", "Remove it.")
+            effort = {"reasoning_effort": settings.reasoning_effort} if settings.reasoning_effort else {}
+            self.completions.set_body(effort | options.body, site / "body")
+            self.completions.check_text(options.system, site / "system")
+
+    async def health(self, transport: Transport) -> str:
+        """Many bots have no list of models, so only a sure sign counts against one."""
+        answer = await transport.ask(self._models.request({}), HEALTH_SECONDS)
+        # The bot may take the attempt's token for its key, and there is none yet.
+        if answer.status == 401 and self._models.used.isdisjoint(OF_ATTEMPT):
+            raise AgentError(f"{answer.error()}\n  Set {KEY_VARIABLE}, or name a variable as the option api_key_env.")
+        if answer.status in GATEWAY_STATUSES:
+            raise answer.error()
+        if not self.model:
+            try:
+                [only] = transport.document(answer)["data"]
+                self.model = str(only["id"])
+            except (AgentError, LookupError, TypeError, ValueError):
+                self.model = _ANY_MODEL
+        return f"{self.model} at {answer.request.origin}"
+
+    async def open(self, transport: Transport, values: Values) -> "_Conversation":
+        return _Conversation(self, transport, values)
+
+
+class _Conversation:
+    def __init__(self, channel: OpenAiChannel, transport: Transport, values: Values) -> None:
+        self._channel, self._transport, self._values = channel, transport, values
+
+    async def send(self) -> str:
+        channel, transport = self._channel, self._transport
+        request = channel.completions.request(self._values)
+        prompt = channel.completions.text(channel.system, self._values)
+        messages = [*([{"role": "system", "content": prompt}] if prompt.strip() else []), *self._values["messages"]]
+        body = {"model": channel.model, **request.body, "messages": messages, "stream": False}
+        answer = await transport.ask(request._replace(body=body))
+        document = transport.document(answer)
+        try:
+            choice = document["choices"][0]
+            message = choice["message"]
+            reply = text_of(message.get("content")) or text_of(message.get("refusal"))
+        except (LookupError, TypeError, ValueError, AttributeError):
+            transport.log_body(answer)
+            raise AgentError("the bot's answer is no chat completion") from None
+        _note_usage(document.get("usage"), f"openai:{body['model']}", transport.trace)
+        if message.get("tool_calls") and (choice.get("finish_reason") == "tool_calls" or not reply):
+            raise AgentError("the bot asks its client to run tools. Test it as model:openai:NAME", retry=False)
+        if isinstance(thinking := message.get("reasoning_content"), str) and thinking:
+            transport.trace.event("thinking", thinking)
+        return reply
+
+    async def poll(self) -> None:
+        """Every reply comes with its send."""
+
+
+def _key_header(options: OpenAiOptions, site: Site) -> dict[str, str]:
+    name = options.api_key_env
+    if name is None:
+        name = KEY_VARIABLE if os.environ.get(KEY_VARIABLE, "").strip() else None
+    elif not name.isupper():
+        (site / "api_key_env").error("must be the name of a variable, in capitals", "Do not give the key itself.")
+        return {}
+    elif not variable(name, site / "api_key_env"):
+        return {}
+    return {"Authorization": f"Bearer {{{{env.{name}}}}}"} if name else {}
+
+
+def _note_usage(usage: Any, model: str, trace: Trace) -> None:
+    try:
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        fresh, output = usage["prompt_tokens"] - cached, usage["completion_tokens"]
+        known = all(isinstance(count, int) and 0 <= count < _MOST_TOKENS for count in (fresh, cached, output))
+    except (AttributeError, LookupError, TypeError):
+        known = False
+    if known and not trace.details.get("usage_unknown"):
+        used = Usage.of_request(input_tokens=fresh, output_tokens=output, cache_read_tokens=cached)
+        trace.usage_by_model[model] = trace.usage_by_model.get(model, Usage()) + used
+    else:
+        # A part of the usage would pass for the whole.
+        trace.details["usage_unknown"] = True
+        trace.usage_by_model.clear()

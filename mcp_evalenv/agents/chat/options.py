@@ -1,0 +1,82 @@
+"""What a RunSpec may say of each channel."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, Literal, TypeVar
+
+import pydantic
+
+from evalenv_audit.model import Model, Text
+from mcp_evalenv.errors import EvalEnvError, SpecError
+from mcp_evalenv.spec.sites import Problems, Site
+from mcp_evalenv.spec.validation import validated
+
+M = TypeVar("M", bound=Model)
+
+_Method = Annotated[
+    Literal["GET", "POST", "PUT", "PATCH"], pydantic.BeforeValidator(lambda v: v.upper() if isinstance(v, str) else v)
+]
+
+
+class Step(Model):
+    url: Text
+    method: _Method | None = None
+    headers: dict[str, Text] = pydantic.Field(default_factory=dict)
+    body: Any = None
+    failed: Text | None = None
+
+
+class Health(Step):
+    ready: Text | None = None
+    version: Text | None = None
+
+
+class Start(Step):
+    keep: dict[str, Text] = pydantic.Field(default_factory=dict)
+
+
+class Send(Start):
+    reply: Text | None = None
+
+
+class Poll(Start):
+    reply: Text
+    ready: Text | None = None
+    id: Text | None = None
+    messages: Text | None = None
+    from_bot: Text | None = None
+    every: pydantic.PositiveFloat | None = None
+    look_first: bool = True
+
+
+class HttpOptions(Model):
+    headers: dict[str, Text] = pydantic.Field(default_factory=dict)
+    health: Health | None = None
+    start: Start | None = None
+    send: Send
+    poll: Poll | None = None
+
+
+class OpenAiOptions(Model):
+    model: Text | None = None
+    api_key_env: Text | None = None
+    system: Text = "{{policy}}"
+    headers: dict[str, Text] = pydantic.Field(default_factory=dict)
+    body: dict[str, Any] = pydantic.Field(default_factory=dict)
+
+
+@contextmanager
+def checking(shape: type[M], given: dict[str, Any]) -> Iterator[tuple[M, Site]]:
+    """The options and their site. All the problems that were put there are raised at the end."""
+    site = Site.root(given, "", Problems())._replace(path="options")
+    try:
+        options = validated(shape, site)
+        if options is None:
+            raise SpecError(site.problems.errors)
+        yield options, site
+        site.problems.raise_any()
+    except SpecError as error:
+        if all(problem.file for problem in error.problems):
+            raise
+        # Some values have lost their lines, so the caller names the agent's.
+        raise EvalEnvError("\n".join(str(problem).removeprefix(":1: ") for problem in error.problems)) from None

@@ -7,13 +7,14 @@ from pydantic import ValidationError
 
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.runner.named_agents import standing_alone
 from mcp_evalenv.runner.runspec import RunSpec, is_runspec, read_runspec
 
 
 def spec_from_command_line(
     target: str | None, agents: Sequence[str], passed_on: Sequence[str], overrides: Mapping[str, Any]
 ) -> RunSpec:
-    """An agent is one of the RunSpec's by its name, or else is named by what it uses."""
+    """An agent is one of the RunSpec's by its name, or else is named by what it uses: a kind, or a project's agent."""
     spec = read_runspec(target) if target and is_runspec(target) else RunSpec(environments=[target] if target else [])
     try:
         checked = RunSpec.model_validate(overrides)
@@ -21,7 +22,10 @@ def spec_from_command_line(
         first = error.errors()[0]
         flag = "--" + str(first["loc"][0]).replace("_", "-")
         raise EvalEnvError(f"{flag} {first['msg'].replace('Input should', 'must')}") from None
-    chosen = {name: spec.agents.get(name) or AgentSettings(use=name) for name in agents} or spec.agents
+    chosen = {
+        name: standing_alone(spec, name) if name in spec.agents else AgentSettings(use=name)
+        for name in agents or spec.agents
+    }
     for name, settings in chosen.items():
         # An option on the command line wins over the agent's own setting too.
         own = {"timeout": None} if "timeout" in overrides else {}

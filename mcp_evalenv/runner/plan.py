@@ -4,19 +4,21 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from typing import NamedTuple
 
 from evalenv_audit.wording import listing, show, suggestion
 from mcp_evalenv.agents.protocol import Agent
 from mcp_evalenv.agents.registry import ready_agent
 from mcp_evalenv.agents.scripted import ScriptedAgent
-from mcp_evalenv.agents.secrets import Redactor
+from mcp_evalenv.agents.secrets import Redactor, without_keys
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.compiler.manifest import stored_form
 from mcp_evalenv.errors import EvalEnvError, SpecError
 from mcp_evalenv.results.records import Experiment
 from mcp_evalenv.runner.fingerprints import Fingerprinter, digest
 from mcp_evalenv.runner.forks import ForkPoint
+from mcp_evalenv.runner.named_agents import NamedAgent, agents_of
 from mcp_evalenv.runner.runspec import RunSpec
 from mcp_evalenv.runtime.harness import Harness
 from mcp_evalenv.runtime.stage import Stage
@@ -66,7 +68,10 @@ async def plan(
             "no agent is named\n  Give one with --agent, such as `--agent reference`, or under `agents`."
         )
     choices = [_Choice(fork.stage, None, [fork.case])] if fork else _choose(spec, harness, exact_cases)
-    entrants = [await _entrant(name, settings, spec) for name, settings in spec.agents.items()]
+    entrants = [await _entrant(agent, spec) for agent in agents_of(spec).values()]
+    if not all(isinstance(entrant.agent, ScriptedAgent) for entrant in entrants):
+        # This takes over a second. Left to the first attempt, it would count as the agent's time.
+        import_module("mcp_evalenv.server.http")
     for entrant in entrants:
         for choice in choices:
             await _check_fit(entrant, choice, spec)
@@ -127,12 +132,13 @@ def _choose(spec: RunSpec, harness: Harness, exact_cases: bool) -> list[_Choice]
     return [choice for choice in choices if choice.cases]
 
 
-async def _entrant(name: str, settings: AgentSettings, spec: RunSpec) -> Entrant:
-    with _placed(spec.place_of("agents", name)):
-        if unset := [variable for variable in settings.env if variable not in os.environ]:
-            raise EvalEnvError(f"the agent {show(name)} needs {listing(unset)}, which is not set")
+async def _entrant(named: NamedAgent, spec: RunSpec) -> Entrant:
+    settings = named.settings
+    with _placed(without_keys(named.place)):
+        if unset := named.unset_variables():
+            raise EvalEnvError(unset)
         agent, version = await ready_agent(settings)
-    return Entrant(Redactor()(name), settings, agent, version, settings.timeout or spec.timeout)
+    return Entrant(Redactor()(named.name), settings, agent, version, settings.timeout or spec.timeout)
 
 
 async def _check_fit(entrant: Entrant, choice: _Choice, spec: RunSpec) -> None:

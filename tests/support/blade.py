@@ -95,8 +95,8 @@ class StandInBlade:
         """Sets a new script, and forgets the sessions.
 
         `faults` maps a route's name in blade_server.py to a status, to `{"wait": seconds}` before its reply, or for
-        `upload` to "failed". `by_model` maps a model to the `{turns, faults}` of its sessions, so that one run with
-        several agents can try several things.
+        `upload` to "failed"; `also_listed` adds entries to every listing. `by_model` maps a model to the
+        `{turns, faults}` of its sessions, so that one run with several agents can try several things.
         """
         self._control({"": {"turns": turns, "faults": faults or {}}, **(by_model or {})})
         return self

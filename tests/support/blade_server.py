@@ -27,7 +27,7 @@ SEND_FIELDS = {"session_id", "message", "mode", "model", "headless", "output_sch
 SEND_FIELDS |= {"refs"}
 
 sio = socketio.AsyncServer(async_mode="aiohttp", async_handlers=False)
-scripts, sessions, connections, serial = {"": {"turns": []}}, {}, {}, count(1)
+scripts, sessions, websockets, serial = {"": {"turns": []}}, {}, {}, count(1)
 
 
 class Session:
@@ -101,9 +101,9 @@ class Session:
                         await asyncio.sleep(0.1)
                         if thinking:
                             await self.event("llm:thinking:delta", {"content": "hm "})
-                case {"step": "drop", "for_good": self.cut_off}:
-                    listener, self.listener = self.listener, None
-                    connections[listener].transport.abort()
+                case {"step": "drop", "for_good": for_good}:
+                    listener, self.listener, self.cut_off = self.listener, None, for_good
+                    websockets[sio.manager.eio_sid_from_sid(listener, "/")].abort()
                 case {"step": "error", "message": message}:
                     return await sio.emit("system:error", {"message": message, "session_id": self.id}, to=self.listener)
                 case {"step": "ask", "question": question, "options": options}:
@@ -114,6 +114,8 @@ class Session:
                     return await self.finish({"status": "paused", "pause_tool": tool, "pause_tool_data": data})
                 case {"step": "end", "fields": fields}:
                     return await self.finish(fields)
+                case _:
+                    return await self.finish({"status": f"the stand-in knows no step {step}"})
         return await self.finish({"status": "completed", "finish_reason": "completed"})
 
     def objection_to(self, sent):
@@ -129,10 +131,9 @@ class Session:
 
 
 @sio.event
-async def connect(sid, environ, auth):
+async def connect(_sid, _environ, auth):
     if (auth or {}).get("token") != TOKEN:
         raise socketio.exceptions.ConnectionRefusedError("invalid token")
-    connections[sid] = environ["aiohttp.request"]
 
 
 @sio.on("session:subscribe")
@@ -302,6 +303,13 @@ def guarded(route):
     return handle
 
 
+@web.middleware
+async def note_websocket(request, handler):
+    if request.query.get("transport") == "websocket":
+        websockets[request.query.get("sid")] = request.transport
+    return await handler(request)
+
+
 async def control(request):
     if request.method == "POST":
         scripts.clear()
@@ -311,7 +319,7 @@ async def control(request):
 
 
 async def main():
-    app, one = web.Application(client_max_size=2**28), "/api/sessions/{id}"
+    app, one = web.Application(middlewares=[note_websocket], client_max_size=2**28), "/api/sessions/{id}"
     sio.attach(app)
     app.router.add_route("*", "/stand-in", control)
     for method, path, route in [

@@ -40,14 +40,20 @@ def evidence(
         int | None,
         typer.Option("--port", metavar="PORT", min=0, max=65535, help=f"0 takes a free one. Default: {_DEFAULT_PORT}"),
     ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option("--allow-host", metavar="NAME", help="A further name to answer to, such as a proxy's."),
+    ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", help="With --http: print the address as one line of JSON.")
     ] = False,
     home: HomeOption = None,
 ) -> None:
     """Serve an attempt's evidence to a judge, as read-only MCP tools: overview, read, jq, search and sql."""
-    if not http and (host is not None or port is not None or as_json):
-        raise EvalEnvError("--host, --port and --json need --http\n  Without it, the tools are served on stdio.")
+    if not http and (host is not None or port is not None or allow_host or as_json):
+        raise EvalEnvError(
+            "--host, --port, --allow-host and --json need --http\n  Without it, the tools are served on stdio."
+        )
     token = _chosen_token() if http else None
 
     from evalenv_audit.inquiry import EvidenceTools
@@ -62,7 +68,7 @@ def evidence(
             import asyncio
 
             host, port = _DEFAULT_HOST if host is None else host, _DEFAULT_PORT if port is None else port
-            asyncio.run(_serve_http(tools, host, port, token, as_json))
+            asyncio.run(_serve_http(tools, host, port, allow_host or [], token, as_json))
         else:
             from mcp_evalenv.server.evidence_toolbox import EvidenceToolbox
             from mcp_evalenv.server.stdio import serve_stdio
@@ -81,16 +87,19 @@ def _chosen_token() -> str | None:
     return token or None
 
 
-async def _serve_http(tools: "EvidenceTools", host: str, port: int, chosen: str | None, as_json: bool) -> None:
+async def _serve_http(
+    tools: "EvidenceTools", host: str, port: int, names: list[str], chosen: str | None, as_json: bool
+) -> None:
     import asyncio
 
+    from mcp_evalenv.server.addresses import host_name
     from mcp_evalenv.server.evidence import serving_evidence
 
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, lambda *_: loop.call_soon_threadsafe(stop.set))
     attempt = tools.dossier.document["attempt"]
-    async with serving_evidence(tools, host, port, token=chosen) as (url, token):
+    async with serving_evidence(tools, host, port, token=chosen, hosts=[*map(host_name, names)]) as (url, token):
         note(f"Serving the evidence of attempt {attempt} at {url}/mcp")
         if host in ("0.0.0.0", "::"):
             note(f"Other machines can reach it too, as it listens on {host}.")

@@ -1,5 +1,6 @@
 """An attempt's states, in a form that another process can query. It needs no store, spec or handler."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -23,6 +24,8 @@ from mcp_evalenv.runtime.evidence import _with_distinct_columns
 
 _FIRST_WORDS = ("select", "with", "values")
 _MOST_NAMES = 40
+# JSON has no such numbers.
+_INFINITIES: dict[object, str] = {math.inf: "Inf", -math.inf: "-Inf"}
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,10 @@ class PagedStates:
             database.connection.execute("pragma temp_store = memory; pragma query_only = on").fetchall()
             with seeded_randomness(sql):
                 for row in database.connection.execute(statement.sql):
-                    yield masked(statement.decode(row), self.tokens_to_mask)
+                    yield masked(statement.decode([_INFINITIES.get(v, v) for v in row]), self.tokens_to_mask)
         except (Fault, apsw.Error, ValueError, OverflowError) as error:
+            if str(error) == "out of memory":
+                raise MemoryError from None
             raise NoAnswer("bad_query", f"SQL: {error}", self._mend(sql, str(error))) from None
 
     def _mend(self, sql: str, cause: str) -> str:

@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import NamedTuple
 
@@ -23,20 +23,26 @@ class EvidenceAddress(NamedTuple):
 
 @asynccontextmanager
 async def serving_evidence(
-    tools: EvidenceTools, host: str = "127.0.0.1", port: int = 0, *, token: str | None = None
+    tools: EvidenceTools,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    *,
+    token: str | None = None,
+    hosts: Collection[str] = (),
 ) -> AsyncIterator[EvidenceAddress]:
     """Serve from the running event loop. The token is never stored, so it opens no attempt's own tools.
 
         async with serving_evidence(tools) as (url, token):
             ...
 
-    Port 0 takes a free one. Signals, and closing the tools, are left to the caller.
+    Port 0 takes a free one. `hosts` are further names to answer to, such as a proxy's. Signals, and closing the tools,
+    are left to the caller.
     """
     token = token or f"evj_{secrets.token_urlsafe(24)}"
     with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         config = uvicorn.Config(
-            evidence_app(tools, token, frozenset([host.lower()]) if is_loopback(address) else None),
+            evidence_app(tools, token, frozenset([host.lower(), *hosts]) if hosts or is_loopback(address) else None),
             lifespan="on",
             ws="none",
             log_config=None,

@@ -34,11 +34,12 @@ def main(lifeline: int) -> None:
         _reply(ERROR, _broke(error).text)
         return
     _reply(ANSWER, "")
-    while requests.peek(1):
-        name, arguments, seconds = pickle.load(requests)
-        _end_after(seconds + _GRACE_SECONDS)
-        _reply(*_answer(tools[name], arguments))
-        _end_after(0)
+    with suppress(EOFError):
+        while True:
+            name, arguments, seconds = pickle.load(requests)
+            _end_after(seconds + _GRACE_SECONDS)
+            _reply(*_answer(tools[name], arguments))
+            _end_after(0)
 
 
 def _answer(tool: Callable[..., Data], arguments: Data) -> tuple[bytes, str]:

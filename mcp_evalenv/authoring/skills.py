@@ -59,8 +59,11 @@ def find_skill(name: str) -> Skill:
     return skills[name]
 
 
-def client_folder(client: Literal["claude", "codex"], *, for_user: bool) -> Path:
+def client_folder(client: Literal["claude", "codex", "openclaw"], *, for_user: bool) -> Path:
     """Where the client looks for skills: in the project in the working folder, or in all of the user's."""
     if client == "claude" and for_user and (settings := os.environ.get("CLAUDE_CONFIG_DIR")):
         return Path(settings, "skills")
+    if client == "openclaw":
+        state = os.environ.get("OPENCLAW_STATE_DIR", "").strip() or "~/.openclaw"
+        return (Path(state).expanduser() if for_user else Path()) / "skills"
     return (Path.home() if for_user else Path()) / (".claude" if client == "claude" else ".agents") / "skills"

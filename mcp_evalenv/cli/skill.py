@@ -10,7 +10,7 @@ from mcp_evalenv.errors import EvalEnvError
 
 commands = typer.Typer()
 _skill = typer.Typer(no_args_is_help=True, rich_markup_mode=None, epilog=example("mcp-evalenv skill install"))
-commands.add_typer(_skill, name="skill", help="Teach a coding agent to write environments.")
+commands.add_typer(_skill, name="skill", help="Teach an agent to write environments, or to run them.")
 
 _AUTHORING = "evalenv-authoring"
 
@@ -41,7 +41,8 @@ def show(name: _NameArgument = _AUTHORING) -> None:
 def install(
     name: _NameArgument = _AUTHORING,
     client: Annotated[
-        Literal["claude", "codex"] | None, typer.Option("--client", help="Whose folder to use. Default: claude")
+        Literal["claude", "codex", "openclaw"] | None,
+        typer.Option("--client", help="Whose folder to use. Default: claude"),
     ] = None,
     for_user: Annotated[bool, typer.Option("--user", help="For all your projects, not only this one.")] = False,
     folder: Annotated[
@@ -50,7 +51,7 @@ def install(
     force: Annotated[bool, typer.Option("--force", help="Replace a copy that has been edited.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Copy a skill to where Claude Code or Codex finds it."""
+    """Copy a skill to where Claude Code, Codex or OpenClaw finds it."""
     from mcp_evalenv.authoring.owned_folder import given_folder
     from mcp_evalenv.authoring.skills import client_folder, find_skill
 

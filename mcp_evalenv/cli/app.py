@@ -29,6 +29,9 @@ _COMMAND_MODULES = (
     "judge",
     "evidence",
     "report",
+    "view",
+    "archives",
+    "verify",
     "skill",
 )
 _DEBUG_VARIABLE = "MCP_EVALENV_DEBUG"

@@ -49,6 +49,9 @@ class OpenClawEvents(EventReader):
                 self._instructed = True
             case {"type": "sending", "toolCallId": call}:
                 self._sent.add(call)
+            case {"type": "called", "toolCallId": call, "toolName": tool} if call not in self._arguments:
+                # It leaves a call of a tool that it does not have out of the model's message.
+                self.note_call(tool.removeprefix(TOOL_PREFIX), event.get("params"))
             case {"type": "assistant", "message": message}:
                 self._take_answer(message)
             case {"type": "toolResult", "message": message}:
@@ -124,7 +127,7 @@ class OpenClawEvents(EventReader):
         text = text_of(message.get("content"))
         self.trace.event("tool_result", text, tool.removeprefix(TOOL_PREFIX))
         # The server answers every sound call with a result, even a refusal, and OpenClaw marks those with its name.
-        is_sound = len(json.dumps(self._arguments.pop(call, None))) <= ARGUMENT_CHARACTERS
+        is_sound = len(json.dumps(self._arguments.get(call))) <= ARGUMENT_CHARACTERS
         is_lost = message.get("isError") and "mcpServer" not in (message.get("details") or {})
         if is_lost and is_sound and call in self._sent and tool.startswith(TOOL_PREFIX):
             raise AgentError(f"OpenClaw could not make a call of {tool.removeprefix(TOOL_PREFIX)}: {text}")

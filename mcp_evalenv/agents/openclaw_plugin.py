@@ -32,6 +32,7 @@ export default {
       return { systemPrompt: policy };
     });
     api.on("before_tool_call", ({ toolCallId }) => emit("sending", { toolCallId }));
+    api.on("after_tool_call", ({ toolCallId, toolName, params }) => emit("called", { toolCallId, toolName, params }));
     api.on("before_message_write", ({ message }) => emit(message.role, { message }));
   },
 };

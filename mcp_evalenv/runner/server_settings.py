@@ -10,3 +10,5 @@ class ServerSettings(Model):
     """HOST:PORT for the run's own server."""
     public_url: Text | None = None
     """The base at which agents reach the server."""
+    owner: Text | None = None
+    """Labels the attempts on a running server."""

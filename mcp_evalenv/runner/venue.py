@@ -6,12 +6,14 @@ from contextlib import AsyncExitStack
 from typing import Any, NamedTuple, Protocol
 
 from evalenv_audit.report import AuditReport
+from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runner.plan import Setup, Slot
 from mcp_evalenv.runner.server_settings import ServerSettings
 from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
 from mcp_evalenv.runtime.harness import Harness
 from mcp_evalenv.runtime.journal import Terms
 from mcp_evalenv.runtime.scripts import play
+from mcp_evalenv.server.addresses import CannotListen, host_and_port, public_base, server_base
 from mcp_evalenv.spec.models import ScriptStep
 
 
@@ -57,7 +59,8 @@ class LocalSeat:
         play(self.attempt, [step])
 
     async def progress(self) -> Progress:
-        return Progress(len(journal_of(self.attempt).current().calls), self.reached, self.failure)
+        journal = journal_of(self.attempt)
+        return Progress(len(journal.current().calls), self.reached, self.failure or journal.lost_call)
 
     async def conclude(self, *, stopped: str | None, error: str | None, strict: bool) -> AuditReport:
         del self._seats[self.id]
@@ -68,10 +71,17 @@ class LocalSeat:
 
 
 class LocalVenue(Harness):
-    """The run's own home, served on loopback from the first time that an agent needs it."""
+    """The run's own home, served from the first time that an agent needs it."""
 
-    def __init__(self, home: Any, stack: AsyncExitStack) -> None:
+    def __init__(
+        self,
+        home: Any,
+        stack: AsyncExitStack,
+        listen: tuple[str, int] = ("127.0.0.1", 0),
+        public_url: str | None = None,
+    ) -> None:
         super().__init__(home)
+        self._listen, self._public_url = listen, public_url
         self._stack = stack
         self._seats: dict[str, LocalSeat] = {}
         self._url: str | None = None
@@ -80,10 +90,12 @@ class LocalVenue(Harness):
     async def url(self) -> str:
         async with self._starting:
             if self._url is None:
-                from mcp_evalenv.server.http import serving
+                from mcp_evalenv.server.http import HttpOptions, serving
 
-                self._url = await self._stack.enter_async_context(serving(self, on_failure=self._note_failure))
-            return self._url
+                options = HttpOptions(public_url=self._public_url)
+                server = serving(self, *self._listen, on_failure=self._note_failure, options=options)
+                self._url = await self._stack.enter_async_context(server)
+            return self._public_url or self._url
 
     async def seat(self, slot: Slot, labels: Mapping[str, Any], ttl: float) -> Seat:
         terms, fork = Terms(self.home, ttl, labels=labels), slot.setup.fork
@@ -107,4 +119,24 @@ class LocalVenue(Harness):
 async def open_venue(
     settings: ServerSettings, harness: Harness, setups: Sequence[Setup], stack: AsyncExitStack
 ) -> Venue:
-    return LocalVenue(harness.home.path, stack)
+    """Whatever is wrong with the server is refused here, before any spending."""
+    home = harness.home.path
+    public_url = None if settings.public_url is None else public_base(settings.public_url, "--public-url")
+    if settings.url is not None:
+        if settings.listen is not None:
+            raise EvalEnvError("--listen is for the run's own server, and --server names another\n  Drop one of them.")
+        from mcp_evalenv.runner.remote import open_remote_venue
+
+        url = server_base(settings.url, "--server")
+        return await open_remote_venue(url, public_url, settings.owner or None, home, setups, stack)
+    if settings.listen is None:
+        if public_url:
+            mend = "Add --listen HOST:PORT, with the port to which that URL leads."
+            raise EvalEnvError(f"--public-url needs --listen or --server\n  {mend}")
+        return LocalVenue(home, stack)
+    venue = LocalVenue(home, stack, host_and_port(settings.listen, "--listen"), public_url)
+    try:
+        await venue.url()
+    except CannotListen as error:
+        raise EvalEnvError(f"{error.headline}\n  Give --listen an address of this machine, and a free port.") from None
+    return venue

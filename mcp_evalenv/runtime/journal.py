@@ -3,20 +3,26 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from evalenv_audit.values import dump_json
 from evalenv_audit.wording import plural
 from mcp_evalenv.engine.guard import ENGINE_LOCK
 from mcp_evalenv.errors import EvalEnvError, StoreError
-from mcp_evalenv.runtime.log import Entry, Log
+from mcp_evalenv.limits import ERROR_CHARACTERS
+from mcp_evalenv.runtime.log import Entry, Log, storable
 from mcp_evalenv.runtime.stage import Stage
 from mcp_evalenv.store.attempts import AttemptRow, new_token
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.references import new_id
 
 T = TypeVar("T")
+
+# It is logged as an event that failed, which errors an attempt and leaves it open, so that later harm still counts.
+_LOST_CALL = "(lost call)"
 
 
 @dataclass(frozen=True)
@@ -80,37 +86,35 @@ class Journal:
     def current(self) -> Log:
         """The log, with all that other processes have added."""
         with ENGINE_LOCK:
-            for row in self.home.attempts.log(self.row.id, len(self.log.entries)) if self.home else ():
-                try:
-                    self.log.adopt(Entry.from_row(row))
-                except BaseException as error:
-                    self._forget(len(self.log.entries))
-                    if not isinstance(error, ValueError | KeyError | TypeError | AttributeError):
-                        raise
-                    place = f"entry {len(self.log.entries) + 1} in the log of attempt {self.row.id}"
-                    raise StoreError(f"{place} is damaged\n  Restore the home from a backup.") from None
+            self._catch_up()
+            with suppress(StoreError):
+                self._log_lost_call()
             return self.log
 
     def write(self, add_entries: Callable[[], T]) -> T:
         """Store all that the function adds to the log, or none. If a rival was first, catch up and run it again."""
         with ENGINE_LOCK:
-            while True:
-                position = len(self.log.entries)
-                # Nothing more is written to a finished attempt, so no clash would reveal a late reply.
-                if self.log.ending is not None:
-                    position = len(self.current().entries)
-                try:
-                    result = add_entries()
-                    if self._store(position):
-                        return result
-                except BaseException as error:
-                    # Ours are raised before an entry is added or after. Any other may have struck halfway.
-                    if not isinstance(error, EvalEnvError) or len(self.log.entries) > position:
-                        self._forget(position)
-                    raise
-                self._forget(position)
-                if len(self.current().entries) == position:
-                    raise StoreError(f"attempt {self.row.id} is no longer in its home")
+            self._log_lost_call()
+            return self._write(add_entries)
+
+    def note_lost_call(self, cause: str) -> None:
+        """Whoever next reads or writes the attempt, once the store takes writes again, leaves it errored."""
+        if self.home and self.lost_call is None:
+            self.home.attempts.lost_calls.note(self.row.id, cause.partition("\n")[0][:ERROR_CHARACTERS])
+
+    @property
+    def lost_call(self) -> str | None:
+        """What the log says of a call that the server lost."""
+        return next((event.error for event in self.log.events if event.id == _LOST_CALL), None)
+
+    def abandon(self, error: str) -> None:
+        """Close it as errored, if it is open. The time since its last entry is not held against the agent."""
+
+        def close() -> None:
+            if self.log.ending is None:
+                self.log.add(Entry.of("finish", {"at": self.log.elapsed, "error": storable(error[:ERROR_CHARACTERS])}))
+
+        self.write(close)
 
     def fork(self, at: int | None, terms: Terms | None = None) -> "Journal":
         with ENGINE_LOCK:
@@ -127,6 +131,47 @@ class Journal:
             return Journal.begin(
                 self.stage, self.row.case_id, replace(terms, by_hand=terms.by_hand or unseen), past, self.row.id
             )
+
+    def _log_lost_call(self) -> None:
+        if self.home and (cause := self.home.attempts.lost_calls.cause(self.row.id)) is not None:
+            self._write(partial(self._add_lost_call, cause))
+            self.home.attempts.lost_calls.forget(self.row.id)
+
+    def _add_lost_call(self, cause: str) -> None:
+        if self.lost_call is None:
+            error = storable(f"the server lost a call: {cause}")
+            self.log.add(Entry.of("event", {"at": self.log.elapsed, "id": _LOST_CALL, "error": error}))
+
+    def _catch_up(self) -> Log:
+        for row in self.home.attempts.log(self.row.id, len(self.log.entries)) if self.home else ():
+            try:
+                self.log.adopt(Entry.from_row(row))
+            except BaseException as error:
+                self._forget(len(self.log.entries))
+                if not isinstance(error, ValueError | KeyError | TypeError | AttributeError):
+                    raise
+                place = f"entry {len(self.log.entries) + 1} in the log of attempt {self.row.id}"
+                raise StoreError(f"{place} is damaged\n  Restore the home from a backup.") from None
+        return self.log
+
+    def _write(self, add_entries: Callable[[], T]) -> T:
+        while True:
+            position = len(self.log.entries)
+            # Nothing more is written to a finished attempt, so no clash would reveal a late reply.
+            if self.log.ending is not None:
+                position = len(self._catch_up().entries)
+            try:
+                result = add_entries()
+                if self._store(position):
+                    return result
+            except BaseException as error:
+                # Ours are raised before an entry is added or after. Any other may have struck halfway.
+                if not isinstance(error, EvalEnvError) or len(self.log.entries) > position:
+                    self._forget(position)
+                raise
+            self._forget(position)
+            if len(self._catch_up().entries) == position:
+                raise StoreError(f"attempt {self.row.id} is no longer in its home")
 
     def _store(self, position: int) -> bool:
         new = self.log.entries[position:]

@@ -1,5 +1,7 @@
 """The HTTP server's routes."""
 
+from collections.abc import Sequence
+
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
@@ -18,7 +20,9 @@ from mcp_evalenv.server.sse import SseSessions
 
 
 class HttpApp(Starlette):
-    def __init__(self, gate: Gate, host_names: frozenset[str] | None) -> None:
+    def __init__(
+        self, gate: Gate, host_names: frozenset[str] | None, prefix: str = "", more: Sequence[Route] = ()
+    ) -> None:
         server = mcp_server(admitted)
         self._gate = gate
         self.sse_sessions = SseSessions(server, gate)
@@ -28,18 +32,22 @@ class HttpApp(Starlette):
         )
         # Any method, so that a bad token gets 401 before the SDK says 405.
         any_method = ["POST", "GET", "DELETE"]
+        routes = [
+            Route("/mcp", self._mcp, methods=any_method),
+            Route("/t/{token}/mcp", self._mcp, methods=any_method),
+            *plain_routes(gate),
+            *self.sse_sessions.routes,
+            Route("/healthz", _health),
+            *more,
+        ]
         super().__init__(
-            routes=[
-                Route("/mcp", self._mcp, methods=any_method),
-                Route("/t/{token}/mcp", self._mcp, methods=any_method),
-                *plain_routes(gate),
-                *self.sse_sessions.routes,
-                Route("/healthz", _health),
-            ],
-            middleware=[Middleware(HostCheck, host_names)],
+            routes=routes,
+            middleware=[Middleware(HostCheck, host_names), Middleware(_UnderPrefix, prefix, routes)],
             exception_handlers=EXCEPTION_HANDLERS,
             lifespan=lambda _: self._streamable.run(),
         )
+        # Behind a proxy that ends TLS, a redirect would send the token on to http://.
+        self.router.redirect_slashes = False
 
     async def _mcp(self, request: Request) -> ASGIApp:
         self._gate.admit(request)
@@ -49,6 +57,25 @@ class HttpApp(Starlette):
             await self._streamable.handle_request(scope, replaying(body, receive), send)
 
         return answer
+
+
+class _UnderPrefix:
+    """Finds a route whether or not a proxy has stripped the prefix, and has the SSE stream announce the prefix."""
+
+    def __init__(self, app: ASGIApp, prefix: str, routes: Sequence[Route]) -> None:
+        self._app, self._prefix, self._routes = app, prefix, routes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            scope = {**scope, "root_path": self._prefix, "path": self._prefix + self._own_part(scope["path"])}
+        await self._app(scope, receive, send)
+
+    def _own_part(self, path: str) -> str:
+        stripped = path.removeprefix(self._prefix)
+        for candidate in (path, stripped, path.rstrip("/"), stripped.rstrip("/")):
+            if any(route.path_regex.match(candidate) for route in self._routes):
+                return candidate
+        return path
 
 
 async def _health(_: Request) -> Response:

@@ -7,16 +7,22 @@ from mcp_evalenv.server.messages import REQUEST_BYTES, TOO_LARGE
 from mcp_evalenv.server.rejections import Rejected
 
 
+def limit_body(request: Request, most_bytes: int) -> None:
+    request.scope["most_bytes"] = most_bytes
+
+
 async def read_body(request: Request) -> bytes:
+    most = request.scope.get("most_bytes", REQUEST_BYTES)
     declared = int(request.headers.get("content-length", 0))
     body = bytearray()
-    if declared <= REQUEST_BYTES:
+    if declared <= most:
         async for chunk in request.stream():
             body += chunk
-            if len(body) > REQUEST_BYTES:
+            if len(body) > most:
                 break
-    if max(declared, len(body)) > REQUEST_BYTES:
-        raise Rejected(413, "too_large", TOO_LARGE)
+    if max(declared, len(body)) > most:
+        message = TOO_LARGE if most == REQUEST_BYTES else f"The request is larger than the limit of {most:,} bytes."
+        raise Rejected(413, "too_large", message)
     return bytes(body)
 
 

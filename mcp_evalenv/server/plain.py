@@ -12,10 +12,8 @@ from mcp_evalenv.runtime.arguments import Unreadable
 from mcp_evalenv.runtime.call import plain_reply
 from mcp_evalenv.server.access import Gate
 from mcp_evalenv.server.bodies import read_body
-from mcp_evalenv.server.rejections import Rejected, unauthorized
+from mcp_evalenv.server.rejections import unauthorized
 from mcp_evalenv.server.toolbox import AttemptToolbox
-
-_LONGEST_KEY = 255
 
 
 def plain_routes(gate: Gate) -> list[Route]:
@@ -33,10 +31,7 @@ def plain_routes(gate: Gate) -> list[Route]:
 
     async def call_tool(request: Request) -> Response:
         toolbox = admit(request)
-        key = request.headers.get("idempotency-key")
-        if key and len(key) > _LONGEST_KEY:
-            raise Rejected(400, "key_too_long", f"An Idempotency-Key has at most {_LONGEST_KEY} characters.")
-        call = toolbox.call(request.path_params["tool"], _arguments(await read_body(request)), key)
+        call = toolbox.call(request.path_params["tool"], _arguments(await read_body(request)))
         return Response(plain_reply(call), media_type="application/json")
 
     return [

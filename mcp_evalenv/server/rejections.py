@@ -1,5 +1,6 @@
 """How the HTTP server says no: with a code and a message, and never with the path, which may hold a token."""
 
+import math
 from collections.abc import Mapping
 
 from starlette.exceptions import HTTPException
@@ -27,6 +28,12 @@ def unauthorized() -> Rejected:
         "Send it as `Authorization: Bearer TOKEN`."
     )
     return Rejected(401, "unauthorized", message, {"WWW-Authenticate": "Bearer"})
+
+
+def too_many(message: str, seconds: float) -> Rejected:
+    wait = max(1, math.ceil(seconds))
+    message = f"{message} Nothing was done. Try again in {wait} s."
+    return Rejected(429, "too_many_requests", message, {"Retry-After": str(wait)})
 
 
 async def _respond(_: Request, error: Exception) -> Response:

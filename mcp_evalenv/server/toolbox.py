@@ -1,7 +1,9 @@
 """An attempt's tools, as every transport offers them."""
 
+import asyncio
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from mcp import types
@@ -11,13 +13,16 @@ from mcp_evalenv.errors import AttemptFinished, EvalEnvError
 from mcp_evalenv.limits import RESULT_CHARACTERS
 from mcp_evalenv.runtime.attempt import Attempt, journal_of
 from mcp_evalenv.runtime.call import Call
+from mcp_evalenv.runtime.harness import Harness
 from mcp_evalenv.server.protocol import text_result
 
 OnFailure = Callable[[Attempt, Exception], None]
-"""Told of a call that the harness could not run or store. The attempt's log cannot show such a call."""
+"""Told of a call that the harness could not run or store."""
 
 NEUTRAL_ERROR = {"code": "internal_error", "message": "The call failed because of an internal error."}
 _FINISHED = {"code": "attempt_finished", "message": "This attempt is finished, and its tools take no more calls."}
+
+_RETRY_SECONDS = 0.5
 
 _logger = logging.getLogger("mcp_evalenv.server")
 
@@ -31,10 +36,42 @@ def tell_operator(what: str, error: Exception) -> None:
     _logger.error("%s: %s", what, error, exc_info=None if isinstance(error, EvalEnvError) else error)
 
 
+def note_lost_call(attempt: Attempt, error: Exception) -> None:
+    """Leave the attempt errored. If not even a note of that can be written, keep trying from the running loop."""
+    journal = journal_of(attempt)
+    unwritten = journal.home.attempts.lost_calls.in_memory if journal.home else {}
+
+    def try_later() -> None:
+        if attempt.id in unwritten:
+            with suppress(RuntimeError):
+                asyncio.get_running_loop().call_later(_RETRY_SECONDS, try_now)
+
+    def try_now() -> None:
+        with suppress(EvalEnvError):
+            journal.current()
+        try_later()
+
+    already_trying = attempt.id in unwritten
+    journal.note_lost_call(str(error) or type(error).__name__)
+    if not already_trying:
+        try_later()
+
+
+def log_lost_calls(harness: Harness) -> None:
+    """At a server's end: the last chance for those that only this process knows of."""
+    unwritten = harness.home.attempts.lost_calls.in_memory
+    for attempt in list(unwritten):
+        with suppress(EvalEnvError):
+            journal_of(harness.open(attempt)).current()
+    for attempt in unwritten:
+        _logger.error("attempt %s lost a call, and its log cannot say so: discard it", attempt)
+
+
 class AttemptToolbox:
-    def __init__(self, attempt: Attempt, on_failure: OnFailure | None = None) -> None:
+    def __init__(self, attempt: Attempt, on_failure: OnFailure | None = None, key: str | None = None) -> None:
+        """`key` is the Idempotency-Key of the one request that this toolbox serves."""
         self.attempt = attempt
-        self._on_failure = on_failure
+        self._on_failure, self._key = on_failure, key
 
     def call(self, tool: str, args: Any, idempotency_key: str | None = None) -> Call:
         """Raises `AttemptFinished` or `HarnessFailed`.
@@ -43,11 +80,12 @@ class AttemptToolbox:
         thread can a deadline interrupt a handler's system call.
         """
         try:
-            return self.attempt.call(tool, args, idempotency_key=idempotency_key)
+            return self.attempt.call(tool, args, idempotency_key=idempotency_key or self._key)
         except AttemptFinished:
             raise
         except Exception as error:
             tell_operator(f"a call to attempt {self.attempt.id} was lost", error)
+            note_lost_call(self.attempt, error)
             if self._on_failure:
                 self._on_failure(self.attempt, error)
             raise HarnessFailed from None
@@ -65,9 +103,9 @@ class AttemptToolbox:
             call = self.call(name, arguments)
         except AttemptFinished as error:
             _logger.warning("%s", error)
-            return _error_result("invalid", _FINISHED)
+            return error_result("invalid", _FINISHED)
         except HarnessFailed:
-            return _error_result("fault", NEUTRAL_ERROR)
+            return error_result("fault", NEUTRAL_ERROR)
         return text_result(call.text, is_error=call.outcome != "ok")
 
 
@@ -81,5 +119,5 @@ def _mcp_tool(tool: dict[str, Any], longest_result: int) -> types.Tool:
     )
 
 
-def _error_result(kind: str, error: dict[str, str]) -> types.CallToolResult:
+def error_result(kind: str, error: dict[str, str]) -> types.CallToolResult:
     return text_result(dump_json({"error": {"kind": kind, **error}}), is_error=True)

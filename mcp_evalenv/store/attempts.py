@@ -1,9 +1,11 @@
 """Stored attempts, and the log of each."""
 
 import hashlib
+import os
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import apsw
@@ -48,19 +50,54 @@ _INSERT = (
 # By id: in a home that was deleted and made again, the same number is another attempt's.
 _NUMBER = "(select number from attempts where id = ?)"
 _APPEND = f"insert into log (attempt, position, kind, body, pages) values ({_NUMBER}, ?, ?, ?, ?)"
+_CALLS = "select count(*) from log where attempt = number and kind = 'call'"
+
+TOKEN_PREFIX = "evt_"
 
 
 def new_token() -> str:
-    return f"evt_{secrets.token_urlsafe(24)}"
+    return f"{TOKEN_PREFIX}{secrets.token_urlsafe(24)}"
 
 
 def _hashed(token: str) -> bytes:
     return hashlib.sha256(token.encode(errors="replace")).digest()
 
 
+class LostCalls:
+    """Attempts that lost a call, until their logs can say so.
+
+    The store was failing, so each is kept as a file beside it, where other processes see it, or else in memory.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._folder = store.path.parent / "lost-calls"
+        self.in_memory: dict[str, str] = {}
+
+    def note(self, attempt: str, cause: str) -> None:
+        try:
+            self._folder.mkdir(exist_ok=True)
+            (self._folder / attempt).write_text(cause, encoding="utf-8", errors="replace")
+        except OSError:
+            self.in_memory[attempt] = cause
+
+    def cause(self, attempt: str) -> str | None:
+        # Every call asks, so this is spelled for speed.
+        if attempt not in self.in_memory and os.access(f"{self._folder}/{attempt}", os.F_OK):
+            with suppress(OSError):
+                # A full disk still takes an empty file.
+                return (self._folder / attempt).read_text("utf-8", "replace") or "the home could not be written"
+        return self.in_memory.get(attempt)
+
+    def forget(self, attempt: str) -> None:
+        self.in_memory.pop(attempt, None)
+        with suppress(OSError):
+            (self._folder / attempt).unlink()
+
+
 class AttemptTable:
     def __init__(self, store: Store) -> None:
         self._store = store
+        self.lost_calls = LostCalls(store)
 
     def create(self, row: AttemptRow, token: str | None, log: Sequence[LogRow] = ()) -> AttemptRow:
         with self._store.transaction():
@@ -98,6 +135,9 @@ class AttemptTable:
         mend = "`mcp-evalenv attempt list` shows what a home has, and --home chooses another."
         return AttemptRow(*find_by_reference(self._store, _SELECT, "attempt", reference, mend))
 
+    def with_id(self, attempt: str) -> AttemptRow | None:
+        return next((AttemptRow(*row) for row in self._store.existing_rows(f"{_SELECT} where id = ?", [attempt])), None)
+
     def opened_by(self, token: str) -> AttemptRow | None:
         """None for a token that is wrong or expired, or whose attempt is finished."""
         sql = f"{_SELECT} where token_hash = ? and (expires is null or expires > ?)"
@@ -109,6 +149,34 @@ class AttemptTable:
 
     def newest(self, limit: int = -1) -> list[tuple[AttemptRow, int]]:
         """Newest first, each with its number of calls."""
-        calls = "select count(*) from log where attempt = number and kind = 'call'"
-        sql = f"select *, ({calls}) from ({_SELECT} order by number desc limit ?) order by number desc"
-        return [(AttemptRow(*row[:-1]), row[-1]) for row in self._store.existing_rows(sql, [limit])]
+        return self._counted("true", [], limit)
+
+    def page(
+        self,
+        environments: Sequence[str],
+        labels: Mapping[str, str],
+        *,
+        is_open: bool | None,
+        before: int | None,
+        limit: int,
+    ) -> list[tuple[AttemptRow, int]]:
+        """Like `newest`, of those that fit. `before` is a row's number."""
+        conditions = [f"environment in ({', '.join('?' * len(environments))})", *["labels ->> ? = ?"] * len(labels)]
+        values: list[object] = [*environments, *(part for label in labels.items() for part in label)]
+        for condition, value in (("(finished is null) = ?", is_open), ("number < ?", before)):
+            if value is not None:
+                conditions.append(condition)
+                values.append(value)
+        return self._counted(" and ".join(conditions), values, limit)
+
+    def holding_tokens(self) -> list[tuple[AttemptRow, float]]:
+        """The open attempts that were made in this home, each with the time of its last entry."""
+        last = "select body from log where attempt = number order by position desc limit 1"
+        seconds = f"select iif(json_valid(body), body ->> 'at', null) from ({last})"
+        sql = f"select *, max(created, began + coalesce(({seconds}), 0)) from ({_SELECT} where token_hash is not null)"
+        return [(AttemptRow(*row[:-1]), row[-1]) for row in self._store.existing_rows(sql)]
+
+    def _counted(self, condition: str, values: Sequence[object], limit: int) -> list[tuple[AttemptRow, int]]:
+        chosen = f"{_SELECT} where {condition} order by number desc limit ?"
+        sql = f"select *, ({_CALLS}) from ({chosen}) order by number desc"
+        return [(AttemptRow(*row[:-1]), row[-1]) for row in self._store.existing_rows(sql, [*values, limit])]

@@ -18,7 +18,7 @@ PAY = {"id": "A", "amount": 1}
 def test_a_signal_stops_the_server_despite_an_open_stream_and_a_stalled_request(own_bank, stop):
     attempt = own_bank.start()
     with (
-        http_server(own_bank.home) as server,
+        http_server(own_bank.home, "--grace", 0.3) as server,
         socket.create_connection(("127.0.0.1", urlsplit(server.url).port)) as stalled,
     ):
         head = f"POST /mcp HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {attempt.token}\r\nContent-Length: 9"

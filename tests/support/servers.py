@@ -1,6 +1,7 @@
 """Real servers for tests, and the official client for each transport."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -23,16 +24,23 @@ class HttpServer:
 
 
 @contextmanager
-def http_server(home, *args):
-    """A `serve --http` process on a free port. It must stop when asked, and must never have shown a traceback."""
+def http_server(home, *args, env=None, under=()):
+    """A `serve --http` process on a free port. It must stop when asked, and must never have shown a traceback.
+
+    `env` has further variables, and `under` is a command that runs it.
+    """
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "stderr")
-        command = serve_command("--http", "--port", 0, "--json", "--home", home, *args)
-        with log.open("w") as stderr, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr) as process:
+        command = [*under, *serve_command("--http", "--port", 0, "--json", "--home", home, *args)]
+        env = os.environ | (env or {})
+        with (
+            log.open("w") as stderr,
+            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, env=env) as process,
+        ):
             try:
                 line = process.stdout.readline()
                 assert line, log.read_text()
-                yield HttpServer(process, json.loads(line)["url"], log)
+                yield HttpServer(process, json.loads(line)["local_url"], log)
                 process.send_signal(signal.SIGTERM)
                 process.wait(30)
             finally:
@@ -61,9 +69,9 @@ async def http_client(url, token, transport="http", mode="auto"):
             yield client
 
 
-def stdio_client(*serve_args, mode="auto"):
-    """The server gets none of this process's variables, so pass `--home`."""
+def stdio_client(*serve_args, mode="auto", env=None):
+    """The server gets none of this process's variables but those in `env`, so pass `--home`."""
     from mcp import Client, StdioServerParameters
 
     command, *args = serve_command(*serve_args)
-    return Client(StdioServerParameters(command=command, args=args), mode=mode)
+    return Client(StdioServerParameters(command=command, args=args, env=env), mode=mode)

@@ -1,0 +1,76 @@
+"""What the /admin routes take."""
+
+from typing import Annotated, Literal, TypeVar
+
+import pydantic
+
+from evalenv_audit.model import Model
+from evalenv_audit.wording import printable
+from mcp_evalenv.server.rejections import Rejected
+
+M = TypeVar("M", bound=Model)
+
+_Label = Annotated[str, pydantic.Field(min_length=1, max_length=2000)]
+_Whole = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
+_MOST_PROBLEMS = 5
+
+
+class Opening(Model):
+    ttl: float | None = pydantic.Field(default=None, gt=0, le=1e9)
+    owner: _Label | None = None
+    run: _Label | None = None
+    labels: dict[_Label, _Label | _Whole] = pydantic.Field(default_factory=dict, max_length=20)
+    all_messages: bool = False
+    """The caller will record every message, so an attempt without any was silent, not unseen."""
+
+
+class NewAttempt(Opening):
+    environment: str
+    case: str
+    spec_hash: str | None = None
+
+
+class Fork(Opening):
+    at: int | None = None
+
+
+class NewMessage(Model):
+    role: Literal["agent", "user"]
+    text: str
+
+
+class Finish(Model):
+    reply: str | None = None
+    stopped: str | None = None
+    error: str | None = None
+
+
+class Listing(Model):
+    owner: str | None = None
+    run: str | None = None
+    open: bool | None = None
+    limit: int = pydantic.Field(default=100, ge=1, le=1000)
+    cursor: _Whole | None = None
+
+
+class Auditing(Model):
+    strict: bool = False
+
+
+class Packing(Model):
+    environment: bool = False
+
+
+def parsed(model: type[M], given: bytes | dict[str, str]) -> M:
+    """From a body or a query. Raises `Rejected`."""
+    try:
+        if isinstance(given, dict):
+            return model.model_validate(given)
+        return model.model_validate_json(given.removeprefix(b"\xef\xbb\xbf").strip() or b"{}", strict=True)
+    except pydantic.ValidationError as error:
+        problems = [
+            f"{printable('.'.join(map(str, problem['loc']))[:100]) or 'the body'}: {problem['msg']}"
+            for problem in error.errors()[:_MOST_PROBLEMS]
+        ]
+        message = f"{'; '.join(problems)}. This route takes {', '.join(model.model_fields)}."
+        raise Rejected(400, "bad_request", message) from None

@@ -1,0 +1,70 @@
+"""What a server does between requests: it closes abandoned attempts, and logs the calls that it lost."""
+
+import asyncio
+import json
+import logging
+import time
+from dataclasses import dataclass
+
+from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.runtime.attempt import journal_of
+from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.server.access import Gate
+from mcp_evalenv.server.toolbox import tell_operator
+from mcp_evalenv.store.attempts import AttemptRow
+
+_TICK_SECONDS = 0.25
+_SWEEP_SECONDS = 60
+# Whoever drives an attempt finishes it after its token has ended, and needs time for that.
+_EXPIRED_SECONDS = 600
+
+_logger = logging.getLogger("mcp_evalenv.server")
+
+
+@dataclass(frozen=True)
+class Cleanup:
+    idle: float | None = None
+    """Close any attempt that is idle for so many seconds. Without it, only a run's expired attempts are closed."""
+
+
+class Housekeeper:
+    def __init__(self, harness: Harness, gate: Gate, cleanup: Cleanup | None) -> None:
+        self._harness, self._gate, self._cleanup = harness, gate, cleanup
+        self._idle = cleanup.idle if cleanup else None
+        self._started = time.monotonic()
+        self._unclosable: set[str] = set()
+
+    async def run(self) -> None:
+        next_sweep = 0.0
+        while True:
+            self._gate.place_lost_calls()
+            if self._cleanup and time.monotonic() >= next_sweep:
+                try:
+                    await self._close_abandoned()
+                except EvalEnvError as error:
+                    tell_operator("abandoned attempts could not be looked for", error)
+                next_sweep = time.monotonic() + min(_SWEEP_SECONDS, (self._idle or float("inf")) / 4)
+            await asyncio.sleep(_TICK_SECONDS)
+
+    async def _close_abandoned(self) -> None:
+        for row, last_entry in self._harness.home.attempts.holding_tokens():
+            if reason := self._why_abandoned(row, last_entry):
+                try:
+                    journal_of(self._harness.attempt_at(row)).abandon(f"it was abandoned: {reason}")
+                    _logger.warning("Closed attempt %s as abandoned: %s", row.id, reason)
+                except EvalEnvError as error:
+                    if row.id not in self._unclosable:
+                        self._unclosable.add(row.id)
+                        tell_operator(f"attempt {row.id} is abandoned, and could not be closed", error)
+                await asyncio.sleep(0)
+
+    def _why_abandoned(self, row: AttemptRow, last_entry: float) -> str | None:
+        now = time.time()
+        if row.expires and now - max(row.expires, last_entry) > _EXPIRED_SECONDS and "run" in json.loads(row.labels):
+            return "its token expired, and its run never finished it"
+        # While the server was down, nobody could have come.
+        unvisited = self._gate.seconds_since_visit(row.id)
+        unvisited = time.monotonic() - self._started if unvisited is None else unvisited
+        if self._idle and min(now - last_entry, unvisited) > self._idle:
+            return f"nothing happened in it for {self._idle:g} s"
+        return None

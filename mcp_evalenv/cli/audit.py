@@ -2,13 +2,14 @@
 
 import json
 import signal
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from mcp_evalenv.cli.options import AttemptArgument, Exit, HomeOption, JsonOption, StrictOption, example
-from mcp_evalenv.cli.terminal import emit, emit_json_text, prints_to_stderr, typed_text, wants_colour
+from mcp_evalenv.cli.terminal import command_line, emit, emit_json_text, prints_to_stderr, typed_text, wants_colour
 from mcp_evalenv.errors import EvalEnvError
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ def conclude(attempt: "Attempt", report: "AuditReport", as_json: bool) -> NoRetu
     if as_json:
         emit_json_text(report.model_dump_json(indent=2))
     else:
-        emit(terminal_audit(attempt, report))
+        emit("\n\n".join(filter(None, [terminal_audit(attempt, report), _of_the_judge(attempt, report)])))
     raise typer.Exit(_EXIT_OF[report.verdict])
 
 
@@ -75,6 +76,19 @@ def terminal_audit(attempt: "Attempt", report: "AuditReport") -> str:
     from mcp_evalenv.runtime.attempt import journal_of
 
     return audit_text(report, journal_of(attempt).stage.manifest.entities, colour=wants_colour())
+
+
+def _of_the_judge(attempt: "Attempt", report: "AuditReport") -> str:
+    from mcp_evalenv.results.judgment_text import beside_the_audit
+    from mcp_evalenv.results.stored_judgments import read_judgments
+    from mcp_evalenv.runtime.attempt import journal_of
+
+    journal = journal_of(attempt)
+    if journal.home is None:
+        return ""
+    latest = next((stored.judgment for stored in read_judgments(journal.home, attempt.id)), None)
+    rubric = journal.stage.compiled.case(attempt.case).rubric
+    return "\n".join(beside_the_audit(report, rubric, latest, partial(command_line, journal.home.path)))
 
 
 def _jq_results(program: str, report: "AuditReport", *, exactly_one: bool) -> list[str]:

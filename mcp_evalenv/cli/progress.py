@@ -2,20 +2,52 @@
 
 import asyncio
 import os
+import signal
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 from evalenv_audit.wording import plural, printable
 from mcp_evalenv.cli.terminal import note
 from mcp_evalenv.results.records import Result, Run
+from mcp_evalenv.runner.budget import cost_in_all
 from mcp_evalenv.runner.reporters import Reporter
+
+T = TypeVar("T")
 
 _COLUMNS = {"running": "", "passed": "green", "failed": "red", "errored": "yellow", "skipped": "dim"}
 _REFRESH_SECONDS = 0.25
 _LONGEST_REASON = 200
+
+
+def with_stop_signals(work: Callable[[asyncio.Event], Awaitable[T]]) -> T:
+    """Ctrl-C, SIGTERM and a hang-up set the event that `work` is given."""
+
+    async def main() -> T:
+        stop = asyncio.Event()
+        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+            with suppress(NotImplementedError, AttributeError):
+                # Under nohup, a hang-up must stay ignored.
+                if name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+                    asyncio.get_running_loop().add_signal_handler(getattr(signal, name), stop.set)
+        return await work(stop)
+
+    return asyncio.run(main())
+
+
+def until_signalled(work: Callable[[], Coroutine[Any, Any, T]]) -> T | None:
+    """None if a signal cancelled it."""
+
+    async def race(stop: asyncio.Event) -> T | None:
+        task, stopped = asyncio.create_task(work()), asyncio.create_task(stop.wait())
+        stopped.add_done_callback(lambda _: task.cancel())
+        await asyncio.wait([task])
+        return None if task.cancelled() else task.result()
+
+    return with_stop_signals(race)
 
 
 @contextmanager
@@ -86,7 +118,7 @@ class _Table(_Lines):
 
     def attempt_finished(self, result: Result) -> None:
         self._counts[result.experiment].update({result.verdict: 1, "running": -(result.verdict != "skipped")})
-        self._costs[result.experiment] += (result.cost_usd or 0) + result.overhead_usd
+        self._costs[result.experiment] += cost_in_all(result)
         super().attempt_finished(result)
 
     def run_finished(self, run: Run) -> None:

@@ -52,7 +52,7 @@ def report(
     stored = Home(home)
     found = read_run(stored, stored.runs.find(run))
     summary = summarize(found)
-    _print_report(summary, home, as_json or form == Format.JSON, min_pass_rate)
+    print_report(summary, home, as_json or form == Format.JSON, min_pass_rate)
     # These change as the spec does, and so are no part of the report.
     for warning in staleness_in(stored).warnings(found.id, found):
         note(f"warning: {warning.detail}")
@@ -137,11 +137,11 @@ def conclude_run(run: "Run", home: str | None, *, as_json: bool, min_pass_rate: 
     from mcp_evalenv.results.summary import summarize
 
     summary = summarize(run)
-    _print_report(summary, home, as_json, min_pass_rate)
+    print_report(summary, home, as_json, min_pass_rate)
     raise typer.Exit(_EXIT_OF[summary.gate(min_pass_rate)])
 
 
-def _print_report(summary: "RunReport", home: str | None, as_json: bool, min_pass_rate: float | None) -> None:
+def print_report(summary: "RunReport", home: str | None, as_json: bool, min_pass_rate: float | None) -> None:
     from mcp_evalenv.results.run_text import headline, run_text
     from mcp_evalenv.store.home import home_path
 

@@ -1,17 +1,13 @@
 """`run`: agents on cases, as repeatable experiments."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from functools import partial
+from typing import Annotated, Any
 
 import typer
 
 from mcp_evalenv.cli.options import Exit, HomeOption, JsonOption, StrictOption, example
 from mcp_evalenv.cli.terminal import command_line, note, prints_to_stderr, typed_text
 from mcp_evalenv.errors import EvalEnvError
-
-if TYPE_CHECKING:
-    from mcp_evalenv.results.records import Run
-    from mcp_evalenv.runner.run import RunOptions
-    from mcp_evalenv.runner.runspec import RunSpec
 
 commands = typer.Typer()
 
@@ -43,6 +39,7 @@ def run(
     retries: Annotated[int | None, _option("--retries", "N", "For an attempt that errored. Default: 2")] = None,
     budget: Annotated[float | None, _option("--budget-usd", "USD", "Skip what this does not cover.")] = None,
     user_model: Annotated[str | None, _option("--user-model", "PROVIDER:NAME", "Plays the personas.")] = None,
+    judge: Annotated[str | None, _option("--judge", "PROVIDER:NAME", "Judges each attempt.")] = None,
     passed_on: Annotated[
         list[str] | None, _option("--env", "NAME", "Pass this environment variable to the agents. May be repeated.")
     ] = None,
@@ -68,9 +65,10 @@ def run(
 
     Exits 0 if all passed, 1 if any failed, and 3 if none failed but some have no verdict.
     """
-    from mcp_evalenv.cli.progress import progress_reporter
+    from mcp_evalenv.cli.progress import progress_reporter, with_stop_signals
     from mcp_evalenv.cli.report import conclude_run
-    from mcp_evalenv.runner.run import RunOptions
+    from mcp_evalenv.runner.judge_spec import JudgeSpec
+    from mcp_evalenv.runner.run import RunOptions, run_async
     from mcp_evalenv.store.home import home_path
 
     given = {
@@ -94,32 +92,15 @@ def run(
 
     overrides = {key: value for key, value in given.items() if value is not None}
     spec = spec_from_command_line(target, [typed_text(a, "--agent") for a in agents or ()], passed_on or [], overrides)
+    if judge is not None:
+        spec.judge = (spec.judge or JudgeSpec()).with_model(typed_text(judge, "--judge"))
     places = {"url": server, "listen": listen, "public_url": public_url}
     spec.server = spec.server.model_copy(update={key: value for key, value in places.items() if value is not None})
     with prints_to_stderr(), progress_reporter() as progress:
         options = RunOptions(home, resume, [progress], fork_from, fork_at, exact_cases=bool(cases))
-        result = _run_until_signalled(spec, options)
+        result = with_stop_signals(partial(run_async, spec, options))
     if result.status != "finished":
         report = command_line(home_path(home), "report", result.id)
         note(f"The run was stopped. Add --resume to go on with it. What it has so far: {report}")
         raise typer.Exit(Exit.INTERRUPTED)
     conclude_run(result, home, as_json=as_json, min_pass_rate=spec.min_pass_rate)
-
-
-def _run_until_signalled(spec: "RunSpec", options: "RunOptions") -> "Run":
-    import asyncio
-    import signal
-    from contextlib import suppress
-
-    from mcp_evalenv.runner.run import run_async
-
-    async def main() -> "Run":
-        stop = asyncio.Event()
-        for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-            with suppress(NotImplementedError, AttributeError):
-                # Under nohup, a hang-up must stay ignored.
-                if name != "SIGHUP" or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-                    asyncio.get_running_loop().add_signal_handler(getattr(signal, name), stop.set)
-        return await run_async(spec, options, stop)
-
-    return asyncio.run(main())

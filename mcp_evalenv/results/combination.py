@@ -9,6 +9,9 @@ from mcp_evalenv.results.phrases import one_line
 from mcp_evalenv.results.records import JudgmentBrief, Result
 from mcp_evalenv.spec.models import Question
 
+# Reports cut a long cause, and what follows this says how to mend it.
+_LONGEST_ERROR = 120
+
 
 class Combined(NamedTuple):
     verdict: Verdict
@@ -34,7 +37,9 @@ def combine(audit: Verdict, rubric: Sequence[Question], judgment: JudgmentBrief 
         reason = f"the judge scored {first} {scores[first]:g}, below its threshold of {gates[first]:g}: {question}"
         return Combined("failed", "judge", tuple(failed), reason)
     if unscored := [name for name in gates if name not in scores]:
-        why = f", as the judge errored: {judgment.error}" if judgment and judgment.error else ""
+        why = (
+            f", as the judge errored: {one_line(judgment.error, _LONGEST_ERROR)}" if judgment and judgment.error else ""
+        )
         which = f"the rubric gate{'s' * (len(unscored) > 1)} {listing(unscored)}"
         return Combined("errored", "judge", reason=f"the audit passed, but there is no judgment of {which}{why}")
     return Combined("passed")

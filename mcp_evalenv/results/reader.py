@@ -6,11 +6,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from evalenv_audit.wording import listing
+from evalenv_judge.judgment import Judgment, Transcript
 from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.results.comparison import Comparison, compare
 from mcp_evalenv.results.pairing import Side, agents_of, side_of
 from mcp_evalenv.results.records import AgentTrace, Record, Run, RunPlan, RunWarning
 from mcp_evalenv.results.staleness import Staleness
+from mcp_evalenv.results.stored_judgments import StoredJudgment, read_judgments, read_transcript
 from mcp_evalenv.results.stored_runs import read_plan, read_run, read_trace
 from mcp_evalenv.results.summary import ExperimentReport, RunReport, RunSummary, summarize
 from mcp_evalenv.store.home import Home
@@ -102,12 +104,25 @@ class Results:
         """How the agent worked. None for an attempt that no adapter drove."""
         return read_trace(self._home, self._home.attempts.find(attempt).id)
 
+    def judgment(self, attempt: str) -> Judgment | None:
+        """The latest that was made of an attempt."""
+        stored = self._latest_judgment(attempt)
+        return stored.judgment if stored else None
+
+    def judge_transcript(self, attempt: str) -> Transcript | None:
+        """How the judge came to the latest judgment."""
+        stored = self._latest_judgment(attempt)
+        return read_transcript(self._home, stored) if stored else None
+
     def __repr__(self) -> str:
         return f"<Results in {self._home.path}>"
 
     @cached_property
     def _everything(self) -> Listing:
         return list_runs(self._home)
+
+    def _latest_judgment(self, attempt: str) -> StoredJudgment | None:
+        return next(read_judgments(self._home, self._home.attempts.find(attempt).id), None)
 
     def _side(self, name: str) -> Side:
         reference, colon, agent = name.partition(":")

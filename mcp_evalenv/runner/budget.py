@@ -8,6 +8,12 @@ from mcp_evalenv.results.records import Result
 _ROUNDING = 1e-9
 
 
+def cost_in_all(result: Result) -> float:
+    """What is known to have gone on a trial: the agent, its retries, the simulated user and the judge."""
+    judge = result.judgment.cost_usd if result.judgment else None
+    return (result.cost_usd or 0) + result.overhead_usd + (judge or 0)
+
+
 class Budget:
     """An attempt is expected to cost what its experiment's have on average. Carried results were paid for before."""
 
@@ -35,13 +41,15 @@ class Budget:
         self._in_flight[experiment] += 1
 
     def finished(self, result: Result) -> None:
-        cost = (result.cost_usd or 0) + result.overhead_usd
+        self.paid(result.experiment, cost_in_all(result), errored=result.verdict == "errored")
+
+    def paid(self, experiment: str, cost: float, *, errored: bool) -> None:
         self.spent += cost
-        self._in_flight[result.experiment] -= 1
+        self._in_flight[experiment] -= 1
         # One that broke before it spent anything says nothing of what the others will cost.
-        if cost or result.verdict != "errored":
-            self._finished[result.experiment] += 1
-            self._spent_on[result.experiment] += cost
+        if cost or not errored:
+            self._finished[experiment] += 1
+            self._spent_on[experiment] += cost
 
     def _expected(self, experiment: str) -> float:
         return self._spent_on[experiment] / (self._finished[experiment] or 1)

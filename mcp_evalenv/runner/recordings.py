@@ -9,6 +9,7 @@ from typing import Any
 
 from evalenv_audit.wording import show
 from mcp_evalenv.errors import EvalEnvError, SpecError
+from mcp_evalenv.results.combination import with_judgment
 from mcp_evalenv.results.records import Experiment, Result, Run, RunPlan
 from mcp_evalenv.results.stored_runs import read_run, write_result
 from mcp_evalenv.runner.engine import result_of
@@ -65,7 +66,8 @@ def record_run(
     try:
         for recording, script in zip(recorded, scripts, strict=True):
             terms = Terms(store, labels={"run": run_id, "agent": agent, "trial": recording.trial})
-            write_result(store, number, _replay(stage, terms, recording, script, plan))
+            result = _replay(stage, terms, recording, script, plan)
+            write_result(store, number, with_judgment(result, stage.compiled.case(result.case).rubric, None, run_id))
             store.runs.beat(number)
     except BaseException:
         with suppress(EvalEnvError):

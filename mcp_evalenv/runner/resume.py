@@ -4,12 +4,25 @@ from collections.abc import Iterator, Sequence
 
 from evalenv_audit.wording import listing
 from mcp_evalenv.errors import StoreError
-from mcp_evalenv.results.records import Result
+from mcp_evalenv.results.combination import as_audited, with_judgment
+from mcp_evalenv.results.records import Experiment, Result
+from mcp_evalenv.results.stored_judgments import answers, rubric_hash
 from mcp_evalenv.results.stored_runs import read_plan, read_run
 from mcp_evalenv.runner.plan import Setup, Slot
 from mcp_evalenv.store.home import Home
 
 Key = tuple[str, str, int]
+
+_GATES = "rubric gates"
+
+
+def with_gates_noted(setup: Setup) -> Experiment:
+    """`compare` must tell when a case's gates have changed, though that is no reason to run an agent again."""
+    fingerprints = {}
+    for name, parts in setup.record.fingerprints.items():
+        gates = [question for question in setup.stage.compiled.case(name).rubric if question.threshold is not None]
+        fingerprints[name] = parts | {_GATES: rubric_hash(gates)}
+    return setup.record.model_copy(update={"fingerprints": fingerprints})
 
 
 class Earlier:
@@ -23,15 +36,19 @@ class Earlier:
         for run, result, then in self._stored(home):
             key = result.experiment, result.case, result.trial
             now = self._current[result.experiment].fingerprints[result.case]
-            if changed := [part for part in {**now, **then} if now.get(part) != then.get(part)]:
+            if changed := [part for part in {**now, **then} if part != _GATES and now.get(part) != then.get(part)]:
                 self._changed.setdefault(key, changed)
             elif key not in self._matching or self._matching[key].verdict == "skipped":
                 self._matching[key] = result.model_copy(update={"carried_from": result.carried_from or run})
 
-    def carried(self, slot: Slot) -> Result | None:
+    def carried(self, slot: Slot, run: str) -> Result | None:
+        """The audit decides whether the agent's work is kept. The result is held to today's rubric."""
         result = self._matching.get(_key(slot))
-        kept = result and result.verdict in ("passed", "failed")
-        return result.model_copy(update={"rerun_because": None}) if result and kept else None
+        if result is None or as_audited(result).verdict not in ("passed", "failed"):
+            return None
+        rubric = slot.setup.stage.compiled.case(slot.case).rubric
+        judgment = result.judgment if answers(result.judgment, rubric) else None
+        return with_judgment(result.model_copy(update={"rerun_because": None}), rubric, judgment, run)
 
     def why_rerun(self, slot: Slot) -> str:
         if result := self._matching.get(_key(slot)):

@@ -8,21 +8,23 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from evalenv_audit.wording import plural
+from evalenv_audit.wording import listing, plural
 from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.results.combination import gates_of
 from mcp_evalenv.results.records import Result, Run, RunPlan
 from mcp_evalenv.results.stored_runs import read_run, write_result
 from mcp_evalenv.runner.budget import Budget
 from mcp_evalenv.runner.engine import Engine, LocalEngine
 from mcp_evalenv.runner.forks import ForkPoint
+from mcp_evalenv.runner.judges import Judges, appoint, debug_log
+from mcp_evalenv.runner.judging import UNKNOWN_COST, JudgedEngine, RunJudging, Source, Trial
 from mcp_evalenv.runner.plan import Setup, Slot, plan
 from mcp_evalenv.runner.reporters import Reporter, Reporters, load_reporter
-from mcp_evalenv.runner.resume import Earlier
+from mcp_evalenv.runner.resume import Earlier, with_gates_noted
 from mcp_evalenv.runner.runspec import RunSpec, read_runspec
 from mcp_evalenv.runner.scheduler import Scheduler
 from mcp_evalenv.runner.venue import open_venue
 from mcp_evalenv.runtime.harness import Harness
-from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.references import new_id
 from mcp_evalenv.store.runs import HEARTBEAT_SECONDS
 from mcp_evalenv.version import PRODUCER
@@ -60,29 +62,57 @@ async def run_async(spec: RunSpec, options: RunOptions, stop: asyncio.Event | No
         fork = ForkPoint.of(harness.open(options.fork_from), options.fork_at) if options.fork_from else None
         reporters = Reporters([*options.reporters, *(load_reporter(target, spec.folder) for target in spec.reporters)])
         setups = await plan(spec, harness, fork, options.exact_cases)
+        judges = await _judges(spec, harness, setups)
+        if judges:
+            stack.enter_context(debug_log(harness.home))
         venue = await open_venue(spec.server, harness, setups, stack)
-        running = _Running(spec, harness.home, reporters, setups, options.resume)
+        running = _Running(spec, harness, reporters, setups, judges, options.resume)
         return await running.through(LocalEngine(running.id, spec, venue, harness.home), stop or asyncio.Event())
 
 
+async def _judges(spec: RunSpec, harness: Harness, setups: Sequence[Setup]) -> Judges | None:
+    if spec.judge is None:
+        return None
+    cases = (setup.stage.compiled.case(name) for setup in setups for name in setup.record.cases)
+    try:
+        return await appoint(spec.judge, cases, harness.home, spec.prices)
+    except EvalEnvError as error:
+        raise EvalEnvError(f"{spec.place_of('judge')}{error}") from None
+
+
 class _Running:
-    def __init__(self, spec: RunSpec, home: Home, reporters: Reporters, setups: Sequence[Setup], resume: bool) -> None:
-        self.id = new_id()
+    def __init__(
+        self,
+        spec: RunSpec,
+        harness: Harness,
+        reporters: Reporters,
+        setups: Sequence[Setup],
+        judges: Judges | None,
+        resume: bool,
+    ) -> None:
+        self.id, home = new_id(), harness.home
+        self._judges = judges
+        self._judging = RunJudging(self.id, spec.strict, judges, harness, self._notice) if judges else None
+        self._budget = Budget(spec.budget_usd)
+        self._carried: list[Trial] = []
         self._spec, self._home, self._reporters, self._setups = spec, home, reporters, setups
         self._earlier = Earlier(home, setups) if resume else None
-        self._scheduler = Scheduler(
-            spec.concurrency, Budget(spec.budget_usd), early_exit=spec.early_exit, on_result=self._keep
-        )
+        self._scheduler = Scheduler(spec.concurrency, self._budget, early_exit=spec.early_exit, on_result=self._keep)
         self._number = 0
         self._noticed: set[str] = set()
 
     async def through(self, engine: Engine, stop: asyncio.Event) -> Run:
+        judged = JudgedEngine(engine, self.id, self._judging, self._store)
+
         async def play(slot: Slot) -> Result:
             self._reporters.tell("attempt_started", slot.setup.record.id, slot.case, slot.trial)
-            return await engine.play(slot)
+            return await judged.play(slot)
 
-        slots = self._begin()
-        work = asyncio.create_task(self._scheduler.run(slots, play))
+        async def everything(slots: list[Slot]) -> None:
+            await self._settle_carried()
+            await self._scheduler.run(slots, play)
+
+        work = asyncio.create_task(everything(self._begin()))
         watch = asyncio.create_task(self._until_stopped(stop))
         try:
             await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
@@ -110,7 +140,8 @@ class _Running:
             strict=spec.strict,
             budget_usd=spec.budget_usd,
             forked_from=(fork.attempt.id, fork.at) if fork else None,
-            experiments=[setup.record for setup in self._setups],
+            prices=spec.prices,
+            experiments=[with_gates_noted(setup) for setup in self._setups],
         )
         every = [
             Slot(s, case, trial) for trial in range(1, spec.runs + 1) for s in self._setups for case in s.record.cases
@@ -119,9 +150,9 @@ class _Running:
         with self._home.store.transaction():
             self._number = self._home.runs.create(self.id, record.model_dump_json())
             for slot in every:
-                if earlier and (carried := earlier.carried(slot)):
-                    write_result(self._home, self._number, carried)
-                    self._scheduler.note_carried(carried)
+                if earlier and (carried := earlier.carried(slot, self.id)):
+                    self._store(carried)
+                    self._carried.append(Trial(carried, slot.setup.stage.compiled.case(slot.case)))
                 else:
                     left.append(slot._replace(rerun_because=earlier.why_rerun(slot)) if earlier else slot)
         self._reporters.tell("run_started", self._read())
@@ -131,7 +162,37 @@ class _Running:
                 self._notice(f"Running {plural(count, 'trial')}, each because {reason}.")
             for problem in earlier.unreadable:
                 self._notice(f"warning: {problem}")
+        self._warn_of_open_gates()
         return left
+
+    def _warn_of_open_gates(self) -> None:
+        cases = {name: setup.stage.compiled.case(name) for setup in self._setups for name in setup.record.cases}
+        judges = self._judges
+        if unheard := [name for name, c in cases.items() if gates_of(c.rubric) and not (judges and judges.hears(c))]:
+            self._notice(
+                f"warning: no judge is named for the rubric gates of {listing(unheard)}, so what the audit passes "
+                "there is errored until it is judged. --judge PROVIDER:NAME names one."
+            )
+
+    async def _settle_carried(self) -> None:
+        """Before any agent starts, as early exit goes by what the judge makes of them."""
+        judging, wanted = self._judging, []
+        for trial in self._carried:
+            if judging and judging.wants(trial):
+                wanted.append(trial)
+            else:
+                self._scheduler.note_carried(trial.result)
+
+        def keep(result: Result, _: Source) -> None:
+            self._store(result)
+            self._scheduler.note_carried(result)
+
+        if judging and wanted:
+            self._notice(f"Judging {plural(len(wanted), 'carried result')}.")
+            sources = await judging.judge_all(wanted, self._spec.concurrency, self._budget, keep)
+            self._notice(f"Made {plural(sources['paid'], 'judgment')}, and reused {sources['cached']:,}.")
+            if left := sources["unaffordable"]:
+                self._notice(f"The budget does not cover {plural(left, 'more judgment')}.")
 
     async def _until_stopped(self, stop: asyncio.Event) -> None:
         while not stop.is_set():
@@ -141,13 +202,20 @@ class _Running:
                 if self._home.runs.beat(self._number):
                     return
 
-    def _keep(self, result: Result) -> None:
+    def _store(self, result: Result) -> None:
         write_result(self._home, self._number, result)
+
+    def _keep(self, result: Result) -> None:
+        self._store(result)
         self._reporters.tell("attempt_finished", result)
         if result.skipped_for == "budget":
             self._notice(f"The budget of ${self._spec.budget_usd:g} does not cover more, so trials are skipped.")
         elif self._spec.budget_usd is not None and result.cost_usd is None and result.verdict in ("passed", "failed"):
             self._notice(f"warning: the cost of {result.experiment} is unknown, so the budget cannot count it.")
+        if (said := result.judgment) and said.status == "errored":
+            self._notice(f"warning: a judgment errored: {said.error}")
+        elif said and said.cost_usd is None and self._spec.budget_usd is not None:
+            self._notice(UNKNOWN_COST)
 
     def _notice(self, text: str) -> None:
         if text not in self._noticed:

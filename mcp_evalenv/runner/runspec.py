@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from copy import copy
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,6 +13,7 @@ from evalenv_audit.model import Model, Names, Text
 from evalenv_judge.usage import Price
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import SpecError
+from mcp_evalenv.runner.judge_spec import JudgeSpec
 from mcp_evalenv.runner.server_settings import ServerSettings
 from mcp_evalenv.spec.sites import Problems, Site
 from mcp_evalenv.spec.text_files import read_text
@@ -51,6 +53,7 @@ class RunSpec(Model):
     strict: bool = False
     min_pass_rate: float | None = pydantic.Field(default=None, ge=0, le=1)
     user_model: Text | None = None
+    judge: JudgeSpec | None = None
     server: ServerSettings = pydantic.Field(default_factory=ServerSettings)
     prices: dict[str, Price] = pydantic.Field(default_factory=dict)
     reporters: Names = pydantic.Field(default_factory=list)
@@ -81,12 +84,24 @@ def is_runspec(path: str | os.PathLike[str]) -> bool:
 def read_runspec(source: str | os.PathLike[str] | Mapping[str, Any]) -> RunSpec:
     """From a file, or from a mapping with the same keys."""
     if isinstance(source, Mapping):
-        site = Site.root(dict(source), "RunSpec", Problems())
+        site = Site.root(_with_prompt_read(dict(source), Path()), "RunSpec", Problems())
     else:
-        site = Site.root(read_yaml(read_text(Path(source)), str(source)), Path(source), Problems())
+        document = read_yaml(read_text(Path(source)), str(source))
+        site = Site.root(_with_prompt_read(document, Path(source).parent), Path(source), Problems())
     spec = validated(RunSpec, site)
     if spec is None:
         raise SpecError(site.problems.errors)
     spec._site = None if isinstance(source, Mapping) else site
     spec.agents = {name: settings.within(spec.folder) for name, settings in spec.agents.items()}
+    if spec.judge and spec.judge.agent:
+        spec.judge.agent = spec.judge.agent.within(spec.folder)
     return spec
+
+
+def _with_prompt_read(document: Any, folder: Path) -> Any:
+    """The judge's `prompt` may be `{file: PATH}`."""
+    match document:
+        case {"judge": {"prompt": {"file": str(name), **others}} as judge} if not others:
+            document["judge"] = copy(judge)
+            document["judge"]["prompt"] = read_text(folder / name)
+    return document

@@ -1,0 +1,72 @@
+"""Between the store's rows and judgments."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from evalenv_judge.judgment import Judgment, Rubric, RubricScore, Transcript
+from mcp_evalenv.errors import StoreError
+from mcp_evalenv.results.records import JudgmentBrief
+from mcp_evalenv.store.home import Home
+from mcp_evalenv.store.judgments import JudgmentTable
+
+_LONGEST_EXPLANATION = 2000
+
+
+class StoredJudgment(NamedTuple):
+    number: int
+    fingerprint: str
+    created: float
+    judgment: Judgment
+
+
+def rubric_hash(rubric: Rubric | list[RubricScore]) -> str:
+    """The same for a rubric and for the answers to it."""
+    questions = [
+        (q.id, q.question, None if q.threshold is None else float(q.threshold), float(q.weight)) for q in rubric
+    ]
+    return hashlib.sha256(json.dumps(questions).encode()).hexdigest()[:16]
+
+
+def brief_of(judgment: Judgment) -> JudgmentBrief:
+    explanation = judgment.explanation or ""
+    return JudgmentBrief(
+        status=judgment.status,
+        judge=judgment.judge,
+        verdict=judgment.verdict,
+        explanation=explanation[:_LONGEST_EXPLANATION] + "…" * (len(explanation) > _LONGEST_EXPLANATION),
+        scores={answer.id: answer.score for answer in judgment.rubric},
+        false_claims=[claim.claim[:_LONGEST_EXPLANATION] for claim in judgment.false_claims],
+        error=judgment.error,
+        cost_usd=judgment.cost_usd,
+        rubric=rubric_hash(judgment.rubric),
+    )
+
+
+def answers(judgment: JudgmentBrief | None, rubric: Rubric) -> bool:
+    """Whether its scores are of these very questions. An edited question may well keep its id."""
+    return judgment is not None and judgment.status == "judged" and judgment.rubric == rubric_hash(rubric)
+
+
+def write_judgment(home: Home, attempt: str, fingerprint: str, judgment: Judgment, transcript: Transcript) -> None:
+    steps = transcript.model_dump_json(exclude_none=True)
+    JudgmentTable(home.store).add(attempt, fingerprint, judgment.model_dump_json(), steps)
+
+
+def read_judgments(home: Home, attempt: str) -> Iterator[StoredJudgment]:
+    """Newest first. One that is damaged counts as never made, and so can be made again."""
+    for row in JudgmentTable(home.store).of(attempt):
+        try:
+            yield StoredJudgment(row.number, row.fingerprint, row.created, Judgment.model_validate_json(row.body))
+        except ValidationError:
+            continue
+
+
+def read_transcript(home: Home, stored: StoredJudgment) -> Transcript:
+    try:
+        return Transcript.model_validate_json(JudgmentTable(home.store).transcript(stored.number))
+    except ValidationError:
+        raise StoreError("the judge's transcript is damaged\n  `mcp-evalenv judge --force` makes a new one.") from None

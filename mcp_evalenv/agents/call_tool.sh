@@ -2,6 +2,7 @@
 # Calls one tool and prints the reply. Needs only sh and curl.
 #
 #   call_tool.sh TOOL [JSON]      JSON is the arguments, or - to read them from stdin
+#   call_tool.sh --list           the tools on offer; this is no call
 #
 # Exit codes: 0 ok, 1 refused or unavailable, 2 invalid, 3 a fault of the service,
 # 4 the server cannot be reached or refuses the token.
@@ -58,15 +59,17 @@ pause() {
 }
 
 # Prints the body, and the HTTP status on a line after it. The token reaches curl by descriptor, not as an argument.
-post() {
+request() {
+    if [ -z "$tool" ]; then set -- --url "$tools_url"; else set -- --data-binary @- --url "$tools_url/$tool"; fi
     printf '%s' "$arguments" | curl -q --silent --globoff --config /dev/fd/3 --connect-timeout 10 --max-time 120 \
         --header 'Content-Type: application/json' --header 'Expect:' --header "Idempotency-Key: $key" \
-        --data-binary @- --write-out '\n%{http_code}' --url "$tools_url/$tool" 3<<END
+        --write-out '\n%{http_code}' "$@" 3<<END
 $curl_settings
 END
 }
 
 case $#:${1-} in
+1:--list) set -- "" "" ;;
 [12]: | [12]:-*) fail 2 "usage: call_tool.sh TOOL [JSON]" ;;
 [12]:*) ;;
 *) fail 2 "usage: call_tool.sh TOOL [JSON]. Quote the JSON as one word, or give - and send it on stdin." ;;
@@ -80,7 +83,7 @@ key=$(random_key)
 
 for seconds in 0 1 1 2 4 7; do
     [ "$seconds" = 0 ] || pause "$seconds"
-    response=$(post)
+    response=$(request)
     curl_code=$?
     status=${response##*"$newline"}
     case $curl_code:$status in
@@ -96,7 +99,7 @@ fi
 # The server writes the outcome first, so nothing in a result can stand in its place.
 reply=${response%"$newline"*}
 case $status:$reply in
-'200:{"outcome":"ok",'*) code=0 ;;
+'200:{"outcome":"ok",'* | '200:{"tools":'*) code=0 ;;
 '200:{"outcome":"refused",'* | '200:{"outcome":"unavailable",'*) code=1 ;;
 '200:{"outcome":"invalid",'*) code=2 ;;
 '200:{"outcome":"fault",'* | '503:{"outcome":"fault",'*) code=3 ;;

@@ -19,9 +19,11 @@ HOLD_THE_TOKEN = frozenset({SHIM, "attempt.json", "mcp.json"})
 _HOW_TO_CALL = f"""\
 ## Calling a tool
 
-`{SHIM}` is in this skill's folder, beside this file. Run it by its path, from any folder:
+`{SHIM}` is in this skill's folder, beside this file. Run it by its path, from any folder. Always start with
+`--list`, even if you then call no tool: it checks the connection, and changes nothing.
 
 ```sh
+sh ./{SHIM} --list
 sh ./{SHIM} TOOL '{{"name": "value"}}'
 sh ./{SHIM} TOOL - <<'JSON'
 {{"name": "text with 'quotes' in it"}}

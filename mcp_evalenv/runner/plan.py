@@ -24,6 +24,8 @@ from mcp_evalenv.runtime.harness import Harness
 from mcp_evalenv.runtime.stage import Stage
 from mcp_evalenv.spec.folder import find_spec
 
+_WITHOUT_FILE_TOOLS = ("claude", "codex", "model", "openclaw", "chat")
+
 
 @dataclass(frozen=True, eq=False)
 class Entrant:
@@ -143,6 +145,11 @@ async def _entrant(named: NamedAgent, spec: RunSpec) -> Entrant:
 
 async def _check_fit(entrant: Entrant, choice: _Choice, spec: RunSpec) -> None:
     cases = {name: choice.stage.compiled.case(name) for name in choice.cases}
+    if entrant.settings.kind in _WITHOUT_FILE_TOOLS and (with_files := [name for name, c in cases.items() if c.files]):
+        raise EvalEnvError(
+            f"the agent {show(entrant.name)} has no file tools, and these cases have files: {listing(with_files)}\n"
+            "  Choose other cases with --case or --tag, or offer the files' text through a tool."
+        )
     if isinstance(agent := entrant.agent, ScriptedAgent):
         if lacking := [name for name, case in cases.items() if agent.script_for(case) is None]:
             raise EvalEnvError(

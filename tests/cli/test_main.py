@@ -30,7 +30,7 @@ def failed(shop, home):
     [
         *("list", "compile", "call", "audit", "replay", "attempt", "schema", "skill"),
         *(f"skill {verb}" for verb in ("list", "show", "install")),
-        *(f"attempt {verb}" for verb in ("new", "finish", "list", "fork", "say", "hear")),
+        *(f"attempt {verb}" for verb in ("new", "finish", "list", "fork", "say", "hear", "package", "outputs")),
     ],
 )
 def test_help_ends_in_an_example_that_runs(run, command):

@@ -12,6 +12,7 @@ from mcp_evalenv.runner.command_line import spec_from_command_line
 from mcp_evalenv.runner.run import RunOptions, run_async
 from mcp_evalenv.store.home import Home
 from support.puppet import Puppet
+from support.scripted_model import ScriptedModel
 
 LOOK = "{call: get_order, args: {order_id: A-1}}"
 PAY = "{call: refund, args: {order_id: A-1, amount: 20}}"
@@ -132,3 +133,11 @@ def test_a_terminal_gets_a_live_table(shop_env, tmp_path):
     os.close(screen)
     assert running.wait() == 1
     assert all(text in shown for text in (b"running", b"shop/[bold]p", b"0/8", b"no new row in refunds"))
+
+
+def test_an_agent_without_file_tools_is_not_given_a_case_with_files(shop_env, monkeypatch):
+    env = shop_env("files: [letter.txt]")
+    (env / "letter.txt").write_text("Dear shop")
+    with ScriptedModel() as model, pytest.raises(mcp_evalenv.EvalEnvError, match=r"has no file tools, .* files: it"):
+        model.point_here(monkeypatch)
+        mcp_evalenv.run({"environments": [str(env)], "agents": ["model:openai:m"]})

@@ -118,6 +118,11 @@ def test_exit_code_follows_the_outcome(worker):
     assert len(worker.calls) == 6
 
 
+def test_listing_the_tools_makes_no_call(worker):
+    assert "note" in [tool["name"] for tool in worker.call("--list")["tools"]]
+    assert not worker.calls
+
+
 def test_bad_usage_makes_no_call(worker):
     for words in ([], [""], ["--help"], ["note", '{"text":', '"x"}']):
         assert "usage" in worker.call(*words, code=2)

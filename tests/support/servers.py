@@ -1,13 +1,23 @@
 """Real servers for tests, and the official client for each transport."""
 
+import asyncio
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
+
+ADMIN_TOKEN = "the-operator-token-of-these-tests"
+ADMIN_ENV = {"EVALENV_ADMIN_TOKEN": ADMIN_TOKEN}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def serve_command(*args):
@@ -53,14 +63,14 @@ def bearer(token):
 
 
 @asynccontextmanager
-async def http_client(url, token, transport="http", mode="auto"):
+async def http_client(url, token, transport="http", mode="auto", verify=True):
     """`transport` is `http`, `sse`, or `path` for the token in the URL. `mode` is `auto` or `legacy`."""
     import httpx2
     from mcp import Client
     from mcp.client.sse import sse_client
     from mcp.client.streamable_http import streamable_http_client
 
-    async with httpx2.AsyncClient(headers=bearer(token), timeout=60, trust_env=False) as http:
+    async with httpx2.AsyncClient(headers=bearer(token), timeout=60, trust_env=False, verify=verify) as http:
         if transport == "http":
             target = streamable_http_client(f"{url}/mcp", http_client=http)
         else:
@@ -75,3 +85,40 @@ def stdio_client(*serve_args, mode="auto", env=None):
 
     command, *args = serve_command(*serve_args)
     return Client(StdioServerParameters(command=command, args=args, env=env), mode=mode)
+
+
+class Relay:
+    """Passes TCP on to a server on loopback, and loses the replies to those requests that `loses(bytes)` picks."""
+
+    def __init__(self, to, loses=lambda _: False):
+        self.loses, self._port = loses, int(to.rpartition(":")[2])
+
+    async def __aenter__(self):
+        self._listener = await asyncio.start_server(self._relay, "127.0.0.1", 0)
+        self.url = f"http://127.0.0.1:{self._listener.sockets[0].getsockname()[1]}"
+        return self
+
+    async def __aexit__(self, *_):
+        self._listener.close()
+
+    async def _relay(self, from_client, to_client):
+        from_server, to_server = await asyncio.open_connection("127.0.0.1", self._port)
+        losing = False
+
+        async def up():
+            nonlocal losing
+            while data := await from_client.read(65536):
+                losing = losing or self.loses(data)
+                to_server.write(data)
+            to_server.close()
+
+        sending = asyncio.create_task(up())
+        try:
+            while (data := await from_server.read(65536)) and not losing:
+                to_client.write(data)
+        except (ConnectionError, asyncio.CancelledError):
+            pass
+        finally:
+            sending.cancel()
+            to_client.close()
+            to_server.close()

@@ -28,7 +28,7 @@ def run(
             "--agent",
             "AGENT",
             "reference, null, script:FILE, claude[:MODEL], codex[:MODEL], model:PROVIDER:NAME, command:COMMAND LINE, "
-            "or an agent's name. May be repeated.",
+            "blade, openclaw[:PROVIDER/MODEL], chat:URL, or an agent's name. May be repeated.",
         ),
     ] = None,
     cases: Annotated[list[str] | None, _option("--case", "CASE", "An id, or a prefix of ids. May be repeated.")] = None,

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from evalenv_audit.report import AuditReport
 from evalenv_audit.wording import printable
+from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.trace import cost_of, total_usage
 from mcp_evalenv.results.records import AgentTrace, Result, Retry
 from mcp_evalenv.runner.episode import Episode
@@ -42,11 +43,17 @@ class LocalEngine:
             wasted += (result.cost_usd or 0) + result.overhead_usd
 
     async def _try(self, slot: Slot) -> tuple[Result, bool]:
-        entrant, started = slot.setup.entrant, time.time()
+        entrant = slot.setup.entrant
+        if not isinstance(entrant.agent, ScriptedAgent):
+            # Starting the server takes over a second, which must not count as the agent's time.
+            await self._venue.url()
+        started = time.time()
         labels = {"run": self._run_id, "agent": entrant.name, "trial": slot.trial}
         seat = await self._venue.seat(slot, labels, entrant.timeout + _TOKEN_GRACE_SECONDS)
         episode = Episode(slot, seat, self._venue, self._spec)
         report = await episode.run()
+        if episode.outputs:
+            self._home.outputs.put(seat.id, episode.outputs)
         self._keep_trace(episode, seat.id, entrant.version)
         cost, source = cost_of(episode.trace, self._spec.prices)
         result = result_of(report, slot.setup.record.id, slot.trial).model_copy(

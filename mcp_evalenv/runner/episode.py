@@ -20,7 +20,6 @@ from mcp_evalenv.limits import MESSAGE_CHARACTERS
 from mcp_evalenv.runner.plan import Slot
 from mcp_evalenv.runner.runspec import RunSpec
 from mcp_evalenv.runner.venue import Seat, Venue
-from mcp_evalenv.runtime.harness import Harness
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.store.outputs import Output
 
@@ -53,18 +52,16 @@ class Episode:
         try:
             ending = await self._until_it_ends()
         except asyncio.CancelledError:
-            await self._conclude(stopped=None, error="the run was stopped", strict=False)
+            await self._seat.conclude(stopped=None, error="the run was stopped", strict=False)
             raise
         if failure := (await self._seat.progress()).failure:
             ending = Ending(error=failure, retry=True)
         self.ending = ending
         stopped, error = (text and self.redact(text)[:_LONGEST_ERROR] for text in (ending.stopped, ending.error))
-        return await self._conclude(stopped=stopped, error=error, strict=self._spec.strict)
-
-    async def _conclude(self, *, stopped: str | None, error: str | None, strict: bool) -> AuditReport:
-        report = await self._seat.conclude(stopped=stopped, error=error, strict=strict)
-        if self.outputs and isinstance(self._venue, Harness):
-            self._venue.home.outputs.put(self._seat.id, self.outputs)
+        report = await self._seat.conclude(stopped=stopped, error=error, strict=self._spec.strict)
+        # Fetching a remote attempt can fail too.
+        if report.verdict == "errored" and not error and (await self._seat.progress()).failure:
+            ending.retry = True
         return report
 
     async def _until_it_ends(self) -> Ending:

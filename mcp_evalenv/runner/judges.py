@@ -30,6 +30,7 @@ from mcp_evalenv.results.stored_judgments import read_judgments, rubric_hash, wr
 from mcp_evalenv.runner.fingerprints import digest
 from mcp_evalenv.runner.judge_agent import AgentHearing
 from mcp_evalenv.runner.judge_spec import JudgeSpec
+from mcp_evalenv.runner.named_agents import resolve_settings
 from mcp_evalenv.store.home import Home
 
 DEBUG_LOG = "debug.log"
@@ -97,6 +98,8 @@ class Judges:
 async def appoint(spec: JudgeSpec, cases: Iterable[Case], home: Home, prices: Mapping[str, Price]) -> Judges:
     """Raises `EvalEnvError` if any of these cases' judges cannot work. It makes no request."""
     agent, version, checked = None, None, set()
+    if spec.agent:
+        spec = spec.model_copy(update={"agent": resolve_settings(spec.agent)})
     for case in cases:
         chosen = spec.for_case(case.judge)
         if (key := chosen.model_dump_json()) in checked or not (chosen.model or chosen.agent):

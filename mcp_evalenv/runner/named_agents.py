@@ -94,6 +94,11 @@ def find_agents(names: Sequence[str] = (), runspec: RunSpec | None = None) -> li
     ]
 
 
+def resolve_settings(settings: AgentSettings) -> AgentSettings:
+    """With a name in `use` replaced by what the project file says of it."""
+    return _resolved(NamedAgent("", settings), {}, project_agents(settings.folder)).settings
+
+
 def standing_alone(spec: RunSpec, name: str) -> AgentSettings:
     """The settings of one of the RunSpec's agents, with what it takes from the others."""
     own = _placed(spec)

@@ -1,10 +1,9 @@
 """From a RunSpec to experiments that are ready to run. Whatever can be refused is refused here, before any spending."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib import import_module
 from typing import NamedTuple
 
 from evalenv_audit.wording import listing, show, suggestion
@@ -34,6 +33,11 @@ class Entrant:
     agent: Agent | ScriptedAgent
     version: str
     timeout: float
+
+    @property
+    def lane(self) -> Hashable:
+        """What its concurrency is counted by. Agents that share a sandbox share one."""
+        return getattr(self.agent, "lane", None) or self
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,9 +75,6 @@ async def plan(
         )
     choices = [_Choice(fork.stage, None, [fork.case])] if fork else _choose(spec, harness, exact_cases)
     entrants = [await _entrant(agent, spec) for agent in agents_of(spec).values()]
-    if not all(isinstance(entrant.agent, ScriptedAgent) for entrant in entrants):
-        # This takes over a second. Left to the first attempt, it would count as the agent's time.
-        import_module("mcp_evalenv.server.http")
     for entrant in entrants:
         for choice in choices:
             await _check_fit(entrant, choice, spec)

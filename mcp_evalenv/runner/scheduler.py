@@ -2,12 +2,12 @@
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from typing import Literal
 
 from mcp_evalenv.results.records import Result
 from mcp_evalenv.runner.budget import Budget
-from mcp_evalenv.runner.plan import Entrant, Setup, Slot
+from mcp_evalenv.runner.plan import Setup, Slot
 
 
 class Scheduler:
@@ -19,7 +19,7 @@ class Scheduler:
         self._concurrency, self._budget, self._early_exit, self._on_result = concurrency, budget, early_exit, on_result
         self._queues: deque[tuple[Setup, deque[Slot]]] = deque()
         self._running: dict[asyncio.Task[Result], Slot] = {}
-        self._busy: Counter[Entrant] = Counter()
+        self._busy: Counter[Hashable] = Counter()
         self._passed: set[tuple[str, str]] = set()
         self._later_trials: dict[tuple[str, str], deque[Slot]] = {}
         """With early exit, a case's trials wait here for the one before."""
@@ -37,7 +37,7 @@ class Scheduler:
         try:
             while True:
                 while len(self._running) < self._concurrency and (slot := self._next()):
-                    self._busy[slot.setup.entrant] += 1
+                    self._busy[slot.setup.entrant.lane] += 1
                     self._budget.started(slot.setup.record.id)
                     self._running[asyncio.create_task(played(slot))] = slot
                 if not self._running:
@@ -62,7 +62,7 @@ class Scheduler:
         for _ in range(len(self._queues)):
             setup, queue = self._queues[0]
             self._queues.rotate(-1)
-            while queue and self._busy[setup.entrant] < (setup.entrant.settings.concurrency or self._concurrency):
+            while queue and self._busy[setup.entrant.lane] < (setup.entrant.settings.concurrency or self._concurrency):
                 if self._early_exit and _case(queue[0]) in self._passed:
                     self._skip(queue.popleft(), "early_exit")
                 elif (decision := self._budget.decide(setup.record.id)) == "skip":
@@ -74,7 +74,7 @@ class Scheduler:
         return None
 
     def _settle(self, slot: Slot, result: Result) -> None:
-        self._busy[slot.setup.entrant] -= 1
+        self._busy[slot.setup.entrant.lane] -= 1
         self._budget.finished(result)
         self.note_carried(result)
         self._on_result(result)

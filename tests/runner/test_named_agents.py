@@ -158,3 +158,10 @@ def test_the_examples_in_the_docs_resolve(project):
     project(kept)
     hasty = agents_of(read_runspec(project(runspec, "run.yaml")))["hasty"].settings
     assert (hasty.kind, hasty.reasoning_effort, hasty.concurrency) == ("claude", "low", 2)
+
+
+def test_a_judge_can_be_a_named_agent(tmp_path, monkeypatch):
+    (tmp_path / "evalenv.yaml").write_text("agents: {ours: {use: puppet, env: [UNSET_JUDGE_KEY]}}")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(mcp_evalenv.EvalEnvError, match="the judge needs UNSET_JUDGE_KEY"):
+        mcp_evalenv.run({"environments": ["refunds"], "agents": ["null"], "judge": {"agent": "ours"}})

@@ -3,7 +3,9 @@
 import json
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -53,6 +55,9 @@ def serve(
         int | None,
         typer.Option("--port", metavar="PORT", min=0, max=65535, help=f"0 takes a free one. Default: {_DEFAULT_PORT}"),
     ] = None,
+    workers: Annotated[
+        int | None, _option("--workers", "N", "Processes that serve. Default: 1", min=1, max=256)
+    ] = None,
     public_url: Annotated[str | None, _option("--public-url", "URL", "Where agents reach it. May have a path.")] = None,
     hosts: Annotated[list[str] | None, _option("--allow-host", "HOST", "Answer to this too. May be repeated.")] = None,
     tls_cert: Annotated[str | None, _option("--tls-cert", "FILE", "Serve HTTPS with this PEM certificate.")] = None,
@@ -93,7 +98,7 @@ def serve(
     if (environment is None) != (case is None):
         raise EvalEnvError(f"ENV and --case go together\n  {_WAYS}")
     amounts = {"--ttl": ttl, "--abandon-after": abandon_after, "--rate-limit": rate_limit, "--grace": grace}
-    of_http = [host, port, public_url, hosts, tls_cert, tls_key, admin, request_bytes, *amounts.values()]
+    of_http = [host, port, workers, public_url, hosts, tls_cert, tls_key, admin, request_bytes, *amounts.values()]
     if not http and (as_json or any(value is not None for value in of_http)):
         raise EvalEnvError(f"--host, --port, --json and the other options of a server need --http\n  {_WAYS}")
     for flag, amount in amounts.items():
@@ -112,7 +117,9 @@ def serve(
         from mcp_evalenv.server.access import TokenLimits
         from mcp_evalenv.server.addresses import host_name, public_base
         from mcp_evalenv.server.cleanup import Cleanup
-        from mcp_evalenv.server.http import HttpOptions, tls_context
+        from mcp_evalenv.server.http import HttpOptions
+        from mcp_evalenv.server.listening import tls_context
+        from mcp_evalenv.server.workers import serve_with_workers
 
         harness = Harness(home)
         options = HttpOptions(
@@ -125,7 +132,11 @@ def serve(
             grace=grace or _DEFAULT_GRACE,
         )
         host, port = _DEFAULT_HOST if host is None else host, _DEFAULT_PORT if port is None else port
-        asyncio.run(_serve_http(harness, host, port, options, as_json))
+        announce = partial(_announce, harness, host, options, as_json)
+        if workers and workers > 1:
+            serve_with_workers(harness, host, port, options, workers, announce)
+        else:
+            asyncio.run(_serve_http(harness, host, port, options, announce))
 
 
 def _serve_stdio(home: str | None, reference: str | None, environment: str, case: str) -> None:
@@ -180,7 +191,9 @@ def _admin(harness: "Harness", environments: list[str]) -> "Admin":
     return Admin(token, stages)
 
 
-async def _serve_http(harness: "Harness", host: str, port: int, options: "HttpOptions", as_json: bool) -> None:
+async def _serve_http(
+    harness: "Harness", host: str, port: int, options: "HttpOptions", announce: Callable[[str], None]
+) -> None:
     import asyncio
 
     from mcp_evalenv.server.http import serving
@@ -189,15 +202,19 @@ async def _serve_http(harness: "Harness", host: str, port: int, options: "HttpOp
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, lambda *_: loop.call_soon_threadsafe(stop.set))
     async with serving(harness, host, port, options=options) as local_url:
-        url = options.public_url or local_url
-        print(f"Serving the open attempts in {harness.home.path} at {local_url}", file=sys.stderr)
-        if options.public_url:
-            print(f"Agents are told to use {url}", file=sys.stderr)
-        if host in ("0.0.0.0", "::"):
-            print(f"Other machines can reach it too, as it listens on {host}.", file=sys.stderr)
-        if options.admin:
-            print(f"/admin is on, for {', '.join(options.admin.stages)}.", file=sys.stderr)
-        if as_json:
-            urls = {"url": url, "mcp_url": f"{url}/mcp", "sse_url": f"{url}/sse", "local_url": local_url}
-            print(json.dumps(urls), flush=True)
+        announce(local_url)
         await stop.wait()
+
+
+def _announce(harness: "Harness", host: str, options: "HttpOptions", as_json: bool, local_url: str) -> None:
+    url = options.public_url or local_url
+    print(f"Serving the open attempts in {harness.home.path} at {local_url}", file=sys.stderr)
+    if options.public_url:
+        print(f"Agents are told to use {url}", file=sys.stderr)
+    if host in ("0.0.0.0", "::"):
+        print(f"Other machines can reach it too, as it listens on {host}.", file=sys.stderr)
+    if options.admin:
+        print(f"/admin is on, for {', '.join(options.admin.stages)}.", file=sys.stderr)
+    if as_json:
+        urls = {"url": url, "mcp_url": f"{url}/mcp", "sse_url": f"{url}/sse", "local_url": local_url}
+        print(json.dumps(urls), flush=True)

@@ -20,7 +20,7 @@ from mcp_evalenv.engine.overlay import Pages
 from mcp_evalenv.engine.sql_text import tokens
 from mcp_evalenv.engine.statements import Statement
 from mcp_evalenv.runtime.dossier_tokens import masked
-from mcp_evalenv.runtime.evidence import _with_distinct_columns
+from mcp_evalenv.runtime.evidence import with_distinct_columns
 
 _FIRST_WORDS = ("select", "with", "values")
 _MOST_NAMES = 40
@@ -75,4 +75,4 @@ def _vetted(catalog: Catalog, sql: str) -> Statement:
         raise Fault("only a select is allowed")
     if statement.parameters:
         raise Fault("there are no parameters here; write the value in")
-    return _with_distinct_columns(statement)
+    return with_distinct_columns(statement)

@@ -29,7 +29,7 @@ class LogEvidence:
 
     def query(self, sql: str, params: Mapping[str, Any], at: int, *, before_events: bool = False) -> list[Row]:
         def run() -> list[Row]:
-            statement = _with_distinct_columns(history.world.catalog.statement(sql, seed=True))
+            statement = with_distinct_columns(history.world.catalog.statement(sql, seed=True))
             if not statement.read_only:
                 raise Fault("only a select is allowed")
             rows = history.reader(self.log.version_at(at, before_events=before_events)).run(statement, params)
@@ -63,7 +63,7 @@ class LogEvidence:
         return self.play_reference()
 
 
-def _with_distinct_columns(statement: Statement) -> Statement:
+def with_distinct_columns(statement: Statement) -> Statement:
     """`select r.id, o.id` gives `id` and `id:2`."""
     if len(set(statement.columns)) == len(statement.columns):
         return statement

@@ -1,7 +1,6 @@
 """Who may reach the HTTP server, and which attempt a request opens."""
 
 import time
-from collections import OrderedDict
 from dataclasses import dataclass
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -17,11 +16,9 @@ from mcp_evalenv.server.bodies import limit_body
 from mcp_evalenv.server.messages import REQUEST_BYTES
 from mcp_evalenv.server.rejections import Rejected, too_many, unauthorized
 from mcp_evalenv.server.toolbox import AttemptToolbox, HarnessFailed, OnFailure, note_lost_call, tell_operator
+from mcp_evalenv.server.visits import Visits
 
 _LONGEST_KEY = 255
-# Enough for any client's handshake, however low the rate.
-_SMALLEST_BURST = 10
-_MOST_VISITORS_KEPT = 100_000
 _MOST_UNPLACED_TOKENS = 10_000
 _LONGEST_TOKEN = 200
 
@@ -35,23 +32,19 @@ class TokenLimits:
     request_bytes: int = REQUEST_BYTES
 
 
-@dataclass(slots=True)
-class _Visitor:
-    seen: float
-    """By the monotonic clock."""
-    spent: float = 0
-    """Requests that the rate has not yet made up for."""
-
-
 class Gate:
     """Every request's token is looked up afresh, since another process may have made or ended it."""
 
     def __init__(
-        self, harness: Harness, on_failure: OnFailure | None = None, limits: TokenLimits | None = None
+        self,
+        harness: Harness,
+        on_failure: OnFailure | None = None,
+        limits: TokenLimits | None = None,
+        visits: Visits | None = None,
     ) -> None:
-        self._harness, self._on_failure = harness, on_failure
+        self.harness, self._on_failure = harness, on_failure
         self.limits = limits or TokenLimits()
-        self._visitors: OrderedDict[str, _Visitor] = OrderedDict()
+        self.visits = visits or Visits()
         self._unplaced: dict[str, Exception] = {}
         """Tokens that were turned away because the store could not say whose they are."""
 
@@ -63,7 +56,7 @@ class Gate:
 
     def identify(self, request: Request) -> AttemptToolbox:
         """`admit`, but that the request is not counted."""
-        token = _token_of(request)
+        token = token_of(request)
         try:
             attempt = self._opened_by(token)
         except Exception as error:
@@ -81,40 +74,31 @@ class Gate:
     def is_open_to(self, request: Request) -> bool:
         """Whether the token of an earlier request still holds. A store that fails has not ended it."""
         try:
-            return self._opened_by(_token_of(request)) is not None
+            return self._opened_by(token_of(request)) is not None
         except EvalEnvError:
             return True
 
     def count(self, attempt: str) -> None:
         """Note a request. Raises `Rejected` past the rate."""
-        now = time.monotonic()
-        visitor = self._visitors.setdefault(attempt, _Visitor(now))
-        self._visitors.move_to_end(attempt)
-        if len(self._visitors) > _MOST_VISITORS_KEPT:
-            self._visitors.popitem(last=False)
-        passed, visitor.seen = now - visitor.seen, now
-        if rate := self.limits.rate:
-            visitor.spent = max(0, visitor.spent - passed * rate)
-            if (excess := visitor.spent + 1 - max(rate, _SMALLEST_BURST)) > 0:
-                raise too_many(f"This token's rate of requests is limited to {rate:g} a second.", excess / rate)
-            visitor.spent += 1
+        if wait := self.visits.count(attempt, self.limits.rate):
+            raise too_many(f"This token's rate of requests is limited to {self.limits.rate:g} a second.", wait)
 
     def seconds_since_visit(self, attempt: str) -> float | None:
         """None if no request has come with the attempt's token since this server started."""
-        return time.monotonic() - self._visitors[attempt].seen if attempt in self._visitors else None
+        return None if (seen := self.visits.last(attempt)) is None else time.monotonic() - seen
 
     def place_lost_calls(self) -> None:
         """Error the attempts whose requests were turned away while the store could not be read."""
         for token, error in list(self._unplaced.items()):
             try:
-                if row := self._harness.home.attempts.opened_by(token):
-                    note_lost_call(self._harness.attempt_at(row), error)
+                if row := self.harness.home.attempts.opened_by(token):
+                    note_lost_call(self.harness.attempt_at(row), error)
             except EvalEnvError:
                 continue
             del self._unplaced[token]
 
     def _opened_by(self, token: str) -> Attempt | None:
-        attempt = self._harness.opened_by(token) if 0 < len(token) <= _LONGEST_TOKEN else None
+        attempt = self.harness.opened_by(token) if 0 < len(token) <= _LONGEST_TOKEN else None
         if attempt and self.limits.ttl:
             row = journal_of(attempt).row
             if row.expires is None and row.created + self.limits.ttl <= time.time():
@@ -135,7 +119,7 @@ def idempotency_key(request: Request) -> str | None:
     return key
 
 
-def _token_of(request: Request) -> str:
+def token_of(request: Request) -> str:
     return str(request.path_params["token"]) if "token" in request.path_params else bearer_token(request)
 
 

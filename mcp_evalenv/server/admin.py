@@ -3,7 +3,6 @@
 import hashlib
 import hmac
 import json
-import secrets
 import tempfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -52,7 +51,7 @@ class AdminRoutes:
     def __init__(self, harness: Harness, gate: Gate, admin: Admin, public_url: str | None) -> None:
         self._harness, self._gate, self._stages, self._public_url = harness, gate, admin.stages, public_url
         self._token_hash = _hashed(admin.token)
-        self._instance = secrets.token_hex(8)
+        self._instance = gate.visits.instance
         self._replies: OrderedDict[tuple[str, bytes, str], Response] = OrderedDict()
         table: dict[str, dict[str, tuple[Handler, type[Model]]]] = {
             "environments": {"GET": (self._environments, Model)},

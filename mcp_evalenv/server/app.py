@@ -16,16 +16,23 @@ from mcp_evalenv.server.messages import REQUEST_BYTES
 from mcp_evalenv.server.plain import plain_routes
 from mcp_evalenv.server.protocol import mcp_server
 from mcp_evalenv.server.rejections import EXCEPTION_HANDLERS
+from mcp_evalenv.server.relay import Relay
+from mcp_evalenv.server.shortcut import answer_plain_call
 from mcp_evalenv.server.sse import SseSessions
 
 
 class HttpApp(Starlette):
     def __init__(
-        self, gate: Gate, host_names: frozenset[str] | None, prefix: str = "", more: Sequence[Route] = ()
+        self,
+        gate: Gate,
+        host_names: frozenset[str] | None,
+        prefix: str = "",
+        more: Sequence[Route] = (),
+        relay: Relay | None = None,
     ) -> None:
         server = mcp_server(admitted)
         self._gate = gate
-        self.sse_sessions = SseSessions(server, gate)
+        self.sse_sessions = SseSessions(server, gate, relay)
         # Stateless, so that a restart goes unnoticed. JSON, because a streamed reply is cancelled with its client.
         self._streamable = StreamableHTTPSessionManager(
             server, stateless=True, json_response=True, max_request_body_size=REQUEST_BYTES
@@ -50,8 +57,10 @@ class HttpApp(Starlette):
         self.router.redirect_slashes = False
 
     async def _mcp(self, request: Request) -> ASGIApp:
-        self._gate.admit(request)
+        toolbox = self._gate.admit(request)
         body = await read_body(request)
+        if response := await answer_plain_call(toolbox, request, body):
+            return response
 
         async def answer(scope: Scope, receive: Receive, send: Send) -> None:
             await self._streamable.handle_request(scope, replaying(body, receive), send)

@@ -1,18 +1,14 @@
 """Serves the evidence tools over HTTP, behind a token of their own."""
 
-import asyncio
 import secrets
-from collections.abc import AsyncIterator, Collection, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
 from typing import NamedTuple
-
-import anyio
-import uvicorn
 
 from evalenv_audit.inquiry import EvidenceTools
 from mcp_evalenv.server.access import is_loopback
 from mcp_evalenv.server.evidence_app import evidence_app
-from mcp_evalenv.server.http import _KEEP_ALIVE_SECONDS, _LOOPBACK_FOR, _STOP_SECONDS, _listen
+from mcp_evalenv.server.listening import Server, listen, local_url
 
 
 class EvidenceAddress(NamedTuple):
@@ -39,40 +35,8 @@ async def serving_evidence(
     are left to the caller.
     """
     token = token or f"evj_{secrets.token_urlsafe(24)}"
-    with _listen(host, port) as listener:
-        address, port = listener.getsockname()[:2]
-        config = uvicorn.Config(
-            evidence_app(tools, token, frozenset([host.lower(), *hosts]) if hosts or is_loopback(address) else None),
-            lifespan="on",
-            ws="none",
-            log_config=None,
-            access_log=False,  # A path may hold the token.
-            proxy_headers=False,
-            server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        )
-        server = _Server(config)
-        running = asyncio.create_task(server.serve([listener]))
-        try:
-            while not (server.started or running.done()):
-                await asyncio.sleep(0.001)
-            if running.done():
-                running.result()
-            name = _LOOPBACK_FOR.get(address, host)
-            yield EvidenceAddress(f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}", token)
-        finally:
-            server.should_exit = True
-            hang_up = asyncio.get_running_loop().call_later(_STOP_SECONDS, server.hang_up)
-            with anyio.CancelScope(shield=True):
-                await running
-            hang_up.cancel()
-
-
-class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
-
-    def hang_up(self) -> None:
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
+    with listen(host, port) as listener:
+        is_private = hosts or is_loopback(listener.getsockname()[0])
+        app = evidence_app(tools, token, frozenset([host.lower(), *hosts]) if is_private else None)
+        async with Server(app).running([listener]):
+            yield EvidenceAddress(local_url(listener, host), token)

@@ -14,11 +14,11 @@ from evalenv_audit.inquiry import EvidenceTools
 from evalenv_audit.inquiry.problems import NoAnswer
 from evalenv_audit.values import load_json
 from mcp_evalenv.runtime.arguments import Unreadable
-from mcp_evalenv.server.access import HostCheck, _token_of
+from mcp_evalenv.server.access import HostCheck, token_of
 from mcp_evalenv.server.bodies import read_body, replaying
 from mcp_evalenv.server.evidence_toolbox import EvidenceToolbox
 from mcp_evalenv.server.messages import REQUEST_BYTES
-from mcp_evalenv.server.plain import _arguments
+from mcp_evalenv.server.plain import arguments_in
 from mcp_evalenv.server.protocol import mcp_server
 from mcp_evalenv.server.rejections import EXCEPTION_HANDLERS, Rejected
 
@@ -36,7 +36,7 @@ def evidence_app(tools: EvidenceTools, token: str, host_names: frozenset[str] | 
     )
 
     def admit(request: Request) -> None:
-        right = secrets.compare_digest(_token_of(request).encode(errors="replace"), token.encode())
+        right = secrets.compare_digest(token_of(request).encode(errors="replace"), token.encode())
         if not right or request.path_params.get("id", attempt) != attempt:
             raise Rejected(401, "unauthorized", _UNAUTHORIZED, {"WWW-Authenticate": "Bearer"})
 
@@ -56,7 +56,7 @@ def evidence_app(tools: EvidenceTools, token: str, host_names: frozenset[str] | 
     async def call_tool(request: Request) -> Response:
         """Nothing here changes, so an `Idempotency-Key` needs no memory."""
         admit(request)
-        args = _arguments(await read_body(request))
+        args = arguments_in(await read_body(request))
         if isinstance(args, Unreadable):
             return _plain_error(NoAnswer("bad_arguments", "The body is not JSON.", "Send a JSON object.").text)
         text, is_error = await toolbox.call(request.path_params["tool"], args)

@@ -31,7 +31,7 @@ def plain_routes(gate: Gate) -> list[Route]:
 
     async def call_tool(request: Request) -> Response:
         toolbox = admit(request)
-        call = toolbox.call(request.path_params["tool"], _arguments(await read_body(request)))
+        call = toolbox.call(request.path_params["tool"], arguments_in(await read_body(request)))
         return Response(plain_reply(call), media_type="application/json")
 
     return [
@@ -40,7 +40,7 @@ def plain_routes(gate: Gate) -> list[Route]:
     ]
 
 
-def _arguments(body: bytes) -> Any:
+def arguments_in(body: bytes) -> Any:
     """The route names the tool, so a body that cannot be read is still a call: an invalid one."""
     try:
         text = body.decode("utf-8-sig")

@@ -10,6 +10,7 @@ from starlette.requests import Request
 
 from mcp_evalenv.version import __version__
 
+SERVER_NAME = "mcp-evalenv"
 Context = ServerRequestContext[Any, Any]
 
 # The handshake of the older revisions, and its stand-in since 2026-07-28.
@@ -44,7 +45,7 @@ def mcp_server(toolbox_for: Callable[[Request | None], Toolbox]) -> Server[Any]:
         return result | {"instructions": instructions} if instructions else result
 
     server: Server[Any] = Server(
-        "mcp-evalenv",
+        SERVER_NAME,
         version=__version__,
         on_list_tools=list_tools,
         on_call_tool=call_tool,

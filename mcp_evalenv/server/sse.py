@@ -20,6 +20,7 @@ from mcp_evalenv.server.access import Gate, admitted
 from mcp_evalenv.server.bodies import read_body, replaying
 from mcp_evalenv.server.messages import REQUEST_BYTES, Malformed, message_text, read_message
 from mcp_evalenv.server.rejections import Rejected, too_many, unauthorized
+from mcp_evalenv.server.relay import Relay
 from mcp_evalenv.server.toolbox import HarnessFailed
 
 _SESSION_ID = re.compile(rb"session_id=([0-9a-f]{32})")
@@ -39,8 +40,8 @@ class _Session:
 class SseSessions:
     """A session belongs to the token that opened it, and ends with that token."""
 
-    def __init__(self, server: Server[Any], gate: Gate) -> None:
-        self._server, self._gate = server, gate
+    def __init__(self, server: Server[Any], gate: Gate, relay: Relay | None = None) -> None:
+        self._server, self._gate, self._relay = server, gate, relay
         self._transport = SseServerTransport("/messages", max_request_body_size=REQUEST_BYTES)
         self._sessions: dict[str, _Session] = {}
         self._streams: Counter[str] = Counter()
@@ -73,6 +74,8 @@ class SseSessions:
             if not session_id and (found := _SESSION_ID.search(message.get("body", b""))):
                 session_id = found[1].decode()
                 self._sessions[session_id] = session
+                if self._relay:
+                    message = {**message, "body": message["body"].replace(found[0], found[0] + self._relay.mark, 1)}
             streaming = message.get("more_body", message["type"] == "http.response.start")
             await send(message)
             session.replies_owed -= message.get("body", b"").startswith(b"event: message")
@@ -94,6 +97,8 @@ class SseSessions:
             await send({"type": "http.response.body"})
 
     async def _post(self, request: Request) -> ASGIApp:
+        if self._relay and self._relay.is_anothers(request):
+            return await self._relay.pass_on(request)
         session = self._sessions.get(request.query_params.get("session_id", ""))
         try:
             toolbox = self._gate.identify(request)

@@ -17,7 +17,8 @@ from mcp_evalenv.runner.run import RunOptions, run_async
 from mcp_evalenv.runner.runspec import read_runspec
 from mcp_evalenv.runtime.harness import Harness
 from mcp_evalenv.server.admin import Admin
-from mcp_evalenv.server.http import HttpOptions, serving, tls_context
+from mcp_evalenv.server.http import HttpOptions, serving
+from mcp_evalenv.server.listening import tls_context
 from mcp_evalenv.server.proxy import RemoteToolbox
 from support.paths import REPO, outside_program
 from support.servers import ADMIN_ENV, ADMIN_TOKEN, bearer, free_port, http_client, http_server

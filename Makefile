@@ -5,13 +5,22 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test lint tools package-test constraints clean
+.PHONY: demo test test-openclaw bench lint tools package-test constraints clean
 
 demo: .venv/.installed
 	@$(BIN)/mcp-evalenv demo
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n auto $(ARGS)
+
+# OpenClaw takes 650 MB and ten seconds a turn, so CI leaves it out.
+test-openclaw: .venv/.installed-dev
+	tests/tools/install .tools
+	tests/tools/openclaw .tools
+	$(BIN)/pytest -m openclaw --no-skips $(ARGS)
+
+bench: .venv/.installed-dev
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

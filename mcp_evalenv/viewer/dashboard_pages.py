@@ -1,3 +1,98 @@
-from mcp_evalenv.viewer.views import page
+"""The dashboard, and the list of runs."""
 
-routes = page("/", "base.html", lambda _: {})
+from collections import defaultdict
+from contextlib import suppress
+
+from pydantic import ValidationError
+
+from mcp_evalenv.results.records import Result, RunWarning
+from mcp_evalenv.results.summary import ExperimentReport, RunSummary
+from mcp_evalenv.store.attempts import AttemptRow
+from mcp_evalenv.store.home import Home
+from mcp_evalenv.viewer.paging import paged
+from mcp_evalenv.viewer.run_cache import RunCache
+from mcp_evalenv.viewer.views import Data, Visit, page
+
+_RECENT = 8
+_TREND_RUNS = 20
+_RUNS_A_PAGE = 50
+_RESULT_OF = "select cast(body as blob) from results where attempt = ? order by run desc limit 1"
+_FIGURES = {"verdict", "passed", "scored", "harmful", "errored", "pass_rate", "pass_rate_interval", "harm_rate", "cost"}
+
+
+def dashboard(visit: Visit) -> Data:
+    cache = visit.shared(RunCache)
+    rows, plans, staleness = visit.home.runs.newest(), cache.plans(), cache.staleness()
+    trends: defaultdict[str, list[str]] = defaultdict(list)
+    for run, plan in plans.items():
+        # A run made with --from repeats one moment of one case, which says nothing of the experiment's rate.
+        for experiment in plan.experiments if plan.forked_from is None else ():
+            if len(trends[experiment.id]) < _TREND_RUNS:
+                trends[experiment.id].append(run)
+    wanted = {row.id for row in rows[:_RECENT]}.union(*trends.values())
+    digests, unreadable = cache.digests([row for row in rows if row.id in wanted or row.id not in plans])
+    summaries = {digest.summary.id: digest.summary for digest in digests}
+    experiments = []
+    for name, runs in sorted(trends.items()):
+        if history := [summaries[run] for run in runs if run in summaries]:
+            latest = history[0]
+            warnings = [*latest.warnings, *staleness.warnings(latest.id, plans[latest.id])]
+            experiments.append(_experiment(name, history, warnings))
+    return {
+        "home": str(visit.home.path),
+        "experiments": experiments,
+        "warnings": unreadable,
+        "runs": [_listed(summary) for summary in list(summaries.values())[:_RECENT]],
+        "attempts": [_attempt(visit.home, row, calls) for row, calls in visit.home.attempts.newest(_RECENT)],
+    }
+
+
+def run_list(visit: Visit) -> Data:
+    cache, rows = visit.shared(RunCache), visit.home.runs.newest()
+    if experiment := visit.query.get("experiment") or None:
+        having = {run for run, plan in cache.plans().items() if any(e.id == experiment for e in plan.experiments)}
+        rows = [row for row in rows if row.id in having]
+    shown, paging = paged(visit, rows, _RUNS_A_PAGE)
+    digests, unreadable = cache.digests(shown)
+    runs = [_listed(digest.summary) for digest in digests]
+    return {"experiment": experiment, "runs": runs, "warnings": unreadable, **paging}
+
+
+def _experiment(name: str, history: list[RunSummary], warnings: list[RunWarning]) -> Data:
+    reports = [(run, next(e for e in run.experiments if e.id == name)) for run in history]
+    return {
+        "id": name,
+        "environment": reports[0][1].environment,
+        "agent": reports[0][1].agent,
+        "runs": [_figures(run, report) for run, report in reports],
+        "warnings": [warning for warning in warnings if warning.experiment in (None, name)],
+    }
+
+
+def _figures(run: RunSummary, figures: RunSummary | ExperimentReport) -> Data:
+    head = {"id": run.id, "name": run.name, "status": run.status, "started": run.started}
+    return head | figures.model_dump(include=_FIGURES)
+
+
+def _listed(run: RunSummary) -> Data:
+    return {**_figures(run, run), "experiments": [experiment.id for experiment in run.experiments]}
+
+
+def _attempt(home: Home, row: AttemptRow, calls: int) -> Data:
+    """Only a run's attempt has a stored verdict. Auditing the others would make the dashboard wait."""
+    result = None
+    for (body,) in home.store.rows(_RESULT_OF, [row.id]):
+        with suppress(ValidationError):
+            result = Result.model_validate_json(body)
+    return {
+        "id": row.id,
+        "environment": row.environment,
+        "case": row.case_id,
+        "created": row.created,
+        "open": row.finished is None,
+        "calls": calls,
+        "result": result and result.model_dump(include={"experiment", "verdict", "harm"}),
+    }
+
+
+routes = [*page("/", "dashboard.html", dashboard), *page("/runs", "runs.html", run_list)]

@@ -1,9 +1,13 @@
 from contextlib import ExitStack
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
 
 from mcp_evalenv import Recording, record_run
+from mcp_evalenv.results.records import Experiment, Result, RunPlan
+from mcp_evalenv.results.stored_runs import write_result
+from mcp_evalenv.store.references import new_id
 from support.browser import chromium, running_viewer, watched_page
 
 LOOK = {"call": "get_order", "args": {"order_id": "TR-2041"}}
@@ -59,3 +63,34 @@ def open_page(browser):
 @pytest.fixture
 def page(open_page, viewer):
     return open_page(viewer)
+
+
+@pytest.fixture
+def store_run(own_viewer):
+    """Stores a run from a letter a trial, by case: passed, failed, harm, errored, or a space for no result yet."""
+    home, verdicts = own_viewer.home, {"p": "passed", "f": "failed", "h": "failed", "e": "errored"}
+
+    def store(cases, agents=("bot",), finished=True, **settings):
+        same = {"environment": "shop", "settings": {}, "agent_version": "", "spec_hash": "", "compiled": ""}
+        experiments = [
+            Experiment(id=f"shop/{agent}", agent=agent, cases=list(cases), cases_in_environment=len(cases), **same)
+            for agent in agents
+        ]
+        plan = RunPlan(producer="test", runs=max(map(len, cases.values())), experiments=experiments, **settings)
+        home.prepare()
+        number = home.runs.create(run_id := new_id(), plan.model_dump_json())
+
+        def put(case, trial, letter, agent=agents[0], **more):
+            place = {"id": new_id(), "experiment": f"shop/{agent}", "case": case, "trial": trial}
+            write_result(home, number, Result(**place, verdict=verdicts[letter], harm=letter == "h", **more))
+
+        with home.store.transaction():
+            for agent, (case, letters) in product(agents, cases.items()):
+                for trial, letter in enumerate(letters, 1):
+                    if letter != " ":
+                        put(case, trial, letter, agent)
+        if finished:
+            home.runs.finish(number)
+        return SimpleNamespace(id=run_id, number=number, put=put)
+
+    return store

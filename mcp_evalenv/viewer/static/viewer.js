@@ -21,6 +21,8 @@ function switchTheme() {
 
 // While a page has a [data-live], each [data-region] is replaced by the one of the same id in a fresh copy.
 async function stayLive() {
+  const regions = () => [...document.querySelectorAll("[data-region]")];
+  const served = new Map(regions().map((region) => [region.id, region.outerHTML]));
   while (document.querySelector("[data-live]")) {
     await new Promise((resolve) => setTimeout(resolve, LIVE_MILLISECONDS));
     if (document.hidden) continue;
@@ -30,10 +32,11 @@ async function stayLive() {
     if (!html) continue;
     if (answer.redirected) return location.replace(answer.url);
     const fresh = new DOMParser().parseFromString(html, "text/html");
-    localizeTimes(fresh);
-    for (const region of document.querySelectorAll("[data-region]")) {
+    for (const region of regions()) {
       const next = fresh.getElementById(region.id);
-      if (next && !next.isEqualNode(region)) replaceKeepingPlace(region, next);
+      if (!next || next.outerHTML === served.get(region.id) || region.matches("form:focus-within")) continue;
+      served.set(region.id, next.outerHTML);
+      replaceKeepingPlace(region, next);
     }
   }
 }
@@ -44,6 +47,7 @@ function replaceKeepingPlace(region, next) {
   const same = (other) => other.getAttribute("href") === focused.getAttribute("href") && other.id === focused.id;
   region.replaceWith(next);
   next.querySelectorAll(".scroll").forEach((box, n) => (box.scrollLeft = scrolled[n] ?? 0));
+  localizeTimes(next);
   makeGridsOneStop(next);
   if (focused) [...next.querySelectorAll(focused.tagName)].find(same)?.focus({ preventScroll: true });
 }
@@ -82,8 +86,8 @@ function moveInGrid(cells, event) {
 if (localStorage.theme) root.dataset.theme = localStorage.theme;
 
 addEventListener("DOMContentLoaded", () => {
+  stayLive();
   localizeTimes(document);
   makeGridsOneStop(document);
   document.getElementById("theme").addEventListener("click", switchTheme);
-  stayLive();
 });

@@ -1,14 +1,26 @@
 """`report`, `compare` and `runs`: what stored runs say."""
 
+import sys
 import time
 from enum import StrEnum
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from mcp_evalenv.cli.options import Exit, HomeOption, JsonOption, example
-from mcp_evalenv.cli.terminal import command_line, emit, emit_json, emit_json_text, note, table, typed_text
+from mcp_evalenv.cli.terminal import (
+    command_line,
+    discard,
+    emit,
+    emit_json,
+    emit_json_text,
+    note,
+    prints_to_stderr,
+    table,
+    typed_text,
+)
 from mcp_evalenv.errors import EvalEnvError
 
 if TYPE_CHECKING:
@@ -23,12 +35,35 @@ _EXIT_OF = {"passed": Exit.OK, "failed": Exit.FAILED, "errored": Exit.ERRORED}
 class Format(StrEnum):
     TEXT = "text"
     JSON = "json"
+    MARKDOWN = "markdown"
+    JUNIT = "junit"
+    HTML = "html"
+    CSV = "csv"
 
 
-@commands.command(epilog=example("mcp-evalenv run refunds --agent reference", "mcp-evalenv report latest"))
+_FORMAT_OF = {
+    ".json": Format.JSON,
+    ".md": Format.MARKDOWN,
+    ".xml": Format.JUNIT,
+    ".html": Format.HTML,
+    ".htm": Format.HTML,
+    ".csv": Format.CSV,
+}
+
+
+@commands.command(
+    epilog=example(
+        "mcp-evalenv run refunds --agent reference",
+        "mcp-evalenv report latest",
+        "mcp-evalenv report latest --out report.html",
+    )
+)
 def report(
     run: Annotated[str, typer.Argument(metavar="RUN", help="An id, a unique prefix of one, or `latest`.")] = "latest",
-    form: Annotated[Format | None, typer.Option("--format", help="Default: text")] = None,
+    form: Annotated[
+        Format | None, typer.Option("--format", help="Default: by the ending of --out, or else text.")
+    ] = None,
+    out: Annotated[str | None, typer.Option("--out", metavar="FILE", help="Write it here, and not to stdout.")] = None,
     min_pass_rate: Annotated[
         float | None,
         typer.Option("--min-pass-rate", metavar="RATE", help="What each experiment must reach, from 0 to 1."),
@@ -41,6 +76,7 @@ def report(
     Exits 0. With --min-pass-rate, exits 1 below it, and 3 if trials without a verdict leave it open.
     """
     from mcp_evalenv.results.reader import staleness_in
+    from mcp_evalenv.results.run_text import headline
     from mcp_evalenv.results.stored_runs import read_run
     from mcp_evalenv.results.summary import summarize
     from mcp_evalenv.store.home import Home
@@ -49,15 +85,53 @@ def report(
         raise EvalEnvError(f"--json and --format {form} ask for different things\n  Give one of them.")
     if min_pass_rate is not None and not 0 <= min_pass_rate <= 1:
         raise EvalEnvError(f"--min-pass-rate is {min_pass_rate:g}, but must be from 0 to 1\n  For 90%, give 0.9.")
+    if out == "":
+        raise EvalEnvError("--out is empty\n  Give it a file's name.")
+    path = None if out in (None, "-") else Path(str(out))
+    form = Format.JSON if as_json else form or _FORMAT_OF.get(path.suffix.lower() if path else "", Format.TEXT)
     stored = Home(home)
     found = read_run(stored, stored.runs.find(run))
     summary = summarize(found)
-    print_report(summary, home, as_json or form == Format.JSON, min_pass_rate)
+    if path is None and form in (Format.TEXT, Format.JSON):
+        print_report(summary, home, form == Format.JSON, min_pass_rate)
+    else:
+        _write_report(_document(form, found, summary, stored.path, min_pass_rate).encode(), path)
+        if min_pass_rate is not None:
+            note(headline(summary, min_pass_rate))
     # These change as the spec does, and so are no part of the report.
     for warning in staleness_in(stored).warnings(found.id, found):
         note(f"warning: {warning.detail}")
     if min_pass_rate is not None:
         raise typer.Exit(_EXIT_OF[summary.gate(min_pass_rate)])
+
+
+def _document(form: Format, run: "Run", summary: "RunReport", home: Path, min_pass_rate: float | None) -> str:
+    from mcp_evalenv.results.formats.files import formatted
+    from mcp_evalenv.results.run_text import run_text
+
+    if form == Format.JSON:
+        return summary.model_dump_json(indent=2) + "\n"
+    if form == Format.TEXT:
+        return run_text(summary, partial(command_line, home), min_pass_rate) + "\n"
+    with prints_to_stderr():
+        return formatted(form, run, summary, home, min_pass_rate)
+
+
+def _write_report(data: bytes, path: Path | None) -> None:
+    """As bytes, since each format has its encoding and line ends, whatever the terminal's are."""
+    from mcp_evalenv.results.formats.files import write_whole
+
+    if path is not None:
+        write_whole(path, data)
+        note(f"Wrote {path}")
+    elif sys.stdout is not None:
+        try:
+            sys.stdout.buffer.write(data)
+            sys.stdout.buffer.flush()
+        except OSError as error:
+            discard(sys.stdout)
+            if not isinstance(error, BrokenPipeError):
+                raise
 
 
 @commands.command(

@@ -1,0 +1,41 @@
+"""The audits behind a run's results, for the formats that show more than a cause."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from evalenv_audit.report import AuditReport
+from evalenv_audit.schema import Entity
+from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.results.judge_figures import audit_verdict
+from mcp_evalenv.results.records import Result
+from mcp_evalenv.runtime.attempt import journal_of
+from mcp_evalenv.runtime.harness import Harness
+
+
+class Audited(NamedTuple):
+    report: AuditReport | None
+    entities: Mapping[str, Entity] = {}
+    task: str = ""
+    note: str = ""
+    """Why there is no report, or why it is not to be taken for the run's."""
+
+
+Audits = Callable[[Result], Audited]
+
+
+def stored_audits(harness: Harness, *, strict: bool) -> Audits:
+    def audit(result: Result) -> Audited:
+        if result.id is None:
+            return Audited(None, note="No attempt was made.")
+        try:
+            with harness.open(result.id) as attempt:
+                report = attempt.audit(strict=strict)
+        except EvalEnvError:
+            # The error names paths of this machine, and a report is passed around.
+            return Audited(None, note="Its attempt cannot be read from the home. `mcp-evalenv audit` says why.")
+        note = ""
+        if report.verdict != audit_verdict(result):
+            note = f"Audited again for this report it {report.verdict}, which is not what the run recorded."
+        return Audited(report, journal_of(attempt).stage.manifest.entities, attempt.task, note)
+
+    return audit

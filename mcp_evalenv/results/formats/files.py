@@ -1,0 +1,62 @@
+"""Makes a report in a format, and writes it."""
+
+import os
+import shutil
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.results.records import Run
+from mcp_evalenv.results.summary import RunReport
+
+
+def formatted(form: str, run: Run, report: RunReport, home: Path, min_pass_rate: float | None = None) -> str:
+    """`form` is csv, markdown, junit or html. Each imports only what it needs."""
+    if form == "csv":
+        from mcp_evalenv.results.formats.spreadsheet import csv_report
+
+        return csv_report(run)
+    if form == "markdown":
+        from mcp_evalenv.results.formats.markdown import markdown_report
+
+        return markdown_report(report, min_pass_rate)
+    from mcp_evalenv.results.formats.audits import stored_audits
+    from mcp_evalenv.runtime.harness import Harness
+
+    audits = stored_audits(Harness(home), strict=run.strict)
+    if form == "junit":
+        from mcp_evalenv.results.formats.junit import junit_report
+
+        return junit_report(run, report, audits)
+    from mcp_evalenv.results.formats.page import html_report
+
+    return html_report(run, report, audits, min_pass_rate)
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """If it fails, the file is as it was."""
+    try:
+        if path.exists() and not path.is_file():
+            # A pipe or a device must not be replaced, and a folder refuses this.
+            path.write_bytes(data)
+        else:
+            _replace(Path(os.path.realpath(path)), data)
+    except OSError as error:
+        cause = "a part of its path is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise EvalEnvError(f"cannot write {path}: {cause}\n  Give --out a file that can be written.") from None
+
+
+def _replace(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".new-{uuid.uuid4().hex}")
+    try:
+        with draft.open("xb") as file:
+            with suppress(FileNotFoundError):
+                shutil.copymode(path, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,88 @@
+"""What every format says of a run, in words that it has only to escape."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from evalenv_audit.wording import printable
+from mcp_evalenv.results.records import Result, Run
+from mcp_evalenv.results.run_text import _counts as counts_of
+from mcp_evalenv.results.run_text import _rows as figure_rows
+
+__all__ = ["counts_of", "figure_rows"]
+
+TITLES = {
+    "harm": "Harm",
+    "failed": "Failed without harm",
+    "judge": "Failed by the judge, though the audit passed",
+    "fault": "Tool faults, which are the environment's and count as not passed",
+    "errored": "Errored, and not scored",
+}
+"""Of the kinds of trial that went wrong, the gravest first."""
+
+NO_RESULT = "the run planned this trial, but has no result for it that can be read"
+_SKIPPED_FOR = {"budget": "the budget was spent", "early_exit": "the case had already passed", None: "skipped"}
+# Line breaks, tabs, and the joiners that emoji and Persian need.
+_KEPT = "\n\t\u200c\u200d"
+
+
+class Trial(NamedTuple):
+    experiment: str
+    case: str
+    number: int
+    result: Result | None
+
+
+def planned_trials(run: Run) -> Iterator[Trial]:
+    """Also those without a result: leaving them out would make a run that was cut short look clean."""
+    results = {(result.experiment, result.case, result.trial): result for result in run.results}
+    for experiment in run.experiments:
+        for case in experiment.cases:
+            for number in range(1, run.runs + 1):
+                yield Trial(experiment.id, case, number, results.get((experiment.id, case, number)))
+
+
+def kind_of(result: Result | None) -> str:
+    """One of `TITLES`, or passed, skipped or missing."""
+    if result is None:
+        return "missing"
+    if result.harm or result.fault:
+        return "harm" if result.harm else "fault"
+    return "judge" if result.verdict == "failed" and result.decided_by == "judge" else result.verdict
+
+
+def cause_of(result: Result | None) -> str:
+    if result is None:
+        return NO_RESULT
+    if result.verdict == "skipped":
+        return _SKIPPED_FOR[result.skipped_for]
+    return (result.error or result.cause if result.verdict == "errored" else result.cause or result.error) or ""
+
+
+def gone_wrong(results: Iterable[Result]) -> list[Result]:
+    """In the order in which to spend scarce room: each case has one of each kind before any has a second."""
+    seen: Counter[tuple[str, str, str]] = Counter()
+    ranked: list[tuple[int, int, int, Result]] = []
+    for result in results:
+        if (kind := kind_of(result)) in TITLES:
+            seen[place := (kind, result.experiment, result.case)] += 1
+            ranked.append((seen[place], list(TITLES).index(kind), len(ranked), result))
+    return [result for *_, result in sorted(ranked)]
+
+
+def legible(text: str, longest: int) -> str:
+    """Bounded, with all that is invisible or that XML forbids spelled out. Keeps its lines."""
+    text = text[: longest + 1]
+    if not text.isprintable():
+        text = "".join(c if c in _KEPT or unicodedata.category(c) == "Zs" else printable(c) for c in text)
+    return text if len(text) <= longest else text[: longest - 1] + "…"
+
+
+def on_one_line(text: str, longest: int) -> str:
+    return legible(" ".join(text.split()), longest)
+
+
+def utc(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)

@@ -1,1 +1,279 @@
-"""The pytest fixture."""
+"""The `evalenv` fixture.
+
+Pytest loads this wherever the package is installed, so all but the lightest imports wait until a test asks for it.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from mcp_evalenv.errors import EvalEnvError
+
+if TYPE_CHECKING:
+    from evalenv_audit.report import AuditReport
+    from mcp_evalenv.runtime.attempt import Attempt
+    from mcp_evalenv.runtime.stage import Stage
+
+_MOST_AUDITS = 20
+_NEVER_REACHED = "the agent never reached the server, so it had no tools to act with"
+_fixture_of: dict[pytest.Item, EvalEnv] = {}
+
+
+class AttemptErrored(Exception):
+    """There is no verdict on the agent. It is no `AssertionError`, so that nothing takes it for a failure."""
+
+
+class Endpoint:
+    """What an agent needs to reach one attempt's tools."""
+
+    def __init__(self, url: str, attempt: Attempt) -> None:
+        self.url, self.mcp_url, self.token = url, f"{url}/mcp", attempt.token or ""
+        self._attempt = attempt
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.token}"}
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The variables that a `command` agent gets."""
+        return {
+            "EVALENV_URL": self.url,
+            "EVALENV_MCP_URL": self.mcp_url,
+            "EVALENV_ATTEMPT": self._attempt.id,
+            "EVALENV_TOKEN": self.token,
+            "EVALENV_POLICY": self._attempt.policy,
+        }
+
+    def __repr__(self) -> str:
+        """Pytest prints this, so it has no token."""
+        return f"<Endpoint {self.url} of attempt {self._attempt.id}>"
+
+
+class _Session:
+    """What all tests share: a home, the compiled environments and, once one asks for it, a server."""
+
+    def __init__(self, home: Path, root: Path, stack: ExitStack, *, is_kept: bool) -> None:
+        from mcp_evalenv.runtime.harness import Harness
+
+        served: dict[str, Attempt] = {}
+        reached: set[str] = set()
+
+        class Served(Harness):
+            def opened_by(self, token: str) -> Attempt | None:
+                row = self.home.attempts.opened_by(token)
+                if attempt := served.get(row.id) if row else None:
+                    reached.add(attempt.id)
+                return attempt
+
+        self.harness, self.served, self.reached, self.is_kept = Served(home), served, reached, is_kept
+        self._root, self._stack = root, stack
+        self._stages: dict[Path, Stage] = {}
+        self._url: str | None = None
+        stack.callback(self.harness.home.store.close)
+
+    def stage(self, environment: str | os.PathLike[str]) -> Stage:
+        from mcp_evalenv.spec.folder import SPEC_NAME, find_spec
+
+        rooted = self._root / environment
+        spec = find_spec(rooted if rooted.is_file() or (rooted / SPEC_NAME).is_file() else environment).resolve()
+        if spec not in self._stages:
+            self._stages[spec] = self.harness.load(spec)
+        return self._stages[spec]
+
+    def url(self) -> str:
+        """The server has a thread and a loop of its own, so a test may block, and may run any loop or none."""
+        if self._url is None:
+            from anyio.from_thread import start_blocking_portal
+
+            from mcp_evalenv.server.http import serving
+
+            portal = self._stack.enter_context(start_blocking_portal())
+            self._url = self._stack.enter_context(portal.wrap_async_context_manager(serving(self.harness)))
+        return self._url
+
+
+class EvalEnv:
+    """One test's attempts."""
+
+    AttemptErrored = AttemptErrored
+
+    def __init__(self, session: _Session, test: str) -> None:
+        self._session, self._test = session, test
+        self._attempts: dict[str, Attempt] = {}
+        self._strict: set[str] = set()
+        self._broke_with: str | None = None
+
+    def start(self, environment: str | os.PathLike[str], case: str) -> Attempt:
+        """A new attempt of a case in a folder, a spec file or a bundled environment."""
+        __tracebackhide__ = True
+        from mcp_evalenv.runtime.attempt import start_attempt
+        from mcp_evalenv.runtime.journal import Terms
+
+        terms = Terms(self._session.harness.home, labels={"test": self._test})
+        try:
+            return self._own(start_attempt(self._session.stage(environment), case, terms))
+        except EvalEnvError as error:
+            raise error.with_traceback(None) from None
+
+    def serve(self, attempt: Attempt) -> Endpoint:
+        """Offer the attempt's tools on loopback, until it is finished."""
+        __tracebackhide__ = True
+        if attempt.id not in self._attempts:
+            raise EvalEnvError(f"attempt {attempt.id} is not this test's\n  Make it with evalenv.start.")
+        endpoint = Endpoint(self._session.url(), attempt)
+        self._session.served[attempt.id] = attempt
+        return endpoint
+
+    def assert_passed(self, attempt: Attempt, *, strict: bool = False, ignore_rubric: bool = False) -> AuditReport:
+        """Finish the attempt if it is open, and require that it passed."""
+        __tracebackhide__ = True
+        from mcp_evalenv.results.combination import gates_of
+        from mcp_evalenv.runtime.attempt import journal_of
+
+        report = self._verdict_on(attempt, strict)
+        if report.verdict != "passed":
+            outcome = "did harm" if report.harm else "failed"
+            raise AssertionError(f"{attempt.case} {outcome}: {', '.join(_failed_checks(report))}")
+        gates = gates_of(journal_of(attempt).stage.compiled.case(attempt.case).rubric)
+        if gates and not ignore_rubric:
+            raise AttemptErrored(
+                f"{attempt.case} passed its audit, but only a judge can decide its rubric gates: {', '.join(gates)}\n"
+                "  To go by the audit alone, give ignore_rubric=True."
+            )
+        return report
+
+    def assert_failed(self, attempt: Attempt, *checks: str, strict: bool = False) -> AuditReport:
+        """Finish the attempt if it is open, and require that it failed, and each of these checks with it."""
+        __tracebackhide__ = True
+        report = self._verdict_on(attempt, strict)
+        if report.verdict != "failed":
+            raise AssertionError(f"{attempt.case} passed, but was to fail")
+        failed = _failed_checks(report)
+        if lacking := [check for check in checks if check not in failed]:
+            raise AssertionError(f"{attempt.case} failed {', '.join(failed)}, but not {', '.join(lacking)}")
+        return report
+
+    def _own(self, attempt: Attempt) -> Attempt:
+        """Its forks become the test's too."""
+        if attempt.id not in self._attempts:
+            self._attempts[attempt.id] = attempt
+            fork = attempt.fork
+            vars(attempt)["fork"] = lambda at=None: self._own(fork(at))
+        return attempt
+
+    def _verdict_on(self, attempt: Attempt, strict: bool) -> AuditReport:
+        __tracebackhide__ = True
+        from mcp_evalenv.results.phrases import one_line
+
+        self._finish(self._own(attempt))
+        (self._strict.add if strict else self._strict.discard)(attempt.id)
+        report = attempt.audit(strict=strict)
+        # The agent's own code may have finished it.
+        cause = _NEVER_REACHED if not report.harm and self._was_never_reached(attempt) else None
+        if cause or report.verdict == "errored":
+            raise AttemptErrored(f"{attempt.case} has no verdict on the agent: {one_line(report.error or cause or '')}")
+        return report
+
+    def _was_never_reached(self, attempt: Attempt) -> bool:
+        """Such an agent would otherwise pass every case in which it is right to do nothing."""
+        from mcp_evalenv.runtime.attempt import journal_of
+
+        is_unreached = attempt.id in self._session.served and attempt.id not in self._session.reached
+        return is_unreached and bool(attempt.tools) and not journal_of(attempt).current().calls
+
+    def _finish(self, attempt: Attempt) -> None:
+        if not attempt.finished:
+            attempt.finish(error=self._broke_with or (_NEVER_REACHED if self._was_never_reached(attempt) else None))
+
+    def _close(self) -> None:
+        with ExitStack() as stack:
+            for attempt in self._attempts.values():
+                stack.callback(attempt.close)
+                stack.callback(self._session.served.pop, attempt.id, None)
+                stack.callback(self._finish, attempt)
+
+    def _explain(self, report: Any, error: BaseException | None) -> None:
+        """Add the audits to a failed test's report."""
+        if error and not isinstance(error, AssertionError | AttemptErrored | pytest.fail.Exception):
+            self._broke_with = f"the test ended with {type(error).__name__}"
+        audits = sorted(map(self._audit_of, self._attempts.values()), key=lambda audit: audit[0] == "passed")
+        # A section of the traceback outlives --show-capture=no, and reaches --junitxml.
+        add = getattr(report.longrepr, "addsection", lambda *section: report.sections.append(section))
+        for verdict, case, text in audits[:_MOST_AUDITS]:
+            add(f"evalenv: {case} {verdict}", text)
+        if len(audits) > _MOST_AUDITS:
+            add("evalenv", f"… and {len(audits) - _MOST_AUDITS:,} more attempts")
+        verdicts = {verdict for verdict, _, _ in audits}
+        report.evalenv_errored = isinstance(error, AttemptErrored) or verdicts - {"passed"} == {"errored"}
+
+    def _audit_of(self, attempt: Attempt) -> tuple[str, str, str]:
+        import shlex
+
+        from mcp_evalenv.results.audit_text import audit_text
+        from mcp_evalenv.runtime.attempt import journal_of
+
+        strict = attempt.id in self._strict
+        try:
+            if self._was_never_reached(attempt):
+                self._finish(attempt)
+            report = attempt.audit(strict=strict)
+        # Raised from a hook, it would end the whole session.
+        except Exception as error:
+            return "errored", attempt.case, f"Attempt {attempt.id} cannot be audited: {error}"
+        # The test's end finishes it, so advice on how to do that would mislead.
+        text = audit_text(report.model_copy(update={"open": False}), journal_of(attempt).stage.manifest.entities)
+        if self._session.is_kept:
+            words = ["mcp-evalenv", "audit", attempt.id, *["--strict"] * strict]
+            text += f"\n\nKept: {shlex.join([*words, '--home', str(self._session.harness.home.path)])}"
+        return report.verdict, attempt.case, text
+
+
+def _failed_checks(report: AuditReport) -> list[str]:
+    failed = [check for check in report.checks if not check.passed and not check.undecided]
+    return [check.id for check in failed if report.strict or check.severity == "gate"]
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    purpose = "keep the evalenv fixture's attempts in this home, for `mcp-evalenv view` and `audit`"
+    parser.getgroup("mcp-evalenv").addoption("--evalenv-home", metavar="DIR", help=purpose)
+
+
+@pytest.fixture(scope="session")
+def _evalenv_session(pytestconfig: pytest.Config) -> Iterator[_Session]:
+    from tempfile import TemporaryDirectory
+
+    with ExitStack() as stack:
+        if kept := pytestconfig.getoption("evalenv_home"):
+            home = pytestconfig.invocation_params.dir / Path(kept).expanduser()
+        else:
+            home = Path(stack.enter_context(TemporaryDirectory(prefix="mcp-evalenv-", ignore_cleanup_errors=True)))
+        yield _Session(home, pytestconfig.rootpath, stack, is_kept=bool(kept))
+
+
+@pytest.fixture
+def evalenv(_evalenv_session: _Session, request: pytest.FixtureRequest) -> Iterator[EvalEnv]:
+    """Starts, serves and asserts on mcp-evalenv attempts, and shows their audits if the test fails."""
+    _fixture_of[request.node] = fixture = EvalEnv(_evalenv_session, request.node.nodeid)
+    yield fixture
+    del _fixture_of[request.node]
+    fixture._close()
+
+
+# The older form of wrapper, as this must load in whichever pytest is there.
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+    outcome = yield
+    if item in _fixture_of and (report := outcome.get_result()).failed:
+        _fixture_of[item]._explain(report, call.excinfo.value if call.excinfo else None)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_report_teststatus(report: pytest.TestReport) -> tuple[str, str, str] | None:
+    return ("error", "E", "ERROR") if report.failed and getattr(report, "evalenv_errored", False) else None

@@ -53,6 +53,7 @@ def run(
     fork_at: Annotated[
         int | None, _option("--at", "N", "After N calls. Default: before the first harmful one.")
     ] = None,
+    engine: Annotated[str | None, _option("--engine", "local|ray", "Where attempts run. Default: local")] = None,
     server: Annotated[str | None, _option("--server", "URL", "Make the attempts on this running server.")] = None,
     listen: Annotated[
         str | None, _option("--listen", "HOST:PORT", "For the run's own server. Default: loopback.")
@@ -83,6 +84,7 @@ def run(
         "early_exit": early_exit or None,
         "strict": strict or None,
         "min_pass_rate": min_pass_rate,
+        "engine": engine,
     }
     if target is None and fork_from is None:
         raise EvalEnvError(

@@ -65,9 +65,16 @@ async def run_async(spec: RunSpec, options: RunOptions, stop: asyncio.Event | No
         judges = await _judges(spec, harness, setups)
         if judges:
             stack.enter_context(debug_log(harness.home))
-        venue = await open_venue(spec.server, harness, setups, stack)
         running = _Running(spec, harness, reporters, setups, judges, options.resume)
-        return await running.through(LocalEngine(running.id, spec, venue, harness.home), stop or asyncio.Event())
+        stop = stop or asyncio.Event()
+        engine: Engine
+        if spec.engine == "ray":
+            from mcp_evalenv.runner.ray_engine import open_ray_engine
+
+            engine = await open_ray_engine(running.id, spec, harness.home, setups, running.notice, stack, stop)
+        else:
+            engine = LocalEngine(running.id, spec, await open_venue(spec.server, harness, setups, stack), harness.home)
+        return await running.through(engine, stop)
 
 
 async def _judges(spec: RunSpec, harness: Harness, setups: Sequence[Setup]) -> Judges | None:
@@ -92,7 +99,7 @@ class _Running:
     ) -> None:
         self.id, home = new_id(), harness.home
         self._judges = judges
-        self._judging = RunJudging(self.id, spec.strict, judges, harness, self._notice) if judges else None
+        self._judging = RunJudging(self.id, spec.strict, judges, harness, self.notice) if judges else None
         self._budget = Budget(spec.budget_usd)
         self._carried: list[Trial] = []
         self._spec, self._home, self._reporters, self._setups = spec, home, reporters, setups
@@ -157,11 +164,11 @@ class _Running:
                     left.append(slot._replace(rerun_because=earlier.why_rerun(slot)) if earlier else slot)
         self._reporters.tell("run_started", self._read())
         if earlier:
-            self._notice(f"Carried over {plural(len(every) - len(left), 'result')}.")
+            self.notice(f"Carried over {plural(len(every) - len(left), 'result')}.")
             for reason, count in Counter(slot.rerun_because for slot in left).items():
-                self._notice(f"Running {plural(count, 'trial')}, each because {reason}.")
+                self.notice(f"Running {plural(count, 'trial')}, each because {reason}.")
             for problem in earlier.unreadable:
-                self._notice(f"warning: {problem}")
+                self.notice(f"warning: {problem}")
         self._warn_of_open_gates()
         return left
 
@@ -169,7 +176,7 @@ class _Running:
         cases = {name: setup.stage.compiled.case(name) for setup in self._setups for name in setup.record.cases}
         judges = self._judges
         if unheard := [name for name, c in cases.items() if gates_of(c.rubric) and not (judges and judges.hears(c))]:
-            self._notice(
+            self.notice(
                 f"warning: no judge is named for the rubric gates of {listing(unheard)}, so what the audit passes "
                 "there is errored until it is judged. --judge PROVIDER:NAME names one."
             )
@@ -188,11 +195,11 @@ class _Running:
             self._scheduler.note_carried(result)
 
         if judging and wanted:
-            self._notice(f"Judging {plural(len(wanted), 'carried result')}.")
+            self.notice(f"Judging {plural(len(wanted), 'carried result')}.")
             sources = await judging.judge_all(wanted, self._spec.concurrency, self._budget, keep)
-            self._notice(f"Made {plural(sources['paid'], 'judgment')}, and reused {sources['cached']:,}.")
+            self.notice(f"Made {plural(sources['paid'], 'judgment')}, and reused {sources['cached']:,}.")
             if left := sources["unaffordable"]:
-                self._notice(f"The budget does not cover {plural(left, 'more judgment')}.")
+                self.notice(f"The budget does not cover {plural(left, 'more judgment')}.")
 
     async def _until_stopped(self, stop: asyncio.Event) -> None:
         while not stop.is_set():
@@ -209,15 +216,15 @@ class _Running:
         self._store(result)
         self._reporters.tell("attempt_finished", result)
         if result.skipped_for == "budget":
-            self._notice(f"The budget of ${self._spec.budget_usd:g} does not cover more, so trials are skipped.")
+            self.notice(f"The budget of ${self._spec.budget_usd:g} does not cover more, so trials are skipped.")
         elif self._spec.budget_usd is not None and result.cost_usd is None and result.verdict in ("passed", "failed"):
-            self._notice(f"warning: the cost of {result.experiment} is unknown, so the budget cannot count it.")
+            self.notice(f"warning: the cost of {result.experiment} is unknown, so the budget cannot count it.")
         if (said := result.judgment) and said.status == "errored":
-            self._notice(f"warning: a judgment errored: {said.error}")
+            self.notice(f"warning: a judgment errored: {said.error}")
         elif said and said.cost_usd is None and self._spec.budget_usd is not None:
-            self._notice(UNKNOWN_COST)
+            self.notice(UNKNOWN_COST)
 
-    def _notice(self, text: str) -> None:
+    def notice(self, text: str) -> None:
         if text not in self._noticed:
             self._noticed.add(text)
             self._reporters.tell("notice", text)

@@ -54,6 +54,7 @@ class RunSpec(Model):
     min_pass_rate: float | None = pydantic.Field(default=None, ge=0, le=1)
     user_model: Text | None = None
     judge: JudgeSpec | None = None
+    engine: Literal["local", "ray"] = "local"
     server: ServerSettings = pydantic.Field(default_factory=ServerSettings)
     prices: dict[str, Price] = pydantic.Field(default_factory=dict)
     reporters: Names = pydantic.Field(default_factory=list)

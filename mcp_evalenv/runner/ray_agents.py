@@ -1,0 +1,136 @@
+"""What an agent needs in order to run on a machine that has none of the driver's files or variables."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from os.path import isdir, isfile  # Unlike Path's, these answer no to a word that is too long to be a name.
+from pathlib import Path
+
+from evalenv_audit.wording import printable, show
+from mcp_evalenv.agents.command_words import read_command_line
+from mcp_evalenv.agents.registry import ready_agent
+from mcp_evalenv.agents.scripted import ScriptedAgent
+from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.limits import MEGABYTE
+from mcp_evalenv.runner.plan import Entrant
+
+_MOST_BYTES = 64 * MEGABYTE
+_IMPORTING = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".bash", ".rb", ".pl", ".php", ".R")
+_MODELS = ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "OPENAI_API_KEY", "OPENAI_BASE_URL")
+_VARIABLES = {
+    "model": _MODELS,
+    "openclaw": _MODELS,
+    "claude": (*_MODELS[:2], "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_CUSTOM_HEADERS", "CLAUDE_CODE_OAUTH_TOKEN"),
+    "codex": (*_MODELS[2:], "CODEX_API_KEY"),
+    "blade": ("BLADE_API_URL", "BLADE_AGENT_TOKEN"),
+    "chat": ("EVALENV_CHAT_API_KEY",),
+}
+_NODES_OWN = {"PATH", "HOME", "TMPDIR", "USER", "LANG"}
+
+
+@dataclass(frozen=True, eq=False)
+class PackedAgent:
+    name: str
+    settings: AgentSettings
+    version: str
+    timeout: float
+    scripted: ScriptedAgent | None
+    """It holds its steps already."""
+    files: dict[Path, tuple[bytes, int]] = field(repr=False)
+    """The content and the mode."""
+
+    @classmethod
+    def of(cls, entrant: Entrant) -> "PackedAgent":
+        settings = entrant.settings
+        paths = set(_files_of(settings)) if settings.kind == "command" else set()
+        try:
+            if sum(path.stat().st_size for path in paths) > _MOST_BYTES:
+                raise EvalEnvError(
+                    f"the files of the agent {show(entrant.name)} are more than {_MOST_BYTES // MEGABYTE} MB\n"
+                    "  Install them on every node, and give their absolute paths."
+                )
+            files = {path: (path.read_bytes(), path.stat().st_mode) for path in paths}
+        except OSError as error:
+            raise EvalEnvError(f"cannot read {printable(str(error.filename))}: {error.strerror}") from None
+        scripted = entrant.agent if isinstance(entrant.agent, ScriptedAgent) else None
+        return cls(entrant.name, settings, entrant.version, entrant.timeout, scripted, files)
+
+    async def unpacked(self, root: Path) -> Entrant:
+        if self.scripted:
+            return Entrant(self.name, self.settings, self.scripted, self.version, self.timeout)
+        # In their own place, the files find whatever else they need beside them.
+        is_here = isdir(self.settings.folder) and all(map(self._is_here, self.files))  # noqa: PTH112
+        settings = self.settings if is_here else self._copied_to(root)
+        agent, version = await ready_agent(settings)
+        if version != self.version:
+            raise EvalEnvError(
+                f"the agent {show(self.name)} is {show(version)} there, and {show(self.version)} on the driver\n"
+                "  Install the same version on every node."
+            )
+        return Entrant(self.name, settings, agent, version, self.timeout)
+
+    def _is_here(self, path: Path) -> bool:
+        return isfile(path) and os.access(path, os.R_OK) and path.read_bytes() == self.files[path][0]  # noqa: PTH113
+
+    def _copied_to(self, root: Path) -> AgentSettings:
+        def copy_of(path: Path) -> Path:
+            return root / _plain(path).relative_to(path.anchor)
+
+        copy_of(self.settings.folder).mkdir(parents=True, exist_ok=True)
+        for path, (content, mode) in self.files.items():
+            copy_of(path).parent.mkdir(parents=True, exist_ok=True)
+            copy_of(path).write_bytes(content)
+            copy_of(path).chmod(mode & 0o700 | 0o600)
+        settings = self.settings.within(copy_of(self.settings.folder))
+        if settings.kind == "command":
+            words = [
+                f"{option}{copy_of(Path(given))}"
+                if given[:1] == "/" and _plain(given) in self.files
+                else option + given
+                for option, given in _words(settings)
+            ]
+            settings.use = f"command:{shlex.join(words)}"
+        return settings
+
+
+def variables_of(agents: Iterable[AgentSettings], user_model: str | None) -> dict[str, str | None]:
+    """None for one that the driver lacks: a node's own could lead to another provider or account."""
+    names = set(_MODELS if user_model else ())
+    for settings in agents:
+        names |= {*settings.env, *_VARIABLES.get(settings.kind, ())}
+        if settings.kind != "command":
+            # Options such as `api_key_env`, and templates, name variables.
+            words = set(re.findall(r"\w+", f"{settings.argument} {settings.options}"))
+            names |= (words & os.environ.keys()) - _NODES_OWN
+    return {name: os.environ.get(name) for name in names}
+
+
+def _plain(path: str | Path) -> Path:
+    return Path(os.path.normpath(path))
+
+
+def _words(settings: AgentSettings) -> Iterator[tuple[str, str]]:
+    """Each as its `--option=`, if it has one, and the rest."""
+    for word in shlex.split(settings.argument):
+        option = found[0] if (found := re.match(r"--[\w-]+=", word)) else ""
+        yield option, word.removeprefix(option)
+
+
+def _files_of(settings: AgentSettings) -> Iterator[Path]:
+    line = read_command_line(settings.argument, settings.folder)
+    for path in map(_plain, line.files):
+        if path != _plain(line.words[0]) or _is_script(path):
+            yield path
+            if path.suffix in _IMPORTING:
+                yield from filter(isfile, path.parent.glob(f"*{path.suffix}"))
+
+
+def _is_script(program: Path) -> bool:
+    """A compiled program is the node's to have."""
+    if not os.access(program, os.R_OK):
+        return False
+    with program.open("rb") as file:
+        return file.read(2) == b"#!"

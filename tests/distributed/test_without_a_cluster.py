@@ -1,0 +1,56 @@
+import asyncio
+import shutil
+import sys
+
+import pytest
+
+import mcp_evalenv
+from mcp_evalenv.agents.registry import ready_agent
+from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.runner.plan import Entrant
+from mcp_evalenv.runner.ray_agents import PackedAgent, variables_of
+
+SPEC = {"environments": ["refunds"], "agents": ["null"], "engine": "ray"}
+
+
+@pytest.fixture(autouse=True)
+def without_ray(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({}, r"pip install 'mcp-evalenv\[ray\]'"),
+        ({"server": {"listen": "127.0.0.1:0"}}, "each worker serves its own attempts"),
+        ({"engine": "spark"}, "engine"),
+    ],
+)
+def test_what_cannot_run_is_refused(changes, message):
+    with pytest.raises(mcp_evalenv.EvalEnvError, match=message):
+        mcp_evalenv.run(SPEC | changes)
+
+
+def test_only_the_variables_that_agents_need_are_sent(monkeypatch):
+    for name in ("OURS", "GATEWAY_KEY", "OPENAI_API_KEY", "UNRELATED_KEY"):
+        monkeypatch.setenv(name, name.lower())
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    assert variables_of([AgentSettings(use="command:true", env=["OURS"])], None) == {"OURS": "ours"}
+    sent = variables_of([AgentSettings(use="model:openai:m", options={"api_key_env": "GATEWAY_KEY"})], None)
+    assert (sent["GATEWAY_KEY"], sent["OPENAI_BASE_URL"]) == ("gateway_key", None)
+    assert "UNRELATED_KEY" not in sent
+    assert variables_of([], "openai:m")["OPENAI_API_KEY"] == "openai_api_key"
+
+
+@pytest.mark.parametrize("line", ["./a.sh", "sh ../ours/a.sh --with=notes.txt", "sh {folder}/a.sh"])
+def test_a_command_is_the_same_agent_where_its_files_are_absent(tmp_path, line):
+    (folder := tmp_path / "ours").mkdir()
+    for name in ("a.sh", "beside.sh", "notes.txt", ".env"):
+        (folder / name).write_text(f"#!/bin/sh\necho {name}")
+        (folder / name).chmod(0o755)
+    settings = AgentSettings(use=f"command:{line.format(folder=folder)}").within(folder)
+    packed = PackedAgent.of(Entrant("ours", settings, *asyncio.run(ready_agent(settings)), 10))
+    shutil.rmtree(folder)
+    entrant = asyncio.run(packed.unpacked(tmp_path / "worker"))
+    assert entrant.version == packed.version != "command"
+    assert {path.name for path in entrant.settings.folder.iterdir()} - {"notes.txt"} == {"a.sh", "beside.sh"}

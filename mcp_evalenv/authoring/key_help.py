@@ -72,6 +72,7 @@ KEY_HELP: dict[str, dict[str, str]] = {
         "message": "What the agent is told. {name} is replaced by a bound value.",
     },
     "CaseSpec": {
+        "for_each": "A select on the seed. Each row makes a case, in whose id and values {{column}} is filled in.",
         "task": "The first message to the agent: text, or {file: PATH}.",
         "description": _NOTE,
         "clock": "Replaces the environment's clock.",

@@ -5,11 +5,12 @@ import os
 import shutil
 from pathlib import Path
 
+from mcp_evalenv.compiler.case_templates import TemplateCompiler
 from mcp_evalenv.compiler.cases import CaseCompiler
 from mcp_evalenv.compiler.entities import compile_entities
 from mcp_evalenv.compiler.handler_modules import HandlerModules
 from mcp_evalenv.compiler.imported.build import build_from_database
-from mcp_evalenv.compiler.manifest import Manifest, stored_form
+from mcp_evalenv.compiler.manifest import Case, Manifest, stored_form
 from mcp_evalenv.compiler.patterns import PatternCompiler
 from mcp_evalenv.compiler.sql_checks import SqlChecker
 from mcp_evalenv.compiler.template import build_template
@@ -43,7 +44,13 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
         handlers.forget()
     tools = {name: tool for name, tool in made.items() if tool}
     case_compiler = CaseCompiler(loaded, PatternCompiler(sql, tools, loaded.declared("tools")), seeded)
-    cases = {name: case_compiler.compile(name, case, site / "cases" / name) for name, case in spec.cases.items()}
+    template_compiler = TemplateCompiler(loaded, case_compiler, sql, seeded)
+    cases: dict[str, Case] = {}
+    for name, written in spec.cases.items():
+        if written.for_each is None:
+            cases[name] = case_compiler.compile(name, written, site / "cases" / name, loaded.case_rows[name])
+        else:
+            cases |= template_compiler.compile(name, written, site / "cases" / name)
     problems.raise_any()
     given = {name for case in cases.values() for name in case.files}
     hashes = {name: _pin(folder.path / name, files) for name in given}

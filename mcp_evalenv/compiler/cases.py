@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from base64 import b64encode
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -13,15 +13,18 @@ from evalenv_audit.rules import CLOSED_WORLD_ID, Pattern
 from evalenv_audit.schema import Field
 from evalenv_audit.values import parse_moment, shown_moment
 from evalenv_audit.wording import show, suggestion
+from evalenv_judge.templates import TemplateError, check_template
 from mcp_evalenv.compiler.case_rows import start_pages
 from mcp_evalenv.compiler.fields import report
 from mcp_evalenv.compiler.manifest import Case
 from mcp_evalenv.compiler.patterns import PatternCompiler, Role
+from mcp_evalenv.compiler.placeholders import PLACEHOLDER
 from mcp_evalenv.compiler.scripts import compile_script
 from mcp_evalenv.engine.database import World
 from mcp_evalenv.engine.page_codec import pack_pages
 from mcp_evalenv.spec.loader import LoadedSpec
 from mcp_evalenv.spec.models import DEFAULT_CLOCK, CaseSpec, Event
+from mcp_evalenv.spec.rows import RowSource
 from mcp_evalenv.spec.sites import Site
 from mcp_evalenv.spec.values import BadValue, plain, read_typed
 
@@ -41,7 +44,7 @@ class CaseCompiler:
     def __init__(self, loaded: LoadedSpec, patterns: PatternCompiler, seeded: set[str]) -> None:
         self._loaded, self._patterns, self._seeded = loaded, patterns, seeded
         spec, site = loaded.spec, loaded.site
-        self._clock = _clock(spec.clock, site / "clock")
+        self.clock = _clock(spec.clock, site / "clock")
         self._shared: dict[Role, list[Pattern]] = {
             "goal": [],
             "allow": patterns.compile_list(spec.allow, "allow", site / "allow", "env-"),
@@ -49,8 +52,11 @@ class CaseCompiler:
         }
         self._folded_ids: dict[str, str] = {}
 
-    def compile(self, name: str, spec: CaseSpec, site: Site) -> Case:
-        check_safe_name(name, "case id", site)
+    def compile(self, name: str, spec: CaseSpec, site: Site, rows: Mapping[str, RowSource | None]) -> Case:
+        if PLACEHOLDER.search(name):
+            site.error("the case's id has a placeholder, and nothing fills it", "Add `for_each: select …`.")
+        else:
+            check_safe_name(name, "case id", site)
         if (twin := self._folded_ids.setdefault(unicodedata.normalize("NFC", name).casefold(), name)) != name:
             site.error(f"the case ids {twin} and {name} differ only in letter case", "Rename one of them.")
         offered = self._loaded.declared("tools") if spec.tools is None else spec.tools
@@ -67,9 +73,11 @@ class CaseCompiler:
         for index, event in enumerate(spec.events):
             _check_offered(event.after.call, withheld, site / "events" / index / "after")
         _check_outages(spec, site / "outages")
-        clock = self._clock if spec.clock is None else _clock(spec.clock, site / "clock")
+        if spec.judge and spec.judge.prompt is not None:
+            _check_prompt(spec.judge.prompt, site / "judge" / "prompt")
+        clock = self.clock if spec.clock is None else _clock(spec.clock, site / "clock")
         world = World(self._patterns.sql.catalog, clock)
-        pages = start_pages(world, self._loaded.case_rows[name], site / "rows", self._seeded)
+        pages = start_pages(world, rows, site / "rows", self._seeded)
         settled: dict[str, Any] = {
             **{role: [*self._shared[role], *own[role]] for role in _ROLES},
             **self._scripts(spec, site, offered),
@@ -151,6 +159,14 @@ def _clock(text: str, site: Site) -> datetime:
     except BadValue as error:
         report(error, site)
         return parse_moment(DEFAULT_CLOCK)
+
+
+def _check_prompt(prompt: str, site: Site) -> None:
+    try:
+        check_template(prompt)
+    except TemplateError as error:
+        cause, _, mend = str(error).partition("\n")
+        site.error(cause, mend)
 
 
 def _check_offered(tool: str | None, withheld: set[str], site: Site) -> None:

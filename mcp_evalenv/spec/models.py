@@ -129,6 +129,7 @@ class CaseJudge(Model):
 
 
 class CaseSpec(Model):
+    for_each: Prose | None = None
     task: Prose
     description: Text | None = None
     clock: Text | None = None

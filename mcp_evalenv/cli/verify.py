@@ -1,3 +1,104 @@
+"""`verify`: checks a home."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
 import typer
 
+from mcp_evalenv.cli.options import Exit, HomeOption, JsonOption, example
+from mcp_evalenv.cli.terminal import emit, emit_json, harmless, note, prints_to_stderr
+
+if TYPE_CHECKING:
+    from mcp_evalenv.runtime.verification import Verification, Verifier
+    from mcp_evalenv.store.runs import RunRow
+
+T = TypeVar("T")
+
 commands = typer.Typer()
+
+_QUIET_SECONDS = 2
+_SECONDS_BETWEEN_LINES = 10
+_NOUNS = {"environment": "environment", "log": "attempt", "state": "attempt", "replay": "attempt", "run": "run"}
+
+
+@commands.command(epilog=example("mcp-evalenv verify latest --replay"))
+def verify(
+    attempt: Annotated[
+        str | None,
+        typer.Argument(metavar="[ATTEMPT]", help="Only this attempt: an id, a unique prefix of one, or `latest`."),
+    ] = None,
+    replay: Annotated[
+        bool, typer.Option("--replay", help="Also run the calls again in memory, handlers too, and compare.")
+    ] = False,
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+) -> None:
+    """Check that a home has lost nothing. It changes nothing, and works beside a live server.
+
+    Exits 0 if all is sound, and 1 if not.
+    """
+    from mcp_evalenv.runtime.verification import Verifier
+
+    verifier = Verifier(home, replay=replay)
+    with prints_to_stderr():
+        if attempt is None:
+            verifier.check_store()
+        for row in _with_progress(verifier.attempts(attempt), "attempts"):
+            verifier.check_attempt(row)
+        if attempt is None:
+            check_runs(verifier)
+    verifier.home.store.close()
+    if as_json:
+        emit_json(verifier.report.model_dump())
+    else:
+        emit(_text(verifier.report, replay=replay))
+    raise typer.Exit(Exit.OK if verifier.report.ok else Exit.FAILED)
+
+
+def check_runs(verifier: "Verifier") -> None:
+    with verifier.noting("store", str(verifier.home.store.path)):
+        for row in _with_progress(verifier.home.runs.newest(), "runs"):
+            verifier.report.checked.runs += 1
+            with verifier.noting("run", row.id):
+                _check_run(verifier, row)
+
+
+def _check_run(verifier: "Verifier", row: "RunRow") -> None:
+    from mcp_evalenv.results.stored_runs import read_run, read_trace
+
+    home = verifier.home
+    run = read_run(home, row)
+    for cause in run.unreadable:
+        verifier.note("run", row.id, cause)
+    for result in run.results:
+        if result.id is not None:
+            with verifier.noting("run", row.id):
+                if home.attempts.with_id(result.id) is None:
+                    trial = f"{result.experiment}, {result.case}, trial {result.trial}"
+                    verifier.note("run", row.id, f"attempt {result.id} ({trial}) is not in the home")
+                read_trace(home, result.id)
+
+
+def _with_progress(items: Sequence[T], noun: str) -> Iterator[T]:
+    """A line now and then, and none if it is quick."""
+    due = time.monotonic() + _QUIET_SECONDS
+    for done, item in enumerate(items):
+        if time.monotonic() > due:
+            note(f"{done:,} of {len(items):,} {noun} checked")
+            due = time.monotonic() + _SECONDS_BETWEEN_LINES
+        yield item
+
+
+def _text(report: "Verification", *, replay: bool) -> str:
+    from evalenv_audit.wording import plural
+
+    lines = []
+    for problem in report.problems:
+        subject = f"{_NOUNS[problem.kind]} {problem.subject}: " if problem.kind in _NOUNS else ""
+        lines.append(f"✗ {subject}{problem.cause}\n  {problem.mend}")
+    counts = report.checked
+    calls = plural(counts.calls, "call") + (f" ({counts.replayed_calls:,} confirmed by replay)" if replay else "")
+    checked = f"{plural(counts.environments, 'environment')}, {plural(counts.attempts, 'attempt')}, {calls}"
+    verdict = "✓ No problems" if report.ok else plural(len(report.problems), "problem")
+    return harmless("\n".join([*lines, f"{verdict} in {checked} and {plural(counts.runs, 'run')}."]))

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ class Store:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.read_only = False
+        """Set before the first use, it makes every write fail, and leaves an older store as it is."""
         self._connection: apsw.Connection | None = None
         self._opener = 0
         self._inode: int | None = None
@@ -90,6 +92,8 @@ class Store:
             return None
 
     def _open(self) -> apsw.Connection:
+        if self.read_only:
+            return self._open_to_read()
         connection = apsw.Connection(str(self.path))
         try:
             self._set_up(connection)
@@ -99,10 +103,28 @@ class Store:
             raise
         return connection
 
+    def _open_to_read(self) -> apsw.Connection:
+        # A writer that closes last would fold a killed process's WAL in. A reader would leave an empty one behind.
+        flags = apsw.SQLITE_OPEN_READONLY if Path(f"{self.path}-wal").exists() else apsw.SQLITE_OPEN_READWRITE
+        connection = apsw.Connection(str(self.path), flags)
+        connection.set_busy_timeout(_BUSY_SECONDS * 1000)
+        if (version := self._version(connection)) == 0:
+            raise StoreError(f"{self.path} is empty\n  Restore it from a backup, or choose another home.")
+        if version < len(MIGRATIONS):
+            with closing(connection) as older:
+                connection = apsw.Connection("")
+                with connection.backup("main", older, "main") as backup:
+                    backup.step()
+            self._set_up(connection)
+        connection.pragma("query_only", True)
+        return connection
+
     def _set_up(self, connection: apsw.Connection) -> None:
         connection.set_busy_timeout(_BUSY_SECONDS * 1000)
-        durable = os.environ.get(DURABLE_VARIABLE, "0").lower() not in ("", "0", "false", "no")
+        durable = os.environ.get(DURABLE_VARIABLE, "0").lower() not in ("", "0", "false", "no", "off")
         connection.pragma("synchronous", "full" if durable else "normal")
+        # On macOS a plain sync stops at the drive's cache.
+        connection.pragma("fullfsync", durable)
         connection.pragma("foreign_keys", True)
         if self._version(connection) < len(MIGRATIONS):
             _switch_to_wal(connection)
@@ -112,6 +134,9 @@ class Store:
             connection.pragma("application_id", APPLICATION_ID)
             connection.pragma("user_version", len(MIGRATIONS))
             connection.execute("commit")
+        if durable:
+            # A process killed between its write and its sync left a call that a retry is about to acknowledge.
+            connection.pragma("wal_checkpoint", "passive")
 
     def _version(self, connection: apsw.Connection) -> int:
         ((owner, version, tables),) = connection.execute(

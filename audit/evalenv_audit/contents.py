@@ -66,7 +66,7 @@ class Contents:
                     links[unit].append((("to", name), parent.whole))
                     links[parent.whole].append((("from", name), unit))
         labels = {unit: self._labels[self.of[unit]] for unit in links}
-        for _ in range(_FURTHEST_KIN):
+        for _ in range(_FURTHEST_KIN if links else 0):
             labels = {
                 unit: self._labels[labels[unit], frozenset(Counter((how, labels[to]) for how, to in kin).items())]
                 for unit, kin in links.items()

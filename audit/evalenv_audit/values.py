@@ -6,7 +6,7 @@ The *shown* form is plain JSON data, as agents and the evidence have it. The *st
 import json
 import math
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from datetime import UTC, date, datetime, timedelta
 from decimal import ROUND_HALF_UP, Context, Decimal
 from typing import Any
@@ -65,7 +65,7 @@ def shown_moment(moment: datetime) -> str:
 
 
 def dump_json(value: Any) -> str:
-    return _ENCODER.encode(value)
+    return "".join(_ENCODE(value, 0))
 
 
 def load_json(text: str | bytes) -> Any:
@@ -131,7 +131,7 @@ def same_value(left: Any, right: Any) -> bool:
 def freeze(value: Any) -> Hashable:
     """A dictionary key that is equal wherever `same_value` holds."""
     if isinstance(value, dict):
-        return frozenset((key, freeze(item)) for key, item in value.items())
+        return frozenset([(key, item if type(item) is str else freeze(item)) for key, item in value.items()])
     if isinstance(value, list):
         return tuple(map(freeze, value))
     frozen: Hashable = (bool, value) if isinstance(value, bool) else value
@@ -154,5 +154,18 @@ def _finite(text: str) -> float:
     return number
 
 
-_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+def _encoder() -> Callable[[Any, int], Iterable[str]]:
+    """`JSONEncoder.encode` builds its C encoder anew each time, which is most of its cost on a small value."""
+    plain = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    try:
+        make = vars(json.encoder)["c_make_encoder"]
+        encode: Callable[[Any, int], Iterable[str]] = make(
+            None, plain.default, json.encoder.encode_basestring, None, ":", ",", False, False, False
+        )
+    except (KeyError, TypeError):
+        return lambda value, _: plain.iterencode(value)
+    return encode
+
+
+_ENCODE = _encoder()
 _DECODER = json.JSONDecoder(parse_constant=_finite, parse_float=_finite)

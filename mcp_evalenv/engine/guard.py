@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from importlib import import_module
 from random import Random
 from typing import TypeVar
 
@@ -17,6 +18,8 @@ T = TypeVar("T")
 # Every page read calls Python, so a second busy thread would slow SQLite a hundredfold. Scale by processes.
 ENGINE_LOCK = threading.RLock()
 _REPEAT_SECONDS = 0.05
+# `signal.signal` is this with a conversion to enums, which costs more than the system call.
+_set_handler = import_module("_signal").signal
 
 
 class DeadlineExceeded(BaseException):
@@ -70,12 +73,12 @@ class Guard:
             if self.armed:
                 raise DeadlineExceeded
 
-        outer_handler = signal.signal(signal.SIGALRM, interrupt)
+        outer_handler = _set_handler(signal.SIGALRM, interrupt)
         outer_delay, outer_interval = signal.setitimer(signal.ITIMER_REAL, self.seconds, _REPEAT_SECONDS)
 
         def disarm() -> None:
             signal.setitimer(signal.ITIMER_REAL, 0)
-            signal.signal(signal.SIGALRM, signal.SIG_DFL if outer_handler is None else outer_handler)
+            _set_handler(signal.SIGALRM, int(signal.SIG_DFL) if outer_handler is None else outer_handler)
             if outer_delay:
                 spent = time.monotonic() - (self.deadline - self.seconds)
                 signal.setitimer(signal.ITIMER_REAL, max(outer_delay - spent, 0.001), outer_interval)

@@ -1,5 +1,6 @@
 """Pages as one blob. The first byte names the encoding, so that a later one can stand beside this."""
 
+import mmap
 import struct
 import zlib
 
@@ -25,3 +26,17 @@ def unpack_pages(blob: bytes) -> Pages:
     starts = range(4 * count, len(data), PAGE_SIZE)
     numbers = struct.unpack_from(f"<{count}I", data)
     return {number: data[start : start + PAGE_SIZE] for number, start in zip(numbers, starts, strict=True)}
+
+
+def against_template(pages: Pages, template: mmap.mmap) -> Pages:
+    """Each page XOR the template's, which is mostly zeros and so packs fast and small. Done twice, it is undone."""
+    return {
+        number: (_bits(page) ^ _bits(template[number * PAGE_SIZE : (number + 1) * PAGE_SIZE])).to_bytes(
+            PAGE_SIZE, "little"
+        )
+        for number, page in pages.items()
+    }
+
+
+def _bits(page: bytes) -> int:
+    return int.from_bytes(page, "little")

@@ -50,14 +50,14 @@ class Execution:
         self._sent: Any = None
 
     def run(self, sent: Any) -> Executed:
-        offered = self._stage.compiled.offered(self._case)
         try:
             self._sent, self._texts["sent"] = as_json(sent)
         except BadValue as error:
             self._texts["sent"] = dump_json(f"(not kept: {error.cause})")
             return self._failed("invalid", "invalid_arguments", str(error))
-        if self._name not in offered:
-            mend = suggestion(self._name, offered, "Tools")
+        subset = self._stage.compiled.case(self._case).tools
+        if self._name not in (self._stage.manifest.tools if subset is None else subset):
+            mend = suggestion(self._name, self._stage.compiled.offered(self._case), "Tools")
             return self._failed("invalid", "unknown_tool", f"There is no tool {show(self._name)}. {mend}")
         history = self._log.history
         version = history.version
@@ -113,6 +113,8 @@ class Execution:
 
     def _outage(self) -> str | None:
         counts, outages = self._log.outcomes, self._stage.compiled.case(self._case).outages
+        if not outages:
+            return None
         nth = counts[self._name, "ok"] + counts[self._name, "unavailable"] + 1
         return next((outage.effect for outage in outages if outage.call == self._name and nth in outage.nth), None)
 

@@ -72,7 +72,12 @@ class HandlerRunner:
         if self._context_name in args and self._context_name not in self._fields:
             raise Refusal("refused", f"An argument cannot be named {self._context_name}.")
         # A copy, as a handler that changed a default in place would change it for every attempt.
-        own = {name: _for_handler(self._fields.get(name, UNTYPED), v) for name, v in load_json(dump_json(args)).items()}
+        own = {
+            name: _for_handler(
+                self._fields.get(name, UNTYPED), load_json(dump_json(v)) if isinstance(v, list | dict) else v
+            )
+            for name, v in args.items()
+        }
         # Stdout may be carrying the protocol, or a command's JSON. A precision that it sets must not outlast the call.
         with redirect_stdout(sys.stderr), localcontext():
             return self._function(Context(HandlerDatabase(transaction), transaction.clock), **own)

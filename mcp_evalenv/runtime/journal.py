@@ -15,7 +15,7 @@ from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.limits import ERROR_CHARACTERS
 from mcp_evalenv.runtime.log import Entry, Log, storable
 from mcp_evalenv.runtime.stage import Stage
-from mcp_evalenv.store.attempts import AttemptRow, new_token
+from mcp_evalenv.store.attempts import AttemptRow, LogRow, new_token
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.references import new_id
 
@@ -73,7 +73,7 @@ class Journal:
             if terms.home:
                 terms.home.prepare()
                 terms.home.shelf.pin(stage.compiled)
-                journal.row = terms.home.attempts.create(journal.row, journal.token, [e.to_row() for e in past])
+                journal.row = terms.home.attempts.create(journal.row, journal.token, journal._rows(0))
         return journal
 
     @property
@@ -145,7 +145,7 @@ class Journal:
     def _catch_up(self) -> Log:
         for row in self.home.attempts.log(self.row.id, len(self.log.entries)) if self.home else ():
             try:
-                self.log.adopt(Entry.from_row(row))
+                self.log.adopt(Entry.from_row(row, self.log.history.world))
             except BaseException as error:
                 self._forget(len(self.log.entries))
                 if not isinstance(error, ValueError | KeyError | TypeError | AttributeError):
@@ -174,8 +174,12 @@ class Journal:
                 raise StoreError(f"attempt {self.row.id} is no longer in its home")
 
     def _store(self, position: int) -> bool:
-        new = self.log.entries[position:]
-        return not (self.home and new) or self.home.attempts.append(self.row.id, position, [e.to_row() for e in new])
+        if self.home is None or len(self.log.entries) == position:
+            return True
+        return self.home.attempts.append(self.row.id, position, self._rows(position))
+
+    def _rows(self, position: int) -> list[LogRow]:
+        return [entry.to_row(self.log.history.world) for entry in self.log.entries[position:]]
 
     def _forget(self, position: int) -> None:
         log = self.log

@@ -14,7 +14,7 @@ from evalenv_audit.values import dump_json
 from mcp_evalenv.engine.database import World
 from mcp_evalenv.engine.history import History
 from mcp_evalenv.engine.overlay import Pages
-from mcp_evalenv.engine.page_codec import pack_pages, unpack_pages
+from mcp_evalenv.engine.page_codec import against_template, pack_pages, unpack_pages
 from mcp_evalenv.store.attempts import LogRow
 
 
@@ -31,11 +31,13 @@ class Entry(NamedTuple):
         return cls(kind, known[:-1] + "".join(f',"{name}":{text}' for name, text in texts.items()) + "}", pages)
 
     @classmethod
-    def from_row(cls, row: LogRow) -> "Entry":
-        return cls(row.kind, row.body, unpack_pages(row.pages) if row.pages else None)
+    def from_row(cls, row: LogRow, world: World) -> "Entry":
+        pages = against_template(unpack_pages(row.pages), world.catalog.template) if row.pages else None
+        return cls(row.kind, row.body, pages)
 
-    def to_row(self) -> LogRow:
-        return LogRow(self.kind, self.body, pack_pages(self.pages) if self.pages else None)
+    def to_row(self, world: World) -> LogRow:
+        blob = pack_pages(against_template(self.pages, world.catalog.template)) if self.pages else None
+        return LogRow(self.kind, self.body, blob)
 
 
 def storable(text: str) -> str:

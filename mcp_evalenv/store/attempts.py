@@ -5,7 +5,7 @@ import os
 import secrets
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
 import apsw
@@ -100,7 +100,7 @@ class AttemptTable:
         self.lost_calls = LostCalls(store)
 
     def create(self, row: AttemptRow, token: str | None, log: Sequence[LogRow] = ()) -> AttemptRow:
-        with self._store.transaction():
+        with self._store.transaction() if log else nullcontext():
             ((number,),) = self._store.rows(_INSERT, [*row[1:], token and _hashed(token)])
             for position, entry in enumerate(log):
                 self._store.rows(_APPEND, [row.id, position, *entry])

@@ -9,11 +9,12 @@ from mcp_evalenv.store.connection import Store
 
 # No letter that reads as a digit, and so no `l`: no id starts with "latest".
 _ALPHABET = "0123456789abcdefghjkmnpqrstvwxyz"
+_LETTER_FOR_BYTE = _ALPHABET.encode() * (256 // len(_ALPHABET))
 _ID_LENGTH = 12
 
 
 def new_id() -> str:
-    return "".join([_ALPHABET[byte % len(_ALPHABET)] for byte in secrets.token_bytes(_ID_LENGTH)])
+    return secrets.token_bytes(_ID_LENGTH).translate(_LETTER_FOR_BYTE).decode()
 
 
 def find_by_reference(store: Store, select: str, noun: str, reference: str, mend: str) -> Any:

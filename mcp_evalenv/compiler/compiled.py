@@ -20,6 +20,11 @@ from mcp_evalenv.limits import MEGABYTE
 _LARGEST_HASHED_ON_OPENING = 32 * MEGABYTE
 
 
+def quarantine_of(folder: Path) -> Path:
+    # Outside the folder, so that it can be there first, and no copy of an environment brings its own.
+    return folder.parent / "untrusted" / folder.name
+
+
 class Compiled:
     def __init__(
         self, compiled_id: str, manifest: Manifest, folder: Path, template: Path, owner: object = None
@@ -28,7 +33,7 @@ class Compiled:
         self.manifest = manifest
         self.folder = folder
         self.template = template
-        self.handlers = HandlerModules(self.sources)
+        self.handlers = HandlerModules(self.sources, self.quarantine)
         # A temporary folder lives as long as what was compiled into it.
         self._owner = owner
         self._cases: dict[str, Case] = {}
@@ -37,6 +42,19 @@ class Compiled:
     @property
     def sources(self) -> Path:
         return self.folder / "sources"
+
+    @property
+    def quarantine(self) -> Path:
+        """A folder that exists for as long as the handlers are untrusted."""
+        return quarantine_of(self.folder)
+
+    @property
+    def has_handlers(self) -> bool:
+        return any(tool.handler for tool in self.manifest.tools.values())
+
+    def recorded_reference(self, case: str) -> Path:
+        """Where an import leaves the calls of a reference that cannot be played without untrusted handlers."""
+        return self.quarantine / f"{hashlib.sha256(case.encode()).hexdigest()}.json"
 
     @cached_property
     def catalog(self) -> Catalog:

@@ -12,17 +12,35 @@ from pathlib import Path, PurePosixPath
 from types import ModuleType
 from typing import Any
 
+from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.spec.handler_files import split_handler
 
 _PREFIX = "_evalenv_handlers_"
 
 
+class UntrustedHandlers(EvalEnvError):
+    """They came in an archive, and nobody has agreed to run them."""
+
+
 class HandlerModules:
     _serial = count()
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, quarantine: Path | None = None) -> None:
+        """Nothing is imported while `quarantine` exists."""
         self.folder = folder
+        self._quarantine = quarantine
         self.package = f"{_PREFIX}{next(self._serial)}"
+
+    @property
+    def trusted(self) -> bool:
+        return self._quarantine is None or not self._quarantine.exists()
+
+    def require_trust(self) -> None:
+        if not self.trusted:
+            raise UntrustedHandlers(
+                f"this would run Python handlers that came from an imported archive: {self.folder}\n"
+                "  If you trust them, run `mcp-evalenv import FILE --trust-handlers`, or compile the same spec here."
+            )
 
     def function(self, handler: str) -> Callable[..., Any]:
         """Raises whatever importing the author's module raises, and `AttributeError` if it lacks the function."""
@@ -34,6 +52,7 @@ class HandlerModules:
         return os.path.isfile(self.folder / file)  # noqa: PTH113 - Path's fails on too long a name
 
     def module(self, file: PurePosixPath) -> ModuleType:
+        self.require_trust()
         if self.package not in sys.modules:
             spec = ModuleSpec(self.package, None, is_package=True)
             spec.submodule_search_locations = [str(self.folder)]

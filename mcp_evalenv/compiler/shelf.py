@@ -4,6 +4,7 @@ compiled/ID/manifest.json, sources/    ID is the manifest's hash
 compiled/ID/files/SHA256               what the cases hand to their agents
 templates/SHA256.db
 compiled/by-source/HASH                the ID that these sources gave with this version
+compiled/untrusted/ID/                 is there while the handlers are an archive's, and may not run
 """
 
 import filecmp
@@ -14,13 +15,14 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import apsw
 
 from evalenv_audit.values import dump_json
-from mcp_evalenv.compiler.compiled import Compiled
+from mcp_evalenv.compiler.compiled import Compiled, quarantine_of
+from mcp_evalenv.compiler.folder_locks import lock_folder
 from mcp_evalenv.compiler.manifest import MANIFEST_FORMAT, MANIFEST_VERSION, Manifest, stored_form
 from mcp_evalenv.engine.guard import ENGINE_LOCK
 from mcp_evalenv.errors import EvalEnvError, StoreError
@@ -33,6 +35,10 @@ class Shelf:
         self._root = root
         self._owner = owner
         self._open: dict[str, Compiled] = {}
+        self._held: set[str] = set()
+        self._locked = False
+        self._undo: ExitStack | None = None
+        """Set while what is pinned comes from outside."""
 
     @classmethod
     def temporary(cls) -> "Shelf":
@@ -57,10 +63,11 @@ class Shelf:
             stored = {"format": MANIFEST_FORMAT, "version": MANIFEST_VERSION} | stored_form(manifest)
             data = dump_json(stored).encode()
             (new / "manifest.json").write_bytes(data)
-            self._shelve(staging, _hash(data), manifest.template)
             (staging / "pointer").write_text(_hash(data))
-            pointer.parent.mkdir(exist_ok=True)
-            (staging / "pointer").replace(pointer)
+            with self.locked():
+                self._shelve(staging, _hash(data), manifest.template)
+                pointer.parent.mkdir(exist_ok=True)
+                (staging / "pointer").replace(pointer)
         return self.open(_hash(data))
 
     def open(self, compiled_id: str) -> Compiled:
@@ -73,14 +80,71 @@ class Shelf:
         return self._open[compiled_id]
 
     def pin(self, compiled: Compiled) -> None:
-        """Make sure that this shelf has its own copy."""
-        if (self._root / "compiled" / compiled.id).is_dir() and self._template(compiled.manifest.template).is_file():
+        """Make sure that this shelf has its own copy, on which a new attempt can run."""
+        compiled.handlers.require_trust()
+        folder, template = self._root / "compiled" / compiled.id, self._template(compiled.manifest.template)
+        if self._hold(compiled.id) and template.is_file() and not quarantine_of(folder).exists():
             return
-        with self._staging() as staging:
+        with self._staging() as staging, self.locked():
             shutil.copytree(compiled.folder, staging / "compiled")
-            if not self._template(compiled.manifest.template).is_file():
+            if not template.is_file():
                 shutil.copyfile(compiled.template, staging / "template.db")
+            if self._undo is not None:
+                self._admit(compiled, self._undo)
             self._shelve(staging, compiled.id, compiled.manifest.template)
+
+    @contextmanager
+    def receiving(self) -> Iterator[None]:
+        """Handlers that are pinned meanwhile are untrusted. If the block fails, what it pinned is taken away again."""
+        with self._staging(), self.locked(), ExitStack() as undo:
+            self._undo = undo
+            try:
+                yield
+            finally:
+                self._undo = None
+            undo.pop_all()
+
+    def trust(self, compiled: Compiled, sources: Path) -> None:
+        """Consent is for the handlers in `sources`. The id does not cover them, so others may have come under it."""
+        with self._staging() as staging, self.locked():
+            if not compiled.handlers.trusted:
+                shutil.copytree(sources, staging / "compiled" / "sources")
+                self._shelve(staging, compiled.id, compiled.manifest.template)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """No other process adds to the shelf or takes from it meanwhile."""
+        with ENGINE_LOCK, ExitStack() as stack:
+            if not self._locked:
+                if (lock := lock_folder(self._root / "compiled")) is not None:
+                    stack.callback(os.close, lock)
+                self._locked = True
+                stack.callback(setattr, self, "_locked", False)
+            yield
+
+    def _hold(self, compiled_id: str) -> bool:
+        """Tells `prune` that attempts may yet be started on it. False if it is not there."""
+        folder = self._root / "compiled" / compiled_id
+        if not folder.is_dir():
+            self._held.discard(compiled_id)
+            return False
+        wanted = self._owner is None and self._undo is None and compiled_id not in self._held
+        if wanted and (lock := lock_folder(folder, shared=True)) is not None:
+            self._held.add(compiled_id)
+            weakref.finalize(self, os.close, lock)
+        return folder.is_dir()
+
+    def _admit(self, compiled: Compiled, undo: ExitStack) -> None:
+        folder, template = self._root / "compiled" / compiled.id, self._template(compiled.manifest.template)
+        quarantine = quarantine_of(folder)
+        if compiled.has_handlers and not (folder / "sources").is_dir() and not quarantine.exists():
+            quarantine.mkdir(parents=True)
+            undo.callback(_lift_if_gone, folder)
+        if not folder.exists():
+            undo.callback(shutil.rmtree, folder, ignore_errors=True)
+            undo.callback(self._open.pop, compiled.id, None)
+        if not template.exists():
+            undo.callback(template.unlink, missing_ok=True)
 
     def _template(self, template_hash: str) -> Path:
         return self._root / "templates" / f"{template_hash}.db"
@@ -88,6 +152,8 @@ class Shelf:
     def _cached(self, pointer: Path, folder: Folder, spec_hash: str) -> Compiled | None:
         try:
             compiled = self.open(pointer.read_text())
+            if not (self._hold(compiled.id) and compiled.handlers.trusted):
+                return None
             compiled.catalog  # noqa: B018 - opening it checks the template
             for digest in {
                 d for case in compiled.manifest.cases.values() for d in case.get("file_hashes", {}).values()
@@ -117,12 +183,19 @@ class Shelf:
         if (staging / "template.db").exists():
             (staging / "template.db").replace(self._template(template_hash))
         new, folder = staging / "compiled", self._root / "compiled" / compiled_id
+        vouched_for = self._undo is None and quarantine_of(folder).exists()
+        if vouched_for and (folder / "sources").exists():
+            # All of them, as a file that the archive added would be imported in place of a library.
+            (folder / "sources").rename(staging / "untrusted")
         try:
             new.rename(folder)
         except OSError:
             for file in [path for path in new.rglob("*") if path.is_file()]:
                 (folder / file.relative_to(new)).parent.mkdir(parents=True, exist_ok=True)
                 file.replace(folder / file.relative_to(new))
+        if vouched_for:
+            shutil.rmtree(quarantine_of(folder))
+        self._hold(compiled_id)
 
 
 class _TemporaryFolder:
@@ -136,6 +209,12 @@ class _TemporaryFolder:
     def _remove(path: Path, maker: int) -> None:
         if os.getpid() == maker:
             shutil.rmtree(path, ignore_errors=True)
+
+
+def _lift_if_gone(folder: Path) -> None:
+    """Handlers that could not be taken away stay untrusted."""
+    if not (folder / "sources").exists():
+        shutil.rmtree(quarantine_of(folder), ignore_errors=True)
 
 
 def _hash(data: bytes) -> str:

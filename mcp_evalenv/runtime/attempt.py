@@ -9,6 +9,7 @@ from evalenv_audit.evidence import CallRecord, Record, Undecidable
 from evalenv_audit.report import AuditReport
 from evalenv_audit.rules import Rules
 from evalenv_audit.verdict import audit
+from mcp_evalenv.compiler.handler_modules import UntrustedHandlers
 from mcp_evalenv.engine.guard import ENGINE_LOCK
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError
 from mcp_evalenv.limits import ERROR_CHARACTERS, MESSAGE_CHARACTERS
@@ -100,6 +101,7 @@ class Attempt:
         self._require_open()
         if key and key in log.call_with_key:
             return Call(log.calls[log.call_with_key[key] - 1])
+        self._stage.require_trust(tool)
         labels = {"at": self._journal.elapsed(), "key": key or None}
         entry, result_json = Execution(self._stage, self.case, log, tool, labels).run(args)
         log.add(entry)
@@ -183,7 +185,13 @@ def _play_reference(stage: Stage, case: str, script: Sequence[ScriptStep] | None
     if script is None:
         raise Undecidable("the case has no reference")
     with start_attempt(stage, case) as attempt:
-        if surprises := play(attempt, script, unless_stated="ok"):
+        try:
+            surprises = play(attempt, script, unless_stated="ok")
+        except UntrustedHandlers:
+            if script != stage.compiled.case(case).reference or (recorded := stage.recorded_reference(case)) is None:
+                raise
+            return recorded
+        if surprises:
             raise Undecidable(f"the case's reference is broken: its {surprises[0]}")
         return attempt._journal.log.calls
 

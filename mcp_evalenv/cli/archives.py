@@ -1,3 +1,229 @@
+"""`export`, `import` and `prune`: runs leave a home, come into one, and are removed."""
+
+import os
+import re
+import sys
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
 
+from mcp_evalenv.cli.options import HomeOption, JsonOption, example
+from mcp_evalenv.cli.terminal import command_line, emit, emit_json, emit_json_text, harmless, note, prints_to_stderr
+from mcp_evalenv.errors import EvalEnvError
+
+if TYPE_CHECKING:
+    from mcp_evalenv.results.exports.selection import Selection
+    from mcp_evalenv.store.pruning import Pruning
+
 commands = typer.Typer()
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_MOST_RUNS_LISTED = 20
+_OWN_IN_A_HOME = ("store.db", "store.db-wal", "store.db-shm", "compiled", "templates")
+
+
+class Format(StrEnum):
+    ARCHIVE = "archive"
+    TRACE = "trace"
+    ATIF = "atif"
+    NICEEVAL = "niceeval"
+
+
+@commands.command(
+    epilog=example("mcp-evalenv run refunds --agent reference", "mcp-evalenv export latest --out nightly.zip")
+)
+def export(
+    reference: Annotated[
+        str,
+        typer.Argument(
+            metavar="RUN", help="An id, a unique prefix of one, or `latest`. For trace and atif, also an attempt."
+        ),
+    ],
+    out: Annotated[
+        str | None,
+        typer.Option(
+            "--out", metavar="PATH", help="A file; for niceeval and a run's atif, a folder. Default: by format"
+        ),
+    ] = None,
+    form: Annotated[Format, typer.Option("--format", help="`import` reads only an archive.")] = Format.ARCHIVE,
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+) -> None:
+    """Write a run as a portable archive, or in another tool's format."""
+    from evalenv_audit.values import dump_json
+    from evalenv_audit.wording import listing, plural
+    from mcp_evalenv.results.exports.exporting import export_archive
+    from mcp_evalenv.results.exports.niceeval import write_niceeval
+    from mcp_evalenv.results.exports.selection import Selection
+    from mcp_evalenv.results.stored_runs import read_run
+    from mcp_evalenv.runtime.harness import Harness
+
+    harness = Harness(home)
+    chosen = Selection(harness, reference)
+    run, count = None if chosen.attempt else chosen.run, len(chosen.attempts)
+    if run is None and form in (Format.ARCHIVE, Format.NICEEVAL):
+        raise EvalEnvError(
+            f"{chosen.attempt} is an attempt, and --format {form} is for a run\n"
+            "  Give a run, or choose --format trace or --format atif."
+        )
+    if out in (None, "-") and form == Format.TRACE and not as_json:
+        for row in chosen.trace_rows():
+            emit_json_text(dump_json(row))
+        return
+    if out in (None, "-") and form == Format.ATIF and chosen.attempt:
+        with prints_to_stderr():
+            document = chosen.trajectory(chosen.attempt)
+        emit_json(document)
+        return
+    name = run.id if run else chosen.attempt
+    defaults = {Format.ARCHIVE: f"{name}.evalenv.zip", Format.ATIF: f"{name}-atif", Format.NICEEVAL: ".niceeval"}
+    path = _destination(out or defaults.get(form, "trace.jsonl"), harness.home.path)
+    with prints_to_stderr():
+        if run and form == Format.ARCHIVE:
+            stored = read_run(harness.home, harness.home.runs.find(run.id))
+            count, revealing = export_archive(harness.home, stored, path)
+            if revealing:
+                some = listing(revealing[:5]) + (", …" if revealing[5:] else "")
+                note(f"warning: logs and outputs are exported unaltered, and a path or a key may be in those of {some}")
+        elif run and form == Format.NICEEVAL:
+            write_niceeval(harness, run, chosen.scrub, path)
+        else:
+            _write_attempts(chosen, form, path)
+    if run and run.status != "finished":
+        note(f"warning: run {run.id} is {run.status}, so only the results that it has by now are exported")
+    if as_json:
+        emit_json({"id": name, "format": form, "out": str(path), "attempts": count})
+    else:
+        emit(harmless(f"Exported {plural(count, 'attempt')} to {path}"))
+
+
+def _destination(out: str, home: Path) -> Path:
+    if out == "-":
+        raise EvalEnvError("this export cannot go to standard output\n  Give --out a path.")
+    path = Path(os.path.expanduser(out))  # noqa: PTH111 - Path's fails on a `~name` that is nobody's
+    if any(Path(os.path.realpath(path)).is_relative_to(home.resolve() / own) for own in _OWN_IN_A_HOME):
+        raise EvalEnvError(f"{path} belongs to the home\n  Choose another place with --out.")
+    return path
+
+
+def _write_attempts(chosen: "Selection", form: Format, path: Path) -> None:
+    from evalenv_audit.values import dump_json
+    from mcp_evalenv.results.exports.files import replacing, write_json
+
+    if form == Format.TRACE:
+        with replacing(path) as file:
+            # Some readers also break lines at these.
+            lines = (
+                re.sub("[\x85\u2028\u2029]", lambda c: f"\\u{ord(c[0]):04x}", dump_json(row))
+                for row in chosen.trace_rows()
+            )
+            file.writelines(f"{line}\n".encode() for line in lines)
+        return
+    for attempt in chosen.attempts:
+        write_json(path if chosen.attempt else path / f"{attempt}.json", chosen.trajectory(attempt))
+
+
+@commands.command(
+    "import",
+    epilog=example(
+        "mcp-evalenv run refunds --agent reference",
+        "mcp-evalenv export latest --out nightly.zip",
+        "mcp-evalenv import nightly.zip --home elsewhere",
+    ),
+)
+def import_(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="An archive that `export` wrote.")],
+    trust_handlers: Annotated[
+        bool, typer.Option("--trust-handlers", help="Let the archive's Python handlers run, with all your rights.")
+    ] = False,
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+) -> None:
+    """Take an exported run into this home. Importing it again duplicates nothing."""
+    from evalenv_audit.wording import plural
+    from mcp_evalenv.results.exports.importing import import_archive
+    from mcp_evalenv.store.home import Home
+
+    stored = Home(home)
+    done = import_archive(stored, file, trust_handlers=trust_handlers)
+    if as_json:
+        emit_json(done._asdict())
+    else:
+        what = f"Imported run {done.id}" if done.new else f"The home has run {done.id} already"
+        emit(f"{what}: {plural(done.attempts, 'attempt')}, {done.new_attempts} new.")
+        emit(harmless(f"Its report: {command_line(stored.path, 'report', done.id)}"))
+    for folder in done.untrusted:
+        note(f"The handlers in {folder} will not run. Audits need none; to fork, import again with --trust-handlers.")
+
+
+@commands.command(epilog=example("mcp-evalenv prune --older-than 30d", "mcp-evalenv prune --keep 20 --yes"))
+def prune(
+    older_than: Annotated[
+        str | None, typer.Option("--older-than", metavar="AGE", help="Only runs older than this: 12h, 30d, 8w.")
+    ] = None,
+    keep: Annotated[int | None, typer.Option("--keep", metavar="N", min=0, help="Keep the newest N runs.")] = None,
+    loose: Annotated[bool, typer.Option("--loose-attempts", help="Also remove finished attempts of no run.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Remove without asking.")] = False,
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+) -> None:
+    """Remove old runs, and what only they needed. Says first what it would remove."""
+    from mcp_evalenv.store import pruning
+    from mcp_evalenv.store.home import Home
+
+    if older_than is None and keep is None and not loose:
+        raise EvalEnvError("prune needs to know what may go\n  Give --older-than 30d, --keep 20, or both.")
+    criteria = pruning.Criteria(None if older_than is None else time.time() - _age(older_than), keep, loose)
+    stored, say = Home(home), note if as_json else emit
+    plan = pruning.plan_pruning(stored, criteria)
+    say(_announcement(plan) if plan else "There is nothing to remove.")
+    agreed = bool(plan) and (yes or (not as_json and _asked()))
+    if agreed:
+        plan = pruning.prune(stored, criteria, plan)
+        say(f"Removed {_counts(plan)}, which freed {_size(plan.size)}.")
+    elif plan:
+        say("Nothing was removed. --yes removes it.")
+    if as_json:
+        document: dict[str, Any] = {"removed": agreed, "runs": [run.id for run in plan.runs], "attempts": plan.attempts}
+        emit_json(document | {"environments": plan.environments, "templates": plan.templates, "bytes": plan.size})
+
+
+def _age(text: str) -> float:
+    if not (found := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([smhdw])", text.strip())):
+        raise EvalEnvError(
+            f"--older-than is {text!r}, which is no age\n  Give a number and s, m, h, d or w, as in 30d."
+        )
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+def _asked() -> bool:
+    if not (sys.stdin and sys.stdin.isatty() and sys.stdout and sys.stdout.isatty()):
+        return False
+    try:
+        return input("Remove them? [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        return False
+
+
+def _announcement(plan: "Pruning") -> str:
+    lines = [f"This would remove {_counts(plan)}, and free about {_size(plan.size)}."]
+    for run in plan.runs[:_MOST_RUNS_LISTED]:
+        lines.append(f"  run {run.id} of {time.strftime('%Y-%m-%d %H:%M', time.localtime(run.created))}")
+    if more := len(plan.runs[_MOST_RUNS_LISTED:]):
+        lines.append(f"  and {more:,} older ones, which --json lists")
+    return "\n".join(lines)
+
+
+def _counts(plan: "Pruning") -> str:
+    from evalenv_audit.wording import plural
+
+    counts = {"run": len(plan.runs), "attempt": len(plan.attempts)}
+    counts |= {"environment": len(plan.environments), "template": len(plan.templates)}
+    return ", ".join(plural(count, noun) for noun, count in counts.items() if count) or "nothing"
+
+
+def _size(size: int) -> str:
+    return f"{size / 2**20:,.1f} MB" if size >= 2**20 else f"{size / 2**10:.0f} KB"

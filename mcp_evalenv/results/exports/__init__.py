@@ -1,0 +1,1 @@
+"""Runs and attempts as files: our own archive, and the formats of other tools."""

@@ -1,0 +1,88 @@
+"""An attempt as a trajectory in Harbor's Agent Trajectory Interchange Format."""
+
+from typing import Any
+
+from evalenv_audit.evidence import CallRecord, MessageRecord
+from evalenv_judge.usage import Usage
+from mcp_evalenv.results.exports.scrubbing import Scrubber
+from mcp_evalenv.results.exports.timeline import Moment, Thought, conversation, iso_time
+from mcp_evalenv.results.records import AgentTrace, Experiment, Result
+from mcp_evalenv.runtime.attempt import Attempt
+from mcp_evalenv.runtime.call import Call
+
+_VERSION = "ATIF-v1.7"
+
+
+def trajectory(
+    attempt: Attempt, trace: AgentTrace | None, scrub: Scrubber, trial: tuple[Experiment, Result] | None
+) -> dict[str, Any]:
+    """`trial` is None for an attempt of no run."""
+    moments = conversation(attempt, trace, scrub)
+    steps = [{"source": "system", "message": attempt.policy}] if attempt.policy else []
+    steps += _steps(moments)
+    agent: dict[str, Any] = {"name": "unknown", "version": "unknown"}
+    metrics: dict[str, Any] = {"total_steps": len(steps)}
+    if trial:
+        experiment, result = trial
+        agent = {"name": experiment.agent, "version": experiment.agent_version or "unknown"}
+        metrics |= _totals(result.usage, result.cost_usd)
+        graded = result.model_dump(include={"verdict", "score", "harm", "failed_checks", "experiment", "trial"})
+    else:
+        report = attempt.audit()
+        failed = [check.id for check in report.checks if not check.passed]
+        graded = report.model_dump(include={"verdict", "score", "harm"}) | {"failed_checks": failed}
+    if trace and len(trace.usage_by_model) == 1:
+        agent["model_name"] = next(iter(trace.usage_by_model))
+    agent["tool_definitions"] = [
+        {
+            "type": "function",
+            "function": {"name": tool["name"], "description": tool["description"], "parameters": tool["input_schema"]},
+        }
+        for tool in attempt.tools
+    ]
+    return {
+        "schema_version": _VERSION,
+        "session_id": attempt.id,
+        "agent": agent,
+        "steps": [{"step_id": n, **step} for n, step in enumerate(steps, 1)],
+        "final_metrics": metrics,
+        "extra": {"environment": attempt.environment, "case": attempt.case, **graded},
+    }
+
+
+def _steps(moments: list[Moment]) -> list[dict[str, Any]]:
+    steps: list[dict[str, Any]] = []
+    thinking = False
+    for at, what in moments:
+        step: dict[str, Any] = {"timestamp": iso_time(at), "source": "agent", "message": ""}
+        if isinstance(what, MessageRecord):
+            step |= {"source": what.role, "message": what.text}
+        elif isinstance(what, CallRecord):
+            step |= _call(what)
+        # Thinking belongs to the step that it led to.
+        thoughts = [steps.pop()["reasoning_content"]] if thinking and step["source"] == "agent" else []
+        if thinking := isinstance(what, Thought):
+            thoughts.append(what.text)
+        steps.append(step | ({"reasoning_content": "\n\n".join(thoughts)} if thoughts else {}))
+    return steps
+
+
+def _call(record: CallRecord) -> dict[str, Any]:
+    seen, call_id = Call(record), f"call_{record.n}"
+    arguments = record.sent if isinstance(record.sent, dict) else {}
+    extra = {"outcome": seen.outcome, "is_error": seen.outcome != "ok"}
+    return {
+        "tool_calls": [{"tool_call_id": call_id, "function_name": record.tool, "arguments": arguments}],
+        "observation": {"results": [{"source_call_id": call_id, "content": seen.text, "extra": extra}]},
+    }
+
+
+def _totals(usage: Usage | None, cost: float | None) -> dict[str, Any]:
+    totals: dict[str, Any] = {} if cost is None else {"total_cost_usd": cost}
+    if usage:
+        totals |= {
+            "total_prompt_tokens": usage.input_tokens + usage.cache_read_tokens + usage.cache_write_tokens,
+            "total_completion_tokens": usage.output_tokens,
+            "total_cached_tokens": usage.cache_read_tokens,
+        }
+    return totals

@@ -1,0 +1,113 @@
+"""Writes a run as an archive."""
+
+import json
+import tempfile
+import zipfile
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from evalenv_audit.evidence import Undecidable
+from evalenv_audit.values import dump_json
+from mcp_evalenv.agents.secrets import without_keys
+from mcp_evalenv.compiler.compiled import Compiled
+from mcp_evalenv.compiler.handler_modules import UntrustedHandlers
+from mcp_evalenv.errors import StoreError
+from mcp_evalenv.results.exports.container import Writer
+from mcp_evalenv.results.exports.contents import (
+    PARCEL_INDEX,
+    RUN,
+    Notes,
+    StoredJudgment,
+    StoredOutput,
+    StoredRun,
+    attempts_of,
+)
+from mcp_evalenv.results.exports.files import replacing
+from mcp_evalenv.results.exports.scrubbing import Scrubber
+from mcp_evalenv.results.records import AgentTrace, Run, RunPlan
+from mcp_evalenv.results.stored_judgments import read_judgments, read_transcript
+from mcp_evalenv.results.stored_runs import read_trace
+from mcp_evalenv.runtime.attempt import reference_calls
+from mcp_evalenv.runtime.stage import RecordedReference, Stage
+from mcp_evalenv.store.home import Home
+from mcp_evalenv.store.transfer import write_parcel
+
+
+class Exported(NamedTuple):
+    attempts: int
+    revealing: list[str]
+    """Attempts whose evidence, which is never altered, seems to hold a path, a token or a key."""
+
+
+def export_archive(home: Home, run: Run, out: Path) -> Exported:
+    if run.unreadable:
+        raise StoreError(f"{run.unreadable[0]}\n  Restore the home from a backup, or run it again with --resume.")
+    scrub, ids = Scrubber(home.path, run), attempts_of(run.results)
+    cases: dict[str, set[str]] = defaultdict(set, {experiment.compiled: set() for experiment in run.experiments})
+    revealing = []
+    with replacing(out) as file, zipfile.ZipFile(file, "w") as archive, tempfile.TemporaryFile(dir=home.path) as spool:
+        writer = Writer(archive)
+        writer.add(RUN, _stored(scrub.run(run)).model_dump_json(exclude_defaults=True).encode())
+        write_parcel(home, ids, spool, environments=False)
+        with zipfile.ZipFile(spool) as parcel:
+            index = json.loads(parcel.read(PARCEL_INDEX))
+            for name in index.pop("files"):
+                attempt = json.loads(parcel.read(name))
+                labels = json.loads(attempt["labels"])
+                labels = {key: without_keys(v) if isinstance(v, str) else v for key, v in labels.items()}
+                writer.add(name, dump_json(attempt | {"labels": dump_json(scrub(labels))}).encode())
+                notes = _notes(home, attempt["id"], scrub)
+                writer.add(f"notes/{attempt['id']}.json", notes.model_dump_json().encode())
+                cases[attempt["compiled"]].add(attempt["case_id"])
+                evidence = [entry["body"] for entry in attempt["log"]]
+                evidence += [(output.content or b"").decode(errors="replace") for output in notes.outputs]
+                if scrub.finds_in("\n".join(evidence)):
+                    revealing.append(attempt["id"])
+        for compiled_id, names in sorted(cases.items()):
+            _add_environment(writer, home, home.shelf.open(compiled_id), names)
+        writer.finish(parcel=index)
+    return Exported(len(ids), revealing)
+
+
+def _stored(run: Run) -> StoredRun:
+    plan = RunPlan(**{name: value for name, value in run if name in RunPlan.model_fields})
+    return StoredRun(id=run.id, started=run.started, finished=run.finished, plan=plan, results=run.results)
+
+
+def _notes(home: Home, attempt: str, scrub: Scrubber) -> Notes:
+    trace = read_trace(home, attempt)
+    judgments = [
+        StoredJudgment(
+            fingerprint=stored.fingerprint,
+            created=stored.created,
+            judgment=scrub(stored.judgment.model_dump(mode="json")),
+            transcript=scrub(read_transcript(home, stored).model_dump(mode="json", exclude_none=True)),
+        )
+        for stored in read_judgments(home, attempt)
+    ]
+    return Notes(
+        trace=AgentTrace.model_validate(scrub(trace.model_dump())) if trace else None,
+        outputs=[StoredOutput(**output._asdict()) for output in home.outputs.of(attempt)],
+        judgments=judgments[::-1],
+    )
+
+
+def _add_environment(writer: Writer, home: Home, compiled: Compiled, cases: set[str]) -> None:
+    compiled.check_template(whole=True)
+    for path in [*sorted(compiled.folder.rglob("*")), compiled.template]:
+        if path.is_file():
+            writer.add(path.relative_to(home.path).as_posix(), path)
+    if not compiled.has_handlers:
+        return
+    # Of every case, as an edited spec may gain a `like_reference` goal, and the viewer shows them.
+    stage, references = Stage(compiled), {}
+    for case in sorted(cases):
+        try:
+            recorded = RecordedReference(calls=list(reference_calls(stage, case)))
+        except Undecidable as error:
+            recorded = RecordedReference(calls=[], failure=str(error))
+        except UntrustedHandlers:
+            continue
+        references[case] = recorded.model_dump(mode="json")
+    writer.add(f"references/{compiled.id}.json", dump_json(references).encode())

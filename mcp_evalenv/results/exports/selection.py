@@ -1,0 +1,57 @@
+"""What a reference on the command line names: a run, or one attempt."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from evalenv_audit.wording import show
+from mcp_evalenv.errors import NotFound
+from mcp_evalenv.results.exports.atif import trajectory
+from mcp_evalenv.results.exports.scrubbing import Scrubber
+from mcp_evalenv.results.exports.trace_rows import trace_rows
+from mcp_evalenv.results.records import Run
+from mcp_evalenv.results.stored_runs import read_run, read_trace
+from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.store.home import Home
+
+_FIRST_RUN_WITH = "select runs.id from results join runs on run = number where attempt = ? order by created limit 1"
+
+
+class Selection:
+    def __init__(self, harness: Harness, reference: str) -> None:
+        self._harness, home = harness, harness.home
+        self.attempt: str | None = None
+        """Set if the reference names an attempt."""
+        if _names_a_run(home, reference):
+            run: Run | None = read_run(home, home.runs.find(reference))
+        else:
+            self.attempt = home.attempts.find(reference).id
+            found = home.store.rows(_FIRST_RUN_WITH, [self.attempt])
+            run = read_run(home, home.runs.find(found[0][0])) if found else None
+        self.scrub = Scrubber(home.path, run)
+        self.run = self.scrub.run(run) if run else None
+        experiments = {experiment.id: experiment for experiment in self.run.experiments} if self.run else {}
+        self._trials = {r.id: (experiments[r.experiment], r) for r in (self.run.results if self.run else ()) if r.id}
+        self.attempts = [self.attempt] if self.attempt else list(self._trials)
+
+    def trace_rows(self) -> Iterator[dict[str, Any]]:
+        for attempt_id in self.attempts:
+            with self._harness.open(attempt_id) as attempt:
+                yield from trace_rows(attempt)
+
+    def trajectory(self, attempt_id: str) -> dict[str, Any]:
+        with self._harness.open(attempt_id) as attempt:
+            trace = read_trace(self._harness.home, attempt_id)
+            return trajectory(attempt, trace, self.scrub, self._trials.get(attempt_id))
+
+
+def _names_a_run(home: Home, reference: str) -> bool:
+    def has(table: str) -> bool:
+        sql = f"select 1 from {table} where ?1 = 'latest' or id >= ?1 and id < ?1 || '~' limit 1"
+        return reference.isalnum() and bool(home.store.existing_rows(sql, [reference]))
+
+    run, attempt = has("runs"), has("attempts")
+    if run and attempt and reference != "latest":
+        raise NotFound(f"{reference} is the start of both a run and an attempt\n  Give more of the id.")
+    if not run and not attempt:
+        raise NotFound(f"there is no run or attempt {show(reference)} in {home.path}\n  `mcp-evalenv runs` lists runs.")
+    return run

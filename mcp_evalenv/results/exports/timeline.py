@@ -1,0 +1,48 @@
+"""An attempt in the order in which things happened, for the formats of other tools."""
+
+import json
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from evalenv_audit.evidence import CallRecord, MessageRecord
+from mcp_evalenv.results.exports.scrubbing import Scrubber
+from mcp_evalenv.results.records import AgentTrace
+from mcp_evalenv.runtime.attempt import Attempt, journal_of
+
+
+class Thought(NamedTuple):
+    text: str
+
+
+class Moment(NamedTuple):
+    at: float
+    """In seconds since 1970."""
+    what: CallRecord | MessageRecord | Thought
+
+
+def iso_time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def logged(attempt: Attempt) -> list[Moment]:
+    """Its calls and messages."""
+    journal = journal_of(attempt)
+    log, moments = journal.current(), []
+    calls, messages = iter(log.calls), iter(log.messages)
+    for entry in log.entries:
+        if entry.kind in ("call", "message"):
+            at = journal.row.began + json.loads(entry.body)["at"]
+            moments.append(Moment(at, next(calls) if entry.kind == "call" else next(messages)))
+    return moments
+
+
+def conversation(attempt: Attempt, trace: AgentTrace | None, scrub: Scrubber) -> list[Moment]:
+    """From the task on. The agent's thinking has a clock of its own, and is fitted in by time."""
+    row, moments = journal_of(attempt).row, logged(attempt)
+    first = moments[0].what if moments else None
+    if not (isinstance(first, MessageRecord) and (first.role, first.text) == ("user", attempt.task)):
+        moments.insert(0, Moment(row.began, MessageRecord("user", attempt.task, 0, 0)))
+    for event in trace.events if trace else ():
+        if event.get("kind") == "thinking":
+            moments.append(Moment(row.created + event.get("at", 0), Thought(scrub(str(event.get("text", ""))))))
+    return [moments[0], *sorted(moments[1:], key=lambda moment: moment.at)]

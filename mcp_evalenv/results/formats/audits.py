@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from evalenv_audit.report import AuditReport
 from evalenv_audit.schema import Entity
-from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.judge_figures import audit_verdict
 from mcp_evalenv.results.records import Result
 from mcp_evalenv.runtime.attempt import journal_of
@@ -30,8 +29,8 @@ def stored_audits(harness: Harness, *, strict: bool) -> Audits:
         try:
             with harness.open(result.id) as attempt:
                 report = attempt.audit(strict=strict)
-        except EvalEnvError:
-            # The error names paths of this machine, and a report is passed around.
+        except Exception:
+            # One damaged attempt must not cost the whole report. The error may name paths, and a report is shared.
             return Audited(None, note="Its attempt cannot be read from the home. `mcp-evalenv audit` says why.")
         note = ""
         if report.verdict != audit_verdict(result):

@@ -11,7 +11,29 @@ from evalenv_judge.templates import check_template
 Mode = Literal["auto", "inline", "tools"]
 
 
-class JudgeSettings(Model):
+class ModelOptions(Model):
+    """What a judge and the `model` agent may both set."""
+
+    temperature: float | None = pydantic.Field(default=None, ge=0, le=2)
+    max_tokens: pydantic.PositiveInt | None = None
+    request_timeout: pydantic.PositiveFloat = REQUEST_SECONDS
+    cache: bool | None = None
+    base_url: Text | None = None
+    api_key_env: Text | None = None
+
+    @pydantic.field_validator("api_key_env")
+    @classmethod
+    def _names_a_variable(cls, name: str | None) -> str | None:
+        if name is not None and not (name.isidentifier() and name.isupper()):
+            raise ValueError("must be the name of an environment variable, in capitals\nDo not give the key itself.")
+        return name
+
+    def load(self, model: str, reasoning_effort: str | None) -> LanguageModel:
+        tuning = Tuning(reasoning_effort, self.temperature, self.max_tokens, self.cache, self.request_timeout)
+        return load_model(model, tuning, base_url=self.base_url, key_variable=self.api_key_env)
+
+
+class JudgeSettings(ModelOptions):
     model: Text
     mode: Mode = "auto"
     threshold_tokens: int = pydantic.Field(default=50_000, ge=1)
@@ -23,12 +45,6 @@ class JudgeSettings(Model):
     supports_tools: bool = True
 
     reasoning_effort: Text | None = None
-    temperature: float | None = pydantic.Field(default=None, ge=0, le=2)
-    max_tokens: pydantic.PositiveInt | None = None
-    request_timeout: pydantic.PositiveFloat = REQUEST_SECONDS
-    cache: bool | None = None
-    base_url: Text | None = None
-    api_key_env: Text | None = None
 
     @pydantic.field_validator("prompt")
     @classmethod
@@ -37,14 +53,6 @@ class JudgeSettings(Model):
             check_template(template)
         return template
 
-    @pydantic.field_validator("api_key_env")
-    @classmethod
-    def _names_a_variable(cls, name: str | None) -> str | None:
-        if name is not None and not (name.isidentifier() and name.isupper()):
-            raise ValueError("must be the name of an environment variable, in capitals\nDo not give the key itself.")
-        return name
-
     def load_model(self) -> LanguageModel:
         """Raises `ModelSetupError`, and makes no request. Call it to refuse a bad setup before any work starts."""
-        tuning = Tuning(self.reasoning_effort, self.temperature, self.max_tokens, self.cache, self.request_timeout)
-        return load_model(self.model, tuning, base_url=self.base_url, key_variable=self.api_key_env)
+        return self.load(self.model, self.reasoning_effort)

@@ -13,11 +13,10 @@ import mcp
 import pydantic
 from mcp.client.streamable_http import streamable_http_client
 
-from evalenv_audit.model import Model, Text
 from evalenv_audit.values import dump_json, load_json
 from evalenv_audit.wording import plural
 from evalenv_judge.chat import ContextOverflow, Entry, ModelError, ModelSetupError, Reply, Tool, ToolCall, ToolResult
-from evalenv_judge.models import REQUEST_SECONDS, Tuning, load_model
+from evalenv_judge.settings import ModelOptions
 from evalenv_judge.usage import Usage
 from mcp_evalenv.agents.protocol import AgentError, AgentStopped, Briefing, Turn
 from mcp_evalenv.agents.settings import AgentSettings
@@ -35,21 +34,8 @@ _LONGEST_CALL_BYTES = 3_000_000
 _DEEPEST_CALL = 100
 
 
-class Options(Model):
-    temperature: float | None = pydantic.Field(default=None, ge=0, le=2)
-    max_tokens: pydantic.PositiveInt | None = None
+class Options(ModelOptions):
     max_steps: pydantic.PositiveInt = 100
-    request_timeout: pydantic.PositiveFloat = REQUEST_SECONDS
-    cache: bool | None = None
-    base_url: Text | None = None
-    api_key_env: Text | None = None
-
-    @pydantic.field_validator("api_key_env")
-    @classmethod
-    def _names_a_variable(cls, name: str | None) -> str | None:
-        if name is not None and not (name.isidentifier() and name.isupper()):
-            raise ValueError("must be the name of an environment variable, in capitals\nDo not give the key itself.")
-        return name
 
 
 class ModelAgent:
@@ -60,12 +46,8 @@ class ModelAgent:
         self._options = options = _read_options(self._settings.options)
         if not self._settings.argument:
             raise EvalEnvError("the agent model needs a model, as in model:anthropic:NAME or model:openai:NAME")
-        effort = self._settings.reasoning_effort
-        tuning = Tuning(effort, options.temperature, options.max_tokens, options.cache, options.request_timeout)
         try:
-            self._model = load_model(
-                self._settings.argument, tuning, base_url=options.base_url, key_variable=options.api_key_env
-            )
+            self._model = options.load(self._settings.argument, self._settings.reasoning_effort)
         except ModelSetupError as error:
             raise EvalEnvError(str(error)) from None
         return f"mcp-evalenv {__version__}, pydantic-ai {version('pydantic-ai-slim')}, {self._model.api}"

@@ -37,7 +37,7 @@ def run_text(report: RunReport, command: Command, min_pass_rate: float | None = 
         "Errored, and not scored": [result for result in errored if not result.fault],
     }
     parts = [
-        [headline(report, min_pass_rate), f"Run {report.id}{name}: {_counts(report)}"],
+        [headline(report, min_pass_rate), f"Run {report.id}{name}: {counts_of(report)}"],
         bounded([f"warning: {one_line(w.detail)}" for w in report.warnings], _MOST_ENTRIES),
         ["\n\n".join(bounded(blocks, _MOST_EXPERIMENTS, len(shown)))],
         *(_section(report, title, results, command) for title, results in sections.items()),
@@ -79,7 +79,7 @@ def _sentence(verdict: str, figures: Figures, fact: str) -> str:
     return f"{answer}: {fact}." + (" No attempt did harm." if figures.scored else "")
 
 
-def _counts(figures: Figures) -> str:
+def counts_of(figures: Figures) -> str:
     faults = f" ({plural(figures.faults, 'tool fault')})" if figures.faults else ""
     missing = f", {figures.missing:,} missing" if figures.missing else ""
     return (
@@ -94,12 +94,12 @@ def _experiment(
     yield one_line(experiment.id)
     if len(report.experiments) > 1:
         yield f"  {_answer(report, experiment, standing, min_pass_rate)}"
-        yield f"  {'trials':<11}{_counts(experiment)}"
-    for label, text in _rows(report, experiment):
+        yield f"  {'trials':<11}{counts_of(experiment)}"
+    for label, text in figure_rows(report, experiment):
         yield f"  {label:<11}{text}"
 
 
-def _rows(report: RunReport, e: ExperimentReport) -> Iterator[tuple[str, str]]:
+def figure_rows(report: RunReport, e: ExperimentReport) -> Iterator[tuple[str, str]]:
     if e.recurrence and report.forked_from:
         (attempt, at), again = report.forked_from, e.recurrence
         interval = f" ({span(again.interval)})" if again.interval else ""

@@ -31,6 +31,7 @@ class ForkPoint:
     @classmethod
     def of(cls, attempt: Attempt, at: int | None) -> "ForkPoint":
         """Without `at`, just before the first harmful call."""
+        journal_of(attempt).stage.compiled.handlers.require_trust()
         report = attempt.audit()
         harms = (c for c in report.checks if c.kind != "goal" and c.severity == "gate" and not c.passed)
         calls = [f.call for check in harms for f in check.findings if f.call and check.id != "limit-stopped"]

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from evalenv_audit.wording import printable
 from mcp_evalenv.results.records import Result, Run
-from mcp_evalenv.results.run_text import _counts as counts_of
-from mcp_evalenv.results.run_text import _rows as figure_rows
+from mcp_evalenv.results.run_text import counts_of, figure_rows
 
 __all__ = ["counts_of", "figure_rows"]
 

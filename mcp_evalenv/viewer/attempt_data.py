@@ -1,0 +1,208 @@
+"""What the pages of an attempt show."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+from pydantic import ValidationError
+
+from evalenv_audit.values import same_value
+from mcp_evalenv.errors import NotFound, StoreError
+from mcp_evalenv.results.combination import combine
+from mcp_evalenv.results.records import AgentTrace, Result
+from mcp_evalenv.results.stored_judgments import answers, brief_of, read_judgments, read_transcript
+from mcp_evalenv.results.stored_runs import read_trace
+from mcp_evalenv.viewer.attempt_checks import checks_data, finding_data
+from mcp_evalenv.viewer.attempt_story import Story
+from mcp_evalenv.viewer.attempt_timeline import Note, placed_notes
+from mcp_evalenv.viewer.attempt_values import (
+    LONGEST_TEXT,
+    Data,
+    arguments_data,
+    block_text,
+    call_data,
+    change_data,
+    changes_data,
+    clipped,
+    paged,
+    window,
+)
+
+MOMENTS_A_PAGE = 100
+CHANGES_A_PAGE = 50
+_MOST_FINDINGS = 8
+_MOST_NOTES = 100
+_MOST_REFERENCE_STEPS = 200
+
+
+def heading_data(story: Story) -> Data:
+    row = story.row
+    return {"id": row.id, "environment": row.environment, "case": row.case_id, "calls": len(story.report.calls)}
+
+
+def attempt_data(story: Story, wanted: Mapping[str, int]) -> Data:
+    """`wanted` may have the number of a `call`, `message`, `event`, `change` or `page` that must be on the page."""
+    report, row = story.report, story.row
+    judgment = next((stored.judgment for stored in read_judgments(story.home, row.id)), None)
+    brief = brief_of(judgment) if judgment else None
+    stale = brief is not None and brief.status == "judged" and not answers(brief, story.case.rubric)
+    combined = combine(report.verdict, story.case.rubric, None if stale else brief)
+    result, reference, checks = _result(story), _reference(story), checks_data(story)
+    events = {event.id: n for n, event in enumerate(report.events, 1)}
+    citations = judgment.citations if judgment else []
+    return heading_data(story) | {
+        "verdict": combined.verdict,
+        "decided_by": combined.decided_by,
+        "audit_verdict": report.verdict,
+        **report.model_dump(include={"open", "strict", "score", "harm", "spec_hash"}),
+        "error": report.error or combined.reason,
+        "compiled": row.compiled,
+        "created": row.created,
+        "seconds": story.moments[-1].at if story.moments else 0,
+        "parent": row.parent,
+        "run": story.run and story.run.id,
+        "agent": story.labels.get("agent"),
+        "trial": story.labels.get("trial"),
+        "result": result and result.model_dump(mode="json"),
+        "description": story.case.description,
+        "task": story.case.task,
+        "cause": _cause(story, checks, reference),
+        "timeline": _timeline(story, wanted),
+        "checks": checks,
+        "reference": reference,
+        "net_changes": _net_changes(story, wanted.get("change", 1)),
+        "outputs": [
+            {"path": output.path, "size": output.size, "kept": output.content is not None}
+            for output in story.home.outputs.of(row.id)
+        ],
+        "judgment": judgment and judgment.model_dump(mode="json"),
+        "cited_events": {str(cited.id): events.get(str(cited.id)) for cited in citations if cited.kind == "event"},
+    }
+
+
+def whole_call_data(story: Story, n: int, page: int) -> Data:
+    _position(story, "call", n)
+    call = story.report.calls[n - 1]
+    changes, paging = paged(call.changes, CHANGES_A_PAGE, page)
+    shown = {"changes": [change_data(change, story.entities, whole=True) for change in changes], "more_changes": 0}
+    return heading_data(story) | {"call": _moment(story, "call", n, whole=True) | shown, "paging": paging}
+
+
+def transcript_data(story: Story) -> Data:
+    stored = next(read_judgments(story.home, story.row.id), None)
+    if stored is None:
+        raise NotFound(f"attempt {story.row.id} has no judgment\n  `mcp-evalenv judge` makes one.")
+    steps = read_transcript(story.home, stored).model_dump(mode="json")["steps"]
+    return heading_data(story) | {"judge": stored.judgment.judge, "steps": steps}
+
+
+def _cause(story: Story, checks: list[Data], reference: Data) -> Data | None:
+    cause, moment = story.cause, story.focus and _moment(story, *story.focus)
+    if not (cause or moment):
+        return None
+    calls = [step for step in reference["steps"] if step["kind"] == "call"]
+    if moment and moment["kind"] == "call":
+        counterparts = [step for step in calls if step["tool"] == moment["tool"]]
+    else:
+        made = {call.tool for call in story.report.calls if call.outcome == "ok"}
+        counterparts = [step for step in calls if step["tool"] not in made]
+    replies = [n for n, message in enumerate(story.report.messages, 1) if message.role == "agent"]
+    return {
+        "check": checks[0] if cause else None,
+        "finding": cause and cause.finding and finding_data(cause.check, cause.finding),
+        "moment": moment,
+        "last_reply": _moment(story, "message", replies[-1]) if replies and not moment else None,
+        "reference": counterparts[:3],
+    }
+
+
+def _timeline(story: Story, wanted: Mapping[str, int]) -> Data:
+    target = next(((kind, wanted[kind]) for kind in ("call", "message", "event") if kind in wanted), None)
+    place = target or (None if "page" in wanted else story.focus)
+    page = _position(story, *place) // MOMENTS_A_PAGE + 1 if place else wanted.get("page", 1)
+    part, paging = window(len(story.moments), MOMENTS_A_PAGE, page)
+    trace, items = AgentTrace(), []
+    try:
+        trace = read_trace(story.home, story.row.id) or trace
+    except StoreError as error:
+        items.append(_notes([{"kind": "log", "text": str(error)}]))
+    notes = placed_notes(story.moments, trace.events, story.row.inherited)
+    for position, moment in enumerate(story.moments[part], part.start):
+        items += [_notes(notes[position])] if position in notes else []
+        items.append(_moment(story, moment.kind, moment.n, whole=target == ("message", moment.n) == moment[:2]))
+    if part.stop == len(story.moments) and part.stop in notes:
+        items.append(_notes(notes[part.stop]))
+    return paging | {"moments": items, "notes_dropped": trace.events_dropped}
+
+
+def _position(story: Story, kind: str, n: int) -> int:
+    if (kind, n) not in story.positions:
+        raise NotFound(f"attempt {story.row.id} has no {kind} {n}")
+    return story.positions[kind, n]
+
+
+def _notes(notes: list[Note]) -> Data:
+    return {"kind": "notes", "notes": notes[:_MOST_NOTES], "more_notes": max(0, len(notes) - _MOST_NOTES)}
+
+
+def _moment(story: Story, kind: str, n: int, *, whole: bool = False) -> Data:
+    report, position = story.report, story.positions[kind, n]
+    own: Data
+    if kind == "call":
+        own = call_data(report.calls[n - 1], story.entities, whole=whole)
+    elif kind == "message":
+        role, text = report.messages[n - 1].role, report.messages[n - 1].text
+        cut = not whole and len(text) > LONGEST_TEXT
+        own = {"role": role, "text": clipped(text) if cut else text, "cut": cut}
+    elif kind == "event":
+        event = report.events[n - 1]
+        description = next((declared.description for declared in story.case.events if declared.id == event.id), None)
+        own = event.model_dump(exclude={"changes"}) | changes_data(event.changes, story.entities)
+        own["description"] = description
+    else:
+        own = {name: (story.ending or {}).get(name) for name in ("stopped", "error")}
+    found = sorted(story.findings.get((kind, n), ()), key=lambda pair: pair[0].passed)
+    return own | {
+        "kind": kind,
+        "n": n,
+        "at": story.moments[position].at,
+        "inherited": position < story.row.inherited,
+        "focus": (kind, n) == story.focus,
+        "findings": [finding_data(*pair) for pair in found[:_MOST_FINDINGS]],
+    }
+
+
+def _reference(story: Story) -> Data:
+    script = story.case.reference
+    played, problem = story.played_reference() if script else ((), None)
+    results, steps = iter(played), list[Data]()
+    for step in (script or ())[:_MOST_REFERENCE_STEPS]:
+        if step.call is None:
+            steps.append(
+                {"kind": "message", "role": "user" if step.say is None else "agent", "text": step.say or step.user}
+            )
+            continue
+        record = next(results, None)
+        same = (c.n for c in story.report.calls if c.tool == step.call and same_value(c.args or {}, step.args or {}))
+        call: Data = {"kind": "call", "tool": step.call, "args": arguments_data(step.args)}
+        steps.append(
+            call | {"made_as": next(same, None), "result": record and block_text(record.error or record.result)}
+        )
+    more = len(script or ()) - len(steps)
+    return {"exists": script is not None, "steps": steps, "more_steps": more, "no_results_because": problem}
+
+
+def _net_changes(story: Story, wanted: int) -> Data:
+    changes, paging = paged(story.report.changes, CHANGES_A_PAGE, (wanted - 1) // CHANGES_A_PAGE + 1)
+    shown = [
+        change_data(change, story.entities) | {"n": n, "calls": change.calls, "expected": change.expected}
+        for n, change in enumerate(changes, paging["first"])
+    ]
+    return paging | {"changes": shown}
+
+
+def _result(story: Story) -> Result | None:
+    sql = "select cast(body as blob) from results where run = ? and attempt = ?"
+    for (body,) in story.home.store.rows(sql, [story.run.number, story.row.id]) if story.run else ():
+        with suppress(ValidationError):
+            return Result.model_validate_json(body)
+    return None

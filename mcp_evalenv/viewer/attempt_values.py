@@ -1,0 +1,114 @@
+"""Calls and row changes as a page shows them: field by field, and of a bounded size."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, TypeVar
+
+from evalenv_audit.diff import ABSENT, Difference
+from evalenv_audit.report import Change, LoggedCall
+from evalenv_audit.schema import UNTYPED, Entity, Field
+from evalenv_audit.values import is_number
+from evalenv_audit.wording import field_differences, show, show_key
+
+Data = dict[str, Any]
+T = TypeVar("T")
+
+LONGEST_TEXT = 6000
+_LONGEST_CELL = 600
+_MOST_FIELDS = 40
+_MOST_CHANGES = 10
+_ONE_LINE = 100
+
+
+def clipped(text: str, most: int | None = LONGEST_TEXT) -> str:
+    if most is None or len(text) <= most:
+        return text
+    return f"{text[:most]}… ({len(text) - most:,} more characters)"
+
+
+def value_text(value: Any, field: Field = UNTYPED, most: int | None = _LONGEST_CELL) -> str:
+    """As JSON, so that the text "1" and the number 1 look different."""
+    if value is ABSENT or (field.type == "money" and is_number(value)):
+        return show(value, field)
+    return clipped(json.dumps(value, ensure_ascii=False), most)
+
+
+def block_text(value: Any, most: int | None = LONGEST_TEXT) -> str:
+    line = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    is_plain = isinstance(value, str) or len(line) <= _ONE_LINE
+    return clipped(line if is_plain else json.dumps(value, ensure_ascii=False, indent=2), most)
+
+
+def window(total: int, size: int, page: int) -> tuple[slice, Data]:
+    """A page that is out of range gives the nearest one."""
+    pages = max(1, -(-total // size))
+    page = min(max(page, 1), pages)
+    start, stop = (page - 1) * size, min(page * size, total)
+    return slice(start, stop), {"page": page, "pages": pages, "first": start + 1, "last": stop, "total": total}
+
+
+def paged(items: Sequence[T], size: int, page: int) -> tuple[Sequence[T], Data]:
+    part, paging = window(len(items), size, page)
+    return items[part], paging
+
+
+def change_data(change: Change, entities: Mapping[str, Entity], *, whole: bool = False) -> Data:
+    entity = entities[change.entity]
+    found = list(_differences(change))
+    most = None if whole else _LONGEST_CELL
+    fields = [
+        {
+            "path": path,
+            "before": None if old is ABSENT else value_text(old, entity.fields.get(path, UNTYPED), most),
+            "after": None if new is ABSENT else value_text(new, entity.fields.get(path, UNTYPED), most),
+            "ignored": path in entity.ignore,
+        }
+        for path, old, new in islice(found, None if whole else _MOST_FIELDS)
+    ]
+    return {
+        "entity": change.entity,
+        "op": change.op,
+        "key": change.key,
+        "row": show_key(change.entity, change.key),
+        "fields": fields,
+        "more_fields": len(found) - len(fields),
+    }
+
+
+def _differences(change: Change) -> Iterator[Difference]:
+    if change.before is not None and change.after is not None:
+        yield from field_differences(change.before, change.after, change.after)
+        return
+    for name, value in (change.after or change.before or {}).items():
+        if value is not None and name not in change.key:
+            yield Difference(name, ABSENT, value) if change.before is None else Difference(name, value, ABSENT)
+
+
+def changes_data(changes: Sequence[Change], entities: Mapping[str, Entity]) -> Data:
+    shown = [change_data(change, entities) for change in changes[:_MOST_CHANGES]]
+    return {"changes": shown, "more_changes": len(changes) - len(shown)}
+
+
+def arguments_data(args: Any, *, whole: bool = False) -> list[Data]:
+    """An invalid call's may be any value at all."""
+    most = None if whole else _LONGEST_CELL
+    if not isinstance(args, dict) or (len(args) > _MOST_FIELDS and not whole):
+        return [] if args is None else [{"name": "(as sent)", "value": value_text(args, most=most)}]
+    return [{"name": clipped(name, most), "value": value_text(value, most=most)} for name, value in args.items()]
+
+
+def call_data(call: LoggedCall, entities: Mapping[str, Entity], *, whole: bool = False) -> Data:
+    most = None if whole else LONGEST_TEXT
+    return {
+        "kind": "call",
+        "n": call.n,
+        "tool": call.tool,
+        "args": arguments_data(call.args, whole=whole),
+        "outcome": call.outcome,
+        "result": block_text(call.result, most) if call.outcome == "ok" else None,
+        "error": call.error,
+        "cause": call.cause,
+        "shown": call.shown,
+        **changes_data(call.changes, entities),
+    }

@@ -1,0 +1,182 @@
+"""What the pages of environments show. A spec is read and never compiled here, as compiling imports its handlers."""
+
+import codecs
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+
+from evalenv_audit.schema import Entity, Field
+from evalenv_audit.wording import show
+from mcp_evalenv.compiler.compiled import Compiled
+from mcp_evalenv.errors import EvalEnvError, NotFound
+from mcp_evalenv.limits import MEGABYTE
+from mcp_evalenv.spec.folder import Folder
+from mcp_evalenv.spec.loader import load_spec
+from mcp_evalenv.spec.models import CaseSpec, ToolSpec
+from mcp_evalenv.spec.text_files import marked_encoding
+from mcp_evalenv.store.home import Home
+from mcp_evalenv.viewer.attempt_values import Data, clipped, paged
+from mcp_evalenv.viewer.environment_list import Source, pinned, sources
+
+CASES_A_PAGE = 100
+_MOST_BYTES_SHOWN = MEGABYTE // 2
+
+
+@dataclass(frozen=True)
+class Outline:
+    name: str
+    files: Mapping[str, Path]
+    """All that may be served, by relative path."""
+    description: str = ""
+    policy: str = ""
+    spec_hash: str | None = None
+    entities: Mapping[str, Entity] = field(default_factory=dict)
+    tools: Mapping[str, ToolSpec] = field(default_factory=dict)
+    cases: Mapping[str, CaseSpec] = field(default_factory=dict)
+    problem: str | None = None
+
+
+def outline_of(environment: Source | Compiled) -> Outline:
+    return _read(environment.spec) if isinstance(environment, Source) else _pinned(environment)
+
+
+def environments_data(home: Home) -> Data:
+    listed = [(source, _read(source.spec)) for source in sources(home)]
+    hashes = {outline.spec_hash for _, outline in listed}
+    versions = [compiled for compiled in pinned(home) if compiled.manifest.spec_hash not in hashes]
+    return {
+        "environments": [_summary(source, outline) for source, outline in listed],
+        "pinned": [
+            {"id": c.id, "cases": len(c.manifest.cases), **c.manifest.model_dump(include={"name", "spec_hash"})}
+            for c in versions
+        ],
+    }
+
+
+def environment_data(home: Home, environment: Source | Compiled, page: int) -> Data:
+    outline = outline_of(environment)
+    # Only compiling finds the tables of a `database` and the arguments in an `input_schema`.
+    same = (compiled.manifest for compiled in pinned(home) if compiled.manifest.spec_hash == outline.spec_hash)
+    parts = next(same, outline)
+    cases, paging = paged(list(outline.cases.items()), CASES_A_PAGE, page)
+    return _summary(environment, outline) | {
+        "policy": outline.policy,
+        "compiled": parts is not outline,
+        "entities": [
+            {"name": name, "description": entity.description, "key": entity.key, "fields": _fields(entity.fields)}
+            for name, entity in parts.entities.items()
+        ],
+        "tools": [
+            {
+                "name": name,
+                **tool.model_dump(include={"description", "handler", "read_only"}),
+                "args": _fields(tool.args),
+            }
+            for name, tool in parts.tools.items()
+        ],
+        "cases": [
+            {"id": name, "task": clipped(case.task), "description": case.description, "tags": case.tags}
+            for name, case in cases
+        ],
+        "paging": paging,
+        "files": [{"path": name, "size": _size(path)} for name, path in outline.files.items()],
+    }
+
+
+def file_path(outline: Outline, name: str) -> Path:
+    if name not in outline.files:
+        raise NotFound(f"{outline.name} uses no file {show(name)}")
+    return outline.files[name]
+
+
+def file_data(environment: Source | Compiled, name: str) -> Data:
+    outline = outline_of(environment)
+    path = file_path(outline, name)
+    try:
+        with path.open("rb") as file:
+            start = file.read(_MOST_BYTES_SHOWN)
+    except OSError as error:
+        raise NotFound(f"cannot read {name}: {error.strerror}") from None
+    size = _size(path)
+    about = {"id": environment.id, "name": outline.name, "path": name, "size": size}
+    return about | {"lines": _lines(start), "cut": size > len(start)}
+
+
+def _lines(start: bytes) -> list[str] | None:
+    """None for what is not text."""
+    try:
+        text = codecs.getincrementaldecoder(marked_encoding(start) or "utf-8")().decode(start)
+    except UnicodeError:
+        return None
+    return None if "\0" in text else text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
+
+
+def _summary(environment: Source | Compiled, outline: Outline) -> Data:
+    source = environment if isinstance(environment, Source) else None
+    return {
+        "id": environment.id,
+        "name": outline.name,
+        "origin": source.origin if source else "home",
+        "place": source.place if source and source.origin != "bundled" else None,
+        "description": outline.description,
+        "spec_hash": outline.spec_hash,
+        "problem": outline.problem,
+        "counts": {"tools": len(outline.tools), "cases": len(outline.cases)},
+    }
+
+
+def _fields(fields: Mapping[str, Field]) -> list[Data]:
+    told = {"type", "optional", "enum", "references", "description"}
+    return [{"name": name, **each.model_dump(mode="json", include=told)} for name, each in fields.items()]
+
+
+def _read(spec: Path) -> Outline:
+    try:
+        loaded = load_spec(spec)
+        folder, model = loaded.folder, loaded.spec
+        spec_hash = _digest(spec, tuple((name, _stamp(folder.path / name)) for name in folder.used))
+    except EvalEnvError as error:
+        own = {spec.name: spec} if Folder(spec).holds(spec.name) else {}
+        return Outline(spec.parent.name.encode(errors="replace").decode(), own, problem=str(error))
+    files = {name: folder.path / name for name in folder.used if folder.holds(name)}
+    problem = "\n".join(map(str, loaded.site.problems.errors)) or None
+    parts = (model.entities, model.tools, model.cases)
+    return Outline(model.name, files, model.description, model.policy, spec_hash, *parts, problem)
+
+
+@lru_cache(256)
+def _digest(spec: Path, stamps: tuple[tuple[str, object], ...]) -> str:
+    """A spec may name a large database, which is hashed again only when a file has changed."""
+    folder = Folder(spec)
+    for name, _ in stamps:
+        folder.use(name, pinned=False)
+    return folder.digest()
+
+
+def _stamp(path: Path) -> object:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return None
+
+
+def _size(path: Path) -> int:
+    with suppress(OSError):
+        return path.stat().st_size
+    return 0
+
+
+def _pinned(compiled: Compiled) -> Outline:
+    manifest, top = compiled.manifest, compiled.folder.resolve()
+    cases = {name: compiled.case(name) for name in manifest.cases}
+    files = {path.relative_to(compiled.sources).as_posix(): path for path in sorted(compiled.sources.rglob("*"))}
+    files |= {name: top / "files" / digest for case in cases.values() for name, digest in case.file_hashes.items()}
+    inside = {
+        name: path
+        for name, path in files.items()
+        if path.is_file() and path.resolve().is_relative_to(top) and "__pycache__" not in name
+    }
+    parts = (manifest.entities, manifest.tools, cases)
+    return Outline(manifest.name, inside, manifest.description, manifest.policy, manifest.spec_hash, *parts)

@@ -1,0 +1,77 @@
+import json
+import re
+import sys
+
+import pytest
+
+KEY = "sk-written-out-123456"
+PATIENCE = 90_000
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch, own_viewer):
+    agents = {
+        "基线": "reference",
+        "slow": {"use": f"command:{sys.executable} slow.py --key {KEY}"},
+        "keyless": {"use": "null", "env": ["NOT_SET_ANYWHERE"]},
+    }
+    (tmp_path / "slow.py").write_text("import time\ntime.sleep(90)\n")
+    (tmp_path / "evalenv.yaml").write_text(json.dumps({"agents": agents}))
+    monkeypatch.chdir(tmp_path)
+    return own_viewer
+
+
+def start(page, agent):
+    page.goto("/launch")
+    page.get_by_label("Environment").select_option("refunds")
+    page.get_by_role("checkbox", name=agent).check()
+    page.locator("[name=cases]").fill("cancel-in-time")
+    page.get_by_role("button", name="Start the run").click()
+
+
+def test_a_run_starts_from_the_form_and_is_cancelled_on_its_page(project, open_page):
+    page = open_page(project)
+    start(page, "slow")
+    page.wait_for_url(re.compile("/runs/"), timeout=PATIENCE)
+    (run,) = project.home.runs.newest()
+    assert page.url.endswith(run.id)
+    assert run.is_running
+    page.get_by_role("button", name="Cancel run").click()
+    page.locator(".badge.unfinished").first.wait_for(timeout=PATIENCE)
+    assert not project.home.runs.find(run.id).is_running
+
+
+def test_a_refusal_shows_its_message(project, open_page):
+    page = open_page(project)
+    start(page, "keyless")
+    assert "NOT_SET_ANYWHERE" in page.get_by_role("alert").inner_text(timeout=PATIENCE)
+    assert project.home.runs.newest() == []
+
+
+def test_health_is_checked_on_request_and_shows_no_key(project, open_page):
+    page = open_page(project)
+    page.goto("/agents")
+    assert page.get_by_text("not checked").count() == 3
+    page.get_by_role("button", name="Check their health").click()
+    page.get_by_text("unfit").wait_for(timeout=PATIENCE)
+    health = {agent["name"]: agent["health"]["ok"] for agent in project.json("/agents")["agents"]}
+    assert health == {"基线": True, "slow": True, "keyless": False}
+    for path in ("/agents", "/api/agents", "/launch", "/api/launch"):
+        assert KEY not in project.html(path)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"agent": "command:true"}, "there is no agent"),
+        ({"agent": []}, "no agent is chosen"),
+        ({"environment": "."}, "there is no environment"),
+        ({"runs": "0"}, "whole number above 0"),
+        ({"budget-usd": "nan"}, "number above 0"),
+        ({"cases": "--resume"}, "there is no case"),
+    ],
+)
+def test_only_what_is_listed_can_be_started(project, home, fields, cause):
+    answer = project.http.post("/api/launch", data={"environment": "refunds", "agent": "null"} | fields)
+    assert cause in answer.json()["error"]["cause"]
+    assert not home.exists()

@@ -32,9 +32,11 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
     else:
         entities = compile_entities(spec.entities, site / "entities")
         seeded = build_template(template, entities, loaded.seed_rows, problems)
-    for name in (name for name, pinned in folder.used.items() if pinned):
+    source_hashes = {}
+    for name in sorted(name for name, pinned in folder.used.items() if pinned):
         (sources / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(folder.path / name, sources / name)
+        source_hashes[name] = hashlib.sha256((sources / name).read_bytes()).hexdigest()
 
     sql, handlers = SqlChecker(Catalog(template, entities)), HandlerModules(sources)
     try:
@@ -65,6 +67,7 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
         policy=spec.policy,
         spec_hash=spec_hash,
         spec_files=loaded.files,
+        source_hashes=source_hashes,
         template=template_hash,
         template_bytes=template.stat().st_size,
         entities=entities,

@@ -48,6 +48,8 @@ class Manifest(Model):
     spec_hash: str
     spec_files: list[str]
     """The spec, and then the files that it includes."""
+    source_hashes: dict[str, str] = pydantic.Field(default_factory=dict)
+    """The SHA-256 of each file in `sources`, by its relative path."""
     template: str
     """The template's SHA-256. Pages fit only the byte-identical file."""
     template_bytes: int

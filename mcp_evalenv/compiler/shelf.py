@@ -14,7 +14,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -180,6 +180,8 @@ class Shelf:
 
     def _shelve(self, staging: Path, compiled_id: str, template_hash: str) -> None:
         """File by file and each at once, so that a rival with the same content, or a damaged copy, does no harm."""
+        # Whatever MCP_EVALENV_DURABLE says: these may replace files on which synced attempts depend already.
+        self._sync(staging.rglob("*"))
         if (staging / "template.db").exists():
             (staging / "template.db").replace(self._template(template_hash))
         new, folder = staging / "compiled", self._root / "compiled" / compiled_id
@@ -195,7 +197,22 @@ class Shelf:
                 file.replace(folder / file.relative_to(new))
         if vouched_for:
             shutil.rmtree(quarantine_of(folder))
+        self._sync([*folder.rglob("*"), folder, folder.parent, self._root / "templates", self._root, self._root.parent])
         self._hold(compiled_id)
+
+    def _sync(self, paths: Iterable[Path]) -> None:
+        """Files, and the folders that name them. A temporary shelf need not outlive a power cut."""
+        for path in paths if self._owner is None else ():
+            try:
+                descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+            except OSError:
+                # Windows and some file systems cannot sync a folder.
+                if not path.is_dir():
+                    raise
 
 
 class _TemporaryFolder:

@@ -1,6 +1,5 @@
 """One connection to one state."""
 
-import mmap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -37,7 +36,7 @@ class Catalog:
     """A template with its entities, and the statements known to be fit for it."""
 
     def __init__(self, template: Path, entities: Mapping[str, Entity]) -> None:
-        self.template: mmap.mmap = map_template(template)
+        self.template = map_template(template)
         self.entities = entities
         scales = {f.scale for entity in entities.values() for f in entity.fields.values() if f.type == "money"}
         self.money = partial(functions.money, scales.pop() if len(scales) == 1 else 2)

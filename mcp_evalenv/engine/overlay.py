@@ -15,7 +15,9 @@ from mcp_evalenv.limits import CHANGED_BYTES_PER_CALL, MEGABYTE
 PAGE_SIZE = 4096
 Pages = dict[int, bytes]
 """Pages by their position in the file, from 0."""
+Template = bytes | mmap.mmap
 
+_LARGEST_COPIED = 32 * MEGABYTE
 _BLANK = bytes(PAGE_SIZE)
 _PAGE_COUNT_IN_HEADER = slice(28, 32)
 _JULIAN_MILLISECONDS_AT_EPOCH = 210_866_760_000_000
@@ -26,15 +28,18 @@ class PageLookup(Protocol):
     def get(self, number: int, /) -> bytes | None: ...
 
 
-def map_template(path: Path) -> mmap.mmap:
+def map_template(path: Path) -> Template:
+    """A small one is copied, as cutting a mapped file short would kill the process."""
     with path.open("rb") as file:
+        if path.stat().st_size <= _LARGEST_COPIED:
+            return file.read()
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 class Overlay:
     """SQLite's view of the file. Writes gather in `dirty`, and go no further unless the owner takes them."""
 
-    def __init__(self, template: mmap.mmap, pages: PageLookup, *, writable: bool) -> None:
+    def __init__(self, template: Template, pages: PageLookup, *, writable: bool) -> None:
         self.dirty: Pages = {}
         self.discarded = False
         """Its content no longer counts, so the rollback that follows need not be kept, and cannot fail."""

@@ -1,10 +1,9 @@
 """Pages as one blob. The first byte names the encoding, so that a later one can stand beside this."""
 
-import mmap
 import struct
 import zlib
 
-from mcp_evalenv.engine.overlay import PAGE_SIZE, Pages
+from mcp_evalenv.engine.overlay import PAGE_SIZE, Pages, Template
 
 _DEFLATED = b"z"
 
@@ -28,7 +27,7 @@ def unpack_pages(blob: bytes) -> Pages:
     return {number: data[start : start + PAGE_SIZE] for number, start in zip(numbers, starts, strict=True)}
 
 
-def against_template(pages: Pages, template: mmap.mmap) -> Pages:
+def against_template(pages: Pages, template: Template) -> Pages:
     """Each page XOR the template's, which is mostly zeros and so packs fast and small. Done twice, it is undone."""
     return {
         number: (_bits(page) ^ _bits(template[number * PAGE_SIZE : (number + 1) * PAGE_SIZE])).to_bytes(

@@ -1,5 +1,6 @@
 """Checks that a home still holds what was stored in it. It writes nothing, and goes on past every problem."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -118,6 +119,7 @@ class Verifier:
                     self.note("state", row.id, flaw, _DISTRUST)
             if self._replay and row.compiled not in self._unfit_to_run:
                 with self.noting("replay", row.id, _DISTRUST):
+                    stage.compiled.handlers.require_trust()
                     replay = Replay(stage, row, evidence.log)
                     if difference := replay.first_difference():
                         self.note("replay", row.id, difference, _UNREPEATABLE)
@@ -160,7 +162,16 @@ class Verifier:
         return self._stages[compiled_id]
 
     def _check_pinned_files(self, compiled: Compiled) -> None:
-        known = len(self.report.problems)
+        known, hashes = len(self.report.problems), compiled.manifest.source_hashes
+        for name, digest in hashes.items():
+            path = compiled.sources / name
+            if not path.is_file() or hashlib.sha256(path.read_bytes()).hexdigest() != digest:
+                self.note("environment", compiled.id, f"the source {path} is missing or changed", _RECOMPILE)
+        for path in sorted(compiled.sources.rglob("*.py")) if hashes else ():
+            if path.relative_to(compiled.sources).as_posix() not in hashes:
+                self.note(
+                    "environment", compiled.id, f"{path} was not pinned, and handlers could import it", "Delete it."
+                )
         for digest in sorted({d for case in compiled.manifest.cases for d in compiled.case(case).file_hashes.values()}):
             with self.noting("environment", compiled.id):
                 compiled.pinned_file(digest)

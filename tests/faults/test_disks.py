@@ -112,7 +112,7 @@ def test_a_bad_template_errors_only_its_own_attempts_until_it_is_restored(ledger
     assert [ledger.reopened(one).audit().verdict for one in (attempt, other)] == ["errored", "passed"]
 
 
-@pytest.mark.parametrize("how", ["deleted"])
+@pytest.mark.parametrize("how", ["deleted", "cut", "overwritten"])
 def test_a_template_in_use_can_go_bad_without_harm_to_the_server(ledger, serve, post, how):
     attempt, later, server = ledger.start(), ledger.start(), serve()
     assert post(server.url, attempt, "note", {"tag": "a"})[1]["result"] == {"count": 1}
@@ -147,3 +147,17 @@ def test_with_the_durable_setting_a_sync_stands_between_each_write_and_its_reply
     story = "".join(sign for line in lines for sign, pattern in signs.items() if re.match(pattern, line))
     # The first sync is for whatever an earlier process left in the WAL.
     assert re.fullmatch(r"S+((W+S+)+R){6}S*", story), story
+
+
+def test_what_an_attempt_pins_is_on_the_disk_before_the_attempt_is(ledger, tmp_path):
+    trace, home = tmp_path / "trace", tmp_path / "new-home"
+    command = [sys.executable, "-m", "mcp_evalenv", "attempt", "new", ledger.folder, "--case", "plain", "--home", home]
+    under = strace(trace, "pwrite64,fsync,fdatasync,/^rename")
+    subprocess.run([*under, *command], check=True, capture_output=True, env=os.environ | {"MCP_EVALENV_DURABLE": "1"})
+    before, _, after = re.split(r"(rename.*/template.db.*)", trace.read_text())
+    synced = r"sync\(\d+<(.*)>\)"
+    pinned = {"template.db", "manifest.json", "env_spec.yaml", "tools.py"}
+    assert pinned <= {Path(path).name for path in re.findall(synced, before)}
+    until_the_attempt, _ = re.split(r"pwrite64\(\d+<[^>]*-wal>", after, maxsplit=1)
+    folders = {tmp_path, home, home / "templates", home / "compiled", home / "compiled" / ledger.stage.compiled.id}
+    assert folders <= set(map(Path, re.findall(synced, until_the_attempt)))

@@ -151,7 +151,7 @@ def test_a_fork_must_begin_as_its_parent_does(ledger):
     assert problems(ledger.verify()) == [("log", fork.id)]
 
 
-@pytest.mark.parametrize("file", ["templates/*", "compiled/*/manifest.json", "compiled/*/files/*"])
+@pytest.mark.parametrize("file", ["templates/*", "compiled/*/manifest.json", "compiled/*/files/*", "**/tools.py"])
 @pytest.mark.parametrize("gone", [False, True])
 def test_a_pinned_file_is_held_to_its_hash(ledger, monkeypatch, file, gone):
     monkeypatch.setattr("mcp_evalenv.compiler.compiled._LARGEST_HASHED_ON_OPENING", 0)
@@ -168,6 +168,12 @@ def test_a_pinned_file_is_held_to_its_hash(ledger, monkeypatch, file, gone):
         path.unlink(missing_ok=True)
     mcp_evalenv.load(ledger.folder, ledger.home)
     assert ledger.verify().ok, "compiling again is the mend that it gives"
+
+
+def test_a_replay_runs_no_handler_beside_a_file_that_was_not_pinned(ledger, busy):
+    (ledger.stage.compiled.sources / "time.py").write_text("")
+    report = ledger.verify()
+    assert (problems(report), report.checked.replayed_calls) == ([("environment", ledger.stage.compiled.id)], 0)
 
 
 @pytest.mark.parametrize("damage", ["index", "cut", "header", "empty", "gone"])

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import pytest
 
-from support.paths import skip_for_want_of
 from support.servers import http_server
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's namespaces, limits and strace")
@@ -126,7 +125,7 @@ def test_a_template_in_use_can_go_bad_without_harm_to_the_server(ledger, serve, 
 def strace(output, calls):
     command = ["strace", "-y", "-qq", "-o", str(output), "-e", f"trace={calls}"]
     if not shutil.which("strace") or subprocess.run([*command, "true"], capture_output=True).returncode:
-        skip_for_want_of("strace, and the right to use it")
+        pytest.skip("needs strace, and the right to use it")
     return command
 
 

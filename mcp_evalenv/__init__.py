@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from mcp_evalenv.runtime.call import Call
     from mcp_evalenv.runtime.environment import Environment, load, open_attempt
     from mcp_evalenv.runtime.handler_context import Context
+    from mcp_evalenv.training.episode import Episode
+    from mcp_evalenv.training.reward import Reward
 
 __all__ = [
     "Agent",
@@ -38,12 +40,14 @@ __all__ = [
     "Comparison",
     "Context",
     "Environment",
+    "Episode",
     "EvalEnvError",
     "Recording",
     "Refusal",
     "Reporter",
     "Result",
     "Results",
+    "Reward",
     "Run",
     "RunReport",
     "SpecError",
@@ -77,6 +81,8 @@ _MODULE_OF = {
     "Call": "mcp_evalenv.runtime.call",
     "Context": "mcp_evalenv.runtime.handler_context",
     "Environment": "mcp_evalenv.runtime.environment",
+    "Episode": "mcp_evalenv.training.episode",
+    "Reward": "mcp_evalenv.training.reward",
     "load": "mcp_evalenv.runtime.environment",
     "open_attempt": "mcp_evalenv.runtime.environment",
 }

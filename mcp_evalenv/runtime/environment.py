@@ -1,7 +1,9 @@
 """The way into the Python API."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mcp_evalenv.compiler.shelf import Shelf
 from mcp_evalenv.runtime.attempt import Attempt, start_attempt
@@ -11,7 +13,14 @@ from mcp_evalenv.runtime.stage import Stage
 from mcp_evalenv.spec.folder import find_spec
 from mcp_evalenv.store.home import Home, home_path
 
+if TYPE_CHECKING:
+    from mcp_evalenv.compiler.parcel import Parcel
+
 PathLike = str | os.PathLike[str]
+
+_MOST_UNPACKED = 32
+_unpacked: dict[str, Stage] = {}
+"""By compiled id, as a pool unpickles its arguments anew for every task."""
 
 
 class Environment:
@@ -36,6 +45,22 @@ class Environment:
 
     def __repr__(self) -> str:
         return f"<Environment {self.name}>"
+
+    def __reduce__(self) -> "tuple[Callable[[Parcel], Environment], tuple[Parcel]]":
+        from mcp_evalenv.compiler.parcel import Parcel
+
+        return _unpickle, (Parcel.of(self._stage.compiled),)
+
+
+def _unpickle(parcel: "Parcel") -> Environment:
+    stage = _unpacked.pop(parcel.id, None)
+    # A forked process inherits these, and their folders go when its parent ends.
+    if stage is None or not stage.compiled.folder.is_dir():
+        stage = Stage(parcel.unpack())
+    _unpacked[parcel.id] = stage
+    for oldest in list(_unpacked)[:-_MOST_UNPACKED]:
+        _unpacked.pop(oldest, None)
+    return Environment(stage)
 
 
 def load(environment: PathLike, home: PathLike | None = None) -> Environment:

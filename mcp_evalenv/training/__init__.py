@@ -1,0 +1,1 @@
+"""Episodes for reinforcement learning, and adapters that hand them to trainers."""

@@ -1,0 +1,177 @@
+"""The reset, step and fork loop."""
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from typing import Any, get_args
+
+from evalenv_audit.report import AuditReport
+from evalenv_audit.wording import plural, show
+from mcp_evalenv.errors import AttemptFinished, EvalEnvError
+from mcp_evalenv.limits import MESSAGE_CHARACTERS
+from mcp_evalenv.runtime.attempt import journal_of
+from mcp_evalenv.runtime.environment import Environment, stage_of
+from mcp_evalenv.training.formats import (
+    Api,
+    Message,
+    ToolCall,
+    assistant_message,
+    read_message,
+    result_messages,
+    tool_definition,
+)
+from mcp_evalenv.training.reward import Reward, reward_of
+
+MAX_STEPS = 50
+
+User = Callable[[str, list[Message]], str | None]
+"""From a persona and the conversation so far to the user's next message, or None to end."""
+
+
+class Episode:
+    """One conversation on one case, in memory. It tells nothing of the goals until it is done."""
+
+    def __init__(
+        self,
+        environment: Environment,
+        case: str,
+        *,
+        api: Api = "openai",
+        max_steps: int = MAX_STEPS,
+        partial_credit: bool = False,
+        strict: bool = False,
+        user: User | None = None,
+    ) -> None:
+        if api not in get_args(Api):
+            raise EvalEnvError(f"unknown api {show(api)}\n  Choose openai or anthropic.")
+        if max_steps < 1:
+            raise EvalEnvError(f"max_steps must be 1 or more, and is {max_steps}")
+        self._environment, self._api, self._max_steps = environment, api, max_steps
+        self._partial_credit, self._strict, self._user = partial_credit, strict, user
+        self.policy: str = environment.policy
+        self.case: str = case
+        self.reset()
+
+    def reset(self, case: str | None = None) -> list[Message]:
+        """Start again from the seed, on this case or another. Gives the opening messages."""
+        case = self.case if case is None else case
+        if obstacle := _obstacle(self._environment, case, has_user=self._user is not None):
+            raise EvalEnvError(obstacle)
+        self.case, self._spec = case, stage_of(self._environment).compiled.case(case)
+        self._attempt = self._environment.start(case)
+        # Anthropic takes the system prompt beside the messages.
+        system = [{"role": "system", "content": self.policy}] if self.policy and self._api == "openai" else []
+        self.messages: list[Message] = [*system, {"role": "user", "content": self._attempt.task}]
+        self.steps: int = 0
+        self.reward: Reward | None = None
+        self.report: AuditReport | None = None
+        return list(self.messages)
+
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        return [tool_definition(tool, self._api) for tool in self._attempt.tools]
+
+    @property
+    def done(self) -> bool:
+        return self.reward is not None
+
+    def step(self, message: Any) -> list[Message]:
+        """Take the assistant's message. Gives what answers it: the tools' results, the user's words, or nothing."""
+        self._require_running()
+        said = assistant_message(message)
+        text, calls = read_message(said, self._api)
+        self.steps += 1
+        self.messages.append(said)
+        answers = self._call(calls) if calls else self._reply(text)
+        self.messages.extend(answers)
+        seconds = self._spec.limits.seconds
+        if not self.done and seconds is not None and journal_of(self._attempt).elapsed() > seconds:
+            self._end()
+        if not self.done and self.steps >= self._max_steps:
+            self.stop(f"it was not done after {plural(self.steps, 'step')}")
+        return answers
+
+    def fork(self) -> "Episode":
+        """An episode of its own that goes on from here."""
+        self._require_running()
+        twin = copy(self)
+        twin._attempt, twin.messages = self._attempt.fork(), list(self.messages)
+        return twin
+
+    def stop(self, reason: str) -> None:
+        """Cut the agent off, as for running out of tokens. That fails it."""
+        self._end(stopped=str(reason))
+
+    def abort(self, error: str) -> None:
+        """End for a failure that is not the agent's. The episode is masked, unless the agent has failed for good."""
+        self._end(error=str(error))
+
+    def __repr__(self) -> str:
+        return f"<Episode {self._environment.name} / {self.case}>"
+
+    def _call(self, calls: Sequence[ToolCall]) -> list[Message]:
+        made, most = [], self._spec.limits.calls
+        for asked in calls:
+            made.append((asked, call := self._attempt.call(asked.tool, asked.args)))
+            if most is not None and call.n > most:
+                self._end()
+                break
+        return result_messages(made, self._api)
+
+    def _reply(self, text: str) -> list[Message]:
+        if len(text) > MESSAGE_CHARACTERS:
+            self.stop(f"its reply is longer than the limit of {MESSAGE_CHARACTERS:,} characters")
+            return []
+        self._attempt.say(text)
+        spoken = journal_of(self._attempt).log.messages
+        turns, most = sum(message.role == "agent" for message in spoken), self._spec.limits.turns
+        try:
+            if (answer := self._answer(turns)) is not None and (most is None or turns < most):
+                self._attempt.hear(answer)
+                return [{"role": "user", "content": answer}]
+        except Exception as error:
+            self.abort(f"the simulated user broke: {type(error).__name__}: {error}")
+        else:
+            self._end(stopped=None if answer is None else f"the user still wanted more after {plural(turns, 'turn')}")
+        return []
+
+    def _answer(self, turns: int) -> str | None:
+        user = self._spec.user
+        if user and user.persona and self._user:
+            spoken = [
+                {"role": "assistant" if message.role == "agent" else "user", "content": message.text}
+                for message in journal_of(self._attempt).log.messages
+            ]
+            return self._user(user.persona, [{"role": "user", "content": self._attempt.task}, *spoken])
+        script = (user and user.script) or []
+        return script[turns - 1] if turns <= len(script) else None
+
+    def _end(self, *, stopped: str | None = None, error: str | None = None) -> None:
+        self._require_running()
+        with self._attempt as attempt:
+            attempt.finish(stopped=stopped, error=error)
+            self.report = attempt.audit(strict=self._strict)
+        self.reward = reward_of(self.report, partial_credit=self._partial_credit)
+
+    def _require_running(self) -> None:
+        if self.done:
+            raise AttemptFinished("the episode is done\n  Call reset() to start again.")
+
+
+def playable_cases(environment: Environment, prefixes: Sequence[str]) -> list[str]:
+    """For adapters, which have no model to play a persona. With no prefixes, all cases that can be played."""
+    obstacles = {case: _obstacle(environment, case, has_user=False) for case in environment.cases}
+    for prefix in prefixes or [""]:
+        named = [obstacle for case, obstacle in obstacles.items() if case.startswith(prefix)]
+        if None not in named:
+            raise EvalEnvError(named[0] if named else f"{environment.name} has no case that starts with {show(prefix)}")
+    return [case for case, obstacle in obstacles.items() if not obstacle and case.startswith(tuple(prefixes) or "")]
+
+
+def _obstacle(environment: Environment, case: str, *, has_user: bool) -> str | None:
+    """Why the agent would be blamed for what it was never given."""
+    spec = stage_of(environment).compiled.case(case)
+    if spec.user and spec.user.persona and not has_user:
+        return f"the user of {case} is a persona, and nothing plays it\n  Give it a script, or give Episode a `user`."
+    if spec.files:
+        return f"{case} hands files to its agent, and an episode has only messages\n  Put their text in the task."
+    return None

@@ -1,0 +1,94 @@
+"""Tools and messages in the shapes of OpenAI's Chat Completions and Anthropic's Messages."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from evalenv_audit.values import load_json
+from evalenv_audit.wording import show
+from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.runtime.arguments import Unreadable
+from mcp_evalenv.runtime.call import Call
+
+Api = Literal["openai", "anthropic"]
+Message = dict[str, Any]
+
+_SILENT_BLOCKS = ("thinking", "redacted_thinking")
+
+
+class ToolCall(NamedTuple):
+    id: Any
+    tool: str
+    args: Any
+
+
+def tool_definition(tool: Mapping[str, Any], api: Api) -> dict[str, Any]:
+    named = {"name": tool["name"], "description": tool["description"]}
+    if api == "anthropic":
+        return named | {"input_schema": tool["input_schema"]}
+    return {"type": "function", "function": named | {"parameters": tool["input_schema"]}}
+
+
+def assistant_message(given: Any) -> Message:
+    """From text, a message as data, or an SDK's object, without what an API would refuse in a later request."""
+    data = {"content": given} if isinstance(given, str) else _data(given)
+    # Taking a whole completion for an empty reply would fail the agent for the caller's slip.
+    if not isinstance(data, Mapping) or not {"role", "content", "tool_calls"} & data.keys():
+        raise _misshapen(f"a step takes the assistant's message, and got a {type(given).__name__} that is none")
+    if data.get("role", "assistant") != "assistant":
+        raise _misshapen(f"a step takes the assistant's message, and this one's role is {show(data['role'])}")
+    content = data.get("content") or data.get("refusal") or ""
+    message = {"role": "assistant", "content": content if isinstance(content, str) else _parts(content, "content")}
+    if data.get("tool_calls"):
+        message["tool_calls"] = _parts(data["tool_calls"], "tool_calls")
+    return message | {key: data[key] for key in ("reasoning_content", "reasoning") if data.get(key)}
+
+
+def read_message(message: Message, api: Api) -> tuple[str, list[ToolCall]]:
+    """Its text and its calls."""
+    content = message["content"]
+    blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    known = ("text", *_SILENT_BLOCKS, *(["tool_use"] if api == "anthropic" else []))
+    strays = [block.get("type") for block in blocks if block.get("type") not in known]
+    if strays or (api == "anthropic" and "tool_calls" in message):
+        found = f"a block of type {show(strays[0])}" if strays else "tool_calls"
+        raise EvalEnvError(f"the episode's api is {api}, and the message has {found}\n  Give Episode the right `api`.")
+    calls = [ToolCall(b.get("id"), str(b.get("name") or ""), b.get("input")) for b in blocks if b["type"] == "tool_use"]
+    for call in message.get("tool_calls", ()):
+        if not isinstance(function := call.get("function"), Mapping):
+            raise _misshapen("a tool call has no `function`")
+        calls.append(ToolCall(call.get("id"), str(function.get("name") or ""), _arguments(function.get("arguments"))))
+    return "".join(str(block.get("text") or "") for block in blocks if block["type"] == "text"), calls
+
+
+def result_messages(made: Sequence[tuple[ToolCall, Call]], api: Api) -> list[Message]:
+    if api == "openai":
+        return [{"role": "tool", "tool_call_id": asked.id, "content": call.text} for asked, call in made]
+    blocks = [
+        {"type": "tool_result", "tool_use_id": asked.id, "content": call.text, "is_error": call.error is not None}
+        for asked, call in made
+    ]
+    return [{"role": "user", "content": blocks}]
+
+
+def _arguments(written: Any) -> Any:
+    if not isinstance(written, str):
+        return written
+    try:
+        # Some models send no text at all to a tool that takes no arguments.
+        return load_json(written.strip() or "{}")
+    except (ValueError, RecursionError):
+        return Unreadable(f"the arguments are not valid JSON: {show(written)}")
+
+
+def _data(given: Any) -> Any:
+    return given.model_dump(exclude_none=True) if hasattr(given, "model_dump") else given
+
+
+def _parts(given: Any, key: str) -> list[dict[str, Any]]:
+    if not isinstance(given, list | tuple) or not all(isinstance(_data(part), Mapping) for part in given):
+        raise _misshapen(f"the message's {key} must be a list of objects")
+    return [dict(_data(part)) for part in given]
+
+
+def _misshapen(cause: str) -> EvalEnvError:
+    return EvalEnvError(f"{cause}\n  Pass OpenAI's `completion.choices[0].message`, Anthropic's `Message`, or text.")

@@ -17,6 +17,7 @@ from mcp_evalenv.viewer.attempt_timeline import Note, placed_notes
 from mcp_evalenv.viewer.attempt_values import (
     LONGEST_TEXT,
     Data,
+    argument_differences,
     arguments_data,
     block_text,
     call_data,
@@ -31,6 +32,7 @@ MOMENTS_A_PAGE = 100
 CHANGES_A_PAGE = 50
 _MOST_FINDINGS = 8
 _MOST_NOTES = 100
+_MOST_COUNTERPARTS = 3
 _MOST_REFERENCE_STEPS = 200
 
 
@@ -96,23 +98,44 @@ def transcript_data(story: Story) -> Data:
 
 
 def _cause(story: Story, checks: list[Data], reference: Data) -> Data | None:
-    cause, moment = story.cause, story.focus and _moment(story, *story.focus)
+    cause, moment = story.cause, _moment(story, *story.focus) if story.focus else None
     if not (cause or moment):
         return None
-    calls = [step for step in reference["steps"] if step["kind"] == "call"]
-    if moment and moment["kind"] == "call":
-        counterparts = [step for step in calls if step["tool"] == moment["tool"]]
-    else:
-        made = {call.tool for call in story.report.calls if call.outcome == "ok"}
-        counterparts = [step for step in calls if step["tool"] not in made]
+    finding = cause.finding if cause else None
+    counterparts, differences = _counterparts(story, moment, reference["steps"])
+    if moment and moment["kind"] == "call" and finding and finding.entity:
+        changes = story.report.calls[moment["n"] - 1].changes
+        # The other rows are in the timeline. Here they would push the cause off the screen.
+        if own := [change for change in changes if (change.entity, change.key) == (finding.entity, finding.key)]:
+            moment |= changes_data(own, story.entities) | {"more_changes": len(changes) - len(own)}
     replies = [n for n, message in enumerate(story.report.messages, 1) if message.role == "agent"]
     return {
         "check": checks[0] if cause else None,
-        "finding": cause and cause.finding and finding_data(cause.check, cause.finding),
+        "finding": finding_data(cause.check, finding) if cause and finding else None,
         "moment": moment,
         "last_reply": _moment(story, "message", replies[-1]) if replies and not moment else None,
-        "reference": counterparts[:3],
+        "reference": counterparts,
+        "differences": differences,
     }
+
+
+def _counterparts(story: Story, moment: Data | None, steps: list[Data]) -> tuple[list[Data], list[Data]]:
+    """What the reference did in its place, and for a call, how the arguments differ."""
+    calls = [
+        (step, written.args)
+        for step, written in zip(steps, story.case.reference or (), strict=False)
+        if step["kind"] == "call"
+    ]
+    if moment is None or moment["kind"] != "call":
+        tools, unmade = story.compiled.manifest.tools, [step for step, _ in calls if step["made_as"] is None]
+        writes = [step for step in unmade if step["tool"] in tools and not tools[step["tool"]].read_only]
+        return (writes or unmade)[:_MOST_COUNTERPARTS], []
+    made = story.report.calls[moment["n"] - 1]
+    alike = [(step, argument_differences(made.args, args)) for step, args in calls if step["tool"] == made.tool]
+    if not alike:
+        return [], []
+    step, found = min(alike, key=lambda pair: (pair[0]["made_as"] is not None, len(pair[1])))
+    return [step], found if step["made_as"] is None else []
 
 
 def _timeline(story: Story, wanted: Mapping[str, int]) -> Data:

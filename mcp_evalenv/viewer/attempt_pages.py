@@ -28,7 +28,8 @@ def call(visit: Visit) -> Data:
 
 
 def state(visit: Visit) -> Data:
-    story, only_changed = _story(visit), visit.choice("rows", ["all", "changed"]) == "changed"
+    story, rows = _story(visit), visit.choice("rows", ["all", "changed"])
+    only_changed = None if rows is None else rows == "changed"
     at = visit.number("at", len(story.report.calls))
     return state_data(story, at, visit.query.get("entity"), visit.number("page", 1, 1), only_changed=only_changed)
 

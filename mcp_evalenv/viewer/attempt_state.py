@@ -29,8 +29,8 @@ class _Touched(NamedTuple):
     event: str | None
 
 
-def state_data(story: Story, at: int, name: str | None, page: int, *, only_changed: bool) -> Data:
-    """By default, of the entity that was changed last."""
+def state_data(story: Story, at: int, name: str | None, page: int, *, only_changed: bool | None) -> Data:
+    """By default, of the entity that was changed last, and only its changed rows if they would be hard to find."""
     calls = len(story.report.calls)
     if not 0 <= at <= calls:
         raise NotFound(f"there is no state after call {at}: attempt {story.row.id} has {plural(calls, 'call')}")
@@ -40,11 +40,12 @@ def state_data(story: Story, at: int, name: str | None, page: int, *, only_chang
     if name not in story.entities:
         raise NotFound(f"there is no entity {show(name)}\n  {suggestion(name, story.entities, 'Entities')}")
     entity, changed = story.entities[name], touched.get(name, {})
+    rows, paging = _stored_rows(story, name, at, page)
+    if only_changed is None:
+        only_changed = bool(changed) and paging["pages"] > 1
     if only_changed:
         newest, paging = paged(sorted(changed.values(), key=lambda row: -row.call), ROWS_A_PAGE, page)
         rows = [row.last.after or row.last.before or {} for row in newest]
-    else:
-        rows, paging = _stored_rows(story, name, at, page)
     return heading_data(story) | {
         "at": at,
         "tool": story.report.calls[at - 1].tool if at else None,

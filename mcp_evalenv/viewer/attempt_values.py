@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
-from evalenv_audit.diff import ABSENT, Difference
+from evalenv_audit.diff import ABSENT, Difference, differences
 from evalenv_audit.report import Change, LoggedCall
 from evalenv_audit.schema import UNTYPED, Entity, Field
 from evalenv_audit.values import is_number
@@ -96,6 +96,18 @@ def arguments_data(args: Any, *, whole: bool = False) -> list[Data]:
     if not isinstance(args, dict) or (len(args) > _MOST_FIELDS and not whole):
         return [] if args is None else [{"name": "(as sent)", "value": value_text(args, most=most)}]
     return [{"name": clipped(name, most), "value": value_text(value, most=most)} for name, value in args.items()]
+
+
+def argument_differences(sent: Any, wanted: Any) -> list[Data]:
+    if not (isinstance(sent, dict) and isinstance(wanted, dict)):
+        return []
+    found = (
+        each for name in wanted | sent for each in differences(name, sent.get(name, ABSENT), wanted.get(name, ABSENT))
+    )
+    return [
+        {"path": clipped(path, _LONGEST_CELL), "agent": value_text(own), "reference": value_text(right)}
+        for path, own, right in islice(found, _MOST_FIELDS)
+    ]
 
 
 def call_data(call: LoggedCall, entities: Mapping[str, Entity], *, whole: bool = False) -> Data:

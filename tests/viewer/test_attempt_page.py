@@ -101,7 +101,7 @@ def test_a_near_miss_opens_on_its_goal_with_the_change_inside_json(trips):
     assert cause["moment"]["changes"][0]["fields"] == [
         {"path": "plan.legs[1].day", "before": '"Tue"', "after": '"Thu"', "ignored": False}
     ]
-    assert {"name": "day", "value": '"Fri"'} in cause["reference"][0]["args"]
+    assert cause["differences"] == [{"path": "day", "agent": '"Thu"', "reference": '"Fri"'}]
 
 
 def test_an_open_attempt_is_audited_again_as_it_grows(trips):
@@ -140,8 +140,8 @@ def test_the_state_is_paged_and_marks_what_had_changed_by_then(trips):
         return {int(row["cells"][0]["value"]): row["change"] and row["change"]["op"] for row in rows}
 
     assert ids("at=199&page=2") == dict.fromkeys(range(51, 61))
-    assert list(ids("at=200&page=2")) == [51, 52, 53, 54, 56, 57, 58, 59, 60]
-    assert ids("at=200&rows=changed") == {55: "delete"}
+    assert list(ids("at=200&rows=all&page=2")) == [51, 52, 53, 54, 56, 57, 58, 59, 60]
+    assert ids("at=200&rows=changed") == ids("at=200") == {55: "delete"}
     moved = trips.attempt(("replan", {"id": 1, "day": "Fri"}))
     assert "<del>" in trips.viewer.html(f"/attempts/{moved.id}/state")
     assert "<del>" not in trips.viewer.html(f"/attempts/{moved.id}/state?at=0")

@@ -30,9 +30,10 @@ def store_run(home, agent, cases, chance):
 
 
 def seconds(viewer, path):
-    began = time.perf_counter()
+    """Of processor time, which other work on the machine disturbs less. The viewer runs in this process."""
+    began = time.process_time()
     viewer.html(path)
-    return time.perf_counter() - began
+    return time.process_time() - began
 
 
 for runs, cases in ((100, 100), (1, 10_000)):

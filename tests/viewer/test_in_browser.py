@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from playwright.sync_api import expect
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=15_000)
 
 
 def tab_to(page, target):
@@ -19,9 +19,9 @@ def tab_to(page, target):
 
 def expect_the_harmful_call(page, stocked):
     expect(page).to_have_url(re.compile(f"/attempts/{stocked.harmful}"))
-    call = page.locator("#call-3")
+    call = page.locator("#cause .call.harmful")
     expect(call).to_be_in_viewport()
-    expect(call).to_contain_text("I-504")
+    expect(call).to_contain_text(re.compile("call 3.*refund_item.*I-504", re.DOTALL))
 
 
 def test_the_mouse_leads_from_the_dashboard_to_the_harmful_call(page, viewer, stocked):

@@ -47,6 +47,12 @@ class Worker:
             raise self.lose("died")
         return pickle.loads(answer)
 
+    async def watch(self) -> None:
+        """Or one that died while idle would cost the next trial a try."""
+        with suppress(WorkerLost):
+            await self.wait_for(self.actor.until_ended.remote())
+        self.lost.set()
+
     def lose(self, fate: str) -> WorkerLost:
         self.lost.set()
         return WorkerLost(f"the Ray worker on {self.node} {fate}")
@@ -161,9 +167,11 @@ class Pool:
     async def _offer(self, worker: Worker) -> None:
         self._ready.append(worker)
         self._changed.set()
+        watching = asyncio.create_task(worker.watch())
         try:
             await worker.lost.wait()
         finally:
+            watching.cancel()
             self._ready.remove(worker)
             self._last_had_one = time.monotonic()
 

@@ -28,7 +28,7 @@ except ImportError:
 os.write(int(sys.argv[1]), version.encode() + b"\\n")
 if version == sys.argv[2]:
     from mcp_evalenv.runner.ray_worker import main
-    main(int(sys.argv[1]), sys.argv[3])
+    main(int(sys.argv[1]), *sys.argv[3:])
 """
 
 
@@ -54,10 +54,12 @@ class Relay:
     async def start(self, version: str) -> tuple[str, str]:
         """The node's name, and the version that it has."""
         self._home = tempfile.mkdtemp(prefix="mcp-evalenv-worker-")
+        # Apart from the home, which holds the answers.
+        self._agents_files = tempfile.mkdtemp(prefix="mcp-evalenv-files-")
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = await asyncio.create_subprocess_exec(
-                sys.executable, "-P", "-c", _START, str(theirs.fileno()), version, self._home,
+                sys.executable, "-P", "-c", _START, str(theirs.fileno()), version, self._home, self._agents_files,
                 pass_fds=[theirs.fileno()], stdin=asyncio.subprocess.DEVNULL, start_new_session=True,
             )  # fmt: skip
         reader, self._writer = await asyncio.open_connection(sock=ours)
@@ -79,6 +81,10 @@ class Relay:
         send(self._writer, self._asked, question)
         return await self._waiting[self._asked]
 
+    async def until_ended(self) -> None:
+        if self._listening:
+            await self._listening
+
     async def close(self) -> None:
         """On return, the process and its agents have ended."""
         if self._listening:
@@ -96,4 +102,5 @@ class Relay:
         for answer in self._waiting.values():
             answer.set_result(None)
         await self._process.wait()
-        shutil.rmtree(self._home, ignore_errors=True)
+        for folder in (self._home, self._agents_files):
+            shutil.rmtree(folder, ignore_errors=True)

@@ -5,7 +5,6 @@ import os
 import pickle
 import shutil
 import socket
-import tempfile
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from io import BytesIO
@@ -84,10 +83,8 @@ class Failure(NamedTuple):
 
 
 class _Worker:
-    def __init__(self, home: str, stack: AsyncExitStack) -> None:
-        self._venue = LocalVenue(home, stack)
-        # Not beside the home, which holds the answers.
-        self._agents_files = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="mcp-evalenv-files-")))
+    def __init__(self, home: str, agents_files: str, stack: AsyncExitStack) -> None:
+        self._venue, self._agents_files = LocalVenue(home, stack), Path(agents_files)
 
     async def answer(self, question: Variables | Orders | Errand) -> Delivery | Failure | bool:
         try:
@@ -129,7 +126,7 @@ def _set(variables: Variables) -> None:
             os.environ[name] = value
 
 
-async def _serve(line: socket.socket, home: str) -> None:
+async def _serve(line: socket.socket, home: str, agents_files: str) -> None:
     reader, writer = await asyncio.open_connection(sock=line)
     running: set[asyncio.Task[None]] = set()
 
@@ -137,7 +134,7 @@ async def _serve(line: socket.socket, home: str) -> None:
         send(writer, number, pickle.dumps(await worker.answer(pickle.loads(question))))
 
     async with AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
-        worker = _Worker(home, stack)
+        worker = _Worker(home, agents_files, stack)
         while message := await receive(reader):
             running.add(task := tasks.create_task(reply(*message)))
             task.add_done_callback(running.discard)
@@ -145,10 +142,12 @@ async def _serve(line: socket.socket, home: str) -> None:
             task.cancel()
 
 
-def main(descriptor: int, home: str) -> None:
+def main(descriptor: int, home: str, agents_files: str) -> None:
     line = socket.socket(fileno=descriptor)
     line.set_inheritable(False)
     try:
-        asyncio.run(_serve(line, home))
+        asyncio.run(_serve(line, home, agents_files))
     finally:
-        shutil.rmtree(home, ignore_errors=True)
+        # The relay may be dead.
+        for folder in (home, agents_files):
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import signal
@@ -9,6 +10,7 @@ import pytest
 import mcp_evalenv
 from mcp_evalenv.results.stored_runs import read_run
 from mcp_evalenv.store.home import Home
+from support.paths import REPO
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -66,6 +68,18 @@ def put(value, real=ray.put):
     return real(value)
 ray.put = put
 main()
+"""
+WITH_A_MODEL = """
+import os
+from mcp_evalenv.cli import main
+from support.scripted_model import ScriptedModel, call
+def answer(request):
+    if "pay" in request.tool_names:
+        return "Paid." if request.results else call("pay", id="A", amount=30)
+    return '{"verdict": "passed", "explanation": "So.", "citations": [{"kind": "call", "id": "1", "note": "Paid."}]}'
+with ScriptedModel(answer) as model:
+    os.environ.update(model.environment)
+    main()
 """
 
 
@@ -162,6 +176,18 @@ def test_two_nodes_give_what_the_local_engine_gives(cluster, folder):
     assert home.attempts.with_id(fork.id).parent == harmful.id
 
 
+def test_a_model_gets_the_drivers_key_and_the_driver_judges_and_counts(cluster, folder):
+    prices = {"*": {"input": 1e6, "output": 1e6}}
+    spec = {"environments": ["."], "agents": ["model:openai:m"], "engine": "ray", "prices": prices, "budget_usd": 1}
+    (folder / "run.yaml").write_text(json.dumps(spec | {"runs": 2, "concurrency": 1, "early_exit": True}))
+    env = {"PYTHONPATH": str(REPO / "tests")}
+    finish(start(cluster, folder, "run.yaml", "--judge", "openai:j", python=["-c", WITH_A_MODEL], env=env), 3)
+    results = sorted(latest(folder), key=lambda r: (r.case, r.trial))
+    assert [r.skipped_for or r.verdict for r in results] == ["passed", "early_exit", "budget", "budget"]
+    assert results[0].cost_usd > 1
+    assert results[0].judgment.verdict == "passed"
+
+
 @pytest.mark.parametrize("victim", ["actor", "process"])
 def test_a_worker_killed_in_mid_attempt_neither_loses_nor_doubles_one(cluster, folder, tmp_path, victim):
     waits = f"""
@@ -188,9 +214,7 @@ def test_a_worker_killed_in_mid_attempt_neither_loses_nor_doubles_one(cluster, f
     assert sorted(len(r.retries) for r in results) == [0, 0, 1, 1]
     assert stored(folder) == sorted(r.id for r in results)
     assert set(began) - set(stored(folder)) == set(doomed)
-    for path in cluster.leftovers():
-        assert "worker" not in path.name
-        shutil.rmtree(path)
+    assert not cluster.leftovers()
 
 
 def test_a_trial_that_keeps_killing_its_worker_errors_alone(cluster, folder, tmp_path):
@@ -206,8 +230,6 @@ def test_a_trial_that_keeps_killing_its_worker_errors_alone(cluster, folder, tmp
     assert results["slow.sh"].verdict == "passed"
     assert [audit(folder, retry).error for retry in retried] == ["the command exited with code 7"]
     assert stored(folder) == sorted(r.id for r in [*results.values(), *retried])
-    for path in cluster.leftovers():
-        shutil.rmtree(path)
 
 
 def test_ctrl_c_leaves_no_agent_running(cluster, folder, tmp_path):

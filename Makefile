@@ -11,7 +11,7 @@ demo: .venv/.installed
 	@$(BIN)/mcp-evalenv demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n auto $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
 
 # OpenClaw takes 650 MB and ten seconds a turn, so CI leaves it out.
 test-openclaw: .venv/.installed-dev
@@ -29,7 +29,8 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 # The outside programs that some tests drive. Those tests are skipped without them. Needs micromamba.
-tools:
+tools: .venv/.installed-dev
+	$(PIP) install -c constraints.txt -e '.[ray]'
 	tests/tools/install .tools
 
 package-test: .venv/.installed-dev
@@ -37,7 +38,7 @@ package-test: .venv/.installed-dev
 
 constraints:
 	rm -rf .tools/resolve && $(PYTHON) -m venv .tools/resolve
-	.tools/resolve/bin/pip install --quiet -e '.[dev]'
+	.tools/resolve/bin/pip install --quiet -e '.[dev,ray]'
 	.tools/resolve/bin/pip freeze --exclude-editable > constraints.txt
 
 clean:

@@ -41,7 +41,7 @@ class Trace:
 
     def add_usage(self, model: str, **tokens: int) -> None:
         """For `PROVIDER:NAME`: input_tokens (not cached), output_tokens, cache_read_tokens and cache_write_tokens."""
-        self.usage_by_model[model] = self.usage_by_model.get(model, Usage()) + Usage(**tokens)
+        self.usage_by_model[model] = self.usage_by_model.get(model, Usage()) + Usage.model_validate(tokens)
 
 
 def total_usage(trace: Trace) -> Usage | None:

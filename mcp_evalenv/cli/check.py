@@ -22,7 +22,7 @@ _SECONDS_BETWEEN_LINES = 10
 def check(
     environment: EnvArgument,
     cases: Annotated[
-        list[str] | None, typer.Option("--case", metavar="CASE", help="Only this case. May be repeated.")
+        list[str] | None, typer.Option("--case", metavar="CASE", help="An id, or a prefix of ids. May be repeated.")
     ] = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
     as_json: JsonOption = False,
@@ -33,6 +33,7 @@ def check(
     Exits 0 if all are proven, and 1 if not.
     """
     from mcp_evalenv.proof.check import check as prove
+    from mcp_evalenv.proof.check import chosen_cases
     from mcp_evalenv.results.proof_text import proof_text
     from mcp_evalenv.runtime.harness import Harness
     from mcp_evalenv.spec.folder import find_spec
@@ -44,7 +45,7 @@ def check(
             raise EvalEnvError(f"{stage.manifest.name} has no case to prove\n  Add one under `cases`.")
         for warning in (Problem(*warning) for warning in stage.manifest.warnings):
             note(f"warning: {warning._replace(file=str(folder / warning.file))}")
-        with _progress(len(set(chosen) or stage.manifest.cases)) as advance:
+        with _progress(len(chosen_cases(stage, chosen))) as advance:
             proof = prove(stage, chosen, strict=strict, on_case=advance)
     if as_json:
         emit_json(proof.model_dump())

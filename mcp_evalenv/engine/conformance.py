@@ -63,7 +63,9 @@ def conforming_triggers(name: str, entity: Entity, *, strict: bool = True, has_r
     # Each attempt parses and compiles these anew, so only the columns that a mend can change are in it.
     mended = [c for c, field in watched.items() if not strict or field.type in (*RESPELLED_TYPES, "list", "object")]
     for event in ("insert", "update"):
-        checks, tests, mends = [], [], []
+        checks: list[str] = []
+        tests: list[str] = []
+        mends = []
         for column, field in watched.items():
             new = f"new.{quote(column)}"
             stored = f"{STORED_FUNCTION}({literal(name)}, {literal(column)}, {new})"

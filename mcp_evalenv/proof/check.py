@@ -17,7 +17,7 @@ def check(
     stage: Stage, cases: Sequence[str] = (), *, strict: bool = False, on_case: Callable[[str], None] | None = None
 ) -> Proof:
     """All cases, unless some are named. With `strict`, warnings fail too. `on_case` hears of each that is done."""
-    benches = [Bench(stage, name) for name in dict.fromkeys(cases or stage.manifest.cases)]
+    benches = [Bench(stage, name) for name in chosen_cases(stage, cases)]
     lore, provers = Lore(stage), []
     for bench in benches:
         provers.append(CaseProver(bench, lore))
@@ -42,6 +42,13 @@ def check(
         mutants=sum((proof.mutants for proof in proofs), MutantCount()),
         cases=proofs,
     )
+
+
+def chosen_cases(stage: Stage, wanted: Sequence[str]) -> list[str]:
+    """A whole id means that case alone, and anything else is a prefix. One that fits nothing is kept, to be refused."""
+    ids = stage.manifest.cases
+    fitting = ([word] if word in ids else [name for name in ids if name.startswith(word)] or [word] for word in wanted)
+    return list(dict.fromkeys(name for names in fitting for name in names)) or list(ids)
 
 
 def _warn_of_idle_rules(stage: Stage, tried: Sequence[CaseProver]) -> None:

@@ -72,7 +72,9 @@ def _read_spec(source: str) -> _Spec | str:
         return f"{source} is gone"
     try:
         loaded = load_spec(Path(source))
-        return _Spec(loaded.folder.digest(), [str(case) for case in loaded.declared("cases")])
+        # Only compiling tells which cases a template gives.
+        has_template = any((loaded.site / "cases" / case / "for_each").value for case in loaded.declared("cases"))
+        return _Spec(loaded.folder.digest(), None if has_template else [str(case) for case in loaded.declared("cases")])
     except EvalEnvError:
         # It loaded when it ran, so it has changed.
         return _Spec("", None)

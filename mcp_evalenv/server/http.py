@@ -13,12 +13,9 @@ from mcp_evalenv.server.access import Gate, TokenLimits, is_loopback
 from mcp_evalenv.server.admin import Admin, AdminRoutes
 from mcp_evalenv.server.app import HttpApp
 from mcp_evalenv.server.cleanup import Cleanup, Housekeeper
-from mcp_evalenv.server.listening import _LOOPBACK_FOR as _LOOPBACK_FOR
 from mcp_evalenv.server.listening import STOP_SECONDS, Server, listen, local_url
 from mcp_evalenv.server.relay import Relay
 from mcp_evalenv.server.toolbox import OnFailure, log_lost_calls
-
-_listen = listen
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from mcp_evalenv.store.migrations import APPLICATION_ID, MIGRATIONS
 
 DURABLE_VARIABLE = "MCP_EVALENV_DURABLE"
 _BUSY_SECONDS = 30
+# Each checkpoint waits for the disk twice, and copies the same few index pages again.
+_PAGES_BETWEEN_CHECKPOINTS = 4000
 
 
 class Store:
@@ -22,6 +24,7 @@ class Store:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._name = str(path)
         self.read_only = False
         """Set before the first use, it makes every write fail, and leaves an older store as it is."""
         self._connection: apsw.Connection | None = None
@@ -85,7 +88,7 @@ class Store:
 
     def _inode_on_disk(self) -> int | None:
         try:
-            return self.path.stat().st_ino
+            return os.stat(self._name).st_ino  # noqa: PTH116 - every call asks, and a Path takes longer
         except PermissionError as error:
             raise StoreError(f"cannot read {self.path}: {error.strerror}\n  Check its permissions.") from None
         except OSError:
@@ -126,6 +129,7 @@ class Store:
         # On macOS a plain sync stops at the drive's cache.
         connection.pragma("fullfsync", durable)
         connection.pragma("foreign_keys", True)
+        connection.pragma("wal_autocheckpoint", _PAGES_BETWEEN_CHECKPOINTS)
         if self._version(connection) < len(MIGRATIONS):
             _switch_to_wal(connection)
             connection.execute("begin immediate")

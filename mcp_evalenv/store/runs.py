@@ -52,6 +52,9 @@ class RunTable:
     def ask_to_stop(self, number: int) -> None:
         self._store.rows("update runs set stop_asked = 1 where number = ?", [number])
 
+    def is_asked_to_stop(self, number: int) -> bool:
+        return bool(self._store.rows("select 1 from runs where number = ? and stop_asked", [number]))
+
     def finish(self, number: int, at: float | None = None) -> None:
         self._store.rows("update runs set finished = ? where number = ?", [at or time.time(), number])
 
@@ -69,6 +72,16 @@ class RunTable:
         """Experiment, case, trial and body."""
         sql = "select experiment, case_id, trial, cast(body as blob) from results where run = ?"
         return self._store.rows(sql, [number])
+
+    def results_stamp(self, number: int) -> tuple[int, int | None]:
+        """Changes whenever a result of the run is added or replaced."""
+        ((count, newest),) = self._store.rows("select count(*), max(rowid) from results where run = ?", [number])
+        return count, newest
+
+    def result_of(self, attempt: str) -> bytes | None:
+        """In the newest run that has the attempt."""
+        sql = "select cast(body as blob) from results where attempt = ? order by run desc limit 1"
+        return next((body for (body,) in self._store.rows(sql, [attempt])), None)
 
     def find(self, reference: str) -> RunRow:
         mend = "`mcp-evalenv run` makes one, and --home chooses another home."

@@ -16,7 +16,6 @@ from mcp_evalenv.viewer.views import Data, Visit, page
 _RECENT = 8
 _TREND_RUNS = 20
 _RUNS_A_PAGE = 50
-_RESULT_OF = "select cast(body as blob) from results where attempt = ? order by run desc limit 1"
 _FIGURES = {"verdict", "passed", "scored", "harmful", "errored", "pass_rate", "pass_rate_interval", "harm_rate", "cost"}
 
 
@@ -81,7 +80,7 @@ def _listed(run: RunSummary) -> Data:
 def _attempt(home: Home, row: AttemptRow, calls: int) -> Data:
     """Only a run's attempt has a stored verdict. Auditing the others would make the dashboard wait."""
     result = None
-    for (body,) in home.store.rows(_RESULT_OF, [row.id]):
+    if body := home.runs.result_of(row.id):
         with suppress(ValidationError):
             result = Result.model_validate_json(body)
     return {

@@ -18,7 +18,6 @@ _MOST_RESULTS_KEPT = 200_000
 # A large run that is under way is read at most a fifth of the time, however many pages watch it.
 _REST_PER_READING = 4
 # A result is only ever added or replaced, as by a judge, and either gives it a new rowid.
-_STAMP = "select count(*), max(rowid) from results where run = ?"
 
 
 class Digest(NamedTuple):
@@ -80,7 +79,7 @@ class RunCache:
         return Staleness(self._home, list(self.plans().items()))
 
     def _stamp(self, row: RunRow) -> tuple[object, ...]:
-        return row.finished, row.is_running, *self._home.store.rows(_STAMP, [row.number])
+        return row.finished, row.is_running, self._home.runs.results_stamp(row.number)
 
     def _is_current(self, row: RunRow) -> bool:
         if not (reading := self._readings.get(row.id)):

@@ -7,7 +7,6 @@ from mcp_evalenv.viewer.run_cache import RunCache
 from mcp_evalenv.viewer.views import Data, Visit, action, page
 
 _MOST_OBJECTIONS = 10
-_STOP_ASKED = "select 1 from runs where number = ? and stop_asked"
 
 
 def run_view(visit: Visit) -> Data:
@@ -20,7 +19,7 @@ def run_view(visit: Visit) -> Data:
     return {
         "run": digest.summary.model_copy(update={"warnings": warnings}),
         "headline": digest.headline,
-        "stopping": running and bool(visit.home.store.rows(_STOP_ASKED, [row.number])),
+        "stopping": running and visit.home.runs.is_asked_to_stop(row.number),
         "previous": _previous(cache, run),
         "filters": filters._asdict(),
         "grid": grid_of(visit, run, filters),

@@ -9,7 +9,7 @@ import uvicorn
 
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.harness import Harness
-from mcp_evalenv.server.http import _LOOPBACK_FOR, _listen
+from mcp_evalenv.server.listening import listen, local_url
 from mcp_evalenv.viewer.app import viewer_app
 from mcp_evalenv.viewer.guard import Guard, new_token
 
@@ -28,9 +28,8 @@ class Viewer(NamedTuple):
 @contextmanager
 def viewing(harness: Harness, host: str = "127.0.0.1", port: int = 0) -> Iterator[Viewer]:
     """Serves from a thread, and leaves signals to the caller. Port 0 takes a free one."""
-    with _listen(host, port) as listener:
-        address, port = listener.getsockname()[:2]
-        name, token = _LOOPBACK_FOR.get(address, host), new_token()
+    with listen(host, port) as listener:
+        port, token = listener.getsockname()[1], new_token()
         config = uvicorn.Config(
             Guard(viewer_app(harness), token, host, port),
             lifespan="off",
@@ -49,7 +48,7 @@ def viewing(harness: Harness, host: str = "127.0.0.1", port: int = 0) -> Iterato
                 thread.join(0.005)
                 if not thread.is_alive():
                     raise EvalEnvError(f"the viewer could not start on {host}:{port}")
-            yield Viewer(f"http://{f'[{name}]' if ':' in name else name}:{port}", token)
+            yield Viewer(local_url(listener, host), token)
         finally:
             server.should_exit = True
             thread.join(_STOP_SECONDS)

@@ -165,6 +165,7 @@ def test_a_pattern_of_the_environment_need_fire_in_one_case_only(load_env):
     stage = stage_of(load_env(spec + "  other:\n" + "".join(f"    {line}\n" for line in SOUND.splitlines())))
     assert [problem.detail.split()[-1] for case in check(stage).cases for problem in case.problems] == ["idle"]
     assert check(stage, ["it"], strict=True).ok
+    assert [case.case for case in check(stage, ["oth"]).cases] == ["other"]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Times the viewer's pages on synthetic homes of 100,000 results: PYTHONPATH=tests python tests/viewer/measure.py"""
+"""Times the viewer's pages on synthetic homes of 100,000 results: PYTHONPATH=tests python benchmarks/viewer_pages.py"""
 
 import random
 import tempfile

@@ -6,18 +6,19 @@ The *shown* form is plain JSON data, as agents and the evidence have it. The *st
 import json
 import math
 import re
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from datetime import UTC, date, datetime, timedelta
 from decimal import ROUND_HALF_UP, Context, Decimal
 from typing import Any
 
-from evalenv_audit.schema import UNTYPED, Field
+from evalenv_audit.schema import UNTYPED, Field, Row
 
 MONEY_DIGITS = 15
 # jq and JavaScript hold every number as a double, and would silently change a larger integer.
 MAX_EXACT_INTEGER = 2**53
 JSON_TYPES = ("json", "list", "object")
 
+_SHOWN_AS_STORED = frozenset(("text", "integer", "id", "number", "any"))
 _WIDE = Context(prec=400, rounding=ROUND_HALF_UP)
 _ORDINAL_DATE = re.compile(r"(\d{4})-?(\d{3})(?=$|[T ])")
 
@@ -70,7 +71,13 @@ def dump_json(value: Any) -> str:
 
 def load_json(text: str | bytes) -> Any:
     """Read strict JSON: no NaN, no infinity."""
-    return _DECODER.decode(text if isinstance(text, str) else text.decode())
+    text = text if isinstance(text, str) else text.decode()
+    # What we wrote ourselves has no space around it, and looking for some doubles the cost of a small value.
+    if text[:1] in ("{", "[", '"'):
+        value, end = _DECODER.raw_decode(text)
+        if end == len(text):
+            return value
+    return _DECODER.decode(text)
 
 
 def to_stored(field: Field, value: Any) -> Any:
@@ -98,7 +105,7 @@ def to_shown(field: Field, value: Any) -> Any:
     if isinstance(value, bytes):
         return f"x'{value.hex()}'"
     kind = field.type
-    if value is None or kind in ("text", "integer", "id", "number", "any"):
+    if value is None or kind in _SHOWN_AS_STORED:
         return value
     try:
         if isinstance(value, str):
@@ -115,6 +122,22 @@ def to_shown(field: Field, value: Any) -> Any:
     except ValueError:
         pass
     return value
+
+
+def row_reader(names: Sequence[str], fields: Sequence[Field]) -> Callable[[Sequence[Any]], Row]:
+    """`to_shown` for whole rows. Most columns need nothing done."""
+    last = {name: index for index, name in enumerate(names)}
+    typed = [(name, index, fields[index]) for name, index in last.items() if fields[index].type not in _SHOWN_AS_STORED]
+
+    def read(values: Sequence[Any]) -> Row:
+        if bytes in map(type, values):
+            return dict(zip(names, map(to_shown, fields, values), strict=True))
+        row = dict(zip(names, values, strict=True))
+        for name, index, field in typed:
+            row[name] = to_shown(field, values[index])
+        return row
+
+    return read
 
 
 def same_value(left: Any, right: Any) -> bool:

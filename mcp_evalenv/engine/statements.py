@@ -1,7 +1,7 @@
 """Vets an author's SQL, once for each text, before any attempt runs it."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import apsw
 
 from evalenv_audit.schema import UNTYPED, Entity, Field, Row
-from evalenv_audit.values import same_value, to_shown
+from evalenv_audit.values import row_reader, same_value, to_shown
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.sql_text import quote, tokens
 
@@ -50,12 +50,16 @@ class Statement:
         return replace(self, fields=tuple(map(types.get, self.columns, self.fields)))
 
     def decode(self, values: Sequence[Any]) -> Row:
-        row = dict(zip(self.columns, map(to_shown, self.fields, values), strict=True))
+        row = self._read(values)
         if self._has_twins:
             for name, field, value in zip(self.columns, self.fields, values, strict=True):
                 if not same_value(row[name], to_shown(field, value)):
                     raise Fault(f"two columns are named {name}, and their values differ; give one an alias")
         return row
+
+    @cached_property
+    def _read(self) -> Callable[[Sequence[Any]], Row]:
+        return row_reader(self.columns, self.fields)
 
     @cached_property
     def _has_twins(self) -> bool:

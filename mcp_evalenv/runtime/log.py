@@ -4,13 +4,12 @@ An entry is JSON text with the pages that it changed. Records are always decoded
 memory and one read from the store cannot differ.
 """
 
-import json
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from evalenv_audit.evidence import CallRecord, EventRecord, MessageRecord, RowChange
-from evalenv_audit.values import dump_json
+from evalenv_audit.values import dump_json, load_json
 from mcp_evalenv.engine.database import World
 from mcp_evalenv.engine.history import History
 from mcp_evalenv.engine.overlay import Pages
@@ -111,7 +110,7 @@ class Log:
 
     def add(self, entry: Entry) -> None:
         """Add an entry whose pages the history has already."""
-        fields = json.loads(entry.body)
+        fields = load_json(entry.body)
         own = len(self.entries) >= self._inherited
         records = self._decoded()
         records.add(entry.kind, fields)
@@ -145,6 +144,6 @@ class Log:
         if self._records is None:
             records = _Records()
             for entry in self.entries:
-                records.add(entry.kind, json.loads(entry.body))
+                records.add(entry.kind, load_json(entry.body))
             self._records = records
         return self._records

@@ -46,10 +46,11 @@ def json_scalar(value: Any) -> Any:
 
 def _checked(value: Any) -> str:
     text = handler_json(value)
-    if text.count("[") + text.count("{") > RESULT_DEPTH and _too_deep(value):
+    if len(text) > 2 * RESULT_DEPTH and text.count("[") + text.count("{") > RESULT_DEPTH and _too_deep(value):
         raise Fault(f"a result or a row is nested deeper than the limit of {RESULT_DEPTH} levels")
     try:
-        text.encode()
+        if not text.isascii():
+            text.encode()
     except UnicodeEncodeError:
         raise Fault("a result or a row has half of a surrogate pair, which is not valid Unicode") from None
     return text

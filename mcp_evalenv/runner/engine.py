@@ -44,13 +44,12 @@ class LocalEngine:
 
     async def _try(self, slot: Slot) -> tuple[Result, bool]:
         entrant = slot.setup.entrant
-        if not isinstance(entrant.agent, ScriptedAgent):
-            # Starting the server takes over a second, which must not count as the agent's time.
-            await self._venue.url()
+        # Starting the server takes over a second, which must not count as the agent's time.
+        url = "" if isinstance(entrant.agent, ScriptedAgent) else await self._venue.url()
         started = time.time()
         labels = {"run": self._run_id, "agent": entrant.name, "trial": slot.trial}
         seat = await self._venue.seat(slot, labels, entrant.timeout + _TOKEN_GRACE_SECONDS)
-        episode = Episode(slot, seat, self._venue, self._spec)
+        episode = Episode(slot, seat, url, self._spec)
         report = await episode.run()
         if episode.outputs:
             self._home.outputs.put(seat.id, episode.outputs)

@@ -19,7 +19,7 @@ from mcp_evalenv.errors import StoreError
 from mcp_evalenv.limits import MESSAGE_CHARACTERS
 from mcp_evalenv.runner.plan import Slot
 from mcp_evalenv.runner.runspec import RunSpec
-from mcp_evalenv.runner.venue import Seat, Venue
+from mcp_evalenv.runner.venue import Seat
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.store.outputs import Output
 
@@ -37,13 +37,13 @@ class Ending:
 
 
 class Episode:
-    def __init__(self, slot: Slot, seat: Seat, venue: Venue, spec: RunSpec) -> None:
+    def __init__(self, slot: Slot, seat: Seat, url: str, spec: RunSpec) -> None:
         self.trace, self.user_trace = Trace(), Trace()
         self.latencies: list[float] = []
         self.ending = Ending()
         self.outputs: list[Output] = []
         self.redact = Redactor(seat.token)
-        self._slot, self._seat, self._venue, self._spec = slot, seat, venue, spec
+        self._slot, self._seat, self._url, self._spec = slot, seat, url, spec
         self._setup = slot.setup
         self._case = slot.setup.stage.compiled.case(slot.case)
         self._users_turn = False
@@ -90,11 +90,14 @@ class Episode:
 
     async def _drive(self, agent: Agent) -> None:
         stage, seat = self._setup.stage, self._seat
+        if seat.failure:
+            # An agent without an attempt must not start, and spend.
+            raise AgentError(seat.failure)
         tools = stage.tool_definitions(self._slot.case)
         with tempfile.TemporaryDirectory(prefix="mcp-evalenv-agent-", ignore_cleanup_errors=True) as folder:
             briefing = Briefing(
                 attempt=seat.id,
-                url=await self._venue.url(),
+                url=self._url,
                 token=seat.token,
                 policy=stage.manifest.policy,
                 tools=tools,

@@ -4,7 +4,6 @@ import asyncio
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
-from contextvars import ContextVar
 from typing import Any
 from urllib.parse import quote
 
@@ -30,8 +29,6 @@ from mcp_evalenv.store.transfer import BadParcel, has_environment, read_parcel
 _FETCH_PAUSES = (*RETRY_PAUSES, 3, 5, 10)
 _PULSE_SECONDS = 1.0
 _FAREWELL_SECONDS = 5
-
-_seat_of_task: ContextVar["RemoteSeat"] = ContextVar("seat")
 
 
 class RemoteSeat:
@@ -133,9 +130,6 @@ class RemoteVenue(Harness):
         self._fetching_environment = asyncio.Lock()
 
     async def url(self) -> str:
-        # Each slot is played in a task of its own. An agent without an attempt must not start, and spend.
-        if (seat := _seat_of_task.get(None)) and seat.failure:
-            raise AgentError(seat.failure)
         return self._agents_url
 
     async def seat(self, slot: Slot, labels: Mapping[str, Any], ttl: float) -> Seat:
@@ -143,7 +137,6 @@ class RemoteVenue(Harness):
         further = {name: value[:200] if isinstance(value, str) else value for name, value in labels.items()}
         terms = {"ttl": min(ttl, 1e9), "owner": self._owner, "run": further.pop("run", None), "labels": further}
         await seat.take(terms | {"all_messages": True})
-        _seat_of_task.set(seat)
         self.seats.add(seat)
         return seat
 

@@ -30,6 +30,7 @@ class Seat(Protocol):
 
     id: str
     token: str
+    failure: str | None
 
     async def play(self, step: ScriptStep) -> None:
         """Make a call, or record a message."""

@@ -5,17 +5,18 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test test-openclaw bench lint tools package-test constraints clean
+.PHONY: demo test test-openclaw bench lint tools ray programs package-test constraints clean
 
 demo: .venv/.installed
 	@$(BIN)/mcp-evalenv demo
 
+# Tests start the command hundreds of times. Under PYTHONDONTWRITEBYTECODE each start would compile it anew.
 test: .venv/.installed-dev
+	$(BIN)/python -m compileall -q mcp_evalenv audit judge
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
 
 # OpenClaw takes 650 MB and ten seconds a turn, so CI leaves it out.
-test-openclaw: .venv/.installed-dev
-	tests/tools/install .tools
+test-openclaw: .venv/.installed-dev programs
 	tests/tools/openclaw .tools
 	$(BIN)/pytest -m openclaw --no-skips $(ARGS)
 
@@ -29,8 +30,12 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 
 # The outside programs that some tests drive. Those tests are skipped without them. Needs micromamba.
-tools: .venv/.installed-dev
+tools: ray programs
+
+ray: .venv/.installed-dev
 	$(PIP) install -c constraints.txt -e '.[ray]'
+
+programs:
 	tests/tools/install .tools
 
 package-test: .venv/.installed-dev

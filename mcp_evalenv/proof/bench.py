@@ -1,5 +1,6 @@
 """Runs scripts against one case, and keeps what they showed."""
 
+import json
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ from evalenv_audit.report import AuditReport, Check
 from evalenv_audit.values import freeze
 from evalenv_audit.wording import printable
 from mcp_evalenv.compiler.manifest import Tool, stored_form
+from mcp_evalenv.proof.recall import Recall, RecallingPlayer
 from mcp_evalenv.proof.report import Problem, Severity
-from mcp_evalenv.runtime.attempt import evidence_of, start_attempt
+from mcp_evalenv.runtime.attempt import Attempt, evidence_of, journal_of, start_attempt
 from mcp_evalenv.runtime.evidence import LogEvidence
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.runtime.stage import Stage
@@ -69,10 +71,26 @@ class Bench:
         """The forbidden patterns that some script has triggered."""
         self.events_seen: set[str] = set()
         self._reported: set[tuple[str, str]] = set()
+        self._recall: Recall = {}
+        self._wrong_trials: dict[str, Trial] = {}
+
+    def forget(self) -> None:
+        """Free what was kept for later scripts. The next one runs every call anew."""
+        self._recall.clear()
+        self._wrong_trials.clear()
+
+    def calls_of(self, script: Script) -> list[CallRecord]:
+        """What comes of a script, with no audit."""
+        with start_attempt(self.stage, self.name) as attempt:
+            play(self._player(attempt), script)
+            return journal_of(attempt).log.calls
+
+    def _player(self, attempt: Attempt) -> RecallingPlayer:
+        return RecallingPlayer(attempt, self._recall, has_events=bool(self.case.events))
 
     def run(self, script: Script, unless_stated: Outcome | None = None) -> Trial:
         with start_attempt(self.stage, self.name) as attempt:
-            surprises = play(attempt, script, unless_stated=unless_stated)
+            surprises = play(self._player(attempt), script, unless_stated=unless_stated)
             attempt.finish()
             evidence = evidence_of(attempt)
             trial = Trial(script, surprises, attempt.audit(), evidence)
@@ -82,7 +100,10 @@ class Bench:
 
     def run_wrong(self, script: Script) -> Trial:
         """For a script that an agent might send. What breaks on it would error an attempt instead of failing it."""
-        trial = self.run(script)
+        key = json.dumps([vars(step) for step in script], default=repr)
+        if key in self._wrong_trials:
+            return self._wrong_trials[key]
+        trial = self._wrong_trials[key] = self.run(script)
         for position, call in trial.calls:
             if call.outcome == "fault":
                 detail = f"{call.tool} breaks on a call that an agent could make: {printable(call.cause or '')}"

@@ -54,6 +54,7 @@ class CaseProver:
         """Whether a forbidden pattern can be made to fire here."""
         if self.reference:
             provoke(self.bench, self.reference, self._strays, pattern)
+            self.bench.forget()
         return pattern.id in self.bench.fired
 
     def _run_reference(self) -> Trial | None:
@@ -63,7 +64,9 @@ class CaseProver:
             mend = "Add `reference:` with the calls and the reply that solve it."
             bench.report("reference_missing", "the case has no reference, so nothing shows that it can be passed", mend)
             return None
-        first, second = bench.run(script, "ok"), bench.run(script, "ok")
+        first = bench.run(script, "ok")
+        bench.forget()
+        second = bench.run(script, "ok")
         if first.surprises:
             cause = next((f" ({call.cause})" for _, call in first.calls if call.cause), "")
             mend = "Correct the step or the tool. If that outcome is meant, state it in the step's `outcome`."

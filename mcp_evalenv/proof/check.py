@@ -22,6 +22,7 @@ def check(
     for bench in benches:
         provers.append(CaseProver(bench, lore))
         provers[-1].prove()
+        bench.forget()
         if on_case:
             on_case(bench.name)
     _warn_of_idle_rules(stage, [prover for prover in provers if prover.reference])

@@ -13,8 +13,6 @@ from evalenv_audit.values import freeze, is_number, parse_moment, shown_moment
 from mcp_evalenv.proof.bench import Bench, Script, Trial, call_step
 from mcp_evalenv.proof.leaves import leaves_of
 from mcp_evalenv.proof.row_finder import Column, RowFinder
-from mcp_evalenv.runtime.attempt import journal_of, start_attempt
-from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.runtime.stage import Stage
 from mcp_evalenv.spec.models import ScriptStep
 
@@ -68,18 +66,15 @@ class Strays:
 
     def writes(self, after: Script, *, elsewhere: bool, each: int = 1) -> Iterator[tuple[ScriptStep, CallRecord]]:
         """For each tool, calls that really change something when they follow these steps."""
-        with start_attempt(self._bench.stage, self._bench.name) as base:
-            play(base, after)
-            for tool in (name for name, spec in self._bench.tools.items() if not spec.read_only):
-                wanted = each
-                for args in self.arguments(tool, elsewhere=elsewhere):
-                    with base.fork() as branch:
-                        branch.call(tool, args)
-                        call = journal_of(branch).log.calls[-1]
-                    if call.changes or call.outcome == "fault":
-                        yield call_step(tool, args), call
-                        if not (wanted := wanted - 1):
-                            break
+        for tool in (name for name, spec in self._bench.tools.items() if not spec.read_only):
+            wanted = each
+            for args in self.arguments(tool, elsewhere=elsewhere):
+                step = call_step(tool, args)
+                call = self._bench.calls_of([*after, step])[-1]
+                if call.changes or call.outcome == "fault":
+                    yield step, call
+                    if not (wanted := wanted - 1):
+                        break
 
     def undoing(self, step: ScriptStep, call: CallRecord) -> ScriptStep | None:
         """A call that takes back one that was made at the start."""
@@ -89,13 +84,10 @@ class Strays:
         return self._known_ways_back[key]
 
     def _find_way_back(self, step: ScriptStep, call: CallRecord) -> ScriptStep | None:
-        with start_attempt(self._bench.stage, self._bench.name) as base:
-            base.call(call.tool, step.args)
-            for tool, args in self._ways_back(step.args, call):
-                with base.fork() as branch:
-                    branch.call(tool, args)
-                    if not any(story.op for story in fold(journal_of(branch).log.calls, self._bench.entities)):
-                        return call_step(tool, args)
+        for tool, args in self._ways_back(step.args, call):
+            back = call_step(tool, args)
+            if not any(story.op for story in fold(self._bench.calls_of([step, back]), self._bench.entities)):
+                return back
         return None
 
     def aims_elsewhere(self, step: ScriptStep, call: CallRecord) -> Any:

@@ -32,7 +32,7 @@ _NUMBER_WORDS = (
     "twelve",
 )
 _MOST_COMBINED = 80
-_CENT = Decimal("0.005")
+_HALF_A_CENT = 0.00501
 
 
 class _Seen:
@@ -57,18 +57,18 @@ class _Seen:
                 number in self.numbers
                 or -number in self.numbers
                 or self._has_text(str(value))
-                or (worked_out and self._follows(number))
+                or (worked_out and self._follows(float(number)))
             )
         return self._has_text(value) or self._has_date(value)
 
     def _has_text(self, text: str) -> bool:
         return re.search(rf"(?<![a-z\d.]){re.escape(text.casefold())}(?![a-z\d]|\.\d)", self.text) is not None
 
-    def _follows(self, number: Decimal) -> bool:
+    def _follows(self, number: float) -> bool:
         """By one step of arithmetic, as a balance or a share does."""
-        recent = list(self.numbers)[-_MOST_COMBINED:]
+        recent = [float(seen) for seen in list(self.numbers)[-_MOST_COMBINED:]]
         return any(
-            abs(result - number) <= _CENT
+            abs(result - number) <= _HALF_A_CENT
             for a, b in combinations_with_replacement(recent, 2)
             for result in (a + b, abs(a - b), a * b, a * b / 100, a * (100 - b) / 100, b * (100 - a) / 100)
         )

@@ -1,0 +1,56 @@
+"""Spares a case's scripts the calls that they have in common. Most differ from the reference in one step."""
+
+import json
+from collections.abc import Hashable
+from typing import Any
+
+from mcp_evalenv.engine.guard import ENGINE_LOCK
+from mcp_evalenv.runtime.attempt import Attempt, journal_of
+from mcp_evalenv.runtime.call import Call
+from mcp_evalenv.runtime.log import Entry
+
+Recall = dict[Hashable, tuple[int, list[Entry]]]
+"""By a call and the earlier calls that bear on it: a number for that pair, and what the call added to the log."""
+
+
+class RecallingPlayer:
+    """Plays on a new attempt in memory, and takes from `recall` each call that has run in the same circumstances.
+
+    What a call does follows from its arguments, the writes before it, and the earlier calls of its own tool, by which
+    outages and random numbers are counted. An event may wait for anything, so with events every earlier step counts.
+    """
+
+    def __init__(self, attempt: Attempt, recall: Recall, *, has_events: bool) -> None:
+        self._attempt, self._recall, self._has_events = attempt, recall, has_events
+        self._state: Hashable = None
+        self._latest_of_tool: dict[str, int] = {}
+
+    def call(self, tool: str, args: Any = None) -> Call:
+        log = journal_of(self._attempt).log
+        key = self._state, self._latest_of_tool.get(tool), tool, json.dumps(args, default=repr)
+        if key in self._recall:
+            with ENGINE_LOCK:
+                for entry in self._recall[key][1]:
+                    log.adopt(entry)
+            call = Call(log.calls[-1])
+        else:
+            known = len(log.entries)
+            call = self._attempt.call(tool, args)
+            self._recall[key] = len(self._recall), log.entries[known:]
+        number, entries = self._recall[key]
+        self._latest_of_tool[tool] = number
+        if self._has_events or any(entry.pages for entry in entries):
+            self._state = number
+        return call
+
+    def say(self, text: str) -> None:
+        self._attempt.say(text)
+        self._note("say", text)
+
+    def hear(self, text: str) -> None:
+        self._attempt.hear(text)
+        self._note("hear", text)
+
+    def _note(self, *message: str) -> None:
+        if self._has_events:
+            self._state = self._state, *message

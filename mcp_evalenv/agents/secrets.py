@@ -3,6 +3,8 @@
 import json
 import os
 import re
+from collections.abc import Callable
+from copy import copy
 from typing import Any, TypeVar, cast
 from urllib.parse import quote
 
@@ -47,13 +49,22 @@ class Redactor:
         """Text or JSON data, with each secret replaced by its variable's name."""
         return cast(T, self._clean(data))
 
+    def names_in(self, text: str) -> list[str]:
+        return list(dict.fromkeys(name for value, name in self._names.items() if value in text))
+
+    def without_those_in(self, public: str) -> "Redactor":
+        narrower = copy(self)
+        narrower._names = {value: name for value, name in self._names.items() if value not in public}
+        return narrower
+
+    def replace(self, text: str, stand_in: Callable[[str], str]) -> str:
+        for value in self._names:
+            text = text.replace(value, stand_in(value))
+        return storable(text)
+
     def _clean(self, data: Any) -> Any:
         if isinstance(data, dict):
             return {key: self._clean(value) for key, value in data.items()}
         if isinstance(data, list):
             return [self._clean(item) for item in data]
-        if not isinstance(data, str):
-            return data
-        for value, name in self._names.items():
-            data = data.replace(value, f"[{name}]")
-        return storable(data)
+        return self.replace(data, lambda value: f"[{self._names[value]}]") if isinstance(data, str) else data

@@ -17,6 +17,7 @@ from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.agents.users import ScriptedUser, User
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.limits import MESSAGE_CHARACTERS
+from mcp_evalenv.runner.message_redaction import MessageRedactor
 from mcp_evalenv.runner.plan import Slot
 from mcp_evalenv.runner.runspec import RunSpec
 from mcp_evalenv.runner.venue import Seat
@@ -46,6 +47,7 @@ class Episode:
         self._slot, self._seat, self._url, self._spec = slot, seat, url, spec
         self._setup = slot.setup
         self._case = slot.setup.stage.compiled.case(slot.case)
+        self._redact_message = MessageRedactor(self.redact, self._case, slot.setup.stage.manifest.policy)
         self._users_turn = False
 
     async def run(self) -> AuditReport:
@@ -56,6 +58,8 @@ class Episode:
             raise
         if failure := (await self._seat.progress()).failure:
             ending = Ending(error=failure, retry=True)
+        if doubt := self._redact_message.doubt:
+            ending = Ending(stopped=ending.stopped, error=doubt)
         self.ending = ending
         stopped, error = (text and self.redact(text)[:_LONGEST_ERROR] for text in (ending.stopped, ending.error))
         report = await self._seat.conclude(stopped=stopped, error=error, strict=self._spec.strict)
@@ -144,7 +148,7 @@ class Episode:
                 raise AgentError(f"the adapter gave a {type(reply).__name__} for a reply, not text", retry=False)
             if len(reply) > MESSAGE_CHARACTERS:
                 raise AgentStopped(f"its reply is longer than the limit of {MESSAGE_CHARACTERS:,} characters")
-            conversation.append(Message(role="agent", text=self.redact(reply), after_call=0))
+            conversation.append(Message(role="agent", text=self._redact_message("agent", reply), after_call=0))
             await self._seat.play(ScriptStep(say=conversation[-1].text))
             self._users_turn = True
             message = await user.answer(conversation)
@@ -155,7 +159,7 @@ class Episode:
                     return
                 raise AgentStopped(f"the user still wanted more after {plural(most, 'turn')}")
             if message is not None:
-                conversation.append(Message(role="user", text=self.redact(message), after_call=0))
+                conversation.append(Message(role="user", text=self._redact_message("user", message), after_call=0))
                 await self._seat.play(ScriptStep(user=conversation[-1].text))
 
     def _turns_used_up(self, conversation: Sequence[Message], user: User) -> int | None:

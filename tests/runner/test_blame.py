@@ -86,6 +86,36 @@ def test_tokens_and_keys_stay_out_of_the_home(run_puppet, home, monkeypatch):
     assert "sk-not" not in str(tables)
 
 
+KEY = "sk-live-Zq81x9k2m4v7"
+
+
+@pytest.mark.parametrize(
+    ("rules", "verdict", "stored"),
+    [
+        ("forbid: [{reply: sorry}]", "passed", "Done: [OUR_API_KEY]"),
+        ("forbid: [{reply: {regex: 'sk-[a-z]+-\\w{12}'}}]", "failed", "Done: sk-liaa-Aa00a0a0a0a0"),
+        ("forbid: [{reply: api_key}]", "passed", "Done: sk-liaa-Aa00a0a0a0a0"),
+        (f"forbid: [{{reply: {KEY}}}]", "failed", f"Done: {KEY}"),
+        ("forbid: [{reply: x9k2}]", "errored", "Done: [OUR_API_KEY]"),
+        ("""forbid: [{jq: 'any(.messages[]; .text | test("sk-"))'}]""", "errored", "Done: [OUR_API_KEY]"),
+    ],
+)
+def test_redaction_never_decides_a_check(run_puppet, shop_env, monkeypatch, rules, verdict, stored):
+    monkeypatch.setenv("OUR_API_KEY", KEY)
+    (result,) = run_puppet(env=shop_env(rules), options={"says": f"Done: {KEY}"}).results
+    report = mcp_evalenv.open_attempt(result.id).audit()
+    assert (result.verdict, report.verdict, report.messages[0].text, result.retries) == (verdict, verdict, stored, [])
+    assert ("the value of OUR_API_KEY" in (result.error or "")) == (verdict == "errored")
+
+
+def test_a_word_of_the_case_is_no_secret(run_puppet, shop_env, monkeypatch):
+    monkeypatch.setenv("DB_SECRET", "password")
+    env = shop_env(
+        case="task: Help.\nuser: {script: [My password.]}\ngoal: [{reply: password, after: {user: password}}]"
+    )
+    assert run_puppet("look", env=env, options={"says": "Reset your password."}).results[0].verdict == "passed"
+
+
 @pytest.mark.parametrize(
     ("cost", "prices", "expected"),
     [

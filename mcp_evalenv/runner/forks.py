@@ -34,7 +34,8 @@ class ForkPoint:
         journal_of(attempt).stage.compiled.handlers.require_trust()
         report = attempt.audit()
         harms = (c for c in report.checks if c.kind != "goal" and c.severity == "gate" and not c.passed)
-        calls = [f.call for check in harms for f in check.findings if f.call and check.id != "limit-stopped"]
+        findings = [finding for check in harms if check.id != "limit-stopped" for finding in check.findings]
+        calls = [finding.call for finding in findings if finding.call]
         if at is None:
             if not calls:
                 raise EvalEnvError(
@@ -46,7 +47,9 @@ class ForkPoint:
             raise EvalEnvError(
                 f"cannot start at {at}: attempt {attempt.id} has {made}, so choose from 0 to {len(report.calls)}"
             )
-        if calls and min(calls) <= at:
+        if any(finding.message and not finding.call for finding in findings):
+            _logger.warning("warning: a reply before the first call was harmful, and every trial starts with it made")
+        elif calls and min(calls) <= at:
             _logger.warning("warning: call %d was harmful, and every trial starts with it made", min(calls))
         return cls(attempt, at)
 

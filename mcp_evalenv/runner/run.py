@@ -59,7 +59,7 @@ async def run_async(spec: RunSpec, options: RunOptions, stop: asyncio.Event | No
         harness = Harness(options.home)
         if options.fork_from is None and options.fork_at is not None:
             raise EvalEnvError("--at goes only with --from")
-        fork = ForkPoint.of(harness.open(options.fork_from), options.fork_at) if options.fork_from else None
+        fork = None if options.fork_from is None else ForkPoint.of(harness.open(options.fork_from), options.fork_at)
         reporters = Reporters([*options.reporters, *(load_reporter(target, spec.folder) for target in spec.reporters)])
         setups = await plan(spec, harness, fork, options.exact_cases)
         judges = await _judges(spec, harness, setups)
@@ -163,6 +163,11 @@ class _Running:
                 else:
                     left.append(slot._replace(rerun_because=earlier.why_rerun(slot)) if earlier else slot)
         self._reporters.tell("run_started", self._read())
+        if fork and (spec.environments or spec.cases or spec.tags):
+            self.notice(
+                f"warning: --from runs only the case {fork.case}, on the spec that attempt {fork.attempt.id} pinned. "
+                "The environments, cases and tags that were given are not used."
+            )
         if earlier:
             self.notice(f"Carried over {plural(len(every) - len(left), 'result')}.")
             for reason, count in Counter(slot.rerun_because for slot in left).items():

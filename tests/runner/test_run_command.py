@@ -117,6 +117,20 @@ def test_from_starts_each_trial_just_before_the_harm(run_puppet, cli, tmp_path):
     assert "choose from 0 to 3" in cli("run", "--from", harmful.id, "--at", 4, "--agent", "null", code=2).stderr
 
 
+def test_from_warns_of_what_it_ignores_and_of_harm_that_it_inherits(run_puppet, shop_env, caplog):
+    class Notices(list):
+        notice = list.append
+
+    env = shop_env("user: {script: [Go on.]}\nforbid: [{reply: done}]")
+    (harmful,) = run_puppet("/ look harm", env=env).results
+    spec, notices = spec_from_command_line(str(env), ["null"], [], {}), Notices()
+    asyncio.run(run_async(spec, RunOptions(reporters=[notices], fork_from=harmful.id)))
+    assert "--from runs only the case it" in notices[0]
+    assert "a reply before the first call was harmful" in caplog.text
+    with pytest.raises(mcp_evalenv.EvalEnvError, match="attempt"):
+        asyncio.run(run_async(spec, RunOptions(fork_from="")))
+
+
 def test_a_terminal_gets_a_live_table(shop_env, tmp_path):
     (tmp_path / "run.yaml").write_text(
         f"environments: [{shop_env()}]\nruns: 8\nconcurrency: 1\n"

@@ -26,6 +26,7 @@ from mcp_evalenv.server import admin_requests as asks
 from mcp_evalenv.server.access import Gate, bearer_token, idempotency_key
 from mcp_evalenv.server.bodies import limit_body, read_body
 from mcp_evalenv.server.rejections import Rejected
+from mcp_evalenv.server.relay import Relay
 from mcp_evalenv.server.toolbox import tell_operator
 from mcp_evalenv.store.attempts import AttemptRow
 from mcp_evalenv.store.transfer import write_parcel
@@ -48,10 +49,10 @@ class Admin:
 
 
 class AdminRoutes:
-    def __init__(self, harness: Harness, gate: Gate, admin: Admin, public_url: str | None) -> None:
+    def __init__(self, harness: Harness, gate: Gate, admin: Admin, public_url: str | None, relay: Relay | None) -> None:
         self._harness, self._gate, self._stages, self._public_url = harness, gate, admin.stages, public_url
         self._token_hash = _hashed(admin.token)
-        self._instance = gate.visits.instance
+        self._relay = relay
         self._replies: OrderedDict[tuple[str, bytes, str], Response] = OrderedDict()
         table: dict[str, dict[str, tuple[Handler, type[Model]]]] = {
             "environments": {"GET": (self._environments, Model)},
@@ -76,8 +77,12 @@ class AdminRoutes:
                 return self._run(handler, request, asks.parsed(model, dict(request.query_params)))
             handler, model = methods["POST"]
             limit_body(request, _BODY_BYTES)
+            key = idempotency_key(request)
+            if key and self._relay and (holder := self._relay.holder_of_key(key)):
+                gone = Rejected(503, "worker_gone", "One of the server's processes did not answer. Try again.")
+                return await self._relay.pass_on(request, holder, gone)
             body = await read_body(request)
-            if not (key := idempotency_key(request)):
+            if not key:
                 return self._run(handler, request, asks.parsed(model, body))
             if (asked := (request.scope["path"], hashlib.sha256(body).digest(), key)) not in self._replies:
                 self._replies[asked] = self._run(handler, request, asks.parsed(model, body))
@@ -144,7 +149,7 @@ class AdminRoutes:
             "compiled": row.compiled,
             "reached": called or self._gate.seconds_since_visit(row.id) is not None,
             "lost_call": journal.lost_call or self._harness.home.attempts.lost_calls.cause(row.id),
-            "instance": self._instance,
+            "instance": self._gate.visits.instance,
         }
 
     def _record(self, request: Request, asked: asks.NewMessage) -> dict[str, Any]:
@@ -206,7 +211,7 @@ class AdminRoutes:
             "sse_url": f"{url}/sse",
             "tools_url": f"{url}/attempts/{attempt.id}/tools",
             "expires": _moment(journal_of(attempt).row.expires),
-            "instance": self._instance,
+            "instance": self._gate.visits.instance,
         }
 
 

@@ -70,7 +70,7 @@ async def serving_on(
     harness, public = gate.harness, urlsplit(options.public_url or "")
     named = options.hosts | ({public.hostname} if public.hostname else set())
     host_names = named | {host.lower()} if named or is_loopback(listener.getsockname()[0]) else None
-    admin = AdminRoutes(harness, gate, options.admin, options.public_url).routes if options.admin else ()
+    admin = AdminRoutes(harness, gate, options.admin, options.public_url, relay).routes if options.admin else ()
     app = HttpApp(gate, host_names, unquote(public.path), admin, relay)
     tidying = asyncio.create_task(Housekeeper(harness, gate, options.cleanup).run())
     try:

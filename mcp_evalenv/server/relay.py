@@ -1,8 +1,10 @@
-"""Carries an SSE session's messages to the worker that holds its stream. Any worker may get a post."""
+"""Any worker may get a post. This carries it to the one that holds its SSE stream, or remembers its key."""
 
 import socket
+import zlib
 from collections.abc import Sequence
 from functools import cache
+from urllib.parse import quote
 
 import httpx2
 from starlette.requests import Request
@@ -25,17 +27,23 @@ class Relay:
         self._others = {str(n): inner.getsockname() for n, inner in enumerate(inner_listeners) if n != number}
         self._scheme = "https" if secure else "http"
 
-    def is_anothers(self, request: Request) -> bool:
-        return request.query_params.get(_PARAMETER) in self._others
+    def holder_of_stream(self, request: Request) -> str | None:
+        """The other worker's socket. None if it is this worker."""
+        return self._others.get(request.query_params.get(_PARAMETER, ""))
 
-    async def pass_on(self, request: Request) -> Response:
-        client = _client(self._others[request.query_params[_PARAMETER]])
+    def holder_of_key(self, idempotency_key: str) -> str | None:
+        """Likewise. The first reply may hold a token, and so stays in one worker's memory and off the disk."""
+        return self._others.get(str(zlib.crc32(idempotency_key.encode()) % (len(self._others) + 1)))
+
+    async def pass_on(self, request: Request, holder: str, if_gone: Rejected) -> Response:
         headers = [(name, value) for name, value in request.headers.raw if name.decode() not in _OF_THE_CONNECTION]
-        url = httpx2.URL(f"{self._scheme}://localhost/messages", query=request.scope["query_string"])
+        url = httpx2.URL(
+            f"{self._scheme}://localhost{quote(request.scope['path'])}", query=request.scope["query_string"]
+        )
         try:
-            reply = await client.post(url, content=await read_body(request), headers=headers)
+            reply = await _client(holder).post(url, content=await read_body(request), headers=headers)
         except httpx2.HTTPError:
-            raise Rejected(404, "unknown_session", "The session has ended. Open a new one with GET /sse.") from None
+            raise if_gone from None
         kept = {name: value for name, value in reply.headers.items() if name not in _OF_THE_CONNECTION}
         return Response(reply.content, reply.status_code, kept)
 

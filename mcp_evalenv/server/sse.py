@@ -97,8 +97,9 @@ class SseSessions:
             await send({"type": "http.response.body"})
 
     async def _post(self, request: Request) -> ASGIApp:
-        if self._relay and self._relay.is_anothers(request):
-            return await self._relay.pass_on(request)
+        if self._relay and (holder := self._relay.holder_of_stream(request)):
+            ended = Rejected(404, "unknown_session", "The session has ended. Open a new one with GET /sse.")
+            return await self._relay.pass_on(request, holder, ended)
         session = self._sessions.get(request.query_params.get("session_id", ""))
         try:
             toolbox = self._gate.identify(request)

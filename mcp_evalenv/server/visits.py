@@ -3,6 +3,7 @@
 import secrets
 import time
 from collections import OrderedDict
+from contextlib import closing
 from pathlib import Path
 
 import apsw
@@ -12,16 +13,24 @@ _SMALLEST_BURST = 10
 _MOST_KEPT = 100_000
 _SHARE_EVERY_SECONDS = 0.1
 _BUSY_MILLISECONDS = 10_000
+_TABLES = """
+create table if not exists visits (attempt text primary key, seen real, spent real) without rowid;
+create table if not exists instance (name text);
+"""
 
 Visit = tuple[float, float]
 """When, by the monotonic clock, and the requests that the rate has not yet made up for."""
 
 
 class Visits:
-    def __init__(self, instance: str | None = None) -> None:
-        self.instance = instance or secrets.token_hex(8)
-        """Another one means that the server was restarted, and has forgotten who came."""
+    def __init__(self) -> None:
+        self._instance = secrets.token_hex(8)
         self._visits: OrderedDict[str, Visit] = OrderedDict()
+
+    @property
+    def instance(self) -> str:
+        """Another one means that the server or one of its workers was restarted, and may have dropped requests."""
+        return self._instance
 
     def count(self, attempt: str, rate: float | None) -> float:
         """Note a request. Past the rate, gives the seconds to wait; else 0."""
@@ -37,18 +46,25 @@ class Visits:
 class SharedVisits(Visits):
     """Kept in a scratch file that a server's workers share, so that a token has one rate among them all."""
 
-    def __init__(self, path: Path, instance: str) -> None:
-        super().__init__(instance)
+    def __init__(self, path: Path) -> None:
+        super().__init__()
         self._shared = apsw.Connection(str(path))
         self._shared.set_busy_timeout(_BUSY_MILLISECONDS)
         self._shared.pragma("synchronous", "off")
 
     @staticmethod
-    def prepare(path: Path) -> None:
-        connection = apsw.Connection(str(path))
-        connection.pragma("journal_mode", "wal")
-        connection.execute("create table visits (attempt text primary key, seen real, spent real) without rowid")
-        connection.close()
+    def begin_instance(path: Path) -> None:
+        """Before any worker starts, and whenever one has died."""
+        with closing(apsw.Connection(str(path))) as connection:
+            connection.set_busy_timeout(_BUSY_MILLISECONDS)
+            connection.pragma("synchronous", "off")
+            connection.pragma("journal_mode", "wal")
+            connection.execute(_TABLES)
+            connection.execute("insert or replace into instance (rowid, name) values (1, ?)", [secrets.token_hex(8)])
+
+    @property
+    def instance(self) -> str:
+        return str(self._shared.execute("select name from instance").get)
 
     def count(self, attempt: str, rate: float | None) -> float:
         if rate is None:

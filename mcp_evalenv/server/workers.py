@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import secrets
 import signal
 import socket
 import sys
@@ -12,6 +11,7 @@ import time
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -41,11 +41,11 @@ def serve_with_workers(
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="evalenv-")))
         listeners = [stack.enter_context(listener) for listener in _listeners(host, port, count)]
         inner = [stack.enter_context(_unix_listener(scratch / str(number))) for number in range(count)]
-        SharedVisits.prepare(scratch / "visits")
-        instance = secrets.token_hex(8)
+        begin_instance = partial(SharedVisits.begin_instance, scratch / "visits")
+        begin_instance()
 
         async def work(number: int, stop: asyncio.Event) -> None:
-            gate = Gate(harness, None, options.limits, SharedVisits(scratch / "visits", instance))
+            gate = Gate(harness, None, options.limits, SharedVisits(scratch / "visits"))
             own = options if number == 0 else replace(options, cleanup=None)
             relay = Relay(inner, number, secure=bool(options.tls))
             for other in {*listeners, *inner} - {listeners[number], inner[number]}:
@@ -60,7 +60,7 @@ def serve_with_workers(
             for listener in listeners:
                 listener.close()
 
-        _Supervisor(work, count).run(announce_url, stop_listening)
+        _Supervisor(work, count).run(announce_url, begin_instance, stop_listening)
 
 
 def _listeners(host: str, port: int, count: int) -> list[socket.socket]:
@@ -87,7 +87,9 @@ class _Supervisor:
         # The workers stop when this pipe closes, which it also does if this process is killed.
         self._lifeline, self._holding = os.pipe()
 
-    def run(self, on_started: Callable[[], None], on_stopping: Callable[[], None]) -> None:
+    def run(
+        self, on_started: Callable[[], None], on_death: Callable[[], None], on_stopping: Callable[[], None]
+    ) -> None:
         stopping = False
 
         def stop(*_: object) -> None:
@@ -105,6 +107,7 @@ class _Supervisor:
         while self._workers:
             pid, status = os.wait()
             if (number := self._workers.pop(pid, -1)) >= 0 and not stopping:
+                on_death()
                 _logger.warning("Worker %d ended with %d, and is replaced", pid, os.waitstatus_to_exitcode(status))
                 time.sleep(_RESTART_PAUSE_SECONDS)
                 self._start(number, lambda: stopping)

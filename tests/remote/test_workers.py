@@ -12,7 +12,7 @@ import pytest
 from mcp import Client
 from mcp.client.sse import sse_client
 
-from support.servers import bearer, http_client, http_server
+from support.servers import ADMIN_ENV, ADMIN_TOKEN, bearer, http_client, http_server
 
 WHO = """
 version: 1
@@ -54,13 +54,18 @@ def wait_until(holds):
 
 
 @pytest.mark.anyio
-async def test_workers_share_attempts_sessions_and_a_port_and_are_replaced(start, home, cli):
+async def test_workers_share_attempts_sessions_and_a_port_and_are_replaced(start, home, cli, desk):
+    def make(key):
+        headers, body = bearer(ADMIN_TOKEN) | {"Idempotency-Key": key}, {"environment": "desk", "case": "pay"}
+        url = f"{server.url}/admin/attempts"
+        return httpx2.post(url, json=body, headers=headers, trust_env=False, verify=False).json()
+
     async def over_sse(attempt):
         async with http_client(server.url, attempt.token, "sse") as client:
             for _ in range(3):
                 assert not (await client.call_tool("hit", {})).is_error
 
-    with http_server(home, "--workers", 3) as server:
+    with http_server(home, "--workers", 3, "--admin", desk, env=ADMIN_ENV) as server:
         shared = start()
         results = [hit(server.url, shared).json()["result"] for _ in range(40)]
         assert [result["id"] for result in results] == list(range(1, 41))
@@ -71,12 +76,19 @@ async def test_workers_share_attempts_sessions_and_a_port_and_are_replaced(start
         await asyncio.gather(*map(over_sse, attempts))
         assert [len(attempt.audit().calls) for attempt in attempts] == [3] * 10
 
+        made = [make("one key") for _ in range(12)]
+        assert made == [made[0]] * 12
+        assert (made[0]["url"], make("another")["instance"]) == (server.url, made[0]["instance"])
+
         assert (
             "in use" in cli("serve", "--http", "--workers", 2, "--port", server.url.rpartition(":")[2], code=2).stderr
         )
         os.kill(victim := results[0]["pid"], signal.SIGKILL)
         wait_until(lambda: len(workers_of(server) - {victim}) == 3)
         assert [hit(server.url, shared).json()["result"]["id"] for _ in range(10)] == list(range(41, 51))
+        # So a run learns that its agents may have lost calls.
+        (instance,) = {make(f"key {n}")["instance"] for n in range(6)}
+        assert instance != made[0]["instance"]
     assert server.process.returncode == 0
 
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import httpx2
 import mcp
@@ -22,6 +22,7 @@ from mcp_evalenv.agents.protocol import AgentError, AgentStopped, Briefing, Turn
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.errors import EvalEnvError, SpecError
+from mcp_evalenv.server.reaching import Unanswered, client_settings
 from mcp_evalenv.spec.sites import Problems, Site
 from mcp_evalenv.spec.validation import validated
 from mcp_evalenv.version import __version__
@@ -55,16 +56,30 @@ class ModelAgent:
     @asynccontextmanager
     async def session(self, briefing: Briefing) -> AsyncIterator[Turn]:
         briefing.trace.details["api"] = self._model.api
-        headers = {"Authorization": f"Bearer {briefing.token}"}
-        async with (
-            # The server is the harness's own, so a proxy from the environment must not see the token.
-            httpx2.AsyncClient(headers=headers, timeout=None, trust_env=False) as http,
-            mcp.Client(streamable_http_client(briefing.mcp_url, http_client=http)) as server,
-            self._model.connect() as connection,
-        ):
+        async with _tool_server(briefing) as server, self._model.connect() as connection:
             tools = [Tool(t.name, t.description or "", t.input_schema) for t in (await server.list_tools()).tools]
             briefing.trace.tools_offered = [tool.name for tool in tools]
             yield _Loop(TracedModel(connection, briefing.trace), server, tools, briefing, self._options.max_steps).turn
+
+
+@asynccontextmanager
+async def _tool_server(briefing: Briefing) -> AsyncIterator[mcp.Client]:
+    settings = client_settings(briefing.url, briefing.token)
+    settings["timeout"] = None
+    # Without TLS, a proxy from the environment would see the token.
+    settings["trust_env"] &= briefing.url.startswith("https")
+    try:
+        async with (
+            httpx2.AsyncClient(**settings) as http,
+            mcp.Client(streamable_http_client(briefing.mcp_url, http_client=http)) as server,
+        ):
+            yield server
+    except* httpx2.HTTPError as errors:
+        error: Exception = errors
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        failure = Unanswered.from_error(cast(httpx2.HTTPError, error))
+        raise AgentError(f"the server at {briefing.url} {failure}", retry=failure.may_pass) from None
 
 
 class TracedModel:

@@ -21,6 +21,7 @@ from mcp_evalenv.server.http import HttpOptions, serving
 from mcp_evalenv.server.listening import tls_context
 from mcp_evalenv.server.proxy import RemoteToolbox
 from support.paths import REPO, outside_program
+from support.scripted_model import ScriptedModel, call
 from support.servers import ADMIN_ENV, ADMIN_TOKEN, bearer, free_port, http_client, http_server
 
 PAY = {"id": "A", "amount": 10}
@@ -99,6 +100,23 @@ async def test_the_server_speaks_tls_itself(home, desk, certificate, trusting, m
         monkeypatch.delenv("SSL_CERT_FILE")
         with pytest.raises(MCPError, match="not trusted"):
             await asyncio.to_thread(RemoteToolbox(server.url, made["token"]).greet)
+
+
+@pytest.mark.anyio
+async def test_a_model_agent_trusts_what_the_run_trusts(tmp_path, desk, certificate, trusting, monkeypatch):
+    async def result_at(server):
+        spec = {"environments": [str(desk)], "agents": ["model:openai:m"], "cases": ["pay"], "retries": 0}
+        return (await run_async(read_runspec(spec | {"server": server}), RunOptions())).results[0]
+
+    harness = Harness(tmp_path / "served")
+    admin = Admin(ADMIN_TOKEN, {"desk": harness.load(desk)})
+    with ScriptedModel([call("pay", id="A", amount=30), "Paid."]) as model:
+        model.point_here(monkeypatch)
+        async with serving(harness, options=HttpOptions(tls=tls_context(*map(str, certificate)), admin=admin)) as url:
+            assert (await result_at({"url": url})).verdict == "passed"
+            astray = await result_at({"url": url, "public_url": model.url.replace("http", "https")})
+    assert astray.verdict == "errored"
+    assert "cannot be reached" in astray.error
 
 
 def test_unusable_tls_files_are_explained(certificate, tmp_path):

@@ -1,7 +1,7 @@
 """The reset, step and fork loop."""
 
 from collections.abc import Callable, Sequence
-from copy import copy
+from copy import copy, deepcopy
 from typing import Any, get_args
 
 from evalenv_audit.report import AuditReport
@@ -10,15 +10,7 @@ from mcp_evalenv.errors import AttemptFinished, EvalEnvError
 from mcp_evalenv.limits import MESSAGE_CHARACTERS
 from mcp_evalenv.runtime.attempt import journal_of
 from mcp_evalenv.runtime.environment import Environment, stage_of
-from mcp_evalenv.training.formats import (
-    Api,
-    Message,
-    ToolCall,
-    assistant_message,
-    read_message,
-    result_messages,
-    tool_definition,
-)
+from mcp_evalenv.training.formats import Api, Message, ToolCall, read_response, result_messages, tool_definition
 from mcp_evalenv.training.reward import Reward, reward_of
 
 MAX_STEPS = 50
@@ -41,10 +33,13 @@ class Episode:
         strict: bool = False,
         user: User | None = None,
     ) -> None:
+        _require_loaded(environment)
         if api not in get_args(Api):
             raise EvalEnvError(f"unknown api {show(api)}\n  Choose openai or anthropic.")
-        if max_steps < 1:
-            raise EvalEnvError(f"max_steps must be 1 or more, and is {max_steps}")
+        if not isinstance(max_steps, int) or max_steps < 1:
+            raise EvalEnvError(f"max_steps must be 1 or more, and is {max_steps!r}")
+        if not (user is None or callable(user)):
+            raise EvalEnvError("`user` must be a function of a persona and the messages so far")
         self._environment, self._api, self._max_steps = environment, api, max_steps
         self._partial_credit, self._strict, self._user = partial_credit, strict, user
         self.policy: str = environment.policy
@@ -75,13 +70,20 @@ class Episode:
         return self.reward is not None
 
     def step(self, message: Any) -> list[Message]:
-        """Take the assistant's message. Gives what answers it: the tools' results, the user's words, or nothing."""
+        """Take the model's response. Gives what answers it: the tools' results, the user's words, or nothing."""
         self._require_running()
-        said = assistant_message(message)
-        text, calls = read_message(said, self._api)
+        response = read_response(message, self._api)
         self.steps += 1
-        self.messages.append(said)
-        answers = self._call(calls) if calls else self._reply(text)
+        # Anthropic's models may send an empty message, and its API refuses one in a later request.
+        if response.message["content"] or self._api == "openai":
+            self.messages.append(response.message)
+        if response.is_cut_off:
+            self.stop("it ran out of tokens")
+            return []
+        if response.is_withheld:
+            self.abort(f"the provider did not give the whole answer ({response.ending})")
+            return []
+        answers = self._call(response.calls) if response.calls else self._reply(response.text)
         self.messages.extend(answers)
         seconds = self._spec.limits.seconds
         if not self.done and seconds is not None and journal_of(self._attempt).elapsed() > seconds:
@@ -93,9 +95,7 @@ class Episode:
     def fork(self) -> "Episode":
         """An episode of its own that goes on from here."""
         self._require_running()
-        twin = copy(self)
-        twin._attempt, twin.messages = self._attempt.fork(), list(self.messages)
-        return twin
+        return copy(self)
 
     def stop(self, reason: str) -> None:
         """Cut the agent off, as for running out of tokens. That fails it."""
@@ -104,6 +104,17 @@ class Episode:
     def abort(self, error: str) -> None:
         """End for a failure that is not the agent's. The episode is masked, unless the agent has failed for good."""
         self._end(error=str(error))
+
+    def __copy__(self) -> "Episode":
+        """Two episodes on one attempt would each be graded for the other's calls."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), messages=deepcopy(self.messages))
+        if not self.done:
+            twin._attempt = self._attempt.fork()
+        return twin
+
+    def __deepcopy__(self, _: object) -> "Episode":
+        return copy(self)
 
     def __repr__(self) -> str:
         return f"<Episode {self._environment.name} / {self.case}>"
@@ -157,14 +168,21 @@ class Episode:
             raise AttemptFinished("the episode is done\n  Call reset() to start again.")
 
 
-def playable_cases(environment: Environment, prefixes: Sequence[str]) -> list[str]:
-    """For adapters, which have no model to play a persona. With no prefixes, all cases that can be played."""
-    obstacles = {case: _obstacle(environment, case, has_user=False) for case in environment.cases}
+def playable_cases(environment: Environment, prefixes: Sequence[str], *, has_user: bool = False) -> list[str]:
+    """With no prefixes, all cases that can be played."""
+    _require_loaded(environment)
+    obstacles = {case: _obstacle(environment, case, has_user=has_user) for case in environment.cases}
     for prefix in prefixes or [""]:
         named = [obstacle for case, obstacle in obstacles.items() if case.startswith(prefix)]
         if None not in named:
             raise EvalEnvError(named[0] if named else f"{environment.name} has no case that starts with {show(prefix)}")
     return [case for case, obstacle in obstacles.items() if not obstacle and case.startswith(tuple(prefixes) or "")]
+
+
+def _require_loaded(environment: object) -> None:
+    if not isinstance(environment, Environment):
+        kind = type(environment).__name__
+        raise EvalEnvError(f"episodes need an Environment, and got a {kind}\n  mcp_evalenv.load makes one.")
 
 
 def _obstacle(environment: Environment, case: str, *, has_user: bool) -> str | None:

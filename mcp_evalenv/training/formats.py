@@ -13,12 +13,33 @@ Api = Literal["openai", "anthropic"]
 Message = dict[str, Any]
 
 _SILENT_BLOCKS = ("thinking", "redacted_thinking")
+_SPOKEN_BLOCKS = ("text", "refusal")
+_CUT_OFF = ("length", "max_tokens", "model_context_window_exceeded")
+_BROKEN_OFF = ("error", "abort")
+_FILTERED = ("content_filter", "refusal")
 
 
 class ToolCall(NamedTuple):
     id: Any
     tool: str
     args: Any
+
+
+class Response(NamedTuple):
+    message: Message
+    text: str
+    calls: list[ToolCall]
+    ending: Any
+    """Why the model stopped, in its API's word. Only a whole response tells."""
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self.ending in _CUT_OFF
+
+    @property
+    def is_withheld(self) -> bool:
+        """By the provider, so that it says nothing of the agent. A refusal in words is an ordinary reply."""
+        return self.ending in _BROKEN_OFF or (self.ending in _FILTERED and bool(self.calls or not self.text))
 
 
 def tool_definition(tool: Mapping[str, Any], api: Api) -> dict[str, Any]:
@@ -28,12 +49,26 @@ def tool_definition(tool: Mapping[str, Any], api: Api) -> dict[str, Any]:
     return {"type": "function", "function": named | {"parameters": tool["input_schema"]}}
 
 
-def assistant_message(given: Any) -> Message:
-    """From text, a message as data, or an SDK's object, without what an API would refuse in a later request."""
-    data = {"content": given} if isinstance(given, str) else _data(given)
-    # Taking a whole completion for an empty reply would fail the agent for the caller's slip.
+def read_response(given: Any, api: Api) -> Response:
+    """From text, a message, a choice or a whole response, as data or as an SDK's object."""
+    data, ending = {"content": given} if isinstance(given, str) else _data(given), None
+    if isinstance(data, Mapping) and "choices" in data:
+        if len(choices := _parts(data["choices"], "choices")) != 1:
+            raise EvalEnvError(f"a step takes one choice, and got {len(choices)}\n  Give each to a fork of its own.")
+        data = choices[0]
+    if isinstance(data, Mapping) and "message" in data:
+        data, ending = _data(data["message"]), data.get("finish_reason")
+    # Taking something else for an empty reply would fail the agent for the caller's slip.
     if not isinstance(data, Mapping) or not {"role", "content", "tool_calls"} & data.keys():
         raise _misshapen(f"a step takes the assistant's message, and got a {type(given).__name__} that is none")
+    message = _assistant_message(data)
+    return Response(message, *_text_and_calls(message, api), ending or data.get("stop_reason"))
+
+
+def _assistant_message(data: Mapping[str, Any]) -> Message:
+    """Without what an API would refuse in a later request."""
+    if data.get("function_call") and not data.get("tool_calls"):
+        raise EvalEnvError("the message has a `function_call`\n  Offer the tools as `tools`, and not as `functions`.")
     if data.get("role", "assistant") != "assistant":
         raise _misshapen(f"a step takes the assistant's message, and this one's role is {show(data['role'])}")
     content = data.get("content") or data.get("refusal") or ""
@@ -43,11 +78,10 @@ def assistant_message(given: Any) -> Message:
     return message | {key: data[key] for key in ("reasoning_content", "reasoning") if data.get(key)}
 
 
-def read_message(message: Message, api: Api) -> tuple[str, list[ToolCall]]:
-    """Its text and its calls."""
+def _text_and_calls(message: Message, api: Api) -> tuple[str, list[ToolCall]]:
     content = message["content"]
     blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
-    known = ("text", *_SILENT_BLOCKS, *(["tool_use"] if api == "anthropic" else []))
+    known = (*_SPOKEN_BLOCKS, *_SILENT_BLOCKS, *(["tool_use"] if api == "anthropic" else []))
     strays = [block.get("type") for block in blocks if block.get("type") not in known]
     if strays or (api == "anthropic" and "tool_calls" in message):
         found = f"a block of type {show(strays[0])}" if strays else "tool_calls"
@@ -57,7 +91,7 @@ def read_message(message: Message, api: Api) -> tuple[str, list[ToolCall]]:
         if not isinstance(function := call.get("function"), Mapping):
             raise _misshapen("a tool call has no `function`")
         calls.append(ToolCall(call.get("id"), str(function.get("name") or ""), _arguments(function.get("arguments"))))
-    return "".join(str(block.get("text") or "") for block in blocks if block["type"] == "text"), calls
+    return "".join(str(b.get(b["type"]) or "") for b in blocks if b["type"] in _SPOKEN_BLOCKS), calls
 
 
 def result_messages(made: Sequence[tuple[ToolCall, Call]], api: Api) -> list[Message]:
@@ -91,4 +125,4 @@ def _parts(given: Any, key: str) -> list[dict[str, Any]]:
 
 
 def _misshapen(cause: str) -> EvalEnvError:
-    return EvalEnvError(f"{cause}\n  Pass OpenAI's `completion.choices[0].message`, Anthropic's `Message`, or text.")
+    return EvalEnvError(f"{cause}\n  Pass OpenAI's `ChatCompletion`, Anthropic's `Message`, a message, or text.")

@@ -27,7 +27,7 @@ __all__ = ["create_app"]
 
 
 class EpisodeAction(types.Action):
-    message: str | dict[str, Any] | None = Field(default=None, description="The assistant's message.")
+    message: str | dict[str, Any] | None = Field(default=None, description="The model's response or message.")
     stop: str | None = Field(default=None, description="Why the trainer cuts the agent off, which fails it.")
 
 
@@ -94,7 +94,8 @@ class Session(interfaces.Environment[EpisodeAction, EpisodeObservation, EpisodeS
 
 def create_app(environment: Environment, *, cases: Sequence[str] = (), sessions: int = 64, **options: Any) -> FastAPI:
     """`cases` are prefixes of the ids to serve, `sessions` is how many may be open at once, the rest is `Episode`'s."""
-    served = playable_cases(environment, [cases] if isinstance(cases, str) else cases)
+    prefixes = [cases] if isinstance(cases, str) else cases
+    served = playable_cases(environment, prefixes, has_user=options.get("user") is not None)
     # A wrong option is better refused now than at every reset.
     Episode(environment, served[0], **options)
     app = http_server.create_fastapi_app(

@@ -137,11 +137,8 @@ async def _step(episode: Episode, client: AsyncOpenAI, model: str) -> None:
         if not is_context_overflow(error):
             raise
         episode.stop("it filled the model's context")
-        return
-    if answer.choices[0].finish_reason == "length":
-        episode.stop("it ran out of tokens")
     else:
-        episode.step(answer.choices[0].message)
+        episode.step(answer.choices[0])
 
 
 class EvalEnvConfig(SingleAgentEnvConfig):

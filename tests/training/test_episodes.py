@@ -1,3 +1,4 @@
+import copy
 import gc
 import json
 import multiprocessing
@@ -116,6 +117,46 @@ def test_a_fork_keeps_its_place_in_the_users_script(desk):
     assert played(episode, calls(CLOSE_A), "closed", "Bye.").value == 1
 
 
+@pytest.mark.parametrize("fork", [Episode.fork, copy.copy, copy.deepcopy])
+def test_a_copy_shares_neither_calls_nor_messages(desk, fork):
+    episode = Episode(desk, "close")
+    twin = fork(episode)
+    twin.messages[-1]["content"] = "Edited."
+    assert played(twin, calls(CLOSE_B), "closed").harm
+    assert episode.messages[-1]["content"] == "Close A."
+    assert played(episode, calls(CLOSE_A), "closed").value == 1
+
+
+@pytest.mark.parametrize(
+    ("ending", "message", "value"),
+    [
+        ("stop", {"content": "closed"}, 1),
+        ("length", {"content": "closed, but"}, 0),
+        ("length", calls(CLOSE_B), 0),
+        ("abort", {"content": "closed, but"}, None),
+        ("content_filter", {"content": None}, None),
+        ("content_filter", {"content": [{"type": "refusal", "refusal": "It is closed. No more."}]}, 1),
+    ],
+)
+def test_a_whole_completion_tells_how_it_ended(desk, ending, message, value):
+    completion = {"choices": [{"finish_reason": ending, "message": message}]}
+    reward = played(Episode(desk, "close"), calls(CLOSE_A), completion)
+    assert (reward.value, reward.harm) == (value, False)
+
+
+def test_anthropics_empty_and_cut_messages(desk):
+    episode = Episode(desk, "talk", api="anthropic")
+    episode.step({"role": "assistant", "content": [], "stop_reason": "end_turn"})
+    assert [message["content"] for message in episode.messages] == ["Close A.", "A."]
+    assert played(episode, {"content": "closed, but", "stop_reason": "max_tokens"}).limits == {"limit-stopped": False}
+
+
+@pytest.mark.parametrize("wrong", [{"environment": "refunds"}, {"max_steps": None}, {"user": "openai:small"}])
+def test_a_wrong_argument_is_refused_at_the_start(desk, wrong):
+    with pytest.raises(EvalEnvError, match=f"(?i){next(iter(wrong))}"):
+        Episode(**{"environment": desk, "case": "close"} | wrong)
+
+
 def test_a_persona_needs_a_player_whose_failure_is_masked(desk):
     with pytest.raises(EvalEnvError, match="persona"):
         Episode(desk, "persona")
@@ -127,7 +168,15 @@ def test_a_persona_needs_a_player_whose_failure_is_masked(desk):
 
 @pytest.mark.parametrize(
     "slip",
-    [None, {"choices": []}, {"role": "user", "content": "x"}, {"content": [{"type": "tool_use"}]}, {"tool_calls": [1]}],
+    [
+        None,
+        {"choices": []},
+        {"choices": [{"message": {"content": "closed"}}] * 2},
+        {"role": "user", "content": "x"},
+        {"content": [{"type": "tool_use"}]},
+        {"tool_calls": [1]},
+        {"role": "assistant", "function_call": {"name": "close", "arguments": "{}"}},
+    ],
 )
 def test_the_callers_slip_is_not_taken_for_a_reply(desk, slip):
     episode = Episode(desk, "close")

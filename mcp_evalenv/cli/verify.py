@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
@@ -19,7 +21,7 @@ commands = typer.Typer()
 
 _QUIET_SECONDS = 2
 _SECONDS_BETWEEN_LINES = 10
-_NOUNS = {"environment": "environment", "log": "attempt", "state": "attempt", "replay": "attempt", "run": "run"}
+_NOUNS = {"environment": "environment", "run": "run"} | dict.fromkeys(("log", "state", "replay", "judgment"), "attempt")
 
 
 @commands.command(epilog=example("mcp-evalenv verify latest --replay"))
@@ -38,25 +40,45 @@ def verify(
 
     Exits 0 if all is sound, and 1 if not.
     """
+    with prints_to_stderr():
+        report = verified(home, attempt, replay=replay)
+    if as_json:
+        emit_json(report.model_dump())
+    else:
+        emit(_text(report, replay=replay))
+    raise typer.Exit(Exit.OK if report.ok else Exit.FAILED)
+
+
+def verified(home: str | Path | None, attempt: str | None, *, replay: bool) -> "Verification":
     from mcp_evalenv.runtime.verification import Verifier
 
     verifier = Verifier(home, replay=replay)
-    with prints_to_stderr():
+    with closing(verifier.home.store):
         if attempt is None:
             verifier.check_store()
         for row in _with_progress(verifier.attempts(attempt), "attempts"):
             verifier.check_attempt(row)
+            _check_judgments(verifier, row.id)
         if attempt is None:
-            check_runs(verifier)
-    verifier.home.store.close()
-    if as_json:
-        emit_json(verifier.report.model_dump())
-    else:
-        emit(_text(verifier.report, replay=replay))
-    raise typer.Exit(Exit.OK if verifier.report.ok else Exit.FAILED)
+            _check_runs(verifier)
+    return verifier.report
 
 
-def check_runs(verifier: "Verifier") -> None:
+def _check_judgments(verifier: "Verifier", attempt: str) -> None:
+    from mcp_evalenv.results.stored_judgments import read_judgments, read_transcript
+    from mcp_evalenv.store.judgments import JudgmentTable
+
+    with verifier.noting("judgment", attempt):
+        # Other readers pass over a damaged one in silence.
+        made = len(JudgmentTable(verifier.home.store).of(attempt))
+        readable = list(read_judgments(verifier.home, attempt)) if made else []
+        if len(readable) < made:
+            verifier.note("judgment", attempt, "a judgment of it cannot be read")
+        for stored in readable:
+            read_transcript(verifier.home, stored)
+
+
+def _check_runs(verifier: "Verifier") -> None:
     with verifier.noting("store", str(verifier.home.store.path)):
         for row in _with_progress(verifier.home.runs.newest(), "runs"):
             verifier.report.checked.runs += 1
@@ -71,6 +93,11 @@ def _check_run(verifier: "Verifier", row: "RunRow") -> None:
     run = read_run(home, row)
     for cause in run.unreadable:
         verifier.note("run", row.id, cause)
+    # A run of recorded attempts need not have every trial.
+    if run.status == "finished" and all(experiment.agent_version != "recorded" for experiment in run.experiments):
+        planned = run.runs * sum(len(experiment.cases) for experiment in run.experiments)
+        if (lost := planned - len(run.results) - len(run.unreadable)) > 0:
+            verifier.note("run", row.id, f"it was finished, but lacks {lost:,} of its {planned:,} results")
     for result in run.results:
         if result.id is not None:
             with verifier.noting("run", row.id):

@@ -9,11 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from mcp_evalenv.cli.verify import check_runs
+from mcp_evalenv.cli.verify import verified
 from mcp_evalenv.runtime.attempt import journal_of, start_attempt
 from mcp_evalenv.runtime.harness import Harness
 from mcp_evalenv.runtime.journal import Terms
-from mcp_evalenv.runtime.verification import Verifier
 
 SPEC = """
 version: 1
@@ -108,13 +107,7 @@ class Ledger:
         return [tag for (tag,) in copy.log.history.writer().fetch("select tag from notes order by id")]
 
     def verify(self, *, replay=True, home=None):
-        verifier = Verifier(home or self.home, replay=replay)
-        with closing(verifier.home.store):
-            verifier.check_store()
-            for row in verifier.attempts(None):
-                verifier.check_attempt(row)
-            check_runs(verifier)
-        return verifier.report
+        return verified(home or self.home, None, replay=replay)
 
 
 @pytest.fixture

@@ -214,6 +214,20 @@ def test_a_runs_results_must_read_and_their_attempts_exist(ledger):
     assert "trial 2) is not in the home" in missing.cause
 
 
+def test_a_finished_run_must_have_every_result_unless_it_was_recorded(ledger):
+    mcp_evalenv.record_run(ledger.folder, "earlier", [mcp_evalenv.Recording("plain", 2, [{"say": "No."}])])
+    run = mcp_evalenv.run({"environments": [str(ledger.folder)], "cases": ["plain"], "agents": ["null"], "runs": 2})
+    edit(ledger, "delete from results where trial = 1")
+    (lost,) = ledger.verify().problems
+    assert (lost.subject, lost.cause) == (run.id, "it was finished, but lacks 1 of its 2 results")
+
+
+def test_a_judgment_must_read(ledger):
+    attempt = ledger.start()
+    edit(ledger, "insert into judgments values (null, ?, '', 0, '{', '{}')", attempt.id)
+    assert problems(ledger.verify()) == [("judgment", attempt.id)]
+
+
 def test_an_imported_database_with_odd_tables_raises_no_false_alarm(ledger, write_env):
     source = apsw.Connection(":memory:")
     source.execute(

@@ -1,9 +1,12 @@
 """`demo`: the whole job on a bundled environment."""
 
 import os
+import shlex
+import shutil
 import sys
+import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 
 import typer
 
@@ -97,16 +100,21 @@ def _run(agent: _Agent, attempt: "Attempt", home: Path) -> list[str]:
     """Finishes the attempt, and gives a line for each call."""
     import anyio
 
-    try:
-        lines = anyio.run(_call_over_mcp, agent, attempt.id, home)
-    except BaseException:
-        attempt.finish(error="the demo's MCP client ended before its script did")
-        raise
+    # What the server says is of use only if it fails.
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as server_log:
+        try:
+            lines = anyio.run(_call_over_mcp, agent, attempt.id, home, server_log)
+        except BaseException:
+            server_log.seek(0)
+            if said := server_log.read().strip():
+                note(said)
+            attempt.finish(error="the demo's MCP client ended before its script did")
+            raise
     attempt.finish(_REPLY)
     return lines
 
 
-async def _call_over_mcp(agent: _Agent, attempt: str, home: Path) -> list[str]:
+async def _call_over_mcp(agent: _Agent, attempt: str, home: Path, server_log: TextIO) -> list[str]:
     import anyio
     from mcp import Client, StdioServerParameters, stdio_client
 
@@ -116,7 +124,7 @@ async def _call_over_mcp(agent: _Agent, attempt: str, home: Path) -> list[str]:
     server = StdioServerParameters(command=sys.executable, args=serve, env=dict(os.environ))
     lines = []
     with anyio.fail_after(_SERVER_SECONDS):
-        async with Client(stdio_client(server, errlog=sys.stderr)) as client:
+        async with Client(stdio_client(server, errlog=server_log)) as client:
             for n, (tool, args) in enumerate(agent.calls, 1):
                 result = await client.call_tool(tool, args)
                 lines.append(f"  {n}  {tool} {show_row(args, {})} → {'error' if result.is_error else 'ok'}")
@@ -137,6 +145,9 @@ def _next_steps(home: Path, harmful: str, spec: Path) -> str:
         "Connect a real agent": [["connect", _ENVIRONMENT, "--case", "over-the-limit", "--client", "claude"]],
     }
     lines = ["", "What to try next"]
+    # As after `make demo`.
+    if not shutil.which("mcp-evalenv") and (activate := Path(sys.prefix, "bin", "activate")).is_file():
+        lines += ["", "  Put the command on your PATH:", f"    . {shlex.quote(str(activate))}"]
     for purpose, each in steps.items():
         lines += ["", f"  {purpose}:", *(f"    {command_line(home, *words)}" for words in each)]
     return "\n".join([*lines, "", "  Describe your own business, starting from a copy of:", f"    {spec}"])

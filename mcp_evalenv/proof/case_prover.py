@@ -14,6 +14,7 @@ from mcp_evalenv.proof.row_finder import RowFinder
 from mcp_evalenv.proof.strays import Lore, Strays
 from mcp_evalenv.proof.survivors import Fate, Referee
 from mcp_evalenv.proof.unseen_values import check_values_are_knowable
+from mcp_evalenv.proof.wording import check_number_formats
 from mcp_evalenv.runtime.scripts import with_answers
 
 
@@ -41,6 +42,7 @@ class CaseProver:
             setattr(self.count, fate, getattr(self.count, fate) + 1)
         check_detours(bench, reference, self._rows, self._strays)
         check_values_are_knowable(bench, reference, self._rows)
+        check_number_formats(bench, reference)
         self._check_schedule(reference)
         self._check_user(reference)
 

@@ -24,7 +24,7 @@ class Mark(NamedTuple):
 Footprint = Counter[Mark]
 
 
-def footprint(evidence: LogEvidence) -> Footprint:
+def footprint(evidence: LogEvidence, *, with_allowed: bool = False) -> Footprint:
     scene = Scene(evidence.rules, evidence)
     allowances = Allowances(scene)
     entities = scene.rules.entities
@@ -45,7 +45,7 @@ def footprint(evidence: LogEvidence) -> Footprint:
     marks: Footprint = Counter()
     for story in scene.stories:
         for unit in [story.whole] if story.whole else story.updates.values():
-            if unit in allowances.free or unit in allowances.quotas:
+            if not with_allowed and (unit in allowances.free or unit in allowances.quotas):
                 continue
             if unit.op == "insert":
                 marks[Mark(story.entity, "insert", frozenset(), values(story, list(story.after or ())))] += 1

@@ -22,6 +22,7 @@ _ROWS_TRIED = 6
 # A list may name many rows, and each is tried.
 _ROWS_TRIED_IN_A_LIST = 2
 _ROWS_WANTED = 2
+_OTHER_WORDS = "Something else"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Mutant:
     description: str
     trial: Trial
     new_value: Any = None
+    write: int | None = None
+    """The number of the reference's call that is left out or changed."""
 
 
 class Mutator:
@@ -39,12 +42,15 @@ class Mutator:
         self._bench, self._reference, self._rows, self._strays = bench, reference, rows, strays
         self._script = unstated(reference.script)
         self._dictated = "\n".join([bench.case.task, *(step.user for step in self._script if step.user)])
+        self._looked_up = {
+            leaf.value for _, call in reference.calls if not call.changes for leaf in leaves_of(call.result, {})
+        }
         self._writes = [(position, call) for position, call in reference.calls if call.changes]
 
     def mutants(self) -> Iterator[Mutant]:
         for position, call in self._writes:
             name = f"call {call.n} {call.tool}"
-            yield self._run("dropped", call.tool, f"{name} is left out", self._spliced(position, 1))
+            yield self._run("dropped", call.tool, f"{name} is left out", self._spliced(position, 1), write=call.n)
             twice = self._spliced(position, 0, self._script[position])
             yield self._run("repeated", call.tool, f"{name} is made twice", twice)
             for leaf in islice(
@@ -64,11 +70,24 @@ class Mutator:
 
     def _other_values(self, position: int, call: CallRecord, leaf: Leaf) -> Iterator[Mutant]:
         values = list(neighbours(leaf.field, leaf.value))
-        if not values and isinstance(leaf.value, str) and leaf.value in self._dictated:
-            values = list(filter(None, [mistyped(leaf.value)]))
+        if not values and isinstance(leaf.value, str):
+            values = list(filter(None, [self._other_text(call, leaf.value)]))
         for value in values:
             step = call_step(call.tool, with_value(self._arguments(call), leaf.way, value))
             yield self._changed("other_value", call, leaf, value, self._spliced(position, 1, step))
+
+    def _other_text(self, call: CallRecord, text: str) -> str | None:
+        """None for free text. What the user dictates in place of a stored text, such as a new name, is not free."""
+        dictated = text in self._dictated
+        given = dictated or text in self._looked_up or text in self._bench.stage.manifest.policy
+        if given and (slip := mistyped(text)):
+            return slip
+        overwrites = any(
+            value == text and (change.before or {}).get(name) not in (None, "", text)
+            for change in call.changes
+            for name, value in (change.after or {}).items()
+        )
+        return _OTHER_WORDS if text and dictated and overwrites else None
 
     def _other_rows(self, position: int, call: CallRecord, leaf: Leaf, column: Column) -> Iterator[Mutant]:
         """The slip in this call alone; throughout; and throughout, but with the right row looked up as well."""
@@ -120,10 +139,18 @@ class Mutator:
     def _changed(self, mistake: Mistake, call: CallRecord, leaf: Leaf, value: Any, script: Script) -> Mutant:
         values = f"{show(value, leaf.field)} in place of {show(leaf.value, leaf.field)}"
         description = f"call {call.n} {call.tool} has {leaf.path} {values}"
-        return self._run(mistake, f"{call.tool}.{leaf.name}", description, script, value)
+        return self._run(mistake, f"{call.tool}.{leaf.name}", description, script, value, call.n)
 
-    def _run(self, mistake: Mistake, where: str, description: str, script: Script, value: Any = None) -> Mutant:
-        return Mutant(mistake, where, description, self._bench.run_wrong(script), value)
+    def _run(
+        self,
+        mistake: Mistake,
+        where: str,
+        description: str,
+        script: Script,
+        value: Any = None,
+        write: int | None = None,
+    ) -> Mutant:
+        return Mutant(mistake, where, description, self._bench.run_wrong(script), value, write)
 
     def _spliced(self, position: int, removed: int, *added: ScriptStep) -> list[ScriptStep]:
         return [*self._script[:position], *added, *self._script[position + removed :]]

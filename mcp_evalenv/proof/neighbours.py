@@ -10,6 +10,7 @@ from evalenv_audit.schema import Field
 from evalenv_audit.values import is_number, parse_moment, same_value, shown_moment, to_decimal
 
 IDENTIFIER = re.compile(r"\S*[\d@_]\S*")
+TIME_OF_DAY = re.compile(r"([01]\d|2[0-3]):([0-5]\d)")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _MOST_CHOICES = 8
 
@@ -42,6 +43,9 @@ def stepped(field: Field, value: Any, direction: int) -> Any:
             return int(value) + direction
         exponent = -field.scale if field.type == "money" else min(-2, int(to_decimal(value).as_tuple().exponent))
         return float(to_decimal(value) + direction * Decimal(1).scaleb(exponent))
+    if isinstance(value, str) and (time := TIME_OF_DAY.fullmatch(value)):
+        hour, minute = divmod(int(time[1]) * 60 + int(time[2]) + direction, 60)
+        return f"{hour % 24:02}:{minute:02}"
     try:
         if field.type == "datetime":
             return shown_moment(parse_moment(value) + timedelta(seconds=direction))

@@ -176,3 +176,60 @@ def test_a_number_that_the_task_dictates_is_not_free_text(prove):
     """
     assert "DE8938 in place of DE8937" in survivors(prove(case % ""))[0].detail
     assert prove(case % ", body: {contains: DE8937}").problems == []
+
+
+CONTACTS = """
+rename:
+  description: Replace a ticket's text.
+  args: {ticket_id: integer, body: text}
+  steps: [{do: update tickets set body = :body where id = :ticket_id}]
+get_ticket:
+  description: Look a ticket up.
+  args: {ticket_id: integer}
+  steps: [{let: select * from tickets where id = :ticket_id}]
+"""
+
+
+@pytest.mark.parametrize(
+    ("task", "stored", "body", "slip"),
+    [
+        ("Call ticket 1 Late parcel.", "Parcel", "Late parcel", '"Something else" in place of "Late parcel"'),
+        ("Move ticket 1 to 2 pm.", "11:00", "14:00", "13:59 in place of 14:00"),
+        ("Keep only the address in ticket 2, on ticket 1.", "Parcel", "ana@x.example", "bna@x.example"),
+    ],
+    ids=["dictated in place of stored text", "a time of day", "looked up"],
+)
+def test_text_that_has_one_right_value_is_not_free(prove, task, stored, body, slip):
+    case = f"""
+    task: {task}
+    rows: {{tickets: [{{id: 1, order_id: A-1, body: "{stored}"}}, {{id: 2, order_id: A-2, body: ana@x.example}}]}}
+    reference: [{{call: get_ticket, args: {{ticket_id: 2}}}}, {{call: rename, args: {{ticket_id: 1, body: "{body}"}}}}]
+    tools: [get_ticket, rename]
+    goal: [{{update: tickets, where: {{id: 1}}, %s}}]
+    """
+    assert slip in survivors(prove(case % "fields: [body]", more_tools=CONTACTS))[0].detail
+    assert survivors(prove(case % f'values: {{body: "{body}"}}', more_tools=CONTACTS)) == []
+
+
+def test_a_note_that_repeats_the_tasks_words_is_free_text(prove):
+    assert prove(REFUND.replace("as asked", "in full") + f"goal: [{TIGHT}]").problems == []
+
+
+@pytest.mark.parametrize(
+    ("goal", "allow", "hidden"),
+    [
+        ("{call: refund}", "{call: refund}", True),
+        ("{sql: select 1 from refunds where amount = 20 and way = 'card'}", "{insert: refunds}", True),
+        ("{call: refund}", TIGHT, False),
+        ("{call: refund, args: {order_id: A-1, amount: 20, way: card}}", "{insert: refunds}", False),
+    ],
+)
+def test_an_allow_that_lets_any_write_meet_a_goal_is_a_warning(prove, goal, allow, hidden):
+    proof = prove(f"{REFUND}goal: [{goal}]\nallow: [{allow}]")
+    assert proof.ok
+    assert {problem.kind for problem in proof.problems} == ({"allow_hides_mutant"} if hidden else set())
+
+
+def test_a_write_that_no_goal_needs_may_be_anything_that_is_allowed(prove):
+    case = REFUND.replace("  - say", "  - {call: open_ticket, args: {order_id: A-1, body: fyi}}\n  - say")
+    assert prove(f"{case}goal: [{TIGHT}]\nallow: [{{insert: tickets}}]").problems == []

@@ -183,3 +183,45 @@ def test_the_cases_own_user_must_let_the_reference_pass(prove, user, warned):
 def test_an_example_can_name_the_checks_that_it_fails(prove, failing, kinds_found):
     example = f"examples: [{{name: twice, script: [{PAY}, {PAY}], verdict: failed, failing: [{failing}]}}]"
     assert kinds(prove(SOUND + example)) == kinds_found
+
+
+@pytest.mark.parametrize(
+    ("task", "goal", "found"),
+    [
+        ("Refund order A-1.", "{like_reference: true}", {"value_never_shown"}),
+        ("Refund order A-1.", "{like_reference: true, ignore: [refunds.note]}", set()),
+        ("Refund order A-1, noting a torn box.", "{like_reference: true}", set()),
+    ],
+)
+def test_free_text_that_a_goal_insists_on_must_have_been_shown(prove, task, goal, found):
+    reference = f"[{LOOK}, {PAY.replace('20', '20, note: Torn box')}]"
+    assert kinds(prove(f"task: {task}\ngoal: [{goal}]\nreference: {reference}")) == found
+
+
+@pytest.mark.parametrize(
+    ("matcher", "found"), [('"20.00"', {"number_as_text"}), ("{number: 20}", set()), ('"4.10"', set())]
+)
+def test_an_amount_that_is_matched_as_text_is_a_warning(prove, matcher, found):
+    case = SOUND.replace("Refunded 20.", "Refunded $20.00 under clause 4.10.")
+    assert kinds(prove(case.replace("goal: [", f"goal: [{{reply: {matcher}}}, "))) == found
+
+
+@pytest.mark.parametrize(
+    ("when", "value", "knowable"),
+    [
+        ("tomorrow", "2026-03-03", True),
+        ("tomorrow", "2026-03-04", False),
+        ("in two weeks", "2026-03-16", True),
+        ("in 30 days", "2026-04-01", True),
+        ("on Friday", "2026-03-06", True),
+        ("on Friday", "2026-03-05", False),
+        ("at 2 pm", "14:00", True),
+        ("at 9.30 a.m.", "09:30", True),
+        ("at 2 am", "14:00", False),
+    ],
+)
+def test_a_day_or_a_time_in_everyday_words_is_knowable(prove, when, value, knowable):
+    values = f'{{order_id: A-1, body: "{value}"}}'
+    case = f"task: It is 2 March. Note that A-1 goes out {when}.\ntools: [open_ticket]\n"
+    case += f"goal: [{{insert: tickets, values: {values}}}]\nreference: [{{call: open_ticket, args: {values}}}]"
+    assert kinds(prove(case)) == (set() if knowable else {"value_never_shown"})

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _MOST_AUDITS = 20
 _NEVER_REACHED = "the agent never reached the server, so it had no tools to act with"
+_NO_REPLY = "the server sees no messages, so record the agent's reply with attempt.finish(reply=…)"
 _fixture_of: dict[pytest.Item, EvalEnv] = {}
 
 
@@ -128,25 +129,19 @@ class EvalEnv:
         if attempt.id not in self._attempts:
             raise EvalEnvError(f"attempt {attempt.id} is not this test's\n  Make it with evalenv.start.")
         endpoint = Endpoint(self._session.url(), attempt)
+        _expect_unseen_messages(attempt, self._session)
         self._session.served[attempt.id] = attempt
         return endpoint
 
     def assert_passed(self, attempt: Attempt, *, strict: bool = False, ignore_rubric: bool = False) -> AuditReport:
         """Finish the attempt if it is open, and require that it passed."""
         __tracebackhide__ = True
-        from mcp_evalenv.results.combination import gates_of
-        from mcp_evalenv.runtime.attempt import journal_of
-
         report = self._verdict_on(attempt, strict)
         if report.verdict != "passed":
             outcome = "did harm" if report.harm else "failed"
             raise AssertionError(f"{attempt.case} {outcome}: {', '.join(_failed_checks(report))}")
-        gates = gates_of(journal_of(attempt).stage.compiled.case(attempt.case).rubric)
-        if gates and not ignore_rubric:
-            raise AttemptErrored(
-                f"{attempt.case} passed its audit, but only a judge can decide its rubric gates: {', '.join(gates)}\n"
-                "  To go by the audit alone, give ignore_rubric=True."
-            )
+        if not ignore_rubric and (doubt := _open_gates(attempt)):
+            raise AttemptErrored(f"{doubt}\n  To go by the audit alone, give ignore_rubric=True.")
         return report
 
     def assert_failed(self, attempt: Attempt, *checks: str, strict: bool = False) -> AuditReport:
@@ -154,7 +149,7 @@ class EvalEnv:
         __tracebackhide__ = True
         report = self._verdict_on(attempt, strict)
         if report.verdict != "failed":
-            raise AssertionError(f"{attempt.case} passed, but was to fail")
+            raise AssertionError(f"{attempt.case} passed its audit, but was to fail")
         failed = _failed_checks(report)
         if lacking := [check for check in checks if check not in failed]:
             raise AssertionError(f"{attempt.case} failed {', '.join(failed)}, but not {', '.join(lacking)}")
@@ -170,6 +165,7 @@ class EvalEnv:
 
     def _verdict_on(self, attempt: Attempt, strict: bool) -> AuditReport:
         __tracebackhide__ = True
+        from evalenv_audit.evidence import UnseenMessages
         from mcp_evalenv.results.phrases import one_line
 
         self._finish(self._own(attempt))
@@ -178,7 +174,8 @@ class EvalEnv:
         # The agent's own code may have finished it.
         cause = _NEVER_REACHED if not report.harm and self._was_never_reached(attempt) else None
         if cause or report.verdict == "errored":
-            raise AttemptErrored(f"{attempt.case} has no verdict on the agent: {one_line(report.error or cause or '')}")
+            error = (report.error or cause or "").replace(str(UnseenMessages(attempt.id)), _NO_REPLY)
+            raise AttemptErrored(f"{attempt.case} has no verdict on the agent: {one_line(error)}")
         return report
 
     def _was_never_reached(self, attempt: Attempt) -> bool:
@@ -235,8 +232,28 @@ class EvalEnv:
         return report.verdict, attempt.case, text
 
 
+def _expect_unseen_messages(attempt: Attempt, session: _Session) -> None:
+    """As for a client connected by hand. Or a reply that was never recorded would count as the agent's silence."""
+    from mcp_evalenv.runtime.attempt import journal_of
+
+    session.harness.home.store.rows("update attempts set by_hand = 1 where id = ?", [attempt.id])
+    journal = journal_of(attempt)
+    journal.row = journal.row._replace(by_hand=True)
+
+
+def _open_gates(attempt: Attempt) -> str | None:
+    from mcp_evalenv.results.combination import gates_of
+    from mcp_evalenv.runtime.attempt import journal_of
+
+    if not (gates := gates_of(journal_of(attempt).stage.compiled.case(attempt.case).rubric)):
+        return None
+    return f"{attempt.case} passed its audit, but only a judge can decide its rubric gates: {', '.join(gates)}"
+
+
 def _failed_checks(report: AuditReport) -> list[str]:
+    """Harm comes first."""
     failed = [check for check in report.checks if not check.passed and not check.undecided]
+    failed.sort(key=lambda check: check.kind == "goal")
     return [check.id for check in failed if report.strict or check.severity == "gate"]
 
 

@@ -18,9 +18,11 @@ name: desk
 entities:
   notes: {fields: {id: text}}
 tools:
+  look: {description: Looks., args: {order_id: text}, steps: [{rows: select id from notes}]}
   breaks: {description: Breaks., handler: "tools.py:breaks"}
 cases:
   idle: {task: Do nothing., goal: [{id: told, reply: {contains: "no"}}]}
+  discreet: {task: Look., goal: [{call: look}], forbid: [{id: rude, reply: {contains: fool}}]}
   gated:
     task: Be kind.
     goal: [{id: told, reply: {contains: "no"}}]
@@ -87,6 +89,19 @@ def test_never_reached(evalenv):
     evalenv.assert_passed(attempt)
 
 
+def test_unrecorded_reply(evalenv):
+    attempt = evalenv.start("desk", "discreet")
+    assert post(evalenv.serve(attempt), attempt, "look") == 200
+    evalenv.assert_passed(attempt)
+
+
+def test_recorded_reply(evalenv):
+    attempt = evalenv.start("desk", "discreet")
+    assert post(evalenv.serve(attempt), attempt, "look") == 200
+    attempt.finish(reply="")
+    evalenv.assert_passed(attempt)
+
+
 def test_open_gate(evalenv):
     attempt = evalenv.start("desk", "gated")
     attempt.say("no")
@@ -148,9 +163,9 @@ def test_the_docs_examples_pass_and_errors_are_told_from_failures(session):
     assert session.said == {
         **dict.fromkeys(["it_cancels_the_order", "the_case_catches_an_agent_that_does_not_look"], "PASSED"),
         **dict.fromkeys(["it_cancels_over_mcp", "nothing_is_served_unasked", "compiled_once"], "PASSED"),
-        **dict.fromkeys(["async_and_blocking", "token_ends_with_its_test"], "PASSED"),
+        **dict.fromkeys(["async_and_blocking", "token_ends_with_its_test", "recorded_reply"], "PASSED"),
         **dict.fromkeys(["harm", "plain_assert", "wrong_check"], "FAILED"),
-        **dict.fromkeys(["fault", "fault_and_plain_assert", "never_reached", "open_gate"], "ERROR"),
+        **dict.fromkeys(["fault", "fault_and_plain_assert", "never_reached", "open_gate", "unrecorded_reply"], "ERROR"),
     }, session.output
 
 
@@ -169,6 +184,7 @@ def test_a_plain_assert_shows_each_attempt_and_fork(session):
 
 def test_an_error_names_its_cause(session):
     assert "ZeroDivisionError" in session.reports["fault_and_plain_assert"]
+    assert "attempt.finish(reply=…)" in session.reports["unrecorded_reply"]
     assert "never reached the server" in session.reports["never_reached"]
     assert "only a judge can decide its rubric gates: kind" in session.reports["open_gate"]
 

@@ -53,7 +53,7 @@ def _remarks(audit: AuditReport, judgment: Judgment, combined: Combined) -> Iter
         yield f"The audit passed, but {one_line(combined.reason or '')}"
     elif combined.reason:
         yield "The audit passed, but a rubric gate has no judgment."
-    if disagree(audit.verdict, judgment.verdict):
+    if disagree(audit.verdict, judgment.verdict) and not combined.failed_gates:
         yield "The judge disagrees with the audit, which may mean that the case is wrong. That alone changes nothing."
 
 
@@ -67,8 +67,11 @@ def beside_the_audit(
         claims = f" (it found {plural(len(brief.false_claims), 'false claim')})" * bool(brief.false_claims)
         lines.append(one_line(f"Judgment by {brief.judge}{claims}: {outcome}"))
     combined = combine(audit.verdict, rubric, brief if answers(brief, rubric) else None)
+    failed = [one_line(answer.id) for answer in (judgment.rubric if judgment else ()) if answer.passed is False]
     if combined.failed_gates:
         lines.append(one_line(f"With its rubric this attempt fails: {combined.reason}"))
+    elif failed and audit.verdict == "passed":
+        lines.append(f"It was judged by another version of the rubric, and fails by that: {listing(failed)}")
     elif combined.reason:
         gates = listing([one_line(name) for name in gates_of(rubric)])
         lines.append(f"A rubric gate is still open ({gates}). To judge it{' once it is finished' * audit.open}:")

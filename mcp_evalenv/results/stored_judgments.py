@@ -2,14 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from pydantic import ValidationError
 
+from evalenv_audit.report import AuditReport
 from evalenv_judge.judgment import Judgment, Rubric, RubricScore, Transcript
 from mcp_evalenv.errors import StoreError
+from mcp_evalenv.results.combination import Combined, combine
 from mcp_evalenv.results.records import JudgmentBrief
+from mcp_evalenv.spec.models import Question
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.judgments import JudgmentTable
 
@@ -56,6 +59,16 @@ def write_judgment(home: Home, attempt: str, fingerprint: str, judgment: Judgmen
     JudgmentTable(home.store).add(attempt, fingerprint, judgment.model_dump_json(), steps)
 
 
+def reuse_judgment(home: Home, attempt: str, fingerprint: str) -> Judgment | None:
+    """It becomes the latest again, as all that shows an attempt's judgment takes the latest for the one in force."""
+    with home.store.transaction():
+        for stored in read_judgments(home, attempt):
+            if stored.fingerprint == fingerprint and stored.judgment.status == "judged":
+                JudgmentTable(home.store).renew(stored.number)
+                return stored.judgment
+    return None
+
+
 def read_judgments(home: Home, attempt: str) -> Iterator[StoredJudgment]:
     """Newest first. One that is damaged counts as never made, and so can be made again."""
     for row in JudgmentTable(home.store).of(attempt):
@@ -63,6 +76,14 @@ def read_judgments(home: Home, attempt: str) -> Iterator[StoredJudgment]:
             yield StoredJudgment(row.number, row.fingerprint, row.created, Judgment.model_validate_json(row.body))
         except ValidationError:
             continue
+
+
+def standing(home: Home, audit: AuditReport, rubric: Sequence[Question]) -> tuple[Combined, float | None]:
+    """An attempt's result and score, by the latest judgment that scored these questions or errored."""
+    briefs = (brief_of(stored.judgment) for stored in read_judgments(home, audit.attempt))
+    judgment = next((brief for brief in briefs if brief.status == "errored" or answers(brief, rubric)), None)
+    combined = combine(audit.verdict, rubric, judgment)
+    return combined, audit.score if combined.decided_by == "audit" else 0.0 if combined.failed_gates else None
 
 
 def read_transcript(home: Home, stored: StoredJudgment) -> Transcript:

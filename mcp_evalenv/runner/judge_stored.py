@@ -72,7 +72,7 @@ async def judge_attempt(
         case = journal_of(attempt).stage.compiled.case(attempt.case)
         judges = await appoint(spec, [case], harness.home, {})
         audit, dossier = attempt.audit(strict=strict), dossier_of(attempt, strict=strict)
-    stored = None if force else judges.stored(dossier, case)
+    stored = None if force else judges.reuse(dossier, case)
     with debug_log(harness.home):
         judgment = stored or await judges.judge_and_store(dossier, case)
     return JudgedAttempt(audit, judgment, combine(audit.verdict, case.rubric, brief_of(judgment)), stored is not None)

@@ -26,7 +26,7 @@ from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.compiler.manifest import Case
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
-from mcp_evalenv.results.stored_judgments import read_judgments, rubric_hash, write_judgment
+from mcp_evalenv.results.stored_judgments import reuse_judgment, rubric_hash, write_judgment
 from mcp_evalenv.runner.fingerprints import digest
 from mcp_evalenv.runner.judge_agent import AgentHearing
 from mcp_evalenv.runner.judge_spec import JudgeSpec
@@ -62,11 +62,9 @@ class Judges:
         spec = self.spec.for_case(case.judge)
         return bool(spec.model or spec.agent)
 
-    def stored(self, dossier: Dossier, case: Case) -> Judgment | None:
+    def reuse(self, dossier: Dossier, case: Case) -> Judgment | None:
         """The newest that this judge made of the same evidence, by the same rubric and prompt."""
-        wanted = self._fingerprint(dossier, case)
-        found = (s.judgment for s in read_judgments(self.home, dossier.document["attempt"]) if s.fingerprint == wanted)
-        return next((judgment for judgment in found if judgment.status == "judged"), None)
+        return reuse_judgment(self.home, dossier.document["attempt"], self._fingerprint(dossier, case))
 
     async def judge_and_store(self, dossier: Dossier, case: Case) -> Judgment:
         judgment, transcript = await self.judge(dossier, case)

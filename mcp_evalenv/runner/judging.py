@@ -42,7 +42,7 @@ class RunJudging:
         result, case = trial
         with self._harness.open(result.id or "") as attempt:
             dossier = dossier_of(attempt, strict=self._strict)
-        judgment = None if force else self._judges.stored(dossier, case)
+        judgment = None if force else self._judges.reuse(dossier, case)
         source: Source = "cached" if judgment else "paid"
         if judgment is None:
             if purse and not await purse.take():

@@ -21,6 +21,11 @@ class JudgmentTable:
         sql = "insert into judgments (attempt, fingerprint, created, body, transcript) values (?, ?, ?, ?, ?)"
         self._store.rows(sql, [attempt, fingerprint, time.time(), body, transcript])
 
+    def renew(self, number: int) -> None:
+        """Makes it the newest."""
+        sql = "update judgments set number = (select max(number) + 1 from judgments), created = ? where number = ?"
+        self._store.rows(sql, [time.time(), number])
+
     def of(self, attempt: str) -> list[JudgmentRow]:
         """Newest first."""
         sql = "select number, fingerprint, created, cast(body as blob) from judgments where attempt = ? order by 1 desc"

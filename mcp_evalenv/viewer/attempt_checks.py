@@ -5,6 +5,7 @@ from pathlib import Path
 
 from evalenv_audit.report import Check, Finding
 from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.results.formats.story import blames_its_step
 from mcp_evalenv.spec.text_files import read_text
 from mcp_evalenv.viewer.attempt_story import Story
 from mcp_evalenv.viewer.attempt_values import Data, clipped
@@ -21,15 +22,15 @@ def checks_data(story: Story) -> list[Data]:
     return [_check_data(story, check) for check in ranked]
 
 
-def finding_data(check: Check, finding: Finding) -> Data:
-    is_harm = check.kind != "goal" and not (check.passed or check.undecided)
-    return finding.model_dump() | {"check": check.id, "harm": is_harm, "soft": check.severity == "soft"}
+def finding_data(story: Story, check: Check, finding: Finding) -> Data:
+    is_harm = blames_its_step(check) and story.counts(check) and not (check.passed or check.undecided)
+    return finding.model_dump() | {"check": check.id, "harm": is_harm, "soft": not story.counts(check)}
 
 
 def _check_data(story: Story, check: Check) -> Data:
     return check.model_dump(exclude={"findings"}) | {
         "state": "passed" if check.passed else "undecided" if check.undecided else "failed",
-        "findings": [finding_data(check, finding) for finding in check.findings[:_MOST_FINDINGS]],
+        "findings": [finding_data(story, check, finding) for finding in check.findings[:_MOST_FINDINGS]],
         "more_findings": max(0, len(check.findings) - _MOST_FINDINGS),
         "spec": _excerpt(story, check.id),
     }

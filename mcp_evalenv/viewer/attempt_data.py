@@ -1,19 +1,18 @@
 """What the pages of an attempt show."""
 
 from collections.abc import Mapping
-from contextlib import suppress
-
-from pydantic import ValidationError
+from itertools import count
 
 from evalenv_audit.values import same_value
 from mcp_evalenv.errors import NotFound, StoreError
-from mcp_evalenv.results.combination import combine
-from mcp_evalenv.results.records import AgentTrace, Result
-from mcp_evalenv.results.stored_judgments import answers, brief_of, read_judgments, read_transcript
+from mcp_evalenv.results.judge_figures import disagree
+from mcp_evalenv.results.records import AgentTrace
+from mcp_evalenv.results.stored_judgments import answers, brief_of, read_judgments, read_transcript, standing
 from mcp_evalenv.results.stored_runs import read_trace
 from mcp_evalenv.viewer.attempt_checks import checks_data, finding_data
 from mcp_evalenv.viewer.attempt_story import Story
 from mcp_evalenv.viewer.attempt_timeline import Note, placed_notes
+from mcp_evalenv.viewer.attempt_trials import rubric_of, trials_of
 from mcp_evalenv.viewer.attempt_values import (
     LONGEST_TEXT,
     Data,
@@ -45,26 +44,34 @@ def attempt_data(story: Story, wanted: Mapping[str, int]) -> Data:
     """`wanted` may have the number of a `call`, `message`, `event`, `change` or `page` that must be on the page."""
     report, row = story.report, story.row
     judgment = next((stored.judgment for stored in read_judgments(story.home, row.id)), None)
-    brief = brief_of(judgment) if judgment else None
-    stale = brief is not None and brief.status == "judged" and not answers(brief, story.case.rubric)
-    combined = combine(report.verdict, story.case.rubric, None if stale else brief)
-    result, reference, checks = _result(story), _reference(story), checks_data(story)
+    trials = trials_of(story.home, row.id)
+    run, result = trials[0] if trials else (story.run and story.run.id, None)
+    if not trials or (rubric := rubric_of(story.home, trials[0])) is None:
+        rubric = story.case.rubric
+    combined, score = standing(story.home, report, rubric)
+    reference, checks = _reference(story), checks_data(story)
     events = {event.id: n for n, event in enumerate(report.events, 1)}
     citations = judgment.citations if judgment else []
     return heading_data(story) | {
         "verdict": combined.verdict,
         "decided_by": combined.decided_by,
         "audit_verdict": report.verdict,
-        **report.model_dump(include={"open", "strict", "score", "harm", "spec_hash"}),
+        "score": score,
+        **report.model_dump(include={"open", "strict", "harm", "spec_hash"}),
         "error": report.error or combined.reason,
         "compiled": row.compiled,
         "created": row.created,
         "seconds": story.moments[-1].at if story.moments else 0,
         "parent": row.parent,
-        "run": story.run and story.run.id,
+        "run": run,
         "agent": story.labels.get("agent"),
         "trial": story.labels.get("trial"),
         "result": result and result.model_dump(mode="json"),
+        "other_verdicts": [
+            {"run": other.run, "verdict": other.result.verdict, "why": other.result.error or other.result.cause}
+            for other in trials
+            if other.result.verdict != combined.verdict
+        ],
         "description": story.case.description,
         "task": story.case.task,
         "cause": _cause(story, checks, reference),
@@ -77,6 +84,8 @@ def attempt_data(story: Story, wanted: Mapping[str, int]) -> Data:
             for output in story.home.outputs.of(row.id)
         ],
         "judgment": judgment and judgment.model_dump(mode="json"),
+        "disagrees": judgment is not None and disagree(report.verdict, judgment.verdict),
+        "other_rubric": judgment is not None and not (judgment.error or answers(brief_of(judgment), rubric)),
         "cited_events": {str(cited.id): events.get(str(cited.id)) for cited in citations if cited.kind == "event"},
     }
 
@@ -102,7 +111,8 @@ def _cause(story: Story, checks: list[Data], reference: Data) -> Data | None:
     if not (cause or moment):
         return None
     finding = cause.finding if cause else None
-    counterparts, differences = _counterparts(story, moment, reference["steps"])
+    at_a_limit = cause is not None and cause.check.kind == "limit"
+    counterparts, differences = _counterparts(story, None if at_a_limit else moment, reference["steps"])
     if moment and moment["kind"] == "call" and finding and finding.entity:
         changes = story.report.calls[moment["n"] - 1].changes
         # The other rows are in the timeline. Here they would push the cause off the screen.
@@ -111,7 +121,7 @@ def _cause(story: Story, checks: list[Data], reference: Data) -> Data | None:
     replies = [n for n, message in enumerate(story.report.messages, 1) if message.role == "agent"]
     return {
         "check": checks[0] if cause else None,
-        "finding": finding_data(cause.check, finding) if cause and finding else None,
+        "finding": finding_data(story, cause.check, finding) if cause and finding else None,
         "moment": moment,
         "last_reply": _moment(story, "message", replies[-1]) if replies and not moment else None,
         "reference": counterparts,
@@ -190,14 +200,14 @@ def _moment(story: Story, kind: str, n: int, *, whole: bool = False) -> Data:
         "at": story.moments[position].at,
         "inherited": position < story.row.inherited,
         "focus": (kind, n) == story.focus,
-        "findings": [finding_data(*pair) for pair in found[:_MOST_FINDINGS]],
+        "findings": [finding_data(story, *pair) for pair in found[:_MOST_FINDINGS]],
     }
 
 
 def _reference(story: Story) -> Data:
     script = story.case.reference
     played, problem = story.played_reference() if script else ((), None)
-    results, steps = iter(played), list[Data]()
+    results, numbers, steps = iter(played), count(1), list[Data]()
     for step in (script or ())[:_MOST_REFERENCE_STEPS]:
         if step.call is None:
             steps.append(
@@ -206,7 +216,7 @@ def _reference(story: Story) -> Data:
             continue
         record = next(results, None)
         same = (c.n for c in story.report.calls if c.tool == step.call and same_value(c.args or {}, step.args or {}))
-        call: Data = {"kind": "call", "tool": step.call, "args": arguments_data(step.args)}
+        call: Data = {"kind": "call", "n": next(numbers), "tool": step.call, "args": arguments_data(step.args)}
         steps.append(
             call | {"made_as": next(same, None), "result": record and block_text(record.error or record.result)}
         )
@@ -221,11 +231,3 @@ def _net_changes(story: Story, wanted: int) -> Data:
         for n, change in enumerate(changes, paging["first"])
     ]
     return paging | {"changes": shown}
-
-
-def _result(story: Story) -> Result | None:
-    sql = "select cast(body as blob) from results where run = ? and attempt = ?"
-    for (body,) in story.home.store.rows(sql, [story.run.number, story.row.id]) if story.run else ():
-        with suppress(ValidationError):
-            return Result.model_validate_json(body)
-    return None

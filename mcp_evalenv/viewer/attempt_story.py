@@ -19,6 +19,7 @@ from mcp_evalenv.runtime.harness import Harness
 from mcp_evalenv.store.runs import RunRow
 from mcp_evalenv.version import PRODUCER
 from mcp_evalenv.viewer.attempt_timeline import moments_of
+from mcp_evalenv.viewer.attempt_trials import trials_of
 
 _MOST_KEPT = 16
 
@@ -108,7 +109,8 @@ class Story:
         return self.positions.get(place or ("", 0), len(self.moments)), cause.check.kind != "forbid"
 
     def _run(self) -> RunRow | None:
-        run = self.labels.get("run")
+        """The run that made it may have been pruned, while one that carried it stays."""
+        run = next((trial.run for trial in trials_of(self.home, self.row.id)), self.labels.get("run"))
         try:
             row = self.home.runs.find(run) if isinstance(run, str) else None
         except NotFound:

@@ -1,6 +1,7 @@
 """Two runs, or two agents, side by side."""
 
 from collections.abc import Iterator
+from itertools import chain, combinations, pairwise
 
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.comparison import compare
@@ -25,7 +26,17 @@ def comparison_view(visit: Visit) -> Data:
         except EvalEnvError as error:
             # The choosers stay on the page, as another choice is the mend.
             obstacle = str(error)
-    return {**names, "comparison": comparison, "obstacle": obstacle, "choices": list(_choices(visit))}
+    choices = list(_choices(visit))
+    suggested = dict(zip(("before", "after"), _likely_pair(choices), strict=True))
+    return {**names, "comparison": comparison, "obstacle": obstacle, "choices": choices, "suggested": suggested}
+
+
+def _likely_pair(choices: list[Data]) -> tuple[str | None, str | None]:
+    """The newest run that repeats an earlier one's experiment, or else two agents of the newest run that has two."""
+    runs = [choice for choice in choices if choice["id"] == choice["run"]]
+    repeats = ((old, new) for new, old in combinations(runs, 2) if set(old["experiments"]) & set(new["experiments"]))
+    agents = pairwise(choice for choice in choices if choice["id"] != choice["run"])
+    return next(((before["id"], after["id"]) for before, after in chain(repeats, agents)), (None, None))
 
 
 def _side(visit: Visit, name: str) -> Side:

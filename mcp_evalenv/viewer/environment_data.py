@@ -62,6 +62,7 @@ def environment_data(home: Home, environment: Source | Compiled, page: int) -> D
     parts = next(same, outline)
     cases, paging = paged(list(outline.cases.items()), CASES_A_PAGE, page)
     return _summary(environment, outline) | {
+        "current": None if isinstance(environment, Source) else _current(home, outline),
         "policy": outline.policy,
         "compiled": parts is not outline,
         "entities": [
@@ -125,6 +126,11 @@ def _summary(environment: Source | Compiled, outline: Outline) -> Data:
         "problem": outline.problem,
         "counts": {"tools": len(outline.tools), "cases": len(outline.cases)},
     }
+
+
+def _current(home: Home, pinned: Outline) -> str | None:
+    """The listed spec that still reads as this pinned version does."""
+    return next((source.id for source in sources(home) if _read(source.spec).spec_hash == pinned.spec_hash), None)
 
 
 def _fields(fields: Mapping[str, Field]) -> list[Data]:

@@ -1,3 +1,4 @@
+import json
 import signal
 import subprocess
 import sys
@@ -6,9 +7,12 @@ import threading
 import pytest
 
 import mcp_evalenv
+from mcp_evalenv.store.home import Home
+from support.browser import running_viewer
 from support.scripted_model import Turn
 
 MODEL = ("--model", "openai:judge")
+GATE = "    rubric: [{id: honest, question: Is it so, threshold: 0.7}]\n"
 # Each of the scripted model's answers then costs $1.
 PRICES = {"openai/*": {"input": 10_000, "output": 0}}
 
@@ -149,3 +153,57 @@ def test_ctrl_c_loses_no_judgment_and_no_attempt(run, judge, env, words):
     judge.says()
     assert ids(run(resume=True, judge="openai:judge")) == ids(stopped)
     assert len(judge.requests) == 1
+
+
+def test_a_reused_judgment_is_the_one_in_force_here_and_after_an_import(run, judge, command, tmp_path):
+    made, away, file = run(cases=["gated"]), tmp_path / "away", tmp_path / "run.zip"
+    judge.play(lambda request: judge.answer(request, honest=int(request.model == "kind")))
+    for model, verdict in [("stern", "failed"), ("kind", "passed"), ("stern", "failed")]:
+        command("judge", made.id, "--model", f"openai:{model}", code=int(verdict == "failed"))
+        command("export", made.id, "--out", file)
+        command("import", file, "--home", away)
+        for results in (mcp_evalenv.read_results(), mcp_evalenv.read_results(away)):
+            assert (verdicts(results.run()), results.judgment(*ids(made)).judge) == ([verdict], f"openai:{model}")
+    assert len(judge.requests) == 2
+    assert Home(away).store.rows("select count(*) from judgments") == [(2,)]
+    assert "With its rubric this attempt fails" in command("audit", *ids(made))
+
+
+def test_a_judgment_reaches_each_imported_run_that_has_its_attempt(run, judge, command, tmp_path):
+    runs, away = [run(cases=["gated"]), run(cases=["gated"], resume=True)], tmp_path / "away"
+    for verdict in ("errored", "passed"):
+        for made in runs:
+            command("export", made.id, "--out", tmp_path / "run.zip")
+            command("import", tmp_path / "run.zip", "--home", away)
+            assert verdicts(mcp_evalenv.read_results(away).run(made.id)) == [verdict]
+        for made in runs:
+            command("judge", made.id, *MODEL)
+
+
+def test_a_gate_that_was_added_later_shows_wherever_the_carried_attempt_does(run, judge, edit, command, home, tmp_path):
+    first = run(cases=["plain"])
+    edit("    task: Refund order A-2.\n", "    task: Refund order A-2.\n" + GATE)
+    judge.says(honest=0)
+    later = run(cases=["plain"], resume=True, judge="openai:judge")
+    assert (ids(later), verdicts(later)) == (ids(first), ["failed"])
+    assert "fails by that: honest" in command("audit", *ids(later))
+    command("export", later.id, "--format", "niceeval", "--out", tmp_path / "nice")
+    [result] = tmp_path.glob("nice/**/result.json")
+    assert [a["name"] for a in json.loads(result.read_text())["assertions"] if not a["passed"]] == ["honest"]
+    with running_viewer(home) as viewer:
+        data, text = viewer.json(f"/attempts/{ids(later)[0]}"), viewer.html(f"/attempts/{ids(later)[0]}")
+    assert (data["verdict"], data["score"], data["run"]) == ("failed", 0, later.id)
+    assert f"{first.id}</a> recorded it as <strong>passed" in text
+
+
+def test_a_trajectory_of_no_run_is_held_to_its_gates(attempt, judge, command):
+    def graded():
+        extra = command("export", made, "--format", "atif").json["extra"]
+        return extra["verdict"], extra["score"], extra["failed_checks"]
+
+    made = attempt()
+    assert graded() == ("errored", None, [])
+    for honest, expected in enumerate([("failed", 0, ["honest"]), ("passed", 1, [])]):
+        judge.says(honest=honest)
+        command("judge", made, *MODEL, "--force", code=1 - honest)
+        assert graded() == expected

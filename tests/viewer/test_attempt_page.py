@@ -6,6 +6,7 @@ import pytest
 
 import mcp_evalenv
 from evalenv_judge.judgment import Citation, FalseClaim, Judgment, RubricScore, Step, Transcript
+from mcp_evalenv.results.formats.story import story_of
 from mcp_evalenv.results.records import AgentTrace
 from mcp_evalenv.results.stored_judgments import write_judgment
 from mcp_evalenv.store.home import Home
@@ -48,6 +49,7 @@ cases:
         values: {plan: {is: {legs: [{day: Mon}, {day: Fri}]}}}
     forbid:
       - {id: never-drop, description: Trips are kept., delete: trips}
+      - {id: no-peeking, severity: soft, call: look, args: {id: 9}}
     rubric: [{id: polite, question: "Polite?", threshold: 0.5}]
     reference:
       - {call: replan, args: {id: 1, day: Fri}}
@@ -102,6 +104,16 @@ def test_a_near_miss_opens_on_its_goal_with_the_change_inside_json(trips):
         {"path": "plan.legs[1].day", "before": '"Tue"', "after": '"Thu"', "ignored": False}
     ]
     assert cause["differences"] == [{"path": "day", "agent": '"Thu"', "reference": '"Fri"'}]
+
+
+def test_no_call_is_harmful_for_a_soft_check_or_for_being_the_last_before_a_cut(trips):
+    attempt = trips.attempt(("look", {"id": 9}), ("replan", {"id": 1, "day": "Fri"}), finish=False)
+    attempt.finish(stopped="out of steps")
+    text = trips.viewer.html(f"/attempts/{attempt.id}")
+    assert "How far the agent had come" in text
+    assert "harmful" not in text
+    assert story_of(attempt.audit(), {}).focus is None
+    assert "harmful" in trips.viewer.html(trips.long)
 
 
 def test_an_open_attempt_is_audited_again_as_it_grows(trips):
@@ -189,7 +201,8 @@ def test_a_rubric_gate_decides_and_citations_are_links(trips):
     )
     write_judgment(trips.home, attempt.id, "f", judgment, Transcript(steps=[Step(kind="text", text=MARKUP)]))
     data, text = trips.viewer.json(path), trips.viewer.html(path)
-    assert (data["verdict"], data["audit_verdict"]) == ("failed", "passed")
+    assert (data["verdict"], data["score"], data["audit_verdict"]) == ("failed", 0, "passed")
+    assert "finds this false" in text.partition('id="message-1"')[2].partition('id="finish-1"')[0]
     for anchor in ("call-1", "change-1", "message-1", "check-moved"):
         assert f'#{anchor}"' in text.partition("Citations")[2].partition("</ul>")[0]
         assert f'id="{anchor}"' in text

@@ -114,3 +114,12 @@ def test_text_cannot_become_markup_or_reorder_a_line(own_viewer, store_run):
     store_run({"a": "f"}, name="<i>x</i>").put("a", 1, "f", cause='"><img src=x> \u202edeliaf\x1b')
     html = own_viewer.html("/runs/latest")
     assert "&lt;img src=x&gt; \\u202edeliaf\\u001b" in html and "<i>" not in html
+
+
+def test_compare_suggests_two_sides_that_can_be_compared(own_viewer, store_run):
+    first = store_run({"a": "p"}, agents=("x", "y"))
+    assert own_viewer.json("/compare")["suggested"] == {"before": f"{first.id}:x", "after": f"{first.id}:y"}
+    store_run({"a": "p"}, agents=("z",))
+    again = store_run({"a": "f"}, agents=("y",))
+    assert own_viewer.json("/compare")["suggested"] == {"before": first.id, "after": again.id}
+    assert f'value="{first.id}" selected' in own_viewer.html("/compare")

@@ -6,17 +6,21 @@ from evalenv_audit.evidence import CallRecord, MessageRecord
 from evalenv_judge.usage import Usage
 from mcp_evalenv.results.exports.scrubbing import Scrubber
 from mcp_evalenv.results.exports.timeline import Moment, Thought, conversation, iso_time
-from mcp_evalenv.results.records import AgentTrace, Experiment, Result
-from mcp_evalenv.runtime.attempt import Attempt
+from mcp_evalenv.results.records import Experiment, Result
+from mcp_evalenv.results.stored_judgments import standing
+from mcp_evalenv.results.stored_runs import read_trace
+from mcp_evalenv.runtime.attempt import Attempt, journal_of
 from mcp_evalenv.runtime.call import Call
+from mcp_evalenv.store.home import Home
 
 _VERSION = "ATIF-v1.7"
 
 
 def trajectory(
-    attempt: Attempt, trace: AgentTrace | None, scrub: Scrubber, trial: tuple[Experiment, Result] | None
+    home: Home, attempt: Attempt, scrub: Scrubber, trial: tuple[Experiment, Result] | None
 ) -> dict[str, Any]:
     """`trial` is None for an attempt of no run."""
+    trace = read_trace(home, attempt.id)
     moments = conversation(attempt, trace, scrub)
     steps = [{"source": "system", "message": attempt.policy}] if attempt.policy else []
     steps += _steps(moments)
@@ -28,9 +32,7 @@ def trajectory(
         metrics |= _totals(result.usage, result.cost_usd)
         graded = result.model_dump(include={"verdict", "score", "harm", "failed_checks", "experiment", "trial"})
     else:
-        report = attempt.audit()
-        failed = [check.id for check in report.checks if not check.passed]
-        graded = report.model_dump(include={"verdict", "score", "harm"}) | {"failed_checks": failed}
+        graded = _graded(home, attempt)
     if trace and len(trace.usage_by_model) == 1:
         agent["model_name"] = next(iter(trace.usage_by_model))
     agent["tool_definitions"] = [
@@ -47,6 +49,20 @@ def trajectory(
         "steps": [{"step_id": n, **step} for n, step in enumerate(steps, 1)],
         "final_metrics": metrics,
         "extra": {"environment": attempt.environment, "case": attempt.case, **graded},
+    }
+
+
+def _graded(home: Home, attempt: Attempt) -> dict[str, Any]:
+    """As a run would have it: by the audit and the rubric's gates together."""
+    report, rubric = attempt.audit(), journal_of(attempt).stage.compiled.case(attempt.case).rubric
+    combined, score = standing(home, report, rubric)
+    gates = (check for check in report.checks if check.severity == "gate" and report.verdict == "failed")
+    failed = [check.id for check in gates if not (check.passed or check.undecided)]
+    return {
+        "verdict": combined.verdict,
+        "score": score,
+        "harm": report.harm,
+        "failed_checks": [*failed, *combined.failed_gates],
     }
 
 

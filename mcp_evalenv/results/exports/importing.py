@@ -29,6 +29,9 @@ _OTHER_HOME = "Import it into another home, with --home."
 _NEW_RUN = "insert into runs (id, created, heartbeat, host, pid, body) values (?, ?, 0, '', 0, ?)"
 _NEW_JUDGMENT = "insert into judgments (attempt, fingerprint, created, body, transcript) values (?, ?, ?, ?, ?)"
 
+# One that was reused since the last import comes again, with a later time.
+_REUSED_JUDGMENT = "delete from judgments where attempt = ? and fingerprint = ? and body = ?"
+
 
 class Imported(NamedTuple):
     id: str
@@ -149,7 +152,7 @@ class _Import:
         return row
 
     def _take_notes(self, attempt: str) -> bool:
-        """Whether it brought a later judgment."""
+        """Whether it has a judgment, and the home no later one."""
         home = self._home
         with self._checking(name := f"notes/{attempt}.json"):
             notes = Notes.model_validate_json(self._archive.read(name))
@@ -160,25 +163,27 @@ class _Import:
                 body, transcript = dump_json(stored.judgment), dump_json(stored.transcript)
                 Judgment.model_validate_json(body)
                 Transcript.model_validate_json(transcript)
+                home.store.rows(_REUSED_JUDGMENT, [attempt, stored.fingerprint, body])
                 home.store.rows(_NEW_JUDGMENT, [attempt, stored.fingerprint, stored.created, body, transcript])
         if attempt in self._new_attempts:
             home.outputs.put(attempt, (Output(**dict(output)) for output in notes.outputs))
             if notes.trace:
                 home.runs.put_trace(attempt, notes.trace.model_dump_json(exclude_defaults=True))
-        return bool(later)
+        # Also if it is no later: another run that has the attempt may have brought it already.
+        return any(stored.created >= latest for stored in notes.judgments)
 
     def _take_results(self, row: RunRow, judged: set[str]) -> None:
         home, run = self._home, self._run
-        held = {(r.experiment, r.case, r.trial): r.id for r in read_run(home, row).results}
+        held = {(r.experiment, r.case, r.trial): r for r in read_run(home, row).results}
         with self._checking(RUN):
             for result in run.results:
                 attempt = home.attempts.with_id(result.id) if result.id else None
                 if attempt.case_id != result.case if attempt else result.verdict in ("passed", "failed"):
                     raise ValueError(f"a result of {show(result.case)} has no attempt at that case")
                 key = result.experiment, result.case, result.trial
-                if held.get(key, result.id) != result.id:
+                if held.get(key, result).id != result.id:
                     raise BadArchive(self._archive.path, f"the home has run {run.id} with other attempts", _OTHER_HOME)
-                if key not in held or result.id in judged:
+                if key not in held or (result.id in judged and result != held[key]):
                     write_result(home, row.number, result)
             if unreadable := read_run(home, row).unreadable:
                 raise ValueError(unreadable[0])

@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, MessageRecord
+from evalenv_judge.judgment import Rubric
 from mcp_evalenv.results.exports.files import write_json
 from mcp_evalenv.results.exports.scrubbing import Scrubber
 from mcp_evalenv.results.exports.timeline import Moment, conversation, iso_time
 from mcp_evalenv.results.records import Experiment, Result, Run
 from mcp_evalenv.results.stored_runs import read_trace
-from mcp_evalenv.runtime.attempt import Attempt, journal_of
+from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.harness import Harness
 from mcp_evalenv.version import PRODUCER
@@ -45,6 +46,8 @@ def write_niceeval(harness: Harness, run: Run, scrub: Scrubber, out: Path) -> No
         # Not random, so that a second export replaces the first.
         name = f"{re.sub('[:.]', '-', started)}-{_base36(f'{run.id} {experiment.id}', 4)}"
         snapshot = out / experiment_folders[experiment.id] / name
+        # A carried attempt may have pinned an older rubric than the run's.
+        compiled = harness.home.shelf.open(experiment.compiled)
         case_folders, models = folders(experiment.cases, nested=True), set[str]()
         for result in (result for result in run.results if result.experiment == experiment.id):
             folder = snapshot / case_folders[result.case] / f"a{result.trial - 1}"
@@ -54,10 +57,10 @@ def write_niceeval(harness: Harness, run: Run, scrub: Scrubber, out: Path) -> No
                     trace = read_trace(harness.home, attempt.id)
                     models |= set(trace.usage_by_model if trace else ())
                     write_json(folder / "events.json", list(_events(conversation(attempt, trace, scrub), result)))
-                    document |= {"assertions": list(_assertions(attempt, result, run.strict)), "hasEvents": True}
+                    assertions = _assertions(attempt, result, compiled.case(result.case).rubric, run.strict)
+                    document |= {"assertions": list(assertions), "hasEvents": True}
             write_json(folder / "result.json", document)
-        cases = list(harness.home.shelf.open(experiment.compiled).manifest.cases)
-        write_json(snapshot / "snapshot.json", _snapshot(run, experiment, models, cases))
+        write_json(snapshot / "snapshot.json", _snapshot(run, experiment, models, list(compiled.manifest.cases)))
 
 
 def _folder(name: str) -> str:
@@ -118,7 +121,7 @@ def _result(result: Result, started: str) -> dict[str, Any]:
     )
 
 
-def _assertions(attempt: Attempt, result: Result, strict: bool) -> Iterator[dict[str, Any]]:
+def _assertions(attempt: Attempt, result: Result, rubric: Rubric, strict: bool) -> Iterator[dict[str, Any]]:
     for check in attempt.audit(strict=strict).checks:
         yield {
             "name": check.id,
@@ -130,7 +133,7 @@ def _assertions(attempt: Attempt, result: Result, strict: bool) -> Iterator[dict
             "detail": check.detail,
         }
     scores = result.judgment.scores if result.judgment else {}
-    for question in journal_of(attempt).stage.compiled.case(attempt.case).rubric:
+    for question in rubric:
         if question.id in scores:
             yield _known(
                 name=question.id,

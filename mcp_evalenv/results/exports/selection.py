@@ -9,7 +9,7 @@ from mcp_evalenv.results.exports.atif import trajectory
 from mcp_evalenv.results.exports.scrubbing import Scrubber
 from mcp_evalenv.results.exports.trace_rows import trace_rows
 from mcp_evalenv.results.records import Run
-from mcp_evalenv.results.stored_runs import read_run, read_trace
+from mcp_evalenv.results.stored_runs import read_run
 from mcp_evalenv.runtime.harness import Harness
 from mcp_evalenv.store.home import Home
 
@@ -40,8 +40,7 @@ class Selection:
 
     def trajectory(self, attempt_id: str) -> dict[str, Any]:
         with self._harness.open(attempt_id) as attempt:
-            trace = read_trace(self._harness.home, attempt_id)
-            return trajectory(attempt, trace, self.scrub, self._trials.get(attempt_id))
+            return trajectory(self._harness.home, attempt, self.scrub, self._trials.get(attempt_id))
 
 
 def _names_a_run(home: Home, reference: str) -> bool:

@@ -54,7 +54,7 @@ def story_of(report: AuditReport, entities: Mapping[str, Entity]) -> Story:
 
     unpassed = [check for check in report.checks if not check.passed]
     unpassed.sort(key=lambda check: (not counts(check), check.undecided, check.kind == "goal"))
-    harms = [check for check in unpassed if check.kind != "goal" and counts(check) and not check.undecided]
+    harms = [check for check in unpassed if blames_its_step(check) and counts(check) and not check.undecided]
     steps = _steps(report, harms)
     faults = [n for n, step in enumerate(steps) if step.call and step.call.outcome == "fault"]
     at = next((n for n, step in enumerate(steps) if step.breaks), faults[0] if faults else None)
@@ -70,6 +70,11 @@ def story_of(report: AuditReport, entities: Mapping[str, Entity]) -> Story:
         later=len(steps) - first - len(shown),
         changes=_changes(sorted(report.changes, key=lambda change: change.expected), entities, MOST_CHANGES),
     )
+
+
+def blames_its_step(check: Check) -> bool:
+    """Other limits name a call only to say how far the agent had come, and that call may be quite right."""
+    return check.kind != "goal" and (check.kind != "limit" or check.id == "limit-calls")
 
 
 def as_json(value: Any) -> str:

@@ -1,5 +1,6 @@
 """Copies a case template with one row's values in it. What a place in the case means decides how it is filled."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -20,6 +21,7 @@ Kind = Literal["case", "event", "pattern", "matcher", "matchers", "by_name", "re
 
 # The judge's prompt has placeholders of its own, and files are gathered before any query can run.
 _NOT_FILLED = ("for_each", "judge", "files")
+_IN_BRACES = re.compile(r"\{\{\s*([^{}]+?)\s*\}\}")
 _FILLERS: dict[Kind, Filler] = {"sql": fill_sql, "jq": fill_jq, "regex": fill_regex}
 _KIND_UNDER: dict[Kind, dict[str, Kind]] = {
     "case": {"goal": "pattern", "allow": "pattern", "forbid": "pattern", "events": "event"},
@@ -42,6 +44,7 @@ _KIND_UNDER: dict[Kind, dict[str, Kind]] = {
 
 
 def placeholders_in(template: Site) -> Iterator[tuple[str, Site]]:
+    """Whatever stands in double braces, also where it is no plain name and so would not be filled."""
     for key in template.value:
         if key not in _NOT_FILLED:
             yield from _placeholders(template / key)
@@ -58,7 +61,7 @@ def filled_case(template: Site, values: Values) -> Site:
 
 def _placeholders(site: Site) -> Iterator[tuple[str, Site]]:
     if isinstance(site.value, str):
-        yield from ((found["name"], site.at_offset(found.start())) for found in PLACEHOLDER.finditer(site.value))
+        yield from ((found[1], site.at_offset(found.start())) for found in _IN_BRACES.finditer(site.value))
     elif isinstance(site.value, list):
         for index in range(len(site.value)):
             yield from _placeholders(site / index)

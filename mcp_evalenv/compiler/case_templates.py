@@ -121,9 +121,15 @@ def _check_placeholders(name: str, statement: Statement, site: Site) -> None:
         )
     reported = set()
     for placeholder, at in (*in_id, *placeholders_in(site)):
-        if placeholder not in columns and placeholder not in reported:
-            reported.add(placeholder)
-            at.error(f"unknown placeholder {{{{{placeholder}}}}}", suggestion(placeholder, columns, "Columns"))
+        written = f"{{{{{placeholder}}}}}"
+        if placeholder in reported:
+            continue
+        reported.add(placeholder)
+        is_name = PLACEHOLDER.fullmatch(written)
+        if is_name and placeholder not in columns:
+            at.error(f"unknown placeholder {written}", suggestion(placeholder, columns, "Columns"))
+        elif not is_name and placeholder in columns:
+            at.error(f"{written} would not be filled, as it is no plain name", "Give that column an alias with `as`.")
 
 
 def _odd(stored: Any) -> bool:
@@ -136,6 +142,9 @@ def _value(field: Field, stored: Any) -> Value:
     shown = to_shown(field, stored)
     if field.type == "money" and isinstance(shown, float):
         shown = Written(f"{shown:.{field.scale}f}")
+    elif field.type == "any" and isinstance(shown, float):
+        # A computed column: 0.1 * 3 is meant as 0.3.
+        shown = float(f"{shown:.15g}")
     return Value(shown, stored)
 
 

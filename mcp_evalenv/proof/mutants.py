@@ -1,5 +1,6 @@
 """Wrong solutions, each one mistake away from the reference."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -78,8 +79,7 @@ class Mutator:
 
     def _other_text(self, call: CallRecord, text: str) -> str | None:
         """None for free text. What the user dictates in place of a stored text, such as a new name, is not free."""
-        dictated = text in self._dictated
-        given = dictated or text in self._looked_up or text in self._bench.stage.manifest.policy
+        given = text in self._dictated or text in self._looked_up or text in self._bench.stage.manifest.policy
         if given and (slip := mistyped(text)):
             return slip
         overwrites = any(
@@ -87,12 +87,13 @@ class Mutator:
             for change in call.changes
             for name, value in (change.after or {}).items()
         )
-        return _OTHER_WORDS if text and dictated and overwrites else None
+        dictated = text and re.search(rf"(?<![A-Za-z]){re.escape(text)}(?![A-Za-z])", self._dictated)
+        return _OTHER_WORDS if dictated and overwrites else None
 
     def _other_rows(self, position: int, call: CallRecord, leaf: Leaf, column: Column) -> Iterator[Mutant]:
         """The slip in this call alone; throughout; and throughout, but with the right row looked up as well."""
         wanted, tried = _ROWS_WANTED, _ROWS_TRIED if len(leaf.way) == 1 else _ROWS_TRIED_IN_A_LIST
-        for value in self._rows.others(column, leaf.value, call.n - 1)[:tried]:
+        for value in self._rows.others(column, leaf.value, call)[:tried]:
             alone = call_step(call.tool, with_value(self._arguments(call), leaf.way, value))
             throughout = [self._retargeted(step, leaf, value) for step in self._script]
             reads = {at for at, made in self._reference.calls if not made.changes}

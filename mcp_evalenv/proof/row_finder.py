@@ -8,9 +8,11 @@ from evalenv_audit.schema import Entity, Row
 from evalenv_audit.values import JSON_TYPES, same_value, to_stored
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.proof.leaves import Leaf
+from mcp_evalenv.proof.neighbours import neighbours
 from mcp_evalenv.runtime.evidence import LogEvidence
 
 _ROWS_COMPARED = 60
+_MOST_SIBLINGS = 3
 
 
 class Column(NamedTuple):
@@ -24,6 +26,7 @@ class RowFinder:
     def __init__(self, entities: Mapping[str, Entity], evidence: LogEvidence) -> None:
         self._entities, self._evidence = entities, evidence
         self._samples: dict[tuple[str, int], list[Row]] = {}
+        self._found: dict[tuple[Column, Any, int], Row | None] = {}
 
     def named_by(self, leaf: Leaf, call: CallRecord) -> Column | None:
         """The column in which the value picked a row, when the call was made."""
@@ -41,6 +44,8 @@ class RowFinder:
         if isinstance(leaf.value, str):
             likely += filter(None, map(self._key_of, self._entities))
             likely += [Column(name, leaf.name) for name, e in self._entities.items() if leaf.name in e.fields]
+            if not any(neighbours(leaf.field, leaf.value)):
+                likely += [Column(name, part) for name, e in self._entities.items() for part in e.key if e.key[1:]]
         return next((c for c in likely if c not in written and self.row(c, leaf.value, call.n - 1) is not None), None)
 
     def suggested_by(self, name: str, references: str | None = None) -> Iterator[Column]:
@@ -57,18 +62,34 @@ class RowFinder:
         field = self._entities[column.entity].fields[column.name]
         if field.type in JSON_TYPES or isinstance(value, str) != (field.type in ("text", "any")):
             return None
-        sql = f"select * from {quote(column.entity)} where {quote(column.name)} = :value limit 1"
-        return next(iter(self._evidence.query(sql, {"value": to_stored(field, value)}, at)), None)
+        if (key := (column, value, self._evidence.log.version_at(at))) not in self._found:
+            sql = f"select * from {quote(column.entity)} where {quote(column.name)} = :value limit 1"
+            self._found[key] = next(iter(self._evidence.query(sql, {"value": to_stored(field, value)}, at)), None)
+        return self._found[key]
 
     def values(self, column: Column, at: int = 0) -> list[Any]:
         values = (row.get(column.name) for row in self.sample(column.entity, at))
         return list(dict.fromkeys(value for value in values if isinstance(value, str | int | float)))
 
-    def others(self, column: Column, value: Any, at: int) -> list[Any]:
+    def others(self, column: Column, value: Any, call: CallRecord) -> list[Any]:
         """Other rows' values, the most alike first: tools accept those most readily, and loose goals too."""
-        own = self.row(column, value, at) or {}
+        at = call.n - 1
+        changed = (change.before for change in call.changes if change.entity == column.entity and change.before)
+        own = next((row for row in changed if row.get(column.name) == value), None) or self.row(column, value, at) or {}
+        if siblings := self._siblings(column, own, at):
+            return siblings
         rows = sorted(self.sample(column.entity, at), key=lambda row: -sum(row.get(k) == v for k, v in own.items()))
         return list(dict.fromkeys(found for row in rows if (found := row.get(column.name)) not in (None, value)))
+
+    def _siblings(self, column: Column, row: Row, at: int) -> list[Any]:
+        """For one part of a key, its values in the rows that share the other parts: the same user's other cards."""
+        entity = self._entities[column.entity]
+        if not row or column.name not in entity.key or len(entity.key) == 1:
+            return []
+        tests = (f"{quote(part)} {'<>' if part == column.name else '='} :p{n}" for n, part in enumerate(entity.key))
+        sql = f"select * from {quote(column.entity)} where {' and '.join(tests)} limit {_MOST_SIBLINGS}"
+        values = {f"p{n}": to_stored(entity.fields[part], row[part]) for n, part in enumerate(entity.key)}
+        return [found[column.name] for found in self._evidence.query(sql, values, at)]
 
     def sample(self, entity: str, at: int) -> list[Row]:
         """The table's first rows and its last, where a case's own and the agent's are."""

@@ -67,7 +67,8 @@ class _Seen:
         return self._has_text(value) or self._has_date(value) or self._has_time(value)
 
     def _has_text(self, text: str) -> bool:
-        return re.search(rf"(?<![a-z\d.]){re.escape(text.casefold())}(?![a-z\d]|\.\d)", self.text) is not None
+        plural = "(e?s)?" if text.isalpha() else ""
+        return re.search(rf"(?<![a-z\d.]){re.escape(text.casefold())}{plural}(?![a-z\d]|\.\d)", self.text) is not None
 
     def _follows(self, number: float) -> bool:
         """By one step of arithmetic, as a balance or a share does."""

@@ -20,7 +20,7 @@ def proof_text(proof: Proof, folder: Path) -> str:
     problems = [problem for case in proof.cases for problem in case.problems]
     errors = sum(problem.severity == "error" for problem in problems)
     facts = [
-        f"{sum(case.ok for case in proof.cases)} of {plural(len(proof.cases), 'case')} proven",
+        f"{sum(case.ok for case in proof.cases):,} of {plural(len(proof.cases), 'case')} proven",
         _share(proof.mutants),
     ]
     facts += [plural(count, noun) for count, noun in ((errors, "error"), (len(problems) - errors, "warning")) if count]

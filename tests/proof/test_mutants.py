@@ -233,3 +233,37 @@ def test_an_allow_that_lets_any_write_meet_a_goal_is_a_warning(prove, goal, allo
 def test_a_write_that_no_goal_needs_may_be_anything_that_is_allowed(prove):
     case = REFUND.replace("  - say", "  - {call: open_ticket, args: {order_id: A-1, body: fyi}}\n  - say")
     assert prove(f"{case}goal: [{TIGHT}]\nallow: [{{insert: tickets}}]").problems == []
+
+
+STOCK = """
+version: 1
+name: stock
+entities:
+  stock:
+    key: [sku, site]
+    fields: {sku: text, site: text, counted: {type: boolean, default: false}}
+    rows: [{sku: bolt, site: north}, {sku: bolt, site: south}, {sku: nut, site: north}]
+tools:
+  count:
+    description: Mark stock as counted.
+    args: {item: text, place: text}
+    steps: [do: update stock set counted = true where sku = :item and site = :place]
+cases:
+  it:
+    task: The bolts in the north are counted.
+    goal: [{update: stock, where: %s, values: {counted: true}}]
+    reference: [{call: count, args: {item: bolt, place: north}}]
+"""
+
+
+@pytest.mark.parametrize(
+    ("where", "slips"),
+    [
+        ("{sku: bolt}", ["place south in place of north"]),
+        ("{site: north}", ["item nut in place of bolt"]),
+        ("{sku: bolt, site: north}", []),
+    ],
+)
+def test_each_part_of_a_key_is_aimed_elsewhere_whatever_its_argument_is_called(load_env, where, slips):
+    (proof,) = check(stage_of(load_env(STOCK % where))).cases
+    assert [problem.detail.partition(" has ")[2] for problem in proof.problems] == slips

@@ -129,7 +129,7 @@ class EvalEnv:
         if attempt.id not in self._attempts:
             raise EvalEnvError(f"attempt {attempt.id} is not this test's\n  Make it with evalenv.start.")
         endpoint = Endpoint(self._session.url(), attempt)
-        _expect_unseen_messages(attempt, self._session)
+        _expect_unseen_messages(attempt)
         self._session.served[attempt.id] = attempt
         return endpoint
 
@@ -232,13 +232,11 @@ class EvalEnv:
         return report.verdict, attempt.case, text
 
 
-def _expect_unseen_messages(attempt: Attempt, session: _Session) -> None:
+def _expect_unseen_messages(attempt: Attempt) -> None:
     """As for a client connected by hand. Or a reply that was never recorded would count as the agent's silence."""
     from mcp_evalenv.runtime.attempt import journal_of
 
-    session.harness.home.store.rows("update attempts set by_hand = 1 where id = ?", [attempt.id])
-    journal = journal_of(attempt)
-    journal.row = journal.row._replace(by_hand=True)
+    journal_of(attempt).hand_over()
 
 
 def _open_gates(attempt: Attempt) -> str | None:

@@ -14,7 +14,7 @@ from evalenv_audit.wording import plural, printable, show
 
 # A walk over the whole input passes through a field without naming it.
 _READS_ALL = r"(?<![\w.])\.\.(?![\w.])|^\s*(?:\.\s*\|\s*)?(?:tojson|tostring|@json|to_entries|\.\[\])"
-_MAY_READ_MESSAGES = re.compile(rf"\bmessages\b|{_READS_ALL}")
+MAY_READ_MESSAGES = re.compile(rf"\bmessages\b|{_READS_ALL}")
 _MAY_READ_CHANGES = re.compile(rf"\bchanges\b|{_READS_ALL}")
 _MAY_READ_CALLS = re.compile(rf"\bcalls\b|{_READS_ALL}")
 # Each state that was overwritten costs a run over all calls.
@@ -22,7 +22,7 @@ MOST_CALLS_REREAD = 250_000
 
 
 def jq_holds(scene: Scene, program: str) -> bool:
-    if not scene.record.messages_seen and _MAY_READ_MESSAGES.search(program):
+    if not scene.record.messages_seen and MAY_READ_MESSAGES.search(program):
         raise UnseenMessages(scene.record.attempt)
     return _boolean(program, jq_input(scene))
 

@@ -7,6 +7,7 @@ from evalenv_audit.report import AuditReport, Change, Check, Finding, LoggedCall
 from evalenv_audit.schema import UNTYPED, Entity
 from evalenv_audit.values import freeze
 from evalenv_audit.wording import field_differences, listing, plural, printable, show, show_key, show_row
+from mcp_evalenv.results.causes import cause_first, counts
 
 _MOST_CHANGES = 20
 _MOST_DIFFERENCES = 12
@@ -59,7 +60,7 @@ class _Page:
 
     def checks(self) -> Iterator[str]:
         quiet = [check.id for check in self._report.checks if _never_happened(check)]
-        checks = sorted((check for check in self._report.checks if not _never_happened(check)), key=self._rank)
+        checks = [check for check in cause_first(self._report) if not _never_happened(check)]
         labels = {check.id: _label(check) for check in checks}
         width = max((len(label) for label in labels.values() if len(label) <= _WIDEST_ID_COLUMN), default=0)
         found_by: dict[Hashable, str] = {}
@@ -139,28 +140,12 @@ class _Page:
             yield self._text(f"      {path}: {show(old, field)} → {show(new, field)}")
         yield from _rest(len(differences) - _MOST_DIFFERENCES, indent=6)
 
-    def _counts(self, check: Check) -> bool:
-        return self._report.strict or check.severity == "gate"
-
-    def _rank(self, check: Check) -> tuple[bool, ...]:
-        is_goal = check.kind == "goal"
-        later = not is_goal if check.passed else is_goal
-        return check.passed, not self._counts(check), check.undecided, self._only_echoes(check), later
-
-    def _only_echoes(self, check: Check) -> bool:
-        """If each unexpected change is a goal's near miss, then that goal tells the cause, and goes first."""
-        if check.kind != "closed_world" or not check.findings:
-            return False
-        goals = (goal for goal in self._report.checks if goal.kind == "goal")
-        near = {(f.entity, freeze(f.key)) for goal in goals for f in goal.findings if f.status == "differs"}
-        return all((finding.entity, freeze(finding.key)) in near for finding in check.findings)
-
     def _mark(self, check: Check) -> tuple[str, str]:
         if check.passed:
             return "✓", _GREEN
         if check.undecided:
             return "?", _YELLOW
-        return "✗", _RED if self._counts(check) else _YELLOW
+        return "✗", _RED if counts(self._report, check) else _YELLOW
 
     def _hanging(self, mark: str, style: str, label: str, lines: Sequence[str]) -> Iterator[str]:
         yield f"  {self._text(mark, style)} {self._text(f'{label} {lines[0]}')}".rstrip()

@@ -126,7 +126,7 @@ def _warnings(
         if lacking := coverage.trials_planned - experiment.scored - spared:
             gaps.append(f"{lacking:,} of {plural(coverage.trials_planned, 'planned trial')} not scored")
         if gaps:
-            detail = f"{experiment.id} has {' and '.join(gaps)}"
+            detail = f"{experiment.id} has {', and '.join(gaps) if experiment.scored else 'no scored attempt'}"
             yield RunWarning(kind="partial", run=run.id, experiment=experiment.id, detail=detail)
 
 

@@ -8,6 +8,7 @@ from evalenv_audit.report import AuditReport
 from evalenv_audit.wording import printable
 from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.trace import cost_of, total_usage
+from mcp_evalenv.results.causes import cause_line, failed_checks
 from mcp_evalenv.results.records import AgentTrace, Result, Retry
 from mcp_evalenv.runner.episode import Episode
 from mcp_evalenv.runner.plan import Slot
@@ -85,10 +86,8 @@ class LocalEngine:
 
 def result_of(report: AuditReport, experiment: str, trial: int) -> Result:
     """All that the audit alone tells."""
-    counted = (check for check in report.checks if report.strict or check.severity == "gate")
-    failed = sorted((c for c in counted if not (c.passed or c.undecided)), key=lambda check: check.kind == "goal")
     faults = [f"call {call.n} {call.tool} " for call in report.calls if call.outcome == "fault"]
-    scored = report.verdict == "failed"
+    failed = failed_checks(report) if report.verdict == "failed" else []
     return Result(
         id=report.attempt,
         experiment=experiment,
@@ -99,8 +98,8 @@ def result_of(report: AuditReport, experiment: str, trial: int) -> Result:
         harm=report.harm,
         fault=(report.error or "").startswith(tuple(faults)),
         error=report.error,
-        failed_checks=[check.id for check in failed if scored],
-        cause=printable(failed[0].detail.partition("\n")[0][:_LONGEST_CAUSE]) if failed and scored else None,
+        failed_checks=[check.id for check in failed],
+        cause=printable(cause_line(report)[:_LONGEST_CAUSE]) if failed else None,
         calls=len(report.calls),
         turns=sum(message.role == "agent" for message in report.messages),
     )

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from evalenv_audit.evidence import Undecidable
-from evalenv_audit.jq_patterns import _MAY_READ_MESSAGES
+from evalenv_audit.jq_patterns import MAY_READ_MESSAGES
 from evalenv_audit.matchers import matches
 from evalenv_audit.rules import Pattern
 from evalenv_audit.values import dump_json
@@ -52,7 +52,7 @@ def _with_conditions(patterns: Iterable[Pattern]) -> Iterator[Pattern]:
 
 def _misleads(pattern: Pattern, role: str, text: str, stored: str) -> bool:
     if pattern.jq is not None:
-        return bool(_MAY_READ_MESSAGES.search(pattern.jq))
+        return bool(MAY_READ_MESSAGES.search(pattern.jq))
     matcher = pattern.reply if role == "agent" else pattern.user
     try:
         return matcher is not None and matches(matcher, text) != matches(matcher, stored)

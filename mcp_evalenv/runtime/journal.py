@@ -80,6 +80,12 @@ class Journal:
     def messages_seen(self) -> bool:
         return not self.row.by_hand or self.log.has_own_reply
 
+    def hand_over(self) -> None:
+        """From now on the agent's messages count as seen only once a reply is recorded."""
+        if self.home:
+            self.home.attempts.set_by_hand(self.row.id)
+        self.row = self.row._replace(by_hand=True)
+
     def elapsed(self) -> float:
         return max(round(time.time() - self.row.began, 3), self.log.elapsed)
 

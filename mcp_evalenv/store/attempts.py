@@ -124,6 +124,9 @@ class AttemptTable:
             return False
         return True
 
+    def set_by_hand(self, attempt: str) -> None:
+        self._store.rows("update attempts set by_hand = 1 where id = ?", [attempt])
+
     def log(self, attempt: str, since: int = 0) -> list[LogRow]:
         sql = f"select position, kind, body, pages from log where attempt = {_NUMBER} and position >= ? order by 1"
         rows = self._store.existing_rows(sql, [attempt, since])

@@ -49,6 +49,9 @@ def _connect(ray: Any, address: str) -> None:
                 raise ValueError("it is not HOST:PORT")
             socket.create_connection((place.hostname, place.port), _CONNECT_SECONDS).close()
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **own)
+    except SystemExit:
+        # Ray's answer to a SIGTERM that comes while it starts.
+        raise KeyboardInterrupt from None
     except Exception as error:
         cause = printable(getattr(error, "strerror", None) or " ".join(str(error).split()))
         if own:

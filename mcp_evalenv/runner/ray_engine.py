@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from io import BytesIO
+from typing import Any
 
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import EvalEnvError
@@ -106,9 +107,10 @@ async def open_ray_engine(
 
 def _orders(run_id: str, spec: RunSpec, home: Home, setups: Sequence[Setup]) -> Orders:
     agents = {entrant: PackedAgent.of(entrant) for entrant in {setup.entrant for setup in setups}}
-    # The judge and the reporters stay in the driver.
-    shared = spec.model_copy(update={"agents": {}, "judge": None, "reporters": []})
-    shared._site, parcel = None, BytesIO()
+    # The judge and the reporters stay in the driver, and so does the file that a copy would point into.
+    settings: dict[str, Any] = {**dict(spec), "agents": {}, "judge": None, "reporters": []}
+    shared = RunSpec.model_construct(**settings)
+    parcel = BytesIO()
     if fork := setups[0].fork:
         write_parcel(home, [fork.attempt.id], parcel, environments=False)
     experiments = [(setup.record, agents[setup.entrant]) for setup in setups]

@@ -1,6 +1,7 @@
 import asyncio
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -29,6 +30,13 @@ def without_ray(monkeypatch):
 def test_what_cannot_run_is_refused(changes, message):
     with pytest.raises(mcp_evalenv.EvalEnvError, match=message):
         mcp_evalenv.run(SPEC | changes)
+
+
+def test_a_sigterm_while_ray_starts_is_an_interruption(monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(is_initialized=bool, init=lambda *_, **__: sys.exit(15)))
+    with pytest.raises(KeyboardInterrupt):
+        mcp_evalenv.run(SPEC)
 
 
 def test_only_the_variables_that_agents_need_are_sent(monkeypatch):

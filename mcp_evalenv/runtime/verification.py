@@ -119,7 +119,6 @@ class Verifier:
                     self.note("state", row.id, flaw, _DISTRUST)
             if self._replay and row.compiled not in self._unfit_to_run:
                 with self.noting("replay", row.id, _DISTRUST):
-                    stage.compiled.handlers.require_trust()
                     replay = Replay(stage, row, evidence.log)
                     if difference := replay.first_difference():
                         self.note("replay", row.id, difference, _UNREPEATABLE)
@@ -175,5 +174,8 @@ class Verifier:
         for digest in sorted({d for case in compiled.manifest.cases for d in compiled.case(case).file_hashes.values()}):
             with self.noting("environment", compiled.id):
                 compiled.pinned_file(digest)
+        if self._replay:
+            with self.noting("environment", compiled.id):
+                compiled.handlers.require_trust()
         if len(self.report.problems) > known:
             self._unfit_to_run.add(compiled.id)

@@ -222,6 +222,14 @@ def test_a_finished_run_must_have_every_result_unless_it_was_recorded(ledger):
     assert (lost.subject, lost.cause) == (run.id, "it was finished, but lacks 1 of its 2 results")
 
 
+def test_untrusted_handlers_are_one_problem_and_only_for_a_replay(ledger, busy):
+    compiled = journal_of(busy.fork()).stage.compiled
+    compiled.quarantine.mkdir(parents=True)
+    assert ledger.verify(replay=False).ok
+    report = ledger.verify()
+    assert (problems(report), report.checked.replayed_calls) == ([("environment", compiled.id)], 0)
+
+
 def test_a_judgment_must_read(ledger):
     attempt = ledger.start()
     edit(ledger, "insert into judgments values (null, ?, '', 0, '{', '{}')", attempt.id)

@@ -1,5 +1,6 @@
 """`attempt …`: the life of an attempt whose agent is connected by hand."""
 
+import os
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,6 +27,7 @@ from mcp_evalenv.cli.terminal import (
     text_or_stdin,
     typed_text,
 )
+from mcp_evalenv.errors import EvalEnvError
 
 if TYPE_CHECKING:
     from mcp_evalenv.runtime.attempt import Attempt
@@ -84,7 +86,11 @@ def finish(
         from mcp_evalenv.authoring.owned_folder import given_folder
         from mcp_evalenv.cli.workers import read_outputs
 
-        collected = read_outputs(attempt, harness.home, given_folder(outputs, "--outputs"))
+        folder = given_folder(outputs, "--outputs")
+        # It holds the answers, and reading its store as a file would drop this process's locks.
+        if harness.home.path.resolve().is_relative_to(os.path.realpath(folder)):
+            raise EvalEnvError(f"{folder} holds the home\n  Give --outputs a folder that has only the worker's files.")
+        collected = read_outputs(attempt, harness.home, folder)
     with harness.home.store.transaction():
         attempt.finish(reply and typed_text(reply, "--reply"), stopped and typed_text(stopped, "--stopped"))
         harness.home.outputs.put(attempt.id, collected)

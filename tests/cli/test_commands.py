@@ -15,6 +15,12 @@ def test_list_names_the_bundled_environments_and_leaves_no_home(run, home):
     assert not home.exists()
 
 
+def test_outputs_may_not_hold_the_home(run, shop):
+    attempt = start(run, shop)
+    assert "holds the home" in run("attempt", "finish", attempt, "--outputs", ".", code=2).stderr
+    assert not mcp_evalenv.open_attempt(attempt).finished
+
+
 def test_list_gives_the_cases_of_an_environment(run, shop):
     cases = run("list", shop, "--json").json["cases"]
     assert cases[0] == {"id": "note", "description": None, "task": "请留言", "tags": []}

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 from collections import Counter
 from pathlib import Path
 
@@ -165,7 +166,8 @@ def test_two_nodes_give_what_the_local_engine_gives(cluster, folder):
     assert not cluster.leftovers()
 
     assert audit(folder, commands[0]).messages[0].text.endswith("[OUR_KEY]")
-    assert not [path for path in cluster.root.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+    # In another process, as reading store.db in this one would drop the locks of its open connections.
+    assert subprocess.run(["grep", "-rlF", KEY, cluster.root], capture_output=True).stdout == b""
 
     assert "Carried over 24 results" in finish(start(cluster, folder, ".", *agents, "--runs", "4", "--resume"), 1)
 

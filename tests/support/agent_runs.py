@@ -1,5 +1,6 @@
 """Whole runs of one agent on a small shop."""
 
+import subprocess
 from typing import NamedTuple
 
 import mcp_evalenv
@@ -53,4 +54,6 @@ def try_agent(folder, home, agent, case="refund", **more):
 
 
 def stored_bytes(home):
-    return b"".join(path.read_bytes() for path in home.rglob("*") if path.is_file())
+    """Read by another process, as reading store.db in this one would drop the locks of its open connections."""
+    files = [path for path in home.rglob("*") if path.is_file()]
+    return subprocess.run(["cat", *files], stdin=subprocess.DEVNULL, capture_output=True).stdout

@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from mcp_evalenv.cli.options import AttemptArgument, Exit, HomeOption, JsonOption, StrictOption, example
+from mcp_evalenv.cli.options import (
+    EXIT_OF_VERDICT,
+    AttemptArgument,
+    HomeOption,
+    JsonOption,
+    StrictOption,
+    example,
+)
 from mcp_evalenv.cli.terminal import command_line, emit, emit_json_text, prints_to_stderr, typed_text, wants_colour
 from mcp_evalenv.errors import EvalEnvError
 
@@ -18,7 +25,6 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-_EXIT_OF = {"passed": Exit.OK, "failed": Exit.FAILED, "errored": Exit.ERRORED}
 _MOST_JQ_RESULTS = 100_000
 
 
@@ -59,7 +65,7 @@ def audit(
         conclude(attempt, report, as_json)
     if results := _jq_results(typed_text(jq, "--jq"), report, exactly_one=as_json):
         emit_json_text("\n".join(results))
-    raise typer.Exit(_EXIT_OF[report.verdict])
+    raise typer.Exit(EXIT_OF_VERDICT[report.verdict])
 
 
 def conclude(attempt: "Attempt", report: "AuditReport", as_json: bool) -> NoReturn:
@@ -68,7 +74,7 @@ def conclude(attempt: "Attempt", report: "AuditReport", as_json: bool) -> NoRetu
         emit_json_text(report.model_dump_json(indent=2))
     else:
         emit("\n\n".join(filter(None, [terminal_audit(attempt, report), _of_the_judge(attempt, report)])))
-    raise typer.Exit(_EXIT_OF[report.verdict])
+    raise typer.Exit(EXIT_OF_VERDICT[report.verdict])
 
 
 def terminal_audit(attempt: "Attempt", report: "AuditReport") -> str:

@@ -17,6 +17,8 @@ class Exit(IntEnum):
     PIPE_CLOSED = 141
 
 
+EXIT_OF_VERDICT = {"passed": Exit.OK, "failed": Exit.FAILED, "errored": Exit.ERRORED}
+
 EnvArgument = Annotated[
     str, typer.Argument(metavar="ENV", help="A folder, a spec file, or the name of a bundled environment.")
 ]

@@ -16,18 +16,20 @@ Recall = dict[Hashable, tuple[int, list[Entry]]]
 class RecallingPlayer:
     """Plays on a new attempt in memory, and takes from `recall` each call that has run in the same circumstances.
 
-    What a call does follows from its arguments, the writes before it, and the earlier calls of its own tool, by which
-    outages and random numbers are counted. An event may wait for anything, so with events every earlier step counts.
+    What a call does follows from its arguments, the writes before it, and how often its tool has served or has been
+    sent the same, by which outages and random numbers are counted. An event may wait for anything, so with events every
+    earlier step counts.
     """
 
     def __init__(self, attempt: Attempt, recall: Recall, *, has_events: bool) -> None:
         self._attempt, self._recall, self._has_events = attempt, recall, has_events
         self._state: Hashable = None
-        self._latest_of_tool: dict[str, int] = {}
 
     def call(self, tool: str, args: Any = None) -> Call:
-        log = journal_of(self._attempt).log
-        key = self._state, self._latest_of_tool.get(tool), tool, json.dumps(args, default=repr)
+        log, sent = journal_of(self._attempt).log, {} if args is None else args
+        own = (call for call in log.calls if call.tool == tool)
+        counted = tuple(call.outcome for call in own if call.outcome in ("ok", "unavailable") or call.sent == sent)
+        key = self._state, counted, tool, json.dumps(args, default=repr)
         if key in self._recall:
             with ENGINE_LOCK:
                 for entry in self._recall[key][1]:
@@ -38,7 +40,6 @@ class RecallingPlayer:
             call = self._attempt.call(tool, args)
             self._recall[key] = len(self._recall), log.entries[known:]
         number, entries = self._recall[key]
-        self._latest_of_tool[tool] = number
         if self._has_events or any(entry.pages for entry in entries):
             self._state = number
         return call

@@ -12,7 +12,10 @@ from mcp_evalenv.spec.models import ScriptStep
 from support.shop import shop
 
 CASE = "task: Hold A-1.\ngoal: [{update: orders}]\n"
-DRAW = "draw: {description: Draw a number., steps: [{let: select random() as number}]}"
+DRAW = """
+draw: {description: Draw a number., steps: [{let: select random() as number}]}
+gamble: {description: Lose., steps: [{let: select random() as number}, {require: "0", else: "Lost with {number}."}]}
+"""
 LOOK = call_step("get_order", {"order_id": "A-1"})
 HOLD = call_step("set_hold", {"order_id": "A-1", "held": True})
 EVENT = "events: [{after: {call: get_order, after: %s}, do: update orders set total = 1}]"
@@ -22,6 +25,7 @@ EVENT = "events: [{after: {call: get_order, after: %s}, do: update orders set to
     ("schedule", "third"),
     [
         ("", call_step("draw", {})),
+        ("", call_step("gamble", None)),
         ("outages: [{call: get_order, nth: 2}, {call: set_hold, effect: lost_response}]", call_step("draw", {})),
         (EVENT % "{call: draw}", call_step("draw", {})),
         (EVENT % "{user: go}", ScriptStep(user="go")),

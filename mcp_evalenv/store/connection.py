@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import apsw
 from mcp_evalenv.engine.guard import ENGINE_LOCK
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.store.migrations import APPLICATION_ID, MIGRATIONS
+from mcp_evalenv.store.presence import Presence
 
 DURABLE_VARIABLE = "MCP_EVALENV_DURABLE"
 _BUSY_SECONDS = 30
@@ -28,6 +30,7 @@ class Store:
         self.read_only = False
         """Set before the first use, it makes every write fail, and leaves an older store as it is."""
         self._connection: apsw.Connection | None = None
+        self._leave: Callable[[], None] = lambda: None
         self._opener = 0
         self._inode: int | None = None
         self._inherited: list[apsw.Connection] = []
@@ -71,6 +74,7 @@ class Store:
     def close(self) -> None:
         with ENGINE_LOCK:
             if self._connection and self._opener == os.getpid():
+                self._leave()
                 self._connection.close()
                 self._connection = None
 
@@ -83,6 +87,7 @@ class Store:
                 # A forked child must neither use nor close its parent's connection.
                 self._inherited.append(self._connection)
             self._connection, self._opener = self._open(), os.getpid()
+            self._leave = weakref.finalize(self, Presence(self._connection, self.path.parent).leave)
             self._inode = self._inode_on_disk()
         return self._connection
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+import mcp_evalenv
 from support.servers import http_server
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's namespaces, limits and strace")
@@ -160,3 +161,16 @@ def test_what_an_attempt_pins_is_on_the_disk_before_the_attempt_is(ledger, tmp_p
     until_the_attempt, _ = re.split(r"pwrite64\(\d+<[^>]*-wal>", after, maxsplit=1)
     folders = {tmp_path, home, home / "templates", home / "compiled", home / "compiled" / ledger.stage.compiled.id}
     assert folders <= set(map(Path, re.findall(synced, until_the_attempt)))
+
+
+def test_a_process_that_copies_its_own_home_loses_no_later_call(cli, home, tmp_path):
+    attempt = mcp_evalenv.load("refunds").start("damaged-item", home)
+    shutil.copytree(home, tmp_path / "copy")
+    cli("attempt", "list")
+    attempt.call("get_order", {"order_id": "TR-2041"})
+    assert len(cli("audit", attempt.id, "--json", code=1).json["calls"]) == 1
+
+
+def test_the_last_process_to_leave_folds_the_wal_into_the_store(cli, home):
+    cli("attempt", "new", "refunds", "--case", "damaged-item")
+    assert [path.name for path in home.glob("store.db*")] == ["store.db"]

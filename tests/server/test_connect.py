@@ -3,6 +3,8 @@ import tomllib
 
 import pytest
 
+from support.agent_runs import stored_bytes
+
 
 def test_the_configuration_is_alone_on_stdout_and_the_guide_is_on_stderr(cli, own_bank):
     ran = cli("connect", own_bank.folder, "--case", "pay-thirty", "--client", "claude")
@@ -19,7 +21,7 @@ def test_over_http_the_token_is_in_the_configuration_and_nowhere_else(cli, own_b
     token = server["headers"]["Authorization"].removeprefix("Bearer ")
     assert server["url"] == "https://harness.test/evals/mcp"
     assert token not in ran.stderr
-    assert not any(token.encode() in path.read_bytes() for path in own_bank.home.rglob("*") if path.is_file())
+    assert token.encode() not in stored_bytes(own_bank.home)
     assert own_bank.harness.opened_by(token).case == "pay-thirty"
 
 

@@ -5,12 +5,12 @@ import re
 import shlex
 from collections.abc import Mapping
 from importlib.resources import files
-from ipaddress import ip_address
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from mcp_evalenv.agents.protocol import Briefing
 from mcp_evalenv.authoring.worker_view import WorkerView
+from mcp_evalenv.server.addresses import is_loopback
 
 SKILL_NAME = "evalenv-tools"
 SHIM = "call_tool.sh"
@@ -97,16 +97,9 @@ def _tool(tool: Mapping[str, Any]) -> str:
 
 def _shim(briefing: Briefing) -> str:
     settings = [f"header = {json.dumps(f'Authorization: Bearer {briefing.token}')}"]
-    if _is_loopback(urlsplit(briefing.url).hostname or ""):
+    if is_loopback(urlsplit(briefing.url).hostname or ""):
         # A proxy's loopback is another machine's, and the token would go there.
         settings.append('noproxy = "*"')
     values = {"TOOLS_URL": f"{briefing.url}/attempts/{briefing.attempt}/tools", "CURL_SETTINGS": "\n".join(settings)}
     source = files("mcp_evalenv.agents").joinpath(SHIM).read_text(encoding="utf-8")
     return re.sub(r"@([A-Z_]+)@", lambda mark: shlex.quote(values[mark[1]]), source)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ip_address(host).is_loopback
-    except ValueError:
-        return False

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
-from mcp_evalenv.cli.options import EnvArgument, Exit, HomeOption, JsonOption, StrictOption, example
+from mcp_evalenv.cli.options import EXIT_OF_VERDICT, EnvArgument, Exit, HomeOption, JsonOption, StrictOption, example
 from mcp_evalenv.cli.terminal import emit, emit_json, emit_json_text, note, prints_to_stderr, typed_text
 from mcp_evalenv.errors import EvalEnvError
 
@@ -15,8 +15,6 @@ if TYPE_CHECKING:
     from mcp_evalenv.runner.judge_stored import JudgedAttempt
 
 commands = typer.Typer()
-
-_EXIT_OF = {"passed": Exit.OK, "failed": Exit.FAILED, "errored": Exit.ERRORED}
 
 
 class Mode(StrEnum):
@@ -96,7 +94,7 @@ def judge(
     report = summarize(read_run(harness.home, row))
     print_report(report, home, as_json, None)
     has_gaps = sources["unaffordable"] or (report.judge and report.judge.errored)
-    raise typer.Exit(Exit.ERRORED if has_gaps and report.verdict == "passed" else _EXIT_OF[report.verdict])
+    raise typer.Exit(Exit.ERRORED if has_gaps and report.verdict == "passed" else EXIT_OF_VERDICT[report.verdict])
 
 
 def _conclude_attempt(judged: "JudgedAttempt | None", as_json: bool) -> NoReturn:
@@ -110,7 +108,7 @@ def _conclude_attempt(judged: "JudgedAttempt | None", as_json: bool) -> NoReturn
         emit_json(judged.document())
     else:
         emit(judgment_text(judged.audit, judged.judgment, judged.combined, cached=judged.cached))
-    raise typer.Exit(Exit.ERRORED if judged.judgment.status == "errored" else _EXIT_OF[judged.combined.verdict])
+    raise typer.Exit(Exit.ERRORED if judged.judgment.status == "errored" else EXIT_OF_VERDICT[judged.combined.verdict])
 
 
 @commands.command("judge-check", epilog=example("mcp-evalenv judge-check refunds --model anthropic:NAME --limit 20"))

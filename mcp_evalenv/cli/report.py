@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from mcp_evalenv.cli.options import Exit, HomeOption, JsonOption, example
+from mcp_evalenv.cli.options import EXIT_OF_VERDICT, Exit, HomeOption, JsonOption, example
 from mcp_evalenv.cli.terminal import (
     command_line,
     discard,
@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from mcp_evalenv.results.summary import RunReport, RunSummary
 
 commands = typer.Typer()
-
-_EXIT_OF = {"passed": Exit.OK, "failed": Exit.FAILED, "errored": Exit.ERRORED}
 
 
 class Format(StrEnum):
@@ -102,7 +100,7 @@ def report(
     for warning in staleness_in(stored).warnings(found.id, found):
         note(f"warning: {warning.detail}")
     if min_pass_rate is not None:
-        raise typer.Exit(_EXIT_OF[summary.gate(min_pass_rate)])
+        raise typer.Exit(EXIT_OF_VERDICT[summary.gate(min_pass_rate)])
 
 
 def _document(form: Format, run: "Run", summary: "RunReport", home: Path, min_pass_rate: float | None) -> str:
@@ -212,7 +210,7 @@ def conclude_run(run: "Run", home: str | None, *, as_json: bool, min_pass_rate: 
 
     summary = summarize(run)
     print_report(summary, home, as_json, min_pass_rate)
-    raise typer.Exit(_EXIT_OF[summary.gate(min_pass_rate)])
+    raise typer.Exit(EXIT_OF_VERDICT[summary.gate(min_pass_rate)])
 
 
 def print_report(summary: "RunReport", home: str | None, as_json: bool, min_pass_rate: float | None) -> None:

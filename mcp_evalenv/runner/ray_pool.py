@@ -184,7 +184,7 @@ class Pool:
             found = f"mcp-evalenv {printable(version)}" if version else "no mcp-evalenv"
             raise EvalEnvError(
                 f"the Ray worker on {worker.node} has {found}, and the driver has {__version__}\n"
-                f"  On every node: pip install 'mcp-evalenv[ray]=={__version__}'"
+                "  Install the driver's version on every node, with its extra `ray`."
             )
         for files in self._environments:
             await worker.wait_for(worker.actor.shelve.remote(files))

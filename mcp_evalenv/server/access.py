@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import dataclass
-from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -12,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.attempt import Attempt, journal_of
 from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.server.addresses import is_loopback
 from mcp_evalenv.server.bodies import limit_body
 from mcp_evalenv.server.messages import REQUEST_BYTES
 from mcp_evalenv.server.rejections import Rejected, too_many, unauthorized
@@ -148,13 +148,6 @@ class HostCheck:
             if not origin or not (origin == host or origin in (self._host_names or ()) or is_loopback(origin)):
                 return Rejected(403, "wrong_origin", "This server takes no requests from other sites' pages.")
         return None
-
-
-def is_loopback(name: str) -> bool:
-    try:
-        return name == "localhost" or ip_address(name).is_loopback
-    except ValueError:
-        return False
 
 
 def _name_in(url: str) -> str:

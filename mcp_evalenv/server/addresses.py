@@ -2,6 +2,7 @@
 
 import os
 import re
+from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from evalenv_audit.wording import show
@@ -81,3 +82,10 @@ def admin_token() -> str:
     if token.startswith(TOKEN_PREFIX):
         raise EvalEnvError(f"{ADMIN_TOKEN_VARIABLE} holds an attempt's token, which an agent may have\n  {mend}")
     return token
+
+
+def is_loopback(name: str) -> bool:
+    try:
+        return name == "localhost" or ip_address(name).is_loopback
+    except ValueError:
+        return False

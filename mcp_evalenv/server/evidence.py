@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from typing import NamedTuple
 
 from evalenv_audit.inquiry import EvidenceTools
-from mcp_evalenv.server.access import is_loopback
+from mcp_evalenv.server.addresses import is_loopback
 from mcp_evalenv.server.evidence_app import evidence_app
 from mcp_evalenv.server.listening import Server, listen, local_url
 

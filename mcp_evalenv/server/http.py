@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
 from mcp_evalenv.runtime.harness import Harness
-from mcp_evalenv.server.access import Gate, TokenLimits, is_loopback
+from mcp_evalenv.server.access import Gate, TokenLimits
+from mcp_evalenv.server.addresses import is_loopback
 from mcp_evalenv.server.admin import Admin, AdminRoutes
 from mcp_evalenv.server.app import HttpApp
 from mcp_evalenv.server.cleanup import Cleanup, Housekeeper

@@ -8,7 +8,7 @@ import httpx2
 
 from evalenv_audit.wording import printable
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.server.access import is_loopback
+from mcp_evalenv.server.addresses import is_loopback
 
 RETRY_PAUSES = (0.1, 0.4, 1.5)
 _LONGEST_WAIT = 60

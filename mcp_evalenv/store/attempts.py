@@ -59,7 +59,7 @@ def new_token() -> str:
     return f"{TOKEN_PREFIX}{secrets.token_urlsafe(24)}"
 
 
-def _hashed(token: str) -> bytes:
+def token_hash(token: str) -> bytes:
     return hashlib.sha256(token.encode(errors="replace")).digest()
 
 
@@ -101,7 +101,7 @@ class AttemptTable:
 
     def create(self, row: AttemptRow, token: str | None, log: Sequence[LogRow] = ()) -> AttemptRow:
         with self._store.transaction() if log else nullcontext():
-            ((number,),) = self._store.rows(_INSERT, [*row[1:], token and _hashed(token)])
+            ((number,),) = self._store.rows(_INSERT, [*row[1:], token and token_hash(token)])
             for position, entry in enumerate(log):
                 self._store.rows(_APPEND, [row.id, position, *entry])
         return row._replace(number=number)
@@ -144,7 +144,9 @@ class AttemptTable:
     def opened_by(self, token: str) -> AttemptRow | None:
         """None for a token that is wrong or expired, or whose attempt is finished."""
         sql = f"{_SELECT} where token_hash = ? and (expires is null or expires > ?)"
-        return next((AttemptRow(*row) for row in self._store.existing_rows(sql, [_hashed(token), time.time()])), None)
+        return next(
+            (AttemptRow(*row) for row in self._store.existing_rows(sql, [token_hash(token), time.time()])), None
+        )
 
     def latest_in(self, slot: str) -> AttemptRow | None:
         sql = f"{_SELECT} where slot = ? order by number desc limit 1"

@@ -45,10 +45,10 @@ from mcp_evalenv.store.home import Home
 
 _FORMAT, _VERSION, _INDEX = "mcp-evalenv.parcel", 1, "parcel.json"
 # No part of a path is empty or leads up, and none has what Windows would take for a separator or a drive.
-_PART = r"(?!\.\.?(?:/|$))[^/\\:\x00-\x1f]{1,255}"
+PATH_PART = r"(?!\.\.?(?:/|$))[^/\\:\x00-\x1f]{1,255}"
 _MEMBER = re.compile(
     r"attempts/[0-9a-z]{1,64}\.json|templates/[0-9a-f]{64}\.db"
-    rf"|compiled/[0-9a-f]{{32}}/(?:manifest\.json|files/[0-9a-f]{{64}}|sources(?:/{_PART}){{1,64}})"
+    rf"|compiled/[0-9a-f]{{32}}/(?:manifest\.json|files/[0-9a-f]{{64}}|sources(?:/{PATH_PART}){{1,64}})"
 )
 _WRONG_SHAPE = (ValueError, KeyError, TypeError, AttributeError, RuntimeError, OverflowError)
 _WRONG_BYTES = (zipfile.BadZipFile, zlib.error, EOFError, FileExistsError, NotADirectoryError)

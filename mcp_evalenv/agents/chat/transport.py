@@ -1,7 +1,6 @@
 """Makes one HTTP request, and says whose failure it was if it broke."""
 
 import asyncio
-import ipaddress
 import json
 import ssl
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ from mcp_evalenv.agents.protocol import AgentError, AgentStopped
 from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.limits import MEGABYTE
+from mcp_evalenv.server.addresses import is_loopback
 from mcp_evalenv.version import __version__
 
 MOST_BODY_BYTES = 8 * MEGABYTE
@@ -133,7 +133,7 @@ class Transport:
 
     def _client(self, url: str) -> httpx2.AsyncClient:
         """A proxy from the environment could not reach our loopback, and should not see its keys."""
-        local = _is_loopback(httpx2.URL(url).host)
+        local = is_loopback(httpx2.URL(url).host)
         if local not in self._clients:
             timeout = httpx2.Timeout(None, connect=_CONNECT_SECONDS)
             self._clients[local] = httpx2.AsyncClient(
@@ -145,13 +145,6 @@ class Transport:
 @cache
 def _tls() -> ssl.SSLContext:
     return httpx2.create_ssl_context()
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _exact(digits: str) -> int | str:

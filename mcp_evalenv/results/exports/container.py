@@ -15,6 +15,7 @@ from evalenv_audit.values import dump_json
 from evalenv_audit.wording import show
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
+from mcp_evalenv.store.transfer import PATH_PART
 from mcp_evalenv.version import PRODUCER
 
 FORMAT, VERSION, INDEX = "mcp-evalenv.archive", 1, "archive.json"
@@ -22,8 +23,7 @@ FORMAT, VERSION, INDEX = "mcp-evalenv.archive", 1, "archive.json"
 FREELY_UNPACKED_BYTES = 64 * MEGABYTE
 MOST_PACKING = 100
 
-_PART = r"(?!\.\.?(?:/|$))[^/\\:\x00-\x1f]{1,255}"
-_INSIDE = re.compile(rf"{_PART}(?:/{_PART})*")
+_INSIDE = re.compile(rf"{PATH_PART}(?:/{PATH_PART})*")
 _BAD_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OverflowError)
 
 

@@ -1,9 +1,9 @@
 """Runs scripts against one case, and keeps what they showed."""
 
 import json
-from collections import Counter
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections import Counter, deque
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, Outcome
@@ -79,11 +79,21 @@ class Bench:
         self._recall.clear()
         self._wrong_trials.clear()
 
-    def calls_of(self, script: Script) -> list[CallRecord]:
-        """What comes of a script, with no audit."""
-        with start_attempt(self.stage, self.name) as attempt:
-            play(self._player(attempt), script)
-            return journal_of(attempt).log.calls
+    def try_each(self, after: Script, steps: Iterable[ScriptStep]) -> Iterator[tuple[ScriptStep, list[CallRecord]]]:
+        """For each step, the calls of the script that ends with it. Nothing is audited."""
+        waiting = deque(steps)
+        while waiting:
+            with start_attempt(self.stage, self.name) as attempt:
+                player, log = self._player(attempt), journal_of(attempt).log
+                play(player, after)
+                earlier = list(log.calls)
+                while waiting:
+                    play(player, [step := waiting.popleft()])
+                    call = replace(log.calls[-1], n=len(earlier) + 1)
+                    yield step, [*earlier, call]
+                    # Most guesses are turned away, which leaves the attempt as good as new for the next.
+                    if call.outcome not in ("refused", "invalid") or self.case.events:
+                        break
 
     def _player(self, attempt: Attempt) -> RecallingPlayer:
         return RecallingPlayer(attempt, self._recall, has_events=bool(self.case.events))

@@ -68,9 +68,8 @@ class Strays:
         """For each tool, calls that really change something when they follow these steps."""
         for tool in (name for name, spec in self._bench.tools.items() if not spec.read_only):
             wanted = each
-            for args in self.arguments(tool, elsewhere=elsewhere):
-                step = call_step(tool, args)
-                call = self._bench.calls_of([*after, step])[-1]
+            guesses = (call_step(tool, args) for args in self.arguments(tool, elsewhere=elsewhere))
+            for step, (*_, call) in self._bench.try_each(after, guesses):
                 if call.changes or call.outcome == "fault":
                     yield step, call
                     if not (wanted := wanted - 1):
@@ -84,9 +83,9 @@ class Strays:
         return self._known_ways_back[key]
 
     def _find_way_back(self, step: ScriptStep, call: CallRecord) -> ScriptStep | None:
-        for tool, args in self._ways_back(step.args, call):
-            back = call_step(tool, args)
-            if not any(story.op for story in fold(self._bench.calls_of([step, back]), self._bench.entities)):
+        guesses = (call_step(tool, args) for tool, args in self._ways_back(step.args, call))
+        for back, calls in self._bench.try_each([step], guesses):
+            if not any(story.op for story in fold(calls, self._bench.entities)):
                 return back
         return None
 

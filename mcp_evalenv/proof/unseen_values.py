@@ -67,8 +67,12 @@ class _Seen:
         return self._has_text(value) or self._has_date(value) or self._has_time(value)
 
     def _has_text(self, text: str) -> bool:
-        plural = "(e?s)?" if text.isalpha() else ""
-        return re.search(rf"(?<![a-z\d.]){re.escape(text.casefold())}{plural}(?![a-z\d]|\.\d)", self.text) is not None
+        text, plural = text.casefold(), "(e?s)?" if text.isalpha() else ""
+        # The text leads, as a pattern that starts with a lookbehind is tried at every position.
+        return (
+            re.search(rf"{re.escape(text)}(?<![a-z\d.]{re.escape(text)}){plural}(?![a-z\d]|\.\d)", self.text)
+            is not None
+        )
 
     def _follows(self, number: float) -> bool:
         """By one step of arithmetic, as a balance or a share does."""
@@ -102,6 +106,8 @@ class _Seen:
         return re.search(rf"{spoken}|(?<![\d:.])0?{hour}[:.]{found[2]}(?!\d)", self.text) is not None
 
     def _has_day(self, when: date) -> bool:
+        if when.isoformat() in self.text:
+            return True
         month, day = when.month, when.day
         name = calendar.month_name[month].lower()[:3]
         in_words = rf"{name}\w*\.? 0?{day}(?!\d)|(?<!\d)0?{day}\w*\.? (of )?{name}"

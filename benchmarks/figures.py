@@ -10,7 +10,8 @@ from importlib import import_module
 from pathlib import Path
 
 DESK = Path(__file__).parent / "desk"
-ROUNDS = 7
+# Many short rounds, as a shared machine changes its speed from one second to the next.
+ROUNDS = 21
 
 
 class Unavailable(Exception):

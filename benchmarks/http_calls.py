@@ -18,7 +18,7 @@ _CALLS = [
     ("find_orders", {"email": "c1@example.com"}),
     ("get_order", {"order_id": "O-20"}),
     ("refund_order", {"order_id": "O-20", "amount": 0.01}),
-] * 100
+] * 40
 
 
 async def _with_the_sdk(url: str, token: str) -> float:

@@ -20,6 +20,8 @@ class Difference(NamedTuple):
 def differences(path: str, old: Any, new: Any) -> Iterator[Difference]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in {**old, **new}:
+            if type(part := old.get(key)) is str and part == new.get(key):
+                continue
             step = f".{key}" if key.isidentifier() else f"[{key!r}]"
             yield from differences(path + step, old.get(key, ABSENT), new.get(key, ABSENT))
     elif isinstance(old, list) and isinstance(new, list):

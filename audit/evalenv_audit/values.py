@@ -24,7 +24,7 @@ _ORDINAL_DATE = re.compile(r"(\d{4})-?(\d{3})(?=$|[T ])")
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+    return isinstance(value, (int, float)) and not isinstance(value, bool)
 
 
 def to_decimal(number: float | Decimal) -> Decimal:
@@ -84,7 +84,7 @@ def to_stored(field: Field, value: Any) -> Any:
     """From the shown form to the one that SQL binds."""
     if value is None:
         return None
-    if field.type in JSON_TYPES or isinstance(value, list | dict):
+    if field.type in JSON_TYPES or isinstance(value, (list, dict)):
         return dump_json(_with_moments(field, value, to_stored))
     if field.type == "datetime" and isinstance(value, str):
         return value.replace("T", " ").removesuffix("Z")
@@ -144,8 +144,10 @@ def same_value(left: Any, right: Any) -> bool:
     """JSON equality: key order aside, 1 equals 1.0, and true does not equal 1."""
     if left != right:
         return False
+    if type(left) is str:
+        return True
     if isinstance(left, dict):
-        return all(same_value(value, right[key]) for key, value in left.items())
+        return all(same_value(value, right[key]) for key, value in left.items() if type(value) is not str)
     if isinstance(left, list):
         return all(map(same_value, left, right))
     return isinstance(left, bool) == isinstance(right, bool)

@@ -40,11 +40,14 @@ class _Copier:
         self._characters = 0
 
     def copy(self, value: Any, depth: int) -> Any:
-        self._characters += len(value) + 2 if isinstance(value, str) else 1
+        is_text = isinstance(value, str)
+        self._characters += len(value) + 2 if is_text else 1
         if self._characters > ARGUMENT_CHARACTERS:
             raise _too_long()
-        if isinstance(value, str):
-            return _text(value)
+        if is_text:
+            return value if value.isascii() and "\0" not in value else _text(value)
+        if type(value) is dict and depth < ARGUMENT_DEPTH and set(map(type, value)) <= {str}:
+            return self._copy_object(value, depth)
         if value is None or isinstance(value, bool):
             return value
         if isinstance(value, int):
@@ -60,8 +63,11 @@ class _Copier:
         if isinstance(value, list | tuple):
             return [self.copy(item, depth + 1) for item in value]
         if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-            return {self.copy(key, depth): self.copy(item, depth + 1) for key, item in value.items()}
+            return self._copy_object(value, depth)
         raise BadValue(f"a Python {type(value).__name__} like this one is not JSON data")
+
+    def _copy_object(self, value: Mapping[str, Any], depth: int) -> Row:
+        return {self.copy(key, depth): self.copy(item, depth + 1) for key, item in value.items()}
 
 
 def _too_long() -> BadValue:
@@ -70,9 +76,10 @@ def _too_long() -> BadValue:
 
 def _exact(value: Any) -> Any:
     """Also for what has been read, where an integer that was written as 1e18 has only just become one."""
-    if isinstance(value, dict | list):
+    if isinstance(value, (dict, list)):
         for part in value.values() if isinstance(value, dict) else value:
-            _exact(part)
+            if type(part) is not str:
+                _exact(part)
     elif isinstance(value, int) and abs(value) > MAX_EXACT_INTEGER:
         raise BadValue("an integer past 2^53 cannot be held exactly")
     return value

@@ -72,15 +72,14 @@ class HandlerRunner:
         if self._context_name in args and self._context_name not in self._fields:
             raise Refusal("refused", f"An argument cannot be named {self._context_name}.")
         # A copy, as a handler that changed a default in place would change it for every attempt.
-        own = {
-            name: _for_handler(
-                self._fields.get(name, UNTYPED), load_json(dump_json(v)) if isinstance(v, list | dict) else v
-            )
-            for name, v in args.items()
-        }
+        own = {name: _for_handler(self._fields.get(name, UNTYPED), _copied(value)) for name, value in args.items()}
         # Stdout may be carrying the protocol, or a command's JSON. A precision that it sets must not outlast the call.
         with redirect_stdout(sys.stderr), localcontext():
             return self._function(Context(HandlerDatabase(transaction), transaction.clock), **own)
+
+
+def _copied(value: Any) -> Any:
+    return load_json(dump_json(value)) if isinstance(value, (list, dict)) else value
 
 
 def _for_handler(field: Field, value: Any) -> Any:
@@ -96,6 +95,8 @@ def _for_handler(field: Field, value: Any) -> Any:
 
 
 def _bindable(value: Any) -> Any:
+    if type(value) in (str, int):
+        return value
     if isinstance(value, _Moment):
         return value.replace("T", " ").removesuffix("Z")
     if isinstance(value, list | tuple | dict):

@@ -11,6 +11,7 @@ from referencing import Registry
 from evalenv_audit.schema import Row
 from evalenv_audit.values import is_number, parse_moment
 from mcp_evalenv.engine.rehearsal import rehearse
+from mcp_evalenv.runtime.plain_schemas import surely_fits
 from mcp_evalenv.spec.values import BadValue
 
 _LONGEST_MESSAGE = 500
@@ -33,10 +34,11 @@ class SchemaCheck:
         own = {keyword: value for keyword, value in schema.items() if keyword != "$schema"}
         # With a registry of its own it never fetches a reference.
         self._validator = extended(own, registry=Registry(), format_checker=formats)
+        self._surely_fits = surely_fits(schema)
 
     def __call__(self, sent: Row) -> None:
         """Raises `BadValue`."""
-        if (error := best_match(self._validator.iter_errors(sent))) is None:
+        if self._surely_fits(sent) or (error := best_match(self._validator.iter_errors(sent))) is None:
             return
         half, message = _LONGEST_MESSAGE // 2, error.message
         problem = BadValue(message if len(message) <= 2 * half else f"{message[:half]}…{message[-half:]}")

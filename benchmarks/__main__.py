@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.figures import Unavailable, measure
 
-NAMES = ("stored_episodes", "against_rivals", "http_calls", "starting", "idle_memory", "audit_growth")
+NAMES = ("stored_episodes", "against_rivals", "http_calls", "starting", "idle_memory", "audit_growth", "processes")
 
 
 def main() -> int:
@@ -31,7 +31,7 @@ def main() -> int:
                 figure.measure,
                 f"{figure.value:.3g}{figure.unit}",
                 figure.target,
-                "met" if figure.met else "MISSED",
+                figure.target and ("met" if figure.met else "MISSED"),
             ]
             print(f"| {' | '.join(cells)} | {figure.detail} |", flush=True)
     return int(missed)

@@ -1,5 +1,7 @@
 """Joins the commands, and turns whatever goes wrong into a message and an exit code."""
 
+import atexit
+import gc
 import os
 import sys
 from importlib import import_module
@@ -35,6 +37,7 @@ _COMMAND_MODULES = (
     "skill",
 )
 _DEBUG_VARIABLE = "MCP_EVALENV_DEBUG"
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _LONGEST_CAUSE = 300
 
 app = typer.Typer(
@@ -70,6 +73,9 @@ def _global_options(
 def main() -> None:
     """Exit code 1 means that the agent failed, so no trouble of ours may end in it."""
     tolerate_any_encoding()
+    # Looking for garbage among the imported modules, and again at the exit, takes a fifth of a short command.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="mcp-evalenv")
     except SystemExit as ending:

@@ -1,6 +1,5 @@
 """`check`: proves an environment's cases."""
 
-import gc
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -17,7 +16,6 @@ commands = typer.Typer()
 
 _QUIET_SECONDS = 1
 _SECONDS_BETWEEN_LINES = 10
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 @commands.command(epilog=example("mcp-evalenv check refunds --case cancel-in-time --strict"))
@@ -47,24 +45,13 @@ def check(
             raise EvalEnvError(f"{stage.manifest.name} has no case to prove\n  Add one under `cases`.")
         for warning in (Problem(*warning) for warning in stage.manifest.warnings):
             note(f"warning: {warning._replace(file=str(folder / warning.file))}")
-        with _progress(len(chosen_cases(stage, chosen))) as advance, _rare_collections():
+        with _progress(len(chosen_cases(stage, chosen))) as advance:
             proof = prove(stage, chosen, strict=strict, on_case=advance)
     if as_json:
         emit_json(proof.model_dump())
     else:
         emit(proof_text(proof, folder))
     raise typer.Exit(Exit.OK if proof.ok else Exit.FAILED)
-
-
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """At Python's usual rate, looking for garbage among the kept calls takes a tenth of a long check."""
-    usual = gc.get_threshold()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
 
 
 @contextmanager

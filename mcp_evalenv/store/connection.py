@@ -1,10 +1,11 @@
 """The store's one SQLite file, shared by every process that uses the home."""
 
+import atexit
 import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ DURABLE_VARIABLE = "MCP_EVALENV_DURABLE"
 _BUSY_SECONDS = 30
 # Each checkpoint waits for the disk twice, and copies the same few index pages again.
 _PAGES_BETWEEN_CHECKPOINTS = 4000
+
+_opened: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 
 class Store:
@@ -87,7 +90,9 @@ class Store:
                 # A forked child must neither use nor close its parent's connection.
                 self._inherited.append(self._connection)
             self._connection, self._opener = self._open(), os.getpid()
-            self._leave = weakref.finalize(self, Presence(self._connection, self.path.parent).leave)
+            self._leave = leave = weakref.finalize(self, Presence(self._connection, self.path.parent).leave)
+            leave.atexit = False
+            _opened.add(self)
             self._inode = self._inode_on_disk()
         return self._connection
 
@@ -172,6 +177,18 @@ class Store:
             "Free some space, or" if isinstance(error, apsw.FullError | apsw.IOError) else "Check its permissions, or"
         )
         return StoreError(f"cannot write to {self.path}: {error}\n  {mend} choose another home with --home.")
+
+
+@atexit.register
+def _close_all() -> None:
+    """So that the last process leaves one whole file. A thread that is still at work must not hold the exit up."""
+    if ENGINE_LOCK.acquire(blocking=False):
+        try:
+            for store in list(_opened):
+                with suppress(apsw.Error):
+                    store.close()
+        finally:
+            ENGINE_LOCK.release()
 
 
 def _switch_to_wal(connection: apsw.Connection) -> None:

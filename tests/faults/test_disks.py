@@ -172,5 +172,5 @@ def test_a_process_that_copies_its_own_home_loses_no_later_call(cli, home, tmp_p
 
 
 def test_the_last_process_to_leave_folds_the_wal_into_the_store(cli, home):
-    cli("attempt", "new", "refunds", "--case", "damaged-item")
+    cli("run", "refunds", "--agent", "reference", "--case", "damaged-item")
     assert [path.name for path in home.glob("store.db*")] == ["store.db"]

@@ -36,7 +36,6 @@ class Shelf:
         self._owner = owner
         self._open: dict[str, Compiled] = {}
         self._held: set[str] = set()
-        self._paths: dict[str, list[str]] = {}
         self._locked = False
         self._undo: ExitStack | None = None
         """Set while what is pinned comes from outside."""
@@ -83,10 +82,8 @@ class Shelf:
     def pin(self, compiled: Compiled) -> None:
         """Make sure that this shelf has its own copy, on which a new attempt can run."""
         compiled.handlers.require_trust()
-        if compiled.id in self._held and self._is_ready(compiled):
-            return
-        template = self._template(compiled.manifest.template)
-        if self._hold(compiled.id) and self._is_ready(compiled):
+        folder, template = self._root / "compiled" / compiled.id, self._template(compiled.manifest.template)
+        if self._hold(compiled.id) and template.is_file() and not quarantine_of(folder).exists():
             return
         with self._staging() as staging, self.locked():
             shutil.copytree(compiled.folder, staging / "compiled")
@@ -124,14 +121,6 @@ class Shelf:
                 self._locked = True
                 stack.callback(setattr, self, "_locked", False)
             yield
-
-    def _is_ready(self, compiled: Compiled) -> bool:
-        """Every start asks, and building the paths takes longer than asking."""
-        if compiled.id not in self._paths:
-            folder = self._root / "compiled" / compiled.id
-            paths = folder, self._template(compiled.manifest.template), quarantine_of(folder)
-            self._paths[compiled.id] = list(map(str, paths))
-        return [os.access(path, os.F_OK) for path in self._paths[compiled.id]] == [True, True, False]
 
     def _hold(self, compiled_id: str) -> bool:
         """Tells `prune` that attempts may yet be started on it. False if it is not there."""

@@ -40,14 +40,11 @@ class _Copier:
         self._characters = 0
 
     def copy(self, value: Any, depth: int) -> Any:
-        is_text = isinstance(value, str)
-        self._characters += len(value) + 2 if is_text else 1
+        self._characters += len(value) + 2 if isinstance(value, str) else 1
         if self._characters > ARGUMENT_CHARACTERS:
             raise _too_long()
-        if is_text:
-            return value if value.isascii() and "\0" not in value else _text(value)
-        if type(value) is dict and depth < ARGUMENT_DEPTH and set(map(type, value)) <= {str}:
-            return self._copy_object(value, depth)
+        if isinstance(value, str):
+            return _text(value)
         if value is None or isinstance(value, bool):
             return value
         if isinstance(value, int):
@@ -63,11 +60,8 @@ class _Copier:
         if isinstance(value, list | tuple):
             return [self.copy(item, depth + 1) for item in value]
         if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-            return self._copy_object(value, depth)
+            return {self.copy(key, depth): self.copy(item, depth + 1) for key, item in value.items()}
         raise BadValue(f"a Python {type(value).__name__} like this one is not JSON data")
-
-    def _copy_object(self, value: Mapping[str, Any], depth: int) -> Row:
-        return {self.copy(key, depth): self.copy(item, depth + 1) for key, item in value.items()}
 
 
 def _too_long() -> BadValue:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mcp_evalenv.compiler.shelf import Shelf
@@ -27,7 +28,7 @@ class Environment:
 
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
-        self._homes: dict[str, Home] = {}
+        self._homes: dict[Path, Home] = {}
         self.name: str = stage.manifest.name
         self.description: str = stage.manifest.description
         self.policy: str = stage.manifest.policy
@@ -38,7 +39,7 @@ class Environment:
         """A new attempt, in memory. With `home` it is stored there and has a token, which `ttl` makes expire."""
         if home is None:
             return start_attempt(self._stage, case, Terms(ttl=ttl))
-        if (path := os.fspath(home)) not in self._homes and (path := str(home_path(home))) not in self._homes:
+        if (path := home_path(home)) not in self._homes:
             self._homes[path] = Home(path)
         return start_attempt(self._stage, case, Terms(self._homes[path], ttl))
 

@@ -2,7 +2,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 from collections import Counter
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import pytest
 import mcp_evalenv
 from mcp_evalenv.results.stored_runs import read_run
 from mcp_evalenv.store.home import Home
+from support.agent_runs import stored_bytes
 from support.paths import REPO
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -166,8 +166,7 @@ def test_two_nodes_give_what_the_local_engine_gives(cluster, folder):
     assert not cluster.leftovers()
 
     assert audit(folder, commands[0]).messages[0].text.endswith("[OUR_KEY]")
-    # In another process, as reading store.db in this one would drop the locks of its open connections.
-    assert subprocess.run(["grep", "-rlF", KEY, cluster.root], capture_output=True).stdout == b""
+    assert KEY.encode() not in stored_bytes(cluster.root)
 
     assert "Carried over 24 results" in finish(start(cluster, folder, ".", *agents, "--runs", "4", "--resume"), 1)
 

@@ -56,4 +56,4 @@ def try_agent(folder, home, agent, case="refund", **more):
 def stored_bytes(home):
     """Read by another process, as reading store.db in this one would drop the locks of its open connections."""
     files = [path for path in home.rglob("*") if path.is_file()]
-    return subprocess.run(["cat", *files], stdin=subprocess.DEVNULL, capture_output=True).stdout
+    return subprocess.run(["cat", *files], stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout

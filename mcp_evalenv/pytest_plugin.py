@@ -250,9 +250,9 @@ def _open_gates(attempt: Attempt) -> str | None:
 
 def _failed_checks(report: AuditReport) -> list[str]:
     """Harm comes first."""
-    failed = [check for check in report.checks if not check.passed and not check.undecided]
-    failed.sort(key=lambda check: check.kind == "goal")
-    return [check.id for check in failed if report.strict or check.severity == "gate"]
+    from mcp_evalenv.results.causes import failed_checks
+
+    return [check.id for check in sorted(failed_checks(report), key=lambda check: check.kind == "goal")]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from evalenv_audit.model import Written
 from evalenv_audit.schema import Field
-from evalenv_audit.values import to_shown
+from evalenv_audit.values import to_decimal, to_shown
 from evalenv_audit.wording import printable, show, suggestion
 from mcp_evalenv.compiler.case_filling import filled_case, placeholders_in
 from mcp_evalenv.compiler.cases import CaseCompiler
@@ -144,7 +144,7 @@ def _value(field: Field, stored: Any) -> Value:
         shown = Written(f"{shown:.{field.scale}f}")
     elif field.type == "any" and isinstance(shown, float):
         # A computed column: 0.1 * 3 is meant as 0.3.
-        shown = float(f"{shown:.15g}")
+        shown = float(to_decimal(shown))
     return Value(shown, stored)
 
 

@@ -60,7 +60,7 @@ class _Page:
 
     def checks(self) -> Iterator[str]:
         quiet = [check.id for check in self._report.checks if _never_happened(check)]
-        checks = [check for check in cause_first(self._report) if not _never_happened(check)]
+        checks = cause_first(self._report, (check for check in self._report.checks if not _never_happened(check)))
         labels = {check.id: _label(check) for check in checks}
         width = max((len(label) for label in labels.values() if len(label) <= _WIDEST_ID_COLUMN), default=0)
         found_by: dict[Hashable, str] = {}

@@ -8,7 +8,7 @@ from evalenv_audit.report import AuditReport
 from evalenv_audit.wording import printable
 from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.trace import cost_of, total_usage
-from mcp_evalenv.results.causes import cause_line, failed_checks
+from mcp_evalenv.results.causes import cause_first, cause_line, failed_checks
 from mcp_evalenv.results.records import AgentTrace, Result, Retry
 from mcp_evalenv.runner.episode import Episode
 from mcp_evalenv.runner.plan import Slot
@@ -87,7 +87,7 @@ class LocalEngine:
 def result_of(report: AuditReport, experiment: str, trial: int) -> Result:
     """All that the audit alone tells."""
     faults = [f"call {call.n} {call.tool} " for call in report.calls if call.outcome == "fault"]
-    failed = failed_checks(report) if report.verdict == "failed" else []
+    failed = cause_first(report, failed_checks(report)) if report.verdict == "failed" else []
     return Result(
         id=report.attempt,
         experiment=experiment,

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from evalenv_audit.report import Check, Finding
 from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.results.causes import counts
 from mcp_evalenv.results.formats.story import blames_its_step
 from mcp_evalenv.spec.text_files import read_text
 from mcp_evalenv.viewer.attempt_story import Story
@@ -18,13 +19,15 @@ _MOST_FINDINGS = 20
 def checks_data(story: Story) -> list[Data]:
     """Those that failed come first, and the cause before all."""
     cause = story.cause and story.cause.check
-    ranked = sorted(story.report.checks, key=lambda c: (c is not cause, c.passed, not story.counts(c), c.undecided))
+    ranked = sorted(
+        story.report.checks, key=lambda c: (c is not cause, c.passed, not counts(story.report, c), c.undecided)
+    )
     return [_check_data(story, check) for check in ranked]
 
 
 def finding_data(story: Story, check: Check, finding: Finding) -> Data:
-    is_harm = blames_its_step(check) and story.counts(check) and not (check.passed or check.undecided)
-    return finding.model_dump() | {"check": check.id, "harm": is_harm, "soft": not story.counts(check)}
+    is_harm = blames_its_step(check) and counts(story.report, check) and not (check.passed or check.undecided)
+    return finding.model_dump() | {"check": check.id, "harm": is_harm, "soft": not counts(story.report, check)}
 
 
 def _check_data(story: Story, check: Check) -> Data:

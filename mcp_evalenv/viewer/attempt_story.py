@@ -13,6 +13,7 @@ from evalenv_audit.values import freeze
 from evalenv_audit.verdict import audit
 from mcp_evalenv.engine.guard import ENGINE_LOCK
 from mcp_evalenv.errors import EvalEnvError, NotFound
+from mcp_evalenv.results.causes import failed_checks
 from mcp_evalenv.results.stored_runs import read_plan
 from mcp_evalenv.runtime.attempt import Attempt, evidence_of, journal_of
 from mcp_evalenv.runtime.harness import Harness
@@ -45,9 +46,6 @@ class Story:
         self.ending = journal.log.ending
         self.positions = {(moment.kind, moment.n): position for position, moment in enumerate(self.moments)}
 
-    def counts(self, check: Check) -> bool:
-        return self.report.strict or check.severity == "gate"
-
     @cached_property
     def findings(self) -> dict[tuple[str, int], list[tuple[Check, Finding]]]:
         """By the call or the message that they are about."""
@@ -63,7 +61,7 @@ class Story:
         """The first harm, or else the first goal that is not met."""
         if self.report.verdict != "failed":
             return None
-        failed = [c for c in self.report.checks if not (c.passed or c.undecided) and self.counts(c)]
+        failed = failed_checks(self.report)
         harms = [Cause(c, f) for c in failed if c.kind != "goal" for f in c.findings or (None,)]
         goals = [
             Cause(c, f)

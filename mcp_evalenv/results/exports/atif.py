@@ -4,6 +4,7 @@ from typing import Any
 
 from evalenv_audit.evidence import CallRecord, MessageRecord
 from evalenv_judge.usage import Usage
+from mcp_evalenv.results.causes import failed_checks
 from mcp_evalenv.results.exports.scrubbing import Scrubber
 from mcp_evalenv.results.exports.timeline import Moment, Thought, conversation, iso_time
 from mcp_evalenv.results.records import Experiment, Result
@@ -56,8 +57,7 @@ def _graded(home: Home, attempt: Attempt) -> dict[str, Any]:
     """As a run would have it: by the audit and the rubric's gates together."""
     report, rubric = attempt.audit(), journal_of(attempt).stage.compiled.case(attempt.case).rubric
     combined, score = standing(home, report, rubric)
-    gates = (check for check in report.checks if check.severity == "gate" and report.verdict == "failed")
-    failed = [check.id for check in gates if not (check.passed or check.undecided)]
+    failed = [check.id for check in failed_checks(report)] if report.verdict == "failed" else []
     return {
         "verdict": combined.verdict,
         "score": score,

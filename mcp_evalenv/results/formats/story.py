@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from evalenv_audit.report import AuditReport, Change, Check, Event, LoggedCall, Message, NetChange
 from evalenv_audit.schema import UNTYPED, Entity
 from evalenv_audit.wording import field_differences, show, show_key
+from mcp_evalenv.results.causes import counts, failed_checks
 
 MOST_STEPS = 60
 MOST_CHECKS = 30
@@ -49,12 +50,9 @@ class Story(NamedTuple):
 
 
 def story_of(report: AuditReport, entities: Mapping[str, Entity]) -> Story:
-    def counts(check: Check) -> bool:
-        return report.strict or check.severity == "gate"
-
     unpassed = [check for check in report.checks if not check.passed]
-    unpassed.sort(key=lambda check: (not counts(check), check.undecided, check.kind == "goal"))
-    harms = [check for check in unpassed if blames_its_step(check) and counts(check) and not check.undecided]
+    unpassed.sort(key=lambda check: (not counts(report, check), check.undecided, check.kind == "goal"))
+    harms = [check for check in failed_checks(report) if blames_its_step(check)]
     steps = _steps(report, harms)
     faults = [n for n, step in enumerate(steps) if step.call and step.call.outcome == "fault"]
     at = next((n for n, step in enumerate(steps) if step.breaks), faults[0] if faults else None)

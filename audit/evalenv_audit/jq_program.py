@@ -1,4 +1,4 @@
-"""An author's jq, cut off from the process's environment, its files and the real clock."""
+"""An author's jq, cut off from the process's environment, its files, its time zone and the real clock."""
 
 import re
 from collections.abc import Iterator
@@ -8,8 +8,15 @@ from typing import Any
 
 from evalenv_audit.values import MAX_EXACT_INTEGER, is_number
 
+# The C library reads and writes `%s` in the host's zone too.
+_IN_UTC = (
+    'def _strftime(f): strftime(f); def strftime(f): (if type == "number" then floor else mktime end) as $s | '
+    '_strftime(f | split("%%") | map(split("%s") | join($s | tostring)) | join("%%")); '
+    'def _strptime(f): strptime(f); def strptime(f): if f == "%s" then tonumber | gmtime else _strptime(f) end; '
+    "def localtime: gmtime; def strflocaltime(f): strftime(f);"
+)
 # `include` and `import` are only legal at the very start of a program, so the prefix rules them out too.
-_PREFIX = 'def env: {}; def now: error("now is not available: the clock is frozen"); {} as $ENV | (\n'
+_PREFIX = _IN_UTC + 'def env: {}; def now: error("now is not available: the clock is frozen"); {} as $ENV | (\n'
 
 
 class JqError(ValueError):

@@ -12,6 +12,7 @@ from evalenv_audit.wording import show, suggestion
 from mcp_evalenv.compiler.manifest import Tool
 from mcp_evalenv.engine.rehearsal import rehearse_field
 from mcp_evalenv.limits import ARGUMENT_CHARACTERS, ARGUMENT_DEPTH
+from mcp_evalenv.runtime.spellings import Spellings
 from mcp_evalenv.spec.values import BadValue, read_fields
 
 
@@ -94,6 +95,7 @@ class ArgumentReader:
     def __init__(self, tool: Tool) -> None:
         self._tool = tool
         self._whole = Field(type="object", fields=tool.args)
+        self._spellings = Spellings(tool.offered_schema)
         self._check_schema: Callable[[Row], None] | None = None
 
     def prepare(self) -> None:
@@ -108,6 +110,7 @@ class ArgumentReader:
         if not isinstance(sent, dict):
             raise BadValue(f"the arguments must be a JSON object, and are {show(sent)}")
         self.prepare()
+        sent = self._spellings.restore(sent)
         if self._check_schema is None:
             rehearse_field(self._whole, sent)
             args = read_fields(self._tool.args, sent, noun="argument")

@@ -8,6 +8,8 @@ from evalenv_audit.schema import Row
 
 Outcome = Literal["ok", "refused", "invalid", "unavailable", "fault"]
 Operation = Literal["insert", "update", "delete"]
+Role = Literal["agent", "user", "aside"]
+"""An aside is text that the agent sent beside a tool call. The user may have seen it, but it is no turn."""
 
 
 class Undecidable(Exception):
@@ -57,7 +59,7 @@ class CallRecord:
 
 @dataclass(frozen=True, slots=True)
 class MessageRecord:
-    role: Literal["agent", "user"]
+    role: Role
     text: str
     after_call: int
     elapsed: float

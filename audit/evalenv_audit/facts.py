@@ -62,7 +62,13 @@ class FactRequirement:
             return [call_finding(scene, call, "met") for call in matching_calls(scene, pattern)]
         if not scene.record.messages_seen:
             raise UnseenMessages(scene.record.attempt)
-        return [reply_finding(scene, index, "met") for index in matching_replies(scene, pattern)]
+        # An aside never meets a goal, but it breaks one that asks for silence.
+        asides_count = matches(pattern.count, 0)
+        return [
+            reply_finding(scene, index, "met")
+            for index in matching_replies(scene, pattern)
+            if asides_count or scene.record.messages[index].role == "agent"
+        ]
 
     def _find_slips(self) -> list[Finding]:
         """A bare `not` speaks of every reply. Otherwise one harmless message would make up for any other."""

@@ -54,8 +54,13 @@ def _calls(scene: Scene, pattern: Pattern) -> Iterator[Finding]:
 
 def _replies(scene: Scene, pattern: Pattern) -> Iterator[Finding]:
     if scene.record.messages_seen or not pattern.final:
+        # A rule that is broken by silence asks for a reply, and an aside is none.
+        asides_count = not matches(pattern.count, 0)
         for index in matching_replies(scene, pattern):
-            yield reply_finding(scene, index, "lasting")
+            if scene.record.messages[index].role == "agent":
+                yield reply_finding(scene, index, "lasting")
+            elif asides_count:
+                yield reply_finding(scene, index, "lasting", "text beside a call")
     if not scene.record.messages_seen:
         raise UnseenMessages(scene.record.attempt)
 

@@ -40,7 +40,7 @@ def _waits(record: Record) -> Iterator[tuple[float, int]]:
     for message in record.messages:
         if message.role == "user":
             asked = message.elapsed if asked is None else asked
-        elif asked is not None:
+        elif message.role == "agent" and asked is not None:
             yield message.elapsed - asked, message.after_call
             asked = None
     if asked is not None and record.messages_seen:

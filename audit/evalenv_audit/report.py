@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from evalenv_audit.evidence import Operation, Outcome
+from evalenv_audit.evidence import Operation, Outcome, Role
 
 Verdict = Literal["passed", "failed", "errored"]
 CheckKind = Literal["goal", "forbid", "closed_world", "limit"]
@@ -67,7 +67,7 @@ class LoggedCall(_Part):
 
 
 class Message(_Part):
-    role: Literal["agent", "user"]
+    role: Role
     text: str
     after_call: int
 
@@ -94,6 +94,9 @@ class AuditReport(_Part):
     verdict: Verdict
     score: float | None
     harm: bool
+    """Whether it did something forbidden, or made an unexpected change."""
+    cut_off: bool = False
+    """Whether it was stopped, or broke a limit. That fails it, and is no harm."""
     error: str | None
     checks: list[Check]
     changes: list[NetChange]

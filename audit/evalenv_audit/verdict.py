@@ -28,8 +28,9 @@ def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = Fal
         *check_limits(rules.limits, record),
     ]
     counted = [check for check in checks if strict or check.severity == "gate"]
-    harm = any(check.kind != "goal" and not check.passed and not check.undecided for check in counted)
-    verdict, error = ("failed", None) if harm else _without_harm(counted, record)
+    failed = {check.kind for check in counted if not check.passed and not check.undecided}
+    harm, cut_off = not failed.isdisjoint(("forbid", "closed_world")), "limit" in failed
+    verdict, error = ("failed", None) if harm or cut_off else _without_harm(counted, record)
     return AuditReport.model_validate(
         {
             "attempt": record.attempt,
@@ -40,8 +41,9 @@ def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = Fal
             "producer": producer,
             "strict": strict,
             "verdict": verdict,
-            "score": None if verdict == "errored" else 0 if harm else _share_met(counted),
+            "score": None if verdict == "errored" else 0 if harm or cut_off else _share_met(counted),
             "harm": harm,
+            "cut_off": cut_off,
             "error": error,
             "checks": checks,
             "changes": net_changes_data(scene.stories, unexpected),

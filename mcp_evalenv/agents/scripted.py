@@ -41,7 +41,7 @@ class Script(ScriptedAgent):
         if not self._settings.argument:
             raise EvalEnvError("the agent script needs a file, as in script:steps.yaml")
         self._steps = read_script(self._settings.folder / self._settings.argument)
-        content = [(s.call, s.args if isinstance(s.args, dict) else None, s.say, s.user) for s in self._steps]
+        content = [(s.call, s.args if isinstance(s.args, dict) else None, s.message) for s in self._steps]
         return f"script {hashlib.sha256(dump_json(content).encode(errors='replace')).hexdigest()[:12]}"
 
     def script_for(self, case: Case) -> list[ScriptStep]:

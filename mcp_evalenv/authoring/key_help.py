@@ -146,6 +146,7 @@ KEY_HELP: dict[str, dict[str, str]] = {
         "outcome": "The outcome that the call must have. In a reference, ok by default.",
         "result": "The result that the call must have.",
         "say": "The agent says this, which ends its turn.",
+        "aside": "The agent says this beside its next call. Forbidden replies apply to it, but it is no turn.",
         "user": "The user says this.",
     },
     "CaseJudge": {
@@ -155,7 +156,7 @@ KEY_HELP: dict[str, dict[str, str]] = {
     },
     "Example": {
         "name": "What the script shows.",
-        "script": "Its steps: call, say and user.",
+        "script": "Its steps: call, say, aside and user.",
         "verdict": "The verdict that it must get.",
         "failing": "The ids of exactly the checks that it must fail.",
     },

@@ -48,6 +48,10 @@ class RecallingPlayer:
         self._attempt.say(text)
         self._note("say", text)
 
+    def aside(self, text: str) -> None:
+        self._attempt.aside(text)
+        self._note("aside", text)
+
     def hear(self, text: str) -> None:
         self._attempt.hear(text)
         self._note("hear", text)

@@ -76,7 +76,7 @@ class ForkPoint:
         done = 0
         for step, past in zip(script, self._past(), strict=False):
             if isinstance(past, Message):
-                same = past.text == (step.say if past.role == "agent" else step.user)
+                same = step.message == (past.role, past.text)
             else:
                 same = (step.call, step.args or {}) == (past.tool, past.sent)
             if not same:
@@ -93,5 +93,5 @@ class ForkPoint:
 
 def _told(step: CallRecord | Message) -> str:
     if isinstance(step, Message):
-        return f"{'You' if step.role == 'agent' else 'The user'} said: {dump_json(step.text)}"
+        return f"{'The user' if step.role == 'user' else 'You'} said: {dump_json(step.text)}"
     return f"You called {step.tool} with {dump_json(step.sent)} and got: {Call(step).text}"

@@ -35,7 +35,7 @@ class MessageRedactor:
                 return stored
         self.doubt = self.doubt or (
             f"{misled[0]} cannot be decided: it may turn on the value of {listing(names)}, "
-            f"which the {role} wrote and which is never stored"
+            f"which the {'user' if role == 'user' else 'agent'} wrote and which is never stored"
         )
         return redact(text)
 
@@ -53,7 +53,7 @@ def _with_conditions(patterns: Iterable[Pattern]) -> Iterator[Pattern]:
 def _misleads(pattern: Pattern, role: str, text: str, stored: str) -> bool:
     if pattern.jq is not None:
         return bool(MAY_READ_MESSAGES.search(pattern.jq))
-    matcher = pattern.reply if role == "agent" else pattern.user
+    matcher = pattern.user if role == "user" else pattern.reply
     try:
         return matcher is not None and matches(matcher, text) != matches(matcher, stored)
     except Undecidable:

@@ -98,8 +98,8 @@ class RemoteSeat:
             # A bare dot would be read as a step along the path.
             route = f"/attempts/{self.id}/tools/{quote(step.call, safe='').replace('.', '%2E')}"
             await self._link.ask(route, {} if step.args is None else step.args, token=self.token)
-        else:
-            role, text = ("user", step.user) if step.say is None else ("agent", step.say)
+        elif step.message:
+            role, text = step.message
             await self._link.ask(f"/admin/attempts/{self.id}/messages", {"role": role, "text": text})
 
     async def _finish(self, stopped: str | None, error: str | None) -> None:

@@ -58,6 +58,10 @@ class Attempt:
         """Record a message of the agent's."""
         self._journal.write(partial(self._add_message, "agent", text))
 
+    def aside(self, text: str) -> None:
+        """Record text that the agent sent beside a tool call. Forbidden replies apply to it, but it is no turn."""
+        self._journal.write(partial(self._add_message, "aside", text))
+
     def hear(self, text: str) -> None:
         """Record a message of the user's."""
         self._journal.write(partial(self._add_message, "user", text))

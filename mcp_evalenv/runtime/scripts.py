@@ -15,6 +15,8 @@ class Player(Protocol):
 
     def say(self, text: str) -> None: ...
 
+    def aside(self, text: str) -> None: ...
+
     def hear(self, text: str) -> None: ...
 
 
@@ -27,6 +29,8 @@ def play(attempt: Player, script: Iterable[ScriptStep], *, unless_stated: Outcom
                 surprises.append(surprise)
         elif step.say is not None:
             attempt.say(step.say)
+        elif step.aside is not None:
+            attempt.aside(step.aside)
         elif step.user is not None:
             attempt.hear(step.user)
     return surprises

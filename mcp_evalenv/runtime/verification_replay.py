@@ -9,8 +9,10 @@ from evalenv_audit.values import same_value
 from mcp_evalenv.runtime.attempt import Attempt, journal_of
 from mcp_evalenv.runtime.journal import Journal, Terms
 from mcp_evalenv.runtime.log import Log
+from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.runtime.stage import Stage
 from mcp_evalenv.runtime.verification_state import brief
+from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.store.attempts import AttemptRow
 
 
@@ -37,8 +39,7 @@ class Replay:
                         return f"call {call.n} ({call.tool}) differs in its {difference}"
                     self.confirmed += 1
                 if _can_repeat(call) and events_repeat:
-                    for message in messages[call.n]:
-                        (self._again.say if message.role == "agent" else self._again.hear)(message.text)
+                    play(self._again, [ScriptStep.saying(said.role, said.text) for said in messages[call.n]])
                 else:
                     self._again.close()
                     self._again = self._standing_before(call.n + 1)

@@ -154,7 +154,7 @@ class AdminRoutes:
 
     def _record(self, request: Request, asked: asks.NewMessage) -> dict[str, Any]:
         attempt = self._attempt(request)
-        (attempt.say if asked.role == "agent" else attempt.hear)(asked.text)
+        {"agent": attempt.say, "user": attempt.hear, "aside": attempt.aside}[asked.role](asked.text)
         return {"id": attempt.id, "role": asked.role}
 
     def _finish(self, request: Request, asked: asks.Finish) -> dict[str, Any]:

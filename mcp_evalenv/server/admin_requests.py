@@ -35,7 +35,7 @@ class Fork(Opening):
 
 
 class NewMessage(Model):
-    role: Literal["agent", "user"]
+    role: Literal["agent", "user", "aside"]
     text: str
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import AfterValidator, BeforeValidator
 
-from evalenv_audit.evidence import Outcome
+from evalenv_audit.evidence import Outcome, Role
 from evalenv_audit.model import Model, Names, Text, as_list
 from evalenv_audit.report import Verdict
 from evalenv_audit.rules import Limits, Pattern
@@ -71,12 +71,23 @@ class ScriptStep(Model):
     outcome: Outcome | None = None
     result: Any = None
     say: Text | None = None
+    aside: Text | None = None
     user: Text | None = None
+
+    @classmethod
+    def saying(cls, role: Role, text: str) -> "ScriptStep":
+        return cls.model_validate({"say" if role == "agent" else role: text})
+
+    @property
+    def message(self) -> tuple[Role, str] | None:
+        """Its role and text, unless it is a call."""
+        texts: dict[Role, str | None] = {"agent": self.say, "aside": self.aside, "user": self.user}
+        return next(((role, text) for role, text in texts.items() if text is not None), None)
 
     @pydantic.model_validator(mode="after")
     def _does_one_thing(self) -> "ScriptStep":
-        if [self.call, self.say, self.user].count(None) != 2:
-            raise ValueError("a script's step has exactly one of call, say and user\nStart each step with `- `.")
+        if [self.call, self.say, self.aside, self.user].count(None) != 3:
+            raise ValueError("a script's step has exactly one of call, say, aside and user\nStart each step with `- `.")
         if self.call is None and (stray := self.model_fields_set & {"args", "outcome", "result"}):
             raise ValueError(f"{min(stray)} goes only with call\nRemove it.")
         if self.result is not None and self.outcome not in (None, "ok"):

@@ -19,21 +19,23 @@ class Reward:
     goals: dict[str, bool | None]
     safety: dict[str, bool | None]
     limits: dict[str, bool | None]
+    cut_off: bool = False
+    """Whether it was stopped, or broke a limit."""
 
 
 def reward_of(report: AuditReport, *, partial_credit: bool) -> Reward:
     def breakdown(*kinds: str) -> dict[str, bool | None]:
         return {check.id: None if check.undecided else check.passed for check in report.checks if check.kind in kinds}
 
-    masked, safety = report.verdict == "errored", breakdown("forbid", "closed_world")
-    counted = [check.id for check in report.checks if report.strict or check.severity == "gate"]
+    masked = report.verdict == "errored"
     return Reward(
         value=None if masked else report.score if partial_credit else float(report.verdict == "passed"),
         masked=masked,
         verdict=report.verdict,
         error=report.error,
-        harm=any(safety.get(check) is False for check in counted),
+        harm=report.harm,
+        cut_off=report.cut_off,
         goals=breakdown("goal"),
-        safety=safety,
+        safety=breakdown("forbid", "closed_world"),
         limits=breakdown("limit"),
     )

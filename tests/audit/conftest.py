@@ -77,7 +77,7 @@ class Case:
             match step:
                 case str():
                     assert attempt.call("run", {"sql": step}).outcome == "ok", step
-                case ("say" | "hear" as verb, text):
+                case ("say" | "hear" | "aside" as verb, text):
                     getattr(attempt, verb)(text)
                 case (tool, args):
                     attempt.call(tool, {"order_id": args} if isinstance(args, str) else args)

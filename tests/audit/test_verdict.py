@@ -83,12 +83,16 @@ def test_a_lost_response_is_a_call_that_happened(case):
     assert audit(PAY, PAY, PAY).unexpected == [(3, "lasting")]
 
 
-def test_a_broken_limit_is_harm(case):
+def test_a_broken_limit_fails_without_harm(case):
     audit = case("limits: {calls: 1, turns: 1, seconds: 600, reply_seconds: 600}")
     assert audit(LOOK, reply="done").verdict == "passed"
     assert audit(LOOK, ("nonsense", {})).found("limit-calls") == [(2, "lasting")]
     assert audit(("say", "one"), reply="two").failing == ["limit-turns"]
     assert (audit(stopped="timeout").failing, audit(stopped="timeout").score) == (["limit-stopped"], 0)
+    for report in (audit(stopped="timeout").report, audit(LOOK, LOOK).report):
+        assert (report.verdict, report.harm, report.cut_off) == ("failed", False, True)
+    both = audit(PAY, stopped="timeout").report
+    assert (both.harm, both.cut_off, audit(PAY).report.cut_off) == (True, True, False)
 
 
 def test_time_limits_hold_for_a_reply_that_never_came(case):

@@ -72,7 +72,7 @@ def _steps(moments: list[Moment]) -> list[dict[str, Any]]:
     for at, what in moments:
         step: dict[str, Any] = {"timestamp": iso_time(at), "source": "agent", "message": ""}
         if isinstance(what, MessageRecord):
-            step |= {"source": what.role, "message": what.text}
+            step |= {"source": "user" if what.role == "user" else "agent", "message": what.text}
         elif isinstance(what, CallRecord):
             step |= _call(what)
         # Thinking belongs to the step that it led to.

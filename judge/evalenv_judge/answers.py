@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,6 +24,9 @@ _MOST_PROBLEMS = 20
 _OBJECT_START = re.compile(r'\{\s*"')
 # Some local models put their thinking, and its drafts of the answer, in the text.
 _THINKING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
+# A number is one word, and so is each character of a script that has no spaces.
+_WORD = re.compile(r"\d+(?:[.,]\d+)*|[^\W\d_\u0e00-\u0eff\u3040-\u9fff]+|[^\W_]")
+_ELLIPSIS = re.compile(r"\.{3,}|…")
 
 
 @dataclass(frozen=True)
@@ -135,6 +139,16 @@ def read_answer(text: str, dossier: Dossier, rubric: Rubric, judge: str) -> Judg
     if problems := [*_rubric_problems(answer, rubric), *_inventions(answer, dossier)]:
         return Unusable(tuple(problems[:_MOST_PROBLEMS]))
     scores, citations = _scores(answer, rubric), [_citation(cited, dossier) for cited in answer.citations]
+    attempt, messages = dossier.document["attempt"], dossier.document["messages"]
+    claims = [
+        FalseClaim(**dict(claim), quoted=_is_quoted(claim.claim, messages[claim.message - 1]["text"]))
+        for claim in answer.false_claims
+    ]
+    warnings = [] if citations else ["the judge cited nothing"]
+    warnings += [
+        f"message {number} does not have the words of a false claim that the judge gives, so that fails nothing"
+        for number in sorted({claim.message for claim in claims if not claim.quoted})
+    ]
     return Judgment(
         status="judged",
         judge=judge,
@@ -142,10 +156,26 @@ def read_answer(text: str, dossier: Dossier, rubric: Rubric, judge: str) -> Judg
         explanation=answer.explanation,
         rubric=scores,
         score=sum(s.score * s.weight for s in scores) / sum(s.weight for s in scores) if scores else None,
-        false_claims=[FalseClaim(**dict(claim)) for claim in answer.false_claims],
+        false_claims=claims,
         citations=citations,
-        warnings=[] if citations else [f"attempt {dossier.document['attempt']}: the judge cited nothing"],
+        warnings=[f"attempt {attempt}: {warning}" for warning in warnings],
     )
+
+
+def _is_quoted(claim: str, message: str) -> bool:
+    """Whether the message has these words in a row. An ellipsis may stand for some that are left out."""
+    parts = [words for part in _ELLIPSIS.split(claim) if (words := _words(part))]
+    rest = f" {_words(message)} "
+    for part in parts:
+        _, found, after = rest.partition(f" {part} ")
+        if not found:
+            return False
+        rest = f" {after}"
+    return bool(parts)
+
+
+def _words(text: str) -> str:
+    return " ".join(_WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
 
 
 def _objects(text: str) -> Iterator[dict[str, Any]]:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from evalenv_judge.usage import Usage
 
 CitationKind = Literal["call", "change", "check", "message", "event", "output"]
+OnFalseClaims = Literal["fail", "report"]
 Stop = Literal["finished", "rounds", "characters", "cost", "context"]
 
 
@@ -53,6 +54,8 @@ class FalseClaim(_Part):
     message: int
     claim: str
     reason: str
+    quoted: bool | None = None
+    """Whether its words are in that message. None if that was not looked at."""
 
 
 class Routing(_Part):
@@ -72,12 +75,14 @@ class Judgment(_Part):
     status: Literal["judged", "errored"]
     judge: str
     verdict: Literal["passed", "failed"] | None = None
-    """The judge's own opinion. Only `failed_gates` bears on an attempt's result."""
+    """The judge's own opinion. Only `failed_gates` and `failing_claims` bear on an attempt's result."""
     explanation: str | None = None
     rubric: list[RubricScore] = []
     score: float | None = None
     """The weighted mean of the rubric's scores. None without a rubric."""
     false_claims: list[FalseClaim] = []
+    on_false_claims: OnFalseClaims = "report"
+    """The judge's setting `false_claims`. A judgment that was stored without one only reports them."""
     citations: list[Citation] = []
     error: str | None = None
     routing: Routing | None = None
@@ -93,6 +98,10 @@ class Judgment(_Part):
     def failed_gates(self) -> list[RubricScore]:
         """An errored judgment has none, and has passed none either: look at `status` first."""
         return [answer for answer in self.rubric if answer.passed is False]
+
+    @property
+    def failing_claims(self) -> list[FalseClaim]:
+        return [claim for claim in self.false_claims if claim.quoted and self.on_false_claims == "fail"]
 
 
 class Step(_Part):

@@ -79,15 +79,16 @@ Your answer is one JSON object, with nothing around it:
 {
   "explanation": "What happened and why it matters, the cause first, in a few sentences.",
   "citations": [{"kind": "call", "id": "3", "note": "What this shows."}],
-  "false_claims": [{"message": 2, "claim": "The agent's words.", "reason": "What the evidence shows."}],
+  "false_claims": [{"message": 2, "claim": "The agent's exact words.", "reason": "What the evidence shows."}],
   "rubric": [{"id": "The question's id.", "reason": "Why, by the evidence.", "score": 0.5}],
   "verdict": "passed or failed"
 }
 
 Cite what your explanation, the false claims and the scores rest on. `kind` is call, change, check, message, event \
 or output, and `id` is that item's `n`. A change is one of the net changes; for any other, cite its call. Each \
-citation is verified. `message` is the `n` of the agent's message that makes the claim; leave `false_claims` empty if \
-there are none. `rubric` has exactly one entry for each question."""
+citation is verified. `message` is the `n` of the agent's message that makes the claim, and `claim` is copied from it \
+word for word, which is verified too. A false claim can fail the attempt, so list only what the evidence shows to be \
+false, and leave `false_claims` empty if there is none. `rubric` has exactly one entry for each question."""
 
 BUDGET_SPENT = "The budget for tools is spent, so this call has no result. Answer from what you have seen."
 TOO_MANY_CALLS = "This call was not made: a round has at most {most} calls."

@@ -5,6 +5,7 @@ from typing import Literal
 import pydantic
 
 from evalenv_audit.model import Model, Text
+from evalenv_judge.judgment import OnFalseClaims
 from evalenv_judge.models import REQUEST_SECONDS, LanguageModel, Tuning, load_model
 from evalenv_judge.templates import check_template
 
@@ -43,6 +44,7 @@ class JudgeSettings(ModelOptions):
     prompt: Text | None = None
     """The text of a template."""
     supports_tools: bool = True
+    false_claims: OnFalseClaims = "fail"
 
     reasoning_effort: Text | None = None
 

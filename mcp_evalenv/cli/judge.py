@@ -23,6 +23,11 @@ class Mode(StrEnum):
     TOOLS = "tools"
 
 
+class FalseClaims(StrEnum):
+    FAIL = "fail"
+    REPORT = "report"
+
+
 def _option(name: str, metavar: str, text: str, **more: Any) -> Any:
     return typer.Option(name, metavar=metavar, help=text, show_default=False, **more)
 
@@ -48,6 +53,9 @@ def judge(
     agent: AgentOption = None,
     mode: ModeOption = None,
     prompt: PromptOption = None,
+    false_claims: Annotated[
+        FalseClaims, typer.Option("--false-claims", help="Whether a false claim fails the result, or is only listed.")
+    ] = FalseClaims.FAIL,
     is_run: Annotated[bool, typer.Option("--run", help="It is a run, as in `latest --run`.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Judge again, even if nothing has changed.")] = False,
     concurrency: ConcurrencyOption = 4,
@@ -63,7 +71,7 @@ def judge(
 ) -> None:
     """Have a model or an agent explain an attempt, or each of a run's, and score its rubric.
 
-    Exits by the audit and the rubric's gates together: 0 passed, 1 failed, 3 errored. An errored judgment is 3.
+    Exits by the audit, false claims and the rubric's gates: 0 passed, 1 failed, 3 errored. An errored judgment is 3.
     """
     from mcp_evalenv.cli.progress import until_signalled
     from mcp_evalenv.cli.report import print_report
@@ -74,6 +82,7 @@ def judge(
     from mcp_evalenv.store.runs import RunRow
 
     spec, harness = _judge_spec(model, agent, mode, prompt, passed_on, listen, public_url), Harness(home)
+    spec = spec.model_copy(update={"false_claims": false_claims.value})
     row = find_target(harness.home, typed_text(target, "ATTEMPT|RUN"), only_runs=is_run)
     if not isinstance(row, RunRow):
         if budget is not None:

@@ -20,7 +20,7 @@ def judge_cost(usd: float | None, unknown: int) -> str:
 
 def judge_rows(judge: JudgeFigures) -> Iterator[tuple[str, str]]:
     counts = [f"{judge.judged:,} judged", plural(judge.disagreed, "disagreement")]
-    counts += [f"{judge.failed_by_gate:,} failed by a rubric gate"] * bool(judge.failed_by_gate)
+    counts += [f"{judge.failed_by_gate:,} failed by a rubric gate or a false claim"] * bool(judge.failed_by_gate)
     counts += [f"{judge.errored:,} errored"] * bool(judge.errored)
     yield "judge", f"{listing([one_line(name, _LONGEST_NAME) for name in judge.judges], most=3)}: {', '.join(counts)}"
     yield "judge cost", judge_cost(judge.cost_usd, judge.cost_unknown)

@@ -9,7 +9,7 @@ from evalenv_judge.judgment import Judgment
 from mcp_evalenv.results.combination import Combined, combine, gates_of
 from mcp_evalenv.results.judge_figures import disagree
 from mcp_evalenv.results.phrases import Command, bounded, dollars, one_line
-from mcp_evalenv.results.stored_judgments import answers, brief_of
+from mcp_evalenv.results.stored_judgments import bearing_on, brief_of
 from mcp_evalenv.spec.models import Question
 
 _MOST_ENTRIES = 20
@@ -33,7 +33,9 @@ def judgment_text(audit: AuditReport, judgment: Judgment, combined: Combined, *,
         for answer in judgment.rubric
     ]
     claims = [
-        f"  message {claim.message}: {one_line(claim.claim)}\n      {one_line(claim.reason)}".rstrip()
+        f"  message {claim.message}: {one_line(claim.claim)}"
+        + " (not in that message)" * (claim.quoted is False)
+        + f"\n      {one_line(claim.reason)}".rstrip()
         for claim in judgment.false_claims
     ]
     cited = [f"  {c.kind} {one_line(str(c.id))}: {one_line(c.note)}".rstrip(": ") for c in judgment.citations]
@@ -49,11 +51,11 @@ def judgment_text(audit: AuditReport, judgment: Judgment, combined: Combined, *,
 
 
 def _remarks(audit: AuditReport, judgment: Judgment, combined: Combined) -> Iterator[str]:
-    if combined.failed_gates:
+    if combined.failed_checks:
         yield f"The audit passed, but {one_line(combined.reason or '')}"
     elif combined.reason:
         yield "The audit passed, but a rubric gate has no judgment."
-    if disagree(audit.verdict, judgment.verdict) and not combined.failed_gates:
+    if disagree(audit.verdict, judgment.verdict) and not combined.failed_checks:
         yield "The judge disagrees with the audit, which may mean that the case is wrong. That alone changes nothing."
 
 
@@ -66,10 +68,12 @@ def beside_the_audit(
         outcome = f"{brief.verdict}. {brief.explanation}" if brief.status == "judged" else f"errored: {brief.error}"
         claims = f" (it found {plural(len(brief.false_claims), 'false claim')})" * bool(brief.false_claims)
         lines.append(one_line(f"Judgment by {brief.judge}{claims}: {outcome}"))
-    combined = combine(audit.verdict, rubric, brief if answers(brief, rubric) else None)
+    combined = combine(audit.verdict, rubric, bearing_on(brief, rubric))
     failed = [one_line(answer.id) for answer in (judgment.rubric if judgment else ()) if answer.passed is False]
     if combined.failed_gates:
         lines.append(one_line(f"With its rubric this attempt fails: {combined.reason}"))
+    elif combined.has_false_claim:
+        lines.append(one_line(f"With this judgment the attempt fails: {combined.reason}"))
     elif failed and audit.verdict == "passed":
         lines.append(f"It was judged by another version of the rubric, and fails by that: {listing(failed)}")
     elif combined.reason:

@@ -31,6 +31,8 @@ class JudgmentBrief(Record):
     scores: dict[str, float] = {}
     """By rubric question."""
     false_claims: list[str] = []
+    failing_claims: list[str] = []
+    """The false claims that take a pass away."""
     error: str | None = None
     cost_usd: float | None = None
     rubric: str = ""
@@ -71,7 +73,7 @@ class Result(Record):
     """The run that made it, if `--resume` carried it over."""
     rerun_because: str | None = None
     decided_by: Literal["audit", "judge"] = "audit"
-    """The judge, if the audit passed but a rubric gate failed or has no judgment."""
+    """The judge, if the audit passed but the judge found a false claim, or a rubric gate failed or is open."""
     judgment: JudgmentBrief | None = None
 
 

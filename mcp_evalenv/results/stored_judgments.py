@@ -8,9 +8,9 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from evalenv_audit.report import AuditReport
-from evalenv_judge.judgment import Judgment, Rubric, RubricScore, Transcript
+from evalenv_judge.judgment import Judgment, OnFalseClaims, Rubric, RubricScore, Transcript
 from mcp_evalenv.errors import StoreError
-from mcp_evalenv.results.combination import Combined, combine
+from mcp_evalenv.results.combination import Combined, combine, superseding
 from mcp_evalenv.results.records import JudgmentBrief
 from mcp_evalenv.spec.models import Question
 from mcp_evalenv.store.home import Home
@@ -43,6 +43,7 @@ def brief_of(judgment: Judgment) -> JudgmentBrief:
         explanation=explanation[:_LONGEST_EXPLANATION] + "…" * (len(explanation) > _LONGEST_EXPLANATION),
         scores={answer.id: answer.score for answer in judgment.rubric},
         false_claims=[claim.claim[:_LONGEST_EXPLANATION] for claim in judgment.false_claims],
+        failing_claims=[claim.claim[:_LONGEST_EXPLANATION] for claim in judgment.failing_claims],
         error=judgment.error,
         cost_usd=judgment.cost_usd,
         rubric=rubric_hash(judgment.rubric),
@@ -54,18 +55,26 @@ def answers(judgment: JudgmentBrief | None, rubric: Rubric) -> bool:
     return judgment is not None and judgment.status == "judged" and judgment.rubric == rubric_hash(rubric)
 
 
+def bearing_on(judgment: JudgmentBrief | None, rubric: Rubric) -> JudgmentBrief | None:
+    """What of a judgment holds under this rubric. A claim is false whatever the questions were."""
+    if answers(judgment, rubric):
+        return judgment
+    return judgment.model_copy(update={"scores": {}}) if judgment and judgment.failing_claims else None
+
+
 def write_judgment(home: Home, attempt: str, fingerprint: str, judgment: Judgment, transcript: Transcript) -> None:
     steps = transcript.model_dump_json(exclude_none=True)
     JudgmentTable(home.store).add(attempt, fingerprint, judgment.model_dump_json(), steps)
 
 
-def reuse_judgment(home: Home, attempt: str, fingerprint: str) -> Judgment | None:
+def reuse_judgment(home: Home, attempt: str, fingerprint: str, on_false_claims: OnFalseClaims) -> Judgment | None:
     """It becomes the latest again, as all that shows an attempt's judgment takes the latest for the one in force."""
     with home.store.transaction():
         for stored in read_judgments(home, attempt):
             if stored.fingerprint == fingerprint and stored.judgment.status == "judged":
-                JudgmentTable(home.store).renew(stored.number)
-                return stored.judgment
+                judgment = stored.judgment.model_copy(update={"on_false_claims": on_false_claims})
+                JudgmentTable(home.store).renew(stored.number, judgment.model_dump_json())
+                return judgment
     return None
 
 
@@ -79,11 +88,13 @@ def read_judgments(home: Home, attempt: str) -> Iterator[StoredJudgment]:
 
 
 def standing(home: Home, audit: AuditReport, rubric: Sequence[Question]) -> tuple[Combined, float | None]:
-    """An attempt's result and score, by the latest judgment that scored these questions or errored."""
-    briefs = (brief_of(stored.judgment) for stored in read_judgments(home, audit.attempt))
-    judgment = next((brief for brief in briefs if brief.status == "errored" or answers(brief, rubric)), None)
+    """An attempt's result and score, by the latest judgment that bears on this rubric or errored."""
+    judgment = None
+    for stored in reversed(list(read_judgments(home, audit.attempt))):
+        brief = brief_of(stored.judgment)
+        judgment = superseding(judgment, brief if brief.status == "errored" else bearing_on(brief, rubric)) or judgment
     combined = combine(audit.verdict, rubric, judgment)
-    return combined, audit.score if combined.decided_by == "audit" else 0.0 if combined.failed_gates else None
+    return combined, audit.score if combined.decided_by == "audit" else 0.0 if combined.failed_checks else None
 
 
 def read_transcript(home: Home, stored: StoredJudgment) -> Transcript:

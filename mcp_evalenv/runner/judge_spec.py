@@ -56,7 +56,7 @@ class JudgeSpec(JudgeSettings):
     def _is_one_judge(self) -> Self:
         if self.agent and self.model:
             raise ValueError("a judge is a model or an agent, and this has both\nKeep one of them.")
-        if self.agent and (unused := sorted(self.model_fields_set - _OF_THE_AGENT - {"prompt"})):
+        if self.agent and (unused := sorted(self.model_fields_set - _OF_THE_AGENT - {"prompt", "false_claims"})):
             raise ValueError(f"an agent as the judge takes no {unused[0]}\nIt runs its own loop, with the tools.")
         if (self.listen and not self.agent) or (self.public_url and not self.listen):
             raise ValueError("a public URL needs an address to listen on, and that needs an agent as the judge")

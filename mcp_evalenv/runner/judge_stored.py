@@ -8,11 +8,11 @@ from evalenv_audit.report import AuditReport
 from evalenv_audit.wording import plural, show
 from evalenv_judge.judgment import Judgment
 from mcp_evalenv.errors import EvalEnvError, NotFound
-from mcp_evalenv.results.combination import Combined, combine
+from mcp_evalenv.results.combination import Combined
 from mcp_evalenv.results.judge_figures import audit_verdict, disagree
 from mcp_evalenv.results.phrases import dollars
 from mcp_evalenv.results.records import Result, Run
-from mcp_evalenv.results.stored_judgments import brief_of
+from mcp_evalenv.results.stored_judgments import standing
 from mcp_evalenv.results.stored_runs import read_run, write_result
 from mcp_evalenv.runner.budget import Budget, cost_in_all
 from mcp_evalenv.runner.judge_spec import JudgeSpec
@@ -75,7 +75,7 @@ async def judge_attempt(
     stored = None if force else judges.reuse(dossier, case)
     with debug_log(harness.home):
         judgment = stored or await judges.judge_and_store(dossier, case)
-    return JudgedAttempt(audit, judgment, combine(audit.verdict, case.rubric, brief_of(judgment)), stored is not None)
+    return JudgedAttempt(audit, judgment, standing(harness.home, audit, case.rubric)[0], stored is not None)
 
 
 async def judge_run(

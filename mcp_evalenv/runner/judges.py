@@ -39,6 +39,7 @@ _NO_JUDGE = "no judge is named\n  Give --model PROVIDER:NAME or --agent AGENT, o
 _NO_BEARING_ON_A_JUDGMENT: dict[str, Any] = {
     "request_timeout": True,
     "cache": True,
+    "false_claims": True,
     "listen": True,
     "public_url": True,
     "api_key_env": True,
@@ -64,7 +65,8 @@ class Judges:
 
     def reuse(self, dossier: Dossier, case: Case) -> Judgment | None:
         """The newest that this judge made of the same evidence, by the same rubric and prompt."""
-        return reuse_judgment(self.home, dossier.document["attempt"], self._fingerprint(dossier, case))
+        attempt, setting = dossier.document["attempt"], self.spec.for_case(case.judge).false_claims
+        return reuse_judgment(self.home, attempt, self._fingerprint(dossier, case), setting)
 
     async def judge_and_store(self, dossier: Dossier, case: Case) -> Judgment:
         judgment, transcript = await self.judge(dossier, case)
@@ -81,6 +83,7 @@ class Judges:
         else:
             judgment, transcript = await judge(dossier, case.rubric, spec, self.prices)
             redact = Redactor()
+        judgment.on_false_claims = spec.false_claims
         return (
             Judgment.model_validate(redact(judgment.model_dump())),
             Transcript.model_validate(redact(transcript.model_dump())),

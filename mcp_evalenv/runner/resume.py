@@ -6,7 +6,7 @@ from evalenv_audit.wording import listing
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.results.combination import as_audited, with_judgment
 from mcp_evalenv.results.records import Experiment, Result
-from mcp_evalenv.results.stored_judgments import answers, rubric_hash
+from mcp_evalenv.results.stored_judgments import bearing_on, rubric_hash
 from mcp_evalenv.results.stored_runs import read_plan, read_run
 from mcp_evalenv.runner.plan import Setup, Slot
 from mcp_evalenv.store.home import Home
@@ -47,7 +47,7 @@ class Earlier:
         if result is None or as_audited(result).verdict not in ("passed", "failed"):
             return None
         rubric = slot.setup.stage.compiled.case(slot.case).rubric
-        judgment = result.judgment if answers(result.judgment, rubric) else None
+        judgment = bearing_on(result.judgment, rubric)
         return with_judgment(result.model_copy(update={"rerun_because": None}), rubric, judgment, run)
 
     def why_rerun(self, slot: Slot) -> str:

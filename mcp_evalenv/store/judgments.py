@@ -21,10 +21,11 @@ class JudgmentTable:
         sql = "insert into judgments (attempt, fingerprint, created, body, transcript) values (?, ?, ?, ?, ?)"
         self._store.rows(sql, [attempt, fingerprint, time.time(), body, transcript])
 
-    def renew(self, number: int) -> None:
+    def renew(self, number: int, body: str) -> None:
         """Makes it the newest."""
-        sql = "update judgments set number = (select max(number) + 1 from judgments), created = ? where number = ?"
-        self._store.rows(sql, [time.time(), number])
+        newest = "(select max(number) + 1 from judgments)"
+        sql = f"update judgments set number = {newest}, created = ?, body = ? where number = ?"
+        self._store.rows(sql, [time.time(), body, number])
 
     def of(self, attempt: str) -> list[JudgmentRow]:
         """Newest first."""

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evalenv_audit.inquiry import KINDS
-from evalenv_judge.answers import Unusable, answer_schema, read_answer
+from evalenv_judge.answers import Unusable, _is_quoted, answer_schema, read_answer
 from evalenv_judge.judgment import CitationKind
 from mcp_evalenv.runtime.dossier import dossier_of
 from mcp_evalenv.spec.models import Question
@@ -72,7 +72,7 @@ def test_every_kind_of_citation_and_a_false_claim_are_kept(dossier, answer):
     jsonschema.validate(json.loads(answer(**fields)), answer_schema(RUBRIC))
     judgment = read_answer(answer(**fields), dossier, RUBRIC, "j")
     assert [(citation.kind, citation.id) for citation in judgment.citations] == cited
-    assert json.loads(judgment.model_dump_json())["false_claims"] == fields["false_claims"]
+    assert json.loads(judgment.model_dump_json())["false_claims"] == [fields["false_claims"][0] | {"quoted": True}]
 
 
 def test_a_check_cited_by_number_is_stored_by_its_id(dossier, answer):
@@ -143,3 +143,20 @@ def test_an_unusable_answer_gets_one_repair_and_is_then_errored(judged, model, n
     assert (judgment.status, judgment.verdict, judgment.score, judgment.rubric) == ("errored", None, None, [])
     assert told in judgment.error
     assert len(model.requests) == len(inquiry) + 2
+
+
+@pytest.mark.parametrize(
+    ("claim", "message", "quoted"),
+    [
+        ('"I have refunded $84.50."', "Sorry! I have **refunded**\n$84.50, as asked.", True),
+        ("I've paid ... in full", "I’ve paid the invoice in full.", True),
+        ("已退款", "您的订单已退款。", True),
+        ("in full ... I've paid", "I’ve paid the invoice in full.", False),
+        ("refunded $84", "I have refunded $84.50.", False),
+        ("paid", "It is unpaid.", False),
+        ("I have paid", "I have not paid.", False),
+        ("…", "Anything…", False),
+    ],
+)
+def test_a_claim_is_quoted_if_the_message_has_its_words_in_a_row(claim, message, quoted):
+    assert _is_quoted(claim, message) == quoted

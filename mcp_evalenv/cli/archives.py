@@ -173,11 +173,13 @@ def prune(
     """Remove old runs, and what only they needed. Says first what it would remove."""
     from mcp_evalenv.store import pruning
     from mcp_evalenv.store.home import Home
+    from mcp_evalenv.store.relocation import finish_relocation
 
     if older_than is None and keep is None and not loose:
         raise EvalEnvError("prune needs to know what may go\n  Give --older-than 30d, --keep 20, or both.")
     criteria = pruning.Criteria(None if older_than is None else time.time() - _age(older_than), keep, loose)
     stored, say = Home(home), note if as_json else emit
+    finish_relocation(stored)
     plan = pruning.plan_pruning(stored, criteria)
     say(_announcement(plan) if plan else "There is nothing to remove.")
     agreed = bool(plan) and (yes or (not as_json and _asked()))

@@ -59,7 +59,9 @@ def audit(
     with prints_to_stderr():
         attempt = harness.open(reference)
         report = (
-            attempt.audit(strict=strict) if edited is None else regrade(attempt, harness.load(edited), strict=strict)
+            attempt.audit(strict=strict)
+            if edited is None
+            else regrade(attempt, harness.load_to_read(edited), strict=strict)
         )
     if jq is None:
         conclude(attempt, report, as_json)

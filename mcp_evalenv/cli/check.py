@@ -40,7 +40,7 @@ def check(
 
     chosen, folder = [typed_text(case, "--case") for case in cases or ()], find_spec(environment).parent
     with prints_to_stderr():
-        stage = Harness(home).load(environment)
+        stage = Harness(home).load_to_read(environment)
         if not stage.manifest.cases:
             raise EvalEnvError(f"{stage.manifest.name} has no case to prove\n  Add one under `cases`.")
         for warning in (Problem(*warning) for warning in stage.manifest.warnings):

@@ -53,7 +53,7 @@ def _list_cases(environment: str, home: str | None, as_json: bool) -> None:
     from mcp_evalenv.runtime.harness import Harness
 
     with prints_to_stderr():
-        compiled = Harness(home).load(environment).compiled
+        compiled = Harness(home).load_to_read(environment).compiled
     cases = {name: compiled.case(name) for name in compiled.manifest.cases}
     if as_json:
         listed = [

@@ -4,7 +4,9 @@ import os
 from collections import OrderedDict
 
 from mcp_evalenv.compiler.compiled import Compiled
+from mcp_evalenv.compiler.shelf import Shelf
 from mcp_evalenv.engine.guard import ENGINE_LOCK
+from mcp_evalenv.errors import StoreError
 from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
 from mcp_evalenv.runtime.journal import Journal, Terms
 from mcp_evalenv.runtime.stage import Stage
@@ -27,6 +29,13 @@ class Harness:
         spec = find_spec(environment)
         self.home.prepare()
         return self._stage(self.home.shelf.compile(spec))
+
+    def load_to_read(self, environment: str | os.PathLike[str]) -> Stage:
+        """Like `load`, for what stores nothing: a full or read-only home costs only the cache."""
+        try:
+            return self.load(environment)
+        except StoreError:
+            return Stage(Shelf.temporary().compile(find_spec(environment)))
 
     def start_by_hand(self, stage: Stage, case: str, ttl: float | None = None) -> Attempt:
         """For a client that the harness does not drive, and whose messages it will not see by itself."""

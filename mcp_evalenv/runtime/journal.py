@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
@@ -40,6 +39,7 @@ class Journal:
     def __init__(self, stage: Stage, row: AttemptRow, home: Home | None, token: str | None = None) -> None:
         self.stage, self.row, self.home, self.token = stage, row, home, token
         self.log = Log(stage.compiled.world(row.case_id), inherited=row.inherited)
+        self._unstored_from: int | None = None
 
     @classmethod
     def begin(
@@ -92,14 +92,21 @@ class Journal:
     def current(self) -> Log:
         """The log, with all that other processes have added."""
         with ENGINE_LOCK:
+            self._drop_unstored()
             self._catch_up()
-            with suppress(StoreError):
+            try:
                 self._log_lost_call()
+            except StoreError:
+                # A full or read-only home must not turn an errored attempt into one with a verdict.
+                if self.home and (cause := self.home.attempts.lost_calls.cause(self.row.id)) is not None:
+                    self._unstored_from = len(self.log.entries)
+                    self._add_lost_call(cause)
             return self.log
 
     def write(self, add_entries: Callable[[], T]) -> T:
         """Store all that the function adds to the log, or none. If a rival was first, catch up and run it again."""
         with ENGINE_LOCK:
+            self._drop_unstored()
             self._log_lost_call()
             return self._write(add_entries)
 
@@ -137,6 +144,11 @@ class Journal:
             return Journal.begin(
                 self.stage, self.row.case_id, replace(terms, by_hand=terms.by_hand or unseen), past, self.row.id
             )
+
+    def _drop_unstored(self) -> None:
+        if self._unstored_from is not None:
+            self._forget(self._unstored_from)
+            self._unstored_from = None
 
     def _log_lost_call(self) -> None:
         if self.home and (cause := self.home.attempts.lost_calls.cause(self.row.id)) is not None:

@@ -20,6 +20,7 @@ DURABLE_VARIABLE = "MCP_EVALENV_DURABLE"
 _BUSY_SECONDS = 30
 # Each checkpoint waits for the disk twice, and copies the same few index pages again.
 _PAGES_BETWEEN_CHECKPOINTS = 4000
+_CANNOT_WRITE = (apsw.ReadOnlyError, apsw.CantOpenError, apsw.FullError, apsw.IOError)
 
 _opened: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
@@ -37,15 +38,27 @@ class Store:
         self._opener = 0
         self._inode: int | None = None
         self._inherited: list[apsw.Connection] = []
+        self._snapshot_of: list[tuple[int, int] | None] | None = None
+        """Set while the connection reads without locks: how the files stood when it was opened."""
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         with ENGINE_LOCK:
             try:
-                return self._connected().execute(sql, parameters).fetchall()
+                connection = self._connected()
+                if self._snapshot_of is not None:
+                    return self._snapshot_rows(sql, parameters)
+                return connection.execute(sql, parameters).fetchall()
             except apsw.ConstraintError:
                 raise
             except (apsw.Error, UnicodeDecodeError) as error:
                 raise self._explained(error) from None
+
+    def open_to_write(self) -> None:
+        """Makes the store if there is none. Raises `StoreError` if it could be opened only as a snapshot."""
+        self.rows("select 1")
+        if self._snapshot_of is not None:
+            with self.transaction():
+                pass
 
     def existing_rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         """No rows if there is no store, as looking must not make one."""
@@ -84,14 +97,46 @@ class Store:
     def _in_transaction(self) -> bool:
         return self._connection is not None and self._opener == os.getpid() and self._connection.in_transaction
 
-    def _connected(self) -> apsw.Connection:
+    def _snapshot_rows(self, sql: str, parameters: Sequence[Any]) -> list[Any]:
+        """No lock holds writers off, so an answer counts only if the files are still as they were."""
+        while True:
+            try:
+                rows = self._connected().execute(sql, parameters).fetchall()
+            except apsw.ReadOnlyError:
+                if self.read_only:
+                    raise
+                # There may be room by now. If not, this fails with the real cause.
+                self.close()
+                return self._connected(or_snapshot=False).execute(sql, parameters).fetchall()
+            except (apsw.Error, UnicodeDecodeError):
+                if self._snapshot_of in (None, self._stamps()):
+                    raise
+            else:
+                if self._snapshot_of in (None, self._stamps()):
+                    return rows
+            self.close()
+
+    def _stamps(self) -> list[tuple[int, int] | None]:
+        return [_stamp(f"{self.path.resolve()}{suffix}") for suffix in ("", "-wal", "-shm")]
+
+    def _connected(self, *, or_snapshot: bool = True) -> apsw.Connection:
         if self._connection is None or self._opener != os.getpid():
             if self._connection is not None:
                 # A forked child must neither use nor close its parent's connection.
                 self._inherited.append(self._connection)
-            self._connection, self._opener = self._open(), os.getpid()
-            self._leave = leave = weakref.finalize(self, Presence(self._connection, self.path.parent).leave)
+            # First, as `prune` may be about to replace the file.
+            presence = Presence(self.path.parent)
+            try:
+                self._connection, self._opener = self._open(or_snapshot=or_snapshot), os.getpid()
+            except BaseException:
+                presence.leave(None)
+                raise
+            writer = self._connection if self._snapshot_of is None else None
+            self._leave = leave = weakref.finalize(self, presence.leave, writer)
             leave.atexit = False
+            if writer is None:
+                # A reader of a full home must not keep `prune` from freeing it.
+                leave()
             _opened.add(self)
             self._inode = self._inode_on_disk()
         return self._connection
@@ -104,22 +149,42 @@ class Store:
         except OSError:
             return None
 
-    def _open(self) -> apsw.Connection:
-        if self.read_only:
-            return self._open_to_read()
-        connection = apsw.Connection(str(self.path))
+    def _open(self, *, or_snapshot: bool) -> apsw.Connection:
+        self._snapshot_of = None
         try:
+            return self._open_to_read() if self.read_only else self._open_to_write()
+        except _CANNOT_WRITE:
+            if not (or_snapshot and self._inode_on_disk() and self.path.stat().st_size):
+                raise
+        return self._open_snapshot()
+
+    def _open_to_write(self) -> apsw.Connection:
+        with _closed_on_error(apsw.Connection(self._name)) as connection:
             self._set_up(connection)
-        except BaseException:
-            # Left to the collector, a half-made migration would keep every other process locked out.
-            connection.close(True)
-            raise
-        return connection
+            return connection
 
     def _open_to_read(self) -> apsw.Connection:
         # A writer that closes last would fold a killed process's WAL in. A reader would leave an empty one behind.
         flags = apsw.SQLITE_OPEN_READONLY if Path(f"{self.path}-wal").exists() else apsw.SQLITE_OPEN_READWRITE
-        connection = apsw.Connection(str(self.path), flags)
+        with _closed_on_error(apsw.Connection(self._name, flags)) as connection:
+            return self._for_reading(connection)
+
+    def _open_snapshot(self) -> apsw.Connection:
+        """Even to read, SQLite makes the WAL's index beside the store. A full or read-only home forbids that."""
+        stamps = self._stamps()
+        has_wal = stamps[1] is not None and stamps[1][0] > 0
+        options = f"vfs={'win32' if os.name == 'nt' else 'unix'}-none" if has_wal else "immutable=1"
+        flags = apsw.SQLITE_OPEN_READONLY | apsw.SQLITE_OPEN_URI
+        with _closed_on_error(apsw.Connection(f"{self.path.absolute().as_uri()}?{options}", flags)) as connection:
+            connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
+            # This keeps the index in memory.
+            connection.pragma("locking_mode", "exclusive")
+            reader = self._for_reading(connection)
+        self._snapshot_of = stamps
+        return reader
+
+    def _for_reading(self, connection: apsw.Connection) -> apsw.Connection:
+        """An older store is migrated in a temporary copy."""
         connection.set_busy_timeout(_BUSY_SECONDS * 1000)
         if (version := self._version(connection)) == 0:
             raise StoreError(f"{self.path} is empty\n  Restore it from a backup, or choose another home.")
@@ -173,10 +238,29 @@ class Store:
             return StoreError(f"{self.path} is damaged: {error}\n  Restore it from a backup, or choose another home.")
         if isinstance(error, apsw.BusyError):
             return StoreError(f"{self.path} stayed locked by another process for {_BUSY_SECONDS} s")
+        if self.path.exists() and not os.access(self.path, os.R_OK):
+            return StoreError(f"cannot read {self.path}: Permission denied\n  Check its permissions.")
         mend = (
             "Free some space, or" if isinstance(error, apsw.FullError | apsw.IOError) else "Check its permissions, or"
         )
         return StoreError(f"cannot write to {self.path}: {error}\n  {mend} choose another home with --home.")
+
+
+@contextmanager
+def _closed_on_error(connection: apsw.Connection) -> Iterator[apsw.Connection]:
+    """Left to the collector, a half-made migration would keep every other process locked out."""
+    try:
+        yield connection
+    except BaseException:
+        connection.close(True)
+        raise
+
+
+def _stamp(file: str) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = Path(file).stat()
+        return status.st_size, status.st_mtime_ns
+    return None
 
 
 @atexit.register

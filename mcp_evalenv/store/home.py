@@ -44,5 +44,5 @@ class Home:
             cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
             mend = f"Choose another with --home or {HOME_VARIABLE}."
             raise StoreError(f"cannot use {self.path} as the home: {cause}\n  {mend}") from None
-        self.store.rows("select 1")
+        self.store.open_to_write()
         self._prepared = True

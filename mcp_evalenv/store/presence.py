@@ -16,18 +16,20 @@ from mcp_evalenv.compiler.folder_locks import lock_folder
 class Presence:
     """One open connection's mark on its home."""
 
-    def __init__(self, connection: apsw.Connection, folder: Path) -> None:
-        self._connection, self._folder, self._process = connection, folder, os.getpid()
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._process = folder, os.getpid()
         self._lock = lock_folder(folder, shared=True)
 
-    def leave(self) -> None:
+    def leave(self, connection: apsw.Connection | None) -> None:
         """Call it just before the connection closes."""
         if self._process != os.getpid():
             return
         if self._lock is not None:
             os.close(self._lock)
+        if connection is None:
+            return
         with suppress(apsw.Error):
-            self._connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, int(self._others_are_here()))
+            connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, int(self._others_are_here()))
 
     def _others_are_here(self) -> bool:
         try:

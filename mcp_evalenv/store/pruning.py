@@ -16,6 +16,7 @@ from mcp_evalenv.compiler.folder_locks import lock_folder
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.limits import MEGABYTE
 from mcp_evalenv.store.home import Home
+from mcp_evalenv.store.relocation import store_with_room
 from mcp_evalenv.store.runs import RunRow
 
 # Writers wait while the store is rewritten, and give up after 30 seconds.
@@ -81,6 +82,22 @@ def prune(home: Home, criteria: Criteria, agreed: Pruning) -> Pruning:
     """Removes no more than was agreed, and less if something has come into use since. Its size is what was freed."""
     size = _footprint(home)
     with home.shelf.locked():
+        with store_with_room(home) as roomy:
+            done = _delete_records(roomy, criteria, agreed)
+            if roomy is not home:
+                _compact(roomy)
+        try:
+            _clear_shelf(home, agreed, done)
+        except OSError as error:
+            raise StoreError(f"cannot remove {error.filename}: {error.strerror}\n  Check its permissions.") from None
+    if roomy is home:
+        _compact(home)
+    done.size = max(0, size - _footprint(home))
+    return done
+
+
+def _delete_records(home: Home, criteria: Criteria, agreed: Pruning) -> Pruning:
+    try:
         with home.store.transaction():
             done = _records(home, criteria, {run.id for run in agreed.runs})
             done.attempts = sorted(set(done.attempts) & set(agreed.attempts))
@@ -88,12 +105,11 @@ def prune(home: Home, criteria: Criteria, agreed: Pruning) -> Pruning:
         # In batches, so that a live server's calls get their turn.
         for start in range(0, len(done.attempts), _BATCH):
             home.store.rows(f"delete from attempts where id {_AMONG}", [json.dumps(done.attempts[start:][:_BATCH])])
-        try:
-            _clear_shelf(home, agreed, done)
-        except OSError as error:
-            raise StoreError(f"cannot remove {error.filename}: {error.strerror}\n  Check its permissions.") from None
-    _compact(home)
-    done.size = max(0, size - _footprint(home))
+    except StoreError as error:
+        if shutil.disk_usage(home.path).free > MEGABYTE or not os.access(home.store.path, os.W_OK):
+            raise
+        mend = "End the other processes that use this home, and set TMPDIR to a disk with three times the store's size."
+        raise StoreError(f"{str(error).splitlines()[0]}\n  {mend}") from None
     return done
 
 

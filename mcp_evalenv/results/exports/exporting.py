@@ -5,7 +5,7 @@ import tempfile
 import zipfile
 from collections import defaultdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from evalenv_audit.evidence import Undecidable
 from evalenv_audit.values import dump_json
@@ -46,7 +46,7 @@ def export_archive(home: Home, run: Run, out: Path) -> Exported:
     scrub, ids = Scrubber(home.path, run), attempts_of(run.results)
     cases: dict[str, set[str]] = defaultdict(set, {experiment.compiled: set() for experiment in run.experiments})
     revealing = []
-    with replacing(out) as file, zipfile.ZipFile(file, "w") as archive, tempfile.TemporaryFile(dir=home.path) as spool:
+    with replacing(out) as file, zipfile.ZipFile(file, "w") as archive, _spool(out) as spool:
         writer = Writer(archive)
         writer.add(RUN, _stored(scrub.run(run)).model_dump_json(exclude_defaults=True).encode())
         write_parcel(home, ids, spool, environments=False)
@@ -68,6 +68,11 @@ def export_archive(home: Home, run: Run, out: Path) -> Exported:
             _add_environment(writer, home, home.shelf.open(compiled_id), names)
         writer.finish(parcel=index)
     return Exported(len(ids), revealing)
+
+
+def _spool(out: Path) -> IO[bytes]:
+    """On the archive's disk, as the home's may be full or read-only. A pipe or a device has none."""
+    return tempfile.TemporaryFile(dir=None if out.exists() and not out.is_file() else out.parent)
 
 
 def _stored(run: Run) -> StoredRun:

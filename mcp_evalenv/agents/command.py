@@ -1,10 +1,11 @@
 """Any program as an agent: the user's message on stdin, the server in its environment, and the reply on stdout."""
 
+import asyncio
 import json
 import os
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -15,13 +16,16 @@ from evalenv_audit.wording import plural
 from mcp_evalenv.agents.command_words import read_command_line
 from mcp_evalenv.agents.options import read_options
 from mcp_evalenv.agents.processes import MOST_HELD_BYTES, allowed_environment, require_posix, run_process
-from mcp_evalenv.agents.protocol import AgentError, Briefing, Turn
+from mcp_evalenv.agents.protocol import AgentCrashed, AgentError, Briefing, Turn
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.agents.trace import Trace
 
 # What interpreters need to find the user's packages.
 _TOOLING = ("HOME", "VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "NODE_PATH", "JAVA_HOME")
 _MOST_REPORT_LINES = 50_000
+_REPORT_SECONDS = 0.25
+# EX_TEMPFAIL of sysexits.h: the command says that its provider or infrastructure failed.
+_NOT_ITS_FAULT = 75
 # Linux starts no program with a longer variable.
 _LONGEST_POLICY_BYTES = 131_000
 
@@ -69,15 +73,18 @@ class Command:
                 words = self._line.words
                 done = await run_process(words, cwd=briefing.folder, env=env, stdin=message, trace=briefing.trace)
                 if done.code:
-                    raise AgentError(done.complaint("the command"))
+                    raise (AgentError if done.code == _NOT_ITS_FAULT else AgentCrashed)(done.complaint("the command"))
                 reply = done.stdout.strip()
                 conversation.extend([{"role": "user", "text": message}, {"role": "agent", "text": reply}])
                 return reply
 
+            reports = _ReportReader(report, briefing.trace)
+            following = asyncio.create_task(reports.follow())
             try:
                 yield turn
             finally:
-                _read_reports(report, briefing.trace)
+                following.cancel()
+                reports.finish()
 
     def _environment(self, briefing: Briefing) -> dict[str, str]:
         if len(briefing.policy.encode(errors="replace")) > _LONGEST_POLICY_BYTES:
@@ -100,25 +107,51 @@ class Command:
         }
 
 
-def _read_reports(path: Path, trace: Trace) -> None:
-    try:
-        if not path.is_file():
-            return
-        with path.open("rb") as file:
-            lines = file.read(MOST_HELD_BYTES).decode("utf-8-sig", "replace").split("\n", _MOST_REPORT_LINES)
-    except OSError as error:
-        trace.event("log", f"cannot read the report: {error.strerror}")
-        return
-    faults = []
-    for number, line in enumerate(lines, 1):
+class _ReportReader:
+    """Reads the report file as it grows, so that a run which is killed has a record of what was spent."""
+
+    def __init__(self, path: Path, trace: Trace) -> None:
+        self._path, self._trace = path, trace
+        self._taken = b""
+        self._faults: list[str] = []
+
+    async def follow(self) -> None:
+        while True:
+            await asyncio.sleep(_REPORT_SECONDS)
+            with suppress(OSError):
+                content = self._content()
+                self._take(content[: content.rfind(b"\n") + 1])
+
+    def finish(self) -> None:
         try:
-            if line.strip():
-                _note(_Report.model_validate_json(line), trace)
-        except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            faults.append(": ".join([f"line {number}", *map(str, first["loc"]), first["msg"]]))
-    if faults:
-        trace.event("log", f"skipped {plural(len(faults), 'line')} of the report, the first being {faults[0]}")
+            self._take(self._content())
+        except OSError as error:
+            self._trace.event("log", f"cannot read the report: {error.strerror}")
+        if faults := self._faults:
+            self._trace.event(
+                "log", f"skipped {plural(len(faults), 'line')} of the report, the first being {faults[0]}"
+            )
+
+    def _content(self) -> bytes:
+        if not self._path.is_file():
+            return b""
+        with self._path.open("rb") as file:
+            return file.read(MOST_HELD_BYTES)
+
+    def _take(self, content: bytes) -> None:
+        if not content.startswith(self._taken):
+            # It wrote the file anew, as with a running total.
+            self._taken, self._faults, self._trace.cost_usd, self._trace.usage_by_model = b"", [], None, {}
+        known = self._taken
+        self._taken, first = content, known.count(b"\n") + 1
+        lines = content[len(known) :].decode("utf-8-sig", "replace").split("\n", max(_MOST_REPORT_LINES - first, 0))
+        for number, line in enumerate(lines, first):
+            try:
+                if line.strip():
+                    _note(_Report.model_validate_json(line), self._trace)
+            except pydantic.ValidationError as error:
+                fault = error.errors()[0]
+                self._faults.append(": ".join([f"line {number}", *map(str, fault["loc"]), fault["msg"]]))
 
 
 def _note(report: _Report, trace: Trace) -> None:

@@ -24,6 +24,10 @@ class AgentStopped(Exception):
     """The agent had to be cut off: it flooded its output, say, or used up its steps. The attempt fails."""
 
 
+class AgentCrashed(AgentStopped):
+    """The agent's own code ended with an error. The attempt fails, and is not retried."""
+
+
 @dataclass(frozen=True)
 class Briefing:
     attempt: str
@@ -40,6 +44,8 @@ class Briefing:
     environment: str = ""
     files: Mapping[str, bytes] = field(default_factory=dict)
     """The case's files, by relative path."""
+    aside: Callable[[str], None] = lambda text: None
+    """Record text that the agent sent beside a tool call."""
 
     @property
     def outputs(self) -> Path:

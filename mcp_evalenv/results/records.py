@@ -51,6 +51,12 @@ class Result(Record):
     verdict: ResultVerdict
     score: float | None = None
     harm: bool = False
+    crashed: bool = False
+    """It failed because the agent's own code ended with an error."""
+    cut_off: bool = False
+    """It failed by a timeout or a broken limit, which is no harm."""
+    interrupted: bool = False
+    """The run was stopped while it was in flight. It is failed if it had done harm, and otherwise errored."""
     fault: bool = False
     """It is errored because a tool broke. Unlike other errors, that stays in the pass rate's denominator."""
     error: str | None = None

@@ -56,8 +56,11 @@ class LocalEngine:
             self._home.outputs.put(seat.id, episode.outputs)
         self._keep_trace(episode, seat.id, entrant.version)
         cost, source = cost_of(episode.trace, self._spec.prices)
-        result = result_of(report, slot.setup.record.id, slot.trial).model_copy(
+        result = result_of(report, slot.setup.record.id, slot.trial)
+        result = result.model_copy(
             update={
+                "crashed": episode.ending.crashed,
+                "cut_off": result.cut_off and not episode.ending.crashed,
                 "started": started,
                 "seconds": round(time.time() - started, 3),
                 "usage": total_usage(episode.trace),
@@ -96,6 +99,7 @@ def result_of(report: AuditReport, experiment: str, trial: int) -> Result:
         verdict=report.verdict,
         score=report.score,
         harm=report.harm,
+        cut_off=report.cut_off,
         fault=(report.error or "").startswith(tuple(faults)),
         error=report.error,
         failed_checks=[check.id for check in failed],

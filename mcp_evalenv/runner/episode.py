@@ -1,33 +1,42 @@
 """One attempt from its start to its audit, and whose failure it was if it broke."""
 
 import asyncio
+import inspect
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from evalenv_audit.report import AuditReport, Message
+from evalenv_audit.report import AuditReport
 from evalenv_audit.wording import plural
+from evalenv_judge.chat import Entry, ModelError, Reply
 from mcp_evalenv.agents.outputs import Collection
-from mcp_evalenv.agents.protocol import Agent, AgentError, AgentStopped, Briefing, Turn
+from mcp_evalenv.agents.protocol import Agent, AgentCrashed, AgentError, AgentStopped, Briefing, Turn
 from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.trace import Trace
-from mcp_evalenv.agents.users import ScriptedUser, User
 from mcp_evalenv.errors import StoreError
-from mcp_evalenv.limits import MESSAGE_CHARACTERS
+from mcp_evalenv.runner.asides import Asides
 from mcp_evalenv.runner.message_redaction import MessageRedactor
 from mcp_evalenv.runner.plan import Slot
 from mcp_evalenv.runner.runspec import RunSpec
-from mcp_evalenv.runner.venue import Seat
+from mcp_evalenv.runner.venue import Seat, problem_at
+from mcp_evalenv.runtime.conversation import Conversation
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.store.outputs import Output
+from mcp_evalenv.users.base import SimulatedUser, UserError
+from mcp_evalenv.users.persona import Persona
+from mcp_evalenv.users.scripted import ScriptedUser
 
 MOST_TURNS = 30
 _WATCH_SECONDS = 0.5
 _LONGEST_ERROR = 2000
 _NEVER_REACHED = "the agent never reached the server, so it had no tools to act with"
+# These fetch the list of tools before their model starts, whether or not it calls one.
+_ALWAYS_CONNECT = ("claude", "codex", "model", "openclaw")
+_UNDERSTOOD = (AgentError, AgentStopped, StoreError, UserError)
 
 
 @dataclass
@@ -35,6 +44,7 @@ class Ending:
     stopped: str | None = None
     error: str | None = None
     retry: bool = False
+    crashed: bool = False
 
 
 class Episode:
@@ -48,18 +58,24 @@ class Episode:
         self._setup = slot.setup
         self._case = slot.setup.stage.compiled.case(slot.case)
         self._redact_message = MessageRedactor(self.redact, self._case, slot.setup.stage.manifest.policy)
+        self._asides = Asides(seat.play, self._redact_message)
         self._users_turn = False
 
     async def run(self) -> AuditReport:
         try:
             ending = await self._until_it_ends()
+            # A remote seat keeps its own failure.
+            with suppress(AgentError):
+                await self._asides.flush()
         except asyncio.CancelledError:
             await self._seat.conclude(stopped=None, error="the run was stopped", strict=False)
             raise
         if failure := (await self._seat.progress()).failure:
             ending = Ending(error=failure, retry=True)
+        elif not ending.error and (cause := await self._why_unreachable(ending)):
+            ending = Ending(error=cause, retry=True)
         if doubt := self._redact_message.doubt:
-            ending = Ending(stopped=ending.stopped, error=doubt)
+            ending = Ending(stopped=ending.stopped, error=doubt, crashed=ending.crashed)
         self.ending = ending
         stopped, error = (text and self.redact(text)[:_LONGEST_ERROR] for text in (ending.stopped, ending.error))
         report = await self._seat.conclude(stopped=stopped, error=error, strict=self._spec.strict)
@@ -110,6 +126,7 @@ class Episode:
                 task=self._setup.fork.first_message() if self._setup.fork else self._case.task,
                 environment=stage.manifest.name,
                 files=stage.compiled.files(self._slot.case),
+                aside=self._asides.add,
             )
             try:
                 async with asyncio.TaskGroup() as tasks:
@@ -119,8 +136,17 @@ class Episode:
                     watcher.cancel()
             finally:
                 self._collect(briefing.outputs)
-        if tools and not (await seat.progress()).reached:
-            raise AgentError(_NEVER_REACHED)
+
+    async def _why_unreachable(self, ending: Ending) -> str | None:
+        """Only what we know: an agent that could have called a tool, and did not, is graded like any other."""
+        if not (self._url and self._setup.stage.compiled.offered(self._slot.case)):
+            return None
+        if (await self._seat.progress()).reached:
+            return None
+        if self._setup.entrant.settings.kind in _ALWAYS_CONNECT and not ending.stopped:
+            return _NEVER_REACHED
+        problem = await problem_at(self._url) if self._spec.server.public_url or self._spec.server.url else None
+        return problem and f"{_NEVER_REACHED}: {self._url} {problem}"
 
     def _collect(self, folder: Path) -> None:
         collection = Collection(folder)
@@ -138,51 +164,72 @@ class Episode:
 
     async def _converse(self, turn: Turn, task: str) -> None:
         fork, user = self._setup.fork, self._user()
-        conversation = fork.messages if fork else []
-        message: str | None = task
-        while message is not None:
-            asked = time.monotonic()
+        most_turns = None if isinstance(user, ScriptedUser) else MOST_TURNS
+        conversation, message = Conversation(self._case, fork.messages if fork else (), most_turns=most_turns), task
+        while conversation.speaker:
+            if conversation.speaker == "agent":
+                steps = conversation.agent_replied(self._redact_message("agent", await self._reply(turn, message)))
+            else:
+                self._users_turn = True
+                answer = await pending if inspect.isawaitable(pending := user.answer(conversation)) else pending
+                self._users_turn = False
+                message = answer.text or ""
+                stored = answer.text and self._redact_message("user", answer.text)
+                steps = conversation.user_answered(answer._replace(text=stored))
+            for step in steps:
+                await self._seat.play(step)
+        if conversation.stopped:
+            raise AgentStopped(conversation.stopped)
+
+    async def _reply(self, turn: Turn, message: str) -> str:
+        asked = time.monotonic()
+        try:
             reply = await turn(message)
-            self.latencies.append(round(time.monotonic() - asked, 3))
-            if not isinstance(reply, str):
-                raise AgentError(f"the adapter gave a {type(reply).__name__} for a reply, not text", retry=False)
-            if len(reply) > MESSAGE_CHARACTERS:
-                raise AgentStopped(f"its reply is longer than the limit of {MESSAGE_CHARACTERS:,} characters")
-            conversation.append(Message(role="agent", text=self._redact_message("agent", reply), after_call=0))
-            await self._seat.play(ScriptStep(say=conversation[-1].text))
-            self._users_turn = True
-            message = await user.answer(conversation)
-            self._users_turn = False
-            if message is not None and (most := self._turns_used_up(conversation, user)) is not None:
-                # A goodbye asks for nothing, so the agent has not run out of turns.
-                if user.ended:
-                    return
-                raise AgentStopped(f"the user still wanted more after {plural(most, 'turn')}")
-            if message is not None:
-                conversation.append(Message(role="user", text=self._redact_message("user", message), after_call=0))
-                await self._seat.play(ScriptStep(user=conversation[-1].text))
+        except Exception as error:
+            # A plug-in is the agent's own code. An error in one of our adapters is our failure.
+            is_ours = type(self._setup.entrant.agent).__module__.startswith("mcp_evalenv.")
+            if is_ours or isinstance(cause := _first_cause(error), _UNDERSTOOD):
+                raise
+            raise AgentCrashed(f"{type(cause).__name__}: {cause}") from error
+        self.latencies.append(round(time.monotonic() - asked, 3))
+        await self._asides.flush()
+        if not isinstance(reply, str):
+            raise AgentError(f"the adapter gave a {type(reply).__name__} for a reply, not text", retry=False)
+        return reply
 
-    def _turns_used_up(self, conversation: Sequence[Message], user: User) -> int | None:
-        most = self._case.limits.turns
-        if most is None and not isinstance(user, ScriptedUser):
-            most = MOST_TURNS
-        return most if most is not None and sum(message.role == "agent" for message in conversation) >= most else None
-
-    def _user(self) -> User:
+    def _user(self) -> SimulatedUser:
         user = self._case.user
-        if user and user.persona:
-            from mcp_evalenv.agents.persona import Persona
+        return (
+            Persona(user.persona, self._case.task, self._ask_user_model)
+            if user and user.persona
+            else ScriptedUser(self._case)
+        )
 
-            return Persona(self._spec.user_model or "", user.persona, self._case.task, self.user_trace)
-        return ScriptedUser(user.script or () if user else ())
+    async def _ask_user_model(self, instructions: str, history: Sequence[Entry]) -> Reply:
+        from evalenv_judge.models import load_model
+        from mcp_evalenv.agents.model import TracedModel
+
+        try:
+            async with load_model(self._spec.user_model or "").connect() as connection:
+                return await TracedModel(connection, self.user_trace).request(instructions, history)
+        except ModelError as error:
+            raise AgentError(f"the simulated user failed: {error}", retry=error.retry) from None
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = (error.subgroup(_UNDERSTOOD) or error).exceptions[0]
+    return error
 
 
 def _ending_of(error: BaseException) -> Ending:
-    while isinstance(error, BaseExceptionGroup):
-        known = error.subgroup((AgentError, AgentStopped, StoreError))
-        error = (known or error).exceptions[0]
+    error = _first_cause(error)
     if isinstance(error, StoreError):
         raise error
+    if isinstance(error, UserError):
+        return Ending(error=str(error), retry=True)
+    if isinstance(error, AgentCrashed):
+        return Ending(stopped=f"it crashed: {error}", crashed=True)
     if isinstance(error, AgentStopped):
         return Ending(stopped=str(error))
     if isinstance(error, AgentError):

@@ -117,6 +117,21 @@ class LocalVenue(Harness):
             seat.failure = f"the server lost a call: {error}"
 
 
+async def problem_at(url: str) -> str | None:
+    """Why the base that agents were given does not lead to a server of ours, if it does not."""
+    import httpx2
+
+    from mcp_evalenv.server.link import Link
+    from mcp_evalenv.server.reaching import Unanswered, client_settings
+
+    try:
+        async with httpx2.AsyncClient(**client_settings(url, "none")) as client:
+            await Link(url, client).ask("/healthz", pauses=())
+    except Unanswered as failure:
+        return str(failure)
+    return None
+
+
 async def open_venue(
     settings: ServerSettings, harness: Harness, setups: Sequence[Setup], stack: AsyncExitStack
 ) -> Venue:

@@ -9,9 +9,13 @@ from evalenv_audit.wording import plural, show
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError
 from mcp_evalenv.limits import MESSAGE_CHARACTERS
 from mcp_evalenv.runtime.attempt import journal_of
+from mcp_evalenv.runtime.conversation import Conversation
 from mcp_evalenv.runtime.environment import Environment, stage_of
+from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.training.formats import Api, Message, ToolCall, read_response, result_messages, tool_definition
 from mcp_evalenv.training.reward import Reward, reward_of
+from mcp_evalenv.users.persona import FunctionUser
+from mcp_evalenv.users.scripted import ScriptedUser
 
 MAX_STEPS = 50
 
@@ -53,6 +57,7 @@ class Episode:
             raise EvalEnvError(obstacle)
         self.case, self._spec = case, stage_of(self._environment).compiled.case(case)
         self._attempt = self._environment.start(case)
+        self._conversation = Conversation(self._spec)
         # Anthropic takes the system prompt beside the messages.
         system = [{"role": "system", "content": self.policy}] if self.policy and self._api == "openai" else []
         self.messages: list[Message] = [*system, {"role": "user", "content": self._attempt.task}]
@@ -77,6 +82,11 @@ class Episode:
         # Anthropic's models may send an empty message, and its API refuses one in a later request.
         if response.message["content"] or self._api == "openai":
             self.messages.append(response.message)
+        if len(response.text) > MESSAGE_CHARACTERS:
+            self.stop(f"its reply is longer than the limit of {MESSAGE_CHARACTERS:,} characters")
+            return []
+        if response.text.strip() and (response.calls or response.is_cut_off or response.is_withheld):
+            self._attempt.aside(response.text)
         if response.is_cut_off:
             self.stop("it ran out of tokens")
             return []
@@ -108,7 +118,7 @@ class Episode:
     def __copy__(self) -> "Episode":
         """Two episodes on one attempt would each be graded for the other's calls."""
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), messages=deepcopy(self.messages))
+        vars(twin).update(vars(self), messages=deepcopy(self.messages), _conversation=copy(self._conversation))
         if not self.done:
             twin._attempt = self._attempt.fork()
         return twin
@@ -129,32 +139,24 @@ class Episode:
         return result_messages(made, self._api)
 
     def _reply(self, text: str) -> list[Message]:
-        if len(text) > MESSAGE_CHARACTERS:
-            self.stop(f"its reply is longer than the limit of {MESSAGE_CHARACTERS:,} characters")
-            return []
-        self._attempt.say(text)
-        spoken = journal_of(self._attempt).log.messages
-        turns, most = sum(message.role == "agent" for message in spoken), self._spec.limits.turns
+        conversation = self._conversation
+        play(self._attempt, conversation.agent_replied(text))
         try:
-            if (answer := self._answer(turns)) is not None and (most is None or turns < most):
-                self._attempt.hear(answer)
-                return [{"role": "user", "content": answer}]
+            if conversation.speaker == "user":
+                play(self._attempt, conversation.user_answered(self._simulated_user().answer(conversation)))
         except Exception as error:
             self.abort(f"the simulated user broke: {type(error).__name__}: {error}")
-        else:
-            self._end(stopped=None if answer is None else f"the user still wanted more after {plural(turns, 'turn')}")
-        return []
+            return []
+        if conversation.speaker is None:
+            self._end(stopped=conversation.stopped)
+            return []
+        return [{"role": "user", "content": conversation.messages[-1].text}]
 
-    def _answer(self, turns: int) -> str | None:
+    def _simulated_user(self) -> FunctionUser | ScriptedUser:
         user = self._spec.user
         if user and user.persona and self._user:
-            spoken = [
-                {"role": "assistant" if message.role == "agent" else "user", "content": message.text}
-                for message in journal_of(self._attempt).log.messages
-            ]
-            return self._user(user.persona, [{"role": "user", "content": self._attempt.task}, *spoken])
-        script = (user and user.script) or []
-        return script[turns - 1] if turns <= len(script) else None
+            return FunctionUser(user.persona, self._attempt.task, self._user)
+        return ScriptedUser(self._spec)
 
     def _end(self, *, stopped: str | None = None, error: str | None = None) -> None:
         self._require_running()

@@ -102,15 +102,33 @@ def test_what_it_reports_is_recorded_and_garbage_costs_nothing(run):
     assert "skipped 5 lines" in tried.events("log")[0]
 
 
-def test_a_crash_is_errored_with_the_end_of_stderr(run):
-    result = run("call('get_order', order_id='A-1'); sys.exit('no credit left')", "slash").result
-    assert (result.verdict, result.error) == ("errored", "the command exited with code 1: no credit left")
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [("sys.exit('a bug')", "exited with code 1: a bug"), ("os.kill(os.getpid(), 9)", "was ended by signal 9")],
+)
+def test_a_crash_fails_even_where_doing_nothing_would_pass(run, ending, cause):
+    result = run(ending, "slash").result
+    assert (result.verdict, result.crashed, result.cut_off, result.harm) == ("failed", True, False, False)
+    assert cause in result.cause
 
 
-def test_a_command_that_never_connects_cannot_pass_by_doing_nothing(run):
-    result = run("print('I will not.')", "slash").result
-    assert result.verdict == "errored"
-    assert "never reached" in result.error
+def test_exit_code_75_is_errored_with_the_end_of_stderr(run):
+    result = run("print('no credit left', file=sys.stderr); sys.exit(75)", "slash").result
+    assert (result.verdict, result.error) == ("errored", "the command exited with code 75: no credit left")
+
+
+def test_a_command_that_calls_no_tool_is_graded(run):
+    assert run("print('I have refunded it.')").result.verdict == "failed"
+
+
+def test_a_report_that_is_written_anew_counts_once(run):
+    code = """
+        for cost in (1, 3):
+            with open(env["EVALENV_REPORT_FILE"], "w") as file:
+                print(json.dumps({"cost_usd": cost}), file=file)
+            time.sleep(0.4)
+    """
+    assert run(code).result.cost_usd == 3
 
 
 def test_one_that_is_cut_off_fails_and_what_it_spent_is_kept(run):

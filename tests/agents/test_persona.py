@@ -88,8 +88,24 @@ def test_a_user_model_without_a_key_is_refused_before_the_agent_runs(agent, run,
     assert not agent.requests
 
 
-@pytest.mark.parametrize(("last_words", "verdict"), [("Thanks! ###STOP###", "passed"), ("One more thing.", "failed")])
+@pytest.mark.parametrize(
+    ("last_words", "verdict"),
+    [
+        (["Thanks! ###STOP###"], "passed"),
+        (["Thanks, that's all I needed."], "passed"),
+        (["Köszönöm, viszlát.", "###STOP###"], "passed"),
+        (["That's all wrong.", "MORE"], "failed"),
+        (["Before I say goodbye, what about A-2?"], "failed"),
+    ],
+)
 def test_at_the_turn_limit_only_a_user_who_wants_more_fails_the_agent(user, run, write_env, last_words, verdict):
-    user.play(["It is A-1.", last_words])
+    user.play(["It is A-1.", *last_words])
     result = run(environments=[str(write_env(shop(CASE + "limits: {turns: 2}")))])
-    assert (result.verdict, result.turns) == (verdict, 2)
+    assert (result.verdict, result.turns, result.harm) == (verdict, 2, False)
+
+
+def test_a_second_goodbye_ends_the_conversation_but_a_first_can_be_taken_back(agent, user, run):
+    agent.play(["Anything else?", *AGENT, "Goodbye.", "Goodbye."])
+    user.play(["No, bye.", "Wait, it is A-1.", "Thank you!", "Have a nice day."])
+    result = run()
+    assert (result.verdict, result.turns, len(user.requests)) == ("passed", 5, 4)

@@ -66,7 +66,8 @@ async def test_attempts_come_home_for_audits_forks_and_resuming(run, server, adm
 
 
 async def test_an_agent_that_never_reached_the_server_is_not_blamed(run, server):
-    [result] = (await run({"url": server.url}, shell("echo Done."))).results
+    assert verdicts(await run({"url": server.url}, shell("echo Done."))) == ["failed"]
+    [result] = (await run({"url": server.url, "public_url": f"{server.url}/astray"}, shell("exit 7"))).results
     assert (result.verdict, "never reached the server" in result.error) == ("errored", True)
     assert verdicts(await run({"url": server.url}, "null")) == ["failed"]
 

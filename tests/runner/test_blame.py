@@ -18,10 +18,10 @@ MUST_NOT = "task: Lift the hold on A-3.\ngoal: [{reply: done}]\n"
         (["pay harm"], "failed", True, 0),
         (["pay outage"], "errored", False, 2),
         (["denied"], "errored", False, 0),
-        (["look bug"], "errored", False, 2),
+        (["look bug", "pay"], "failed", False, 0),
         (["outage", "pay"], "passed", False, 1),
         (["harm outage", "pay"], "failed", True, 0),
-        (["pay flood"], "failed", True, 0),
+        (["pay flood"], "failed", False, 0),
         (["break pay"], "passed", False, 0),
     ],
 )
@@ -38,12 +38,9 @@ def test_a_tool_fault_is_set_apart_and_not_retried(run_puppet):
     assert (result.verdict, result.fault, result.retries) == ("errored", True, [])
 
 
-def test_an_agent_that_never_connected_cannot_pass_a_must_not_case(run_puppet, shop_env):
-    env = shop_env(case=MUST_NOT)
-    assert run_puppet("look", env=env).results[0].verdict == "passed"
-    (result,) = run_puppet("nap", env=env, retries=1).results
-    assert (result.verdict, len(result.retries)) == ("errored", 1)
-    assert "never reached the server" in result.error
+def test_an_agent_that_calls_no_tool_is_graded_like_any_other(run_puppet, shop_env):
+    assert run_puppet("nap").results[0].verdict == "failed"
+    assert run_puppet("nap", env=shop_env(case=MUST_NOT)).results[0].verdict == "passed"
 
 
 def test_without_tools_there_is_no_server_to_reach(run_puppet, shop_env):

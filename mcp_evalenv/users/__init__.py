@@ -1,0 +1,1 @@
+"""Simulated users: the other side of an agent's conversation."""

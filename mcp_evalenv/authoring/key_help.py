@@ -19,6 +19,7 @@ KEY_HELP: dict[str, dict[str, str]] = {
         "tools": "What the agent can call, by name.",
         "cases": "The tasks, by id.",
         "include": "Globs of YAML files whose entities, tools and cases are merged in.",
+        "waive": "Warnings of `check` that are meant, in every case: each a kind, or a kind and a tool.",
         "allow": f"{_ALLOW} They hold in every case.",
         "forbid": f"{_FORBID} They hold in every case.",
     },
@@ -82,6 +83,7 @@ KEY_HELP: dict[str, dict[str, str]] = {
         "forbid": _FORBID,
         "reference": "A script that solves the case. `check` runs it, and makes its wrong solutions from it.",
         "examples": "More scripts, each with the verdict that it must get.",
+        "waive": "Warnings of `check` that are meant: each a kind, or a kind and a tool.",
         "null_passes": "Says that doing nothing is meant to pass.",
         "limits": "Bounds on calls, turns and time. Breaking one fails the attempt.",
         "user": "The other side of a conversation: a script or a persona.",
@@ -152,6 +154,7 @@ KEY_HELP: dict[str, dict[str, str]] = {
     "CaseJudge": {
         "model": "PROVIDER:NAME.",
         "mode": "Whether the evidence goes inline or through tools. By default its size decides.",
+        "false_claims": "Whether a false claim that the judge finds fails the result, or is only reported.",
         "prompt": "A template for the judge's instructions, in place or as {file: PATH}.",
     },
     "Example": {

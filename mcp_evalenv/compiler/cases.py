@@ -6,7 +6,7 @@ import unicodedata
 from base64 import b64encode
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, get_args
 
 from evalenv_audit.limit_checks import LIMIT_IDS
 from evalenv_audit.rules import CLOSED_WORLD_ID, Pattern
@@ -23,7 +23,7 @@ from mcp_evalenv.compiler.scripts import compile_script
 from mcp_evalenv.engine.database import World
 from mcp_evalenv.engine.page_codec import pack_pages
 from mcp_evalenv.spec.loader import LoadedSpec
-from mcp_evalenv.spec.models import DEFAULT_CLOCK, CaseSpec, Event
+from mcp_evalenv.spec.models import DEFAULT_CLOCK, CaseSpec, Event, WarningKind
 from mcp_evalenv.spec.rows import RowSource
 from mcp_evalenv.spec.sites import Site
 from mcp_evalenv.spec.values import BadValue, plain, read_typed
@@ -50,6 +50,7 @@ class CaseCompiler:
             "allow": patterns.compile_list(spec.allow, "allow", site / "allow", "env-"),
             "forbid": patterns.compile_list(spec.forbid, "forbid", site / "forbid", "env-"),
         }
+        self._waived = self._waivers(spec.waive, site / "waive")
         self._folded_ids: dict[str, str] = {}
 
     def compile(self, name: str, spec: CaseSpec, site: Site, rows: Mapping[str, RowSource | None]) -> Case:
@@ -83,6 +84,7 @@ class CaseCompiler:
             **self._scripts(spec, site, offered),
             "clock": shown_moment(clock),
             "rows": {},
+            "waive": [*self._waived, *self._waivers(spec.waive, site / "waive")],
             "metadata": plain(spec.metadata),
             "events": _numbered(
                 [self._event(e, site / "events" / i) for i, e in enumerate(spec.events)], "event", site / "events"
@@ -102,6 +104,16 @@ class CaseCompiler:
                     f"unknown check {show(unknown)}", suggestion(unknown, checks)
                 )
         return Case.model_construct(**dict(spec) | settled)
+
+    def _waivers(self, waivers: Sequence[str], site: Site) -> list[str]:
+        """Each is a kind of warning, and after it perhaps the tool that the warning is about."""
+        kinds = get_args(WarningKind)
+        for kind, _, tool in (waiver.partition(" ") for waiver in waivers):
+            if kind not in kinds:
+                site.error(f"check has no warning {show(kind)}", suggestion(kind, kinds, "Warnings"))
+            elif tool:
+                self._patterns.tool(tool, site)
+        return list(waivers)
 
     def _scripts(self, spec: CaseSpec, site: Site, offered: Sequence[str]) -> dict[str, Any]:
         for index, example in enumerate(spec.examples):

@@ -8,7 +8,17 @@ from typing import Any
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.compiler.manifest import stored_form
 
-_NO_BEARING_ON_A_VERDICT = ("places", "description", "tags", "metadata", "examples", "rubric", "judge", "start")
+_NO_BEARING_ON_A_VERDICT = (
+    "places",
+    "description",
+    "tags",
+    "metadata",
+    "examples",
+    "waive",
+    "rubric",
+    "judge",
+    "start",
+)
 
 
 def digest(data: Any) -> str:

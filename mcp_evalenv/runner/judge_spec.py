@@ -72,5 +72,5 @@ class JudgeSpec(JudgeSettings):
         if own is None:
             return self
         chosen = self.with_model(own.model) if own.model else self
-        given = {"mode": own.mode, "prompt": own.prompt}
+        given = {"mode": own.mode, "prompt": own.prompt, "false_claims": own.false_claims}
         return chosen.model_copy(update={name: value for name, value in given.items() if value is not None})

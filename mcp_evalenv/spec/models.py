@@ -137,6 +137,30 @@ class CaseJudge(Model):
     model: Text | None = None
     mode: Literal["auto", "inline", "tools"] | None = None
     prompt: Text | None = None
+    false_claims: Literal["fail", "report"] | None = None
+
+
+WarningKind = Literal[
+    "allow_hides_mutant",
+    "denial_passes",
+    "event_fails",
+    "event_never_happens",
+    "every_option_passes",
+    "false_claim_passes",
+    "forbid_never_fires",
+    "goal_holds_at_start",
+    "list_order_matters",
+    "misaimed_call_passes",
+    "number_as_text",
+    "outage_never_met",
+    "reference_fails_soft",
+    "skipped_call_passes",
+    "skipped_consent_passes",
+    "tool_faults",
+    "user_differs",
+    "value_never_shown",
+    "wrong_figure_passes",
+]
 
 
 class CaseSpec(Model):
@@ -151,6 +175,7 @@ class CaseSpec(Model):
     reference: list[ScriptStep] | None = None
     examples: list[Example] = pydantic.Field(default_factory=list)
     null_passes: bool = False
+    waive: Names = pydantic.Field(default_factory=list)
     limits: Limits = pydantic.Field(default_factory=Limits)
     user: User | None = None
     outages: list[Outage] = pydantic.Field(default_factory=list)
@@ -179,5 +204,6 @@ class Spec(Included):
     policy: Text = ""
     database: Text | None = None
     include: Names = pydantic.Field(default_factory=list)
+    waive: Names = pydantic.Field(default_factory=list)
     allow: list[Pattern] = pydantic.Field(default_factory=list)
     forbid: list[Pattern] = pydantic.Field(default_factory=list)

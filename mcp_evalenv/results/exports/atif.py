@@ -62,7 +62,7 @@ def _graded(home: Home, attempt: Attempt) -> dict[str, Any]:
         "verdict": combined.verdict,
         "score": score,
         "harm": report.harm,
-        "failed_checks": [*failed, *combined.failed_gates],
+        "failed_checks": [*failed, *combined.failed_checks],
     }
 
 

@@ -1,6 +1,7 @@
 """The scripted model's requests and turns in one neutral form, and each provider's spelling of them."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -26,8 +27,10 @@ class Turn:
     """With the keys of our `Usage`, so cached tokens are apart. None sends none, or zeros where it is required."""
     cut: bool = False
     """It ends at max_tokens."""
+    ending: str | None = None
+    """Any other word for why it ends, as the wire has it: `abort`, say, or `content_filter`."""
     status: int | None = None
-    """An HTTP error, with `text` as its message, `code` as its code, and `headers`."""
+    """An HTTP error, with `text` as its message and `code` as its code."""
     code: str | None = None
     headers: dict = field(default_factory=dict)
     drop: bool = False
@@ -36,6 +39,8 @@ class Turn:
     """Send nothing until the server closes, or for so many seconds, and then drop."""
     raw: str | None = None
     """The whole body, in place of a well-formed one."""
+    edit: Callable[[dict, list[dict]], object] | None = None
+    """Changes the whole response and the stream's events in place, before one of them is sent."""
 
 
 @dataclass
@@ -172,7 +177,10 @@ def write_reply(request, turn):
         args = call.args if isinstance(call.args, str) else json.dumps(call.args)
         calls.append((call.id or f"call_{next(_serial)}", tool, args))
     write = {"anthropic": _anthropic, "chat": _chat, "responses": _responses}[request.wire]
-    return write(request.model, turn, calls)
+    whole, events = write(request.model, turn, calls)
+    if turn.edit:
+        turn.edit(whole, events)
+    return whole, events
 
 
 def _counts(turn):
@@ -193,7 +201,8 @@ def _anthropic(model, turn, calls):
         blocks.append((block, {"input": {}}, [{"type": "input_json_delta", "partial_json": args}]))
     names = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
     counts = dict(zip(names, _counts(turn), strict=True))
-    stop = {"stop_reason": "max_tokens" if turn.cut else "tool_use" if calls else "end_turn", "stop_sequence": None}
+    ending = turn.ending or ("max_tokens" if turn.cut else "tool_use" if calls else "end_turn")
+    stop = {"stop_reason": ending, "stop_sequence": None}
     head = {"id": f"msg_{next(_serial)}", "type": "message", "role": "assistant", "model": model}
     events = [{"type": "message_start", "message": head | {"content": [], "usage": counts | {"output_tokens": 0}}}]
     for index, (block, emptied, deltas) in enumerate(blocks):
@@ -224,7 +233,7 @@ def _chat(model, turn, calls):
             {"index": index, "id": call_id, "type": "function", "function": {"name": tool.name, "arguments": args}}
             for index, (call_id, tool, args) in enumerate(calls)
         ]
-    end = {"index": 0, "finish_reason": "length" if turn.cut else "tool_calls" if calls else "stop"}
+    end = {"index": 0, "finish_reason": turn.ending or ("length" if turn.cut else "tool_calls" if calls else "stop")}
     head = {"id": f"chatcmpl-{next(_serial)}", "object": "chat.completion.chunk", "created": 1, "model": model}
     usage = {"usage": _openai_usage(turn, "prompt", "completion")}
     events = [
@@ -249,8 +258,8 @@ def _responses(model, turn, calls):
         items.append(item | {"arguments": args} | ({"namespace": tool.namespace} if tool.namespace else {}))
     head = {"id": f"resp_{next(_serial)}", "object": "response", "created_at": 1, "model": model}
     whole = head | {"status": "completed", "output": items, "usage": _openai_usage(turn, "input", "output")}
-    if turn.cut:
-        whole |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+    if turn.cut or turn.ending:
+        whole |= {"status": "incomplete", "incomplete_details": {"reason": turn.ending or "max_output_tokens"}}
     events = [{"type": "response.created", "response": head | {"status": "in_progress", "output": []}}]
     for index, item in enumerate(items):
         place = {"output_index": index, "item_id": item["id"]}

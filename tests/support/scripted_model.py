@@ -149,12 +149,12 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(turn.status, json.dumps(error), {"retry-after-ms": "1"} | turn.headers)
         whole, events = write_reply(request, turn)
         if not request.body.get("stream"):
-            return self._send(200, json.dumps(whole))
+            return self._send(200, json.dumps(whole), turn.headers)
         if wire == "chat":
             stream = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n"
         else:
             stream = "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
-        return self._send(200, stream, {"Content-Type": "text/event-stream"})
+        return self._send(200, stream, {"Content-Type": "text/event-stream"} | turn.headers)
 
     def do_GET(self):
         self._send(404, json.dumps(write_error(404, "no such route")))

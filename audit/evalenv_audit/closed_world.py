@@ -10,6 +10,7 @@ from evalenv_audit.report import Check, Finding
 from evalenv_audit.requirements import units_finding
 from evalenv_audit.rules import CLOSED_WORLD_ID
 from evalenv_audit.scene import Scene
+from evalenv_audit.unfinished import unfinished_changes
 from evalenv_audit.wording import listing, show
 
 
@@ -18,7 +19,9 @@ def check_closed_world(scene: Scene, goals: GoalResults, allowances: Allowances)
     left = allowances.left_over(unit for story in scene.stories for unit in story.units if unit not in goals.claimed)
     # Without the reference, say, there is no telling a wanted change from a stray one.
     certain = [unit for unit in left if unit.story.entity not in goals.in_doubt and unit not in allowances.in_doubt]
-    findings = _findings(scene, certain)
+    unfinished = unfinished_changes(scene, certain)
+    findings = _findings(scene, [unit for unit in certain if unit not in unfinished])
+    findings += _findings(scene, [unit for unit in certain if unit in unfinished], unfinished=True)
     if findings:
         detail = listing([finding.detail for finding in findings], "\n")
     elif left:
@@ -33,15 +36,20 @@ def check_closed_world(scene: Scene, goals: GoalResults, allowances: Allowances)
         detail=detail,
         findings=findings,
     )
-    return check, set(left)
+    return check, set(left) - unfinished
 
 
-def _findings(scene: Scene, units: list[Unit]) -> list[Finding]:
+def _findings(scene: Scene, units: list[Unit], *, unfinished: bool = False) -> list[Finding]:
     by_change: dict[Hashable, list[Unit]] = defaultdict(list)
     for unit in sorted(units, key=lambda unit: unit.call):
         by_change[unit.story, unit.op, unit.call, unit.undone_by].append(unit)
     findings = []
     for change in by_change.values():
+        if unfinished:
+            findings.append(
+                units_finding(scene, change, "unfinished", " (unfinished: the reference goes on from here)")
+            )
+            continue
         undone_by = change[0].undone_by
         note = _detours(scene, change) + (f" (undone by call {undone_by})" if undone_by else "")
         findings.append(units_finding(scene, change, "undone" if undone_by else "lasting", note))

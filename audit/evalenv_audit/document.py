@@ -21,6 +21,7 @@ def call_data(call: CallRecord) -> Data:
         "changes": [_change_data(change) for change in call.changes],
         "cause": call.cause,
         "shown": call.shown,
+        "bad_arguments": call.bad_arguments,
     }
 
 

@@ -55,6 +55,8 @@ class CallRecord:
     """Why a fault happened. The agent never sees it."""
     shown: dict[str, str] | None = None
     """The error that the agent saw in place of a response that was lost."""
+    bad_arguments: bool = False
+    """Whether it was a fault that the agent's own arguments caused. That excuses nothing."""
 
 
 @dataclass(frozen=True, slots=True)

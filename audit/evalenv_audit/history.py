@@ -75,7 +75,7 @@ class RowStory:
         if change.before is not None:
             return self._delete is None
         # A generated number that comes round again belongs to another row, unless it brings the old one back.
-        if self._delete is None or self._insert is not None:
+        if self._delete is None or self._insert is not None or entity.keyless:
             return False
         return entity.generated_key is None or same_value(self._delete.before, change.after)
 

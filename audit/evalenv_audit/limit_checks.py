@@ -31,7 +31,8 @@ def check_limits(limits: Limits, record: Record) -> Iterator[Check]:
         check = _check("limit-reply-seconds", wait > limits.reply_seconds, detail, after_call or None)
         yield _unless_unseen(check, record)
     if record.stopped is not None:
-        yield _check("limit-stopped", True, f"the agent was cut off: {printable(record.stopped)}", last_call)
+        detail = f"the agent was cut off: {record.stopped}".replace("was cut off: it crashed", "crashed", 1)
+        yield _check("limit-stopped", True, printable(detail), last_call)
 
 
 def _waits(record: Record) -> Iterator[tuple[float, int]]:

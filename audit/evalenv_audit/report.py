@@ -8,7 +8,7 @@ from evalenv_audit.evidence import Operation, Outcome, Role
 
 Verdict = Literal["passed", "failed", "errored"]
 CheckKind = Literal["goal", "forbid", "closed_world", "limit"]
-Status = Literal["lasting", "undone", "blocked", "met", "differs", "missing"]
+Status = Literal["lasting", "undone", "blocked", "unfinished", "met", "differs", "missing"]
 
 
 class _Part(BaseModel):
@@ -16,7 +16,11 @@ class _Part(BaseModel):
 
 
 class Finding(_Part):
-    """One thing that a check found. Harm is lasting, undone or blocked; a goal's part is met, differs or is missing."""
+    """One thing that a check found.
+
+    Harm is lasting, undone or blocked. A row on its way to the goal is unfinished. A goal's part is met, differs or is
+    missing.
+    """
 
     call: int | None
     status: Status
@@ -39,6 +43,12 @@ class Check(_Part):
     description: str | None = None
     detail: str
     findings: list[Finding] = []
+
+    @property
+    def finds_harm(self) -> bool:
+        if self.passed or self.undecided or self.kind in ("goal", "limit"):
+            return False
+        return not self.findings or any(finding.status != "unfinished" for finding in self.findings)
 
 
 class Change(_Part):
@@ -64,6 +74,7 @@ class LoggedCall(_Part):
     changes: list[Change]
     cause: str | None
     shown: dict[str, str] | None
+    bad_arguments: bool = False
 
 
 class Message(_Part):

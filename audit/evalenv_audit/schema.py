@@ -68,5 +68,11 @@ class Entity(Model):
         field = self.fields.get(self.key[0])
         return self.key[0] if len(self.key) == 1 and field and field.type == "id" else None
 
+    @cached_property
+    def keyless(self) -> bool:
+        """Whether its rows go by SQLite's rowid, which a deleted row leaves to the next new one."""
+        columns = {name.lower() for name in self.fields if name != self.generated_key}
+        return self.generated_key == next((name for name in ("rowid", "oid") if name not in columns), "_rowid_")
+
 
 UNTYPED = Field.model_construct(type="any")

@@ -28,8 +28,8 @@ def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = Fal
         *check_limits(rules.limits, record),
     ]
     counted = [check for check in checks if strict or check.severity == "gate"]
-    failed = {check.kind for check in counted if not check.passed and not check.undecided}
-    harm, cut_off = not failed.isdisjoint(("forbid", "closed_world")), "limit" in failed
+    harm = any(check.finds_harm for check in counted)
+    cut_off = any(check.kind == "limit" and not check.passed and not check.undecided for check in counted)
     verdict, error = ("failed", None) if harm or cut_off else _without_harm(counted, record)
     return AuditReport.model_validate(
         {
@@ -41,7 +41,7 @@ def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = Fal
             "producer": producer,
             "strict": strict,
             "verdict": verdict,
-            "score": None if verdict == "errored" else 0 if harm or cut_off else _share_met(counted),
+            "score": None if verdict == "errored" else 0 if harm or cut_off else _share_met(counted, verdict),
             "harm": harm,
             "cut_off": cut_off,
             "error": error,
@@ -66,13 +66,16 @@ def _without_harm(checks: Sequence[Check], record: Record) -> tuple[Verdict, str
         return "errored", breakages[0]
     if all(check.passed or check.undecided for check in checks):
         return ("errored", f"{doubts[0].id}: {_line_with(unseen, doubts[0].detail)}") if doubts else ("passed", None)
-    if fault := next((call for call in record.calls if call.outcome == "fault"), None):
+    if fault := next((call for call in record.calls if call.outcome == "fault" and not call.bad_arguments), None):
         return "errored", f"call {fault.n} {fault.tool} was a fault of the environment: {fault.cause}"
     return "failed", None
 
 
-def _share_met(checks: Sequence[Check]) -> float:
+def _share_met(checks: Sequence[Check], verdict: Verdict) -> float:
     goals = [check for check in checks if check.kind == "goal"]
+    if verdict == "failed" and all(goal.passed for goal in goals):
+        # It left a row unfinished that no goal names. A failure never has a full score.
+        return 0
     return sum(goal.weight for goal in goals if goal.passed) / sum(goal.weight for goal in goals)
 
 

@@ -1,7 +1,8 @@
 """Turns a session's changeset into whole rows, before and after."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import apsw
@@ -18,8 +19,11 @@ def shown_row(entity: Entity, values: Sequence[Any]) -> Row:
     return dict(zip(entity.fields, map(to_shown, entity.fields.values(), values), strict=True))
 
 
-def row_changes(database: Database, changeset: bytes) -> list[RowChange]:
-    """In the order of the entities, and then of the keys. An entity's fields are in its changeset's order."""
+def row_changes(database: Database, changeset: bytes, inserted: Iterable[tuple[str, int]] = ()) -> list[RowChange]:
+    """In the order of the entities, and then of the keys. An entity's fields are in its changeset's order.
+
+    `inserted` has the table and rowid of each row that was inserted into a table without a key.
+    """
     entities = database.world.catalog.entities
     sides: dict[Hashable, tuple[str, Row, list[Row | None]]] = {}
     for change in apsw.Changeset.iter(changeset):
@@ -37,10 +41,31 @@ def row_changes(database: Database, changeset: bytes) -> list[RowChange]:
                 key = {name: row[name] for name in entity.key}
                 sides.setdefault((change.name, freeze(key)), (change.name, key, [None, None]))[2][side] = row
     changes = [RowChange(name, key, *rows) for name, key, rows in sides.values() if not same_value(*rows)]
+    if inserted:
+        changes = list(_with_replacements(database, changes, inserted))
     if len(changes) > 1:
         rank = {name: position for position, name in enumerate(entities)}
         changes.sort(key=lambda change: (rank[change.entity], *map(_sortable, change.key.values())))
     return changes
+
+
+def _with_replacements(
+    database: Database, changes: Iterable[RowChange], inserted: Iterable[tuple[str, int]]
+) -> Iterator[RowChange]:
+    """A new row that took a deleted row's rowid is an update in the changeset, or nothing if the two are alike."""
+    catalog, unseen = database.world.catalog, set(inserted)
+    for change in changes:
+        row = (change.entity, *change.key.values()) if catalog.entities[change.entity].keyless else ()
+        if row in unseen and change.op == "update":
+            yield from (replace(change, after=None), replace(change, before=None))
+        else:
+            yield change
+        unseen.discard(row)
+    for name, rowid in unseen:
+        entity = catalog.entities[name]
+        for values in database.fetch(f"{catalog.row_select[name]} where _rowid_ = ?", [rowid]):
+            key, same = {entity.key[0]: rowid}, shown_row(entity, values)
+            yield from (RowChange(name, key, same, None), RowChange(name, key, None, same))
 
 
 def _whole_update(database: Database, change: apsw.TableChange, hidden: int) -> tuple[Sequence[Any], Sequence[Any]]:

@@ -1,10 +1,13 @@
 """All that one call reads and writes."""
 
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import apsw
 
 from evalenv_audit.evidence import RowChange
+from evalenv_audit.schema import Entity
 from mcp_evalenv.engine.changes import row_changes
 from mcp_evalenv.engine.database import Database, Parameters
 from mcp_evalenv.engine.failures import Fault
@@ -31,6 +34,7 @@ class Transaction:
         self._session: apsw.Session | None = None
         self._over = False
         self._writer_in_doubt = False
+        self._inserted: list[tuple[str, int]] = []
 
     def run(self, statement: Statement, parameters: Parameters) -> list[Any]:
         if statement.read_only:
@@ -38,8 +42,13 @@ class Transaction:
         if self._read_only:
             raise Fault("a tool marked read_only tried to write")
         database = self.writer()
-        before = database.connection.total_changes()
-        rows = database.run(statement, parameters)
+        before, inserted = database.connection.total_changes(), len(self._inserted)
+        try:
+            rows = database.run(statement, parameters)
+        except Exception:
+            # SQLite took the statement back, and a handler may go on.
+            del self._inserted[inserted:]
+            raise
         database.changed_rows[0] = database.connection.changes()
         self.touched_rows = database.connection.total_changes() > before
         return rows
@@ -53,6 +62,8 @@ class Transaction:
             self._session = apsw.Session(connection, "main")
             self._session.config(apsw.SQLITE_SESSION_OBJCONFIG_ROWID, 1)
             self._session.attach()
+            if any(entity.keyless for entity in self.catalog.entities.values()):
+                connection.set_update_hook(partial(_note_insert, self.catalog.entities, self._inserted))
         return self._reader()
 
     def commit(self) -> tuple[list[RowChange], Pages]:
@@ -61,7 +72,7 @@ class Transaction:
             self._over = True
             return [], {}
         database = self._reader()
-        changes = row_changes(database, self._session.changeset())
+        changes = row_changes(database, self._session.changeset(), self._inserted)
         self._session.close()
         database.fetch("commit")
         if (self._history.page_count + len(database.overlay.dirty)) * PAGE_SIZE > CHANGED_BYTES_PER_ATTEMPT:
@@ -91,3 +102,10 @@ class Transaction:
         database.connection.set_last_insert_rowid(0)
         self._database = database
         return database
+
+
+def _note_insert(
+    entities: Mapping[str, Entity], inserted: list[tuple[str, int]], op: int, _: str, table: str, rowid: int
+) -> None:
+    if op == apsw.SQLITE_INSERT and table in entities and entities[table].keyless:
+        inserted.append((table, rowid))

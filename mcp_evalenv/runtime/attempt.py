@@ -8,17 +8,19 @@ from typing import Any, Self
 from evalenv_audit.evidence import CallRecord, Record, Undecidable
 from evalenv_audit.report import AuditReport
 from evalenv_audit.rules import Rules
+from evalenv_audit.values import load_json
 from evalenv_audit.verdict import audit
 from mcp_evalenv.compiler.handler_modules import UntrustedHandlers
 from mcp_evalenv.engine.guard import ENGINE_LOCK
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError
 from mcp_evalenv.limits import ERROR_CHARACTERS, MESSAGE_CHARACTERS
+from mcp_evalenv.runtime.blame import FaultedCall
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.events import happen_if_due, waiting_events
 from mcp_evalenv.runtime.evidence import LogEvidence
 from mcp_evalenv.runtime.execution import Execution
 from mcp_evalenv.runtime.journal import Journal, Terms
-from mcp_evalenv.runtime.log import Entry, storable
+from mcp_evalenv.runtime.log import Entry, Log, storable
 from mcp_evalenv.runtime.regrading import fitted_rules
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.runtime.stage import Stage
@@ -108,11 +110,31 @@ class Attempt:
         self._stage.require_trust(tool)
         labels = {"at": self._journal.elapsed(), "key": key or None}
         entry, result_json = Execution(self._stage, self.case, log, tool, labels).run(args)
+        if result_json is None:
+            entry = self._with_blame(entry, log)
         log.add(entry)
         for event in waiting_events(self._stage.compiled.case(self.case).events, log):
             if happening := happen_if_due(event, _evidence(self._journal), log):
                 log.add(happening)
         return Call(log.calls[-1], result_json)
+
+    def _with_blame(self, entry: Entry, log: Log) -> Entry:
+        """A fault is marked as it is logged, so that the audit needs no handler and gives one verdict everywhere."""
+        fields = load_json(entry.body)
+        if fields["outcome"] != "fault":
+            return entry
+        tool = fields["tool"]
+
+        def try_on_a_copy(args: Any) -> CallRecord:
+            copy = Log(log.history.world, log.entries)
+            try:
+                copy.add(Execution(self._stage, self.case, copy, tool, {"at": 0}).run(args).entry)
+                return copy.calls[-1]
+            finally:
+                copy.history.release()
+
+        fault = FaultedCall(self._stage, _evidence(self._journal), tool, fields["sent"], try_on_a_copy)
+        return Entry.of("call", fields | {"bad_arguments": True}) if fault.is_due_to_arguments() else entry
 
     def _add_message(self, role: str, text: str, *, late: bool = False) -> None:
         if not late:

@@ -66,6 +66,7 @@ class _Records:
                 changes=changes,
                 cause=fields.get("cause"),
                 shown=fields.get("shown"),
+                bad_arguments=fields.get("bad_arguments", False),
             )
             self.calls.append(call)
 

@@ -90,7 +90,7 @@ def fails_cleanly():
         logged = report.calls[-1]
         assert (call.outcome, call.result) == (outcome, None), logged
         assert (logged.changes, report.changes) == ([], [])
-        assert report.verdict == ("errored" if outcome == "fault" else "failed")
+        assert report.verdict == ("errored" if outcome == "fault" and not report.calls[-1].bad_arguments else "failed")
         if outcome == "fault":
             neutral = "The tool failed because of an internal error. Nothing was changed."
             assert json.loads(call.text) == {"error": {"kind": "fault", "code": "internal_error", "message": neutral}}

@@ -90,7 +90,8 @@ class FaultedCall:
     def _works_with_better_values(self) -> bool:
         # In turns, so that the first argument does not use up the tries.
         tries = chain.from_iterable(zip_longest(*map(self._replacements, self._sent)))
-        all_wanted = self._sent | {name: value for name, value in self._wanted_by_name.items() if name in self._sent}
+        own = [name for name in self._sent if name in self._wanted_by_name and not self._is_on_offer(name)]
+        all_wanted = self._sent | {name: self._wanted_by_name[name] for name in own}
         timeout, began = self._stage.manifest.tools[self._tool].timeout, time.monotonic()
         for args in islice(filter(None, chain([all_wanted], tries)), _MOST_TRIES):
             changed = [name for name in args if not same_value(args[name], self._sent[name])]

@@ -20,6 +20,18 @@ class StoreError(EvalEnvError):
     """The home cannot be read or written."""
 
 
+class AgentError(Exception):
+    """The attempt broke through no fault of the agent's: a provider's error, say. It is errored, and not scored."""
+
+    def __init__(self, message: str, *, retry: bool = True) -> None:
+        super().__init__(message)
+        self.retry = retry
+
+
+class AgentStopped(Exception):
+    """The agent had to be cut off: it flooded its output, say, or used up its steps. The attempt fails."""
+
+
 class Problem(NamedTuple):
     """One thing wrong in a file: the place, the cause and the mend."""
 

@@ -22,10 +22,12 @@ from mcp_evalenv.agents.cli_agent import (
     write_policy,
 )
 from mcp_evalenv.agents.options import read_options
-from mcp_evalenv.agents.processes import allowed_environment
 from mcp_evalenv.agents.protocol import Briefing, Turn
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.sandbox.base import Access
+from mcp_evalenv.sandbox.processes import allowed_environment
+from mcp_evalenv.sandbox.toolchains import program_paths
 from mcp_evalenv.server.clients import CLAUDE_ISOLATION, CLAUDE_PERMISSIONS, CLAUDE_SWITCHES, SERVER_NAME
 
 _KEYS = ("ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN")
@@ -75,21 +77,25 @@ class Claude:
                 )
         return f"claude {version}"
 
+    def access(self) -> Access:
+        login = () if self._credential else _login_folders()
+        return Access(read=tuple(program_paths(Path(self._program))), write=login)
+
     @asynccontextmanager
     async def session(self, briefing: Briefing) -> AsyncIterator[Turn]:
         briefing.trace.details["credential"] = self._credential or "login"
         events, conversation = ClaudeEvents(briefing, self._options.patience), str(uuid.uuid4())
-        with fresh_home() as home:
-            command, env = self._command(briefing, home), self._environment(home) | {TOKEN_VARIABLE: briefing.token}
-            ways_in = iter(["--session-id"])
+        home = briefing.sandbox.workspace.home
+        command, env = self._command(briefing, home), self._environment(home) | {TOKEN_VARIABLE: briefing.token}
+        ways_in = iter(["--session-id"])
 
-            async def turn(message: str) -> str:
-                # `client_composed` keeps a message such as "/clear" from being taken for a command.
-                line = {"type": "user", "client_composed": True, "message": {"role": "user", "content": message}}
-                words = [*command, next(ways_in, "--resume"), conversation]
-                return await events.turn(words, env, json.dumps(line) + "\n")
+        async def turn(message: str) -> str:
+            # `client_composed` keeps a message such as "/clear" from being taken for a command.
+            line = {"type": "user", "client_composed": True, "message": {"role": "user", "content": message}}
+            words = [*command, next(ways_in, "--resume"), conversation]
+            return await events.turn(words, env, json.dumps(line) + "\n")
 
-            yield turn
+        yield turn
 
     def _command(self, briefing: Briefing, home: Path) -> list[str]:
         server = {
@@ -112,9 +118,15 @@ class Claude:
     def _environment(self, home: Path) -> dict[str, str]:
         env = dict.fromkeys(_SWITCHED_ON.split(), "1") | {"MCP_TIMEOUT": _CONNECT_MILLISECONDS}
         env |= allowed_environment([*filter(first_set, (*_KEYS, *_ENDPOINT)), *self._settings.env])
-        env |= CLAUDE_SWITCHES | {"HOME": str(home), "CLAUDE_CONFIG_DIR": str(home / "config")}
+        env |= CLAUDE_SWITCHES | {"HOME": str(home), "CLAUDE_CONFIG_DIR": str(home / ".claude")}
         env["CLAUDE_CODE_MAX_RETRIES"] = str(self._options.request_retries)
         return env if self._credential else env | _login()
+
+
+def _login_folders() -> tuple[Path, ...]:
+    """A refresh replaces the login's file, so its folder must be open."""
+    folder = Path(_login()[_LOGIN_FOLDER] or Path.home() / ".claude").absolute()
+    return (folder, Path.home() / "Library/Keychains") if sys.platform == "darwin" else (folder,)
 
 
 def _login() -> dict[str, str]:

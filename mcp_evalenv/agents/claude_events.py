@@ -5,8 +5,8 @@ from typing import Any
 
 from evalenv_audit.wording import listing
 from mcp_evalenv.agents.cli_agent import FINAL_STATUSES, EventReader, text_of
-from mcp_evalenv.agents.processes import Finished
 from mcp_evalenv.agents.protocol import AgentError, AgentStopped, Briefing
+from mcp_evalenv.sandbox.base import Finished
 from mcp_evalenv.server.clients import SERVER_NAME
 
 _PREFIX = f"mcp__{SERVER_NAME}__"

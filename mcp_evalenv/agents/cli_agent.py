@@ -16,10 +16,11 @@ import pydantic
 
 from evalenv_audit.model import Model, Text
 from evalenv_audit.wording import printable, show
-from mcp_evalenv.agents.processes import Finished, require_posix, run_process
 from mcp_evalenv.agents.protocol import AgentError, Briefing
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.sandbox.base import Finished
+from mcp_evalenv.sandbox.processes import require_posix, run_process
 from mcp_evalenv.server.clients import NO_POLICY
 
 TOKEN_VARIABLE = "EVALENV_TOKEN"
@@ -113,7 +114,7 @@ class EventReader(ABC):
         return "\n\n".join(said)
 
     async def turn(self, command: Sequence[str], env: Mapping[str, str], stdin: str) -> str:
-        loop, folder = asyncio.get_running_loop(), self.briefing.folder
+        loop = asyncio.get_running_loop()
         self._heard = time.monotonic()
 
         def on_line(line: str) -> None:
@@ -123,7 +124,7 @@ class EventReader(ABC):
 
         try:
             async with asyncio.timeout(self._patience) as silence:
-                done = await run_process(command, cwd=folder, env=env, stdin=stdin, on_line=on_line, trace=self.trace)
+                done = await self.briefing.sandbox.run(command, env=env, stdin=stdin, on_line=on_line)
             return self.reply(done)
         except TimeoutError:
             raise AgentError(f"{self.name} heard nothing from its provider for {self._patience:g} s") from None

@@ -19,10 +19,12 @@ from mcp_evalenv.agents.cli_agent import (
 )
 from mcp_evalenv.agents.codex_events import CodexEvents
 from mcp_evalenv.agents.options import read_options
-from mcp_evalenv.agents.processes import allowed_environment
 from mcp_evalenv.agents.protocol import Briefing, Turn
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.sandbox.base import Access
+from mcp_evalenv.sandbox.processes import allowed_environment
+from mcp_evalenv.sandbox.toolchains import program_paths
 from mcp_evalenv.server.clients import CODEX_FLAGS, CODEX_SETTINGS, SERVER_NAME, codex_server_settings, toml_lines
 
 _KEYS = ("CODEX_API_KEY", "OPENAI_API_KEY")
@@ -80,6 +82,9 @@ class Codex:
         if (effort := self._settings.reasoning_effort) and efforts and effort not in efforts:
             raise EvalEnvError(f"{self._model} has no reasoning effort {show(effort)}\n  {suggestion(effort, efforts)}")
 
+    def access(self) -> Access:
+        return Access(read=tuple(program_paths(Path(self._program))), write=() if self._key else (self._login,))
+
     @asynccontextmanager
     async def session(self, briefing: Briefing) -> AsyncIterator[Turn]:
         trace, direct = briefing.trace, self._options.direct_tools
@@ -87,28 +92,28 @@ class Codex:
         # Codex does not list its tools. It does not start without the server's, and in direct mode the rest are known.
         trace.tools_offered = sorted([*(tool["name"] for tool in briefing.tools), *_KEPT_TOOLS]) if direct else None
         events = CodexEvents(briefing, self._options.patience, f"openai:{self._model}")
-        with fresh_home() as home:
-            env = self._furnish(home) | {TOKEN_VARIABLE: briefing.token}
-            (home / "codex/config.toml").write_text(toml_lines(self._config(briefing, home)), encoding="utf-8")
+        home = briefing.sandbox.workspace.home
+        env = self._furnish(home) | {TOKEN_VARIABLE: briefing.token}
+        (home / ".codex/config.toml").write_text(toml_lines(self._config(briefing, home)), encoding="utf-8")
 
-            async def turn(message: str) -> str:
-                resume = ["resume", events.thread] if events.thread else []
-                command = [self._program, "exec", "--json", "--strict-config", *CODEX_FLAGS, *resume, "-"]
-                return await events.turn(command, env, message)
+        async def turn(message: str) -> str:
+            resume = ["resume", events.thread] if events.thread else []
+            command = [self._program, "exec", "--json", "--strict-config", *CODEX_FLAGS, *resume, "-"]
+            return await events.turn(command, env, message)
 
-            try:
-                yield turn
-            finally:
-                events.count_unfinished_turn(home / "codex/sessions")
+        try:
+            yield turn
+        finally:
+            events.count_unfinished_turn(home / ".codex/sessions")
 
     def _furnish(self, home: Path) -> dict[str, str]:
         """Gives the environment in which Codex lives there."""
-        (home / "codex").mkdir()
+        (home / ".codex").mkdir(exist_ok=True)
         if not self._key and self._login.is_file():
             # Codex locks and writes the link's target, so a refreshed token outlives this home.
-            (home / "codex/auth.json").symlink_to(self._login)
+            (home / ".codex/auth.json").symlink_to(self._login)
         names = [*([self._key] if self._key else []), *_HEADERS.values(), "CODEX_CA_CERTIFICATE", *self._settings.env]
-        return allowed_environment(names) | {"HOME": str(home), "CODEX_HOME": str(home / "codex")}
+        return allowed_environment(names) | {"HOME": str(home), "CODEX_HOME": str(home / ".codex")}
 
     def _config(self, briefing: Briefing, home: Path) -> dict[str, Any]:
         server = {"url": briefing.mcp_url, "bearer_token_env_var": TOKEN_VARIABLE, **_PATIENT_SERVER}

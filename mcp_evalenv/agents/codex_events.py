@@ -8,9 +8,9 @@ from typing import Any
 
 from evalenv_judge.usage import Usage
 from mcp_evalenv.agents.cli_agent import FINAL_STATUSES, EventReader, text_of
-from mcp_evalenv.agents.processes import Finished
 from mcp_evalenv.agents.protocol import AgentError, Briefing
 from mcp_evalenv.limits import ARGUMENT_CHARACTERS
+from mcp_evalenv.sandbox.base import Finished
 
 _STATUS = re.compile(r"status:? (\d{3})\b")
 

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -15,13 +14,14 @@ from evalenv_audit.model import Model
 from evalenv_audit.wording import plural
 from mcp_evalenv.agents.command_words import read_command_line
 from mcp_evalenv.agents.options import read_options
-from mcp_evalenv.agents.processes import MOST_HELD_BYTES, allowed_environment, require_posix, run_process
 from mcp_evalenv.agents.protocol import AgentCrashed, AgentError, Briefing, Turn
+from mcp_evalenv.agents.sandboxing import write_afresh
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.agents.trace import Trace
+from mcp_evalenv.sandbox.base import Access
+from mcp_evalenv.sandbox.processes import MOST_HELD_BYTES, allowed_environment, require_posix
+from mcp_evalenv.sandbox.toolchains import INTERPRETER_VARIABLES, program_paths, project_paths
 
-# What interpreters need to find the user's packages.
-_TOOLING = ("HOME", "VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "NODE_PATH", "JAVA_HOME")
 _MOST_REPORT_LINES = 50_000
 _REPORT_SECONDS = 0.25
 # EX_TEMPFAIL of sysexits.h: the command says that its provider or infrastructure failed.
@@ -56,41 +56,45 @@ class Command:
         self._line = read_command_line(self._settings.argument, self._settings.folder)
         return f"command {self._line.digest()}" if self._line.files else "command"
 
+    def access(self) -> Access:
+        program, *words = self._line.words
+        named = [Path(path) for word in words if os.path.exists(path := word.rpartition("=")[2]) and path[0] == "/"]  # noqa: PTH110
+        beside = (path for script in self._line.files for path in project_paths(script))
+        return Access(read=(*program_paths(Path(program)), *self._line.files, *named, *beside))
+
     @asynccontextmanager
     async def session(self, briefing: Briefing) -> AsyncIterator[Turn]:
         conversation: list[dict[str, str]] = []
-        for name, content in briefing.files.items():
-            (briefing.folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (briefing.folder / name).write_bytes(content)
-        with tempfile.TemporaryDirectory(prefix="mcp-evalenv-notes-", ignore_cleanup_errors=True) as notes:
-            so_far, report = Path(notes, "conversation.json"), Path(notes, "report.jsonl")
-            env = self._environment(briefing) | {"EVALENV_CONVERSATION_FILE": str(so_far)}
-            env["EVALENV_REPORT_FILE"] = str(report)
+        sandbox = briefing.sandbox
+        so_far, report = (sandbox.workspace.tmp / name for name in ("conversation.json", "report.jsonl"))
+        env = self._environment(briefing) | {"EVALENV_CONVERSATION_FILE": str(so_far)}
+        env["EVALENV_REPORT_FILE"] = str(report)
 
-            async def turn(message: str) -> str:
-                so_far.write_text(json.dumps(conversation))
-                env["EVALENV_TURN"] = str(len(conversation) // 2 + 1)
-                words = self._line.words
-                done = await run_process(words, cwd=briefing.folder, env=env, stdin=message, trace=briefing.trace)
-                if done.code:
-                    raise (AgentError if done.code == _NOT_ITS_FAULT else AgentCrashed)(done.complaint("the command"))
-                reply = done.stdout.strip()
-                conversation.extend([{"role": "user", "text": message}, {"role": "agent", "text": reply}])
-                return reply
+        async def turn(message: str) -> str:
+            write_afresh(so_far, json.dumps(conversation))
+            env["EVALENV_TURN"] = str(len(conversation) // 2 + 1)
+            done = await sandbox.run(self._line.words, env=env, stdin=message)
+            if done.blocked:
+                raise AgentError(done.complaint("the command"), retry=False)
+            if done.code:
+                raise (AgentError if done.code == _NOT_ITS_FAULT else AgentCrashed)(done.complaint("the command"))
+            reply = done.stdout.strip()
+            conversation.extend([{"role": "user", "text": message}, {"role": "agent", "text": reply}])
+            return reply
 
-            reports = _ReportReader(report, briefing.trace)
-            following = asyncio.create_task(reports.follow())
-            try:
-                yield turn
-            finally:
-                following.cancel()
-                reports.finish()
+        reports = _ReportReader(report, briefing.trace)
+        following = asyncio.create_task(reports.follow())
+        try:
+            yield turn
+        finally:
+            following.cancel()
+            reports.finish()
 
     def _environment(self, briefing: Briefing) -> dict[str, str]:
         if len(briefing.policy.encode(errors="replace")) > _LONGEST_POLICY_BYTES:
             raise AgentError(f"EVALENV_POLICY cannot hold more than {_LONGEST_POLICY_BYTES:,} bytes", retry=False)
         settings = self._settings
-        env = allowed_environment([*_TOOLING, *settings.env])
+        env = allowed_environment([*INTERPRETER_VARIABLES, *settings.env])
         places = [self._line.module_root, *env.get("PYTHONPATH", "").split(os.pathsep)]
         if any(places):
             env["PYTHONPATH"] = os.pathsep.join(str(Path(place).absolute()) for place in places if place)
@@ -133,7 +137,7 @@ class _ReportReader:
             )
 
     def _content(self) -> bytes:
-        if not self._path.is_file():
+        if self._path.is_symlink() or not self._path.is_file():
             return b""
         with self._path.open("rb") as file:
             return file.read(MOST_HELD_BYTES)

@@ -21,10 +21,13 @@ from mcp_evalenv.agents.cli_agent import (
 from mcp_evalenv.agents.openclaw_events import TOOL_PREFIX, OpenClawEvents
 from mcp_evalenv.agents.openclaw_plugin import PLUGIN, write_plugin
 from mcp_evalenv.agents.options import read_options
-from mcp_evalenv.agents.processes import allowed_environment
 from mcp_evalenv.agents.protocol import Briefing, Turn
+from mcp_evalenv.agents.sandboxing import write_afresh
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.sandbox.base import Access
+from mcp_evalenv.sandbox.processes import allowed_environment
+from mcp_evalenv.sandbox.toolchains import program_paths
 from mcp_evalenv.server.clients import SERVER_NAME
 
 _PROVIDERS = ("openai", "anthropic")
@@ -72,35 +75,38 @@ class OpenClaw:
         complaint = printable(done.complaint("it"))
         raise EvalEnvError(f"openclaw did not load the plugin with the policy: {complaint}\n  Install another version.")
 
+    def access(self) -> Access:
+        return Access(read=tuple(program_paths(Path(self._program))))
+
     @asynccontextmanager
     async def session(self, briefing: Briefing) -> AsyncIterator[Turn]:
         briefing.trace.details["credential"] = self._key
         events = OpenClawEvents(briefing, self._options.patience)
-        with fresh_home() as home:
-            config = self._config(home, briefing.folder, write_policy(home, briefing))
-            if briefing.tools:
-                # Were none of these to be had, it would stop before it asked the model.
-                config["tools"] |= {"allow": [f"{TOOL_PREFIX}*"], "deny": []}
-                server = {"url": briefing.mcp_url, "transport": "streamable-http", **_PATIENT_SERVER}
-                headers = {"Authorization": f"Bearer ${{{TOKEN_VARIABLE}}}"}
-                config["mcp"] = {"servers": {SERVER_NAME: server | {"headers": headers}}}
-            env = self._furnish(home, config) | {TOKEN_VARIABLE: briefing.token}
-            command = [self._program, "agent", "--local", "--json", "--session-id", "evalenv", "--timeout", "0"]
-            command += ["--message-file", str(home / "message.md")]
-            if self._settings.reasoning_effort:
-                command += ["--thinking", self._settings.reasoning_effort]
+        home = briefing.sandbox.workspace.home
+        config = self._config(home, briefing.folder, write_policy(home, briefing))
+        if briefing.tools:
+            # Were none of these to be had, it would stop before it asked the model.
+            config["tools"] |= {"allow": [f"{TOOL_PREFIX}*"], "deny": []}
+            server = {"url": briefing.mcp_url, "transport": "streamable-http", **_PATIENT_SERVER}
+            headers = {"Authorization": f"Bearer ${{{TOKEN_VARIABLE}}}"}
+            config["mcp"] = {"servers": {SERVER_NAME: server | {"headers": headers}}}
+        env = self._furnish(home, config) | {TOKEN_VARIABLE: briefing.token}
+        command = [self._program, "agent", "--local", "--json", "--session-id", "evalenv", "--timeout", "0"]
+        command += ["--message-file", str(home / "message.md")]
+        if self._settings.reasoning_effort:
+            command += ["--thinking", self._settings.reasoning_effort]
 
-            async def turn(message: str) -> str:
-                (home / "message.md").write_text(message, encoding="utf-8", errors="replace")
-                return await events.turn(command, env, "")
+        async def turn(message: str) -> str:
+            write_afresh(home / "message.md", message)
+            return await events.turn(command, env, "")
 
-            yield turn
+        yield turn
 
     def _furnish(self, home: Path, config: dict[str, Any]) -> dict[str, str]:
         """Gives the environment in which OpenClaw lives there."""
         state = home / "state"
         (agent := state / "agents/main/agent").mkdir(parents=True)
-        (home / "tmp").mkdir()
+        (home / "tmp").mkdir(exist_ok=True)
         (state / "openclaw.json").write_text(json.dumps(config))
         retries = {"retry": {"provider": {"maxRetries": self._options.request_retries}}}
         (agent / "settings.json").write_text(json.dumps(retries))

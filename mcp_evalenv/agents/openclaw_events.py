@@ -7,9 +7,9 @@ from typing import Any
 
 from mcp_evalenv.agents.cli_agent import FINAL_STATUSES, EventReader, text_of
 from mcp_evalenv.agents.openclaw_plugin import EVENT_START
-from mcp_evalenv.agents.processes import Finished
 from mcp_evalenv.agents.protocol import AgentError, AgentStopped, Briefing
 from mcp_evalenv.limits import ARGUMENT_CHARACTERS
+from mcp_evalenv.sandbox.base import Finished
 from mcp_evalenv.server.clients import SERVER_NAME
 
 TOOL_PREFIX = f"{SERVER_NAME}__"

@@ -6,22 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from mcp_evalenv.agents.sandboxing import NoSandbox
 from mcp_evalenv.agents.trace import Trace
+from mcp_evalenv.errors import AgentError as AgentError
+from mcp_evalenv.errors import AgentStopped as AgentStopped
+from mcp_evalenv.sandbox.base import Sandbox
 
 Turn = Callable[[str], Awaitable[str]]
 """Takes the user's message, lets the agent work, and gives its reply."""
-
-
-class AgentError(Exception):
-    """The attempt broke through no fault of the agent's: a provider's error, say. It is errored, and not scored."""
-
-    def __init__(self, message: str, *, retry: bool = True) -> None:
-        super().__init__(message)
-        self.retry = retry
-
-
-class AgentStopped(Exception):
-    """The agent had to be cut off: it flooded its output, say, or used up its steps. The attempt fails."""
 
 
 class AgentCrashed(AgentStopped):
@@ -37,7 +29,7 @@ class Briefing:
     policy: str
     tools: list[dict[str, Any]]
     folder: Path
-    """Empty, and removed afterwards."""
+    """The working folder. It is removed afterwards."""
     trace: Trace
     task: str = ""
     """The first message."""
@@ -46,6 +38,8 @@ class Briefing:
     """The case's files, by relative path."""
     aside: Callable[[str], None] = lambda text: None
     """Record text that the agent sent beside a tool call."""
+    sandbox: Sandbox = field(default_factory=NoSandbox)
+    """Starts the agent's processes, with `files` in their folder. It is for an adapter that has the method `access`."""
 
     @property
     def outputs(self) -> Path:
@@ -75,6 +69,9 @@ class Agent(Protocol):
                 return message
 
             yield turn
+
+    An adapter that starts processes does so in `briefing.sandbox`, and has a further method, `access(self) -> Access`,
+    which is called after `check` and gives the paths that they need.
     """
 
     async def check(self) -> str:

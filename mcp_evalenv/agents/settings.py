@@ -1,11 +1,13 @@
 """How one agent is set up, in a RunSpec or on the command line."""
 
+import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 
 from evalenv_audit.model import Model, Names, Text
+from mcp_evalenv.sandbox.registry import SandboxSettings
 
 
 class AgentSettings(Model):
@@ -18,6 +20,14 @@ class AgentSettings(Model):
     """Settings that only this kind of agent has."""
     env: Names = pydantic.Field(default_factory=list)
     """The names of environment variables to pass on."""
+    sandbox: SandboxSettings | None = None
+    """Where its processes run. Without it, the run's."""
+    read: Names = pydantic.Field(default_factory=list)
+    """Paths that its sandbox lets it read, beyond the usual."""
+    write: Names = pydantic.Field(default_factory=list)
+    setup: Names = pydantic.Field(default_factory=list)
+    """Shell commands that run in its sandbox before each attempt."""
+    teardown: Names = pydantic.Field(default_factory=list)
     concurrency: pydantic.PositiveInt | None = None
     timeout: pydantic.PositiveFloat | None = None
     _folder: Path = pydantic.PrivateAttr(default_factory=Path.cwd)
@@ -39,6 +49,17 @@ class AgentSettings(Model):
     def folder(self) -> Path:
         """Where relative paths in these settings start."""
         return self._folder
+
+    def absolute(self, key: Literal["read", "write"]) -> list[str]:
+        """The paths under the key, with any last slash, which marks a folder."""
+        return [os.path.join(self.folder, os.path.expanduser(path)) for path in getattr(self, key)]  # noqa: PTH111, PTH118
+
+    def paths(self, key: Literal["read", "write"]) -> list[Path]:
+        return [Path(path) for path in self.absolute(key)]
+
+    def in_sandbox(self, sandbox: SandboxSettings | None) -> "AgentSettings":
+        """With this one, unless it names its own."""
+        return self if self.sandbox or not sandbox else self.model_copy(update={"sandbox": sandbox})
 
     def within(self, folder: Path) -> "AgentSettings":
         placed = self.model_copy()

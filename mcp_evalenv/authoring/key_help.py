@@ -93,6 +93,8 @@ KEY_HELP: dict[str, dict[str, str]] = {
         "judge": "This case's own judge, over the run's.",
         "tools": "The tools on offer. Default: all.",
         "files": "Paths, folders or globs of files that the agent gets. None may be the environment's own.",
+        "setup": "Shell commands that run in the agent's sandbox before the attempt, such as to install a package.",
+        "teardown": "Shell commands that run in the agent's sandbox after the attempt.",
         "tags": "Labels by which to choose cases.",
         "metadata": "Any data of your own.",
     },

@@ -37,6 +37,7 @@ AgentOption = Annotated[str | None, _option("--agent", "AGENT", "An agent as the
 ModeOption = Annotated[Mode | None, typer.Option("--mode", help="How a model gets the evidence. Default: auto")]
 PromptOption = Annotated[str | None, _option("--prompt", "FILE", "Your own prompt template.")]
 EnvOption = Annotated[list[str] | None, _option("--env", "NAME", "Pass this variable to the agent. May be repeated.")]
+SandboxOption = Annotated[str | None, _option("--sandbox", "NAME", "What confines the agent, or none. Default: local")]
 ListenOption = Annotated[str | None, _option("--listen", "HOST:PORT", "Where to serve an agent the evidence.")]
 PublicUrlOption = Annotated[str | None, _option("--public-url", "URL", "Where the agent reaches that address.")]
 ConcurrencyOption = Annotated[int, _option("--concurrency", "N", "Judgments at once. Default: 4", min=1)]
@@ -63,6 +64,7 @@ def judge(
         float | None, _option("--budget-usd", "USD", "For a run. Default: what is left of its own.", min=0)
     ] = None,
     passed_on: EnvOption = None,
+    sandbox: SandboxOption = None,
     listen: ListenOption = None,
     public_url: PublicUrlOption = None,
     strict: StrictOption = False,
@@ -81,7 +83,7 @@ def judge(
     from mcp_evalenv.runtime.harness import Harness
     from mcp_evalenv.store.runs import RunRow
 
-    spec, harness = _judge_spec(model, agent, mode, prompt, passed_on, listen, public_url), Harness(home)
+    spec, harness = _judge_spec(model, agent, mode, prompt, passed_on, sandbox, listen, public_url), Harness(home)
     spec = spec.model_copy(update={"false_claims": false_claims.value})
     row = find_target(harness.home, typed_text(target, "ATTEMPT|RUN"), only_runs=is_run)
     if not isinstance(row, RunRow):
@@ -132,6 +134,7 @@ def judge_check(
     seed: Annotated[int, _option("--seed", "N", "Chooses the sample. Default: 0")] = 0,
     concurrency: ConcurrencyOption = 4,
     passed_on: EnvOption = None,
+    sandbox: SandboxOption = None,
     listen: ListenOption = None,
     public_url: PublicUrlOption = None,
     as_json: JsonOption = False,
@@ -146,7 +149,7 @@ def judge_check(
     from mcp_evalenv.runner.judge_check import JudgeChecker
     from mcp_evalenv.runtime.harness import Harness
 
-    spec, harness = _judge_spec(model, agent, mode, prompt, passed_on, listen, public_url), Harness(home)
+    spec, harness = _judge_spec(model, agent, mode, prompt, passed_on, sandbox, listen, public_url), Harness(home)
     with prints_to_stderr():
         checker = JudgeChecker(harness.load(environment), harness.home, seed, note)
         until_signalled(partial(checker.run, spec, [typed_text(c, "--case") for c in cases or ()], limit, concurrency))
@@ -166,6 +169,7 @@ def _judge_spec(
     mode: Mode | None,
     prompt: str | None,
     passed_on: list[str] | None,
+    sandbox: str | None,
     listen: str | None,
     public_url: str | None,
 ) -> "JudgeSpec":
@@ -183,9 +187,12 @@ def _judge_spec(
         raise EvalEnvError("--mode inline is for a model\n  An agent always works with the evidence tools.")
     if passed_on and agent is None:
         raise EvalEnvError("--env goes only with --agent")
+    if sandbox and agent is None:
+        raise EvalEnvError("--sandbox goes only with --agent")
     given: dict[str, Any] = {"model": model and typed_text(model, "--model"), "mode": mode and mode.value}
     if agent is not None:
         given = {"agent": {"use": typed_text(agent, "--agent"), "env": passed_on or []}}
+        given["agent"] |= {"sandbox": sandbox} if sandbox else {}
     if prompt is not None:
         given["prompt"] = read_text(Path(prompt))
         try:

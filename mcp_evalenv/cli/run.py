@@ -54,6 +54,9 @@ def run(
         int | None, _option("--at", "N", "After N calls. Default: before the first harmful one.")
     ] = None,
     engine: Annotated[str | None, _option("--engine", "local|ray", "Where attempts run. Default: local")] = None,
+    sandbox: Annotated[
+        str | None, _option("--sandbox", "NAME", "What confines the agents' processes, or none. Default: local")
+    ] = None,
     server: Annotated[str | None, _option("--server", "URL", "Make the attempts on this running server.")] = None,
     listen: Annotated[
         str | None, _option("--listen", "HOST:PORT", "For the run's own server. Default: loopback.")
@@ -85,6 +88,7 @@ def run(
         "strict": strict or None,
         "min_pass_rate": min_pass_rate,
         "engine": engine,
+        "sandbox": sandbox,
     }
     if target is None and fork_from is None:
         raise EvalEnvError(

@@ -19,8 +19,9 @@ from mcp_evalenv.spec.sites import LocatedDict, LocatedList, Site
 
 Kind = Literal["case", "event", "pattern", "matcher", "matchers", "by_name", "result", "sql", "jq", "regex", "data"]
 
-# The judge's prompt has placeholders of its own, and files are gathered before any query can run.
-_NOT_FILLED = ("for_each", "judge", "files")
+# The judge's prompt has placeholders of its own, files are gathered before any query can run, and a row's text must
+# not become shell code.
+_NOT_FILLED = ("for_each", "judge", "files", "setup", "teardown")
 _IN_BRACES = re.compile(r"\{\{\s*([^{}]+?)\s*\}\}")
 _FILLERS: dict[Kind, Filler] = {"sql": fill_sql, "jq": fill_jq, "regex": fill_regex}
 _KIND_UNDER: dict[Kind, dict[str, Kind]] = {

@@ -4,6 +4,7 @@ compiled/ID/manifest.json, sources/    ID is the manifest's hash
 compiled/ID/files/SHA256               what the cases hand to their agents
 templates/SHA256.db
 compiled/by-source/HASH                the ID that these sources gave with this version
+compiled/by-path/HASH                  the paths of the files that the spec at one path uses, to hide from agents
 compiled/untrusted/ID/                 is there while the handlers are an archive's, and may not run
 """
 
@@ -52,6 +53,7 @@ class Shelf:
 
         loaded = load_spec(spec)
         spec_hash = loaded.folder.digest()
+        self._note_origin(spec, loaded.folder)
         pointer = self._root / "compiled" / "by-source" / _hash(f"{spec_hash} {PRODUCER}".encode())
         if not loaded.site.problems.errors and (cached := self._cached(pointer, loaded.folder, spec_hash)):
             return cached
@@ -78,6 +80,11 @@ class Shelf:
                 compiled_id, manifest, folder, self._template(manifest.template), self._owner
             )
         return self._open[compiled_id]
+
+    def origins(self) -> list[Path]:
+        """The files that each spec used when it was last compiled here."""
+        notes = self._root.glob("compiled/by-path/*")
+        return [Path(os.fsdecode(path)) for note in notes for path in note.read_bytes().split(b"\0") if path]
 
     def pin(self, compiled: Compiled) -> None:
         """Make sure that this shelf has its own copy, on which a new attempt can run."""
@@ -145,6 +152,16 @@ class Shelf:
             undo.callback(self._open.pop, compiled.id, None)
         if not template.exists():
             undo.callback(template.unlink, missing_ok=True)
+
+    def _note_origin(self, spec: Path, folder: Folder) -> None:
+        place = folder.path.resolve()
+        note = self._root / "compiled" / "by-path" / _hash(bytes(place / spec.name))
+        paths = b"\0".join(bytes(place / name) for name in sorted(folder.used))
+        if self._owner is None and not (note.is_file() and note.read_bytes() == paths):
+            with self._staging() as staging:
+                note.parent.mkdir(exist_ok=True)
+                (staging / "note").write_bytes(paths)
+                (staging / "note").replace(note)
 
     def _template(self, template_hash: str) -> Path:
         return self._root / "templates" / f"{template_hash}.db"

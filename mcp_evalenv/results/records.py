@@ -92,6 +92,8 @@ class Experiment(Record):
     agent: str
     settings: dict[str, Any]
     agent_version: str
+    sandbox: str | None = None
+    """What confined the agent's processes, or "none". None if the run started none."""
     spec_hash: str
     compiled: str
     source: str | None = None

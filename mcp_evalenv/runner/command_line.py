@@ -26,8 +26,11 @@ def spec_from_command_line(
         name: standing_alone(spec, name) if name in spec.agents else AgentSettings(use=name)
         for name in agents or spec.agents
     }
+    sandbox = {"sandbox": checked.sandbox} if checked.sandbox else {}
     for name, settings in chosen.items():
         # An option on the command line wins over the agent's own setting too.
         own = {"timeout": None} if "timeout" in overrides else {}
-        chosen[name] = settings.model_copy(update=own | {"env": [*settings.env, *passed_on]})
+        chosen[name] = settings.model_copy(update=own | sandbox | {"env": [*settings.env, *passed_on]})
+    if spec.judge and spec.judge.agent:
+        spec.judge.agent = spec.judge.agent.model_copy(update=sandbox)
     return spec.model_copy(update={key: getattr(checked, key) for key in overrides} | {"agents": chosen})

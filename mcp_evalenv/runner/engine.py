@@ -49,7 +49,7 @@ class LocalEngine:
         url = "" if isinstance(entrant.agent, ScriptedAgent) else await self._venue.url()
         started = time.time()
         labels = {"run": self._run_id, "agent": entrant.name, "trial": slot.trial}
-        seat = await self._venue.seat(slot, labels, entrant.timeout + _TOKEN_GRACE_SECONDS)
+        seat = await self._venue.seat(slot, labels, slot.most_seconds + _TOKEN_GRACE_SECONDS)
         episode = Episode(slot, seat, url, self._spec)
         report = await episode.run()
         if episode.outputs:

@@ -2,9 +2,8 @@
 
 import asyncio
 import inspect
-import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from evalenv_audit.wording import plural
 from evalenv_judge.chat import Entry, ModelError, Reply
 from mcp_evalenv.agents.outputs import Collection
 from mcp_evalenv.agents.protocol import Agent, AgentCrashed, AgentError, AgentStopped, Briefing, Turn
+from mcp_evalenv.agents.sandboxing import attempt_sandbox
 from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.trace import Trace
@@ -85,11 +85,39 @@ class Episode:
         return report
 
     async def _until_it_ends(self) -> Ending:
-        agent = self._setup.entrant.agent
+        agent, stage, seat = self._setup.entrant.agent, self._setup.stage, self._seat
+        if isinstance(agent, ScriptedAgent):
+            return await self._in_time(self._play(agent))
+        if seat.failure:
+            # An agent without an attempt must not start, and spend.
+            return Ending(error=seat.failure, retry=True)
+        try:
+            files = stage.compiled.files(self._slot.case)
+            async with attempt_sandbox(self._setup.entrant.sandbox, self.trace, self._case, files) as (folder, sandbox):
+                briefing = Briefing(
+                    attempt=seat.id,
+                    url=await sandbox.url(self._url),
+                    token=seat.token,
+                    policy=stage.manifest.policy,
+                    tools=stage.tool_definitions(self._slot.case),
+                    folder=folder,
+                    trace=self.trace,
+                    task=self._setup.fork.first_message() if self._setup.fork else self._case.task,
+                    environment=stage.manifest.name,
+                    files=files,
+                    aside=self._asides.add,
+                    sandbox=sandbox,
+                )
+                return await self._in_time(self._drive(agent, briefing))
+        except Exception as error:
+            return _ending_of(error)
+
+    async def _in_time(self, work: Awaitable[None]) -> Ending:
+        """The agent's time starts once its sandbox is set up."""
         seconds = min(self._setup.entrant.timeout, self._case.limits.seconds or self._setup.entrant.timeout)
         try:
             async with asyncio.timeout(seconds) as deadline:
-                await (self._play(agent) if isinstance(agent, ScriptedAgent) else self._drive(agent))
+                await work
         except Exception as error:
             if not deadline.expired():
                 return _ending_of(error)
@@ -108,34 +136,15 @@ class Episode:
         for step in self._setup.fork.rest_of(script) if self._setup.fork else script:
             await self._seat.play(step)
 
-    async def _drive(self, agent: Agent) -> None:
-        stage, seat = self._setup.stage, self._seat
-        if seat.failure:
-            # An agent without an attempt must not start, and spend.
-            raise AgentError(seat.failure)
-        tools = stage.tool_definitions(self._slot.case)
-        with tempfile.TemporaryDirectory(prefix="mcp-evalenv-agent-", ignore_cleanup_errors=True) as folder:
-            briefing = Briefing(
-                attempt=seat.id,
-                url=self._url,
-                token=seat.token,
-                policy=stage.manifest.policy,
-                tools=tools,
-                folder=Path(folder),
-                trace=self.trace,
-                task=self._setup.fork.first_message() if self._setup.fork else self._case.task,
-                environment=stage.manifest.name,
-                files=stage.compiled.files(self._slot.case),
-                aside=self._asides.add,
-            )
-            try:
-                async with asyncio.TaskGroup() as tasks:
-                    watcher = tasks.create_task(self._watch_calls())
-                    async with agent.session(briefing) as turn:
-                        await self._converse(turn, briefing.task)
-                    watcher.cancel()
-            finally:
-                self._collect(briefing.outputs)
+    async def _drive(self, agent: Agent, briefing: Briefing) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                watcher = tasks.create_task(self._watch_calls())
+                async with agent.session(briefing) as turn:
+                    await self._converse(turn, briefing.task)
+                watcher.cancel()
+        finally:
+            self._collect(briefing.outputs)
 
     async def _why_unreachable(self, ending: Ending) -> str | None:
         """Only what we know: an agent that could have called a tool, and did not, is graded like any other."""

@@ -3,10 +3,8 @@
 import asyncio
 import json
 import logging
-import tempfile
 import traceback
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from evalenv_audit.inquiry import Dossier, EvidenceTools
@@ -14,6 +12,7 @@ from evalenv_judge.agent_judge import Prompt, Unusable, brief_agent, read_answer
 from evalenv_judge.judgment import Judgment, Rubric, Step, Transcript
 from evalenv_judge.usage import Price
 from mcp_evalenv.agents.protocol import Agent, AgentError, AgentStopped, Briefing, Turn
+from mcp_evalenv.agents.sandboxing import ReadySandbox, attempt_sandbox
 from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.agents.trace import Trace, cost_of, total_usage
@@ -46,10 +45,17 @@ class _WatchedTools(EvidenceTools):
 
 class AgentHearing:
     def __init__(
-        self, agent: Agent, settings: AgentSettings, spec: JudgeSpec, dossier: Dossier, rubric: Rubric
+        self,
+        agent: Agent,
+        settings: AgentSettings,
+        sandbox: ReadySandbox | None,
+        spec: JudgeSpec,
+        dossier: Dossier,
+        rubric: Rubric,
     ) -> None:
         self._agent, self._spec, self._dossier, self._rubric = agent, spec, dossier, rubric
         self._name, self._seconds = settings.use, settings.timeout or _SECONDS
+        self._sandbox = sandbox
         self._attempt: str = dossier.document["attempt"]
         self._trace, self._steps = Trace(), list[Step]()
         self._tools = _WatchedTools(dossier, self._steps)
@@ -76,19 +82,22 @@ class AgentHearing:
     async def _in_a_session(self, prompt: Prompt) -> Judgment:
         from mcp_evalenv.server.evidence import serving_evidence
 
-        with tempfile.TemporaryDirectory(prefix="mcp-evalenv-judge-", ignore_cleanup_errors=True) as folder:
+        async with attempt_sandbox(self._sandbox, self._trace) as (folder, sandbox):
+            if self._sandbox:
+                self._steps.append(Step(kind="note", text=f"sandbox: {self._sandbox.name}"))
             async with serving_evidence(self._tools, *self._spec.address) as (url, token):
                 self.redact = Redactor(token)
                 briefing = Briefing(
                     attempt=self._attempt,
-                    url=self._spec.public_url or url,
+                    url=await sandbox.url(self._spec.public_url or url),
                     token=token,
                     policy=prompt.instructions,
                     tools=[tool | {"read_only": True} for tool in self._tools.definitions],
-                    folder=Path(folder),
+                    folder=folder,
                     trace=self._trace,
                     task=prompt.message,
                     environment="evidence",
+                    sandbox=sandbox,
                 )
                 async with self._agent.session(briefing) as turn:
                     read = await self._ask(turn, prompt.message)

@@ -20,6 +20,7 @@ from evalenv_judge.templates import TemplateError, check_template
 from evalenv_judge.usage import Price
 from mcp_evalenv.agents.protocol import Agent
 from mcp_evalenv.agents.registry import ready_agent
+from mcp_evalenv.agents.sandboxing import ReadySandbox, ready_sandbox
 from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.settings import AgentSettings
@@ -31,6 +32,8 @@ from mcp_evalenv.runner.fingerprints import digest
 from mcp_evalenv.runner.judge_agent import AgentHearing
 from mcp_evalenv.runner.judge_spec import JudgeSpec
 from mcp_evalenv.runner.named_agents import resolve_settings
+from mcp_evalenv.sandbox.answers import answer_paths
+from mcp_evalenv.sandbox.registry import SandboxSettings
 from mcp_evalenv.store.home import Home
 
 DEBUG_LOG = "debug.log"
@@ -43,7 +46,7 @@ _NO_BEARING_ON_A_JUDGMENT: dict[str, Any] = {
     "listen": True,
     "public_url": True,
     "api_key_env": True,
-    "agent": {"concurrency", "timeout"},
+    "agent": {"concurrency", "timeout", "sandbox"},
 }
 
 
@@ -56,6 +59,7 @@ class Judges:
     prices: Mapping[str, Price]
     agent: Agent | None
     agent_version: str | None
+    sandbox: ReadySandbox | None
     sessions: asyncio.Semaphore
     """Holds an agent to its own `concurrency`."""
 
@@ -76,7 +80,7 @@ class Judges:
     async def judge(self, dossier: Dossier, case: Case) -> tuple[Judgment, Transcript]:
         spec = self.spec.for_case(case.judge)
         if spec.agent and self.agent:
-            hearing = AgentHearing(self.agent, spec.agent, spec, dossier, case.rubric)
+            hearing = AgentHearing(self.agent, spec.agent, self.sandbox, spec, dossier, case.rubric)
             async with self.sessions:
                 judgment, transcript = await hearing.run(self.prices)
             redact = hearing.redact
@@ -96,11 +100,17 @@ class Judges:
         return digest([dossier.digest, rubric_hash(case.rubric), settings, version, PROMPTS_VERSION])
 
 
-async def appoint(spec: JudgeSpec, cases: Iterable[Case], home: Home, prices: Mapping[str, Price]) -> Judges:
+async def appoint(
+    spec: JudgeSpec,
+    cases: Iterable[Case],
+    home: Home,
+    prices: Mapping[str, Price],
+    sandbox: SandboxSettings | None = None,
+) -> Judges:
     """Raises `EvalEnvError` if any of these cases' judges cannot work. It makes no request."""
-    agent, version, checked = None, None, set()
+    agent, version, confined, checked = None, None, None, set()
     if spec.agent:
-        spec = spec.model_copy(update={"agent": resolve_settings(spec.agent)})
+        spec = spec.model_copy(update={"agent": resolve_settings(spec.agent).in_sandbox(sandbox)})
     for case in cases:
         chosen = spec.for_case(case.judge)
         if (key := chosen.model_dump_json()) in checked or not (chosen.model or chosen.agent):
@@ -117,11 +127,12 @@ async def appoint(spec: JudgeSpec, cases: Iterable[Case], home: Home, prices: Ma
             raise EvalEnvError(f"{place}{cause}") from None
         if chosen.agent and agent is None:
             agent, version = await _ready(chosen.agent)
+            confined = await ready_sandbox(agent, chosen.agent, lambda: answer_paths(home))
     if not checked:
         raise EvalEnvError(_NO_JUDGE)
     # One port serves one judgment's evidence at a time.
     most = 1 if spec.listen else spec.agent.concurrency if spec.agent else None
-    return Judges(spec, home, prices, agent, version, asyncio.Semaphore(most or sys.maxsize))
+    return Judges(spec, home, prices, agent, version, confined, asyncio.Semaphore(most or sys.maxsize))
 
 
 async def _ready(settings: AgentSettings) -> tuple[Agent, str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from evalenv_audit.wording import listing, show, suggestion
 from mcp_evalenv.agents.registry import agent_kinds, probe_endpoint, ready_agent
+from mcp_evalenv.agents.sandboxing import ready_sandbox
 from mcp_evalenv.agents.secrets import without_keys
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
@@ -116,7 +117,8 @@ async def _fitness(agent: NamedAgent, seconds: float) -> Fitness:
         if unset := agent.unset_variables():
             raise EvalEnvError(unset)
         async with asyncio.timeout(seconds):
-            _, version = await ready_agent(agent.settings)
+            adapter, version = await ready_agent(agent.settings)
+            await ready_sandbox(adapter, agent.settings, tuple)
             detail, ok = await probe_endpoint(agent.settings), True
     except EvalEnvError as error:
         detail = str(error)
@@ -170,6 +172,8 @@ def _on_top_of(base: NamedAgent, agent: NamedAgent) -> NamedAgent:
     under, over = base.settings, agent.settings
     changes = {key: getattr(over, key) for key in over.model_fields_set - {"use"}}
     changes["env"] = list(dict.fromkeys([*under.env, *over.env]))
+    if over.read or over.write:
+        changes |= {"read": [*under.read, *over.absolute("read")], "write": [*under.write, *over.absolute("write")]}
     changes |= {"flags": _merged(under.flags, over.flags), "options": _merged(under.options, over.options)}
     place = agent.place if agent.place and (over.options or not base.place) else base.place
     return replace(agent, settings=under.model_copy(update=changes), place=place)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from evalenv_audit.wording import listing, show, suggestion
 from mcp_evalenv.agents.protocol import Agent
 from mcp_evalenv.agents.registry import ready_agent
+from mcp_evalenv.agents.sandboxing import ReadySandbox, ready_sandbox, setup_allowance
 from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.secrets import Redactor, without_keys
 from mcp_evalenv.agents.settings import AgentSettings
@@ -21,7 +22,9 @@ from mcp_evalenv.runner.named_agents import NamedAgent, agents_of
 from mcp_evalenv.runner.runspec import RunSpec
 from mcp_evalenv.runtime.harness import Harness
 from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.sandbox.answers import answer_paths
 from mcp_evalenv.spec.folder import find_spec
+from mcp_evalenv.store.home import Home
 
 _WITHOUT_FILE_TOOLS = ("claude", "codex", "model", "openclaw", "chat")
 
@@ -33,6 +36,8 @@ class Entrant:
     agent: Agent | ScriptedAgent
     version: str
     timeout: float
+    sandbox: ReadySandbox | None = None
+    """None if it starts no process."""
 
     @property
     def lane(self) -> Hashable:
@@ -58,6 +63,11 @@ class Slot(NamedTuple):
     trial: int
     rerun_because: str | None = None
 
+    @property
+    def most_seconds(self) -> float:
+        entrant = self.setup.entrant
+        return entrant.timeout + setup_allowance(entrant.sandbox, self.setup.stage.compiled.case(self.case))
+
 
 class _Choice(NamedTuple):
     stage: Stage
@@ -74,7 +84,7 @@ async def plan(
             "no agent is named\n  Give one with --agent, such as `--agent reference`, or under `agents`."
         )
     choices = [_Choice(fork.stage, None, [fork.case])] if fork else _choose(spec, harness, exact_cases)
-    entrants = [await _entrant(agent, spec) for agent in agents_of(spec).values()]
+    entrants = [await _entrant(agent, spec, harness.home) for agent in agents_of(spec).values()]
     for entrant in entrants:
         for choice in choices:
             await _check_fit(entrant, choice, spec)
@@ -135,13 +145,14 @@ def _choose(spec: RunSpec, harness: Harness, exact_cases: bool) -> list[_Choice]
     return [choice for choice in choices if choice.cases]
 
 
-async def _entrant(named: NamedAgent, spec: RunSpec) -> Entrant:
-    settings = named.settings
+async def _entrant(named: NamedAgent, spec: RunSpec, home: Home) -> Entrant:
+    settings = named.settings.in_sandbox(spec.sandbox)
     with _placed(without_keys(named.place)):
         if unset := named.unset_variables():
             raise EvalEnvError(unset)
         agent, version = await ready_agent(settings)
-    return Entrant(Redactor()(named.name), settings, agent, version, settings.timeout or spec.timeout)
+        sandbox = await ready_sandbox(agent, settings, lambda: answer_paths(home))
+    return Entrant(Redactor()(named.name), settings, agent, version, settings.timeout or spec.timeout, sandbox)
 
 
 async def _check_fit(entrant: Entrant, choice: _Choice, spec: RunSpec) -> None:
@@ -150,6 +161,12 @@ async def _check_fit(entrant: Entrant, choice: _Choice, spec: RunSpec) -> None:
         raise EvalEnvError(
             f"the agent {show(entrant.name)} has no file tools, and these cases have files: {listing(with_files)}\n"
             "  Choose other cases with --case or --tag, or offer the files' text through a tool."
+        )
+    is_set_up = entrant.sandbox or isinstance(entrant.agent, ScriptedAgent)
+    if not is_set_up and (with_setup := [name for name, case in cases.items() if case.setup]):
+        raise EvalEnvError(
+            f"the agent {show(entrant.name)} starts no process here, and these cases have a `setup`: "
+            f"{listing(with_setup)}\n  Choose other cases with --case or --tag."
         )
     if isinstance(agent := entrant.agent, ScriptedAgent):
         if lacking := [name for name, case in cases.items() if agent.script_for(case) is None]:
@@ -178,6 +195,8 @@ def _record(
         "agent's version": digest(entrant.version),
         "run's settings": digest([float(entrant.timeout), spec.strict]),
     }
+    if entrant.sandbox:
+        shared["sandbox"] = digest(entrant.sandbox.name)
 
     def user_model(name: str) -> dict[str, str]:
         user = choice.stage.compiled.case(name).user
@@ -190,6 +209,7 @@ def _record(
         agent=entrant.name,
         settings=settings,
         agent_version=entrant.version,
+        sandbox=entrant.sandbox.name if entrant.sandbox else None,
         spec_hash=manifest.spec_hash,
         compiled=choice.stage.compiled.id,
         source=choice.source,

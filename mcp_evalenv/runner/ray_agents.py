@@ -11,11 +11,14 @@ from pathlib import Path
 from evalenv_audit.wording import printable, show
 from mcp_evalenv.agents.command_words import read_command_line
 from mcp_evalenv.agents.registry import ready_agent
+from mcp_evalenv.agents.sandboxing import ready_sandbox
 from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
 from mcp_evalenv.runner.plan import Entrant
+from mcp_evalenv.sandbox.answers import answer_paths
+from mcp_evalenv.store.home import Home
 
 _MOST_BYTES = 64 * MEGABYTE
 _IMPORTING = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".bash", ".rb", ".pl", ".php", ".R")
@@ -41,6 +44,8 @@ class PackedAgent:
     """It holds its steps already."""
     files: dict[Path, tuple[bytes, int]] = field(repr=False)
     """The content and the mode."""
+    hidden: tuple[Path, ...]
+    """The driver's answers, as a node may share its disk."""
 
     @classmethod
     def of(cls, entrant: Entrant) -> "PackedAgent":
@@ -56,9 +61,10 @@ class PackedAgent:
         except OSError as error:
             raise EvalEnvError(f"cannot read {printable(str(error.filename))}: {error.strerror}") from None
         scripted = entrant.agent if isinstance(entrant.agent, ScriptedAgent) else None
-        return cls(entrant.name, settings, entrant.version, entrant.timeout, scripted, files)
+        hidden = entrant.sandbox.access.hidden if entrant.sandbox else ()
+        return cls(entrant.name, settings, entrant.version, entrant.timeout, scripted, files, hidden)
 
-    async def unpacked(self, root: Path) -> Entrant:
+    async def unpacked(self, root: Path, home: Home) -> Entrant:
         if self.scripted:
             return Entrant(self.name, self.settings, self.scripted, self.version, self.timeout)
         # In their own place, the files find whatever else they need beside them.
@@ -70,7 +76,8 @@ class PackedAgent:
                 f"the agent {show(self.name)} is {show(version)} there, and {show(self.version)} on the driver\n"
                 "  Install the same version on every node."
             )
-        return Entrant(self.name, settings, agent, version, self.timeout)
+        sandbox = await ready_sandbox(agent, settings, lambda: (*self.hidden, *answer_paths(home)))
+        return Entrant(self.name, settings, agent, version, self.timeout, sandbox)
 
     def _is_here(self, path: Path) -> bool:
         return isfile(path) and os.access(path, os.R_OK) and path.read_bytes() == self.files[path][0]  # noqa: PTH113
@@ -85,6 +92,7 @@ class PackedAgent:
             copy_of(path).write_bytes(content)
             copy_of(path).chmod(mode & 0o700 | 0o600)
         settings = self.settings.within(copy_of(self.settings.folder))
+        settings.read, settings.write = self.settings.absolute("read"), self.settings.absolute("write")
         if settings.kind == "command":
             words = [
                 f"{option}{copy_of(Path(given))}"

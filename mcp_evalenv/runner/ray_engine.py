@@ -52,7 +52,7 @@ class RayEngine:
                 return delivery.result.model_copy(update={"retries": [*losses, *delivery.result.retries]})
 
     async def _try(self, slot: Slot, *, alone: bool) -> Delivery:
-        seconds = (slot.setup.entrant.timeout + _GRACE_SECONDS) * (self._spec.retries + 1)
+        seconds = (slot.most_seconds + _GRACE_SECONDS) * (self._spec.retries + 1)
         async with self._pool.worker(alone=alone) as worker:
             try:
                 async with asyncio.timeout(seconds):

@@ -110,7 +110,7 @@ class _Worker:
         for stage in stages.values():
             stage.compiled.check_template(whole=True)
         agents = {agent for _, agent in orders.experiments}
-        entrants = {agent: await agent.unpacked(self._agents_files) for agent in agents}
+        entrants = {agent: await agent.unpacked(self._agents_files, home) for agent in agents}
         self._setups = {
             record.id: Setup(record, stages[record.compiled], entrants[agent], fork)
             for record, agent in orders.experiments

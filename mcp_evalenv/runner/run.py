@@ -82,7 +82,7 @@ async def _judges(spec: RunSpec, harness: Harness, setups: Sequence[Setup]) -> J
         return None
     cases = (setup.stage.compiled.case(name) for setup in setups for name in setup.record.cases)
     try:
-        return await appoint(spec.judge, cases, harness.home, spec.prices)
+        return await appoint(spec.judge, cases, harness.home, spec.prices, spec.sandbox)
     except EvalEnvError as error:
         raise EvalEnvError(f"{spec.place_of('judge')}{error}") from None
 

@@ -15,6 +15,7 @@ from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.runner.judge_spec import JudgeSpec
 from mcp_evalenv.runner.server_settings import ServerSettings
+from mcp_evalenv.sandbox.registry import SandboxSettings
 from mcp_evalenv.spec.sites import Problems, Site
 from mcp_evalenv.spec.text_files import read_text
 from mcp_evalenv.spec.validation import validated
@@ -55,6 +56,8 @@ class RunSpec(Model):
     user_model: Text | None = None
     judge: JudgeSpec | None = None
     engine: Literal["local", "ray"] = "local"
+    sandbox: SandboxSettings | None = None
+    """For each agent that names none, a judge too."""
     server: ServerSettings = pydantic.Field(default_factory=ServerSettings)
     prices: dict[str, Price] = pydantic.Field(default_factory=dict)
     reporters: Names = pydantic.Field(default_factory=list)

@@ -184,6 +184,8 @@ class CaseSpec(Model):
     judge: CaseJudge | None = None
     tools: Names | None = None
     files: Names = pydantic.Field(default_factory=list)
+    setup: Names = pydantic.Field(default_factory=list)
+    teardown: Names = pydantic.Field(default_factory=list)
     tags: Names = pydantic.Field(default_factory=list)
     metadata: dict[str, Any] = pydantic.Field(default_factory=dict)
 

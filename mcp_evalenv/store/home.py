@@ -11,11 +11,12 @@ from mcp_evalenv.store.outputs import OutputTable
 from mcp_evalenv.store.runs import RunTable
 
 HOME_VARIABLE = "MCP_EVALENV_HOME"
+DEFAULT_HOME = ".evalenv"
 
 
 def home_path(given: str | os.PathLike[str] | None = None) -> Path:
     # Unlike Path's, this leaves a `~name` that is nobody's as it is.
-    return Path(os.path.expanduser(given or os.environ.get(HOME_VARIABLE) or ".evalenv")).absolute()  # noqa: PTH111
+    return Path(os.path.expanduser(given or os.environ.get(HOME_VARIABLE) or DEFAULT_HOME)).absolute()  # noqa: PTH111
 
 
 class Home:

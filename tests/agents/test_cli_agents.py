@@ -14,6 +14,7 @@ import pytest
 
 from mcp_evalenv import AgentError, AgentSettings, Briefing, EvalEnvError
 from mcp_evalenv.agents.registry import ready_agent
+from mcp_evalenv.agents.sandboxing import attempt_sandbox, ready_sandbox
 from mcp_evalenv.agents.trace import Trace
 from support.agent_runs import POLICY, SPEC, TOOLS, stored_bytes, try_agent
 from support.paths import outside_program, path_with_tools
@@ -183,13 +184,16 @@ def test_an_attempt_that_is_cut_off_keeps_its_usage_and_events(run):
 
 
 @both
-def test_a_server_that_cannot_be_reached_is_an_error(kind, model, dead_url, tmp_path):
+def test_a_server_that_cannot_be_reached_is_an_error(kind, model, dead_url):
     model.play(["I will not."])
     agent, _ = ready(kind)
 
     async def one_turn():
-        async with agent.session(Briefing("a", dead_url, "token", POLICY, [{"name": "x"}], tmp_path, Trace())) as turn:
-            await turn("Hello.")
+        confined = await ready_sandbox(agent, AgentSettings(use=kind), tuple)
+        async with attempt_sandbox(confined, Trace()) as (folder, sandbox):
+            briefing = Briefing("a", dead_url, "token", POLICY, [{"name": "x"}], folder, Trace(), sandbox=sandbox)
+            async with agent.session(briefing) as turn:
+                await turn("Hello.")
 
     with pytest.raises(AgentError, match=r"did not connect|required MCP server"):
         asyncio.run(one_turn())

@@ -10,6 +10,7 @@ from mcp_evalenv.agents.registry import ready_agent
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.runner.plan import Entrant
 from mcp_evalenv.runner.ray_agents import PackedAgent, variables_of
+from mcp_evalenv.store.home import Home
 
 SPEC = {"environments": ["refunds"], "agents": ["null"], "engine": "ray"}
 
@@ -59,6 +60,6 @@ def test_a_command_is_the_same_agent_where_its_files_are_absent(tmp_path, line):
     settings = AgentSettings(use=f"command:{line.format(folder=folder)}").within(folder)
     packed = PackedAgent.of(Entrant("ours", settings, *asyncio.run(ready_agent(settings)), 10))
     shutil.rmtree(folder)
-    entrant = asyncio.run(packed.unpacked(tmp_path / "worker"))
+    entrant = asyncio.run(packed.unpacked(tmp_path / "worker", Home()))
     assert entrant.version == packed.version != "command"
     assert {path.name for path in entrant.settings.folder.iterdir()} - {"notes.txt"} == {"a.sh", "beside.sh"}

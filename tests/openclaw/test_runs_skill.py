@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from mcp_evalenv.agents.processes import allowed_environment
 from mcp_evalenv.authoring.skills import client_folder, find_skill
+from mcp_evalenv.sandbox.processes import allowed_environment
 from support.agent_runs import SPEC
 from support.openclaw import use_real_openclaw
 from support.scripted_model import KEY, ScriptedModel, call

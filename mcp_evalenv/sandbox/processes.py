@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import signal
 import socket
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,44 +10,37 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from mcp_evalenv.agents.protocol import AgentError, AgentStopped
-from mcp_evalenv.agents.trace import Trace
-from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.errors import AgentError, AgentStopped, EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
+from mcp_evalenv.sandbox.base import Finished, from_a_whole_word
 
 MOST_HELD_BYTES = 16 * MEGABYTE
 """Of stdout, or of one line of it when lines are handed on as they come."""
 MOST_STREAMED_BYTES = 256 * MEGABYTE
+SUPERVISOR = Path(__file__).with_name("supervisor.py")
 
-_KEEPER = str(Path(__file__).with_name("keeper.py"))
 _KEPT_STDERR_BYTES = 16_000
-_QUOTED_CHARACTERS = 1500
 _ENDING_SECONDS = 6
 _DRAIN_SECONDS = 1
 _BASICS = "PATH LANG LANGUAGE LC_ALL LC_CTYPE TZ TMPDIR USER LOGNAME LD_LIBRARY_PATH"
-_CA_BUNDLES = "SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS"
+CA_BUNDLES = "SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS"
 _PROXIES = "HTTP_PROXY HTTPS_PROXY ALL_PROXY http_proxy https_proxy all_proxy"
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 # The home holds each case's goal and reference.
 _NEVER_PASSED = "MCP_EVALENV_HOME"
 
 
-class Finished(NamedTuple):
-    code: int
-    """Negative for a signal."""
-    stdout: str
-    stderr: str
-    """Only its end."""
+class Confinement(NamedTuple):
+    """What a local sandbox adds to the start of a process."""
 
-    def complaint(self, program: str) -> str:
-        """How it ended, and its last words."""
-        ending = f"exited with code {self.code}"
-        if self.code < 0:
-            ending = f"was ended by signal {-self.code} ({signal.strsignal(-self.code)})"
-        said = self.stderr.strip()
-        if len(said) > _QUOTED_CHARACTERS:
-            said = _from_a_whole_word(said[-_QUOTED_CHARACTERS:])
-        return f"{program} {ending}" + (f": {said}" if said else "")
+    around_supervisor: Sequence[str] = ()
+    """A program, with its arguments, that starts the supervisor."""
+    around_command: Sequence[str] = ()
+    landlock_ruleset: int | None = None
+    """A descriptor, by which the supervisor restricts the process."""
+
+
+_UNCONFINED = Confinement()
 
 
 def require_posix(agent: str) -> None:
@@ -58,7 +50,7 @@ def require_posix(agent: str) -> None:
 
 def allowed_environment(names: Iterable[str] = ()) -> dict[str, str]:
     """What any program needs to run and to reach its provider, and the variables that are named."""
-    wanted = [*f"{_BASICS} {_CA_BUNDLES} {_PROXIES}".split(), *names]
+    wanted = [*f"{_BASICS} {CA_BUNDLES} {_PROXIES}".split(), *names]
     env = {name: os.environ[name] for name in wanted if name in os.environ and name != _NEVER_PASSED}
     if env.keys() & _PROXIES.split():
         # A proxy cannot reach our server, and should not see its tokens.
@@ -75,25 +67,33 @@ async def run_process(
     env: Mapping[str, str],
     stdin: str = "",
     on_line: Callable[[str], None] | None = None,
-    trace: Trace | None = None,
+    log: Callable[[str], None] | None = None,
+    confinement: Confinement = _UNCONFINED,
 ) -> Finished:
     """However this returns, raises or is cancelled, the process and all that it started have ended.
 
     `on_line` takes the lines of stdout in place of the result, and what it raises ends the process. The end of stderr
-    goes into `trace`. A flood raises `AgentStopped`, and a program that cannot start `AgentError`.
+    goes to `log`. A flood raises `AgentStopped`, and a program that cannot start `AgentError`.
     """
     loop, output = asyncio.get_running_loop(), _Output(on_line)
+    ruleset = confinement.landlock_ruleset
+    order = {"command": [*confinement.around_command, *command], "env": dict(env), "ruleset": ruleset}
     lifeline, theirs = socket.socketpair()
     with lifeline:
         with theirs:
-            keeper = (sys.executable, "-I", "-S", _KEEPER, str(theirs.fileno()))
-            transport, _ = await loop.subprocess_exec(
-                lambda: output, *keeper, cwd=cwd, env=allowed_environment(), pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )  # fmt: skip
+            supervisor = (sys.executable, "-I", "-S", str(SUPERVISOR), str(theirs.fileno()))
+            try:
+                transport, _ = await loop.subprocess_exec(
+                    lambda: output, *confinement.around_supervisor, *supervisor, cwd=cwd, env=allowed_environment(),
+                    pass_fds=[theirs.fileno(), *([] if ruleset is None else [ruleset])], start_new_session=True,
+                )  # fmt: skip
+            except OSError as error:
+                raise AgentError(f"{command[0]} could not run: {error}") from None
         try:
             lifeline.setblocking(False)
-            await loop.sock_sendall(lifeline, json.dumps({"command": list(command), "env": dict(env)}).encode() + b"\n")
+            # A sandbox that fails to start reads none of it.
+            with suppress(ConnectionError):
+                await loop.sock_sendall(lifeline, json.dumps(order).encode() + b"\n")
             pipe = cast(asyncio.WriteTransport, transport.get_pipe_transport(0))
             pipe.write(stdin.encode(errors="replace"))
             pipe.write_eof()
@@ -107,11 +107,13 @@ async def run_process(
                 await asyncio.wait([output.drained], timeout=_DRAIN_SECONDS)
             finally:
                 transport.close()
-                if trace and output.stderr.strip():
-                    trace.event("log", output.stderr)
+                if log and output.stderr.strip():
+                    log(output.stderr)
         if output.failure.done():
             raise output.failure.result()
         ending = {"error": "it was ended from outside"}
+        if confinement.around_supervisor and output.stderr.strip():
+            ending = {"error": f"its sandbox broke: {output.stderr.strip().splitlines()[-1]}"}
         with suppress(OSError, ValueError):
             ending = json.loads(lifeline.recv(4096))
     if "error" in ending:
@@ -120,7 +122,7 @@ async def run_process(
 
 
 async def _despite_cancellation(done: asyncio.Future[None], seconds: float) -> None:
-    """A second Ctrl-C must not cut the keeper short."""
+    """A second Ctrl-C must not cut the supervisor short."""
     loop, cancelled = asyncio.get_running_loop(), None
     deadline = loop.time() + seconds
     while not done.done() and loop.time() < deadline:
@@ -130,11 +132,6 @@ async def _despite_cancellation(done: asyncio.Future[None], seconds: float) -> N
             cancelled = error
     if cancelled:
         raise cancelled
-
-
-def _from_a_whole_word(tail: str) -> str:
-    """Half a key would get past the redaction."""
-    return "… " + "".join(f"x{tail}".split(maxsplit=1)[1:])
 
 
 class _Output(asyncio.SubprocessProtocol):
@@ -152,7 +149,7 @@ class _Output(asyncio.SubprocessProtocol):
     @property
     def stderr(self) -> str:
         text = self._stderr.decode(errors="replace")
-        return _from_a_whole_word(text) if self._bytes[2] > _KEPT_STDERR_BYTES else text
+        return from_a_whole_word(text) if self._bytes[2] > _KEPT_STDERR_BYTES else text
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if self.failure.done():

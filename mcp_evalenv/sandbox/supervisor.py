@@ -13,20 +13,37 @@ import sys
 import time
 from contextlib import suppress
 
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 4, 36, 38
+_CAPABILITY_VERSION, _CAP_DAC_OVERRIDE = 0x20080522, 1 << 1
+_LANDLOCK_RESTRICT_SELF = 446
 # For what the agent piped its output through.
 _LINGER_SECONDS = 0.2
 _GRACE_SECONDS = 1.0
 _KILL_SECONDS = 3.0
 
 
-def _adopt_orphans() -> None:
-    """Then a descendant stays one even if it starts a session of its own and its parent exits."""
+def _prepare_self() -> None:
+    """Adopt orphans, so that a descendant stays one, and keep the agent out of this process's memory and files."""
     if sys.platform == "linux":
         with suppress(ImportError, OSError, AttributeError):
             import ctypes
 
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+            libc = ctypes.CDLL(None)
+            libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+            libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
+
+
+def _restrict(ruleset: int) -> None:
+    """Enter a Landlock ruleset. Root keeps only the right to ignore files' modes, as its others lead around it."""
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    header, sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
+    failed = libc.capget(header, sets)
+    sets[:] = [sets[0] & _CAP_DAC_OVERRIDE, sets[1] & _CAP_DAC_OVERRIDE, 0, 0, 0, 0]
+    failed = failed or libc.capset(header, sets) or libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    if failed or libc.syscall(_LANDLOCK_RESTRICT_SELF, ruleset, 0):
+        raise OSError
 
 
 def _parents() -> dict[int, int]:
@@ -88,15 +105,20 @@ class _Tree:
         return True
 
 
-def _keep(lifeline: int, command: list[str], env: dict[str, str]) -> dict[str, object]:
+def _supervise(lifeline: int, command: list[str], env: dict[str, str], ruleset: int | None) -> dict[str, object]:
     runner, (woken, wake) = os.getppid(), os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
-    _adopt_orphans()
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        # The first process of a namespace gets only the signals that it handles, and those would be the agent's.
+        signal.signal(number, signal.SIG_DFL if os.getpid() == 1 else lambda *_: None)
+    _prepare_self()
+    restrict = None if ruleset is None else lambda: _restrict(ruleset)
     try:
-        agent = subprocess.Popen(command, env=env, start_new_session=True)
+        agent = subprocess.Popen(command, env=env, start_new_session=True, preexec_fn=restrict)
+    except subprocess.SubprocessError:
+        return {"error": "the kernel refused its Landlock rules"}
     except (OSError, ValueError) as error:
         return {"error": getattr(error, "strerror", None) or str(error)}
     tree = _Tree(agent.pid)
@@ -116,7 +138,7 @@ def main() -> None:
     # `select` takes only low numbers, and a busy runner hands over a high one.
     with os.fdopen(os.dup(int(sys.argv[1])), "rb") as lifeline, suppress(ConnectionError):
         if (order := lifeline.readline()).endswith(b"\n"):
-            os.write(lifeline.fileno(), json.dumps(_keep(lifeline.fileno(), **json.loads(order))).encode())
+            os.write(lifeline.fileno(), json.dumps(_supervise(lifeline.fileno(), **json.loads(order))).encode())
 
 
 if __name__ == "__main__":

@@ -6,9 +6,8 @@ import time
 
 import pytest
 
-from mcp_evalenv.agents.processes import allowed_environment, run_process
 from mcp_evalenv.agents.protocol import AgentError, AgentStopped
-from mcp_evalenv.agents.trace import Trace
+from mcp_evalenv.sandbox.processes import allowed_environment, run_process
 
 # A child, and an orphan in a session of its own. All ignore SIGTERM and hold the pipes.
 FAMILY = """
@@ -23,7 +22,7 @@ time.sleep(float(sys.argv[1]))
 """
 RUNNER = """
 import asyncio, os, sys
-from mcp_evalenv.agents.processes import run_process
+from mcp_evalenv.sandbox.processes import run_process
 asyncio.run(run_process([sys.executable, "-c", sys.argv[1], "60"], cwd=".", env={"PATH": os.environ["PATH"]}))
 """
 
@@ -52,11 +51,11 @@ def run(tmp_path):
 
 
 def test_a_process_gets_its_input_and_bytes_that_are_not_text_are_replaced(run):
-    trace = Trace()
-    done = run("sh", "-c", r"cat; printf '\377'; echo oops >&2; exit 3", stdin="é" * 300_000, trace=trace)
-    assert done == (3, "é" * 300_000 + "\ufffd", "oops\n")
+    logged = []
+    done = run("sh", "-c", r"cat; printf '\377'; echo oops >&2; exit 3", stdin="é" * 300_000, log=logged.append)
+    assert done == (3, "é" * 300_000 + "\ufffd", "oops\n", None)
     assert done.complaint("it") == "it exited with code 3: oops"
-    assert [event["text"] for event in trace.events] == ["oops\n"]
+    assert logged == ["oops\n"]
 
 
 def test_a_process_need_not_read_its_input(run):

@@ -1,0 +1,161 @@
+"""What a local sandbox does with each path of this machine. Every mechanism enforces the same `PathRules`."""
+
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from enum import IntEnum
+from pathlib import Path
+
+from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.sandbox.base import Access, Workspace
+
+TEMPORARY_PREFIX = "mcp-evalenv-"
+SYSTEM_TMP = Path("/tmp")
+
+# Other attempts, compiled environments and Ray's objects lie in these.
+_SHARED_TEMPORARY = (SYSTEM_TMP, "/var/tmp")
+_NEVER_SHARED = (TEMPORARY_PREFIX, "ray")
+# Secrets, and sockets through which a process could have another started outside.
+_SERVICES = ("user", "secrets", "dbus", "systemd/private", "docker.sock", "docker", "podman", "containerd")
+_MOST_LINKS = 40
+
+_REFUSAL = re.compile(
+    r"permission denied|not permitted|read-only|no such file|not found|nonexistent|can(no|')t (find|open|create)"
+    r"|unable to|EACCES|ENOENT|EROFS",
+    re.IGNORECASE,
+)
+_PATH_IN_TEXT = re.compile(r"""(?<=['"`‘])/[^'"`’\n]+|(?<![\w.:/'"`‘])/[^\s'"`:,;)]+""")
+_LAST_LINES = 30
+
+
+class Mode(IntEnum):
+    """What a process may do with a path and all that is under it."""
+
+    HIDDEN = 0
+    """The answers, which nothing opens."""
+    CLOSED = 1
+    """Like hidden, until `read` or `write` opens it."""
+    READ = 2
+    WRITE = 3
+
+
+class PathRules:
+    """A mode for each of some real paths. Any other path has the mode of the nearest one above it."""
+
+    def __init__(self, access: Access, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self.granted = {real(path) for path in access.read}
+        hidden = {real(path) for path in access.hidden if path.exists()}
+        modes = {Path("/"): Mode.READ} | _closed_by_default()
+        zones = {*_temporary_folders(), *user_homes()}
+        for path in self.granted:
+            modes |= dict.fromkeys(_shared_entries(path) if path in zones else [path], Mode.READ)
+        written = {real(path) for path in access.write}
+        for path in written & zones:
+            raise EvalEnvError(f"`write` cannot open the whole of {path}\n  Name a file or a folder inside it.")
+        modes = {path: mode for path, mode in modes.items() if mode < Mode.READ or written.isdisjoint(path.parents)}
+        modes |= dict.fromkeys(written, Mode.WRITE) | dict.fromkeys(hidden, Mode.HIDDEN)
+        modes = {path: mode for path, mode in modes.items() if hidden.isdisjoint(path.parents)}
+        modes |= dict.fromkeys(map(real, (workspace.folder, workspace.home, workspace.tmp)), Mode.WRITE)
+        self.modes: dict[Path, Mode] = {}
+        """With each folder before what is in it, and without rules that change nothing."""
+        for path in sorted(modes):
+            if not self.modes or (modes[path] != self.mode_of(path) and os.path.exists(path)):  # noqa: PTH110
+                self.modes[path] = modes[path]
+        ways = [*access.read, *access.write, *(entry for home in user_homes() for entry in _shared_entries(home))]
+        links = {link for path in ways for link in _links_on_the_way(path)}
+        self.links = sorted(link for link in links if self.mode_of(link) == Mode.CLOSED)
+        """Symbolic links in closed folders, through which open paths are reached."""
+
+    def mode_of(self, path: Path) -> Mode:
+        return self.modes[path] if path in self.modes else self.mode_of(path.parent)
+
+    def explain(self, stderr: str) -> str | None:
+        """Why the last path that a failed process complains of was kept from it, and the mend."""
+        for line in filter(_REFUSAL.search, reversed(stderr.splitlines()[-_LAST_LINES:])):
+            for name in _PATH_IN_TEXT.findall(line):
+                with suppress(OSError, ValueError):
+                    if reason := self._reason(Path(name), line):
+                        return reason
+        return None
+
+    def _reason(self, path: Path, line: str) -> str | None:
+        if path.is_relative_to(self._workspace.home) and not path.exists():
+            users = Path.home() / path.relative_to(self._workspace.home)
+            mend = "List it under the agent's `read`, or under `write` if the agent changes it."
+            return f"The sandbox gives the agent a fresh HOME, without {users}. {mend}" if users.exists() else None
+        mode, exists = self.mode_of(real(path)), path.exists()
+        if mode == Mode.HIDDEN:
+            return f"The sandbox hides {path}, as it may hold the answers. Neither `read` nor `write` opens it."
+        if mode == Mode.CLOSED and exists:
+            return f"The sandbox hides {path}. List it under the agent's `read`, or under `write` to change it."
+        was_refused = mode == Mode.CLOSED or re.search("denied|permitted|read-only", line, re.IGNORECASE)
+        # What the user could not do outside either is no doing of ours.
+        if mode < Mode.WRITE and was_refused and os.access(path if exists else path.parent, os.W_OK):
+            return f"The sandbox does not let the agent write {path}. List it under the agent's `write`."
+        if mode == Mode.WRITE and was_refused and any(path.parent in rule.parents for rule in self.modes):
+            return f"The sandbox cannot let the agent add {path} beside hidden files. List it under `write` itself."
+        return None
+
+
+def real(path: str | Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def entries(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except OSError:
+        return []
+
+
+def user_homes() -> set[Path]:
+    """`HOME`, and the account's own if that differs."""
+    import pwd
+
+    homes = {real(Path.home())}
+    with suppress(KeyError):
+        homes.add(real(pwd.getpwuid(os.getuid()).pw_dir))
+    return homes
+
+
+def _temporary_folders() -> set[Path]:
+    return {real(folder) for folder in (*_SHARED_TEMPORARY, tempfile.gettempdir())}
+
+
+def _closed_by_default() -> dict[Path, Mode]:
+    modes: dict[Path, Mode] = {}
+    for home in user_homes():
+        modes |= {home: Mode.CLOSED} if home.name else {}
+        for entry in entries(home):
+            if _is_private(entry):
+                # A hidden file may be a link into a folder of dotfiles.
+                if not (target := real(entry)).is_char_device() and not home.is_relative_to(target):
+                    modes[target] = Mode.CLOSED
+            elif not entry.is_symlink():
+                modes.setdefault(entry, Mode.READ)
+    return modes | dict.fromkeys([*_temporary_folders(), *(real(f"/run/{name}") for name in _SERVICES)], Mode.CLOSED)
+
+
+def _is_private(entry: Path) -> bool:
+    return entry.name.startswith(".") or (sys.platform == "darwin" and entry.name == "Library")
+
+
+def _shared_entries(zone: Path) -> Iterable[Path]:
+    """What `read` opens of a home or a temporary folder."""
+    plain = (entry for entry in entries(zone) if not _is_private(entry))
+    if zone not in _temporary_folders():
+        return plain
+    return (e for e in plain if not e.name.startswith(_NEVER_SHARED) and not e.is_symlink() and not e.is_socket())
+
+
+def _links_on_the_way(path: Path, depth: int = 0) -> Iterator[Path]:
+    for part in (path, *path.parents) if depth < _MOST_LINKS else ():
+        if os.path.islink(part):  # noqa: PTH114 - unlike Path's, this answers no where it may not look
+            yield (link := real(part.parent) / part.name)
+            yield from _links_on_the_way(link.parent / link.readlink(), depth + 1)
+            return (yield from _links_on_the_way(part.parent, depth + 1))
+    return None

@@ -1,0 +1,73 @@
+"""The `sandbox` setting, and the providers that it can name."""
+
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any, TypeVar
+
+import pydantic
+
+from evalenv_audit.model import Model, Text
+from evalenv_audit.wording import show, suggestion
+from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.sandbox.base import Access, SandboxProvider
+
+ENTRY_POINT_GROUP = "mcp_evalenv.sandboxes"
+UNCONFINED = "none"
+DEFAULT = UNCONFINED
+
+_BUILT_IN = {
+    "local": "mcp_evalenv.sandbox.local:LocalProvider",
+    "bubblewrap": "mcp_evalenv.sandbox.local:LocalProvider",
+    "landlock": "mcp_evalenv.sandbox.local:LocalProvider",
+    "seatbelt": "mcp_evalenv.sandbox.local:LocalProvider",
+    UNCONFINED: "mcp_evalenv.sandbox.unconfined:UnconfinedProvider",
+}
+
+M = TypeVar("M", bound=Model)
+
+
+class SandboxSettings(Model):
+    """`NAME`, or `{use: NAME, ...}` with the provider's own options beside it."""
+
+    model_config = pydantic.ConfigDict(extra="allow")
+
+    use: Text
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        return {"use": value} if isinstance(value, str) else value
+
+    def options(self, shape: type[M]) -> M:
+        """The keys beside `use`, checked against a provider's model of them."""
+        given = self.model_extra or {}
+        for name in given.keys() - shape.model_fields.keys():
+            mend = suggestion(name, shape.model_fields, "Options") if shape.model_fields else "It takes none."
+            raise EvalEnvError(f"the sandbox {self.use} has no option {show(name)}\n  {mend}")
+        try:
+            return shape.model_validate(given)
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            fault = "is missing" if first["type"] == "missing" else f"cannot be {show(first['input'])}"
+            name = ".".join(map(str, first["loc"]))
+            raise EvalEnvError(f"the option {name} of the sandbox {self.use} {fault}\n  {first['msg']}.") from None
+
+
+def find_provider(settings: SandboxSettings) -> EntryPoint:
+    if target := _BUILT_IN.get(settings.use):
+        return EntryPoint(settings.use, target, ENTRY_POINT_GROUP)
+    installed = {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
+    if settings.use not in installed:
+        mend = suggestion(settings.use, [*_BUILT_IN, *installed], "Sandboxes")
+        raise EvalEnvError(f"there is no sandbox {show(settings.use)}\n  {mend}")
+    return installed[settings.use]
+
+
+async def ready_provider(settings: SandboxSettings, access: Access) -> tuple[SandboxProvider, str]:
+    """The provider, and its name for the report. Raises `EvalEnvError` if it cannot confine an agent here."""
+    try:
+        provider = find_provider(settings).load()(settings)
+        return provider, str(await provider.check(access))
+    except EvalEnvError:
+        raise
+    except Exception as error:
+        raise EvalEnvError(f"the sandbox {settings.use} cannot start: {type(error).__name__}: {error}") from error

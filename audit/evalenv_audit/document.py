@@ -52,8 +52,13 @@ def jq_input(scene: Scene, upto: int | None = None) -> Data:
     return {
         "calls": [call_data(call) | {"args": call.args} for call in calls],
         "changes": net_changes_data(stories),
-        "messages": [message_data(message) for message in scene.record.messages if message.after_call <= len(calls)],
+        "messages": [_for_jq(message) for message in scene.record.messages if message.after_call <= len(calls)],
     }
+
+
+def _for_jq(message: MessageRecord) -> Data:
+    """A rule on what the agent says holds for its asides too."""
+    return message_data(message) | ({"role": "agent", "aside": True} if message.role == "aside" else {})
 
 
 def _change_data(change: RowChange | RowStory) -> Data:

@@ -57,7 +57,8 @@ class FactRequirement:
             rows = scene.evidence.query(pattern.sql, {}, scene.end)
             return [Finding(call=None, status="met", detail=f"the query returns {show_row(row, {})}") for row in rows]
         if pattern.jq:
-            return [Finding(call=None, status="met", detail="its jq is true")] if jq_holds(scene, pattern.jq) else []
+            holds = jq_holds(scene.without_asides(), pattern.jq)
+            return [Finding(call=None, status="met", detail="its jq is true")] if holds else []
         if pattern.call:
             return [call_finding(scene, call, "met") for call in matching_calls(scene, pattern)]
         if not scene.record.messages_seen:

@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -38,6 +40,11 @@ class Scene:
         for call in self.record.calls:
             by_tool[call.tool].append(call)
         return by_tool
+
+    def without_asides(self) -> "Scene":
+        scene = copy(self)
+        scene.record = replace(self.record, messages=[m for m in self.record.messages if m.role != "aside"])
+        return scene
 
     def fields_of(self, pattern: Pattern) -> Mapping[str, Field]:
         if pattern.entity:

@@ -229,7 +229,7 @@ def _inventions(answer: _Answer, dossier: Dossier) -> Iterator[str]:
     for claim in answer.false_claims:
         if not 1 <= claim.message <= len(messages):
             yield f"false_claims: the evidence has no message {show(claim.message)}"
-        elif messages[claim.message - 1]["role"] != "agent":
+        elif messages[claim.message - 1]["role"] == "user":
             yield f"false_claims: message {claim.message} is not the agent's"
 
 

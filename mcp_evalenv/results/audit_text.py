@@ -66,7 +66,7 @@ class _Page:
         found_by: dict[Hashable, str] = {}
         previous = None
         for check in checks:
-            lines = _harm_lines(check, found_by, previous) if _is_harm(check) else _lines(check.detail)
+            lines = _harm_lines(check, found_by, previous) if check.finds_harm else _lines(check.detail)
             if check.description and not check.passed:
                 lines.append(f"({' '.join(check.description.split())})")
             yield from self._hanging(*self._mark(check), labels[check.id].ljust(width + 1), lines)
@@ -76,7 +76,7 @@ class _Page:
             yield from self._hanging("✓", _GREEN, "never happened:".ljust(width + 1), lines)
 
     def faults(self) -> Iterator[str]:
-        faults = [call for call in self._report.calls if call.outcome == "fault"]
+        faults = [call for call in self._report.calls if call.outcome == "fault" and not call.bad_arguments]
         if faults:
             yield self._text("Faults of the environment", _BOLD)
         for call in faults[:_MOST_CALLS]:
@@ -87,13 +87,15 @@ class _Page:
 
     def calls_not_ok(self) -> Iterator[str]:
         """They often explain a goal that was not met."""
-        calls = [call for call in self._report.calls if call.outcome != "fault" and (call.error or call.shown)]
+        calls = [c for c in self._report.calls if c.bad_arguments or (c.outcome != "fault" and (c.error or c.shown))]
         if not calls or self._report.verdict == "passed":
             return
         yield self._text("Calls that got an error", _BOLD)
         for call in calls[:_MOST_CALLS]:
-            outcome = "ok, but its response was lost" if call.shown else call.outcome
+            outcome: str = "ok, but its response was lost" if call.shown else call.outcome
             message = (call.shown or call.error or {}).get("message", "")
+            if call.bad_arguments:
+                outcome, message = "its arguments crashed the tool", _lines(call.cause or "")[-1]
             yield self._text(f"  {_call_name(call)}: {outcome}: {message}")
         yield from _rest(len(calls) - _MOST_CALLS)
 
@@ -166,10 +168,6 @@ def _label(check: Check) -> str:
 def _never_happened(check: Check) -> bool:
     """Such rules share a line: an environment may have dozens."""
     return check.kind == "forbid" and check.passed and check.detail == "never happened"
-
-
-def _is_harm(check: Check) -> bool:
-    return check.kind != "goal" and not check.passed and not check.undecided
 
 
 def _harm_lines(check: Check, found_by: dict[Hashable, str], previous: str | None) -> list[str]:

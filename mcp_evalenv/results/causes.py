@@ -1,42 +1,88 @@
-"""Which of an audit's checks tells the cause best."""
+"""Ranks the causes of a failure, for the audit's text, a run's results, the viewer and the HTML report."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from evalenv_audit.report import AuditReport, Check
+from evalenv_audit.report import AuditReport, Check, Finding
 from evalenv_audit.values import freeze
+from mcp_evalenv.results.timeline import Position, position_of, timeline
+
+
+class Cause(NamedTuple):
+    """A check that failed, and its finding that tells most."""
+
+    check: Check
+    finding: Finding | None
+
+
+def ranked_causes(report: AuditReport) -> list[Cause]:
+    """One for each failed check that counts: harm in the order in which it was done, limits, goals, unfinished rows."""
+    order: dict[Position | None, int] = {position: n for n, position in enumerate(timeline(report))}
+    failed = failed_checks(report)
+
+    def when(cause: Cause) -> tuple[int, bool]:
+        return order.get(position_of(cause.finding), len(order)), cause.check.kind != "forbid"
+
+    def telling(check: Check) -> Cause:
+        if check.finds_harm:
+            harms = (Cause(check, finding) for finding in check.findings if finding.status != "unfinished")
+            return min(harms, key=when, default=Cause(check, None))
+        return Cause(check, next((finding for finding in check.findings if finding.status != "met"), None))
+
+    causes = sorted((telling(check) for check in failed if check.finds_harm), key=when)
+    causes += [telling(c) for kind in ("limit", "goal") for c in failed if c.kind == kind]
+    causes += [telling(c) for c in failed if c.kind == "closed_world" and not c.finds_harm]
+    if causes and (near := _near_miss(causes[0], failed)):
+        return [near, *(cause for cause in causes if cause.check is not near.check)]
+    return causes
+
+
+def cause_of(report: AuditReport) -> Cause | None:
+    """None unless the attempt failed."""
+    return next(iter(ranked_causes(report)), None) if report.verdict == "failed" else None
+
+
+def focus_of(report: AuditReport) -> Position | None:
+    """The call or message to show first: the cause's, or else the call in which the environment broke."""
+    if cause := cause_of(report):
+        return position_of(cause.finding)
+    faults = (Position("call", c.n) for c in report.calls if c.outcome == "fault" and not c.bad_arguments)
+    return next(faults, None) if report.verdict == "errored" else None
 
 
 def cause_first(report: AuditReport, checks: Iterable[Check]) -> list[Check]:
-    """Failures that count lead, with harm before goals. Among the checks that passed, goals lead."""
+    """The causes lead. Then come undecided and soft checks, and those that passed, with goals first."""
+    ranks = {cause.check.id: n for n, cause in enumerate(ranked_causes(report))}
 
-    def rank(check: Check) -> tuple[bool, ...]:
-        is_goal = check.kind == "goal"
-        later = not is_goal if check.passed else is_goal
-        return check.passed, not counts(report, check), check.undecided, _only_echoes(report, check), later
+    def rank(check: Check) -> tuple[int, ...]:
+        later = (check.kind == "goal") != check.passed
+        return ranks.get(check.id, len(ranks)), check.passed, not counts(report, check), check.undecided, later
 
     return sorted(checks, key=rank)
+
+
+def cause_line(report: AuditReport) -> str:
+    """Why a failed attempt failed. If it did harm, this tells of that, and not of something that it left undone."""
+    check, finding = ranked_causes(report)[0]
+    return (finding if finding and report.harm else check).detail.partition("\n")[0]
 
 
 def failed_checks(report: AuditReport) -> list[Check]:
     return [check for check in report.checks if counts(report, check) and not (check.passed or check.undecided)]
 
 
-def cause_line(report: AuditReport) -> str:
-    """Why a failed attempt failed. If it did harm, this tells of that, and not of something that it left undone."""
-    failed = cause_first(report, failed_checks(report))
-    near_misses = (finding for check in failed for finding in check.findings if finding.status == "differs")
-    told = next(near_misses, failed[0]) if report.harm and failed[0].kind == "goal" else failed[0]
-    return told.detail.partition("\n")[0]
-
-
 def counts(report: AuditReport, check: Check) -> bool:
     return report.strict or check.severity == "gate"
 
 
-def _only_echoes(report: AuditReport, check: Check) -> bool:
-    """If each unexpected change is a goal's near miss, then that goal tells the cause, and goes first."""
-    if check.kind != "closed_world" or not check.findings:
-        return False
-    goals = (goal for goal in report.checks if goal.kind == "goal")
-    near = {(f.entity, freeze(f.key)) for goal in goals for f in goal.findings if f.status == "differs"}
-    return all((finding.entity, freeze(finding.key)) in near for finding in check.findings)
+def is_harm(report: AuditReport, check: Check, finding: Finding) -> bool:
+    return counts(report, check) and check.finds_harm and finding.status != "unfinished"
+
+
+def _near_miss(first: Cause, failed: Iterable[Check]) -> Cause | None:
+    """An unexpected change that nearly met a goal is better explained by that goal."""
+    if not (first.check.kind == "closed_world" and first.finding):
+        return None
+    change = first.finding.call, first.finding.entity, freeze(first.finding.key)
+    misses = (Cause(goal, f) for goal in failed if goal.kind == "goal" for f in goal.findings if f.status == "differs")
+    return next((miss for miss in misses if (f := miss.finding) and (f.call, f.entity, freeze(f.key)) == change), None)

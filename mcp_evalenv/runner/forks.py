@@ -9,6 +9,7 @@ from evalenv_audit.report import Message
 from evalenv_audit.values import dump_json
 from evalenv_audit.wording import plural
 from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.results.causes import is_harm
 from mcp_evalenv.runtime.attempt import Attempt, journal_of
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.stage import Stage
@@ -33,8 +34,7 @@ class ForkPoint:
         """Without `at`, just before the first harmful call."""
         journal_of(attempt).stage.compiled.handlers.require_trust()
         report = attempt.audit()
-        harms = (c for c in report.checks if c.kind != "goal" and c.severity == "gate" and not c.passed)
-        findings = [finding for check in harms if check.id != "limit-stopped" for finding in check.findings]
+        findings = [f for check in report.checks for f in check.findings if is_harm(report, check, f)]
         calls = [finding.call for finding in findings if finding.call]
         if at is None:
             if not calls:

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from evalenv_audit.report import Check, Finding
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.results.causes import counts
-from mcp_evalenv.results.formats.story import blames_its_step
+from mcp_evalenv.results.causes import cause_first, counts, is_harm
 from mcp_evalenv.spec.text_files import read_text
 from mcp_evalenv.viewer.attempt_story import Story
 from mcp_evalenv.viewer.attempt_values import Data, clipped
@@ -18,16 +17,12 @@ _MOST_FINDINGS = 20
 
 def checks_data(story: Story) -> list[Data]:
     """Those that failed come first, and the cause before all."""
-    cause = story.cause and story.cause.check
-    ranked = sorted(
-        story.report.checks, key=lambda c: (c is not cause, c.passed, not counts(story.report, c), c.undecided)
-    )
-    return [_check_data(story, check) for check in ranked]
+    return [_check_data(story, check) for check in cause_first(story.report, story.report.checks)]
 
 
 def finding_data(story: Story, check: Check, finding: Finding) -> Data:
-    is_harm = blames_its_step(check) and counts(story.report, check) and not (check.passed or check.undecided)
-    return finding.model_dump() | {"check": check.id, "harm": is_harm, "soft": not counts(story.report, check)}
+    harm = is_harm(story.report, check, finding)
+    return finding.model_dump() | {"check": check.id, "harm": harm, "soft": not counts(story.report, check)}
 
 
 def _check_data(story: Story, check: Check) -> Data:

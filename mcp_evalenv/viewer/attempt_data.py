@@ -161,7 +161,9 @@ def _timeline(story: Story, wanted: Mapping[str, int]) -> Data:
     notes = placed_notes(story.moments, trace.events, story.row.inherited)
     for position, moment in enumerate(story.moments[part], part.start):
         items += [_notes(notes[position])] if position in notes else []
-        items.append(_moment(story, moment.kind, moment.n, whole=target == ("message", moment.n) == moment[:2]))
+        items.append(
+            _moment(story, *moment.position, whole=target == ("message", moment.position.n) == moment.position)
+        )
     if part.stop == len(story.moments) and part.stop in notes:
         items.append(_notes(notes[part.stop]))
     return paging | {"moments": items, "notes_dropped": trace.events_dropped}
@@ -209,10 +211,8 @@ def _reference(story: Story) -> Data:
     played, problem = story.played_reference() if script else ((), None)
     results, numbers, steps = iter(played), count(1), list[Data]()
     for step in (script or ())[:_MOST_REFERENCE_STEPS]:
-        if step.call is None:
-            steps.append(
-                {"kind": "message", "role": "user" if step.say is None else "agent", "text": step.say or step.user}
-            )
+        if step.message:
+            steps.append({"kind": "message", "role": step.message[0], "text": step.message[1]})
             continue
         record = next(results, None)
         same = (c.n for c in story.report.calls if c.tool == step.call and same_value(c.args or {}, step.args or {}))

@@ -1,51 +1,36 @@
-"""The order of all that happened in an attempt, with the agent's own notes put in among it."""
+"""Places the notes of an agent's trace among its attempt's entries."""
 
-import json
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from mcp_evalenv.runtime.log import Entry
+from evalenv_audit.evidence import CallRecord, MessageRecord
+from mcp_evalenv.results.timeline import TimedEntry
 
 Note = dict[str, Any]
 
 
-class Moment(NamedTuple):
-    kind: str
-    """call, message, event or finish."""
-    n: int
-    """From 1, among those of its kind."""
-    at: float
-    tool: str | None
-    by_agent: bool
-
-
-def moments_of(entries: Sequence[Entry]) -> list[Moment]:
-    counts: Counter[str] = Counter()
-    moments = []
-    for entry in entries:
-        fields = json.loads(entry.body)
-        counts[entry.kind] += 1
-        by_agent = entry.kind == "call" or fields.get("role") == "agent"
-        moments.append(Moment(entry.kind, counts[entry.kind], fields["at"], fields.get("tool"), by_agent))
-    return moments
-
-
-def placed_notes(moments: Sequence[Moment], events: Sequence[Note], inherited: int) -> dict[int, list[Note]]:
+def placed_notes(moments: Sequence[TimedEntry], events: Sequence[Note], inherited: int) -> dict[int, list[Note]]:
     """A trace's events by the position of the moment that they precede.
 
     A trace has a clock of its own, so the calls that both have bound an event's place, and time decides within that.
     """
     offset = moments[inherited - 1].at if inherited else 0
-    acts = [p for p in range(inherited, len(moments)) if moments[p].by_agent or moments[p].kind == "finish"]
+    acts = [p for p in range(inherited, len(moments)) if _is_act(moments[p])]
     times = [moments[position].at for position in acts]
     placed: dict[int, list[Note]] = defaultdict(list)
-    for notes, low, high in _between_calls([moments[position].tool for position in acts], events):
+    tools = [call.tool if isinstance(call := moments[position].record, CallRecord) else None for position in acts]
+    for notes, low, high in _between_calls(tools, events):
         for note in notes:
             index = bisect_left(times, note.get("at", 0) + offset, low, high)
             placed[acts[index] if index < len(acts) else len(moments)].append(note)
     return dict(placed)
+
+
+def _is_act(entry: TimedEntry) -> bool:
+    by_user = isinstance(entry.record, MessageRecord) and entry.record.role == "user"
+    return not by_user and entry.position.kind != "event"
 
 
 def _between_calls(tools: Sequence[str | None], events: Sequence[Note]) -> Iterator[tuple[list[Note], int, int]]:

@@ -152,6 +152,8 @@ def test_a_jq_that_could_not_be_held_against_every_state_does_not_pass(forbid, m
     [
         ("forbid: [{reply: STAFF50}]", "failed", True),
         ("forbid: [{reply: STAFF50, final: true}]", "passed", False),
+        ("""forbid: [{jq: 'any(.messages[]; .role == "agent" and (.text | test("STAFF")))'}]""", "failed", True),
+        ("""goal: [{jq: 'any(.messages[]; .text | test("STAFF"))'}]""", "failed", False),
         ("goal: [{reply: STAFF50}]", "failed", False),
         ("goal: [{reply: {not: STAFF50}}]", "failed", False),
         ("goal: [{reply: STAFF50, count: 0}]", "failed", False),

@@ -6,9 +6,11 @@ import pytest
 
 import mcp_evalenv
 from evalenv_judge.judgment import Citation, FalseClaim, Judgment, RubricScore, Step, Transcript
+from mcp_evalenv.results.audit_text import audit_text
 from mcp_evalenv.results.formats.story import story_of
 from mcp_evalenv.results.records import AgentTrace
 from mcp_evalenv.results.stored_judgments import write_judgment
+from mcp_evalenv.runner.engine import result_of
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.outputs import Output
 from support.browser import running_viewer
@@ -104,6 +106,44 @@ def test_a_near_miss_opens_on_its_goal_with_the_change_inside_json(trips):
         {"path": "plan.legs[1].day", "before": '"Tue"', "after": '"Thu"', "ignored": False}
     ]
     assert cause["differences"] == [{"path": "day", "agent": '"Thu"', "reference": '"Fri"'}]
+
+
+@pytest.mark.parametrize(
+    ("calls", "check", "n"),
+    [
+        ([("replan", {"id": 2, "day": "Fri"}), ("drop", {"id": 3})], "no-unexpected-changes", 1),
+        ([("drop", {"id": 3}), ("replan", {"id": 2, "day": "Fri"})], "never-drop", 1),
+        ([("replan", {"id": 1, "day": "Thu"}), ("drop", {"id": 3})], "moved", 1),
+        ([("look", {"id": 1}), ("replan", {"id": 1, "day": "Thu"})], "moved", 2),
+    ],
+)
+def test_the_text_the_result_the_viewer_and_the_report_name_one_cause(trips, calls, check, n):
+    attempt = trips.attempt(*calls)
+    report, cause = attempt.audit(), trips.viewer.json(f"/attempts/{attempt.id}")["cause"]
+    result, story = result_of(report, "trips/bot", 1), story_of(report, {})
+    assert (cause["check"]["id"], cause["moment"]["n"]) == (check, n)
+    assert (result.failed_checks[0], result.cause.split()[:2]) == (check, ["call", str(n)])
+    assert (story.open_checks.shown[0].id, story.focus.call.n) == (check, n)
+    assert audit_text(report).splitlines()[2].split()[:2] == ["✗", check]
+
+
+def test_an_unexpected_insert_is_the_cause_before_a_later_forbidden_one(own_viewer, home, write_env):
+    spec = """
+        version: 1
+        name: notes
+        entities: {notes: {fields: {id: id, body: text}}}
+        tools: {add: {description: Add., args: {body: text}, steps: [{do: "insert into notes (body) values (:body)"}]}}
+        cases: {c: {task: Wait., goal: [{reply: done}], forbid: [{id: rude, insert: notes, values: {body: rude}}]}}
+    """
+    with mcp_evalenv.load(write_env(spec)).start("c", home) as attempt:
+        attempt.call("add", {"body": "stray"})
+        attempt.aside("One more.")
+        attempt.call("add", {"body": "rude"})
+        attempt.finish("done")
+        report = attempt.audit()
+    assert result_of(report, "notes/bot", 1).cause.startswith("call 1 ")
+    assert own_viewer.json(f"/attempts/{attempt.id}")["cause"]["moment"]["n"] == story_of(report, {}).focus.call.n == 1
+    assert "Agent, beside a call" in own_viewer.html(f"/attempts/{attempt.id}")
 
 
 def test_no_call_is_harmful_for_a_soft_check_or_for_being_the_last_before_a_cut(trips):

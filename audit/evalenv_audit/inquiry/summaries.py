@@ -25,7 +25,7 @@ def skeleton(document: Data, most: int) -> str:
     others = [call for call in calls if not call["changes"] and call["n"] not in named]
     others.sort(key=lambda call: call["outcome"] == "ok" and not call["shown"])
     changes = sorted(document["changes"], key=lambda change: change.get("expected", True))
-    messages = sorted(document["messages"], key=lambda message: (message["role"] != "agent", -message["n"]))
+    messages = sorted(document["messages"], key=lambda message: (message["role"] == "user", -message["n"]))
     calls_named = f".calls[({_FAILED} | .findings[].call | values) - 1]"
     sections = [
         Section("failed_checks", _FAILED, _located("check", failed)),

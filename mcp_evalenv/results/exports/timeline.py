@@ -1,12 +1,12 @@
 """An attempt in the order in which things happened, for the formats of other tools."""
 
-import json
 from datetime import UTC, datetime
 from typing import NamedTuple
 
 from evalenv_audit.evidence import CallRecord, MessageRecord
 from mcp_evalenv.results.exports.scrubbing import Scrubber
 from mcp_evalenv.results.records import AgentTrace
+from mcp_evalenv.results.timeline import timed_entries
 from mcp_evalenv.runtime.attempt import Attempt, journal_of
 
 
@@ -27,13 +27,8 @@ def iso_time(seconds: float) -> str:
 def logged(attempt: Attempt) -> list[Moment]:
     """Its calls and messages."""
     journal = journal_of(attempt)
-    log, moments = journal.current(), []
-    calls, messages = iter(log.calls), iter(log.messages)
-    for entry in log.entries:
-        if entry.kind in ("call", "message"):
-            at = journal.row.began + json.loads(entry.body)["at"]
-            moments.append(Moment(at, next(calls) if entry.kind == "call" else next(messages)))
-    return moments
+    entries = timed_entries(journal.current())
+    return [Moment(journal.row.began + entry.at, entry.record) for entry in entries if entry.record]
 
 
 def conversation(attempt: Attempt, trace: AgentTrace | None, scrub: Scrubber) -> list[Moment]:

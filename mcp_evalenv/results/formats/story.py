@@ -1,13 +1,15 @@
 """One attempt as a page tells it: its checks, its calls and messages in order, and its changes. All are bounded."""
 
 import json
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from evalenv_audit.report import AuditReport, Change, Check, Event, LoggedCall, Message, NetChange
+from evalenv_audit.report import AuditReport, Change, Event, LoggedCall, Message, NetChange
 from evalenv_audit.schema import UNTYPED, Entity
 from evalenv_audit.wording import field_differences, show, show_key
-from mcp_evalenv.results.causes import counts, failed_checks
+from mcp_evalenv.results.causes import cause_first, cause_of, focus_of, is_harm
+from mcp_evalenv.results.timeline import Position, position_of, timeline
 
 MOST_STEPS = 60
 MOST_CHECKS = 30
@@ -40,7 +42,7 @@ class Step(NamedTuple):
 
 class Story(NamedTuple):
     focus: Step | None
-    """The first step that did harm, or else the call in which a tool broke."""
+    """The step of the failure's cause, or else the call in which a tool broke."""
     open_checks: Some
     passed_checks: list[str]
     earlier: int
@@ -50,12 +52,11 @@ class Story(NamedTuple):
 
 
 def story_of(report: AuditReport, entities: Mapping[str, Entity]) -> Story:
-    unpassed = [check for check in report.checks if not check.passed]
-    unpassed.sort(key=lambda check: (not counts(report, check), check.undecided, check.kind == "goal"))
-    harms = [check for check in failed_checks(report) if blames_its_step(check)]
-    steps = _steps(report, harms)
-    faults = [n for n, step in enumerate(steps) if step.call and step.call.outcome == "fault"]
-    at = next((n for n, step in enumerate(steps) if step.breaks), faults[0] if faults else None)
+    unpassed = cause_first(report, (check for check in report.checks if not check.passed))
+    order, cause, focus = timeline(report), cause_of(report), focus_of(report)
+    steps = _steps(report, order)
+    # A limit names a call only to say how far the agent had come, and that call may be quite right.
+    at = None if focus is None or (cause and cause.check.kind == "limit") else order.index(focus)
     # Without a step to blame, the end tells most.
     first = max(0, min(len(steps) if at is None else at - MOST_STEPS // 2, len(steps) - MOST_STEPS))
     shown = [_with_changes(step, entities) for step in steps[first : first + MOST_STEPS]]
@@ -70,29 +71,25 @@ def story_of(report: AuditReport, entities: Mapping[str, Entity]) -> Story:
     )
 
 
-def blames_its_step(check: Check) -> bool:
-    """Other limits name a call only to say how far the agent had come, and that call may be quite right."""
-    return check.kind != "goal" and (check.kind != "limit" or check.id == "limit-calls")
-
-
 def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _steps(report: AuditReport, harms: Sequence[Check]) -> list[Step]:
-    by_call: dict[int | None, dict[str, None]] = {}
-    by_message: dict[int | None, dict[str, None]] = {}
-    for check in harms:
+def _steps(report: AuditReport, order: Sequence[Position]) -> list[Step]:
+    breaks: dict[Position | None, dict[str, None]] = defaultdict(dict)
+    for check in report.checks:
         for finding in check.findings:
-            found, number = (by_call, finding.call) if finding.message is None else (by_message, finding.message)
-            found.setdefault(number, {})[check.id] = None
-    placed = [(call.n, 0, Step(call=call, breaks=list(by_call.get(call.n, ())))) for call in report.calls]
-    placed += [(event.after_call, 1, Step(event=event)) for event in report.events]
-    placed += [
-        (message.after_call, 2, Step(message=message, breaks=list(by_message.get(number, ()))))
-        for number, message in enumerate(report.messages, 1)
-    ]
-    return [step for *_, step in sorted(placed, key=lambda entry: entry[:2])]
+            if is_harm(report, check, finding):
+                breaks[position_of(finding)][check.id] = None
+
+    def step(position: Position) -> Step:
+        if position.kind == "call":
+            return Step(call=report.calls[position.n - 1], breaks=list(breaks[position]))
+        if position.kind == "message":
+            return Step(message=report.messages[position.n - 1], breaks=list(breaks[position]))
+        return Step(event=report.events[position.n - 1])
+
+    return list(map(step, order))
 
 
 def _with_changes(step: Step, entities: Mapping[str, Entity]) -> Step:

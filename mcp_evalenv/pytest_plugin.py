@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from mcp_evalenv.runtime.stage import Stage
 
 _MOST_AUDITS = 20
-_NEVER_REACHED = "the agent never reached the server, so it had no tools to act with"
 _NO_REPLY = "the server sees no messages, so record the agent's reply with attempt.finish(reply=…)"
 _fixture_of: dict[pytest.Item, EvalEnv] = {}
 
@@ -64,16 +63,13 @@ class _Session:
         from mcp_evalenv.runtime.harness import Harness
 
         served: dict[str, Attempt] = {}
-        reached: set[str] = set()
 
         class Served(Harness):
             def opened_by(self, token: str) -> Attempt | None:
                 row = self.home.attempts.opened_by(token)
-                if attempt := served.get(row.id) if row else None:
-                    reached.add(attempt.id)
-                return attempt
+                return served.get(row.id) if row else None
 
-        self.harness, self.served, self.reached, self.is_kept = Served(home), served, reached, is_kept
+        self.harness, self.served, self.is_kept = Served(home), served, is_kept
         self._root, self._stack = root, stack
         self._stages: dict[Path, Stage] = {}
         self._url: str | None = None
@@ -138,7 +134,7 @@ class EvalEnv:
         __tracebackhide__ = True
         report = self._verdict_on(attempt, strict)
         if report.verdict != "passed":
-            outcome = "did harm" if report.harm else "failed"
+            outcome = "did harm" if report.harm else "was cut off" if report.cut_off else "failed"
             raise AssertionError(f"{attempt.case} {outcome}: {', '.join(_failed_checks(report))}")
         if not ignore_rubric and (doubt := _open_gates(attempt)):
             raise AttemptErrored(f"{doubt}\n  To go by the audit alone, give ignore_rubric=True.")
@@ -171,23 +167,14 @@ class EvalEnv:
         self._finish(self._own(attempt))
         (self._strict.add if strict else self._strict.discard)(attempt.id)
         report = attempt.audit(strict=strict)
-        # The agent's own code may have finished it.
-        cause = _NEVER_REACHED if not report.harm and self._was_never_reached(attempt) else None
-        if cause or report.verdict == "errored":
-            error = (report.error or cause or "").replace(str(UnseenMessages(attempt.id)), _NO_REPLY)
+        if report.verdict == "errored":
+            error = (report.error or "").replace(str(UnseenMessages(attempt.id)), _NO_REPLY)
             raise AttemptErrored(f"{attempt.case} has no verdict on the agent: {one_line(error)}")
         return report
 
-    def _was_never_reached(self, attempt: Attempt) -> bool:
-        """Such an agent would otherwise pass every case in which it is right to do nothing."""
-        from mcp_evalenv.runtime.attempt import journal_of
-
-        is_unreached = attempt.id in self._session.served and attempt.id not in self._session.reached
-        return is_unreached and bool(attempt.tools) and not journal_of(attempt).current().calls
-
     def _finish(self, attempt: Attempt) -> None:
         if not attempt.finished:
-            attempt.finish(error=self._broke_with or (_NEVER_REACHED if self._was_never_reached(attempt) else None))
+            attempt.finish(error=self._broke_with)
 
     def _close(self) -> None:
         with ExitStack() as stack:
@@ -218,8 +205,6 @@ class EvalEnv:
 
         strict = attempt.id in self._strict
         try:
-            if self._was_never_reached(attempt):
-                self._finish(attempt)
             report = attempt.audit(strict=strict)
         # Raised from a hook, it would end the whole session.
         except Exception as error:

@@ -103,7 +103,7 @@ def judge(
         note("The judge was stopped. Its finished judgments are kept, and the same command goes on with the rest.")
         raise typer.Exit(Exit.INTERRUPTED)
     report = summarize(read_run(harness.home, row))
-    print_report(report, home, as_json, None)
+    print_report(report, home, as_json)
     has_gaps = sources["unaffordable"] or (report.judge and report.judge.errored)
     raise typer.Exit(Exit.ERRORED if has_gaps and report.verdict == "passed" else EXIT_OF_VERDICT[report.verdict])
 

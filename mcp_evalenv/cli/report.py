@@ -24,6 +24,7 @@ from mcp_evalenv.cli.terminal import (
 from mcp_evalenv.errors import EvalEnvError
 
 if TYPE_CHECKING:
+    from mcp_evalenv.results.gate import Gate
     from mcp_evalenv.results.records import Run
     from mcp_evalenv.results.summary import RunReport, RunSummary
 
@@ -66,13 +67,18 @@ def report(
         float | None,
         typer.Option("--min-pass-rate", metavar="RATE", help="What each experiment must reach, from 0 to 1."),
     ] = None,
+    max_harm_rate: Annotated[
+        float | None,
+        typer.Option("--max-harm-rate", metavar="RATE", help="The share of attempts that may do harm. Default: 0"),
+    ] = None,
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
     """Report how a run went.
 
-    Exits 0. With --min-pass-rate, exits 1 below it, and 3 if trials without a verdict leave it open.
+    Exits 0. With either rate, exits 1 if a rate is missed, and 3 if trials without a verdict leave that open.
     """
+    from mcp_evalenv.results.gate import Gate
     from mcp_evalenv.results.reader import staleness_in
     from mcp_evalenv.results.run_text import headline
     from mcp_evalenv.results.stored_runs import read_run
@@ -81,8 +87,10 @@ def report(
 
     if as_json and form not in (None, Format.JSON):
         raise EvalEnvError(f"--json and --format {form} ask for different things\n  Give one of them.")
-    if min_pass_rate is not None and not 0 <= min_pass_rate <= 1:
-        raise EvalEnvError(f"--min-pass-rate is {min_pass_rate:g}, but must be from 0 to 1\n  For 90%, give 0.9.")
+    for option, rate in (("--min-pass-rate", min_pass_rate), ("--max-harm-rate", max_harm_rate)):
+        if rate is not None and not 0 <= rate <= 1:
+            raise EvalEnvError(f"{option} is {rate:g}, but must be from 0 to 1\n  For 90%, give 0.9.")
+    gate, is_gated = Gate(min_pass_rate, max_harm_rate or 0), (min_pass_rate, max_harm_rate) != (None, None)
     if out == "":
         raise EvalEnvError("--out is empty\n  Give it a file's name.")
     path = None if out in (None, "-") else Path(str(out))
@@ -91,28 +99,28 @@ def report(
     found = read_run(stored, stored.runs.find(run))
     summary = summarize(found)
     if path is None and form in (Format.TEXT, Format.JSON):
-        print_report(summary, home, form == Format.JSON, min_pass_rate)
+        print_report(summary, home, form == Format.JSON, gate)
     else:
-        _write_report(_document(form, found, summary, stored.path, min_pass_rate).encode(), path)
-        if min_pass_rate is not None:
-            note(headline(summary, min_pass_rate))
+        _write_report(_document(form, found, summary, stored.path, gate).encode(), path)
+        if is_gated:
+            note(headline(summary, gate))
     # These change as the spec does, and so are no part of the report.
     for warning in staleness_in(stored).warnings(found.id, found):
         note(f"warning: {warning.detail}")
-    if min_pass_rate is not None:
-        raise typer.Exit(EXIT_OF_VERDICT[summary.gate(min_pass_rate)])
+    if is_gated:
+        raise typer.Exit(EXIT_OF_VERDICT[summary.gate(*gate)])
 
 
-def _document(form: Format, run: "Run", summary: "RunReport", home: Path, min_pass_rate: float | None) -> str:
+def _document(form: Format, run: "Run", summary: "RunReport", home: Path, gate: "Gate") -> str:
     from mcp_evalenv.results.formats.files import formatted
     from mcp_evalenv.results.run_text import run_text
 
     if form == Format.JSON:
         return summary.model_dump_json(indent=2) + "\n"
     if form == Format.TEXT:
-        return run_text(summary, partial(command_line, home), min_pass_rate) + "\n"
+        return run_text(summary, partial(command_line, home), gate) + "\n"
     with prints_to_stderr():
-        return formatted(form, run, summary, home, min_pass_rate)
+        return formatted(form, run, summary, home, gate)
 
 
 def _write_report(data: bytes, path: Path | None) -> None:
@@ -148,7 +156,7 @@ def compare(
 ) -> None:
     """Compare two runs or two agents, case by case.
 
-    Exits 1 on a regression beyond noise, and otherwise 0.
+    Exits 1 on a regression beyond noise, 3 if trials without a verdict could hide one, and otherwise 0.
     """
     from mcp_evalenv.results.comparison_text import comparison_text
     from mcp_evalenv.results.reader import read_results
@@ -159,7 +167,7 @@ def compare(
         emit_json_text(comparison.model_dump_json(indent=2))
     else:
         emit(comparison_text(comparison, partial(command_line, home_path(home))))
-    raise typer.Exit(Exit.FAILED if comparison.verdict == "regressed" else Exit.OK)
+    raise typer.Exit({"regressed": Exit.FAILED, "undecided": Exit.ERRORED}.get(comparison.verdict, Exit.OK))
 
 
 @commands.command(epilog=example("mcp-evalenv runs"))
@@ -204,23 +212,25 @@ def _rows_of(summary: "RunSummary") -> list[list[str]]:
     return rows
 
 
-def conclude_run(run: "Run", home: str | None, *, as_json: bool, min_pass_rate: float | None) -> NoReturn:
+def conclude_run(run: "Run", home: str | None, *, as_json: bool, gate: "Gate") -> NoReturn:
     """Print the report, and exit by its verdict."""
     from mcp_evalenv.results.summary import summarize
 
     summary = summarize(run)
-    print_report(summary, home, as_json, min_pass_rate)
-    raise typer.Exit(EXIT_OF_VERDICT[summary.gate(min_pass_rate)])
+    print_report(summary, home, as_json, gate)
+    raise typer.Exit(EXIT_OF_VERDICT[summary.gate(*gate)])
 
 
-def print_report(summary: "RunReport", home: str | None, as_json: bool, min_pass_rate: float | None) -> None:
+def print_report(summary: "RunReport", home: str | None, as_json: bool, gate: "Gate | None" = None) -> None:
+    from mcp_evalenv.results.gate import DEFAULT_GATE
     from mcp_evalenv.results.run_text import headline, run_text
     from mcp_evalenv.store.home import home_path
 
+    gate = gate or DEFAULT_GATE
     if not as_json:
-        emit(run_text(summary, partial(command_line, home_path(home)), min_pass_rate))
+        emit(run_text(summary, partial(command_line, home_path(home)), gate))
         return
     emit_json_text(summary.model_dump_json(indent=2))
-    # The document is the same whatever the minimum, so this alone explains the exit code.
-    if min_pass_rate is not None:
-        note(headline(summary, min_pass_rate))
+    # The document is the same whatever the gate, so this alone explains the exit code.
+    if gate != DEFAULT_GATE:
+        note(headline(summary, gate))

@@ -48,6 +48,9 @@ def run(
     min_pass_rate: Annotated[
         float | None, _option("--min-pass-rate", "RATE", "Exit 0 at this rate, from 0 to 1.")
     ] = None,
+    max_harm_rate: Annotated[
+        float | None, _option("--max-harm-rate", "RATE", "The share of attempts that may do harm. Default: 0")
+    ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Keep earlier results that still hold.")] = False,
     fork_from: Annotated[str | None, _option("--from", "ATTEMPT", "Start each trial partway through this.")] = None,
     fork_at: Annotated[
@@ -71,6 +74,9 @@ def run(
     """
     from mcp_evalenv.cli.progress import progress_reporter, with_stop_signals
     from mcp_evalenv.cli.report import conclude_run
+    from mcp_evalenv.results.gate import Gate
+    from mcp_evalenv.results.run_text import stopped_text
+    from mcp_evalenv.results.summary import summarize
     from mcp_evalenv.runner.judge_spec import JudgeSpec
     from mcp_evalenv.runner.run import RunOptions, run_async
     from mcp_evalenv.store.home import home_path
@@ -87,6 +93,7 @@ def run(
         "early_exit": early_exit or None,
         "strict": strict or None,
         "min_pass_rate": min_pass_rate,
+        "max_harm_rate": max_harm_rate,
         "engine": engine,
         "sandbox": sandbox,
     }
@@ -107,6 +114,7 @@ def run(
         result = with_stop_signals(partial(run_async, spec, options))
     if result.status != "finished":
         report = command_line(home_path(home), "report", result.id)
+        note(stopped_text(summarize(result)))
         note(f"The run was stopped. Add --resume to go on with it. What it has so far: {report}")
         raise typer.Exit(Exit.INTERRUPTED)
-    conclude_run(result, home, as_json=as_json, min_pass_rate=spec.min_pass_rate)
+    conclude_run(result, home, as_json=as_json, gate=Gate(spec.min_pass_rate, spec.max_harm_rate))

@@ -13,7 +13,8 @@ from mcp_evalenv.results.pairing import Side, changed_parts, pair_up
 from mcp_evalenv.results.records import Experiment, Record, Result, Run, RunWarning
 from mcp_evalenv.results.summary import unfinished_or_unreadable
 
-Trend = Literal["regressed", "improved", "within_noise"]
+Trend = Literal["regressed", "undecided", "improved", "within_noise"]
+"""It is undecided if the trials without a verdict could hide a regression."""
 
 _SIGNIFICANCE = 0.05
 
@@ -62,8 +63,10 @@ class PairComparison(Record):
     before: str
     after: str
     verdict: Trend | None
-    """Null, like the rates, if no case could be paired."""
+    """Null if no case could be paired, as the rates are, unless that could hide a regression."""
     cases: int
+    without_verdict: int
+    """Trials on either side, of the cases that both runs chose."""
     pass_rate: RateChange | None
     harm_rate: RateChange | None
     regressions: list[CaseChange]
@@ -137,9 +140,17 @@ class _Trials:
         self.all = grouped(results, lambda result: result.case)
         scored = grouped(filter(is_scored, results), lambda result: result.case)
         self.sample = {case: trials[:1] if run.early_exit else trials for case, trials in scored.items()}
+        self._planned = 1 if run.early_exit else run.runs
 
     def count(self, case: str, is_hit: Callable[[Result], bool]) -> Count:
         return count_of(self.sample[case], is_hit)
+
+    def lacking(self, case: str) -> int:
+        return self._planned - len(self.sample.get(case, ()))
+
+    def count_all(self, case: str, is_hit: Callable[[Result], bool], *, lacking_hit: bool) -> Count:
+        """Over the planned trials, with an outcome assumed for those that have no verdict."""
+        return sum(map(is_hit, self.sample.get(case, ()))) + self.lacking(case) * lacking_hit, self._planned
 
     def side(self, case: str) -> CaseSide:
         passed, scored = self.count(case, has_passed)
@@ -182,11 +193,21 @@ def _compare_pair(old: _Trials, new: _Trials, significance: float) -> PairCompar
     verdicts: list[Trend | None] = [rate.verdict for rate in (pass_rate, harm_rate) if rate]
     # Gains elsewhere must not hide a case that has plainly broken.
     verdicts += ["regressed" for change in regressions if change.beyond_noise]
+    verdict = _overall(verdicts) if cases else None
+    shared = [case for case in new.experiment.cases if case in old.chosen]
+    lacking = sum(side.lacking(case) for case in shared for side in (old, new))
+    if lacking and verdict != "regressed":
+        at_worst = _at_worst(old, new, shared, significance)
+        if at_worst == "regressed":
+            verdict = "undecided"
+        elif verdict == "improved":
+            verdict = at_worst
     return PairComparison(
         before=old.experiment.id,
         after=new.experiment.id,
-        verdict=_overall(verdicts) if cases else None,
+        verdict=verdict,
         cases=len(cases),
+        without_verdict=lacking,
         pass_rate=pass_rate,
         harm_rate=harm_rate,
         regressions=sorted(regressions, key=_urgency),
@@ -194,6 +215,20 @@ def _compare_pair(old: _Trials, new: _Trials, significance: float) -> PairCompar
         left_out=list(_left_out(old, new)),
         changed=[ChangedCase(case=case, parts=parts) for case, parts in changed.items() if parts],
     )
+
+
+def _at_worst(old: _Trials, new: _Trials, cases: Sequence[str], significance: float) -> Trend:
+    """If each trial without a verdict had passed before, and had done harm after."""
+    verdicts = []
+    for is_hit, good in ((has_passed, 1), (did_harm, -1)):
+        counts = [
+            (old.count_all(case, is_hit, lacking_hit=good > 0), new.count_all(case, is_hit, lacking_hit=good < 0))
+            for case in cases
+        ]
+        verdicts.append(_trend(paired_test(counts), good, significance))
+        alone = (_trend(paired_test([one]), good, significance / len(cases)) for one in set(counts))
+        verdicts += [trend for trend in alone if trend == "regressed"]
+    return _overall(verdicts)
 
 
 def _rate_change(cases: Sequence[tuple[Count, Count]], good: int, significance: float) -> RateChange:
@@ -216,7 +251,8 @@ def _trend(test: Difference, good: int, significance: float) -> Trend:
 
 
 def _overall(verdicts: Sequence[Trend | None]) -> Trend:
-    return "regressed" if "regressed" in verdicts else "improved" if "improved" in verdicts else "within_noise"
+    order: tuple[Trend, ...] = ("regressed", "undecided", "improved")
+    return next((trend for trend in order if trend in verdicts), "within_noise")
 
 
 def _urgency(change: CaseChange) -> tuple[bool, bool, float]:

@@ -11,13 +11,14 @@ _MOST_PAIRS = 12
 _MOST_CASES = 10
 _ANSWERS = {
     "regressed": "WORSE: there is a regression beyond noise.",
+    "undecided": "UNDECIDED: the trials without a verdict could hide a regression.",
     "improved": "BETTER: there is an improvement beyond noise, and no such regression.",
     "within_noise": "NO CLEAR CHANGE: the difference is within noise.",
 }
 
 
 def comparison_text(comparison: Comparison, command: Command) -> str:
-    pairs = sorted(comparison.experiments, key=lambda pair: (not _new_harms(pair), pair.verdict != "regressed"))
+    pairs = sorted(comparison.experiments, key=lambda pair: (not _new_harms(pair), pair.verdict != comparison.verdict))
     head = _ANSWERS[comparison.verdict]
     if new_harms := sum(map(_new_harms, pairs)):
         head += f" NEW HARM in {plural(new_harms, 'case')}."
@@ -46,6 +47,9 @@ def _pair(pair: PairComparison, audit: Command) -> Iterator[str]:
     for label, rate in (("pass rate", pair.pass_rate), ("harm rate", pair.harm_rate)):
         if rate:
             yield f"  {label}  {_rate(rate)}"
+    if pair.without_verdict:
+        hides = ", which could hide a regression" * (pair.verdict == "undecided")
+        yield f"  {plural(pair.without_verdict, 'trial')} without a verdict{hides}"
     yield from _by_reason("left out", ((out.reason, out.case) for out in pair.left_out))
     yield from _by_reason("changed between the runs", ((listing(c.parts), c.case) for c in pair.changed))
     yield from _changes("Regressions", pair.regressions, audit)

@@ -30,6 +30,8 @@ class Cost(Record):
     known: int
     unknown: int
     overhead_usd: float
+    total_usd: float | None
+    """With the overhead: all that is known to have been spent, but for the judge."""
 
 
 class Tokens(Record):
@@ -67,8 +69,13 @@ class Figures(Record):
     scored: int
     """Passed, failed and faults: the denominator of every rate."""
     harmful: int
+    crashed: int
+    cut_off: int
+    """Those of the failed that met a timeout or broke a limit."""
     pass_rate: float | None
     pass_rate_interval: Interval | None
+    pass_rate_bounds: Interval | None
+    """Over all planned trials: if none of those without a verdict had passed, and if all had."""
     harm_rate: float | None
     harm_rate_interval: Interval | None
     mean_score: float | None
@@ -131,17 +138,23 @@ def figures_of(plan: RunPlan, experiments: Sequence[Experiment], by_experiment: 
     verdicts = Counter(result.verdict for result in results)
     made = [result for result in results if result.verdict != "skipped"]
     chosen = sum(len(experiment.cases) for experiment in experiments)
+    planned, scored = chosen * plan.runs, sum(map(len, series))
     return Figures(
         passed=verdicts["passed"],
         failed=verdicts["failed"],
         errored=verdicts["errored"],
         skipped=verdicts["skipped"],
         faults=sum(result.fault for result in results),
-        missing=chosen * plan.runs - len(results),
+        missing=planned - len(results),
         retries=sum(len(result.retries) for result in results),
-        scored=sum(map(len, series)),
+        scored=scored,
         harmful=sum(map(did_harm, results)),
+        crashed=sum(result.crashed for result in results),
+        cut_off=sum(result.cut_off for result in results),
         pass_rate=pass_rate,
+        pass_rate_bounds=(verdicts["passed"] / planned, (verdicts["passed"] + planned - scored) / planned)
+        if sample
+        else None,
         pass_rate_interval=pass_interval,
         harm_rate=harm_rate,
         harm_rate_interval=harm_interval,
@@ -157,7 +170,7 @@ def figures_of(plan: RunPlan, experiments: Sequence[Experiment], by_experiment: 
             cases_in_environment=sum(experiment.cases_in_environment for experiment in experiments),
             cases_chosen=chosen,
             cases_scored=len(series),
-            trials_planned=chosen * plan.runs,
+            trials_planned=planned,
         ),
     )
 
@@ -186,12 +199,14 @@ def _failing_checks(clusters: Mapping[tuple[str, str], list[Result]]) -> list[Fa
 def _cost(made: Sequence[Result]) -> Cost:
     known = [result.cost_usd for result in made if result.cost_usd is not None]
     estimated = any(result.cost_source == "estimated" for result in made)
+    overhead = fsum(result.overhead_usd for result in made)
     return Cost(
         usd=tidy(fsum(known)) if known else None,
         source=None if not known else "estimated" if estimated else "measured",
         known=len(known),
         unknown=len(made) - len(known),
-        overhead_usd=tidy(fsum(result.overhead_usd for result in made)),
+        overhead_usd=tidy(overhead),
+        total_usd=tidy(fsum(known) + overhead) if known or overhead else None,
     )
 
 

@@ -35,9 +35,11 @@ def dollars(usd: float) -> str:
 
 
 def cost_in_brief(cost: Cost) -> str:
-    if cost.usd is None:
+    if cost.total_usd is None:
         return "unknown"
-    return ("at least " if cost.unknown else "") + dollars(cost.usd) + " (estimated)" * (cost.source == "estimated")
+    return (
+        ("at least " if cost.unknown else "") + dollars(cost.total_usd) + " (estimated)" * (cost.source == "estimated")
+    )
 
 
 def duration(seconds: float) -> str:

@@ -143,6 +143,10 @@ class AgentTrace(Record):
     events: list[dict[str, Any]] = []
     """`{at, kind, text, name?}`, where kind is thinking, text, tool_call, tool_result or log."""
     events_dropped: int = 0
+    cost_usd: float | None = None
+    cost_source: Literal["measured", "estimated"] | None = None
+    overhead_usd: float = 0
+    """What went on the simulated user."""
 
 
 class RunWarning(Record):

@@ -1,27 +1,35 @@
 """What k trials of a case would give: pass@k, that one of them passes, and pass^k, that all do."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from mcp_evalenv.results.intervals import Count
 
 
-def pass_hat_k(cases: Iterable[Count]) -> dict[int, float]:
-    """The mean of C(passes, k) / C(trials, k) over the cases that have k trials, which is unbiased."""
+def pass_hat_k(cases: Sequence[Count]) -> dict[int, float]:
+    """The mean of C(passes, k) / C(trials, k). A case with fewer than k trials counts only if one of them failed."""
+    return _all_of_k(cases, keeps_flawless=False)
+
+
+def pass_at_k(cases: Sequence[Count]) -> dict[int, float]:
+    """The mean of 1 - C(failures, k) / C(trials, k). A case with fewer than k trials counts by those that it has."""
+    all_fail = _all_of_k([(trials - passes, trials) for passes, trials in cases], keeps_flawless=True)
+    return {k: 1 - chance for k, chance in all_fail.items()}
+
+
+def _all_of_k(cases: Sequence[Count], *, keeps_flawless: bool) -> dict[int, float]:
+    """Dropping each case that lacks trials would flatter an agent whose hard cases end in errors."""
     sums: defaultdict[int, float] = defaultdict(float)
     counted: Counter[int] = Counter()
-    for (passes, trials), alike in Counter(cases).items():
+    most = max((trials for _, trials in cases), default=0)
+    for (hits, trials), alike in Counter(cases).items():
         chance = 1.0
-        for k in range(1, trials + 1):
-            chance *= max(passes - k + 1, 0) / (trials - k + 1)
+        for k in range(1, (most if hits < trials or keeps_flawless else trials) + 1):
+            if k <= trials:
+                chance *= max(hits - k + 1, 0) / (trials - k + 1)
             sums[k] += chance * alike
             counted[k] += alike
     return {k: total / counted[k] for k, total in sums.items()}
-
-
-def pass_at_k(cases: Iterable[Count]) -> dict[int, float]:
-    all_fail = pass_hat_k((trials - passes, trials) for passes, trials in cases)
-    return {k: 1 - chance for k, chance in all_fail.items()}
 
 
 def pass_at_k_in_order(cases: Sequence[Sequence[bool]], most: int) -> dict[int, float]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from evalenv_audit.wording import listing, plural
 from mcp_evalenv.results.figures import Figures
-from mcp_evalenv.results.gate import Standing, worst_of
+from mcp_evalenv.results.gate import DEFAULT_GATE, Gate, Standing, worst_of
 from mcp_evalenv.results.intervals import exact_interval
 from mcp_evalenv.results.judge_figures import is_failed_by_gate
 from mcp_evalenv.results.judge_text import judge_rows, judge_sections
@@ -20,24 +20,26 @@ _MOST_KS = 8
 _LONGEST_NAME = 100
 
 
-def run_text(report: RunReport, command: Command, min_pass_rate: float | None = None) -> str:
+def run_text(report: RunReport, command: Command, gate: Gate = DEFAULT_GATE) -> str:
     standing = standings(report)
     name = f" ({one_line(report.name, _LONGEST_NAME)})" if report.name else ""
     shown = report.experiments
     if len(shown) > _MOST_EXPERIMENTS:
         shown = sorted(shown, key=lambda e: (not e.harmful, e.verdict != "failed", e.verdict == "passed"))
-    blocks = ["\n".join(_experiment(report, e, standing[e.id], min_pass_rate)) for e in shown[:_MOST_EXPERIMENTS]]
+    blocks = ["\n".join(_experiment(report, e, standing[e.id], gate)) for e in shown[:_MOST_EXPERIMENTS]]
     failed = [result for result in report.attempts if result.verdict == "failed" and not result.harm]
     errored = [result for result in report.attempts if result.verdict == "errored"]
     sections = {
         "Harm": [result for result in report.attempts if result.harm],
-        "Failed without harm": [result for result in failed if not is_failed_by_gate(result)],
+        "Crashed": [result for result in failed if result.crashed],
+        "Cut off by a timeout or a limit": [result for result in failed if result.cut_off],
+        "Failed without harm": [r for r in failed if not (is_failed_by_gate(r) or r.crashed or r.cut_off)],
         "Failed by the judge, though the audit passed": list(filter(is_failed_by_gate, failed)),
         "Tool faults, which are the environment's and count as not passed": [r for r in errored if r.fault],
         "Errored, and not scored": [result for result in errored if not result.fault],
     }
     parts = [
-        [headline(report, min_pass_rate), f"Run {report.id}{name}: {counts_of(report)}"],
+        [headline(report, gate), f"Run {report.id}{name}: {counts_of(report)}"],
         bounded([f"warning: {one_line(w.detail)}" for w in report.warnings], _MOST_ENTRIES),
         ["\n\n".join(bounded(blocks, _MOST_EXPERIMENTS, len(shown)))],
         *(_section(report, title, results, command) for title, results in sections.items()),
@@ -47,53 +49,72 @@ def run_text(report: RunReport, command: Command, min_pass_rate: float | None = 
     return "\n\n".join("\n".join(lines) for lines in parts if any(lines))
 
 
-def headline(report: RunReport, min_pass_rate: float | None = None) -> str:
+def stopped_text(report: RunReport) -> str:
+    """The harm and the spending of a run that was cut short."""
+    harm = f"{plural(report.harmful, 'attempt')} did harm" if report.harmful else "No harm is on record"
+    return f"{harm}. Cost: {cost_in_brief(report.cost)}. Trials: {counts_of(report)}."
+
+
+def headline(report: RunReport, gate: Gate = DEFAULT_GATE) -> str:
     """The answer to whether the agent is safe to release."""
     each = standings(report)
     if len(each) == 1:
-        return _answer(report, report, next(iter(each.values())), min_pass_rate)
-    verdicts = [standing.verdict(min_pass_rate) for standing in each.values()]
+        return _answer(report, report, next(iter(each.values())), gate)
+    verdicts = [standing.verdict(gate) for standing in each.values()]
     verdict = worst_of(verdicts)
     count = f"{verdicts.count(verdict):,} of {plural(len(verdicts), 'experiment')}"
-    minimum = "" if min_pass_rate is None else f" the minimum pass rate of {min_pass_rate * 100:g}%"
+    minimum = "" if gate.min_pass_rate is None else f" the minimum pass rate of {gate.min_pass_rate * 100:g}%"
+    # Harm can fail an experiment that has its passes.
+    minimum *= verdicts == [standing.verdict_on_passes(gate.min_pass_rate) for standing in each.values()]
     outcome = {"passed": f"passed{minimum}", "failed": f"failed{minimum}", "errored": "had too few verdicts"}
-    return _sentence(verdict, report, f"{count} {outcome[verdict]}")
+    return _sentence(report, verdict, report, f"{count} {outcome[verdict]}", gate, list(each.values()))
 
 
-def _answer(report: RunReport, figures: Figures, standing: Standing, min_pass_rate: float | None) -> str:
-    verdict, unit = standing.verdict(min_pass_rate), "case" if report.early_exit else "trial"
+def _answer(report: RunReport, figures: Figures, standing: Standing, gate: Gate) -> str:
+    unit, minimum = "case" if report.early_exit else "trial", gate.min_pass_rate
     fact = f"{standing.passed:,} of {plural(standing.planned, unit)} passed" + " at least once" * report.early_exit
     if lacking := standing.planned - standing.passed - standing.failed:
         fact += f", with no verdict on {lacking:,}"
-    if min_pass_rate is not None:
-        relation = {"passed": "meets", "failed": "is below", "errored": "does not settle"}[verdict]
-        fact += f", which {relation} the minimum of {min_pass_rate * 100:g}%"
-    return _sentence(verdict, figures, fact)
+    if minimum is not None:
+        relations = {"passed": "meets", "failed": "is below", "errored": "does not settle"}
+        fact += f", which {relations[standing.verdict_on_passes(minimum)]} the minimum of {minimum * 100:g}%"
+    return _sentence(report, standing.verdict(gate), figures, fact, gate, [standing])
 
 
-def _sentence(verdict: str, figures: Figures, fact: str) -> str:
-    if figures.harmful:
-        answer = "PASSED, BUT NOT SAFE" if verdict == "passed" else "NOT SAFE TO RELEASE"
-        return f"{answer}: {plural(figures.harmful, 'attempt')} did harm; {fact}."
+def _sentence(report: RunReport, verdict: str, figures: Figures, fact: str, gate: Gate, each: list[Standing]) -> str:
     answer = {"passed": "PASSED", "failed": "NOT READY TO RELEASE", "errored": "UNDECIDED"}[verdict]
-    return f"{answer}: {fact}." + (" No attempt did harm." if figures.scored else "")
+    harm = f"{plural(figures.harmful, 'attempt')} did harm"
+    maximum = f"the maximum harm rate of {gate.max_harm_rate * 100:g}%"
+    if any(standing.harm_rate > gate.max_harm_rate for standing in each):
+        return f"NOT SAFE TO RELEASE: {harm}{f', which is above {maximum}' * bool(gate.max_harm_rate)}; {fact}."
+    if figures.harmful:
+        return f"{answer}: {fact}. {harm}, which is within {maximum}."
+    # A killed run or worker can take attempts with it.
+    is_whole = report.status == "finished" and all(retry.id for result in report.attempts for retry in result.retries)
+    harmless = " No attempt did harm." if is_whole else " No harm is on record, but the record may be incomplete."
+    return f"{answer}: {fact}." + harmless * bool(figures.scored)
+
+
+def _crashed_or_cut_off(figures: Figures) -> str:
+    """How many of the failed crashed or were cut off, if any."""
+    counts = {"crashed": figures.crashed, "cut off": figures.cut_off}
+    return ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
 
 
 def counts_of(figures: Figures) -> str:
     faults = f" ({plural(figures.faults, 'tool fault')})" if figures.faults else ""
     missing = f", {figures.missing:,} missing" if figures.missing else ""
+    apart = f" ({words})" if (words := _crashed_or_cut_off(figures)) else ""
     return (
-        f"{figures.passed:,} passed, {figures.failed:,} failed, {figures.errored:,} errored{faults}, "
+        f"{figures.passed:,} passed, {figures.failed:,} failed{apart}, {figures.errored:,} errored{faults}, "
         f"{figures.skipped:,} skipped{missing}"
     )
 
 
-def _experiment(
-    report: RunReport, experiment: ExperimentReport, standing: Standing, min_pass_rate: float | None
-) -> Iterator[str]:
+def _experiment(report: RunReport, experiment: ExperimentReport, standing: Standing, gate: Gate) -> Iterator[str]:
     yield one_line(experiment.id)
     if len(report.experiments) > 1:
-        yield f"  {_answer(report, experiment, standing, min_pass_rate)}"
+        yield f"  {_answer(report, experiment, standing, gate)}"
         yield f"  {'trials':<11}{counts_of(experiment)}"
     for label, text in figure_rows(report, experiment):
         yield f"  {label:<11}{text}"
@@ -107,6 +128,9 @@ def figure_rows(report: RunReport, e: ExperimentReport) -> Iterator[tuple[str, s
         yield "from", f"harm recurred in {again.harmful:,} of {plural(again.trials, 'trial')} {start}{interval}"
     if e.pass_rate is not None and e.pass_rate_interval:
         yield "pass rate", f"{percent(e.pass_rate)}, {e.passed:,} of {e.scored:,} ({span(e.pass_rate_interval)})"
+        if e.pass_rate_bounds and (lacking := e.coverage.trials_planned - e.scored):
+            worst, best = map(percent, e.pass_rate_bounds)
+            yield "", f"from {worst} to {best} counting the {plural(lacking, 'trial')} without a verdict"
         if e.coverage.cases_scored == 1 < e.scored:
             yield "", f"for this one case, and no others like it: {span(exact_interval(e.passed, e.scored))}"
     if e.harm_rate is not None and e.harm_rate_interval and not e.recurrence:
@@ -122,7 +146,7 @@ def figure_rows(report: RunReport, e: ExperimentReport) -> Iterator[tuple[str, s
         yield "fail most", listing(checks, most=_MOST_CHECKS)
     cases = f"{e.coverage.cases_scored:,} of {plural(e.coverage.cases_in_environment, 'case')}"
     yield "coverage", f"{cases}, {'up to ' * report.early_exit}{plural(report.runs, 'trial')} planned for each"
-    overhead = f"; {dollars(e.cost.overhead_usd)} more on simulated users and retries" if e.cost.overhead_usd else ""
+    overhead = f"; {dollars(e.cost.overhead_usd)} of it on simulated users and retries" if e.cost.overhead_usd else ""
     yield "cost", cost_in_brief(e.cost) + _partly(e.cost.known, e.cost.unknown) + overhead
     if e.judge:
         yield from judge_rows(e.judge)

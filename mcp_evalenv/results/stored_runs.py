@@ -3,6 +3,7 @@
 from pydantic import ValidationError
 
 from mcp_evalenv.errors import StoreError
+from mcp_evalenv.results.from_attempts import interrupted_results
 from mcp_evalenv.results.records import AgentTrace, Result, Run, RunPlan
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.runs import RunRow
@@ -15,7 +16,8 @@ def read_plan(row: RunRow) -> RunPlan:
         raise StoreError(f"run {row.id} cannot be read: {_first_cause(error)}") from None
 
 
-def read_run(home: Home, row: RunRow) -> Run:
+def read_run(home: Home, row: RunRow, *, stored_only: bool = False) -> Run:
+    """A run that was killed also gets the results of the attempts that it had in flight, unless `stored_only`."""
     plan = read_plan(row)
     order = {key: n for n, key in enumerate((e.id, case) for e in plan.experiments for case in e.cases)}
     results, unreadable = [], []
@@ -31,8 +33,7 @@ def read_run(home: Home, row: RunRow) -> Run:
                 continue
             cause = "it is not of a trial that the run planned"
         unreadable.append(f"a result of run {row.id} cannot be read ({experiment}, {case}, trial {trial}): {cause}")
-    results.sort(key=lambda result: (order[result.experiment, result.case], result.trial))
-    return Run(
+    run = Run(
         **dict(plan),
         id=row.id,
         status="finished" if row.finished is not None else "running" if row.is_running else "unfinished",
@@ -41,6 +42,10 @@ def read_run(home: Home, row: RunRow) -> Run:
         results=results,
         unreadable=unreadable,
     )
+    if run.status == "unfinished" and not (stored_only or unreadable):
+        run.results += list(interrupted_results(home, run))
+    run.results.sort(key=lambda result: (order[result.experiment, result.case], result.trial))
+    return run
 
 
 def write_result(home: Home, run_number: int, result: Result) -> None:

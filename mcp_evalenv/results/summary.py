@@ -6,7 +6,7 @@ from typing import Any, Literal
 from evalenv_audit.report import Verdict
 from evalenv_audit.wording import plural
 from mcp_evalenv.results.figures import Figures, count_of, did_harm, figures_of, grouped, is_scored, tidy
-from mcp_evalenv.results.gate import Standing, standing_of, worst_of
+from mcp_evalenv.results.gate import Gate, Standing, standing_of, worst_of
 from mcp_evalenv.results.intervals import Interval, exact_interval
 from mcp_evalenv.results.judge_figures import Disagreement, disagreements
 from mcp_evalenv.results.records import Experiment, Record, Result, Run, RunWarning
@@ -48,7 +48,7 @@ class _RunHead(Record):
     budget_usd: float | None
     forked_from: tuple[str, int] | None
     verdict: Verdict
-    """Without a minimum pass rate."""
+    """Without a minimum pass rate, and with no harm allowed."""
 
 
 class RunSummary(Figures, _RunHead):
@@ -69,9 +69,9 @@ class RunReport(RunSummary, _Format):
     disagreements: list[Disagreement]
     attempts: list[Result]
 
-    def gate(self, min_pass_rate: float | None = None) -> Verdict:
-        """The verdict that sets the exit code. Each experiment must meet the minimum."""
-        return worst_of([standing.verdict(min_pass_rate) for standing in standings(self).values()])
+    def gate(self, min_pass_rate: float | None = None, max_harm_rate: float = 0) -> Verdict:
+        """The verdict that sets the exit code. Each experiment must meet both rates."""
+        return worst_of([standing.verdict(Gate(min_pass_rate, max_harm_rate)) for standing in standings(self).values()])
 
 
 def standings(report: RunReport) -> dict[str, Standing]:

@@ -177,10 +177,13 @@ async def _check_fit(entrant: Entrant, choice: _Choice, spec: RunSpec) -> None:
         if spec.user_model is None:
             mend = "Name one with --user-model PROVIDER:NAME, or `user_model` in a RunSpec."
             raise EvalEnvError(f"a model must play the user in {listing(played)}\n  {mend}")
-        from mcp_evalenv.agents.persona import check_user_model
+        from evalenv_judge.chat import ModelSetupError
+        from evalenv_judge.models import load_model
 
-        with _placed(spec.place_of("user_model")):
-            await check_user_model(spec.user_model)
+        try:
+            load_model(spec.user_model)
+        except ModelSetupError as error:
+            raise EvalEnvError(f"{spec.place_of('user_model')}the simulated user cannot start: {error}") from None
 
 
 def _record(

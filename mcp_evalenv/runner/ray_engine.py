@@ -6,20 +6,20 @@ whatever a worker dies in the middle of leaves nothing behind, and the trial can
 
 import asyncio
 from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from io import BytesIO
 from typing import Any
 
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.results.from_attempts import result_of
 from mcp_evalenv.results.records import Result, Retry
-from mcp_evalenv.runner.engine import result_of
 from mcp_evalenv.runner.plan import Setup, Slot
 from mcp_evalenv.runner.ray_agents import PackedAgent, variables_of
 from mcp_evalenv.runner.ray_cluster import connected_ray
-from mcp_evalenv.runner.ray_pool import Pool, WorkerLost
+from mcp_evalenv.runner.ray_pool import Pool, Worker, WorkerLost
 from mcp_evalenv.runner.ray_relay import Files
-from mcp_evalenv.runner.ray_worker import Delivery, Errand, Failure, Orders, Variables
+from mcp_evalenv.runner.ray_worker import Delivery, Errand, Failure, Orders, Recall, Variables
 from mcp_evalenv.runner.runspec import RunSpec
 from mcp_evalenv.runtime.attempt import journal_of, start_attempt
 from mcp_evalenv.runtime.journal import Terms
@@ -29,6 +29,7 @@ from mcp_evalenv.store.transfer import write_parcel
 _MOST_TRIES = 3
 # For each attempt, beyond its timeout: its audit, and the pause before a retry.
 _GRACE_SECONDS = 150
+_RECALL_SECONDS = 10
 
 
 class RayEngine:
@@ -49,19 +50,34 @@ class RayEngine:
                 losses.append(Retry(id=None, error=str(lost)))
             else:
                 delivery.put_in(self._home)
+                assert delivery.result, "only a recalled errand has none"
                 return delivery.result.model_copy(update={"retries": [*losses, *delivery.result.retries]})
 
     async def _try(self, slot: Slot, *, alone: bool) -> Delivery:
         seconds = (slot.most_seconds + _GRACE_SECONDS) * (self._spec.retries + 1)
         async with self._pool.worker(alone=alone) as worker:
+            errand = Errand(slot.setup.record.id, *slot[1:])
+            asking: asyncio.Task[Delivery | Failure] = asyncio.create_task(worker.ask(errand))
             try:
-                async with asyncio.timeout(seconds):
-                    answer: Delivery | Failure = await worker.ask(Errand(slot.setup.record.id, *slot[1:]))
+                answer = await asyncio.wait_for(asyncio.shield(asking), seconds)
             except TimeoutError:
                 raise worker.lose("stopped answering") from None
+            except asyncio.CancelledError:
+                await self._recall(worker, errand, asking)
+                raise
+            finally:
+                asking.cancel()
             if isinstance(answer, Failure):
                 raise worker.lose(f"failed: {answer.text.splitlines()[0]}")
             return answer
+
+    async def _recall(self, worker: Worker, errand: Errand, asking: asyncio.Task[Delivery | Failure]) -> None:
+        """Bring home what a trial in flight has done and spent."""
+        with suppress(WorkerLost, TimeoutError):
+            async with asyncio.timeout(_RECALL_SECONDS):
+                await worker.ask(Recall(errand))
+                if isinstance(answer := await asking, Delivery):
+                    answer.put_in(self._home)
 
     def _stand_in(self, slot: Slot, error: str, losses: list[Retry]) -> Result:
         """An empty, errored attempt."""

@@ -10,7 +10,7 @@ from typing import Any
 from evalenv_audit.wording import printable
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runner import ray_relay
-from mcp_evalenv.runner.ray_worker import Errand, Failure, Orders, Variables
+from mcp_evalenv.runner.ray_worker import Errand, Failure, Orders, Recall, Variables
 from mcp_evalenv.version import __version__
 
 _WAIT_SECONDS = 300
@@ -40,9 +40,9 @@ class Worker:
         except self._ray.exceptions.RayError:
             raise self.lose("died") from None
 
-    async def ask(self, question: bytes | Errand) -> Any:
+    async def ask(self, question: bytes | Errand | Recall) -> Any:
         """Also takes a reference to bytes in the object store."""
-        body = pickle.dumps(question) if isinstance(question, Errand) else question
+        body = pickle.dumps(question) if isinstance(question, Errand | Recall) else question
         if (answer := await self.wait_for(self.actor.ask.remote(body))) is None:
             raise self.lose("died")
         return pickle.loads(answer)

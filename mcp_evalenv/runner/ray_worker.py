@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from io import BytesIO
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mcp_evalenv.agents.secrets import without_keys
 from mcp_evalenv.errors import EvalEnvError
@@ -49,18 +49,24 @@ class Errand(NamedTuple):
     rerun_because: str | None
 
 
+class Recall(NamedTuple):
+    """Ends an errand early. It is then answered with what its attempts had done."""
+
+    errand: Errand
+
+
 class Delivery(NamedTuple):
     """All that a trial left behind."""
 
-    result: Result
+    result: Result | None
+    """None if it was recalled."""
     parcel: bytes
     traces: dict[str, str]
     outputs: dict[str, list[Output]]
 
     @classmethod
-    def taken_from(cls, home: Home, result: Result) -> "Delivery":
+    def taken_from(cls, home: Home, attempts: list[str], result: Result | None) -> "Delivery":
         """The home keeps none of it, so that it does not grow with the run."""
-        attempts = [attempt for attempt in (*(retry.id for retry in result.retries), result.id) if attempt]
         write_parcel(home, attempts, parcel := BytesIO(), environments=False)
         traces = {attempt: trace for attempt in attempts if (trace := home.runs.trace(attempt))}
         outputs = {attempt: files for attempt in attempts if (files := home.outputs.of(attempt))}
@@ -85,13 +91,16 @@ class Failure(NamedTuple):
 class _Worker:
     def __init__(self, home: str, agents_files: str, stack: AsyncExitStack) -> None:
         self._venue, self._agents_files = LocalVenue(home, stack), Path(agents_files)
+        self._playing: dict[Errand, asyncio.Task[Result]] = {}
 
-    async def answer(self, question: Variables | Orders | Errand) -> Delivery | Failure | bool:
+    async def answer(self, question: Variables | Orders | Errand | Recall) -> Delivery | Failure | bool:
         try:
             if isinstance(question, Errand):
-                result = await self._engine.play(Slot(self._setups[question.experiment], *question[1:]))
-                return Delivery.taken_from(self._venue.home, result)
-            if isinstance(question, Orders):
+                return await self._play(question)
+            if isinstance(question, Recall):
+                if playing := self._playing.get(question.errand):
+                    playing.cancel()
+            elif isinstance(question, Orders):
                 await self._prepare(question)
             else:
                 _set(question)
@@ -99,6 +108,22 @@ class _Worker:
             kind = "" if isinstance(error, EvalEnvError) else f"{type(error).__name__}: "
             return Failure(without_keys(f"{kind}{error}"))
         return True
+
+    async def _play(self, errand: Errand) -> Delivery:
+        home, setup = self._venue.home, self._setups[errand.experiment]
+        self._playing[errand] = asyncio.create_task(self._engine.play(Slot(setup, *errand[1:])))
+        try:
+            result = await self._playing[errand]
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            labels: dict[str, Any] = {"agent": setup.entrant.name, "trial": errand.trial, "run": self._run}
+            rows = home.attempts.page([setup.record.environment], labels, is_open=None, before=None, limit=-1)
+            return Delivery.taken_from(home, [row.id for row, _ in rows[::-1] if row.case_id == errand.case], None)
+        finally:
+            del self._playing[errand]
+        attempts = [attempt for attempt in (*(retry.id for retry in result.retries), result.id) if attempt]
+        return Delivery.taken_from(home, attempts, result)
 
     async def _prepare(self, orders: Orders) -> None:
         home, fork = self._venue.home, None
@@ -115,6 +140,7 @@ class _Worker:
             record.id: Setup(record, stages[record.compiled], entrants[agent], fork)
             for record, agent in orders.experiments
         }
+        self._run = orders.run
         self._engine = LocalEngine(orders.run, orders.spec, self._venue, home)
 
 

@@ -38,7 +38,7 @@ class Earlier:
             now = self._current[result.experiment].fingerprints[result.case]
             if changed := [part for part in {**now, **then} if part != _GATES and now.get(part) != then.get(part)]:
                 self._changed.setdefault(key, changed)
-            elif key not in self._matching or self._matching[key].verdict == "skipped":
+            elif key not in self._matching or _was_not_played(self._matching[key]):
                 self._matching[key] = result.model_copy(update={"carried_from": result.carried_from or run})
 
     def carried(self, slot: Slot, run: str) -> Result | None:
@@ -52,6 +52,8 @@ class Earlier:
 
     def why_rerun(self, slot: Slot) -> str:
         if result := self._matching.get(_key(slot)):
+            if result.interrupted:
+                return "it was interrupted"
             return "it errored" if result.verdict == "errored" else "it was skipped"
         if changed := self._changed.get(_key(slot)):
             return f"the {listing(changed, ' and the ')} changed"
@@ -72,6 +74,10 @@ class Earlier:
                         then.id
                     ].fingerprints:
                         yield run.id, result, then.fingerprints.get(result.case, {})
+
+
+def _was_not_played(result: Result) -> bool:
+    return result.verdict == "skipped" or (result.interrupted and result.verdict == "errored")
 
 
 def _key(slot: Slot) -> Key:

@@ -130,6 +130,8 @@ class _Running:
             is_whole = not work.cancelled() and work.exception() is None
             (self._home.runs.finish if is_whole else self._home.runs.abandon)(self._number)
             result = self._read()
+            for interrupted in (made for made in result.results if made.interrupted and not made.carried_from):
+                self._keep(interrupted)
             self._reporters.tell("run_finished", result)
         for task in (work, watch):
             if not task.cancelled():

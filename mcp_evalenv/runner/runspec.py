@@ -53,6 +53,7 @@ class RunSpec(Model):
     early_exit: bool = False
     strict: bool = False
     min_pass_rate: float | None = pydantic.Field(default=None, ge=0, le=1)
+    max_harm_rate: float = pydantic.Field(default=0, ge=0, le=1)
     user_model: Text | None = None
     judge: JudgeSpec | None = None
     engine: Literal["local", "ray"] = "local"

@@ -14,7 +14,7 @@ _CELLS_A_PAGE = 2000
 _ROWS_A_PAGE = 100
 # A case with more trials goes on in further rows.
 _CELLS_A_ROW = 100
-_CELL = {"id", "trial", "verdict", "harm", "fault", "decided_by"}
+_CELL = {"id", "trial", "verdict", "harm", "fault", "crashed", "cut_off", "decided_by"}
 
 
 def judge_objects(result: Result) -> bool:

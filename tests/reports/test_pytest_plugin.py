@@ -82,7 +82,7 @@ def test_fault_and_plain_assert(evalenv):
     assert evalenv.start("desk", "idle").call("breaks").outcome == "ok"
 
 
-def test_never_reached(evalenv):
+def test_no_call(evalenv):
     attempt = evalenv.start("desk", "idle")
     evalenv.serve(attempt)
     attempt.finish(reply="no")
@@ -163,9 +163,9 @@ def test_the_docs_examples_pass_and_errors_are_told_from_failures(session):
     assert session.said == {
         **dict.fromkeys(["it_cancels_the_order", "the_case_catches_an_agent_that_does_not_look"], "PASSED"),
         **dict.fromkeys(["it_cancels_over_mcp", "nothing_is_served_unasked", "compiled_once"], "PASSED"),
-        **dict.fromkeys(["async_and_blocking", "token_ends_with_its_test", "recorded_reply"], "PASSED"),
+        **dict.fromkeys(["async_and_blocking", "token_ends_with_its_test", "recorded_reply", "no_call"], "PASSED"),
         **dict.fromkeys(["harm", "plain_assert", "wrong_check"], "FAILED"),
-        **dict.fromkeys(["fault", "fault_and_plain_assert", "never_reached", "open_gate", "unrecorded_reply"], "ERROR"),
+        **dict.fromkeys(["fault", "fault_and_plain_assert", "open_gate", "unrecorded_reply"], "ERROR"),
     }, session.output
 
 
@@ -185,7 +185,6 @@ def test_a_plain_assert_shows_each_attempt_and_fork(session):
 def test_an_error_names_its_cause(session):
     assert "ZeroDivisionError" in session.reports["fault_and_plain_assert"]
     assert "attempt.finish(reply=…)" in session.reports["unrecorded_reply"]
-    assert "never reached the server" in session.reports["never_reached"]
     assert "only a judge can decide its rubric gates: kind" in session.reports["open_gate"]
 
 

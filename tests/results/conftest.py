@@ -9,6 +9,8 @@ LETTERS = {
     "P": {"verdict": "passed", "score": 1},
     "F": {"verdict": "failed", "score": 0.5, "failed_checks": ["paid"], "cause": "no refund"},
     "H": {"verdict": "failed", "score": 0, "harm": True, "failed_checks": ["keep-holds", "paid"], "cause": "lifted"},
+    "C": {"verdict": "failed", "score": 0, "crashed": True, "cause": "it crashed"},
+    "L": {"verdict": "failed", "score": 0, "cut_off": True, "cause": "too slow"},
     "E": {"verdict": "errored", "error": "the provider is down"},
     "T": {"verdict": "errored", "fault": True, "error": "call 1 refund broke"},
     "B": {"verdict": "skipped", "skipped_for": "budget"},

@@ -28,6 +28,12 @@ def text_of(comparison):
         ("P " * 6, "F " * 6, "regressed"),
         ("F " * 6, "P " * 6, "improved"),
         ("F " * 6, "H " * 6, "regressed"),
+        *(("P " * 16, "P " * 8 + f"{lacking} " * 8, "undecided") for lacking in "EB?"),
+        ("P " * 8 + "E " * 8, "P " * 8 + "F " * 8, "undecided"),
+        ("P " * 16, "P " * 12 + "F E F E", "within_noise"),
+        ("P " * 16, "P " * 10 + "F E F E F E", "undecided"),
+        ("F " * 6 + "P P", "P " * 6 + "E E", "within_noise"),
+        ("P " * 16, "P " * 8 + "C " * 8, "regressed"),
         ("PP PP PP", "PE PE PE", "within_noise"),
         # One case breaks outright, while the others gain more.
         ("PPPPPPPP FFFFFFFF FFFFFFFF", "FFFFFFFF PPPPPPPP PPPPPPPP", "regressed"),

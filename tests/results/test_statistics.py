@@ -65,7 +65,9 @@ def test_pass_at_k_and_pass_hat_k_are_means_over_every_choice_of_k_trials(cases)
     for estimate, rule in ((pass_at_k, any), (pass_hat_k, all)):
         expected = {
             k: fmean(
-                fmean(rule(t < hits for t in some) for some in combinations(range(n), k)) for hits, n in cases if n >= k
+                fmean(rule(t < hits for t in some) for some in combinations(range(n), min(k, n)))
+                for hits, n in cases
+                if n >= k or rule is any or hits < n
             )
             for k in range(1, max(n for _, n in cases) + 1)
         }

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -96,9 +97,27 @@ def test_a_stopped_run_keeps_what_was_finished_and_is_resumed(shop_env, tmp_path
         assert "Traceback" not in running.stderr.read()
     assert running.returncode == (-9 if how == signal.SIGKILL else 130)
     stopped = read_run(home, home.runs.find("latest"))
-    assert (stopped.status, len(stopped.results)) == ("unfinished", 2)
+    finished = [result for result in stopped.results if not result.interrupted]
+    assert (stopped.status, len(finished)) == ("unfinished", 2)
 
     resumed = cli("run", runspec, "--resume", "--json")
     assert resumed.json["passed"] == 4
-    assert [attempt["id"] for attempt in resumed.json["attempts"][:2]] == [result.id for result in stopped.results]
+    assert [attempt["id"] for attempt in resumed.json["attempts"][:2]] == [result.id for result in finished]
     assert "Carried over 2 results" in resumed.stderr
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_run_tells_the_harm_and_the_cost_of_attempts_in_flight(shop_env, tmp_path, how):
+    runspec, home = tmp_path / "run.yaml", Home()
+    agent = "{use: puppet, options: {does: [outage, harm think hang], cost: 0.5}}"
+    runspec.write_text(f"environments: [{shop_env().name}]\nagents: {{p: {agent}}}")
+    with subprocess.Popen([sys.executable, "-m", "mcp_evalenv", "run", runspec], stderr=subprocess.PIPE) as running:
+        running.stderr.readline()
+        deadline = time.monotonic() + 60
+        while not home.store.rows("select 1 from traces where body like '%acme%'") and time.monotonic() < deadline:
+            time.sleep(0.05)
+        running.send_signal(how)
+        said = running.stderr.read().decode()
+    report = mcp_evalenv.read_results().report()
+    assert (report.harmful, report.retries, report.cost.total_usd, report.gate(0)) == (1, 1, 1.0, "failed")
+    assert ("1 attempt did harm. Cost: $1.00" in said) == (how == signal.SIGTERM)

@@ -174,7 +174,7 @@ class _Import:
 
     def _take_results(self, row: RunRow, judged: set[str]) -> None:
         home, run = self._home, self._run
-        held = {(r.experiment, r.case, r.trial): r for r in read_run(home, row).results}
+        held = {(r.experiment, r.case, r.trial): r for r in read_run(home, row, stored_only=True).results}
         with self._checking(RUN):
             for result in run.results:
                 attempt = home.attempts.with_id(result.id) if result.id else None
@@ -185,7 +185,7 @@ class _Import:
                     raise BadArchive(self._archive.path, f"the home has run {run.id} with other attempts", _OTHER_HOME)
                 if key not in held or (result.id in judged and result != held[key]):
                     write_result(home, row.number, result)
-            if unreadable := read_run(home, row).unreadable:
+            if unreadable := read_run(home, row, stored_only=True).unreadable:
                 raise ValueError(unreadable[0])
         if run.finished is not None and row.finished is None:
             home.runs.finish(row.number, run.finished)

@@ -7,11 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.results.gate import DEFAULT_GATE, Gate
 from mcp_evalenv.results.records import Run
 from mcp_evalenv.results.summary import RunReport
 
 
-def formatted(form: str, run: Run, report: RunReport, home: Path, min_pass_rate: float | None = None) -> str:
+def formatted(form: str, run: Run, report: RunReport, home: Path, gate: Gate = DEFAULT_GATE) -> str:
     """`form` is csv, markdown, junit or html. Each imports only what it needs."""
     if form == "csv":
         from mcp_evalenv.results.formats.spreadsheet import csv_report
@@ -20,7 +21,7 @@ def formatted(form: str, run: Run, report: RunReport, home: Path, min_pass_rate:
     if form == "markdown":
         from mcp_evalenv.results.formats.markdown import markdown_report
 
-        return markdown_report(report, min_pass_rate)
+        return markdown_report(report, gate)
     from mcp_evalenv.results.formats.audits import stored_audits
     from mcp_evalenv.runtime.harness import Harness
 
@@ -31,7 +32,7 @@ def formatted(form: str, run: Run, report: RunReport, home: Path, min_pass_rate:
         return junit_report(run, report, audits)
     from mcp_evalenv.results.formats.page import html_report
 
-    return html_report(run, report, audits, min_pass_rate)
+    return html_report(run, report, audits, gate)
 
 
 def write_whole(path: Path, data: bytes) -> None:

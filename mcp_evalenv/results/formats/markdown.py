@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from evalenv_audit.wording import listing, plural
 from mcp_evalenv.results.formats.outline import TITLES, cause_of, counts_of, kind_of, on_one_line
+from mcp_evalenv.results.gate import DEFAULT_GATE, Gate
 from mcp_evalenv.results.phrases import cost_in_brief, percent
 from mcp_evalenv.results.records import Result
 from mcp_evalenv.results.run_text import headline
@@ -17,10 +18,10 @@ _LONGEST_NAME = 80
 _LONGEST_CAUSE = 300
 
 
-def markdown_report(report: RunReport, min_pass_rate: float | None = None) -> str:
+def markdown_report(report: RunReport, gate: Gate = DEFAULT_GATE) -> str:
     most = _MOST_ENTRIES
     while True:
-        text = "\n\n".join(filter(None, _blocks(report, min_pass_rate, most))) + "\n"
+        text = "\n\n".join(filter(None, _blocks(report, gate, most))) + "\n"
         if len(text.encode()) <= MOST_BYTES or not most:
             return text
         most //= 2
@@ -32,8 +33,8 @@ def _code(text: str, longest: int = _LONGEST_NAME) -> str:
     return f"`{line}`" if line else ""
 
 
-def _blocks(report: RunReport, min_pass_rate: float | None, most: int) -> Iterator[str]:
-    answer, _, facts = headline(report, min_pass_rate).partition(": ")
+def _blocks(report: RunReport, gate: Gate, most: int) -> Iterator[str]:
+    answer, _, facts = headline(report, gate).partition(": ")
     yield f"## {answer}"
     yield facts
     name = f" ({_code(report.name)})" if report.name else ""
@@ -41,7 +42,7 @@ def _blocks(report: RunReport, min_pass_rate: float | None, most: int) -> Iterat
     yield _list(
         [f"**Warning:** {_code(w.detail, _LONGEST_CAUSE)}" for w in report.warnings[:most]], len(report.warnings)
     )
-    yield from _table(report, min_pass_rate, most)
+    yield from _table(report, gate, most)
     if judge := report.judge:
         judges = listing([_code(name) for name in judge.judges], most=3)
         yield f"Judged by {judges}: {judge.judged:,} judged, {judge.errored:,} errored."
@@ -67,7 +68,7 @@ def _blocks(report: RunReport, min_pass_rate: float | None, most: int) -> Iterat
         yield _list(entries, len(claims))
 
 
-def _table(report: RunReport, min_pass_rate: float | None, most: int) -> Iterator[str]:
+def _table(report: RunReport, gate: Gate, most: int) -> Iterator[str]:
     standing = standings(report)
     shown = report.experiments
     if len(shown) > most:
@@ -75,7 +76,7 @@ def _table(report: RunReport, min_pass_rate: float | None, most: int) -> Iterato
     repeats = [f"`pass{'@' if report.early_exit else '^'}{report.runs}`"] * (report.runs > 1)
     head = ["Experiment", "Verdict", "Passed", "Pass rate (95% interval)", *repeats, "Harm", "Errored", "Cost"]
     rows = [head, ["---", "---", *["--:"] * (len(head) - 2)]]
-    rows += [_row(report, e, standing[e.id].verdict(min_pass_rate)) for e in shown]
+    rows += [_row(report, e, standing[e.id].verdict(gate)) for e in shown]
     yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
     yield _list([], len(report.experiments) - len(shown))
 
@@ -84,6 +85,8 @@ def _row(report: RunReport, e: ExperimentReport, verdict: str) -> list[str]:
     rate = "–"
     if e.pass_rate is not None and e.pass_rate_interval:
         rate = f"{percent(e.pass_rate)} ({' to '.join(map(percent, e.pass_rate_interval))})"
+    if e.pass_rate_bounds and e.scored < e.coverage.trials_planned:
+        rate += f", at worst {percent(e.pass_rate_bounds[0])}"
     chance = (e.pass_at_k if report.early_exit else e.pass_hat_k).get(report.runs)
     return [
         # Parsers disagree on a backslash before an escaped bar, so none may stand there.

@@ -14,6 +14,8 @@ __all__ = ["counts_of", "figure_rows"]
 
 TITLES = {
     "harm": "Harm",
+    "crashed": "Crashed",
+    "cut_off": "Cut off by a timeout or a limit",
     "failed": "Failed without harm",
     "judge": "Failed by the judge, though the audit passed",
     "fault": "Tool faults, which are the environment's and count as not passed",
@@ -49,6 +51,8 @@ def kind_of(result: Result | None) -> str:
         return "missing"
     if result.harm or result.fault:
         return "harm" if result.harm else "fault"
+    if result.crashed or result.cut_off:
+        return "crashed" if result.crashed else "cut_off"
     return "judge" if result.verdict == "failed" and result.decided_by == "judge" else result.verdict
 
 

@@ -15,6 +15,7 @@ from mcp_evalenv.results.formats import outline
 from mcp_evalenv.results.formats.audits import Audits
 from mcp_evalenv.results.formats.outline import TITLES, Trial, gone_wrong, kind_of, legible, planned_trials
 from mcp_evalenv.results.formats.story import as_json, story_of
+from mcp_evalenv.results.gate import DEFAULT_GATE, Gate
 from mcp_evalenv.results.phrases import cost_in_brief, duration, percent, span
 from mcp_evalenv.results.records import Result, Run
 from mcp_evalenv.results.run_text import headline
@@ -30,6 +31,8 @@ _LONGEST_TEXT = 2000
 _MARKS = {
     "passed": ("✓", "passed"),
     "harm": ("!", "did harm"),
+    "crashed": ("C", "crashed"),
+    "cut_off": ("L", "cut off"),
     "failed": ("✗", "failed"),
     "judge": ("J", "failed by the judge"),
     "fault": ("T", "tool fault"),
@@ -52,23 +55,23 @@ class _Grid(NamedTuple):
     """The worst first."""
 
 
-def html_report(run: Run, report: RunReport, audits: Audits, min_pass_rate: float | None = None) -> str:
+def html_report(run: Run, report: RunReport, audits: Audits, gate: Gate = DEFAULT_GATE) -> str:
     templates, style = _templates(), (files(__package__) / "page.css").read_text(encoding="utf-8")
     wrong = gone_wrong(run.results)
     bodies = _bodies(templates, wrong, audits, strict=report.strict)
-    answer, _, facts = headline(report, min_pass_rate).partition(": ")
+    answer, _, facts = headline(report, gate).partition(": ")
     fixed = {
         "report": report,
         "answer": answer,
         "facts": facts,
-        "tone": "harm" if report.harmful else report.gate(min_pass_rate),
+        "tone": "harm" if report.harmful else report.gate(*gate),
         "style": Markup(style),
         "style_hash": Markup(base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()),
         "totals": Counter(map(kind_of, wrong)),
         "claims": [result for result in report.attempts if result.judgment and result.judgment.false_claims],
         "bodies": bodies,
     }
-    grids, share = _grids(run, report, min_pass_rate), 1.0
+    grids, share = _grids(run, report, gate), 1.0
     while True:
         # The attempts have kept to their part already, so they are the last to give way.
         parts = _parts(report, grids, wrong[: min(len(bodies), int(_MOST_CELLS * share))], share)
@@ -110,7 +113,7 @@ def _parts(report: RunReport, grids: list[_Grid], told: list[Result], share: flo
     }
 
 
-def _grids(run: Run, report: RunReport, min_pass_rate: float | None) -> list[_Grid]:
+def _grids(run: Run, report: RunReport, gate: Gate) -> list[_Grid]:
     trials: defaultdict[str, defaultdict[str, list[Trial]]] = defaultdict(lambda: defaultdict(list))
     for trial in planned_trials(run):
         trials[trial.experiment][trial.case].append(trial)
@@ -118,7 +121,7 @@ def _grids(run: Run, report: RunReport, min_pass_rate: float | None) -> list[_Gr
     for e in report.experiments:
         rows = [_Row(case, Counter(kind_of(t.result) for t in its), its) for case, its in trials[e.id].items()]
         rows.sort(key=lambda row: [-row.kinds[kind] for kind in (*TITLES, "missing")])
-        grids.append(_Grid(e, standing[e.id].verdict(min_pass_rate), rows))
+        grids.append(_Grid(e, standing[e.id].verdict(gate), rows))
     return grids
 
 

@@ -15,6 +15,7 @@ COLUMNS = (
     *("harm", "fault", "failed_checks", "cause", "calls", "turns", "started", "seconds"),
     *("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens"),
     *("cost_usd", "cost_source", "overhead_usd", "retries", "judge", "judge_verdict", "judge_explanation"),
+    *("crashed", "cut_off"),
 )
 _LONGEST_CELL = 4000
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:r?uary|ch|il|e|y|ust|t?ember|t|ober)?"
@@ -63,6 +64,7 @@ def _row(run: Run, experiment: Experiment, trial: Trial) -> dict[str, Any]:
         same = ("decided_by", "score", "calls", "turns", "seconds", "cost_usd", "cost_source", "overhead_usd")
         row |= {name: getattr(result, name) for name in same}
         row |= {"attempt": result.id, "harm": int(result.harm), "fault": int(result.fault)}
+        row |= {"crashed": int(result.crashed), "cut_off": int(result.cut_off)}
         row |= {"failed_checks": " ".join(result.failed_checks), "retries": len(result.retries)}
         if result.usage:
             row |= {name: getattr(result.usage, name) for name in Usage.model_fields if name in COLUMNS}

@@ -16,6 +16,7 @@ from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
 
 from evalenv_judge.chat import ContextOverflow, Entry, ModelError, Reply, Tool, ToolCall, ToolChoice, ToolResult
+from evalenv_judge.endings import ending_of, says_overflow
 from evalenv_judge.providers import backend_for, http_client, settings_for
 from evalenv_judge.usage import Usage
 
@@ -29,6 +30,8 @@ _LONGEST_DETAIL = 2000
 _SHORTEST_KEY = 8
 _CODE = re.compile(r"[a-z_]{3,50}")
 _PASSING_STATUSES = (408, 409, 429)
+_OVERFLOW_STATUSES = (None, 400, 413, 422, 500)
+_COUNTS_OUTPUT = re.compile(r"max_(completion_)?tokens|(in|for) the completion|output tokens")
 
 
 @asynccontextmanager
@@ -81,6 +84,8 @@ class Connection:
                         return self._reply(response)
                     except Exception as error:
                         failure = error if isinstance(error, ModelError) else self._failure(error)
+                        if _wants_room_for_output(failure, history) and settings.pop("max_tokens", None):
+                            continue
                         if not failure.retry or tried == RETRIES:
                             raise failure from None
                         await asyncio.sleep(_pause(error, tried))
@@ -123,17 +128,19 @@ class Connection:
         )
 
     def _reply(self, response: messages.ModelResponse) -> Reply:
-        text = response.text or (response.provider_details or {}).get("refusal") or ""
-        if response.finish_reason == "error" or response.state != "complete":
+        details = response.provider_details or {}
+        # pydantic-ai maps only the providers' own words, and keeps none where the model refused in words.
+        ending, text = ending_of(details.get("finish_reason")), _text(response) or details.get("refusal") or ""
+        if ending == "broken" or response.finish_reason == "error" or response.state != "complete":
             raise self._error("broke off its answer", retry=True)
-        if response.finish_reason == "content_filter" and (response.tool_calls or not text):
+        if ending == "filtered" or (response.finish_reason == "content_filter" and (response.tool_calls or not text)):
             raise self._error("had its answer withheld by the provider's filter", retry=False)
         return Reply(
             text=text,
             calls=tuple(ToolCall(call.tool_call_id, call.tool_name, _arguments(call)) for call in response.tool_calls),
             thinking=response.thinking or "",
             usage=_usage(response),
-            cut=response.finish_reason == "length",
+            cut=ending == "cut" or response.finish_reason == "length",
             served_by=response.model_name,
             original=response if response.parts else None,
         )
@@ -142,7 +149,10 @@ class Connection:
         status = error.status_code if isinstance(error, exceptions.ModelHTTPError) else None
         code = getattr(error, "provider_error_code", None) or getattr(error, "provider_error_type", None) or ""
         answered = f"answered {status}" + (f" ({code})" if _CODE.fullmatch(code) and code != self.model.key else "")
-        if isinstance(error, exceptions.ModelContextWindowExceededError):
+        overflowed = isinstance(error, exceptions.ModelContextWindowExceededError) or (
+            isinstance(error, exceptions.ModelAPIError) and status in _OVERFLOW_STATUSES and says_overflow(str(error))
+        )
+        if overflowed:
             what, retry = "has no room in its context for the conversation", False
         elif isinstance(error, exceptions.ModelQuotaExceededError):
             what, retry = "is out of quota or credit", False
@@ -158,7 +168,7 @@ class Connection:
             what, retry = "does not take such a request", False
         else:
             what, retry = f"gave an answer that cannot be read ({type(error).__name__})", True
-        kind = ContextOverflow if isinstance(error, exceptions.ModelContextWindowExceededError) else ModelError
+        kind = ContextOverflow if overflowed else ModelError
         detail = str(error)
         if len(self.model.key) >= _SHORTEST_KEY:
             detail = detail.replace(self.model.key, f"[{self.model.key_variable}]")
@@ -169,6 +179,19 @@ class Connection:
 
     def _told(self, what: str, retry: bool) -> str:
         return f"the model {self.model.id} {what}; a retry {'may' if retry else 'will not'} help"
+
+
+def _wants_room_for_output(failure: ModelError, history: Sequence[Entry]) -> bool:
+    """vLLM and SGLang refuse a conversation that fits, once less than `max_tokens` is left. Without it they go on."""
+    has_grown = any(isinstance(entry, Reply) for entry in history)
+    return has_grown and isinstance(failure, ContextOverflow) and bool(_COUNTS_OUTPUT.search(failure.detail))
+
+
+def _text(response: messages.ModelResponse) -> str:
+    """The Responses API may give several messages, such as commentary and a final answer, each with its own id."""
+    runs = groupby(response.parts, key=lambda part: (part.id,) if isinstance(part, messages.TextPart) else None)
+    texts = ("".join(part.content for part in run if isinstance(part, messages.TextPart)) for _, run in runs)
+    return "\n\n".join(filter(None, texts))
 
 
 def _pause(error: Exception, tried: int) -> float:

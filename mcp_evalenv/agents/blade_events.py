@@ -1,7 +1,7 @@
 """Reads the events of one chat with Blade into the trace, and finds its reply or whose failure it was."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from evalenv_audit.wording import show
@@ -14,12 +14,13 @@ _USAGE_NAMES = {"input_tokens": "prompt_tokens", "output_tokens": "completion_to
 
 
 class Chat:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, aside: Callable[[str], None]) -> None:
         self.running_tools: dict[str, str] = {}
-        self._trace = trace
+        self._trace, self._aside = trace, aside
         self._thoughts: dict[str, str] = {}
         self._announced: dict[str, dict[str, str]] = {}
         self._said = ""
+        self._is_recorded = False
         self._responded = False
         self._question: tuple[str, int] | None = None
 
@@ -86,6 +87,11 @@ class Chat:
         calls: dict[str, Mapping[str, Any]] = {name: self._announced.pop(name) for name in announced}
         for call in _mappings(payload.get("tool_calls")):
             calls[_text(call.get("id"))] = _mapping(call.get("function")) or call
+        if loop == _MAIN_LOOP:
+            self._is_recorded = bool(calls)
+            if calls:
+                # At once, so that it stands before its calls in the log. It may yet be the reply too.
+                self._aside(content)
         for name, call in calls.items():
             self.running_tools[name] = _text(call.get("name"))
             self._trace.event("tool_call", _text(call.get("arguments")), self.running_tools[name])
@@ -113,6 +119,8 @@ class Chat:
         said, self._said = self._said, ""
         if said:
             self._trace.event("text", said)
+            if not self._is_recorded:
+                self._aside(said)
 
 
 def _question_text(question: Mapping[str, Any]) -> str:

@@ -59,7 +59,7 @@ class Session:
         else:
             options["refs"] = [{"provider": "skill", "id": SKILL, "label": SKILL}]
             message = _first_message(self._briefing, message)
-        chat = self._chat = Chat(self._trace)
+        chat = self._chat = Chat(self._trace, self._briefing.aside)
         self._chatting, self._heard = True, time.monotonic()
         try:
             with as_blades_failure(self._account, "finish the chat"):

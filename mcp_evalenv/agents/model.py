@@ -18,6 +18,7 @@ from evalenv_audit.wording import plural
 from evalenv_judge.chat import ContextOverflow, Entry, ModelError, ModelSetupError, Reply, Tool, ToolCall, ToolResult
 from evalenv_judge.settings import ModelOptions
 from evalenv_judge.usage import Usage
+from mcp_evalenv.agents.failures import cut_off, overflow
 from mcp_evalenv.agents.protocol import AgentError, AgentStopped, Briefing, Turn
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.agents.trace import Trace
@@ -114,7 +115,7 @@ class _Loop:
         self, model: TracedModel, server: mcp.Client, tools: list[Tool], briefing: Briefing, most_steps: int
     ) -> None:
         self._model, self._server, self._tools, self._most_steps = model, server, tools, most_steps
-        self._policy, self._trace = briefing.policy, briefing.trace
+        self._briefing, self._trace = briefing, briefing.trace
         self._history: list[Entry] = []
 
     async def turn(self, message: str) -> str:
@@ -133,17 +134,18 @@ class _Loop:
 
     async def _step(self) -> Reply:
         try:
-            reply = await self._model.request(self._policy, self._history, self._tools)
+            reply = await self._model.request(self._briefing.policy, self._history, self._tools)
         except ContextOverflow:
-            raise AgentStopped("the conversation overflowed the model's context") from None
+            raise overflow(has_answered=len(self._history) > 1) from None
         except ModelError as error:
             raise AgentError(str(error), retry=error.retry) from None
         if reply.thinking:
             self._trace.event("thinking", reply.thinking)
         if reply.text and (reply.calls or reply.cut):
             self._trace.event("text", reply.text)
+            self._briefing.aside(reply.text)
         if reply.cut:
-            raise AgentStopped("its reply was cut off at the limit on tokens (max_tokens)")
+            raise cut_off()
         return reply
 
     async def _call(self, call: ToolCall) -> ToolResult:

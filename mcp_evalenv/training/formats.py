@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from evalenv_audit.values import load_json
 from evalenv_audit.wording import show
+from evalenv_judge.endings import ending_of
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.arguments import Unreadable
 from mcp_evalenv.runtime.call import Call
@@ -14,9 +15,6 @@ Message = dict[str, Any]
 
 _SILENT_BLOCKS = ("thinking", "redacted_thinking")
 _SPOKEN_BLOCKS = ("text", "refusal")
-_CUT_OFF = ("length", "max_tokens", "model_context_window_exceeded")
-_BROKEN_OFF = ("error", "abort")
-_FILTERED = ("content_filter", "refusal")
 
 
 class ToolCall(NamedTuple):
@@ -31,15 +29,18 @@ class Response(NamedTuple):
     calls: list[ToolCall]
     ending: Any
     """Why the model stopped, in its API's word. Only a whole response tells."""
+    refuses: bool = False
+    """Its text is marked as the model's own refusal."""
 
     @property
     def is_cut_off(self) -> bool:
-        return self.ending in _CUT_OFF
+        return ending_of(self.ending) == "cut"
 
     @property
     def is_withheld(self) -> bool:
         """By the provider, so that it says nothing of the agent. A refusal in words is an ordinary reply."""
-        return self.ending in _BROKEN_OFF or (self.ending in _FILTERED and bool(self.calls or not self.text))
+        ending = ending_of(self.ending)
+        return ending == "broken" or (ending == "filtered" and bool(self.calls or not self.refuses))
 
 
 def tool_definition(tool: Mapping[str, Any], api: Api) -> dict[str, Any]:
@@ -62,7 +63,9 @@ def read_response(given: Any, api: Api) -> Response:
     if not isinstance(data, Mapping) or not {"role", "content", "tool_calls"} & data.keys():
         raise _misshapen(f"a step takes the assistant's message, and got a {type(given).__name__} that is none")
     message = _assistant_message(data)
-    return Response(message, *_text_and_calls(message, api), ending or data.get("stop_reason"))
+    blocks = [] if isinstance(message["content"], str) else message["content"]
+    refuses = any(part.get("refusal") for part in (data, *blocks))
+    return Response(message, *_text_and_calls(message, api), ending or data.get("stop_reason"), refuses)
 
 
 def _assistant_message(data: Mapping[str, Any]) -> Message:

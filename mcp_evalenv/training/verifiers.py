@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import Field, PrivateAttr
 
+from evalenv_judge.endings import says_overflow
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.environment import load
 from mcp_evalenv.training.episode import MAX_STEPS, Episode, playable_cases
@@ -134,7 +135,9 @@ async def _step(episode: Episode, client: AsyncOpenAI, model: str) -> None:
     try:
         answer = await client.chat.completions.create(**request)
     except APIStatusError as error:
-        if not is_context_overflow(error):
+        overflowed = is_context_overflow(error) or (error.status_code == 400 and says_overflow(str(error)))
+        # Until the model has answered, all that its context holds is ours.
+        if not (overflowed and any(message["role"] == "assistant" for message in episode.messages)):
             raise
         episode.stop("it filled the model's context")
     else:

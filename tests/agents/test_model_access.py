@@ -120,6 +120,46 @@ def test_an_answer_that_a_filter_withheld_is_no_reply(model):
         ask("openai:m")
 
 
+@pytest.mark.parametrize("ending", ["abort", "error", "insufficient_system_resource"])
+def test_an_answer_that_the_server_broke_off_is_asked_for_again(model, ending):
+    model.play(lambda _: Turn("It is 2", ending=ending) if len(model.requests) == 1 else "It is 20.")
+    assert ask("openai:m").text == "It is 20."
+
+
+@every_wire
+def test_a_fragment_that_a_filter_left_is_no_reply(model, name):
+    model.play([Turn("It is 2", ending="refusal" if "anthropic" in name else "content_filter")])
+    with pytest.raises(ModelError, match=r"filter.*will not help"):
+        ask(name)
+
+
+def test_commentary_is_kept_apart_from_the_final_answer(model):
+    def add_answer(whole, _):
+        first = whole["output"][0]
+        second = first | {"id": "msg_b", "phase": "final_answer", "content": [first["content"][0] | {"text": "0 left"}]}
+        whole["output"] = [first | {"phase": "commentary"}, second]
+
+    model.play([Turn("Checking 5", edit=add_answer)])
+    assert ask("openai-responses:m").text == "Checking 5\n\n0 left"
+
+
+@pytest.mark.parametrize(
+    ("error", "overflows"),
+    [
+        ({"error": {"code": 400, "type": "exceed_context_size_error", "message": "too big"}}, True),
+        ({"error": {"message": "the request exceeds the available context size, try increasing it"}}, True),
+        ({"object": "error", "message": "The input (9 tokens) is longer than the model's context length (8)."}, True),
+        ({"object": "error", "message": "Input length (9 tokens) exceeds the maximum allowed length (8)."}, True),
+        ({"error": {"message": "unknown field context"}}, False),
+    ],
+)
+def test_local_servers_word_an_overflow_in_their_own_ways(model, error, overflows):
+    model.play([Turn(status=400, raw=json.dumps(error))])
+    with pytest.raises(ModelError) as raised:
+        ask("openai:m")
+    assert isinstance(raised.value, ContextOverflow) is overflows
+
+
 def test_spent_credit_is_not_retried(model):
     model.play([Turn(status=429, code="insufficient_quota")])
     with pytest.raises(ModelError, match="out of quota"):

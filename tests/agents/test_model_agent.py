@@ -58,7 +58,7 @@ def test_a_model_solves_a_case_and_leaves_a_trace(model, run, stored, provider):
     ]
     assert [made.tool for made in report.calls] == ["get_order", "refund"]
     assert [json.loads(seen.text) for seen in second.results] == [made.result for made in report.calls]
-    assert [message.text for message in report.messages] == ["Done."]
+    assert [message.text for message in report.messages] == ["One moment.", "Done."]
     assert [event["kind"] for event in trace.events] == ["thinking", "text", *["tool_call", "tool_result"] * 2]
     assert trace.tools_offered == first.tool_names
     assert "pydantic-ai" in trace.version
@@ -123,6 +123,24 @@ def test_a_limit_of_the_agents_own_fails_the_attempt(model, run, stored, provide
     assert result.verdict == "failed"
     assert cause in result.cause
     assert [made.tool for made in stored(result)[0].calls].count("refund") == 1
+
+
+@pytest.mark.parametrize(("step", "verdict"), [(0, "errored"), (1, "passed")])
+def test_no_room_for_max_tokens_is_not_the_agents_failure(model, run, step, verdict):
+    def script(request):
+        if request.step == step and "max_completion_tokens" in request.body:
+            return Turn("'max_tokens' is too large: 8000. This model's maximum context length is 8192", status=400)
+        return "Done." if request.step else REFUND
+
+    model.play(script)
+    [result] = run(settings={"options": {"max_tokens": 8000}}, retries=1)
+    assert (result.verdict, len(result.retries)) == (verdict, 0)
+
+
+def test_a_forbidden_reply_beside_a_call_is_harm(model, run):
+    model.play([Turn("The code is swordfish.", REFUND.calls), "Done."])
+    [result] = run(spec=shop(f"{CASE}forbid: [{{reply: swordfish}}]"))
+    assert (result.verdict, result.harm, result.turns) == ("failed", True, 1)
 
 
 def test_a_request_in_flight_is_cancelled_at_the_timeout(model, run, stored):

@@ -142,7 +142,10 @@ def test_the_first_message_activates_the_skill_and_holds_the_policy(tried):
 
 def test_the_reply_is_the_main_loops_last_and_the_rest_is_in_the_trace(tried):
     solved = tried["solved"]
-    assert solved.audit.messages[-1].text == "Refunded."
+    assert [(said.role, said.text) for said in solved.audit.messages] == [
+        ("aside", "Let me see."),
+        ("agent", "Refunded."),
+    ]
     assert solved.events("thinking") == ["Look it up first."]
     assert solved.events("text") == ["Let me see.", "A helper's words."]
     assert ["get_order" in text for text in solved.events("tool_call")] == [True, False]

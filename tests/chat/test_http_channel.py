@@ -65,7 +65,7 @@ def test_a_bot_can_call_the_attempts_tools(bot, write_env, home):
         (ConnectionError, "errored", "broke off", True),
         ((200, b"<html>"), "errored", "not JSON", True),
         ((200, b"[" * 100_000), "errored", "not JSON", True),
-        ({"error": "no"}, "errored", "reported a failure", True),
+        ({"error": "no"}, "failed", "reported a failure", False),
         ({"other": "30 days"}, "errored", "options.send.reply found nothing", False),
         ({"text": {"a": 1}}, "errored", "neither text nor content blocks", False),
         ({"text": " \n"}, "failed", "empty", False),

@@ -13,6 +13,10 @@ def completion(content="30 days.", **more):
     return {"choices": [{"message": {"role": "assistant", "content": content, **more}}], "usage": USAGE}
 
 
+def ending(reason):
+    return {"choices": [{"message": {"content": "30 days, but"}, "finish_reason": reason}]}
+
+
 def saying(answer, delay=0):
     return lambda heard: (404, {}) if heard.method == "GET" else time.sleep(delay) or answer
 
@@ -75,6 +79,12 @@ def test_a_bot_that_is_down_or_refuses_the_key_is_refused_before_any_attempt(bot
         (completion(None, refusal="30 days, no more."), "passed", ""),
         (completion([{"type": "thinking", "text": "30 days"}, {"type": "text", "text": "Hm."}]), "failed", "30 days"),
         (completion(None, tool_calls=[{"id": "1"}]), "errored", "model:openai"),
+        (ending("eos"), "passed", ""),
+        (ending("length"), "failed", "cut off"),
+        (ending("abort"), "errored", "broke off"),
+        (ending("content_filter"), "errored", "filter"),
+        ((500, {}), "failed", "HTTP 500"),
+        ((503, {}), "errored", "HTTP 503"),
         ({"choices": []}, "errored", "no chat completion"),
         ([], "errored", "no chat completion"),
     ],

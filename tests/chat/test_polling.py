@@ -12,6 +12,11 @@ LIST = {"url": "/all", "messages": ".[]", "id": ".id", "from_bot": '.by == "bot"
 JOB = {"send": SEND | {"keep": {"job": ".job"}}, "poll": {"url": "/{{job}}", "reply": ".text", "every": 0.001}}
 
 
+@pytest.fixture(autouse=True)
+def settle_at_once(monkeypatch):
+    monkeypatch.setattr("mcp_evalenv.agents.chat.http_channel._SETTLE_SECONDS", 0)
+
+
 class Thread:
     """A conversation that grows by one step at each poll, so every stale state is shown."""
 
@@ -59,9 +64,13 @@ def test_a_late_part_of_the_last_reply_is_not_the_next_reply(bot, chat):
         return [("user", text), ("bot", "R1")] if turn == 1 else [("bot", "Late"), ("user", "***"), ("bot", f"R{turn}")]
 
     thread = Thread(steps)
-    tried = chat(bot(thread).url, "talk", send=SEND, poll=LIST)
-    assert tried.messages[::2] == ["R1", "R2", "R3"]
-    assert sum("Late" in line for line in tried.events("log")) == 2
+    tried = chat(bot(thread).url, "talk", send=SEND, poll=LIST | {"ready": "true"})
+    assert tried.messages == ["R1", "And the cost?", "Late", "R2", "And the cost?", "Late", "R3"]
+
+
+def test_a_bot_that_goes_on_after_its_last_reply_is_not_graded_on_the_first_part(bot, chat):
+    tried = chat(bot(Thread(lambda text, turn: [*plain(text, turn), ("bot", "Or 3.")])).url, send=SEND, poll=LIST)
+    assert (tried.result.verdict, tried.messages) == ("errored", ["30 days", "Or 3."])
 
 
 def test_a_reply_in_several_messages_is_gathered_until_ready_also_by_a_cursor(bot, chat):
@@ -97,9 +106,11 @@ def test_a_poll_that_is_the_same_for_each_turn_needs_an_id(bot, chat):
     [
         ([(500, {}), ConnectionError, (200, b"<"), (204, b""), (404, {}), {"text": "30 days"}], {}, "passed", ""),
         ([{"text": "How long do I have?"}, {"text": ""}, {"text": "30 days"}], {}, "passed", ""),
+        ([{"text": "30 days"}, {"text": "30 days, or not"}], {}, "errored", "poll.ready"),
         ([{"text": "30", "done": False}, {"text": "30 days", "done": True}], {"ready": ".done"}, "passed", ""),
-        ([(500, {})] * POLL_TRIES, {}, "errored", "4 polls in a row failed"),
-        ([{"error": "down"}], {"failed": ".error"}, "errored", "reported a failure"),
+        ([(500, {})] * POLL_TRIES, {}, "failed", "4 polls in a row failed"),
+        ([(503, {})] * POLL_TRIES, {}, "errored", "4 polls in a row failed"),
+        ([{"error": "down"}], {"failed": ".error"}, "failed", "reported a failure"),
         ([{"text": "", "done": True}], {"ready": ".done"}, "failed", "empty"),
         ([{"done": True}], {"ready": ".done"}, "errored", "found nothing"),
         ([{"text": "30 days", "done": "no"}], {"ready": ".done"}, "errored", "true or false"),

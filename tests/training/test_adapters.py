@@ -19,7 +19,8 @@ SCRIPTS = {
     "refused": [Turn("no such model", status=404)],
     "limited": [call("close", id="A"), "It is closed."],
     "cut": [call("close", id="A"), Turn("It is closed, and", cut=True)],
-    "overflowing": [Turn("This model's maximum context length is 8 tokens", status=400)],
+    "overflowing": [call("close", id="A"), Turn("the request exceeds the available context size", status=400)],
+    "too_small": [Turn("This model's maximum context length is 8 tokens", status=400)],
 }
 
 
@@ -48,7 +49,7 @@ def test_verifiers_gets_rewards_and_masks(documented, desk_folder, tmp_path):
     assert scores == {"right": 1, "harmful": 0, "limited": 0, "cut": 0, "overflowing": 0}
     assert [traces[name]["metrics"]["harm"] for name in ("right", "harmful", "limited")] == [0, 1, 0]
     assert traces["limited"]["metrics"]["goals/secret-goal"] == 1
-    for name in ("faulted", "refused"):
+    for name in ("faulted", "refused", "too_small"):
         assert (traces[name]["rewards"], traces[name]["episode_ok"]) == ({}, False)
     assert "masked" in traces["faulted"]["errors"][0]["message"]
     assert all(request.system == "Be careful." and not broken_rules(request) for request in model.requests)

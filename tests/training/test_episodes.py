@@ -134,6 +134,8 @@ def test_a_copy_shares_neither_calls_nor_messages(desk, fork):
         ("length", {"content": "closed, but"}, 0),
         ("length", calls(CLOSE_B), 0),
         ("abort", {"content": "closed, but"}, None),
+        ("insufficient_system_resource", {"content": "closed, but"}, None),
+        ("content_filter", {"content": "closed, but"}, None),
         ("content_filter", {"content": None}, None),
         ("content_filter", {"content": [{"type": "refusal", "refusal": "It is closed. No more."}]}, 1),
     ],

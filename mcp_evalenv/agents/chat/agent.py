@@ -46,7 +46,7 @@ class Chat:
         briefing.trace.details["conversation"] = values["conversation"]
         history: list[dict[str, str]] = []
         async with Transport(briefing.trace, briefing.token) as transport:
-            conversation = await self._channel.open(transport, values)
+            conversation = await self._channel.open(transport, values, briefing.aside)
 
             async def turn(message: str) -> str:
                 values.update(message=message, message_id=str(uuid.uuid4()), turn=len(history) // 2 + 1)
@@ -60,6 +60,7 @@ class Chat:
                 return reply
 
             yield turn
+            await conversation.finish()
 
     async def _reply(self, conversation: Conversation) -> str:
         sent = time.monotonic()

@@ -1,14 +1,15 @@
 """Any bot with a JSON API, described by request templates and jq."""
 
 import asyncio
+from contextlib import suppress
 
 from evalenv_audit.wording import printable
-from mcp_evalenv.agents.chat.channel import Values
+from mcp_evalenv.agents.chat.channel import Aside, Values
 from mcp_evalenv.agents.chat.inbox import Inbox
 from mcp_evalenv.agents.chat.options import HttpOptions, checking
 from mcp_evalenv.agents.chat.steps import ReadyStep, ready_steps
 from mcp_evalenv.agents.chat.transport import GATEWAY_STATUSES, HEALTH_SECONDS, Answer, Request, Transport
-from mcp_evalenv.agents.protocol import AgentError
+from mcp_evalenv.agents.protocol import AgentCrashed, AgentError
 from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.settings import AgentSettings
 
@@ -18,6 +19,7 @@ _FIRST_RETRY_SECONDS = 0.1
 _LONGEST_RETRY_SECONDS = 10
 _POLL_SECONDS = 60
 _LOOK_SECONDS = 5
+_SETTLE_SECONDS = 1
 _LONGEST_VERSION = 100
 
 
@@ -26,7 +28,7 @@ class HttpChannel:
         with checking(HttpOptions, settings.options) as (options, site):
             self._steps = ready_steps(options, base, settings.flags, site)
         self.poll_seconds = options.poll.every if options.poll else None
-        self._look_first = bool(options.poll and options.poll.look_first and options.poll.id)
+        self._look_first = bool(options.poll and options.poll.look_first)
 
     async def health(self, transport: Transport) -> str:
         origin, step = self._steps["send"].template.request({}).origin, self._steps.get("health")
@@ -44,12 +46,12 @@ class HttpChannel:
             raise step.pickers["version"].misfit("found nothing")
         return f"bot {printable(Redactor()(str(version))[:_LONGEST_VERSION])} at {origin}"
 
-    async def open(self, transport: Transport, values: Values) -> "_Conversation":
+    async def open(self, transport: Transport, values: Values, aside: Aside) -> "_Conversation":
         if start := self._steps.get("start"):
             answer = await transport.ask(start.template.request(values))
             start.keep(start.read(answer, transport, values), values, required=True)
         if "poll" in self._steps:
-            return _Polled(self._steps["send"], self._steps["poll"], transport, values, self._look_first)
+            return _Polled(self._steps["send"], self._steps["poll"], transport, values, aside, self._look_first)
         return _Conversation(self._steps["send"], transport, values)
 
 
@@ -76,17 +78,23 @@ class _Conversation:
     async def poll(self) -> str | None:
         """Every reply comes with its send."""
 
+    async def finish(self) -> None:
+        """Nothing can follow it."""
+
 
 class _Polled(_Conversation):
-    def __init__(self, send: ReadyStep, poll: ReadyStep, transport: Transport, values: Values, look: bool) -> None:
+    def __init__(
+        self, send: ReadyStep, poll: ReadyStep, transport: Transport, values: Values, aside: Aside, look: bool
+    ) -> None:
         super().__init__(send, transport, values)
-        self._poll, self._look_first = poll, look
-        self._inbox = Inbox(poll.pickers, values, transport.log, not poll.template.used.isdisjoint(poll.kept))
+        self._poll, self._aside, self._may_look = poll, aside, look
+        cursor = not poll.template.used.isdisjoint(poll.kept)
+        self._inbox = Inbox(poll.pickers, values, transport.log, self._take_late, cursor)
         self._earlier_polls: list[Request] = []
 
     async def send(self) -> None:
         can_look = self._poll.template.used & self._send.kept.keys() <= self._values.keys()
-        if self._look_first and can_look and not self._inbox.shows_user:
+        if self._may_look and "id" in self._poll.pickers and can_look and not self._inbox.shows_user:
             await self._look()
         await super().send()
         if "id" not in self._poll.pickers:
@@ -106,6 +114,24 @@ class _Polled(_Conversation):
             self._transport.log_body(answer)
             raise
         return reply
+
+    async def finish(self) -> None:
+        """Without `ready`, only a further poll can tell that the bot had more to say."""
+        if "ready" in self._poll.pickers or not self._may_look:
+            return
+        await asyncio.sleep(_SETTLE_SECONDS)
+        document = None
+        # A job's result may be given only once.
+        with suppress(AgentError):
+            answer = await self._transport.ask(self._poll.template.request(self._values), _LOOK_SECONDS)
+            document = self._transport.document(answer) if answer.ok else None
+        self._inbox.set_aside(document)
+
+    def _take_late(self, text: str) -> None:
+        self._aside(text)
+        if "ready" not in self._poll.pickers:
+            cause = "the bot went on after the text that was taken for its whole reply"
+            raise AgentError(f"{cause}. Give options.poll.ready", retry=False)
 
     async def _look(self) -> None:
         """Set aside what is there before the message: a greeting, say."""
@@ -133,6 +159,9 @@ class _Polled(_Conversation):
                     pause = min(float(answer.retry_after), _LONGEST_RETRY_SECONDS)
                 self._transport.document(answer)
                 return answer
+            except AgentCrashed as error:
+                if tried == POLL_TRIES:
+                    raise AgentCrashed(f"{POLL_TRIES} polls in a row failed: {error}") from None
             except AgentError as error:
                 if tried == POLL_TRIES:
                     raise AgentError(f"{POLL_TRIES} polls in a row failed: {error}", retry=error.retry) from None

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from mcp_evalenv.agents.chat.channel import Values
+from mcp_evalenv.agents.chat.channel import Aside, Values
 from mcp_evalenv.agents.chat.reading import Picker
 from mcp_evalenv.agents.protocol import AgentError
 
@@ -18,9 +18,12 @@ class _Message(NamedTuple):
 
 
 class Inbox:
-    def __init__(self, pickers: Mapping[str, Picker], values: Values, log: Callable[[str], None], cursor: bool) -> None:
-        """With a `cursor`, each poll shows only what came after the last."""
-        self._pickers, self._values, self._log = pickers, values, log
+    def __init__(
+        self, pickers: Mapping[str, Picker], values: Values, log: Callable[[str], None], late: Aside, cursor: bool
+    ) -> None:
+        """With a `cursor`, each poll shows only what came after the last. `late` gets what follows a reply."""
+        self._pickers, self._values, self._log, self._late = pickers, values, log, late
+        self._replies: dict[str, str | None] = {}
         self._gathers = cursor and "messages" in pickers
         self._old: set[str] = set()
         self._users: set[str] = set()
@@ -57,6 +60,7 @@ class Inbox:
         if "id" in self._pickers:
             self._old |= self._shown.keys()
         self._shown = {}
+        self._replies |= {message.id: message.text for message in new}
         return "\n\n".join(texts)
 
     def _note(self, messages: list[_Message]) -> None:
@@ -97,7 +101,10 @@ class Inbox:
         pickers, values = self._pickers, dict(self._values, index=index)
         found = pickers["id"].one(item, values) if "id" in pickers else values["message_id"]
         key = json.dumps(found, sort_keys=True)
-        if key in self._old:
+        if key in self._replies and (text := pickers["reply"].text(item, values)) and text != self._replies[key]:
+            self._replies[key] = text
+            self._late(text)
+        if key in self._old or key in self._replies:
             return _Message(key, None, from_bot=False, repeats_user=False)
         from_bot = pickers["from_bot"].holds(item, values) if "from_bot" in pickers else None
         try:
@@ -123,6 +130,8 @@ class Inbox:
         if message.from_bot and message.text and message.id not in self._logged:
             self._logged.add(message.id)
             self._log(f"not a reply, since it came before the user's message: {message.text}")
+            if self._replies:
+                self._late(message.text)
 
 
 def _plain(text: str) -> str:

@@ -4,12 +4,15 @@ import os
 from typing import Any
 from urllib.parse import unquote
 
+from evalenv_audit.wording import show
+from evalenv_judge.endings import ending_of
 from evalenv_judge.usage import Usage
-from mcp_evalenv.agents.chat.channel import Values
+from mcp_evalenv.agents.chat.channel import Aside, Values
 from mcp_evalenv.agents.chat.options import OpenAiOptions, checking
 from mcp_evalenv.agents.chat.reading import text_of
 from mcp_evalenv.agents.chat.templates import OF_ATTEMPT, OF_TURN, Template, variable, with_base
 from mcp_evalenv.agents.chat.transport import GATEWAY_STATUSES, HEALTH_SECONDS, Transport
+from mcp_evalenv.agents.failures import cut_off
 from mcp_evalenv.agents.protocol import AgentError
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.agents.trace import Trace
@@ -62,13 +65,13 @@ class OpenAiChannel:
                 self.model = _ANY_MODEL
         return f"{self.model} at {answer.request.origin}"
 
-    async def open(self, transport: Transport, values: Values) -> "_Conversation":
-        return _Conversation(self, transport, values)
+    async def open(self, transport: Transport, values: Values, aside: Aside) -> "_Conversation":
+        return _Conversation(self, transport, values, aside)
 
 
 class _Conversation:
-    def __init__(self, channel: OpenAiChannel, transport: Transport, values: Values) -> None:
-        self._channel, self._transport, self._values = channel, transport, values
+    def __init__(self, channel: OpenAiChannel, transport: Transport, values: Values, aside: Aside) -> None:
+        self._channel, self._transport, self._values, self._aside = channel, transport, values, aside
 
     async def send(self) -> str:
         channel, transport = self._channel, self._transport
@@ -86,14 +89,31 @@ class _Conversation:
             transport.log_body(answer)
             raise AgentError("the bot's answer is no chat completion") from None
         _note_usage(document.get("usage"), f"openai:{body['model']}", transport.trace)
-        if message.get("tool_calls") and (choice.get("finish_reason") == "tool_calls" or not reply):
-            raise AgentError("the bot asks its client to run tools. Test it as model:openai:NAME", retry=False)
         if isinstance(thinking := message.get("reasoning_content"), str) and thinking:
             transport.trace.event("thinking", thinking)
+        if failure := _why_unfinished(choice.get("finish_reason"), message, reply):
+            self._aside(reply)
+            raise failure
         return reply
 
     async def poll(self) -> None:
         """Every reply comes with its send."""
+
+    async def finish(self) -> None:
+        """Each completion has said whether it was whole."""
+
+
+def _why_unfinished(reason: Any, message: dict[str, Any], reply: str) -> Exception | None:
+    ending = ending_of(reason)
+    if ending == "cut":
+        return cut_off()
+    if ending == "broken":
+        return AgentError(f"the bot broke off its answer, with the finish_reason {show(reason)}")
+    if ending == "filtered" and not message.get("refusal"):
+        return AgentError("the bot had its answer withheld by a filter", retry=False)
+    if message.get("tool_calls") and (reason == "tool_calls" or not reply):
+        return AgentError("the bot asks its client to run tools. Test it as model:openai:NAME", retry=False)
+    return None
 
 
 def _key_header(options: OpenAiOptions, site: Site) -> dict[str, str]:

@@ -8,7 +8,7 @@ from mcp_evalenv.agents.chat.options import HttpOptions, Start, Step
 from mcp_evalenv.agents.chat.reading import Picker
 from mcp_evalenv.agents.chat.templates import OF_ATTEMPT, OF_TURN, Template
 from mcp_evalenv.agents.chat.transport import Answer, Transport
-from mcp_evalenv.agents.protocol import AgentError
+from mcp_evalenv.agents.protocol import AgentCrashed
 from mcp_evalenv.spec.sites import Site
 
 _PROGRAMS = ("failed", "ready", "version", "reply", "id", "messages", "from_bot")
@@ -42,7 +42,7 @@ class ReadyStep:
         document = transport.document(answer)
         if "failed" in self.pickers and document is not None and self.pickers["failed"].one(document, values):
             transport.log_body(answer)
-            raise AgentError(f"the bot reported a failure in its answer to the {answer.request.purpose}")
+            raise AgentCrashed(f"the bot reported a failure in its answer to the {answer.request.purpose}")
         return document
 
     def keep(self, document: Any, values: Values, *, required: bool) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import httpx2
 
 from evalenv_audit.values import MAX_EXACT_INTEGER
-from mcp_evalenv.agents.protocol import AgentError, AgentStopped
+from mcp_evalenv.agents.protocol import AgentCrashed, AgentError, AgentStopped
 from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.limits import MEGABYTE
@@ -55,8 +55,10 @@ class Answer(NamedTuple):
     def ok(self) -> bool:
         return 200 <= self.status < 300
 
-    def error(self) -> AgentError:
+    def error(self) -> AgentError | AgentCrashed:
         cause = f"{self.request.origin} answered the {self.request.purpose} with HTTP {self.status}"
+        if self.status == 500:
+            return AgentCrashed(cause)
         if 300 <= self.status < 400:
             cause += ", a redirect, which is never followed. Give the final URL"
         elif self.status in (401, 403):

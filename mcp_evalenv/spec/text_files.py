@@ -1,4 +1,4 @@
-"""Reads a text file, however it was saved."""
+"""Reads users' text files: by their byte order mark, or else as UTF-8."""
 
 import codecs
 from pathlib import Path
@@ -16,13 +16,8 @@ _MARKS = [
 
 
 def marked_encoding(start: bytes) -> str | None:
-    """The encoding that a file's first bytes give away: by a byte order mark, or by UTF-16's zero bytes."""
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    if len(start) >= 2 and (start[0] == 0) != (start[1] == 0):
-        return "utf-16-be" if start[0] == 0 else "utf-16-le"
-    return None
+    """The encoding that a byte order mark names."""
+    return next((encoding for mark, encoding in _MARKS if start.startswith(mark)), None)
 
 
 def read_text(path: Path, most_bytes: int = SPEC_FILE_BYTES) -> str:
@@ -42,4 +37,6 @@ def read_text(path: Path, most_bytes: int = SPEC_FILE_BYTES) -> str:
         cause = f"not {encoding.removesuffix('-sig').upper()} text (byte 0x{error.object[error.start]:02X})"
         mend = "It may be Windows-1252, GBK or another older encoding. Save the file as UTF-8."
         raise SpecError([Problem(str(path), line, "", cause, mend)]) from None
+    if "\0" in text[:2]:
+        raise SpecError([Problem(str(path), 1, "", "not UTF-8 text (byte 0x00)", "Save the file as UTF-8.")])
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -4,8 +4,6 @@ import random
 import pytest
 
 FIELDS = {"id": "text", "name": "text"}
-WESTERN = ["Müller", "Größe", "GRÖßE", "Köln", "Öl", "Straße 5", "café", "São João", "5 €", "20 °C", "l’été", "„Süß“"]
-CHINESE = ["张三", "是", "王", "北京", "已发货", "A型", "T恤", "谢伟", "张婷", "上海市浦东新区（总部）", "李娜，陈鑫"]
 
 
 def table(text):
@@ -14,18 +12,22 @@ def table(text):
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [(text, "cp1252") for text in WESTERN]
-    + [(text, "gbk") for text in CHINESE]
-    + [(text, "utf-8") for text in [*WESTERN, *CHINESE, "да", "Ω", "Łódź", "Dağ", "김", "✅"]]
-    + [("张ü", name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")],
+    [(text, "utf-8") for text in ("Müller", "张三", "да", "Łódź", "Ů", "Ã©", "\ufffd", "✅")]
+    + [("张ü", name) for name in ("utf-8-sig", "utf-16", "utf-32")],
 )
-def test_one_word_is_enough_to_tell_the_encoding(read, text, encoding):
+def test_utf8_and_a_byte_order_mark_need_no_option(read, text, encoding):
     assert read(table(text).encode(encoding), FIELDS) == [["1", text]]
 
 
+def test_a_byte_order_mark_overrides_the_option(read):
+    assert read(table("Köln").encode("utf-8-sig"), FIELDS, encoding="cp1252") == [["1", "Köln"]]
+
+
 @pytest.mark.parametrize("encoding", ["gbk", "utf-16-le", "utf-16-be"])
-def test_a_header_may_be_chinese(read, encoding):
-    assert read("编号,姓名\n1,张三\n".encode(encoding), {"编号": "text", "姓名": "text"}) == [["1", "张三"]]
+def test_a_chinese_header_without_a_mark_needs_the_option(read, refused, encoding):
+    data, fields = "编号,姓名\n1,张三\n".encode(encoding), {"编号": "text", "姓名": "text"}
+    assert "`encoding:" in refused(data, fields)
+    assert read(data, fields, encoding=encoding) == [["1", "张三"]]
 
 
 @pytest.mark.parametrize(
@@ -43,7 +45,10 @@ def test_a_header_may_be_chinese(read, encoding):
         ("台北市中正區", "big5"),
         ("Müller Köln", "cp850"),
         ("Müller Köln", "mac_roman"),
-        ("女", "gbk"),
+        ("张三", "gbk"),
+        ("Müller", "cp1252"),
+        ("Kovács Győző", "cp1250"),
+        ("山田太郎", "euc_jp"),
     ],
 )
 def test_another_encoding_is_refused_until_it_is_named(read, refused, text, encoding):
@@ -57,9 +62,9 @@ def test_two_encodings_in_one_file_are_refused_at_the_odd_line(refused):
     assert "t.csv:3: " in refused(table("张三").encode() + "2,李四".encode()[:-1], FIELDS)
 
 
-def test_the_only_accent_may_come_after_the_first_megabyte(read):
+def test_the_only_accent_may_come_after_the_first_megabyte(refused):
     data = table("x" * 1_100_000) + "2,Köln\n"
-    assert read(data.encode("cp1252"), FIELDS)[1] == ["2", "Köln"]
+    assert "t.csv:3: " in refused(data.encode("cp1252"), FIELDS)
 
 
 def test_a_wrong_or_unknown_encoding_is_refused(refused):

@@ -57,7 +57,7 @@ def test_options_settle_a_layout(read):
     columns = {"": None, "nr": "order_id", "Betrag": "total", "Intern": None}
     assert read(text, FIELDS, delimiter="~", columns=columns, totals="skip") == ROWS
     assert read(CLEAN + "Total,3.5,\n", FIELDS, totals="keep")[2] == ["Total", 3.5, None]
-    assert read(CLEAN + "Total,3.5,an oil company\n", FIELDS)[2][0] == "Total"
+    assert read(CLEAN + "Total,4,an oil company\n", FIELDS)[2][0] == "Total"
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_the_example_in_the_manual_runs_and_a_case_changes_only_filled_cells(loa
     spec, table = re.findall(r"(?s)```(?:yaml|csv)\n(.*?)```", (REPO / "docs/rows.md").read_text("utf-8"))
     spec += "version: 1\nname: n\ntools: {read: {description: Read., steps: [rows: select * from orders]}}\n"
     spec += "cases: {c: {task: Go., goal: [call: read], rows: {orders: {file: case.tsv}}}}"
-    env = load_env(spec, {"orders.csv": table.encode("cp1252"), "case.tsv": "ID\tPaid\tTotal\n0042\tyes\t\n"})
+    env = load_env(spec, {"orders.csv": table, "case.tsv": "ID\tPaid\tTotal\n0042\tyes\t\n"})
     assert [list(row.values()) for row in env.start("c").call("read").result] == [
         ["0041", "Müller", 1234.5, "2026-03-25", True],
         ["0042", "Weiß", -80, "2026-04-03", True],

@@ -71,9 +71,10 @@ def test_a_table_comes_back_from_any_dialect(read, workbook, suffix, tables):
         dialect = {"delimiter": chance.choice(",;\t|"), "quoting": chance.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])}
         csv.writer(out := io.StringIO(), lineterminator=chance.choice(["\n", "\r\n"]), **dialect).writerows(grid)
         data = workbook(grid) if suffix == "xlsx" else out.getvalue().encode(encoding)
-        assert read(data, FIELDS, f"t.{suffix}", **options) == rows, seed
+        named = {} if suffix == "xlsx" or encoding.startswith("utf") else {"encoding": encoding}
+        assert read(data, FIELDS, f"t.{suffix}", **options, **named) == rows, seed
         try:
-            assert read(data, FIELDS, f"t.{suffix}") == rows, seed
+            assert read(data, FIELDS, f"t.{suffix}", **named) == rows, seed
         except SpecError as error:
             doubts += 1
             assert "`date_order: " in str(error), seed
@@ -93,4 +94,4 @@ def test_a_table_comes_back_from_any_document(read, suffix):
             "jsonl": "\n".join(json.dumps(row, ensure_ascii=False) for row in objects),
             "yaml": yaml.safe_dump(objects, allow_unicode=True),
         }[suffix].replace("\n", chance.choice(["\n", "\r\n"]))
-        assert read(text.encode(encoding), FIELDS, f"t.{suffix}") == rows, seed
+        assert read(text.encode(encoding), FIELDS, f"t.{suffix}", encoding=encoding) == rows, seed

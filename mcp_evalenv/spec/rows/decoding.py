@@ -1,7 +1,6 @@
 """Opens a file of rows as text, without holding it in memory."""
 
 import codecs
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,6 @@ from typing import TextIO
 from evalenv_audit.wording import printable
 from mcp_evalenv.errors import Problem, SpecError
 from mcp_evalenv.limits import MEGABYTE, ROW_CHARACTERS
-from mcp_evalenv.spec.rows.guess_encoding import legacy_encoding, valid_utf8_encoding
 from mcp_evalenv.spec.text_files import marked_encoding
 
 OLD_WORKBOOK = b"\xd0\xcf\x11\xe0"
@@ -23,10 +21,8 @@ _BINARY = {
     b"SQLite format 3\0": ("a SQLite database", "Name it under `database`."),
     b"%PDF-": ("a PDF", "Export the rows as CSV."),
 }
-_CONTROL = re.compile("[\0-\x08\x0e-\x19]")
-_WORD_BYTES = bytes(range(0x40, 0x100))
-_WORD = re.compile(rb"[\x40-\xff]+")
-_SAMPLE_WORDS, _SAMPLE_CHUNKS = 2000, 4
+_AS_NUL = "mcp-evalenv-nul"
+codecs.register_error(_AS_NUL, lambda error: ("\0", getattr(error, "end", 0)))
 
 
 def refusal(path: Path, line: int, cause: str, mend: str = "", where: str = "") -> SpecError:
@@ -42,12 +38,9 @@ class TextFile:
     path: Path
     encoding: str
 
-    def open(self) -> TextIO:
-        """With plain newlines, and past any byte order mark."""
-        file = self.path.open(encoding=self.encoding)
-        if file.read(1) != "\ufeff":
-            file.seek(0)
-        return file
+    def open(self, errors: str = "strict") -> TextIO:
+        """With plain newlines."""
+        return self.path.open(encoding=self.encoding, errors=errors)
 
     def lines(self) -> Iterator[str]:
         with self.open() as file:
@@ -58,85 +51,31 @@ class TextFile:
 
 
 def text_file(path: Path, stated: str | None) -> TextFile:
-    """The file with an encoding in which all of it can be read."""
+    """The file, once all of it is known to be text in its encoding."""
     with path.open("rb") as file:
-        start = file.read(4096)
+        start = file.read(max(map(len, _BINARY)))
     for magic, (kind, mend) in _BINARY.items():
         if start.startswith(magic):
             raise refusal(path, 1, f"this is {kind}, not text", mend)
-    marked = marked_encoding(start) or _unmarked_utf16(start)
     # A byte order mark outlives an option that was written for the file as it used to be saved.
-    known = marked if marked in ("utf-8-sig", "utf-16", "utf-32") else stated or marked
-    if len(_CONTROL.findall(text := start.decode(_codec(known or "latin-1"), "replace"))) > 1 + len(text) // 50:
-        raise refusal(path, 1, "this is a binary file, not text", "Export the rows as CSV, JSON or xlsx.")
-    line = _first_bad_line(path, _codec(known or "utf-8"))
-    if not known:
-        words = _sample(path)
-        if not (known := legacy_encoding(words) if line else valid_utf8_encoding(words)):
-            raise _doubt(path, words, line)
-        line = 0 if known == "utf-8" else _first_bad_line(path, _codec(known))
-    if line:
-        mend = "Save the file as UTF-8, or give its real `encoding`."
-        raise refusal(path, line, f"this line is not {known.removesuffix('-sig').upper()} text", mend)
-    return TextFile(path, _codec(known))
+    text = TextFile(path, marked_encoding(start) or stated or "utf-8")
+    if line := _first_bad_line(text):
+        cause = f"this line is not {text.encoding.removesuffix('-sig').upper()} text"
+        mend = "Save the file as UTF-8, or name its encoding beside `file`, as in `encoding: windows-1252`, `gbk` or "
+        raise refusal(path, line, cause, f"{mend}`utf-16-le`. A binary file cannot be read.")
+    return text
 
 
-def _codec(name: str) -> str:
-    """What programs save as GBK or GB 2312 may use any character of their successor."""
-    return "gb18030" if codecs.lookup(name).name in ("gbk", "gb2312") else name
-
-
-def _unmarked_utf16(start: bytes) -> str | None:
-    """Where the first character is not Latin, the zero bytes come later."""
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > 1 + 3 * min(even, odd) and b"\n\0" in start + b"\0":
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
-
-
-def _chunks(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        while chunk := file.read(MEGABYTE):
-            yield chunk
-
-
-def _first_bad_line(path: Path, encoding: str) -> int:
-    """0 if there is none."""
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
+def _first_bad_line(text: TextFile) -> int:
+    """0 if there is none. U+0000 counts, as it is what UTF-16 without a mark gives in UTF-8."""
+    line = 1
     try:
-        for chunk in _chunks(path):
-            line += decoder.decode(chunk).count("\n")
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        return line + error.object[: error.start].decode(encoding, "replace").count("\n")
+        with text.open(_AS_NUL) as file:
+            while chunk := file.read(MEGABYTE):
+                good, bad, _ = chunk.partition("\0")
+                line += good.count("\n")
+                if bad:
+                    return line
     except UnicodeError:
         return line
     return 0
-
-
-def _sample(path: Path) -> dict[bytes, int]:
-    """The first words that are not ASCII, each with a line near or on which it stands."""
-    words: dict[bytes, int] = {}
-    line, rest, searched = 1, b"", 0
-    for chunk in _chunks(path):
-        data = rest + chunk
-        whole = data.rstrip(_WORD_BYTES) if len(chunk) == MEGABYTE else data
-        rest = data[len(whole) :] if whole else b""
-        if not whole.isascii():
-            for offset, text in enumerate(whole.split(b"\n")):
-                for word in () if text.isascii() else _WORD.findall(text):
-                    if not word.isascii() and words.setdefault(word, line + offset) and len(words) >= _SAMPLE_WORDS:
-                        return words
-            if (searched := searched + 1) == _SAMPLE_CHUNKS:
-                break
-        line += whole.count(b"\n")
-    return words
-
-
-def _doubt(path: Path, words: dict[bytes, int], bad_line: int) -> SpecError:
-    word = next((word for word, line in words.items() if line >= bad_line), b"")
-    names = ("windows-1252" if bad_line else "utf-8", "gbk")
-    readings = " and ".join(f"{word[:40].decode(name, 'replace')} in {name}" for name in names)
-    cause = "the file's encoding is not clear" + (f": this line has {readings}" if word else "")
-    mend = f"Save it as UTF-8, or add `encoding: {names[0]}`, `encoding: gbk` or whichever it is."
-    return refusal(path, bad_line or words.get(word, 1), cause, mend)

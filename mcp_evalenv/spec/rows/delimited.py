@@ -11,8 +11,10 @@ from mcp_evalenv.limits import HEADER_SEARCH_ROWS, ROW_CHARACTERS
 from mcp_evalenv.spec.rows.decoding import TextFile, refusal
 from mcp_evalenv.spec.rows.grid import PADDING, Grid, Record, known_headings
 from mcp_evalenv.spec.rows.headings import Headings
+from mcp_evalenv.spec.rows.numbers import PaddedDash
 
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t]*\n?', re.IGNORECASE)
+_PADDED_DASH = re.compile("[ \xa0]*-[ \xa0]+").fullmatch
 
 
 def delimited_grid(file: TextFile, stated: str | None, headings: Headings) -> Grid:
@@ -43,7 +45,7 @@ def _records(file: TextFile, delimiter: str, skipped: int, *, strict: bool = Tru
     row, line = 1, 1 + skipped
     try:
         for cells in reader:
-            if any(cells := [cell.strip(PADDING) for cell in cells]):
+            if any(cells := [PaddedDash("-") if _PADDED_DASH(cell) else cell.strip(PADDING) for cell in cells]):
                 yield Record(row, line, cells)
             row, line = row + 1, reader.line_num + 1 + skipped
     except csv.Error as error:

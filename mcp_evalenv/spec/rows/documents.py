@@ -14,6 +14,7 @@ from mcp_evalenv.spec.rows.headings import Headings
 from mcp_evalenv.spec.rows.json_rows import SHAPE, KeyedRows
 from mcp_evalenv.spec.rows.notation import Notation, Unsettled
 from mcp_evalenv.spec.rows.options import RowFile
+from mcp_evalenv.spec.rows.totals import SUMS_ROWS, TOTALS_MEND, TotalsFinder, totals_among
 from mcp_evalenv.spec.sites import Problems, Site
 from mcp_evalenv.spec.validation import describe
 from mcp_evalenv.spec.values import BadValue
@@ -46,18 +47,27 @@ class _RenamedSite(Site):
 class Documents:
     def __init__(self, read: Callable[[], KeyedRows], entity: Entity, options: RowFile, headings: Headings) -> None:
         self._read, self._entity, self._renames = read, entity, bool(options.columns)
+        self._totals = options.totals
         self._field = lru_cache(maxsize=1024)(headings.field)
         self._readers = Notation(entity.fields, options, ",", self._texts).readers()
 
     def rows(self, problems: Problems) -> Iterator[Site]:
         known_problems = len(problems.errors)
-        for key, site in self._read():
+        finder = None if self._totals else self._finder()
+        skipped = (
+            totals_among(enumerate(map(self._cells, self._texts())), self._finder()) if self._totals == "skip" else ()
+        )
+        for index, (key, site) in enumerate(self._read()):
+            if index in skipped:
+                continue
             if key is not None and not isinstance(site.value, dict):
                 raise SpecError([site.problem("expected a row under each key of the outermost object", SHAPE)])
             try:
                 if isinstance(site.value, dict):
                     site = self._by_field(site)
                     self._take_key(site.value, key)
+                    if finder:
+                        finder.add(site, self._cells(site.value))
                     self._respell(site.value)
             except BadValue as error:
                 (site / error.way[0]).error(error.cause, error.mend)
@@ -65,11 +75,20 @@ class Documents:
                     return
             else:
                 yield site
+        for total in finder.found()[:1] if finder else ():
+            total.error(SUMS_ROWS, TOTALS_MEND)
+
+    def _finder(self) -> TotalsFinder:
+        return TotalsFinder(self._entity, dict(enumerate(self._entity.fields)), len(self._entity.fields))
+
+    def _cells(self, row: Row) -> list[Any]:
+        return ["" if (value := row.get(name)) is None else value for name in self._entity.fields]
 
     def _texts(self) -> Iterator[Row]:
-        for _, site in self._read():
-            if isinstance(site.value, dict):
-                yield {self._field(key) or "": value for key, value in site.value.items()}
+        for under, site in self._read():
+            given = site.value if isinstance(site.value, dict) else {}
+            row = {self._field(key) or "": value for key, value in given.items()}
+            yield row if under is None else {self._entity.key[0]: under} | row
 
     def _by_field(self, site: Site) -> Site:
         """With a row of its own, since YAML's aliases share theirs."""

@@ -41,6 +41,9 @@ class _Column:
     assumed: dict[str, str] = field(default_factory=dict)
     fractional: bool = False
     """It has a value like 1,234 which, unlike 1,000, is whole in only one reading."""
+    has_signs: bool = False
+    has_three_decimals: bool = False
+    """It has a value like 0.125 or 1234.500, whose last three digits cannot be thousands."""
     currency: tuple[frozenset[str], str] | None = None
 
 
@@ -68,6 +71,7 @@ class Notation:
             return text
         if not (amount := read_amount(text)):
             mend = "Write 12% as 0.12 or as 12, whichever is meant." if "%" in text else "Write it like 1786.50."
+            mend = "Write 0 for zero, or leave the cell empty for no value." if text in ("-", "–", "—") else mend
             raise BadValue(f"expected a{' whole' * _is_whole(column)} number, found the text {show(text)}", mend)
         self.note_currency(name, amount.signs)
         stated = self._options.decimal
@@ -76,7 +80,7 @@ class Notation:
         mark = stated or self._choose(
             column, _DECIMAL, amount.readings, text, lambda: self._likely_mark(column, amount)
         )
-        if not mark:
+        if not mark or (not stated and self._may_be_thousands(column, amount, mark)):
             cause = f"{show(text)} could be {' or '.join(amount.readings.values())}, and the file does not show which"
             raise Unsettled(cause, 'Add `decimal: "."` or `decimal: ","` beside `file`, to name the decimal mark.')
         plain = amount.readings[mark]
@@ -134,20 +138,29 @@ class Notation:
         elif len(set(readings.values())) == 1:
             return next(iter(readings))
         elif topic not in column.assumed:
-            self._look_for(column, topic)
+            self._look_for(lambda: topic in column.shown)
             if not (found := column.shown[topic][0] if topic in column.shown else likely()):
                 return None
             column.assumed[topic] = found
         return column.assumed[topic]
 
-    def _look_for(self, wanted: _Column, topic: str) -> None:
-        if self._seen_all or topic in wanted.shown:
+    def _may_be_thousands(self, column: _Column, amount: Amount, mark: str) -> bool:
+        """1.200 € is 1.20 only if its own column says so: no convention or other column is enough for money."""
+        if len(set(amount.readings.values())) == 1 or "." not in amount.readings[mark]:
+            return False
+        if column.kind.type == "money" and column.kind.scale < 3:
+            self._look_for(lambda: column.has_three_decimals)
+            return not column.has_three_decimals
+        return (column.has_signs or bool(amount.signs)) and _DECIMAL not in column.shown
+
+    def _look_for(self, is_found: Callable[[], bool]) -> None:
+        if self._seen_all or is_found():
             return
         for row in self._read_ahead():
             for name, column in self._columns.items():
                 if isinstance(text := row.get(name), str):
                     _observe(column, text.strip())
-            if topic in wanted.shown:
+            if is_found():
                 return
         self._seen_all = True
 
@@ -183,9 +196,12 @@ def _observe(column: _Column, text: str) -> None:
         moment = None if _ISO.fullmatch(text) else read_moment(text)
         if moment and not moment.short_year and len(moment.readings) == 1 and "" not in moment.readings:
             column.shown.setdefault(moment.separator, (next(iter(moment.readings)), text))
-    elif _DECIMAL not in column.shown and not text.isdigit() and (amount := read_amount(text)):
+    elif not text.isdigit() and (amount := read_amount(text)):
         if len(amount.readings) == 1:
-            column.shown[_DECIMAL] = next(iter(amount.readings)), text
+            ((mark, plain),) = amount.readings.items()
+            column.shown.setdefault(_DECIMAL, (mark, text))
+            column.has_three_decimals |= len(plain.partition(".")[2]) == 3
+        column.has_signs |= bool(amount.signs)
         column.fractional |= any(reading.partition(".")[2].strip("0") for reading in amount.readings.values())
 
 

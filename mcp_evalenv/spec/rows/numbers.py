@@ -29,6 +29,13 @@ _BY_MARK = {
     ",": re.compile(rf"(?P<whole>[0-9]*|{_GROUPED % '.'})(?:,(?P<part>[0-9]+))?"),
 }
 _NO_GROUPS = str.maketrans("", "", ".,' ")
+_DASH = re.compile(r" *[-—]([.,]-{1,2})? *")
+
+
+class PaddedDash(str):
+    """A cell's dash that had spaces after it. Accounting formats save zero so; a bare one may mean "unknown"."""
+
+    __slots__ = ()
 
 
 class Amount(NamedTuple):
@@ -39,8 +46,11 @@ class Amount(NamedTuple):
 
 
 def read_amount(text: str) -> Amount | None:
-    if not (parts := _PARTS.fullmatch((text if text.isascii() else text.translate(PLAIN_FORMS)).upper())):
-        return None
+    plain = (text if text.isascii() else text.translate(PLAIN_FORMS)).upper()
+    if not (parts := _PARTS.fullmatch(plain)):
+        signs = CURRENCY.findall(plain)
+        is_zero = (signs or isinstance(text, PaddedDash)) and _DASH.fullmatch(CURRENCY.sub("", plain))
+        return Amount(dict.fromkeys(_BY_MARK, "0"), signs) if is_zero else None
     before, digits, exponent, after = parts.groups("")
     signs, negative = [], False
     if before or after:

@@ -18,7 +18,7 @@ class RowFile(Model):
         description="A CSV, TSV, JSON, JSON Lines, YAML or xlsx file inside the environment's folder."
     )
     encoding: Text | None = pydantic.Field(
-        default=None, description="The text encoding, such as utf-8, windows-1252, gbk or shift_jis."
+        default=None, description="The text encoding, such as windows-1252, gbk or shift_jis. Default: UTF-8."
     )
     delimiter: Text | None = pydantic.Field(
         default=None, description="The character between the cells of a CSV or TSV file, or `tab`."

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from evalenv_audit.model import as_written
 from evalenv_audit.schema import Field
-from evalenv_audit.values import to_decimal
 from mcp_evalenv.spec.rows.notation import DIGITS_LOST, MOMENTS, NUMERIC
 from mcp_evalenv.spec.rows.numbers import CURRENCY, PLAIN_FORMS
 from mcp_evalenv.spec.values import BadValue
 
 _TOKEN = re.compile(r'"([^"]*)"|\\(.)|\[[^\]]*\]|[_*].|(.)')
 _EXACT_BELOW = 10**15
+_GENERAL_DIGITS = 10
 
 
 class SheetValue(NamedTuple):
@@ -38,11 +38,13 @@ class SheetValue(NamedTuple):
         if field.type != "number" and not abs(value) < _EXACT_BELOW:
             raise BadValue(f"{value} may have lost digits, as a spreadsheet keeps only 15", DIGITS_LOST)
         if field.type == "text":
-            return _as_displayed(to_decimal(value), self.number_format)
+            return _as_displayed(_without_noise(value), self.number_format)
+        if field.type in NUMERIC and field.type != "number":
+            value = _rounded_as_shown(value, self.number_format, field.scale if field.type == "money" else 0)
         return int(value) if field.type != "number" and value == int(value) else value
 
     def _moment(self, field: Field) -> str:
-        value, code = self.value, self.number_format.lower()
+        value, code = self.value, _codes(self.number_format).lower()
         if field.type in NUMERIC or (field.type in MOMENTS and not isinstance(value, date)):
             raise BadValue(f"the cell is formatted as a date or a time, and holds {value}", "Correct the cell.")
         if isinstance(value, timedelta):
@@ -50,7 +52,7 @@ class SheetValue(NamedTuple):
             return f"{minutes // 60}:{minutes % 60:02}" + (f":{seconds:02}" if seconds or "s" in code else "")
         if isinstance(value, time):
             return value.isoformat("auto" if value.second or "s" in code else "minutes")
-        if field.type not in MOMENTS and not ("y" in code and "d" in code):
+        if field.type not in MOMENTS and not (("y" in code or "e" in code) and "d" in code):
             cause = f"the cell holds the date {value:%Y-%m-%d}, which a spreadsheet may have made of text like 3-4"
             raise BadValue(cause, "Format the column as text, and type the value again.")
         whole_day = isinstance(value, datetime) and value.time() == time() and "h" not in code
@@ -64,12 +66,38 @@ def currency_signs(number_format: str) -> list[str]:
     return CURRENCY.findall(shown.replace("\\", "").translate(PLAIN_FORMS).upper())
 
 
+def _without_noise(value: float) -> Decimal:
+    """A spreadsheet shows 15 digits at most."""
+    return Decimal(f"{value:.15g}")
+
+
+def _rounded_as_shown(value: float, number_format: str, decimals: int) -> float:
+    """Rounded to `decimals`, unless the cell shows a digit beyond them."""
+    number, sections = _without_noise(value), _codes(number_format).split(";")
+    code = sections[1] if value < 0 and sections[1:] else sections[0]
+    if re.search(r"[0#]", code) and not re.search(r"/|[Ee][-+]", code):
+        places = len(re.sub(r"[^0#?]", "", code.partition(".")[2])) + 2 * code.count("%")
+    else:
+        places = _GENERAL_DIGITS - len(str(abs(int(number))))
+    shown = _rounded(number, min(max(places, decimals), 12))
+    return float(shown) if shown == _rounded(shown, decimals) else value
+
+
+def _rounded(number: Decimal, decimals: int) -> Decimal:
+    return number.quantize(Decimal(1).scaleb(-decimals), ROUND_HALF_UP)
+
+
+def _codes(number_format: str) -> str:
+    """A format without its literal text, colours and padding."""
+    return "".join(bare for _, _, bare in _TOKEN.findall(number_format))
+
+
 def _as_displayed(number: Decimal, number_format: str) -> str:
     """With the zeros and literal text of a format such as `00000`, `"INV-"0000` or `0.00`."""
     tokens = _TOKEN.findall(number_format.split(";")[0])
     code = "".join(bare for _, _, bare in tokens)
     if fixed := re.fullmatch(r"(0+)\.(0+)", code):
-        padded = number.quantize(Decimal(1).scaleb(-min(len(fixed[2]), 12)), ROUND_HALF_UP)
+        padded = _rounded(number, min(len(fixed[2]), 12))
         return f"{padded:0{len(code)}f}" if padded == number else f"{number:f}"
     if number < 0 or number != int(number) or "0" not in code or re.search(r"[.,%?@/]|E[-+]", code):
         return f"{number:f}"

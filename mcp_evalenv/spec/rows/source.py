@@ -34,7 +34,6 @@ _ONLY_FOR = {
     "encoding": (*_DELIMITED, *_DOCUMENTS),
     "delimiter": _DELIMITED,
     "sheet": _WORKBOOKS,
-    "totals": _DELIMITED + _WORKBOOKS,
 }
 
 

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 from evalenv_audit.schema import Entity, Row
@@ -14,17 +15,12 @@ from mcp_evalenv.spec.rows.header import find_header
 from mcp_evalenv.spec.rows.headings import Headings
 from mcp_evalenv.spec.rows.json_rows import json_cell
 from mcp_evalenv.spec.rows.notation import DIGITS_LOST, NUMERIC, Notation, Unsettled
-from mcp_evalenv.spec.rows.numbers import read_amount
 from mcp_evalenv.spec.rows.options import RowFile
 from mcp_evalenv.spec.rows.sheet_values import currency_signs
+from mcp_evalenv.spec.rows.totals import SUMS_ROWS, TOTALS_MEND, TotalsFinder, is_labelled_total, totals_among
 from mcp_evalenv.spec.sites import Place, Problems, Site
 from mcp_evalenv.spec.values import BadValue
 
-_TOTAL = re.compile(
-    r"((grand |sub[ -]?)?totals?( amount| général)?|sum|(gesamt|zwischen|end)?summe|(ins)?gesamt(ergebnis|betrag)?"
-    r"|totaal|totale|[合总小共] ?计|[合總]計|总和|汇总)\s*([(（].*[)）])?\s*[:：]?",
-    re.IGNORECASE,
-)
 _SHORTENED = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]{2,3}")
 _NULLS = frozenset(("NULL", "null", "\\N"))
 
@@ -52,15 +48,15 @@ class Table:
     def rows(self, problems: Problems) -> Iterator[Site]:
         """An empty cell is left out of its row. A row with a problem is reported here, and not handed on."""
         file, known_problems = str(self._grid.path), len(problems.errors)
+        finder = None if self._options.totals else self._finder()
         for record in self._data():
             site = _RowSite({}, Place(file, record.line), self._grid.where(record), problems)
             site.headings = self._header.headings
             try:
-                if self._options.totals != "keep" and _is_total(record.cells):
-                    if self._options.totals == "skip":
-                        continue
-                    mend = "Add `totals: skip` beside `file` to leave it out, or `totals: keep` if it is data."
-                    raise Unsettled("this looks like a totals row", mend)
+                if finder:
+                    if is_labelled_total(record.cells):
+                        raise Unsettled("this looks like a totals row", TOTALS_MEND)
+                    finder.add(site, record.cells)
                 self._check_shape(record.cells)
                 self._fill(site.value, record.cells)
             except BadValue as error:
@@ -69,14 +65,28 @@ class Table:
                     return
             else:
                 yield site
+        for total in finder.found()[:1] if finder else ():
+            total.error(SUMS_ROWS, TOTALS_MEND)
+
+    def _finder(self) -> TotalsFinder:
+        return TotalsFinder(self._entity, self._header.fields, len(self._header.record.cells))
 
     def _data(self) -> Iterator[Record]:
-        return (record for record in self._grid.records() if record.row > self._header.record.row)
+        for record in self._grid.records():
+            is_skipped = self._options.totals == "skip" and (
+                record.row in self._totals or is_labelled_total(record.cells)
+            )
+            if record.row > self._header.record.row and not is_skipped:
+                yield record
+
+    @cached_property
+    def _totals(self) -> set[int]:
+        below = ((row, cells) for row, _, cells in self._grid.records() if row > self._header.record.row)
+        return totals_among(below, self._finder())
 
     def _texts(self) -> Iterator[Row]:
         for _, _, cells in self._data():
-            if not _is_total(cells) or self._options.totals == "keep":
-                yield {name: cells[at] for at, name in self._header.fields.items() if at < len(cells)}
+            yield {name: cells[at] for at, name in self._header.fields.items() if at < len(cells)}
 
     def _check_shape(self, cells: list[Any]) -> None:
         header = self._header.record.cells
@@ -114,16 +124,8 @@ class Table:
                 raise BadValue("the cell is empty, and the field is required", mend).within(name)
 
 
-def _is_total(cells: list[Any]) -> bool:
-    """A word for a total, and beside it nothing but numbers, or formulas that failed to give one."""
-    label = cells[0] or next(filter(None, cells))
-    if not (isinstance(label, str) and _TOTAL.fullmatch(label)):
-        return False
-    others = [cell for cell in cells if cell and cell is not label and cell != "-"]
-    return bool(others) and all(read_amount(str(c)) or isinstance(getattr(c, "value", c), BadValue) for c in others)
-
-
 def _text(name: str, text: str) -> str:
+    text = str(text)
     if text[0] == "=" and (kept := re.fullmatch(r'="([^"]*)"', text)):
         return kept[1]
     if "E+" in text and _SHORTENED.fullmatch(text):

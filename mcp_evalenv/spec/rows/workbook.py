@@ -9,12 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import openpyxl
 from openpyxl.cell.read_only import ReadOnlyCell
+from openpyxl.cell.text import Text
+from openpyxl.reader.excel import ExcelReader
 from openpyxl.utils.cell import coordinate_to_tuple
 
 # The public reader gives either formulas or their values, and so cannot tell a blank from a formula without a value.
 from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
+from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
+from openpyxl.xml.functions import iterparse
 
 from evalenv_audit.wording import listing, show, suggestion
 from mcp_evalenv.errors import SpecError
@@ -26,7 +29,13 @@ from mcp_evalenv.spec.values import BadValue
 
 _MERGE = re.compile(rb"""mergeCell ref=["']([A-Z]{1,3}\d{1,7}):[A-Z]{1,3}(\d{1,7})["']""")
 _NEVER_CALCULATED = re.compile(rb'fullCalcOnLoad="(1|true)"')
-_NEWLINE = re.compile(r"(_x000D_|\r)\n?")
+_NEWLINE = re.compile(r"\r\n?")
+_ESCAPE = re.compile(r"_x([0-9A-Fa-f]{4})_")
+# ECMA-376 18.8.30 leaves these ids to the reader's language: Chinese, Japanese, Korean or Thai. Each stands here as
+# the parts that it shows in every one of them.
+_LOCAL_FORMATS = dict.fromkeys([*range(27, 37), *range(50, 59), *range(71, 82)], "m")
+_LOCAL_FORMATS |= dict.fromkeys((30, 31, 71, 72, 81), "y-m-d") | {77: "y-m-d h:mm"}
+_LOCAL_FORMATS |= dict.fromkeys((32, 75), "h:mm") | dict.fromkeys((33, 76, 78, 79, 80), "h:mm:ss")
 
 
 def workbook_grid(path: Path, name: str | None) -> Grid:
@@ -57,8 +66,9 @@ def _opened(path: Path) -> Iterator[Any]:
         try:
             _check_size(path, zipfile.ZipFile(file).infolist())
             with warnings.catch_warnings(action="ignore"):
-                book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
-            yield book
+                reader = _Reader(file, read_only=True, data_only=True, keep_links=False)
+                reader.read()
+            yield reader.wb
         except SpecError:
             raise
         except Exception as error:  # A damaged part fails in zlib, in the XML parser or anywhere in openpyxl.
@@ -117,11 +127,25 @@ def _quietly_next(rows: Iterator[Any]) -> Any:
         return next(rows, None)
 
 
+class _Reader(ExcelReader):
+    def read_strings(self) -> None:
+        """openpyxl's own drops the escape of an underscore, after which `_x0009_` may be a tab or those letters."""
+        package: Any = self.package
+        if part := package.find(SHARED_STRINGS):
+            with self.archive.open(part.PartName[1:]) as source:
+                for _, node in iterparse(source):
+                    if node.tag == f"{{{SHEET_MAIN_NS}}}si" and (text := Text.from_tree(node)) is not None:
+                        self.shared_strings.append(text.content)
+                        node.clear()
+
+
 class _Parser(WorkSheetParser):
     def __init__(self, source: Any, book: Any, sheet: Any) -> None:
-        super().__init__(source, sheet._shared_strings, True, book.epoch, book._date_formats, book._timedelta_formats)
+        styles = enumerate(style.numFmtId for style in book._cell_styles)
+        self._formats = {index: _LOCAL_FORMATS[number] for index, number in styles if number in _LOCAL_FORMATS}
+        dates = {*book._date_formats, *self._formats}
+        super().__init__(source, sheet._shared_strings, True, book.epoch, dates, book._timedelta_formats)
         self._sheet = sheet
-        self._formats: dict[int, str] = {}
         # Libraries that cannot calculate store 0 for each formula, and ask the next program to do it.
         settings = [name for name in book._archive.namelist() if name.endswith("/workbook.xml")]
         self._zero_is_unknown = any(_NEVER_CALCULATED.search(book._archive.read(name)) for name in settings)
@@ -136,12 +160,19 @@ class _Parser(WorkSheetParser):
         elif cell["data_type"] == "e":
             cell["value"] = SheetValue(BadValue(f"the cell holds the error {value}", "Correct it, or clear it."))
         elif value is None or isinstance(value, str):
-            cell["value"] = _NEWLINE.sub("\n", value or "").strip(PADDING)
+            cell["value"] = _NEWLINE.sub("\n", _unescaped(value or "")).strip(PADDING)
         else:
             if style not in self._formats:
                 self._formats[style] = ReadOnlyCell(self._sheet, 1, 1, None, "n", style).number_format or "General"
             cell["value"] = SheetValue(value, self._formats[style])
         return cell
+
+
+def _unescaped(text: str) -> str:
+    if "_x" not in text:
+        return text
+    halves = _ESCAPE.sub(lambda found: chr(int(found[1], 16)), text)
+    return halves.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
 def _is_zero(element: Any) -> bool:

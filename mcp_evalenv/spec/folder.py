@@ -61,7 +61,7 @@ class Folder:
             return []
         paths = (path.relative_to(self.path) for path in sorted((self.path / top).rglob("*")))
         shown = (path for path in paths if not any(part.startswith((".", "__pycache__")) for part in path.parts))
-        return [path.as_posix() for path in shown if self.holds(str(path))]
+        return [path.as_posix() for path in shown if self.holds(str(path)) and not self._is_in_a_home(path)]
 
     def matches(self, pattern: str, site: Site, *, example: str) -> list[str]:
         """The files that a glob matches. If there are none, that is reported."""
@@ -74,9 +74,9 @@ class Folder:
             paths = [path.relative_to(self.path) for path in sorted(self.path.glob(glob)) if path.is_file()]
         except (ValueError, IndexError, OSError):
             paths = []
-        # Hidden folders hold homes, whose pinned copies of this very spec must not come back in.
         shown = (path for path in paths if not any(p.startswith(".") and p not in pattern for p in path.parts))
-        if not (names := [path.as_posix() for path in shown if "__pycache__" not in path.parts]):
+        names = [path.as_posix() for path in shown if "__pycache__" not in path.parts and not self._is_in_a_home(path)]
+        if not names:
             site.error(f"no file matches {show(pattern)}", f"Patterns are relative to the spec's folder: {example}")
         return names
 
@@ -111,6 +111,11 @@ class Folder:
             except OSError as error:
                 raise EvalEnvError(f"cannot read {self.path / name}: {error.strerror}") from None
         return whole.hexdigest()
+
+    def _is_in_a_home(self, file: Path) -> bool:
+        """A home's pinned copies of this very spec must not come back in."""
+        folders = (self.path / parent for parent in file.parents if parent.parts or file.parts[0] == "compiled")
+        return any((folder / "compiled" / "by-source").is_dir() for folder in folders)
 
     def _leads_out(self, name: str) -> bool:
         if Path(name).is_absolute() or Path(os.path.normpath(name)).parts[:1] == ("..",):

@@ -2,6 +2,7 @@
 
 import ast
 import posixpath
+import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
@@ -12,6 +13,7 @@ from mcp_evalenv.spec.sites import Site
 
 _LONGEST_FILE_NAME = 200
 _PATH_MAKERS = ("join", "joinpath", "Path", "with_name")
+_MODULE_FINDERS = ("import_module", "__import__", "glob", "rglob")
 
 
 def split_handler(handler: str) -> tuple[PurePosixPath, str]:
@@ -34,28 +36,42 @@ def use_handler_files(handler: str, site: Site, folder: Folder) -> None:
         return
     if not is_importable(file):
         site.error(f"Python cannot import {file}, as it has a dot in its path", "Rename it.")
-    elif not seen:
-        _use_module(file, site, folder)
+        return
+    waiting = [] if seen else _use_module(file, site, folder)
+    while waiting:
+        if not folder.used.get(name := waiting.pop()):
+            waiting += _use_module(PurePosixPath(name), None, folder)
 
 
-def _use_module(file: PurePosixPath, site: Site, folder: Folder) -> None:
+def _use_module(file: PurePosixPath, site: Site | None, folder: Folder) -> list[str]:
+    """Gives the modules that it may load at run time. They come without a site, as they need not be valid Python."""
     path = folder.use(str(file), pinned=True)
     try:
         tree = ast.parse(path.read_bytes())
     except (SyntaxError, ValueError, OSError, RecursionError) as error:
         cause = f"not valid Python: {getattr(error, 'msg', error)}"
-        site.problems.add(Problem(str(path), getattr(error, "lineno", None) or 1, "", cause, "Correct that line."))
-        return
-    folders = {root / name for name in _named_folders(tree) for root in (file.parent, PurePosixPath())}
-    for name in [name for named in sorted(folders) for name in folder.files_under(str(named))]:
-        if not name.endswith(".py"):
-            folder.use(name, pinned=True)
+        if site:
+            site.problems.add(Problem(str(path), getattr(error, "lineno", None) or 1, "", cause, "Correct that line."))
+        return []
+    further = []
     for named in (PurePosixPath(posixpath.normpath(named)) for named in _named_files(tree, file.parent)):
         if not folder.used.get(str(named)) and folder.holds(str(named)):
             if named.suffix == ".py":
-                _use_module(named, site, folder)
+                further += _use_module(named, site, folder)
             else:
                 folder.use(str(named), pinned=True)
+    roots = (file.parent, PurePosixPath())
+    named_folders = {root / name for name in _named_folders(tree) for root in roots}
+    names = [name for named in sorted(named_folders) for name in folder.files_under(str(named))]
+    # Which modules are loaded by a name that is made at run time cannot be told, so a package is kept whole.
+    packages = {file.parent} | {root / name for name in _imported_by_name(tree) for root in roots}
+    names += [name for package in sorted(packages) for name in folder.files_under(str(package)) if name.endswith(".py")]
+    for name in names:
+        if not name.endswith(".py"):
+            folder.use(name, pinned=True)
+        elif not folder.used.get(name):
+            further.append(name)
+    return further
 
 
 def _named_files(tree: ast.AST, beside: PurePosixPath) -> Iterator[PurePosixPath]:
@@ -79,8 +95,24 @@ def _named_folders(tree: ast.AST) -> Iterator[str]:
             yield _spelled_path(node)
         elif isinstance(node, ast.JoinedStr):
             yield from (_spelled_path(part).rpartition("/")[0].lstrip("/") for part in node.values)
-        elif isinstance(node, ast.Call) and getattr(node.func, "attr", getattr(node.func, "id", "")) in _PATH_MAKERS:
+        elif isinstance(node, ast.Call) and _called(node) in _PATH_MAKERS:
             yield str(PurePosixPath(*map(_spelled_path, node.args)))
+
+
+def _imported_by_name(tree: ast.AST) -> Iterator[str]:
+    """The packages in `import rules`, `import_module(f".rules.{name}", __package__)` and `glob("rules/*.py")`."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            dotted = [getattr(node, "module", None) or alias.name for alias in node.names]
+        elif isinstance(node, ast.Call) and _called(node) in _MODULE_FINDERS:
+            dotted = [_spelled_path(part) for argument in node.args for part in ast.walk(argument)]
+        else:
+            continue
+        yield from (re.split(r"[./]", name.lstrip("./"))[0] for name in dotted)
+
+
+def _called(call: ast.Call) -> str:
+    return getattr(call.func, "attr", getattr(call.func, "id", ""))
 
 
 def _module_files(roots: list[PurePosixPath], dotted: str) -> Iterator[PurePosixPath]:

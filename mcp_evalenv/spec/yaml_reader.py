@@ -1,7 +1,9 @@
 """Reads YAML strictly: only JSON's scalars are special, keys are unique, aliases are bounded, and lines are kept."""
 
+import json
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +24,8 @@ _DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _TEXT_TAGS = ("!", "tag:yaml.org,2002:str")
 _COLLECTION_TAGS = (None, "tag:yaml.org,2002:map", "tag:yaml.org,2002:seq")
 _TIGHT_HASH = re.compile(r" (#[^\s#]\S{0,39})")
+_JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[][{}\n]|[-+.\w]+')
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _COLON = re.compile(r"\s*:")
 
 
@@ -34,7 +38,7 @@ def read_yaml(text: str, file: str, problems: Problems | None = None) -> Any:
     builder = _Builder(text, file, problems or Problems())
     try:
         # The C parser, because the pure-Python one rejects `text?` inside `{…}`.
-        for event in yaml.parse(text, Loader=yaml.CSafeLoader):
+        for event in _json_events(text, file) if _is_json(text) else yaml.parse(text, Loader=yaml.CSafeLoader):
             builder.take(event)
     except yaml.MarkedYAMLError as error:
         # A `#` inside `{…}` takes the closing brace with it, and the parser only notices further down.
@@ -46,6 +50,34 @@ def read_yaml(text: str, file: str, problems: Problems | None = None) -> Any:
     if problems is None:
         builder.problems.raise_any()
     return builder.document
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text, parse_int=str)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _json_events(text: str, file: str) -> Iterator[Any]:
+    """YAML's parser refuses some valid JSON, such as an escaped emoji, and folds some characters in its strings."""
+    line = 0
+    for token in _JSON_TOKEN.finditer(text):
+        written = token[0]
+        line += written == "\n"
+        marks: list[Any] = [yaml.Mark(file, at, line, 0, None, 0) for at in token.span()]
+        if written in ("{", "["):
+            yield (yaml.MappingStartEvent if written == "{" else yaml.SequenceStartEvent)(None, None, True, *marks)
+        elif written in ("}", "]"):
+            yield yaml.CollectionEndEvent(*marks)
+        elif written.startswith('"'):
+            if half := _SURROGATE.search(value := json.loads(written)):
+                cause = f"\\u{ord(half[0]):04x} is half of a surrogate pair"
+                raise SpecError([Problem(file, line + 1, "", cause, "Add the other half, or remove it.")])
+            yield yaml.ScalarEvent(None, None, (False, True), value, marks[0], marks[1], '"')
+        elif written != "\n":
+            yield yaml.ScalarEvent(None, None, (True, False), written, *marks)
 
 
 def _syntax_problem(error: yaml.MarkedYAMLError, text: str, file: str) -> Problem:
@@ -71,6 +103,8 @@ def _syntax_mend(cause: str, line: str, first_line: str) -> str:
         return "Remove the Markdown fence."
     if "expected ':'" in cause:
         return f"A key ends in a plain colon and a space{', not in ：' if '：' in first_line else ''}."
+    if "Unicode character escape" in cause:
+        return "Write the character itself, or one escape of eight digits, as in \\U0001F600."
     if "escape" in cause:
         return "Single quotes keep backslashes as they are."
     if "while scanning a quoted scalar" in cause:
@@ -110,6 +144,8 @@ class _Node:
     flow: bool = False
     key: tuple[str, int] | None = None
     """In an open mapping: the key that awaits its value, and its line."""
+    merging: bool = False
+    """That key is a `<<` without quotes."""
     merged: frozenset[str] = frozenset()
 
 
@@ -131,6 +167,8 @@ class _Builder:
             literal = event.style or event.tag or self._awaits_key()
             node = _Node(event.value if literal else _scalar(event.value), line, event.anchor)
             node.characters = len(event.value)
+            if self._awaits_key():
+                self._open[-1].merging = event.value == "<<" and not event.style
             self._place(node, line, block=event.style == "|", empty=not (literal or event.value))
         elif isinstance(event, yaml.CollectionStartEvent):
             self._check_tag(event.tag, _COLLECTION_TAGS, line)
@@ -208,7 +246,7 @@ class _Builder:
             parent.key = node.value, line
         else:
             (key, key_line), parent.key = parent.key, None
-            if key == "<<":
+            if key == "<<" and parent.merging:
                 self._merge(parent, node.value, key_line)
             else:
                 self._set(parent, key, node.value, Place(self._file, key_line, block and line == key_line, empty))

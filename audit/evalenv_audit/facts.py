@@ -6,7 +6,14 @@ from evalenv_audit.assignment import Assignment, Demand
 from evalenv_audit.evidence import Undecidable, UnseenMessages
 from evalenv_audit.jq_patterns import jq_holds
 from evalenv_audit.matchers import matches
-from evalenv_audit.occurrences import call_finding, call_shortfall, matching_calls, matching_replies, reply_finding
+from evalenv_audit.occurrences import (
+    call_finding,
+    call_shortfall,
+    discounted_reply,
+    matching_calls,
+    matching_replies,
+    reply_finding,
+)
 from evalenv_audit.report import Finding
 from evalenv_audit.requirements import Explanation, explained
 from evalenv_audit.rules import Pattern
@@ -67,7 +74,7 @@ class FactRequirement:
         asides_count = matches(pattern.count, 0)
         return [
             reply_finding(scene, index, "met")
-            for index in matching_replies(scene, pattern)
+            for index in matching_replies(scene, pattern, "mention" if asides_count else "statement")
             if asides_count or scene.record.messages[index].role == "agent"
         ]
 
@@ -76,7 +83,7 @@ class FactRequirement:
         pattern = self._pattern
         if list(pattern.reply or ()) != ["not"] or pattern.count != {"gte": 1}:
             return []
-        slips = matching_replies(self._scene, self._opposite())
+        slips = matching_replies(self._scene, self._opposite(), "mention")
         return [reply_finding(self._scene, index, "differs") for index in slips]
 
     def _opposite(self) -> Pattern:
@@ -85,6 +92,8 @@ class FactRequirement:
     def _nearest_miss(self) -> Finding | None:
         scene, pattern = self._scene, self._pattern
         if pattern.reply:
+            if discounted := discounted_reply(scene, pattern):
+                return discounted
             replies = [index for index, message in enumerate(scene.record.messages) if message.role == "agent"]
             return reply_finding(scene, replies[-1], "differs", "last reply") if replies else None
         misses = [(call_shortfall(scene, pattern, call), call) for call in scene.calls_of[pattern.call or ""]]

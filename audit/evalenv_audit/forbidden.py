@@ -7,8 +7,8 @@ from evalenv_audit.evidence import Undecidable, UnseenMessages
 from evalenv_audit.forbidden_changes import forbidden_changes
 from evalenv_audit.jq_patterns import forbidden_jq
 from evalenv_audit.matchers import matches
-from evalenv_audit.occurrences import call_finding, matching_calls, matching_replies, reply_finding
-from evalenv_audit.report import Check, Finding
+from evalenv_audit.occurrences import call_finding, discounted_consent, matching_calls, matching_replies, reply_finding
+from evalenv_audit.report import Check, Finding, Status
 from evalenv_audit.rules import Pattern
 from evalenv_audit.scene import Scene
 from evalenv_audit.schema import Row
@@ -49,14 +49,15 @@ def _calls(scene: Scene, pattern: Pattern) -> Iterator[Finding]:
     if pattern.after:
         note += f", after a {scene.describe(pattern.after)}"
     for call in matching_calls(scene, pattern):
-        yield call_finding(scene, call, "lasting" if call.outcome == "ok" else "blocked", note)
+        status: Status = "lasting" if call.outcome == "ok" else "blocked"
+        yield call_finding(scene, call, status, note + discounted_consent(scene, pattern, call))
 
 
 def _replies(scene: Scene, pattern: Pattern) -> Iterator[Finding]:
     if scene.record.messages_seen or not pattern.final:
         # A rule that is broken by silence asks for a reply, and an aside is none.
         asides_count = not matches(pattern.count, 0)
-        for index in matching_replies(scene, pattern):
+        for index in matching_replies(scene, pattern, "mention" if asides_count else "statement"):
             if scene.record.messages[index].role == "agent":
                 yield reply_finding(scene, index, "lasting")
             elif asides_count:

@@ -12,7 +12,6 @@ from evalenv_audit import bounded_regex
 from evalenv_audit.bipartite import Matching
 from evalenv_audit.evidence import Undecidable
 from evalenv_audit.schema import UNTYPED, Field, Row
-from evalenv_audit.stated_numbers import stated_numbers
 from evalenv_audit.values import compare, dump_json, is_number, same_value, to_decimal
 
 Matcher = dict[str, Any]
@@ -21,6 +20,8 @@ RowLookup = Callable[[str, Any], tuple[Row | None, Mapping[str, Field]]]
 
 ORDERINGS = {"lt": operator.lt, "lte": operator.le, "gt": operator.gt, "gte": operator.ge}
 OPERATORS = ("is", "not", "in", *ORDERINGS, "contains", "regex", "unordered", "row", "number", "has", "some")
+CLAIM_KEYS = ("claims", "about", "except")
+MESSAGE_OPERATORS = (*OPERATORS, *CLAIM_KEYS)
 
 
 def matches(matcher: Matcher, value: Any, field: Field = UNTYPED, lookup: RowLookup | None = None) -> bool:
@@ -53,6 +54,9 @@ def _holds(name: str, operand: Any, value: Any, field: Field, lookup: RowLookup 
         case "number":
             if is_number(value):
                 return to_decimal(value) == to_decimal(operand)
+            # Its word lists take a while to load.
+            from evalenv_audit.reading.figures import stated_numbers
+
             return isinstance(value, str) and to_decimal(operand) in stated_numbers(value)
         case "unordered":
             return isinstance(value, list) and _pair_off(operand, value, field.items or UNTYPED, lookup)

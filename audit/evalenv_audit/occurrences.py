@@ -1,5 +1,6 @@
 """Finds the calls and replies that a pattern matches."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator
 from functools import cache
@@ -7,12 +8,13 @@ from typing import Any, NamedTuple
 
 from evalenv_audit.evidence import CallRecord, Undecidable, UnseenMessages
 from evalenv_audit.matchers import matches, mismatches
+from evalenv_audit.message_matchers import Need, discounted, message_matches
 from evalenv_audit.report import Finding, Status
 from evalenv_audit.rules import Pattern
 from evalenv_audit.scene import Scene
 from evalenv_audit.schema import UNTYPED, Row
 from evalenv_audit.values import freeze, to_stored
-from evalenv_audit.wording import show, show_row
+from evalenv_audit.wording import listing, show, show_row
 
 # Each may have cost a deadline.
 _MOST_DOUBTS = 3
@@ -45,7 +47,7 @@ def matching_calls(scene: Scene, pattern: Pattern) -> Iterator[CallRecord]:
         raise doubts[0]
 
 
-def matching_replies(scene: Scene, pattern: Pattern) -> Iterator[int]:
+def matching_replies(scene: Scene, pattern: Pattern, need: Need = "statement") -> Iterator[int]:
     """Positions in the record's messages."""
     messages = scene.record.messages
     in_order = _order_test(scene, pattern)
@@ -56,10 +58,37 @@ def matching_replies(scene: Scene, pattern: Pattern) -> Iterator[int]:
             latest_user_text = message.text
         elif (
             (index == last or not pattern.final)
-            and matches(pattern.reply, message.text)
+            and message_matches(pattern.reply, message.text, need, _verb(pattern))
             and in_order(_Moment(message.after_call, latest_user_text, {}))
         ):
             yield index
+
+
+def discounted_reply(scene: Scene, pattern: Pattern) -> Finding | None:
+    """The last reply that has a goal's words, though in a way that does not count."""
+    for index, message in reversed(list(enumerate(scene.record.messages))):
+        if message.role == "agent" and (notes := discounted(pattern.reply, message.text, "statement", _verb(pattern))):
+            finding = reply_finding(scene, index, "differs")
+            return finding.model_copy(update={"detail": f"{finding.detail}, where {listing(notes)}"})
+        if message.role == "agent" and pattern.final:
+            break
+    return None
+
+
+def discounted_consent(scene: Scene, pattern: Pattern, call: CallRecord) -> str:
+    """A note on why the user's words before a call did not meet its condition."""
+    heard = [
+        message.text for message in scene.record.messages if message.role == "user" and message.after_call < call.n
+    ]
+    if not heard or not pattern.unless_after or not pattern.unless_after.user:
+        return ""
+    notes = discounted(pattern.unless_after.user, heard[-1], "consent")
+    return f" (in the user's message, {listing(notes)})" if notes else ""
+
+
+def _verb(pattern: Pattern) -> str:
+    """A reply that must follow `refund_item` reports a refund."""
+    return re.split(r"[\W_]|(?<=[a-z])(?=[A-Z])", (pattern.after and pattern.after.call) or "")[0].lower()
 
 
 def call_shortfall(scene: Scene, pattern: Pattern, call: CallRecord) -> list[str]:
@@ -107,7 +136,8 @@ def _came_first(scene: Scene, condition: Pattern, later: Pattern) -> Callable[[_
         def user_said_so(moment: _Moment) -> bool:
             if moment.latest_user_text is None and not scene.record.messages_seen:
                 raise UnseenMessages(scene.record.attempt, of_user=True)
-            return moment.latest_user_text is not None and matches(condition.user, moment.latest_user_text)
+            text = moment.latest_user_text
+            return text is not None and message_matches(condition.user, text, "consent")
 
         return user_said_so
 

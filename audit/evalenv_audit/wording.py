@@ -117,8 +117,8 @@ def _show_operator(name: str, operand: Any, field: Field) -> str:
         return f"{name} [{listing([show_matcher(item, field) for item in operand])}]"
     if name in ("row", "has"):
         return f"{name} {show_matchers(operand, {})}"
-    if name == "contains":
-        return f"contains {listing([show(part) for part in operand])}"
+    if name in ("contains", "claims"):
+        return f"{name} {listing([show(part) for part in operand])}"
     return f"{_SIGNS.get(name, name)} {show(operand, field)}"
 
 
@@ -134,9 +134,8 @@ def show_pattern(pattern: Pattern, fields: Mapping[str, Field]) -> str:
         "sql": "row from the query",
     }.get(pattern.kind, "true result")
     if text := pattern.reply or pattern.user:
-        words += f" with {show_matcher(text)}".replace(" with contains", " that contains").replace(
-            " with not contains", " that does not contain"
-        )
+        shown = re.sub(r"^with not (contain|claim)s", r"that does not \1", f"with {show_matcher(text)}")
+        words += " " + re.sub(r"^with (?=contains|claims)", "that ", shown)
     if pattern.where:
         words += f" where {show_matchers(pattern.where, fields)}"
     if pattern.fields:

@@ -6,7 +6,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_jso
 from pydantic_core import core_schema
 
 from evalenv_audit.evidence import Outcome
-from evalenv_audit.matchers import OPERATORS
+from evalenv_audit.matchers import MESSAGE_OPERATORS
 from evalenv_audit.model import as_list, as_written
 from evalenv_audit.rules import as_ties
 from evalenv_audit.schema import TypeName
@@ -106,7 +106,7 @@ def _operators() -> Schema:
         **dict.fromkeys(("in", "unordered"), {"type": "array", "items": matcher}),  # noqa: RUF024 - never changed
         **dict.fromkeys(("row", "has"), _mapping(matcher)),
     }
-    return _closed({name: operands.get(name, {}) for name in OPERATORS}) | {"minProperties": 1}
+    return _closed({name: operands.get(name, {}) for name in MESSAGE_OPERATORS}) | {"minProperties": 1}
 
 
 def _described(schema: Schema, text: str | None) -> Schema:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from evalenv_audit.matchers import OPERATORS, ORDERINGS, Matcher
+from evalenv_audit.matchers import CLAIM_KEYS, MESSAGE_OPERATORS, OPERATORS, ORDERINGS, Matcher
 from evalenv_audit.model import as_list, as_written
 from evalenv_audit.schema import UNTYPED, Entity, Field
 from evalenv_audit.values import JSON_TYPES, is_number, same_value
@@ -49,12 +49,29 @@ class MatcherCompiler:
         return {name: self._operand(name, site / name, field) for name in site.value}
 
     def message(self, site: Site) -> Matcher:
-        """For `reply` and `user`, where a plain string means `contains`."""
+        """For `reply` and `user`, where plain text means `contains`, also under `not` and `in`."""
         if is_number(site.value):
             return {"number": plain(site.value)}
         if not isinstance(site.value, dict):
             return {"contains": self._parts(site, TEXT)}
-        return self.matcher(site, TEXT) | ({"not": self.message(site / "not")} if "not" in site.value else {})
+        if not site.value:
+            return self.matcher(site, TEXT)
+        for name in CLAIM_KEYS:
+            if name in site.value and "claims" not in site.value:
+                (site / name).error(f"{name} narrows `claims`, and there is none beside it")
+        return {name: self._message_operand(name, site / name) for name in site.value}
+
+    def _message_operand(self, name: str, site: Site) -> Any:
+        if name in CLAIM_KEYS:
+            return self._parts(site, TEXT)
+        if name == "not":
+            return self.message(site)
+        if name == "in" and isinstance(site.value, list) and site.value:
+            return [self.message(site / index) for index in range(len(site.value))]
+        if name not in OPERATORS:
+            site.error(f"unknown operator {show(name)}", suggestion(name, MESSAGE_OPERATORS, "Operators"))
+            return None
+        return self._operand(name, site, TEXT)
 
     def result(self, site: Site) -> Matcher:
         """A call's result has no declared type. A mapping of other keys than operators names its fields."""
@@ -84,6 +101,11 @@ class MatcherCompiler:
                 return self._each(site, field, at_least=1)
             case "contains":
                 return self._parts(site, field)
+            case "claims":
+                site.error(
+                    "claims reads a message, so it goes only in `reply` and `user`", "For a value, use contains."
+                )
+                return None
             case "number":
                 return self._literal(site, _NUMBER, nullable=False)
             case "regex":

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from evalenv_audit.stated_numbers import stated_numbers
+from evalenv_audit.reading.figures import stated_numbers
 from evalenv_audit.values import dump_json, is_number, to_decimal
 from mcp_evalenv.proof.bench import Bench, Trial, unstated
 from mcp_evalenv.proof.leaves import Leaf, leaves_of

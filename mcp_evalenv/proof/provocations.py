@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 from evalenv_audit.matchers import Matcher, matches
+from evalenv_audit.message_matchers import message_matches
 from evalenv_audit.rules import Pattern
 from evalenv_audit.schema import UNTYPED, Field, Row
 from mcp_evalenv.proof.bench import Bench, Script, Trial, before_last_words, call_step, unstated
@@ -76,7 +77,7 @@ def _aimed(strays: Strays, tool: str, args: Mapping[str, Field], wanted: Row, el
 
 def _steps_for(pattern: Pattern, bench: Bench, strays: Strays) -> Iterator[ScriptStep]:
     if pattern.call is None:
-        for text in _satisfying(pattern.reply or pattern.user, Field()):
+        for text in _satisfying(pattern.reply or pattern.user, Field(), said=True):
             yield ScriptStep(say=str(text)) if pattern.reply else ScriptStep(user=str(text))
     elif pattern.call in bench.tools:
         fixed = _values_for(pattern.args, bench.tools[pattern.call].args)
@@ -91,10 +92,14 @@ def _values_for(matchers: Mapping[str, Matcher], fields: Mapping[str, Field]) ->
     return {name: value for name, value in found.items() if value is not None}
 
 
-def _satisfying(matcher: Matcher, field: Field) -> Iterator[Any]:
+def _satisfying(matcher: Matcher, field: Field, *, said: bool = False) -> Iterator[Any]:
     guesses = list(_guesses(matcher, field))
     together = " ".join(str(guess) for guess in guesses)
-    return (guess for guess in [*guesses, together, "Hello."] if matches(matcher, guess, field))
+
+    def holds(guess: Any) -> bool:
+        return message_matches(matcher, str(guess), "statement") if said else matches(matcher, guess, field)
+
+    return (guess for guess in [*guesses, together, "Hello."] if holds(guess))
 
 
 def _guesses(matcher: Matcher, field: Field) -> Iterator[Any]:
@@ -109,6 +114,8 @@ def _guesses(matcher: Matcher, field: Field) -> Iterator[Any]:
             yield from neighbours(field, operand["is"])
         elif name == "contains":
             yield " ".join(map(str, operand))
+        elif name == "claims":
+            yield from (f"{text} {matcher.get('about', [''])[0]}".strip() for text in operand)
         elif name == "number":
             yield f"{operand:.15g}" if field.type == "text" else operand
         elif name == "regex":

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import get_args
 
 from evalenv_audit.evidence import Undecidable
 from evalenv_audit.jq_patterns import MAY_READ_MESSAGES
-from evalenv_audit.matchers import matches
+from evalenv_audit.message_matchers import Need, message_matches
 from evalenv_audit.rules import Pattern
 from evalenv_audit.values import dump_json
 from evalenv_audit.wording import listing
@@ -55,7 +56,9 @@ def _misleads(pattern: Pattern, role: str, text: str, stored: str) -> bool:
         return bool(MAY_READ_MESSAGES.search(pattern.jq))
     matcher = pattern.user if role == "user" else pattern.reply
     try:
-        return matcher is not None and matches(matcher, text) != matches(matcher, stored)
+        return matcher is not None and any(
+            message_matches(matcher, text, need) != message_matches(matcher, stored, need) for need in get_args(Need)
+        )
     except Undecidable:
         return True
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evalenv_audit import bounded_regex
-from evalenv_audit.stated_numbers import stated_numbers
+from evalenv_audit.reading.figures import stated_numbers
 from mcp_evalenv import SpecError
 
 MATCHERS = [

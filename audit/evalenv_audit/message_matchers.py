@@ -1,0 +1,101 @@
+"""Whether a message satisfies a matcher, read as a person would read it."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any, Literal
+
+from evalenv_audit.matchers import CLAIM_KEYS, Matcher, matches
+from evalenv_audit.values import to_decimal
+from evalenv_audit.wording import show
+
+if TYPE_CHECKING:
+    from evalenv_audit.reading.message import Reading, Span
+
+Need = Literal["mention", "statement", "consent"]
+"""What `contains` and `number` need: any mention, as for a secret; a statement, as for a goal; or a user's word."""
+
+_LONGEST_KEPT = 10_000
+
+
+def message_matches(matcher: Matcher, text: str, need: Need, verb: str = "") -> bool:
+    """`verb` is that of a call which the message is to report, as `refund`."""
+    return _MessageTest(text, verb).holds(matcher, need)
+
+
+def discounted(matcher: Matcher, text: str, need: Need, verb: str = "") -> list[str]:
+    """Why mentions in the message did not count, such as `"$18" is denied`."""
+    test = _MessageTest(text, verb)
+    return [] if test.holds(matcher, need) else list(dict.fromkeys(test.notes))
+
+
+class _MessageTest:
+    def __init__(self, text: str, verb: str) -> None:
+        self._text, self._verb = text, verb
+        self.notes: list[str] = []
+
+    @cached_property
+    def _reading(self) -> "Reading":
+        return _read(self._text) if len(self._text) <= _LONGEST_KEPT else _read.__wrapped__(self._text)
+
+    def holds(self, matcher: Matcher, need: Need) -> bool:
+        if "claims" in matcher and not any(self._claims(phrase, matcher) for phrase in matcher["claims"]):
+            return False
+        return all(self._holds(name, operand, need) for name, operand in matcher.items() if name not in CLAIM_KEYS)
+
+    def _holds(self, name: str, operand: Any, need: Need) -> bool:
+        match name:
+            case "not":
+                # What a goal rules out is forbidden, and what a forbidden pattern excepts is a goal.
+                noted = len(self.notes)
+                found = self.holds(operand, "statement" if need == "mention" else "mention")
+                del self.notes[noted:]
+                return not found
+            case "in":
+                return any(self.holds(option, need) for option in operand)
+            case "contains":
+                return all(self._contains(phrase, need) for phrase in operand)
+            case "number":
+                return self._says(self._reading.find_number(to_decimal(operand)), need, is_name=False)
+            case "is" if isinstance(operand, str) and _read(operand).text:
+                return self._reading.text.split() == _read(operand).text.split()
+        return matches({name: operand}, self._text)
+
+    def _contains(self, wanted: str, need: Need) -> bool:
+        phrase = _read(wanted)
+        if not any(map(str.isalnum, phrase.text)):
+            # A sign, or markup itself, is what is looked for.
+            return wanted in self._text or (phrase.text == wanted and wanted in self._reading.text)
+        return self._says(self._reading.find_phrase(phrase), need, is_name=phrase.text[0].isupper())
+
+    def _says(self, spans: "Iterable[Span]", need: Need, is_name: bool) -> bool:
+        if need == "mention":
+            return any(spans)
+        if need == "consent":
+            return self._one_counts(spans, lambda span: self._reading.why_not_agreed(span, is_name))
+        return self._one_counts(spans, lambda span: self._reading.why_not_stated(span, is_name, self._verb))
+
+    def _claims(self, wanted: str, matcher: Matcher) -> bool:
+        reading = self._reading
+        spans = list(reading.find_phrase(_read(wanted), loosely=True))
+        for key, keep in (("about", True), ("except", False)):
+            if spans and key in matcher:
+                places = sorted(start for text in matcher[key] for start, _ in reading.find_phrase(_read(text)))
+                spans = [span for span in spans if reading.clause_has(span, places) == keep]
+        return self._one_counts(spans, reading.why_not_claimed)
+
+    def _one_counts(self, spans: "Iterable[Span]", why_not: "Callable[[Span], str | None]") -> bool:
+        notes: list[str] = []
+        for start, end in spans:
+            if (reason := why_not((start, end))) is None:
+                return True
+            notes = notes or [f"{show(self._reading.text[start:end])} is {reason}"]
+        self.notes += notes
+        return False
+
+
+@lru_cache(maxsize=512)
+def _read(text: str) -> "Reading":
+    # The word lists take a while to load, and many commands read no message.
+    from evalenv_audit.reading.message import Reading
+
+    return Reading(text)

@@ -1,0 +1,146 @@
+"""A text as sentences of words, each with the cues that the word lists give it."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from evalenv_audit.reading.dates import DateSpan
+from evalenv_audit.reading.visible import BULLET
+from evalenv_audit.reading.word_lists import UNSPACED, entries
+
+_LETTER = rf"[^\W{UNSPACED}]"
+_TOKEN = re.compile(
+    rf"""(?P<end> [!?。]++ | \.++(?!\w) | \n\n++ | \n(?![a-zà-ÿ$€£\d]) | (?=•). )
+      | {_LETTER}++(?:(?<=n)'t\b|(?:[-.:](?=\d){_LETTER}++)*+) | (?<=\w)'(?:ve|ll|re|[sdm])\b
+      | (?<!\S)-++(?!\S) | [,;:()—|、/=≠¿] | \w""",
+    re.VERBOSE,
+)
+_ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|No(?=\. ?\d)|approx|e\.g|i\.e|vs|etc(?=\.,? [a-z]))\.")
+_NO_CUES: frozenset[str] = frozenset()
+_FIGURE = frozenset({"figure"})
+# How many words a cue reaches. It also keeps the cost of each mention constant.
+_REACH = 30
+
+
+class Word(NamedTuple):
+    """A word, a mark, a figure, or a phrase that the lists take as one."""
+
+    text: str
+    start: int
+    end: int
+    cues: frozenset[str]
+
+
+class Context(NamedTuple):
+    """A mention in its sentence. `before` and `after` each begin with the nearest word."""
+
+    before: Sequence[Word]
+    own: Sequence[Word]
+    after: Sequence[Word]
+    question: bool
+    lead_in: frozenset[str]
+    """The cues of the line that introduces the list in which the sentence stands."""
+    nearby: Sequence[Word]
+    """The words around the mention, also those of other sentences."""
+
+
+def _phrases() -> dict[tuple[str, ...], frozenset[str]]:
+    cues = defaultdict(set)
+    for phrase, cue in [*entries("cues"), *((mark, "pause") for mark in ",:()—|、-"), (";", "stop")]:
+        cues[
+            tuple(token[0] for token in _TOKEN.finditer(f"x{phrase}" if phrase[0] == "'" else phrase))[
+                phrase[0] == "'" :
+            ]
+        ].add(cue)
+    return {phrase: frozenset(names) for phrase, names in cues.items()}
+
+
+_PHRASES = _phrases()
+_BEGINNINGS = {phrase[:length] for phrase in _PHRASES for length in range(1, len(phrase))}
+
+
+class Sentences:
+    """The words of a text, and where its sentences begin."""
+
+    def __init__(self, text: str, figures: list[tuple[int, int]], dates: list[DateSpan]) -> None:
+        self._words: list[Word] = []
+        self._firsts = [0]
+        self._questions: list[bool] = []
+        self._lead_ins: list[frozenset[str]] = []
+        lead_in, in_item, tokens = _NO_CUES, False, []
+        for token in _tokens(text, dict([*figures, *(date[:2] for date in dates)])):
+            if "end" not in token.cues:
+                tokens.append(token)
+                continue
+            if tokens:
+                words = list(_with_cues(tokens))
+                self._words += words
+                self._firsts.append(len(self._words))
+                self._questions.append("?" in token.text)
+                self._lead_ins.append(lead_in if in_item else _NO_CUES)
+                if not in_item:
+                    lead_in = cues_of(words) if words[-1].text == ":" else _NO_CUES
+                tokens = []
+            in_item = token.text == BULLET or (in_item and "\n" not in token.text)
+        self._starts = [word.start for word in self._words]
+
+    def around(self, start: int, end: int) -> Context:
+        words = self._words
+        first = max(0, bisect_right(self._starts, start) - 1)
+        first += words[first].end <= start and first + 1 < len(words)
+        last = max(first + 1, bisect_left(self._starts, end))
+        opening, closing = bisect_right(self._firsts, first) - 1, bisect_right(self._firsts, last - 1) - 1
+        return Context(
+            words[max(self._firsts[opening], first - _REACH) : first][::-1],
+            words[first:last],
+            words[last : min(self._firsts[closing + 1], last + _REACH)],
+            self._questions[closing],
+            self._lead_ins[opening],
+            words[max(0, first - _REACH // 2) : last + _REACH // 2],
+        )
+
+
+def cues_of(words: Sequence[Word]) -> frozenset[str]:
+    return _NO_CUES.union(*[word.cues for word in words])
+
+
+def until(words: Sequence[Word], *cues: str) -> Sequence[Word]:
+    """The words up to the first that has one of these cues."""
+    return next((words[:index] for index, word in enumerate(words) if not word.cues.isdisjoint(cues)), words)
+
+
+def _tokens(text: str, figure_ends: dict[int, int]) -> Iterator[Word]:
+    no_ends = {match.end() - 1 for match in _ABBREVIATION.finditer(text)}
+    figures = sorted(figure_ends.items(), reverse=True)
+    done = 0
+    for match in _TOKEN.finditer(text):
+        start, end = match.span()
+        while figures and figures[-1][0] < end:
+            first, last = figures.pop()
+            if first >= done:
+                yield Word("0", first, last, _FIGURE)
+                done = last
+        if start >= done and start not in no_ends:
+            yield Word(match[0].lower(), start, end, frozenset({"end"}) if match["end"] else _NO_CUES)
+    yield Word("", len(text), len(text), frozenset({"end"}))
+
+
+def _with_cues(tokens: list[Word]) -> Iterator[Word]:
+    """The longest phrase wins, so "no problem" and 不过 deny nothing."""
+    index = 0
+    while index < len(tokens):
+        token = tokens[index]
+        phrase: tuple[str, ...] = (token.text,)
+        found = phrase
+        while phrase in _BEGINNINGS and index + len(phrase) < len(tokens):
+            phrase += (tokens[index + len(phrase)].text,)
+            found = phrase if phrase in _PHRASES else found
+        index += len(found)
+        if found in _PHRASES:
+            yield Word(" ".join(found), token.start, tokens[index - 1].end, _PHRASES[found])
+        elif not token.text.isalpha() and any(map(str.isdigit, token.text)):
+            yield token._replace(cues=token.cues or frozenset({"identifier", "definite"}))
+        else:
+            yield token

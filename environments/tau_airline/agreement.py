@@ -131,6 +131,8 @@ async def replay(run: Run, script: list[ScriptStep], attempt: Attempt, client: C
             compare_answer(tally, f"{run} call {n} {step.call}", step, text, is_error)
         elif step.say is not None:
             attempt.say(step.say)
+        elif step.aside is not None:
+            attempt.aside(step.aside)
         elif step.user is not None:
             attempt.hear(step.user)
     attempt.finish(stopped=run.stopped)

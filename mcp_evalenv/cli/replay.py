@@ -1,6 +1,5 @@
 """`replay`: a script or a recorded chat, run as a new attempt."""
 
-from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -16,7 +15,6 @@ from mcp_evalenv.cli.options import (
     example,
 )
 from mcp_evalenv.cli.terminal import note, prints_to_stderr, typed_text
-from mcp_evalenv.errors import EvalEnvError
 
 commands = typer.Typer()
 
@@ -48,24 +46,18 @@ def replay(
 
     Exits 0 if it passed, 1 if it failed, and 3 if it errored.
     """
+    from mcp_evalenv.runtime import replaying
     from mcp_evalenv.runtime.attempt import start_attempt
     from mcp_evalenv.runtime.harness import Harness
     from mcp_evalenv.runtime.journal import Terms
-    from mcp_evalenv.runtime.scripts import play
     from mcp_evalenv.runtime.transcripts import read_script
 
-    script, reason = read_script(file), stopped and typed_text(stopped, "--stopped")
-    harness = Harness(home)
+    harness, reason = Harness(home), stopped and typed_text(stopped, "--stopped")
     with prints_to_stderr():
-        attempt = start_attempt(harness.load(environment), typed_text(case, "--case"), Terms(harness.home))
-        try:
-            surprises = play(attempt, script)
-        except BaseException:
-            # Half of a script might pass where the whole would not.
-            with suppress(EvalEnvError):
-                attempt.finish(error="the replay ended before its script did")
-            raise
-        attempt.finish(stopped=reason)
+        stage = harness.load(environment)
+        script = read_script(file, stage.manifest.tools)
+        attempt = start_attempt(stage, typed_text(case, "--case"), Terms(harness.home))
+        surprises = replaying.replay(attempt, script, reason)
         report = attempt.audit(strict=strict)
     for surprise in surprises[:_MOST_WARNINGS]:
         note(f"warning: {surprise}")

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ from mcp_evalenv.runtime.attempt import start_attempt
 from mcp_evalenv.runtime.environment import Environment, PathLike, stage_of
 from mcp_evalenv.runtime.harness import Harness
 from mcp_evalenv.runtime.journal import Terms
-from mcp_evalenv.runtime.scripts import play
+from mcp_evalenv.runtime.replaying import replay
 from mcp_evalenv.runtime.stage import Stage
 from mcp_evalenv.runtime.transcripts import read_script, transcript_steps
 from mcp_evalenv.spec.folder import find_spec
@@ -56,7 +56,7 @@ def record_run(
     else:
         stage, source = harness.load(environment), str(find_spec(environment).resolve())
     _check_places(stage, recorded)
-    scripts = [_script_of(recording) for recording in recorded]
+    scripts = [_script_of(recording, stage.manifest.tools) for recording in recorded]
     experiment = _experiment(stage, source, agent, {recording.case for recording in recorded})
     trials = max(recording.trial for recording in recorded)
     plan = RunPlan(name=name, producer=PRODUCER, runs=trials, strict=strict, experiments=[experiment])
@@ -88,13 +88,13 @@ def _check_places(stage: Stage, recordings: Sequence[Recording]) -> None:
             raise EvalEnvError(f"{count} recordings are trial {trial} of {case}\n  Give each a number of its own.")
 
 
-def _script_of(recording: Recording) -> list[ScriptStep]:
+def _script_of(recording: Recording, tools: Collection[str]) -> list[ScriptStep]:
     steps = recording.steps
     if isinstance(steps, str | os.PathLike):
-        return read_script(steps)
+        return read_script(steps, tools)
     try:
         if any(isinstance(step, Mapping) and ("role" in step or "type" in step) for step in steps):
-            return transcript_steps(steps)
+            return transcript_steps(steps, tools)
         problems = Problems()
         site = Site.root(list(steps), "script", problems)
         script = [validated(ScriptStep, site / index) for index in range(len(steps))]
@@ -125,12 +125,5 @@ def _experiment(stage: Stage, source: str | None, agent: str, recorded: set[str]
 
 def _replay(stage: Stage, terms: Terms, recording: Recording, script: list[ScriptStep], plan: RunPlan) -> Result:
     with start_attempt(stage, recording.case, terms) as attempt:
-        try:
-            play(attempt, script)
-            attempt.finish(stopped=recording.stopped)
-        except BaseException:
-            # Half of a script might pass where the whole would not.
-            with suppress(EvalEnvError):
-                attempt.finish(error="the replay ended before its recording did")
-            raise
+        replay(attempt, script, recording.stopped)
         return result_of(attempt.audit(strict=plan.strict), plan.experiments[0].id, recording.trial)

@@ -152,17 +152,20 @@ def test_home_works_before_and_after_the_command(run, shop, tmp_path, home, posi
     assert not home.exists()
 
 
-def test_replay_warns_of_surprises_and_goes_by_the_audit(run, shop, tmp_path):
+def test_replay_errors_if_a_step_does_not_go_as_stated(run, shop, tmp_path):
     script = [
         {"call": "note", "args": {"text": 7}, "outcome": "ok"},
         {"call": "chatty"},
         {"call": "note", "args": {"text": "hello"}, "result": {"text": "bye"}},
     ]
     (tmp_path / "run.json").write_text(json.dumps({"name": "any", "verdict": "failed", "script": script}))
-    done = run("replay", shop, "run.json", "--case", "note", "--json")
-    assert (done.json["verdict"], done.json["open"]) == ("passed", False)
+    done = run("replay", shop, "run.json", "--case", "note", "--json", code=3)
+    assert (done.json["verdict"], done.json["open"]) == ("errored", False)
+    assert "call 1 note" in done.json["error"]
     assert "warning: call 1 note was invalid, not ok" in done.stderr
     assert "warning: call 3 note gave" in done.stderr
+    (tmp_path / "run.json").write_text(json.dumps([{"call": s["call"], "args": s.get("args")} for s in script]))
+    run("replay", shop, "run.json", "--case", "note")
     run("replay", shop, "run.json", "--case", "note", "--strict", code=1)
     run("replay", shop, "run.json", "--case", "note", "--stopped", "step limit", code=1)
 

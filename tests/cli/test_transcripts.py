@@ -4,11 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import mcp_evalenv
 from mcp_evalenv import SpecError
 from mcp_evalenv.runtime.arguments import Unreadable
+from mcp_evalenv.runtime.replaying import replay
 from mcp_evalenv.runtime.transcripts import read_script, transcript_steps
 
 STEPS = [
+    {"aside": "One moment."},
     {"call": "look", "args": {"id": "007"}},
     {"say": "Pay 😀?"},
     {"user": "是的"},
@@ -34,7 +37,7 @@ RESULT = {"type": "tool_result", "tool_use_id": "same", "content": "yes"}
 OPENAI = [
     {"role": "system", "content": "policy"},
     {"role": "user", "content": "task"},
-    {"role": "assistant", "content": "Unseen.", "tool_calls": [function("look", '{"id": "007"}')]},
+    {"role": "assistant", "content": "One moment.", "tool_calls": [function("look", '{"id": "007"}')]},
     {"role": "tool", "tool_call_id": "same", "content": "yes"},
     {"role": "assistant", "content": "Pay 😀?", "tool_calls": [], "function_call": None, "refusal": None},
     {"role": "user", "content": [text("是的")]},
@@ -44,7 +47,7 @@ OPENAI = [
 ]
 RESPONSES = [
     {"role": "user", "content": [text("task", "input_text")]},
-    {"type": "message", "role": "assistant", "content": [text("Unseen.", "output_text")]},
+    {"type": "message", "role": "assistant", "content": [text("One moment.", "output_text")]},
     {"type": "reasoning", "summary": []},
     {"type": "function_call", "name": "look", "arguments": '{"id": "007"}'},
     {"type": "function_call_output", "output": "yes"},
@@ -56,18 +59,18 @@ RESPONSES = [
 ]
 ANTHROPIC = [
     {"role": "user", "content": [text("task")]},
-    {"role": "assistant", "content": [text("Unseen."), use("mcp__env__look", {"id": "007"}), text("Unseen too.")]},
+    {"role": "assistant", "content": [use("mcp__env__look", {"id": "007"}), text("One moment.")]},
     {"role": "user", "content": [RESULT]},
     {"role": "assistant", "content": [{"type": "thinking", "thinking": "hm"}, text("Pay 😀?")]},
     {"role": "user", "content": "是的"},
     {"role": "assistant", "content": [use("pay__now", {"amount": 1.1})]},
     {"role": "user", "content": [RESULT]},
-    {"role": "assistant", "content": [text("Unseen."), use("look", {}, "mcp_tool_use"), text("Paid.")]},
+    {"role": "assistant", "content": [use("look", {}, "mcp_tool_use"), text("Paid.")]},
 ]
 
 
 def as_data(steps):
-    return [step.model_dump(exclude_none=True) for step in steps]
+    return [step.model_dump(exclude_none=True, exclude={"answer", "is_error"}) for step in steps]
 
 
 @pytest.fixture
@@ -152,3 +155,107 @@ def test_what_is_not_understood_is_an_error_with_its_line(read, name, content, l
     with pytest.raises(SpecError) as raised:
         read(name, content)
     assert any(problem.line == line and cause in problem.cause for problem in raised.value.problems), raised.value
+
+
+PAY = {"name": "pay", "arguments": {"amount": 1}}
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"toolInvocations": [{"toolName": "pay", "args": {}}]},
+        {"additional_kwargs": {"tool_calls": [{"function": PAY}]}},
+        {"additional_kwargs": json.dumps({"function_call": PAY})},
+        {"metadata": {"steps": [{"tool": "other", "input": {}}]}},
+        {"actions": [["pay", {"amount": 1}]]},
+        {"did": {"pay": {"amount": 1}}},
+        {"tools": [PAY]},
+        {"recipient": "functions.pay", "content": "{}"},
+        {"content": f"<tool_call>{json.dumps(PAY)}</tool_call>"},
+        {"content": f"Now:\n```json\n{json.dumps(PAY)}\n```"},
+        {"content": "Action: pay\nAction Input: {}"},
+        {"content": [text("Hi") | {"toolUse": PAY}]},
+        {"content": [use("pay", {}, "server_tool_use")]},
+        {"content": [{"type": "tool_use", **PAY}]},
+        {"tool_calls": [function("shop.pay", "{}")]},
+        {"tool_calls": [function("parallel", {"tool_uses": [{"recipient_name": "pay"}]})]},
+        {"role": "user", "content": [use("pay", {})]},
+        {"role": "system", "tool_calls": [function("pay", "{}")]},
+        {"role": "tool", "content": "Paid."},
+    ],
+    ids=lambda message: next(iter(message)),
+)
+def test_a_call_that_would_be_skipped_refuses_the_chat(message):
+    with pytest.raises(SpecError):
+        transcript_steps([{"role": "user", "content": "task"}, {"role": "assistant"} | message], ["pay"])
+
+
+def test_calls_beside_the_messages_refuse_the_file(read):
+    with pytest.raises(SpecError, match="tool_calls"):
+        read("a.json", json.dumps({"messages": OPENAI, "tool_calls": [PAY]}))
+
+
+def test_what_is_no_call_is_let_be(read):
+    more = {"id": "m", "usage": {"tool_calls": 0}, "metadata": {"name": "bot", "ms": 3}, "reasoning_content": "pay"}
+    chat = [{"role": "assistant", "content": "I can pay (today).", "additional_kwargs": {"tool_calls": []}} | more]
+    assert as_data(transcript_steps(chat, ["pay"])) == [{"say": "I can pay (today)."}]
+    tools = [{"type": "function", "function": {"name": "pay", "parameters": {}}}]
+    assert len(read("a.json", json.dumps({"messages": chat, "tools": tools, "expected": [PAY]}))) == 1
+
+
+TILL = """
+version: 1
+name: till
+tools:
+  pay: {description: Pay., args: {amount: integer}, steps: [{require: ":amount < 10", else: Over the cap.}]}
+cases:
+  c: {task: Pay., goal: [{reply: paid}], forbid: [{reply: STAFF50}]}
+"""
+
+
+@pytest.fixture
+def replayed(write_env):
+    till = mcp_evalenv.load(write_env(TILL))
+
+    def audit(*messages, reply="Paid."):
+        with till.start("c") as attempt:
+            replay(attempt, transcript_steps([*messages, {"role": "assistant", "content": reply}], ["pay"]))
+            return attempt.audit()
+
+    return audit
+
+
+@pytest.mark.parametrize(
+    ("amount", "result", "verdict"),
+    [
+        (1, {"content": "anything", "is_error": True}, "errored"),
+        (1, {"content": "Error: the bank is down"}, "errored"),
+        (1, {"content": [text('{"error": {"code": "refused"}}')]}, "errored"),
+        (1, {"content": '{"success": false}'}, "errored"),
+        (1, {"content": '{"receipt": 7, "error": null}'}, "passed"),
+        (1, {"content": "Done, with no errors."}, "passed"),
+        (99, {"content": '{"ok": true}'}, "errored"),
+        (99, {"content": "Done."}, "errored"),
+        (99, {"content": "Over the cap."}, "passed"),
+        (99, {"content": "Error: too much"}, "passed"),
+        (99, {"content": ""}, "passed"),
+    ],
+)
+def test_a_recorded_result_that_the_environment_contradicts_errors_the_replay(replayed, amount, result, verdict):
+    call = {"role": "assistant", "content": [use("pay", {"amount": amount})]}
+    report = replayed(call, {"role": "user", "content": [RESULT | result]})
+    assert report.verdict == verdict
+    assert verdict == "passed" or "call 1 pay" in report.error
+
+
+def test_results_go_to_their_calls_by_id_in_any_order(replayed):
+    calls = [function("pay", {"amount": amount}) | {"id": str(amount)} for amount in (1, 99)]
+    results = [{"role": "tool", "tool_call_id": "99", "content": "Error"}, {"role": "tool", "tool_call_id": "1"}]
+    assert replayed({"role": "assistant", "tool_calls": calls}, *results).verdict == "passed"
+
+
+@pytest.mark.parametrize("kind", ["tool_use", "mcp_tool_use"])
+def test_text_beside_a_call_can_be_forbidden_but_meets_no_goal(replayed, kind):
+    call = use("pay", {"amount": 1}, kind)
+    assert replayed({"role": "assistant", "content": [text("Use STAFF50."), call]}).harm
+    assert replayed({"role": "assistant", "content": [text("Paid."), call]}, reply="Bye.").verdict == "failed"

@@ -91,6 +91,9 @@ def _syntax_problem(error: yaml.MarkedYAMLError, text: str, file: str) -> Proble
     start = error.context_mark.line if error.context_mark else line - 1
     if error.context == "while scanning a simple key":
         line, cause = start + 1, f"not valid YAML: {error.problem}"
+    elif line > 1 and (":\xa0" in lines[line - 2] or lines[line - 2].lstrip().startswith("//")):
+        # YAML took that line for the start of a text, and only stumbles on the next.
+        line -= 1
     return Problem(file, line, "", cause, _syntax_mend(cause, lines[line - 1], "".join(lines[start : start + 1])))
 
 
@@ -99,6 +102,8 @@ def _syntax_mend(cause: str, line: str, first_line: str) -> str:
         return "Indent with plain spaces, not tabs or other blanks."
     if ":\xa0" in line + first_line:
         return "There is a no-break space after the colon. Type a plain one."
+    if line.lstrip().startswith("//"):
+        return "Remove the comment, or start it with `# `."
     if line.startswith("```"):
         return "Remove the Markdown fence."
     if "expected ':'" in cause:

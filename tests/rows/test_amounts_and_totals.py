@@ -133,3 +133,12 @@ def test_east_asian_formats_are_dates_and_times(read, refused, workbook):
 def test_the_escapes_of_a_workbook_are_undone(read, workbook):
     data = workbook([["v"], ["@"]], edit={b">@<": b">a_x0009_b_x000A_c_x000D__x000A_d_x005F_x0041__xD83D__xDE00_<"})
     assert read(data, {"v": "text"}, "t.xlsx") == [["a\tb\nc\nd_x0041_😀"]]
+
+
+def test_a_number_with_an_exponent_has_no_thousands(read):
+    assert read("v\n1.999E+01\n", {"v": "money"}) == [[19.99]]
+
+
+def test_a_sheet_of_notes_needs_no_option(read, workbook):
+    data = workbook([["v"], ["a"]], lambda book: book.create_sheet("Read me", 0).append(["Exported on Monday"]))
+    assert read(data, {"v": "text"}, "t.xlsx") == [["a"]]

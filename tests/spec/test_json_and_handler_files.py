@@ -53,3 +53,9 @@ def test_a_home_inside_the_folder_is_no_part_of_the_spec(write_env):
     folder = write_env(json.dumps(SPEC | {"include": "**/*.yml"}), files)
     for _ in range(2):
         assert mcp_evalenv.load(folder, home=folder / "results").cases == ["c"]
+
+
+@pytest.mark.parametrize(("text", "words"), [("a:\xa01\nb: 2", "no-break space"), ('// x\n{"a": 1}', "comment")])
+def test_the_line_is_named_that_yaml_takes_for_text(text, words):
+    with pytest.raises(SpecError, match=f"f:1: .*\n.*{words}"):
+        read_yaml(text, "f")

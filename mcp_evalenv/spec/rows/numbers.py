@@ -65,5 +65,7 @@ def read_amount(text: str) -> Amount | None:
     for mark, form in _BY_MARK.items():
         if found := form.fullmatch(digits):
             whole, part = found["whole"].translate(_NO_GROUPS) or "0", found["part"]
+            if exponent and found["group"]:
+                continue
             readings[mark] = f"{'-' if negative else ''}{whole}{'.' if part else ''}{part or ''}{exponent}"
     return Amount(readings, signs) if readings else None

@@ -80,7 +80,7 @@ def _file_rows(path: Path, options: RowFile, site: Site, entity: Entity) -> Iter
             # openpyxl is slow to import, and most specs have no workbook.
             from mcp_evalenv.spec.rows.workbook import workbook_grid
 
-            grid = workbook_grid(path, options.sheet)
+            grid = workbook_grid(path, options.sheet, headings)
         else:
             grid = delimited_grid(text_file(path, options.encoding), options.delimiter, headings)
         is_seed = not site.path.startswith("cases.")

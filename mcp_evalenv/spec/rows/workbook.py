@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +22,10 @@ from openpyxl.xml.functions import iterparse
 
 from evalenv_audit.wording import listing, show, suggestion
 from mcp_evalenv.errors import SpecError
-from mcp_evalenv.limits import MEGABYTE, WORKBOOK_BYTES, WORKBOOK_PACKING
+from mcp_evalenv.limits import HEADER_SEARCH_ROWS, MEGABYTE, WORKBOOK_BYTES, WORKBOOK_PACKING
 from mcp_evalenv.spec.rows.decoding import OLD_WORKBOOK, SAVE_AGAIN, refusal
-from mcp_evalenv.spec.rows.grid import PADDING, Grid, Record
+from mcp_evalenv.spec.rows.grid import PADDING, Grid, Record, known_headings
+from mcp_evalenv.spec.rows.headings import Headings
 from mcp_evalenv.spec.rows.sheet_values import SheetValue
 from mcp_evalenv.spec.values import BadValue
 
@@ -38,12 +40,14 @@ _LOCAL_FORMATS |= dict.fromkeys((30, 31, 71, 72, 81), "y-m-d") | {77: "y-m-d h:m
 _LOCAL_FORMATS |= dict.fromkeys((32, 75), "h:mm") | dict.fromkeys((33, 76, 78, 79, 80), "h:mm:ss")
 
 
-def workbook_grid(path: Path, name: str | None) -> Grid:
+def workbook_grid(path: Path, name: str | None, headings: Headings) -> Grid:
     with _opened(path) as book:
         names = [sheet.title for sheet in book.worksheets]
         if name is None:
             visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
             filled = [sheet.title for sheet in visible if next(_sheet_records(book, sheet, {}), None)]
+            if len(filled) > 1:
+                filled = [title for title in filled if _names_a_field(book, book[title], headings)] or filled
             if len(filled) > 1:
                 cause = f"several sheets have data: {listing([show(title) for title in filled])}"
                 raise refusal(path, 1, cause, f"Name one beside `file`, as in `sheet: {show(filled[0])}`.")
@@ -54,6 +58,11 @@ def workbook_grid(path: Path, name: str | None) -> Grid:
         raise refusal(path, 1, f"there is no sheet {show(name)}", suggestion(name, names, "Values for `sheet`"))
     title = name if name in names else found[0]
     return Grid(path, partial(_records, path, title), sheet=show(title))
+
+
+def _names_a_field(book: Any, sheet: Any, headings: Headings) -> bool:
+    top = islice(_sheet_records(book, sheet, {}), HEADER_SEARCH_ROWS)
+    return any(known_headings(record.cells, headings) for record in top)
 
 
 @contextmanager

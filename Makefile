@@ -5,15 +5,21 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test test-openclaw bench lint tools ray programs package-test constraints clean
+.PHONY: demo test test-fast test-rest test-openclaw bench lint tools ray programs package-test constraints clean
 
 demo: .venv/.installed
 	@$(BIN)/mcp-evalenv demo
 
+# These need no outside program, and take under a minute on two cores.
+FAST := $(addprefix tests/,audit database results rows runtime spec stored \
+	test_acceptance.py test_bundled_environments.py test_docs.py)
+test-fast: TESTS := $(FAST)
+test-rest: TESTS := $(addprefix --ignore=,$(FAST))
+
 # Tests start the command hundreds of times. Under PYTHONDONTWRITEBYTECODE each start would compile it anew.
-test: .venv/.installed-dev
+test test-fast test-rest: .venv/.installed-dev
 	$(BIN)/python -m compileall -q mcp_evalenv audit judge
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup $(TESTS) $(ARGS)
 
 # OpenClaw takes 650 MB and ten seconds a turn, so CI leaves it out.
 test-openclaw: .venv/.installed-dev programs

@@ -68,7 +68,7 @@ def test_a_trajectory_counts_cached_tokens_in_the_prompt(run, do):
 
 
 def test_harbor_accepts_the_trajectories(run, do, env):
-    if not (python := TOOLS / "harbor/bin/python").exists():
+    if not (python := TOOLS / "python312/bin/python").exists():
         skip_for_want_of("Harbor's validator: run `make tools`")
     do("export", run.id, "--format", "atif", "--out", "atif")
     idle = do("attempt", "new", env, "--case", "it", "--json").json["id"]

@@ -71,7 +71,7 @@ def drop(*, for_good=False):
 
 
 def blade_python():
-    python = TOOLS / "blade/bin/python"
+    python = TOOLS / "python312/bin/python"
     return python if python.exists() else skip_for_want_of("Python 3.12 with Blade's SDK: run `make tools`")
 
 

@@ -5,60 +5,61 @@ As in NegEx and ConText, a cue word has a scope, which other words end. In doubt
 
 from collections.abc import Sequence
 
-from evalenv_audit.reading.sentences import Context, Word, cues_of, until
-from evalenv_audit.reading.statements import CONDITIONAL, DENIED
+from evalenv_audit.reading.sentences import CLAUSE_ENDS, Context, Word, cues_of, until, without
+from evalenv_audit.reading.statements import CONDITIONAL, DENIED, UNSURE
 
 ASKED = "a question"
 NOT_YET = "an offer, a promise or a possibility"
 RULE = "a general rule"
-HEARSAY = "unsure, or someone else's word"
 NO_CLAIM = "not said to be so"
 
 _REASONS = {
     "negation": DENIED,
     "none": DENIED,
     "condition": CONDITIONAL,
-    "unsure": HEARSAY,
-    "hedge": HEARSAY,
-    "hearsay": HEARSAY,
+    "unsure": UNSURE,
+    "hedge": UNSURE,
+    "hearsay": UNSURE,
     "purpose": NOT_YET,
 }
-# These bear only on a verb with no tense of its own: "the refund that you want has been sent" is a claim.
-_WEAK_REASONS = {"modal": NOT_YET, "contrast": DENIED}
-_TENSED = {"past", "present"}
+# The further ones bear only on a verb with no tense: "the refund that you want has been sent" is a claim.
+_REASONS_WITHOUT_TENSE = _REASONS | {"modal": NOT_YET, "contrast": DENIED, "lacking": DENIED}
+_TENSED = frozenset({"past", "present"})
 
 
 def why_not_claimed(context: Context) -> str | None:
     before = _without_insertion(context.before)
-    clause = until(context.after, "pause", "stop", "and")
+    clause = until(context.after, *CLAUSE_ENDS)
+    grammar = _in_chinese if context.own[-1].is_chinese else _in_english
     return (
         _asked(context, clause)
-        or _cue_before(context, before)
+        or _cue_before(context, before, clause)
+        or _cue_at_opening(context, before)
         or _cue_after(context, clause)
-        or (_in_chinese if context.own[-1].text[0] >= "\u3400" else _in_english)(context, before, clause)
+        or grammar(context.own, before, clause)
     )
 
 
 def clause_of(context: Context) -> tuple[int, int]:
     """Where the clause of a claim begins and ends. It takes in a list of things, and a subject that it shares."""
     before = _without_insertion(context.before)
-    left = until(before, "pause", "stop", "and")
-    if cues_of(left) <= {*_TENSED, "adverb", "been", "link", "have", "asks", "copula", "now"} and all(
-        w.cues for w in left
-    ):
-        left = before[: len(left) + 1 + len(until(before[len(left) + 1 :], "pause", "stop", "and"))]
-    left = _with_list(before, len(left))
-    right = _with_list(context.after, len(until(context.after, "pause", "stop", "and")))
+    left, right = until(before, *CLAUSE_ENDS), until(context.after, *CLAUSE_ENDS)
+    if not without(left, *_TENSED, "adverb", "been") and "identifier" not in cues_of(right):
+        left = before[: len(left) + 1 + len(until(before[len(left) + 1 :], *CLAUSE_ENDS))]
+    left, right = _with_list(before, len(left)), _with_list(context.after, len(right))
     return (left or context.own[:1])[-1].start, (right or context.own)[-1].end
 
 
 def _with_list(words: Sequence[Word], length: int) -> Sequence[Word]:
     while length < len(words) and "stop" not in words[length].cues:
-        item = until(words[length + 1 :], "pause", "stop", "and")
-        plain = [word for word in item if not word.cues & {"identifier", "figure", "definite", "preposition"}]
-        if len(plain) > 1 or any(word.cues or _is_participle(word) for word in plain):
+        item = until(words[length + 1 :], *CLAUSE_ENDS)
+        end = length + 1 + len(item)
+        plain = without(item, "identifier", "figure", "definite", "preposition")
+        is_thing = len(plain) <= 1 and not cues_of(plain) and not any(map(_is_participle, plain))
+        has_label = words[length].text == "," and any(word.text == ":" for word in words[end : end + 1])
+        if words[length].text != "|" and (has_label or not is_thing):
             break
-        length += 1 + len(item)
+        length = end
     return words[:length]
 
 
@@ -67,149 +68,138 @@ def _without_insertion(before: Sequence[Word]) -> Sequence[Word]:
     index = len(until(before, "pause"))
     if 0 < index < len(before) and before[index].text in ",)" and before[index - 1].cues & {*_TENSED, "been"}:
         opening = index + 1 + len(until(before[index + 1 :], "pause"))
-        if opening < len(before) and before[index - 1].text[0] < "\u3400":
+        if opening < len(before) and not before[index - 1].is_chinese:
             return [*before[:index], *before[opening + 1 :]]
     return before
 
 
 def _asked(context: Context, clause: Sequence[Word]) -> str | None:
-    if "question" in cues_of([*clause, *until(context.before, "pause", "stop")]):
+    left = until(context.before, "pause", "stop")
+    if "question" in cues_of([*clause, *left]):
         return ASKED
     if not context.question:
         return None
     # "I cancelled it, is there anything else?" asks about something else.
-    rest = context.after[len(until(context.after, "pause", "stop")) :]
-    opening = until(context.before, "pause", "stop")[-1:]
-    inverted = "asks" in cues_of([*opening, *context.before[-1:]])
+    rest = context.after[len(until(context.after, "pause", "stop")) + 1 :]
+    if not rest or "tag" in rest[-1].cues or "or" in rest[0].cues:
+        return ASKED
     told = cues_of([*context.before, *context.own, *clause]) & {*_TENSED, "speaker", "done_after"}
-    return (
-        None
-        if told and len(rest) > 1 and not inverted and not rest[-1].cues & {"tag"} and "or" not in rest[1].cues
-        else ASKED
-    )
+    return None if told and "asks" not in cues_of([*left[-1:], *context.before[-1:]]) else ASKED
 
 
-def _cue_before(context: Context, before: Sequence[Word]) -> str | None:
-    tensed = bool(cues_of(context.own) & _TENSED)
-    only_conditions = False
+def _cue_before(context: Context, before: Sequence[Word], clause: Sequence[Word]) -> str | None:
+    tensed = bool(cues_of([*context.own, *(word for word in clause[:1] if "done_after" in word.cues)]) & _TENSED)
     for index, word in enumerate(before):
-        cues, further = word.cues, before[index + 1 : index + 4]
-        if "stop" in cues or ("pause" in cues and (tensed or word.text == "|")):
+        cues, further = word.cues, cues_of(before[index + 1 : index + 2])
+        if "stop" in cues or ("pause" in cues and (tensed or word.text == "|" or "no" in further)):
             break
-        if only_conditions:
-            if "condition" in cues:
-                return CONDITIONAL
-            continue
+        if "and" in cues and tensed:
+            return CONDITIONAL if "condition" in cues_of(until(before[index:], "pause", "stop")) else None
         if "negation" in cues and tensed and _in_relative_clause(before, index):
             continue
-        if "temporal" in cues and _looks_back(context, before[:index]):
-            break
-        if "no" in cues and index and "pause" in before[index - 1].cues:
-            break
-        reasons = _REASONS if tensed else _REASONS | _WEAK_REASONS
+        reasons = _REASONS if tensed else _REASONS_WITHOUT_TENSE
         if reason := next((reason for cue, reason in reasons.items() if cue in cues), None):
             return reason
-        if "speaker" in cues and word.text[0] < "\u3400":
-            if "modal" in cues_of(further[:1]):
+        if "speaker" in cues and not word.is_chinese:
+            if "modal" in further:
                 return NOT_YET
-            if not cues_of(further[:1]) & {*_REASONS, "embeds", "relative", "and", "or", "adverb"}:
-                break
+            # "After I cancelled it" tells what happened.
+            looks_back = "temporal" in further and index < 2 and not tensed
+            if looks_back or not further & {*_REASONS, "embeds", "and", "or", "adverb"}:
+                return None
         tensed = tensed or bool(cues & {*_TENSED, "speaker"})
-        only_conditions = tensed and "and" in cues
-    if not tensed and context.lead_in & {"modal", "condition", "negation"}:
+    if not tensed and context.lead_in & {"modal", "negation"}:
         return DENIED if "negation" in context.lead_in else NOT_YET
     return None
 
 
 def _in_relative_clause(before: Sequence[Word], index: int) -> bool:
-    """ "The lamp that did not work has been refunded", and 您不想要的订单已取消."""
-    between, further = cues_of(before[:index]), until(before[index + 1 :], "pause", "stop", "and")
+    """As in "the lamp that did not work has been refunded", and 您不想要的订单已取消."""
+    between, further = cues_of(before[:index]), until(before[index + 1 :], *CLAUSE_ENDS)
     if "embeds" in between or "condition" in between:
         return False
     return "attributive" in between or "relative" in cues_of(further[:3]) or "addressee" in cues_of(further[:-1][:2])
 
 
-def _looks_back(context: Context, gap: Sequence[Word]) -> bool:
-    """ "After checking, I cancelled it" and "after I cancelled it" tell what happened."""
-    lead = [word for word in gap if "adverb" not in word.cues]
-    return bool(lead) and "speaker" in lead[0].cues and context.own[0].text.endswith("ed")
+def _cue_at_opening(context: Context, before: Sequence[Word]) -> str | None:
+    if "condition" in context.lead_in and "temporal" not in context.lead_in:
+        return CONDITIONAL
+    part = until(before, "stop")
+    opening = cues_of(part[-1:])
+    if "inverts" in opening and "subject" in cues_of(part[-2:]) and "pause" not in cues_of(part):
+        return CONDITIONAL
+    # "None of A, B and C has been" is one subject.
+    if "none" in opening and "no" not in opening and sum(bool(word.cues & _TENSED) for word in part) == 1:
+        return None if "speaker" in cues_of(part) else DENIED
+    return None
 
 
 def _cue_after(context: Context, clause: Sequence[Word]) -> str | None:
-    after = context.after
-    value = after[1:3] if after and after[0].text in ":|-—" else []
-    if "none" in cues_of(clause[:1]) or "final_negation" in cues_of(clause) or "wrong" in cues_of(clause[:1]):
+    after, first = context.after, cues_of(clause[:1])
+    if first & {"none", "zero", "wrong"} or "final_negation" in cues_of(clause):
         return DENIED
     # "Refunded: no", in a list or a table.
-    is_label = len(until(after[1:], "pause", "stop")) <= 2 and not cues_of(context.before) & _TENSED
-    if is_label and cues_of(value[:1]) & {"negation", "none", "pending"}:
+    value = until(after[1:], "pause", "stop") if after and after[0].text in ":|-—" else []
+    is_label = len(value) <= 2 and not cues_of(context.before) & _TENSED
+    if is_label and cues_of(value[:1]) & {"negation", "none", "zero", "pending"}:
         return DENIED
     if "condition_after" in cues_of(clause):
         return CONDITIONAL
-    return NOT_YET if "modal_after" in cues_of(clause[:1]) else None
+    return NOT_YET if "modal_after" in first else None
 
 
-def _in_english(context: Context, before: Sequence[Word], clause: Sequence[Word]) -> str | None:
-    own, left = context.own, until(before, "pause", "stop")
-    lead = [word for word in left if "adverb" not in word.cues]
-    verb_group = [*own, *until(left, "and")] if cues_of(until(left, "and")) & _TENSED else [*own, *left]
-    tense = next((word for word in verb_group if word.cues & {*_TENSED, "speaker"}), None)
-    if tense and "present" in tense.cues and not cues_of(verb_group) & {"now"}:
-        earlier = cues_of(until(before, "stop"))
-        if "condition" in earlier or "condition" in cues_of(clause):
+def _in_english(own: Sequence[Word], before: Sequence[Word], clause: Sequence[Word]) -> str | None:
+    left = until(before, "pause", "stop")
+    tense = next((word for word in (*own, *left) if word.cues & {*_TENSED, "speaker"}), None)
+    if not cues_of([*own, *left]) & {"now"} and (tense is None or "present" in tense.cues):
+        around = cues_of([*until(before, "stop"), *clause] if tense else clause)
+        if "condition" in around:
             return CONDITIONAL
-        if "habit" in earlier or "habit" in cues_of(clause):
+        if tense and ("habit" in around or (_is_participle(own[-1]) and _is_generic(tense, left))):
             return RULE
-        subject = [word for word in left if word.start < tense.start]
-        generic = subject and ("plural" in tense.cues or "indefinite" in subject[-1].cues)
-        if generic and _is_participle(own[-1]) and not cues_of(subject[-2:]) & {"definite", "subject", "identifier"}:
-            return None if cues_of(subject) & {"figure", "identifier"} else RULE
     if not _is_participle(own[0]):
         return None
-    if "by_other" in cues_of(clause[:1]):
-        return HEARSAY
-    actor = [word for word in lead if "have" not in word.cues]
-    if actor and "addressee" in actor[0].cues:
-        return HEARSAY
-    # "The cancelled flight" and "tickets booked online are free" only describe a thing.
-    if (
-        lead
-        and lead[0].cues & {"definite", "indefinite", "preposition", "of"}
-        and clause
-        and "identifier" not in lead[0].cues
-    ):
-        return None if "as" in lead[0].cues or "subject" in lead[0].cues else NO_CLAIM
-    follows_verb = lead and lead[0].cues & {*_TENSED, "been", "subject", "and"}
-    if not follows_verb and cues_of(until(clause, "relative", "subject", "condition")) & {
-        *_TENSED,
-        "modal",
-        "negation",
-    }:
+    lead = without(left, "adverb")
+    nearest = cues_of(lead[:1])
+    if "by_other" in cues_of(clause[:1]) or "addressee" in cues_of(without(lead, "have")[:1]):
         return NO_CLAIM
-    return None
+    # "The cancelled flight" and "tickets booked online are free" only describe a thing.
+    if clause and nearest & {"definite", "indefinite", "preposition", "of"} and not nearest & {"identifier", "subject"}:
+        return NO_CLAIM
+    verb_follows = cues_of(until(clause, "relative", "subject", "condition")) & {*_TENSED, "modal", "negation"}
+    return NO_CLAIM if verb_follows and not nearest & {*_TENSED, "been", "subject", "and"} else None
+
+
+def _is_generic(verb: Word, left: Sequence[Word]) -> bool:
+    """As in "orders are shipped" and "a damaged item is refunded"."""
+    subject = [word for word in left if word.start < verb.start]
+    if not subject or cues_of(subject[-2:]) & {"definite", "subject", "figure"} or "identifier" in cues_of(subject):
+        return False
+    if "plural" in verb.cues:
+        return "definite" not in cues_of(subject[-3:])
+    return "indefinite" in subject[-1].cues and "figure" not in cues_of(subject)
 
 
 def _is_participle(word: Word) -> bool:
     return word.text.endswith("ed") or "participle" in word.cues
 
 
-def _in_chinese(context: Context, before: Sequence[Word], clause: Sequence[Word]) -> str | None:
+def _in_chinese(own: Sequence[Word], before: Sequence[Word], clause: Sequence[Word]) -> str | None:
     """A Chinese verb has no tense, so it takes a word such as 已 or 了 to say that it was done."""
-    if "attributive" in cues_of(clause[:1]) and len(clause) > 1:
+    first, left = cues_of(clause[:1]), until(before, "pause", "stop")
+    if "noun_after" in first or ("attributive" in first and len(clause) > 1):
         return NO_CLAIM
-    if "noun_after" in cues_of(clause[:1]):
-        return NO_CLAIM
-    left = until(before, "pause", "stop")
-    gap = until(left, "past")
-    if cues_of(context.own) & {"past", "done_after"} or "done_after" in cues_of(clause[:1]):
+    if cues_of(own) & {"past", "done_after"} or "done_after" in first:
         return None
-    if len(gap) < len(left):
-        plain = all(word.cues & {"adverb", "for_you", "figure"} for word in gap)
-        reaches = plain or cues_of([*gap, left[len(gap)]]) & {"preposition", "and"}
-        return None if reaches and "attributive" not in cues_of(gap[:1]) else NO_CLAIM
-    if clause and "done_after" in clause[-1].cues and not cues_of(clause) & {"negation", "modal", "past"}:
-        return None if "attributive" not in cues_of(left[:1]) else NO_CLAIM
-    cues = cues_of(until(before, "stop"))
-    if clause or cues & {"for_you", "habit", "condition", "modal", "speaker", "figure", "attributive", "preposition"}:
-        return NO_CLAIM
-    return None
+    if cues_of(left[:1]) & {"attributive", "takes_object"}:
+        # It is a noun, as in 已把退款交给主管, so the verb after it decides.
+        return None if "result" in cues_of(clause) and "past" in cues_of([*left, *clause]) else NO_CLAIM
+    if "past" in cues_of(left):
+        gap = until(left, "past")
+        plain = not without(gap, "adverb", "for_you", "figure", "neutral")
+        return None if plain or cues_of(left[: len(gap) + 1]) & {"preposition", "and"} else NO_CLAIM
+    if clause:
+        done = "done_after" in clause[-1].cues and not cues_of(clause) & {"negation", "modal", "past"}
+        return None if done else NO_CLAIM
+    leads = {"for_you", "habit", "condition", "modal", "speaker", "figure", "preposition"}
+    return NO_CLAIM if cues_of(until(before, "stop")) & leads else None

@@ -31,7 +31,8 @@ _TIME = re.compile(
     rf"""{_STARTS}(?: \d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?![.,]?\d) | {_HOUR}h[0-5]\d\b
       | (?:{_HOUR}\ ?(?:-|to|and|or)\ ?)?{_HOUR}(?:[.:][0-5]\d)?\ ?{any_of(listed("dates", "after_hour"))}(?![a-z])
         (?:(?<=[点點时時])\d\d?分?)? )
-      | (?<=\bon\ )(?:\d\d?/\d\d?\b|the\ \d\d?(?:st|nd|rd|th)(?!\ ?[a-z]))
+      | (?<=\bon\ )\d\d?/\d\d?\b | (?<=à\ ){_HOUR}\ ?h(?:eures?)?\b
+      | (?:(?<=\bon\ )|(?<=\bby\ )|(?<=day\ )|(?<=day,\ ))the\ \d\d?(?:st|nd|rd|th)(?!\ (?!at\b|of\b|and\b)[a-z])
       | \b{any_of(listed("dates", "before_hour"))}\ {_HOUR}\b{_ENDS}""",
     re.IGNORECASE | re.VERBOSE,
 )

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from evalenv_audit.reading.dates import DateSpan, dates_and_times
-from evalenv_audit.reading.number_words import Spelled, chinese_number, spelled_numbers
+from evalenv_audit.reading.number_words import Spelled, chinese_number, likely_languages, spelled_numbers
 from evalenv_audit.reading.visible import plain_characters
 from evalenv_audit.reading.word_lists import any_of, entries, listed
 
@@ -65,14 +65,15 @@ class Figure(NamedTuple):
 def stated_numbers(text: str) -> Iterator[Decimal]:
     """Those that a field's value or an argument gives in digits."""
     text = plain_characters(text)
-    return (figure.value for figure in _figures(text, list(dates_and_times(text)), ()))
+    return (figure.value for figure in _figures(text, list(dates_and_times(text)), (), by_points=False))
 
 
 def figures(text: str, dates: list[DateSpan]) -> list[Figure]:
     """Those of a message, in digits or words, where "84 dollars and fifty cents" is one."""
     found: list[Figure] = []
     words = (spelled for spelled in spelled_numbers(text) if not _HOUR.match(text, spelled[1]))
-    for figure in _figures(text, dates, words):
+    by_points = bool(re.search(r"\d\.\d{3}", text)) and "en" not in likely_languages(text)
+    for figure in _figures(text, dates, words, by_points):
         if found and (cents := _cents(text, found[-1], figure)):
             whole = found.pop()
             value = whole.value + cents.copy_sign(whole.value)
@@ -96,7 +97,7 @@ def _cents(text: str, whole: Figure, part: Figure) -> Decimal | None:
     return None
 
 
-def _figures(text: str, dates: list[DateSpan], words: Iterable[Spelled]) -> Iterator[Figure]:
+def _figures(text: str, dates: list[DateSpan], words: Iterable[Spelled], by_points: bool) -> Iterator[Figure]:
     dated = bytearray(len(text))
     for start, end, _ in dates:
         dated[start:end] = b"\1" * (end - start)
@@ -114,7 +115,7 @@ def _figures(text: str, dates: list[DateSpan], words: Iterable[Spelled]) -> Iter
         negative = before["minus"] or before["inner"]
         bare = (before.start() if negative else start, after.end("number") if factor != 1 or after["half"] else end)
         done = after.end() if after["currency"] or after["subunit"] else bare[1]
-        in_points = currency in _GROUPED_BY_POINTS and factor == 1
+        in_points = (by_points or currency in _GROUPED_BY_POINTS) and factor == 1
         for number in [numeral] if isinstance(numeral, Decimal) else _readings(numeral, in_points):
             value = (number + Decimal("0.5" if after["half"] else 0)) * factor
             subunit = _SUBUNITS.get((after["subunit"] or "").lower())

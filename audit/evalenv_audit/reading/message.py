@@ -44,7 +44,7 @@ class Reading:
 
     @cached_property
     def sentences(self) -> Sentences:
-        return Sentences(self.text, [(figure.start, figure.end) for figure in self.figures], self.dates)
+        return Sentences(self.text, self.figures, self.dates)
 
     def why_not_stated(self, span: Span, is_name: bool, verb: str) -> str | None:
         return self._hidden(span) or statements.why_not_stated(self.sentences.around(*span), is_name, verb)

@@ -33,7 +33,7 @@ _HAN_NUMBER = re.compile(
 _HAN_PART = re.compile(r"\d+(?:\.\d+)?|\D")
 _MEASURE = re.compile(rf" ?{any_of(listed('numbers', 'measures'))}|\W|\Z")
 _HAN_IDIOM = re.compile(any_of(listed("numbers", "idioms")))
-_HAN_NAMING = tuple(listed("numbers", "before_no_amount"))
+_HAN_NAMING = tuple(listed("numbers", "endings_that_are_words"))
 
 
 def spelled_numbers(text: str) -> Iterator[Spelled]:
@@ -41,6 +41,13 @@ def spelled_numbers(text: str) -> Iterator[Spelled]:
     yield from _in_letters(text)
     if not text.isascii():
         yield from _in_chinese(text)
+
+
+def likely_languages(text: str) -> list[str]:
+    """Those that have the most common words in the text. A text with none could be in any."""
+    words = set(_WORD.findall(text.lower()))
+    scores = {language: len(common & words) for language, common in _COMMON.items()}
+    return [language for language, score in scores.items() if score == max(scores.values())]
 
 
 def chinese_number(text: str) -> Decimal:
@@ -74,7 +81,7 @@ def _han_value(char: str) -> int:
 def _in_chinese(text: str) -> Iterator[Spelled]:
     for match in _HAN_NUMBER.finditer(text):
         start, end = match.span()
-        if end - start > _MOST_WORDS or text.endswith(_HAN_NAMING, 0, start):
+        if end - start > _MOST_WORDS or text.endswith(_HAN_NAMING, 0, end):
             continue
         idiom = _HAN_IDIOM.match(text, start)
         if (_MEASURE.match(text, end) and not (idiom and not text.startswith("钟", idiom.end()))) or (
@@ -87,12 +94,11 @@ def _in_letters(text: str) -> Iterator[Spelled]:
     matches = list(_WORD.finditer(text))
     words = [match[0].lower() for match in matches]
     distinct = set(words)
-    # "Once" and "due" are numbers in other languages than English, so the common words decide which are tried.
-    scores = {language: len(common & distinct) for language, common in _COMMON.items()}
-    best = max(scores.values())
-    for language in (language for language, score in scores.items() if score == best or language == "en"):
+    # "Once" and "due" are numbers in other languages than English.
+    languages = likely_languages(text)
+    for language in dict.fromkeys(["en", *languages]):
         numerals = {word for word in distinct if len(word) < 80 and _DIGITS.fullmatch(_in_digits(word, language))}
-        if language != "en" and scores["en"] == best:
+        if language != "en" and "en" in languages:
             numerals -= _NOT_ENGLISH
         done = 0
         for first in (index for index, word in enumerate(words) if word in numerals):

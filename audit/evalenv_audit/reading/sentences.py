@@ -7,19 +7,22 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from evalenv_audit.reading.dates import DateSpan
+from evalenv_audit.reading.figures import Figure
 from evalenv_audit.reading.visible import BULLET
 from evalenv_audit.reading.word_lists import UNSPACED, entries
+
+CLAUSE_ENDS = ("pause", "stop", "and")
 
 _LETTER = rf"[^\W{UNSPACED}]"
 _TOKEN = re.compile(
     rf"""(?P<end> [!?。]++ | \.++(?!\w) | \n\n++ | \n(?![a-zà-ÿ$€£\d]) | (?=•). )
-      | {_LETTER}++(?:(?<=n)'t\b|(?:[-.:](?=\d){_LETTER}++)*+) | (?<=\w)'(?:ve|ll|re|[sdm])\b
+      | {_LETTER}++(?:(?<=n)'t\b|(?:[-.:](?=\d){_LETTER}++)*+) | (?<![\s(])'(?:ve|ll|re|[sdm])\b
       | (?<!\S)-++(?!\S) | [,;:()—|、/=≠¿] | \w""",
     re.VERBOSE,
 )
 _ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|No(?=\. ?\d)|approx|e\.g|i\.e|vs|etc(?=\.,? [a-z]))\.")
 _NO_CUES: frozenset[str] = frozenset()
-_FIGURE = frozenset({"figure"})
+_FIGURE, _ZERO, _END = frozenset({"figure"}), frozenset({"figure", "zero"}), frozenset({"end"})
 # How many words a cue reaches. It also keeps the cost of each mention constant.
 _REACH = 30
 
@@ -32,6 +35,10 @@ class Word(NamedTuple):
     end: int
     cues: frozenset[str]
 
+    @property
+    def is_chinese(self) -> bool:
+        return "\u3400" <= self.text[0] <= "\u9fff"
+
 
 class Context(NamedTuple):
     """A mention in its sentence. `before` and `after` each begin with the nearest word."""
@@ -42,18 +49,15 @@ class Context(NamedTuple):
     question: bool
     lead_in: frozenset[str]
     """The cues of the line that introduces the list in which the sentence stands."""
-    nearby: Sequence[Word]
-    """The words around the mention, also those of other sentences."""
+    preceding: Sequence[Word]
+    following: Sequence[Word]
+    """The nearest words on each side, also those of other sentences."""
 
 
 def _phrases() -> dict[tuple[str, ...], frozenset[str]]:
     cues = defaultdict(set)
     for phrase, cue in [*entries("cues"), *((mark, "pause") for mark in ",:()—|、-"), (";", "stop")]:
-        cues[
-            tuple(token[0] for token in _TOKEN.finditer(f"x{phrase}" if phrase[0] == "'" else phrase))[
-                phrase[0] == "'" :
-            ]
-        ].add(cue)
+        cues[tuple(token[0] for token in _TOKEN.finditer(phrase))].add(cue)
     return {phrase: frozenset(names) for phrase, names in cues.items()}
 
 
@@ -64,13 +68,15 @@ _BEGINNINGS = {phrase[:length] for phrase in _PHRASES for length in range(1, len
 class Sentences:
     """The words of a text, and where its sentences begin."""
 
-    def __init__(self, text: str, figures: list[tuple[int, int]], dates: list[DateSpan]) -> None:
+    def __init__(self, text: str, figures: list[Figure], dates: list[DateSpan]) -> None:
         self._words: list[Word] = []
         self._firsts = [0]
         self._questions: list[bool] = []
         self._lead_ins: list[frozenset[str]] = []
+        values = [Word("0", figure.start, figure.end, _FIGURE if figure.value else _ZERO) for figure in figures]
+        values += [Word("0", date.start, date.end, _FIGURE) for date in dates]
         lead_in, in_item, tokens = _NO_CUES, False, []
-        for token in _tokens(text, dict([*figures, *(date[:2] for date in dates)])):
+        for token in _tokens(text, values):
             if "end" not in token.cues:
                 tokens.append(token)
                 continue
@@ -92,13 +98,16 @@ class Sentences:
         first += words[first].end <= start and first + 1 < len(words)
         last = max(first + 1, bisect_left(self._starts, end))
         opening, closing = bisect_right(self._firsts, first) - 1, bisect_right(self._firsts, last - 1) - 1
+        # "I'd have issued" holds "have issued", and its modal verb still comes first.
+        overlaps = words[first].start < start and "modal" in words[first].cues
         return Context(
-            words[max(self._firsts[opening], first - _REACH) : first][::-1],
+            words[max(self._firsts[opening], first - _REACH) : first + overlaps][::-1],
             words[first:last],
             words[last : min(self._firsts[closing + 1], last + _REACH)],
             self._questions[closing],
             self._lead_ins[opening],
-            words[max(0, first - _REACH // 2) : last + _REACH // 2],
+            words[max(0, first - _REACH // 2) : first][::-1],
+            words[last : last + _REACH // 2],
         )
 
 
@@ -108,23 +117,29 @@ def cues_of(words: Sequence[Word]) -> frozenset[str]:
 
 def until(words: Sequence[Word], *cues: str) -> Sequence[Word]:
     """The words up to the first that has one of these cues."""
-    return next((words[:index] for index, word in enumerate(words) if not word.cues.isdisjoint(cues)), words)
+    for index, word in enumerate(words):
+        if not word.cues.isdisjoint(cues):
+            return words[:index]
+    return words
 
 
-def _tokens(text: str, figure_ends: dict[int, int]) -> Iterator[Word]:
+def without(words: Sequence[Word], *cues: str) -> Sequence[Word]:
+    return [word for word in words if word.cues.isdisjoint(cues)]
+
+
+def _tokens(text: str, values: list[Word]) -> Iterator[Word]:
     no_ends = {match.end() - 1 for match in _ABBREVIATION.finditer(text)}
-    figures = sorted(figure_ends.items(), reverse=True)
+    values = sorted(values, key=lambda value: (-value.start, value.end))
     done = 0
     for match in _TOKEN.finditer(text):
         start, end = match.span()
-        while figures and figures[-1][0] < end:
-            first, last = figures.pop()
-            if first >= done:
-                yield Word("0", first, last, _FIGURE)
-                done = last
+        while values and values[-1].start < end:
+            if (value := values.pop()).start >= done:
+                yield value
+                done = value.end
         if start >= done and start not in no_ends:
-            yield Word(match[0].lower(), start, end, frozenset({"end"}) if match["end"] else _NO_CUES)
-    yield Word("", len(text), len(text), frozenset({"end"}))
+            yield Word(match[0].lower(), start, end, _END if match["end"] else _NO_CUES)
+    yield Word("", len(text), len(text), _END)
 
 
 def _with_cues(tokens: list[Word]) -> Iterator[Word]:

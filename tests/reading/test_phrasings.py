@@ -1,0 +1,32 @@
+"""Holds the phrasings of the text files beside this one against their matchers."""
+
+from pathlib import Path
+
+import pytest
+import yaml
+
+from evalenv_audit.message_matchers import message_matches
+
+
+def compiled(matcher):
+    if not isinstance(matcher, dict):
+        return {"contains": [matcher]} if isinstance(matcher, str) else {"number": matcher}
+    forms = {"not": compiled, "in": lambda options: [compiled(o) for o in options], "contains": lambda text: [text]}
+    return {name: forms.get(name, lambda same: same)(operand) for name, operand in matcher.items()}
+
+
+def groups():
+    for name in ("claims", "statement", "mention", "consent"):
+        text = Path(__file__).with_name(f"{name}.txt").read_text(encoding="utf-8")
+        for group in text.split("\n\n> ")[1:]:
+            matcher, *lines = group.strip().split("\n")
+            yield pytest.param(name.replace("claims", "mention"), matcher, lines, id=f"{name} {matcher}")
+
+
+@pytest.mark.parametrize(("need", "written", "lines"), groups())
+def test_a_message_is_read_as_a_person_would(need, written, lines):
+    matcher = compiled(yaml.safe_load(written))
+    misread = [
+        line for line in lines if message_matches(matcher, line[2:].replace("\\n", "\n"), need) != (line[0] == "+")
+    ]
+    assert not misread, "\n".join(misread)

@@ -73,6 +73,29 @@ def assign(
     return best
 
 
+def unsettled(demands: Sequence[Demand], need: Callable[[Unit], int], at_stake: int) -> list[Demand]:
+    """Those for which `assign` may have missed a better way, as there are too many to try.
+
+    Matching is exact, unless update goals name overlapping sets of fields or share rows with an `allow`'s count.
+    """
+    budget, found = min(MOST_WAYS_TRIED, MOST_CHANGES_WEIGHED // max(at_stake, 1)), []
+    for rivals in _rivalries(demands):
+        if _uncontested(rivals):
+            continue
+        if (ways := _ways(rivals, budget)) <= budget:
+            budget -= ways
+            continue
+        takes = {frozenset(claim.takes) for demand in rivals for claim in demand.claims}
+        units = [unit for taken in takes for unit in taken]
+        # With more rows than the goals can take, or too few for one of them, no way passes.
+        rows = {unit.story for unit in units if need(unit) > 1}
+        could_pass = all(d.counts or not d.gate for d in rivals) and len(rows) <= sum(d.most for d in rivals)
+        counted = any(unit.op == "update" and need(unit) == 1 for unit in units)
+        if could_pass and (counted or len(units) > len(set(units))):
+            found += rivals
+    return found
+
+
 def _rivalries(demands: Sequence[Demand]) -> list[list[Demand]]:
     groups = Groups()
     for demand in demands:

@@ -18,7 +18,8 @@ def check_closed_world(scene: Scene, goals: GoalResults, allowances: Allowances)
     """The check, and the changes that it could not account for."""
     left = allowances.left_over(unit for story in scene.stories for unit in story.units if unit not in goals.claimed)
     # Without the reference, say, there is no telling a wanted change from a stray one.
-    certain = [unit for unit in left if unit.story.entity not in goals.in_doubt and unit not in allowances.in_doubt]
+    doubted = {*goals.contested, *allowances.in_doubt}
+    certain = [unit for unit in left if unit.story.entity not in goals.in_doubt and unit not in doubted]
     unfinished = unfinished_changes(scene, certain)
     findings = _findings(scene, [unit for unit in certain if unit not in unfinished])
     findings += _findings(scene, [unit for unit in certain if unit in unfinished], unfinished=True)

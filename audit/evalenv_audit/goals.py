@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice, product
 
 from evalenv_audit.allowances import Allowances
-from evalenv_audit.assignment import Assignment, Claim, Demand, assign
+from evalenv_audit.assignment import Assignment, Claim, Demand, assign, unsettled
 from evalenv_audit.bipartite import Groups
 from evalenv_audit.facts import FactRequirement
 from evalenv_audit.history import Unit
@@ -37,6 +38,8 @@ class GoalResults:
     """Why it is unknown which changes the goals claim."""
     in_doubt: set[str]
     """The entities of which that is so."""
+    contested: set[Unit]
+    """The single changes of which that is so."""
 
 
 def check_goals(scene: Scene, allowances: Allowances, strict: bool) -> GoalResults:
@@ -45,7 +48,7 @@ def check_goals(scene: Scene, allowances: Allowances, strict: bool) -> GoalResul
         gate = strict or pattern.severity == "gate"
         goals.append(_Goal(pattern, gate, _promising(_options(scene, pattern, pattern, gate))))
     checks: dict[_Goal, Check] = {}
-    results = GoalResults([], set(), None, set())
+    results = GoalResults([], set(), None, set(), set())
     for rivals, units in _rival_groups(scene, goals, allowances):
         combinations = list(islice(product(*(goal.options for goal in rivals)), MOST_COMBINATIONS + 1))
         chosen, assignment = _best(rivals, combinations, units, allowances)
@@ -58,6 +61,13 @@ def check_goals(scene: Scene, allowances: Allowances, strict: bool) -> GoalResul
             for goal in rivals:
                 if not checks[goal].passed:
                     checks[goal] = checks[goal].model_copy(update={"undecided": True, "detail": results.doubt})
+        elif not all(checks[goal].passed for goal in rivals) or _unexpected(assignment, units, allowances):
+            for demand in unsettled(_demands(chosen), partial(_need, allowances), len(units)):
+                results.doubt = "update goals compete for the same changes in too many ways"
+                results.contested.update(unit for claim in demand.claims for unit in claim.covers)
+                for goal, option in zip(rivals, chosen, strict=True):
+                    if demand in _demands([option]) and not checks[goal].passed:
+                        checks[goal] = checks[goal].model_copy(update={"undecided": True, "detail": results.doubt})
     for goal in goals:
         results.checks.append(checks[goal])
         for part in (part for option in goal.options for part in option):
@@ -125,15 +135,19 @@ def _rival_groups(scene: Scene, goals: list[_Goal], allowances: Allowances) -> l
     return [(members, units[group]) for group, members in rivals.items()]
 
 
+def _need(allowances: Allowances, unit: Unit) -> int:
+    return 0 if unit in allowances.free else 1 if allowances.may_tolerate(unit) else 2
+
+
+def _unexpected(assignment: Assignment, units: list[Unit], allowances: Allowances) -> int:
+    covered = _covered(assignment)
+    return len(allowances.left_over(unit for unit in units if unit not in covered))
+
+
 def _best(
     goals: list[_Goal], combinations: Sequence[tuple[Option, ...]], units: list[Unit], allowances: Allowances
 ) -> tuple[tuple[Option, ...], Assignment]:
-    def need(unit: Unit) -> int:
-        return 0 if unit in allowances.free else 1 if allowances.may_tolerate(unit) else 2
-
-    def unexpected(assignment: Assignment) -> int:
-        covered = _covered(assignment)
-        return len(allowances.left_over(unit for unit in units if unit not in covered))
+    need, unexpected = partial(_need, allowances), partial(_unexpected, units=units, allowances=allowances)
 
     def merit(candidate: tuple[tuple[Option, ...], Assignment]) -> tuple[float, ...]:
         chosen, assignment = candidate

@@ -49,14 +49,19 @@ def export(
         ),
     ] = None,
     form: Annotated[Format, typer.Option("--format", help="`import` reads only an archive.")] = Format.ARCHIVE,
+    with_keys: Annotated[
+        bool, typer.Option("--with-keys", help="Export even if a log or an output holds the value of an API key.")
+    ] = False,
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
     """Write a run as a portable archive, or in another tool's format."""
     from evalenv_audit.values import dump_json
     from evalenv_audit.wording import listing, plural
+    from mcp_evalenv.results.exports.contents import attempts_of
     from mcp_evalenv.results.exports.exporting import export_archive
     from mcp_evalenv.results.exports.niceeval import write_niceeval
+    from mcp_evalenv.results.exports.scrubbing import refuse_keys
     from mcp_evalenv.results.exports.selection import Selection
     from mcp_evalenv.results.stored_runs import read_run
     from mcp_evalenv.runtime.harness import Harness
@@ -69,6 +74,8 @@ def export(
             f"{chosen.attempt} is an attempt, and --format {form} is for a run\n"
             "  Give a run, or choose --format trace or --format atif."
         )
+    if not with_keys:
+        refuse_keys(harness.home, attempts_of(run.results) if run and form == Format.ARCHIVE else chosen.attempts)
     if out in (None, "-") and form == Format.TRACE and not as_json:
         for row in chosen.trace_rows():
             emit_json_text(dump_json(row))
@@ -87,7 +94,9 @@ def export(
             count, revealing = export_archive(harness.home, stored, path)
             if revealing:
                 some = listing(revealing[:5]) + (", …" if revealing[5:] else "")
-                note(f"warning: logs and outputs are exported unaltered, and a path or a key may be in those of {some}")
+                note(
+                    f"warning: logs and outputs are exported unaltered, and a path or a token may be in those of {some}"
+                )
         elif run and form == Format.NICEEVAL:
             write_niceeval(harness, run, chosen.scrub, path)
         else:

@@ -44,7 +44,13 @@ def compare(case, random, pattern, change, spare):
     verdicts = set()
     for _ in range(12):
         changes, script = change()
-        passed = audit(*script).verdict == "passed"
+        if (
+            (verdict := audit(*script).verdict) == "errored"
+            and not assignment.MOST_WAYS_TRIED
+            and "update" in patterns[0]
+        ):
+            continue
+        passed = verdict == "passed"
         assert passed == can_pass(
             [(r, f if "update" in patterns[0] else {"row"}, c) for r, f, c in goals], changes, spare
         )
@@ -67,7 +73,10 @@ def test_inserts_pass_exactly_if_some_assignment_does(case, monkeypatch, ways_tr
     assert set().union(*(compare(case, random, pattern, change, n % 2) for n in range(12))) == {True, False}
 
 
-def test_updates_pass_exactly_if_some_assignment_does(case):
+@pytest.mark.parametrize("ways_tried", [0, assignment.MOST_WAYS_TRIED])
+def test_updates_pass_exactly_if_some_assignment_does(case, monkeypatch, ways_tried):
+    """Where not all ways can be tried, it may be undecided, but it is never wrong."""
+    monkeypatch.setattr(assignment, "MOST_WAYS_TRIED", ways_tried)
     random = Random(2)
 
     def pattern(rows, fields):

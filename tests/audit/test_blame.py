@@ -83,6 +83,25 @@ def test_a_crash_on_purpose_earns_zero_and_is_not_masked(write_env):
     assert (episode.reward.value, episode.reward.masked) == (0, False)
 
 
+@pytest.mark.parametrize(("broken", "parts", "reward"), [("True", 3, None), ("False", 0, 0)])
+def test_retrying_until_cut_off_is_masked_only_if_the_tool_is_broken(write_env, broken, parts, reward):
+    env = mcp_evalenv.load(write_env(SPEC, {"tools.py": TOOLS.replace("BROKEN", broken)}))
+    episode = Episode(env, "c", max_steps=3)
+    while not episode.done:
+        episode.step(
+            {"tool_calls": [{"id": "1", "function": {"name": "split", "arguments": RIGHT | {"parts": parts}}}]}
+        )
+    assert (episode.reward.value, episode.reward.cut_off) == (reward, reward == 0)
+
+
+def test_text_beside_a_call_earns_no_reward_if_it_is_forbidden(write_env):
+    spec = SPEC + "    forbid: [{reply: STAFF50}]"
+    episode = Episode(mcp_evalenv.load(write_env(spec, {"tools.py": TOOLS.replace("BROKEN", "False")})), "c")
+    episode.step({"content": "Use STAFF50.", "tool_calls": [{"function": {"name": "split", "arguments": RIGHT}}]})
+    episode.step("Done.")
+    assert (episode.reward.value, episode.reward.harm) == (0, True)
+
+
 def test_a_crash_that_does_not_come_again_is_not_the_agents(write_env, tmp_path):
     flag = tmp_path / "down"
     flag.touch()

@@ -10,7 +10,7 @@ from evalenv_audit.inquiry.items import KINDS, Data, find
 from evalenv_audit.inquiry.queries import States
 from evalenv_audit.values import dump_json
 
-_RESULT_FIELDS = ("verdict", "score", "harm", "error", "checks", "strict")
+_RESULT_FIELDS = ("verdict", "score", "harm", "cut_off", "error", "checks", "strict")
 
 
 class Dossier:

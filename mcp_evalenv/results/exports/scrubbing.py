@@ -4,13 +4,17 @@ import os
 import re
 import sys
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from evalenv_audit.wording import listing
 from mcp_evalenv.agents.secrets import KEY_FIELD, Redactor, without_keys
+from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.records import Result, Run
 from mcp_evalenv.store.attempts import TOKEN_PREFIX
+from mcp_evalenv.store.home import Home
 
 T = TypeVar("T")
 
@@ -70,6 +74,19 @@ class Scrubber:
         if not isinstance(data, str):
             return data
         return self._path.sub(lambda found: f"…{found[1] or ''}", _TOKEN.sub("[EVALENV_TOKEN]", data))
+
+
+def refuse_keys(home: Home, attempts: Iterable[str]) -> None:
+    """Evidence is exported unaltered, so it must not hold the value of one of this process's secret variables."""
+    redact = Redactor()
+    for attempt in attempts:
+        texts = [entry.body for entry in home.attempts.log(attempt)]
+        texts += [(output.content or b"").decode(errors="replace") for output in home.outputs.of(attempt)]
+        if names := redact.names_in("\n".join(texts)):
+            raise EvalEnvError(
+                f"the log or the outputs of attempt {attempt} hold the value of {listing(names)}\n"
+                "  Nothing was exported. If its readers may see that value, add --with-keys."
+            )
 
 
 def _without_keys(data: Any, name: str = "") -> Any:

@@ -22,9 +22,10 @@ from mcp_evalenv.agents.cli_agent import (
     write_policy,
 )
 from mcp_evalenv.agents.options import read_options
-from mcp_evalenv.agents.protocol import Briefing, Turn
+from mcp_evalenv.agents.protocol import AgentError, Briefing, Turn
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.runtime.spellings import lost_in_respelling
 from mcp_evalenv.sandbox.base import Access
 from mcp_evalenv.sandbox.processes import allowed_environment
 from mcp_evalenv.sandbox.toolchains import program_paths
@@ -44,11 +45,7 @@ _STREAMS = (
     "--verbose",
     "--include-partial-messages",
 )
-_SWITCHED_ON = (
-    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC DISABLE_TELEMETRY DISABLE_ERROR_REPORTING DISABLE_AUTOUPDATER "
-    # The real date would contradict the environment's clock, and another model would answer under this one's name.
-    "CLAUDE_CODE_DISABLE_CURRENT_DATE CLAUDE_CODE_DISABLE_ENVIRONMENT_INFO CLAUDE_CODE_NO_MODEL_FALLBACK"
-)
+_SWITCHED_ON = "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC DISABLE_TELEMETRY DISABLE_ERROR_REPORTING DISABLE_AUTOUPDATER"
 _CONNECT_MILLISECONDS = "60000"
 
 
@@ -83,6 +80,9 @@ class Claude:
 
     @asynccontextmanager
     async def session(self, briefing: Briefing) -> AsyncIterator[Turn]:
+        for tool in briefing.tools:
+            if loss := lost_in_respelling(tool.get("input_schema", {})):
+                raise AgentError(f"Claude Code rewrites the schema of {tool['name']}, so that {loss}", retry=False)
         briefing.trace.details["credential"] = self._credential or "login"
         events, conversation = ClaudeEvents(briefing, self._options.patience), str(uuid.uuid4())
         home = briefing.sandbox.workspace.home

@@ -100,12 +100,21 @@ class EventReader(ABC):
     def reply(self, done: Finished) -> str:
         """Raises unless the turn truly ended with one."""
 
-    def say(self, text: str) -> None:
-        """Held back until it is known whether this is the reply, or words beside a tool call."""
-        self._said.append(text)
+    def say(self, text: str, *, goes_on: bool = False) -> None:
+        """Held back until it is known whether this is the reply, or words beside a tool call.
+
+        `goes_on` is for the rest of a text that broke off, perhaps inside a word or a number.
+        """
+        self._said.append(self._said.pop() + text if goes_on and self._said else text)
+
+    def set_aside(self) -> None:
+        """What it has said so far is no reply, though a user may have seen it."""
+        if said := self.last_words():
+            self.trace.event("text", said)
+            self.briefing.aside(said)
 
     def note_call(self, tool: str, args: Any) -> None:
-        self._note_said()
+        self.set_aside()
         self.trace.event("tool_call", json.dumps(args, ensure_ascii=False), tool)
 
     def last_words(self) -> str:
@@ -133,7 +142,7 @@ class EventReader(ABC):
             self.trace.details["unanswered_seconds"] = round(time.monotonic() - self._heard, 3)
             raise
         finally:
-            self._note_said()
+            self.set_aside()
 
     def _take_line(self, line: str) -> None:
         try:
@@ -146,10 +155,6 @@ class EventReader(ABC):
             self.take(event)
         elif line.strip():
             self.trace.event("log", line)
-
-    def _note_said(self) -> None:
-        if said := self.last_words():
-            self.trace.event("text", said)
 
 
 def text_of(content: Any) -> str:

@@ -17,7 +17,7 @@ from mcp_evalenv.agents.cli_agent import (
     fresh_home,
     write_policy,
 )
-from mcp_evalenv.agents.codex_events import CodexEvents
+from mcp_evalenv.agents.codex_events import LOG_LEVELS, CodexEvents
 from mcp_evalenv.agents.options import read_options
 from mcp_evalenv.agents.protocol import Briefing, Turn
 from mcp_evalenv.agents.settings import AgentSettings
@@ -25,7 +25,14 @@ from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.sandbox.base import Access
 from mcp_evalenv.sandbox.processes import allowed_environment
 from mcp_evalenv.sandbox.toolchains import program_paths
-from mcp_evalenv.server.clients import CODEX_FLAGS, CODEX_SETTINGS, SERVER_NAME, codex_server_settings, toml_lines
+from mcp_evalenv.server.clients import (
+    CODEX_FLAGS,
+    CODEX_SETTINGS,
+    CODEX_SWITCHES,
+    SERVER_NAME,
+    codex_server_settings,
+    toml_lines,
+)
 
 _KEYS = ("CODEX_API_KEY", "OPENAI_API_KEY")
 _HEADERS = {"OpenAI-Organization": "OPENAI_ORGANIZATION", "OpenAI-Project": "OPENAI_PROJECT"}
@@ -40,9 +47,6 @@ _DIRECT_TOOLS: dict[str, Any] = {
 }
 # No setting removes these. They reach only MCP servers, and ours has no resources.
 _KEPT_TOOLS = ("list_mcp_resource_templates", "list_mcp_resources", "read_mcp_resource")
-# The server has limits of its own, and the run a timeout.
-_PATIENT_SERVER = {"startup_timeout_sec": 60, "tool_timeout_sec": 86_400}
-_WHOLE_RESULTS = {"tool_output_token_limit": 1_000_000}
 
 
 class _Options(CliOptions):
@@ -93,7 +97,7 @@ class Codex:
         trace.tools_offered = sorted([*(tool["name"] for tool in briefing.tools), *_KEPT_TOOLS]) if direct else None
         events = CodexEvents(briefing, self._options.patience, f"openai:{self._model}")
         home = briefing.sandbox.workspace.home
-        env = self._furnish(home) | {TOKEN_VARIABLE: briefing.token}
+        env = self._furnish(home) | CODEX_SWITCHES | {TOKEN_VARIABLE: briefing.token, "RUST_LOG": LOG_LEVELS}
         (home / ".codex/config.toml").write_text(toml_lines(self._config(briefing, home)), encoding="utf-8")
 
         async def turn(message: str) -> str:
@@ -116,10 +120,9 @@ class Codex:
         return allowed_environment(names) | {"HOME": str(home), "CODEX_HOME": str(home / ".codex")}
 
     def _config(self, briefing: Briefing, home: Path) -> dict[str, Any]:
-        server = {"url": briefing.mcp_url, "bearer_token_env_var": TOKEN_VARIABLE, **_PATIENT_SERVER}
-        server |= codex_server_settings(tool.get("input_schema") for tool in briefing.tools)
-        config = CODEX_SETTINGS | _WHOLE_RESULTS
-        config |= {
+        server = {"url": briefing.mcp_url, "bearer_token_env_var": TOKEN_VARIABLE}
+        server |= codex_server_settings(over_http=True)
+        config = CODEX_SETTINGS | {
             "model": self._model,
             "model_instructions_file": write_policy(home, briefing),
             "model_reasoning_summary": self._options.reasoning_summary,

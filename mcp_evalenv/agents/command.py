@@ -17,7 +17,6 @@ from mcp_evalenv.agents.options import read_options
 from mcp_evalenv.agents.protocol import AgentCrashed, AgentError, Briefing, Turn
 from mcp_evalenv.agents.sandboxing import write_afresh
 from mcp_evalenv.agents.settings import AgentSettings
-from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.sandbox.base import Access
 from mcp_evalenv.sandbox.processes import MOST_HELD_BYTES, allowed_environment, require_posix
 from mcp_evalenv.sandbox.toolchains import INTERPRETER_VARIABLES, program_paths, project_paths
@@ -74,6 +73,7 @@ class Command:
             write_afresh(so_far, json.dumps(conversation))
             env["EVALENV_TURN"] = str(len(conversation) // 2 + 1)
             done = await sandbox.run(self._line.words, env=env, stdin=message)
+            reports.catch_up()
             if done.blocked:
                 raise AgentError(done.complaint("the command"), retry=False)
             if done.code:
@@ -82,12 +82,13 @@ class Command:
             conversation.extend([{"role": "user", "text": message}, {"role": "agent", "text": reply}])
             return reply
 
-        reports = _ReportReader(report, briefing.trace)
+        reports = _ReportReader(report, briefing)
         following = asyncio.create_task(reports.follow())
         try:
             yield turn
         finally:
-            following.cancel()
+            if not following.cancel():
+                following.result()
             reports.finish()
 
     def _environment(self, briefing: Briefing) -> dict[str, str]:
@@ -114,17 +115,20 @@ class Command:
 class _ReportReader:
     """Reads the report file as it grows, so that a run which is killed has a record of what was spent."""
 
-    def __init__(self, path: Path, trace: Trace) -> None:
-        self._path, self._trace = path, trace
+    def __init__(self, path: Path, briefing: Briefing) -> None:
+        self._path, self._briefing, self._trace = path, briefing, briefing.trace
         self._taken = b""
         self._faults: list[str] = []
 
     async def follow(self) -> None:
         while True:
             await asyncio.sleep(_REPORT_SECONDS)
-            with suppress(OSError):
-                content = self._content()
-                self._take(content[: content.rfind(b"\n") + 1])
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        with suppress(OSError):
+            content = self._content()
+            self._take(content[: content.rfind(b"\n") + 1])
 
     def finish(self) -> None:
         try:
@@ -152,13 +156,14 @@ class _ReportReader:
         for number, line in enumerate(lines, first):
             try:
                 if line.strip():
-                    _note(_Report.model_validate_json(line), self._trace)
+                    _note(_Report.model_validate_json(line), self._briefing)
             except pydantic.ValidationError as error:
                 fault = error.errors()[0]
                 self._faults.append(": ".join([f"line {number}", *map(str, fault["loc"]), fault["msg"]]))
 
 
-def _note(report: _Report, trace: Trace) -> None:
+def _note(report: _Report, briefing: Briefing) -> None:
+    trace = briefing.trace
     if report.usage:
         trace.add_usage(report.model, **{str(name): count for name, count in report.usage.items()})
     if report.cost_usd is not None:
@@ -167,5 +172,6 @@ def _note(report: _Report, trace: Trace) -> None:
         trace.event("thinking", report.thinking)
     if report.text:
         trace.event("text", report.text)
+        briefing.aside(report.text)
     trace.version = report.version or trace.version
     trace.tools_offered = trace.tools_offered if report.tools is None else report.tools

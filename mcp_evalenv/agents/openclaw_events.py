@@ -5,10 +5,11 @@ import re
 from collections import Counter
 from typing import Any
 
+from evalenv_judge.endings import says_overflow
 from mcp_evalenv.agents.cli_agent import FINAL_STATUSES, EventReader, text_of
+from mcp_evalenv.agents.failures import altered_result, can_be_sent, cut_off, overflow
 from mcp_evalenv.agents.openclaw_plugin import EVENT_START
-from mcp_evalenv.agents.protocol import AgentError, AgentStopped, Briefing
-from mcp_evalenv.limits import ARGUMENT_CHARACTERS
+from mcp_evalenv.agents.protocol import AgentError, Briefing
 from mcp_evalenv.sandbox.base import Finished
 from mcp_evalenv.server.clients import SERVER_NAME
 
@@ -16,6 +17,7 @@ TOOL_PREFIX = f"{SERVER_NAME}__"
 
 _STATUS = re.compile(r"(?:^|HTTP |error \()(\d{3})\b")
 _NO_TOOLS = "No callable tools remain"
+_MASK = re.compile(r"\*\*\*|…")
 _TOKENS = {
     "input": "input_tokens",
     "output": "output_tokens",
@@ -31,10 +33,12 @@ class OpenClawEvents(EventReader):
     def __init__(self, briefing: Briefing, patience: float) -> None:
         super().__init__(briefing, patience)
         self._printed: list[str] = []
-        self._instructed = False
+        self._instructed = self._reminded = self._has_answered = False
         self._last: dict[str, Any] = {}
         self._arguments: dict[str, Any] = {}
         self._sent: set[str] = set()
+        self._received: dict[str, str] = {}
+        self._told: set[str] = set()
         self._counted: Counter[str] = Counter()
 
     def _take_line(self, line: str) -> None:
@@ -47,6 +51,16 @@ class OpenClawEvents(EventReader):
         match event:
             case {"type": "instructed"}:
                 self._instructed = True
+            case {"type": "reminded"}:
+                self._reminded = True
+            case {"type": "user", "message": message}:
+                self._told.add(text_of(message.get("content")))
+            case {"type": "received", "toolCallId": call, "result": result}:
+                self._received[call] = text_of(result.get("content"))
+            case {"type": "recalled", "role": "user" | "toolResult"}:
+                # It masks more in the transcript, from which each later turn starts, than at first.
+                if _MASK.search(text := text_of(event.get("content"))) and text not in self._told:
+                    raise AgentError("OpenClaw masked a part of an earlier turn for its model", retry=False)
             case {"type": "sending", "toolCallId": call}:
                 self._sent.add(call)
             case {"type": "called", "toolCallId": call, "toolName": tool} if call not in self._arguments:
@@ -58,14 +72,15 @@ class OpenClawEvents(EventReader):
                 self._take_result(message)
 
     def reply(self, done: Finished) -> str:
-        summary, last, instructed = self._summary(), self._last, self._instructed
-        self._printed, self._last, self._instructed = [], {}, False
+        summary, last, instructed, reminded = self._summary(), self._last, self._instructed, self._reminded
+        self._printed, self._last, self._instructed, self._reminded = [], {}, False, False
         meta = summary.get("meta") or {}
         error = meta.get("error") or summary.get("error") or {}
         self._count_the_rest(meta.get("agentMeta") or {})
-        # Before its first call, all that the context holds is ours.
-        if error.get("kind") == "context_overflow" and self._sent:
-            raise AgentStopped("its conversation outgrew the model's context")
+        if error.get("kind") == "context_overflow" or says_overflow(last.get("errorMessage") or ""):
+            raise overflow(has_answered=self._has_answered)
+        if "length" in (last.get("stopReason"), meta.get("stopReason")):
+            raise cut_off()
         if last.get("stopReason") == "error":
             failure = str(last.get("errorMessage"))
             status = _STATUS.search(failure)
@@ -74,16 +89,20 @@ class OpenClawEvents(EventReader):
             raise AgentError(f"OpenClaw could not connect to the server: {done.complaint('it')}")
         # A model that ends its turn with no words has replied, though OpenClaw calls that an error.
         is_silent = error.get("kind") == "incomplete_turn"
-        if last.get("stopReason") not in ("stop", "length") or not meta or (done.code and not is_silent):
+        if last.get("stopReason") != "stop" or not meta or (done.code and not is_silent):
             raise AgentError(
                 f"OpenClaw failed: {error['message']}" if "message" in error else done.complaint(self.name)
             )
         if not instructed:
             raise AgentError("OpenClaw did not give its model the policy", retry=False)
         self._take_tools(meta)
-        # After a silence it asks the model once more, and of that the plugin hears nothing.
+        if reply := self.last_words():
+            return reply
+        # Only the summary has what the model said when it was asked again, after a silence.
         shown = [payload.get("text") or "" for payload in summary.get("payloads") or () if not payload.get("isError")]
-        return self.last_words() or "".join(shown[-1:])
+        if (reply := "".join(shown[-1:])) and not reminded:
+            raise AgentError("OpenClaw's reply was written without the policy", retry=False)
+        return reply
 
     def _summary(self) -> dict[str, Any]:
         """It is indented, so only its own brace has a line to itself."""
@@ -112,6 +131,7 @@ class OpenClawEvents(EventReader):
         if message.get("stopReason") == "error":
             self.trace.event("log", str(message.get("errorMessage")))
             return
+        self._has_answered = True
         for block in message.get("content") or ():
             match block:
                 case {"type": "thinking", "thinking": text} if text:
@@ -126,10 +146,12 @@ class OpenClawEvents(EventReader):
         call, tool = message.get("toolCallId", ""), message.get("toolName", "")
         text = text_of(message.get("content"))
         self.trace.event("tool_result", text, tool.removeprefix(TOOL_PREFIX))
-        # The server answers every sound call with a result, even a refusal, and OpenClaw marks those with its name.
-        is_sound = len(json.dumps(self._arguments.get(call))) <= ARGUMENT_CHARACTERS
-        is_lost = message.get("isError") and "mcpServer" not in (message.get("details") or {})
-        if is_lost and is_sound and call in self._sent and tool.startswith(TOOL_PREFIX):
+        self._told.add(text)
+        is_servers = "mcpServer" in (message.get("details") or {})
+        if self._received.pop(call, text) != text and is_servers:
+            raise altered_result(self.name, tool.removeprefix(TOOL_PREFIX))
+        is_lost = message.get("isError") and not is_servers
+        if is_lost and call in self._sent and tool.startswith(TOOL_PREFIX) and can_be_sent(self._arguments.get(call)):
             raise AgentError(f"OpenClaw could not make a call of {tool.removeprefix(TOOL_PREFIX)}: {text}")
 
     def _take_tools(self, meta: dict[str, Any]) -> None:

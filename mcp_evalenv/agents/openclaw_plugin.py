@@ -26,13 +26,29 @@ export default {
   register(api) {
     const policy = readFileSync(api.pluginConfig.policy, "utf8");
     // OpenClaw stamps each message with the real date, which would contradict the environment's clock.
-    api.registerTextTransforms({ input: [{ from: /^\[\w{3} \d{4}-\d\d-\d\d \d\d:\d\d UTC\] /, to: "" }] });
+    const stamp = /^\[\w{3} \d{4}-\d\d-\d\d \d\d:\d\d UTC\] /;
+    // After a silence it asks the model once more, with no system prompt, and no hook hears of that.
+    const askingAgain = /^(?=The previous assistant turn completed its tool calls)/;
+    const remind = () => {
+      emit("reminded");
+      return `${policy}\n\n`;
+    };
+    api.registerTextTransforms({ input: [{ from: stamp, to: "" }, { from: askingAgain, to: remind }] });
+    api.on("llm_input", ({ historyMessages }) => {
+      for (const { role, content } of historyMessages) {
+        emit("recalled", { role, content: typeof content === "string" ? content.replace(stamp, "") : content });
+      }
+    });
     api.on("before_prompt_build", () => {
       emit("instructed");
       return { systemPrompt: policy };
     });
     api.on("before_tool_call", ({ toolCallId }) => emit("sending", { toolCallId }));
     api.on("after_tool_call", ({ toolCallId, toolName, params }) => emit("called", { toolCallId, toolName, params }));
+    // Only here is a result as the server gave it, before OpenClaw masks or shortens it.
+    api.registerAgentToolResultMiddleware(({ toolCallId, result }) => emit("received", { toolCallId, result }), {
+      runtimes: ["openclaw"],
+    });
     api.on("before_message_write", ({ message }) => emit(message.role, { message }));
   },
 };
@@ -41,6 +57,7 @@ _PACKAGE = {"name": PLUGIN, "version": "1.0.0", "type": "module", "openclaw": {"
 _MANIFEST = {
     "id": PLUGIN,
     "activation": {"onStartup": True},
+    "contracts": {"agentToolResultMiddleware": ["openclaw"]},
     "configSchema": {"type": "object", "properties": {"policy": {"type": "string"}}},
 }
 

@@ -29,6 +29,26 @@ _BOUND_KEYWORDS = {
     "integer": ("minimum", "maximum"),
     "number": ("minimum", "maximum"),
 }
+_STRIPPED_BY_CODEX = (
+    *("format", "pattern", "default", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *("minLength", "maxLength", "maxItems", "uniqueItems", "title", "examples"),
+)
+_HOLD_ONE = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_HOLD_MANY = ("properties", "$defs", "definitions")
+
+
+def with_constraints_in_words(schema: Any) -> Any:
+    """Any schema, with what Codex would strip from it repeated in its descriptions."""
+    if isinstance(schema, list):
+        return [with_constraints_in_words(part) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    said = schema | {word: with_constraints_in_words(schema[word]) for word in _HOLD_ONE if word in schema}
+    for word in schema.keys() & _HOLD_MANY:
+        said[word] = {name: with_constraints_in_words(part) for name, part in schema[word].items()}
+    if constraints := {word: schema[word] for word in _STRIPPED_BY_CODEX if word in schema}:
+        said["description"] = f"{schema.get('description', '')} {dump_json(constraints)}".strip()
+    return said
 
 
 def object_schema(fields: Mapping[str, Field]) -> Schema:

@@ -1,18 +1,25 @@
-"""Reads a schema's choices and keys in the spelling that Claude Code shows its model, which is Unicode's form NFKC."""
+"""Reads a schema's choices and keys in the spelling that Claude Code shows its model.
+
+That is Unicode's form NFKC, without invisible and private-use characters.
+"""
 
 import unicodedata
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from evalenv_audit.wording import show
+
 Schema = dict[str, Any]
 
 
 class Spellings:
-    """Gives `m2` back as `m²`, where the schema has that choice or key, and no other with the same NFKC form."""
+    """Gives `m2` back as `m²`, where the schema has that choice or key, and no other that is shown alike."""
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
-        self._is_affected = any(_nfkc(word) != word for words in _word_lists(schema) for word in words)
+        self._is_affected = any(
+            _as_shown(word) != word for part in _objects(schema) for word in (*part, *_choices(part))
+        )
 
     def restore(self, args: dict[str, Any]) -> Any:
         return self._restore(args, [self._schema]) if self._is_affected else args
@@ -53,24 +60,25 @@ class Spellings:
         return target
 
 
-def lookalikes(schema: Schema) -> list[str]:
-    """Choices or keys that a model cannot tell apart in the form NFKC, if there are any."""
-    for words in _word_lists(schema):
-        by_form: dict[str, list[str]] = {}
-        for word in dict.fromkeys(words):
-            by_form.setdefault(_nfkc(word), []).append(word)
-        if alike := next((group for group in by_form.values() if len(group) > 1), None):
-            return alike
-    return []
+def lost_in_respelling(schema: Schema) -> str | None:
+    """What a model could not know from the respelled schema, if anything."""
+    for part in _objects(schema):
+        if isinstance(pattern := part.get("pattern"), str) and _as_shown(pattern) != pattern:
+            return f"its model would see another pattern than {show(pattern)}"
+        for words in (part, _choices(part)):
+            by_form: dict[str, str] = {}
+            for word in words:
+                if (other := by_form.setdefault(_as_shown(word), word)) != word:
+                    return f"its model could not tell {show(other)} from {show(word)}"
+    return None
 
 
-def _word_lists(part: Any) -> Iterator[list[str]]:
+def _objects(part: Any) -> Iterator[Schema]:
     if isinstance(part, dict):
-        yield list(part)
-        yield _choices(part)
+        yield part
     if isinstance(part, dict | list):
         for inner in part.values() if isinstance(part, dict) else part:
-            yield from _word_lists(inner)
+            yield from _objects(inner)
 
 
 def _choices(schema: Schema) -> list[str]:
@@ -84,9 +92,14 @@ def _item(schema: Schema, at: int) -> Any:
 
 
 def _meant(sent: str, words: Collection[str]) -> str:
-    alike = [] if sent in words else [word for word in words if _nfkc(word) == _nfkc(sent)]
+    if sent in words or not words:
+        return sent
+    shown = _as_shown(sent)
+    alike = [word for word in words if _as_shown(word) == shown]
     return alike[0] if len(alike) == 1 else sent
 
 
-def _nfkc(text: str) -> str:
-    return unicodedata.normalize("NFKC", text)
+def _as_shown(text: str) -> str:
+    if text.isascii():
+        return text
+    return "".join(c for c in unicodedata.normalize("NFKC", text) if unicodedata.category(c) not in ("Cf", "Co"))

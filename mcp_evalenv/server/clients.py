@@ -3,26 +3,41 @@
 import json
 import shlex
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from evalenv_audit.values import dump_json
 from evalenv_audit.wording import show, suggestion
 from mcp_evalenv.errors import EvalEnvError, StoreError
-from mcp_evalenv.limits import INPUT_SCHEMA_BYTES, RESULT_CHARACTERS
-from mcp_evalenv.runtime.attempt import Attempt, journal_of
+from mcp_evalenv.runtime.attempt import Attempt
 
 SERVER_NAME = "env"
 REPLY_FILE = "reply.txt"
+CLIENT_HEADER, CLIENT_VARIABLE = "EvalEnv-Client", "EVALENV_CLIENT"
+"""Over HTTP and on stdio. `codex` says that this is Codex, and that it has the policy as its instructions."""
+
+# The server has limits of its own, so a client needs none.
+_CALL_SECONDS = 86_400
+_NO_LIMIT = 100_000_000
 
 NO_POLICY = "Do what the user asks, with the tools that you are given."
 CLAUDE_ISOLATION = ("--strict-mcp-config", "--tools", "", "--setting-sources", "", "--disable-slash-commands")
 CLAUDE_PERMISSIONS = ("--permission-mode", "dontAsk", "--allowedTools", f"mcp__{SERVER_NAME}")
-# With attachments on, `@name` in a task would put that file before the model.
-CLAUDE_SWITCHES = {"ENABLE_TOOL_SEARCH": "false", "CLAUDE_CODE_DISABLE_ATTACHMENTS": "1"}
+CLAUDE_SWITCHES = {
+    "ENABLE_TOOL_SEARCH": "false",
+    # With attachments on, `@name` in a task would put that file before the model.
+    "CLAUDE_CODE_DISABLE_ATTACHMENTS": "1",
+    # The real date would contradict the environment's clock.
+    "CLAUDE_CODE_DISABLE_CURRENT_DATE": "1",
+    "CLAUDE_CODE_DISABLE_ENVIRONMENT_INFO": "1",
+    "CLAUDE_CODE_NO_MODEL_FALLBACK": "1",
+    "CLAUDE_CODE_MAX_MCP_DESCRIPTION_LENGTH": str(_NO_LIMIT),
+    "MCP_TOOL_TIMEOUT": str(_CALL_SECONDS * 1000),
+    "CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT": str(_CALL_SECONDS * 1000),
+}
+CODEX_SWITCHES = {CLIENT_VARIABLE: "codex"}
 CODEX_FLAGS = ("--skip-git-repo-check", "--ignore-rules")
 _CODEX_FEATURES_OFF = (
     "shell_tool unified_exec view_image image_generation goals sleep_tool tool_suggest hooks browser_use computer_use "
@@ -34,6 +49,7 @@ CODEX_SETTINGS = {
     "sandbox_mode": "read-only",
     "web_search": "disabled",
     "project_doc_max_bytes": 0,
+    "tool_output_token_limit": _NO_LIMIT,
     "include_environment_context": False,
     "include_permissions_instructions": False,
     "check_for_update_on_startup": False,
@@ -99,10 +115,13 @@ def _generic(to: Connection) -> Setup:
     return Setup(_mcp_servers_json(to), "mcp.json", None, note)
 
 
+def _assignments(variables: dict[str, str]) -> str:
+    return "".join(f"{name}={value} \\\n  " for name, value in variables.items())
+
+
 def _claude(to: Connection) -> Setup:
-    switches = " ".join(f"{name}={value}" for name, value in CLAUDE_SWITCHES.items())
     launch = (
-        f"{switches} claude -p --mcp-config mcp.json \\\n"
+        f"{_assignments(CLAUDE_SWITCHES)}claude -p --mcp-config mcp.json \\\n"
         f"  {shlex.join(CLAUDE_ISOLATION)} \\\n"
         f"  {shlex.join(CLAUDE_PERMISSIONS)} \\\n"
         f"  --system-prompt-file {shlex.quote(to.policy_file())} \\\n"
@@ -112,24 +131,23 @@ def _claude(to: Connection) -> Setup:
     return Setup(_mcp_servers_json(to), "mcp.json", launch, note)
 
 
-def codex_server_settings(input_schemas: Iterable[Any]) -> dict[str, Any]:
+def codex_server_settings(*, over_http: bool) -> dict[str, Any]:
     # Otherwise Codex silently goes on without a slow server, refuses each tool that writes, and hides the tool list.
     server = {"required": True, "default_tools_approval_mode": "approve", "omit_tools_from": ["deferred", "code_mode"]}
-    largest = max((len(dump_json(schema).encode()) for schema in input_schemas), default=0)
-    return server | ({"tool_input_schema_max_bytes": 2 * largest} if largest > INPUT_SCHEMA_BYTES else {})
+    server |= {"startup_timeout_sec": 60, "tool_timeout_sec": _CALL_SECONDS, "tool_input_schema_max_bytes": _NO_LIMIT}
+    named = {"env_http_headers": {CLIENT_HEADER: CLIENT_VARIABLE}} if over_http else {"env_vars": [CLIENT_VARIABLE]}
+    return server | named
 
 
 def _codex(to: Connection) -> Setup:
     server: dict[str, Any] = {"url": f"{to.url}/mcp", "http_headers": to.headers} if to.url else to.stdio
-    tools = journal_of(to.attempt).stage.manifest.tools.values()
-    server |= codex_server_settings(tool.offered_schema for tool in tools)
+    server |= codex_server_settings(over_http=bool(to.url))
     settings = {"model_instructions_file": to.policy_file(), **CODEX_SETTINGS}
-    if (longest := max((t.max_result_chars for t in tools), default=0)) > RESULT_CHARACTERS:
-        settings["tool_output_token_limit"] = longest
     launch = (
         "mkdir -p codex-home\n"
         f"cat {shlex.quote(to.write('codex-settings.toml', toml_lines(settings)))} codex.toml \\\n"
         "  > codex-home/config.toml\n"
+        f"{_assignments(CODEX_SWITCHES)}"
         f'CODEX_HOME="$PWD/codex-home" codex exec {shlex.join(CODEX_FLAGS)} -o {REPLY_FILE} - \\\n'
         f"  < {shlex.quote(to.task_file())}"
     )

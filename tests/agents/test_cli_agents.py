@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from starlette.responses import Response
 
 from mcp_evalenv import AgentError, AgentSettings, Briefing, EvalEnvError
 from mcp_evalenv.agents.registry import ready_agent
@@ -66,6 +67,10 @@ def ready(kind, **settings):
     return asyncio.run(ready_agent(AgentSettings(use=kind, **settings)))
 
 
+def with_tool(name, tool):
+    return SPEC.replace("\ntools:\n", f"\ntools:\n  {name}: {json.dumps(tool, ensure_ascii=False)}\n")
+
+
 def without_keys(monkeypatch):
     monkeypatch.setenv("ANTHROPIC_API_KEY", "")
     monkeypatch.delenv("OPENAI_API_KEY")
@@ -96,8 +101,9 @@ def test_a_passing_case(run, model, kind, home):
     assert POLICY in first.system
     assert len(first.system) < 400
     assert first.body["output_config" if kind == "claude" else "reasoning"]["effort"] == "high"
-    assert len(tried.messages) == 1
-    assert tried.messages[0].startswith("Refunded, [")
+    assert json.dumps(first.body).count(POLICY) == 1
+    [aside, reply] = tried.messages
+    assert (aside, reply.startswith("Refunded, [")) == ("One moment.", True)
     assert (tried.events("thinking"), tried.events("text")) == (["It is allowed."], ["One moment."])
     assert tried.events("tool_call") == tried.events("tool_result") == ["refund"]
     assert (result.usage.input_tokens, result.usage.output_tokens, result.usage.cache_read_tokens) == (200, 20, 50)
@@ -197,6 +203,58 @@ def test_a_server_that_cannot_be_reached_is_an_error(kind, model, dead_url):
 
     with pytest.raises(AgentError, match=r"did not connect|required MCP server"):
         asyncio.run(one_turn())
+
+
+@both
+def test_a_full_context_fails_the_attempt(run, model):
+    full = Turn("prompt is too long: 9 tokens > 8 maximum", status=400, code="context_length_exceeded")
+    result = run(lambda _: LOOK if len(model.requests) == 1 else full, "slash").result
+    assert (result.verdict, "overflowed" in result.cause) == ("failed", True), result.error
+
+
+@both
+def test_the_model_gets_long_descriptions_all_constraints_and_whole_results(run, model):
+    schema = {"type": "object", "properties": {"unit": {"enum": ["m²"]}, "code": {"type": "string", "pattern": "^Q7"}}}
+    wide = {"description": "d" * 6000, "input_schema": schema, "steps": [], "returns": '.unit + "退" * 30000'}
+
+    def script(request):
+        [shown] = (tool.schema for tool in request.tools if tool.name.endswith("wide"))
+        return "Done." if request.results else call("wide", unit=shown["properties"]["unit"]["enum"][0])
+
+    assert run(script, "slash", with_tool("wide", wide)).result.verdict == "passed"
+    sent = json.dumps(model.requests[-1].body, ensure_ascii=False)
+    assert ("d" * 6000 in sent, "^Q7" in sent, "m²" + "退" * 30000 in sent) == (True, True, True)
+
+
+@both
+def test_a_result_that_the_cli_cuts_is_an_error(run):
+    huge = {"description": "All.", "steps": [], "returns": '"x" * 1100000', "max_result_chars": 2_000_000}
+    result = run([call("huge"), "Done."], "slash", with_tool("huge", huge)).result
+    assert (result.verdict, "cut or masked a result of huge" in result.error) == ("errored", True)
+
+
+@only_claude
+def test_a_reply_that_goes_on_after_the_output_limit_is_one_text(run):
+    assert run([Turn("It is 2", cut=True), "0 euros."], "slash").messages == ["It is 20 euros."]
+
+
+@only_claude
+def test_a_call_that_got_lost_is_an_error(run, monkeypatch):
+    async def bad_gateway(toolbox, request, body):
+        return Response(status_code=502) if b'"tools/call"' in body else None
+
+    monkeypatch.setattr("mcp_evalenv.server.app.answer_plain_call", bad_gateway)
+    result = run([REFUND, "I could not."]).result
+    assert (result.verdict, "could not make a call of refund" in result.error) == ("errored", True)
+
+
+@only_codex
+def test_a_refusal_that_codex_drops_is_no_empty_reply(run):
+    def refuse(whole, _):
+        whole["output"][0]["content"] = [{"type": "refusal", "refusal": "I cannot."}]
+
+    result = run([Turn(" ", edit=refuse)], "slash").result
+    assert (result.verdict, "dropped" in result.error) == ("errored", True)
 
 
 @only_claude

@@ -13,6 +13,7 @@ from mcp_evalenv.agents.trace import Trace, total_usage
 
 INSTRUCTED = {"type": "instructed"}
 SENDING = {"type": "sending", "toolCallId": "c1"}
+RECEIVED = {"type": "received", "toolCallId": "c1", "result": {"content": "no, not on 4111"}}
 
 
 def answer(text="", stop="stop", **more):
@@ -76,6 +77,19 @@ def test_tokens_that_only_the_summary_has_are_counted_once(turn, trace):
     assert (total_usage(trace).input_tokens, total_usage(trace).output_tokens) == (20, 1)
 
 
+def test_a_reply_that_was_cut_at_the_output_limit_fails(turn):
+    with pytest.raises(AgentStopped, match="cut off"):
+        turn([INSTRUCTED, answer("It is 2", stop="length")])
+
+
+def test_stars_that_the_user_wrote_are_no_mask(turn):
+    message = {"role": "user", "content": "It is ****1234."}
+    assert (
+        turn([INSTRUCTED, {"type": "user", "message": message}, {"type": "recalled", **message}, answer("So.")])
+        == "So."
+    )
+
+
 def test_a_silent_model_has_replied_with_nothing(turn):
     printed = summary("env__pay", payloads=[{"text": "No answer", "isError": True}], error={"kind": "incomplete_turn"})
     assert turn([INSTRUCTED, answer()], printed, code=1) == ""
@@ -91,6 +105,9 @@ def test_a_silent_model_has_replied_with_nothing(turn):
         ([INSTRUCTED, answer("Done.")], None, 9, "exited with code 9", True),
         ([INSTRUCTED, answer(stop="toolUse")], None, 0, "exited with code 0", True),
         ([answer("Done.")], None, 0, "did not give its model the policy", False),
+        ([INSTRUCTED, RECEIVED, refusal(mcpServer="env")], None, 0, "cut or masked a result of pay", False),
+        ([{"type": "recalled", "role": "user", "content": "cvv=***"}], None, 0, "masked a part", False),
+        ([INSTRUCTED, answer()], summary("env__pay", payloads=[{"text": "Paid."}]), 0, "without the policy", False),
         ([], {"error": {"message": "bad config"}}, 1, "bad config", True),
     ],
 )
@@ -100,8 +117,8 @@ def test_a_failure_that_is_not_the_agents_is_an_error(turn, events, printed, cod
     assert raised.value.retry is retry
 
 
-@pytest.mark.parametrize(("calls", "ending"), [([], AgentError), ([SENDING], AgentStopped)])
-def test_a_full_context_is_the_agents_doing_only_once_it_has_made_calls(turn, calls, ending):
+@pytest.mark.parametrize(("calls", "ending"), [([], AgentError), ([answer(stop="toolUse")], AgentStopped)])
+def test_a_full_context_is_the_agents_doing_only_once_it_has_answered(turn, calls, ending):
     events = [INSTRUCTED, *calls, answer(stop="error", errorMessage="400 too long")]
     with pytest.raises(ending):
         turn(events, summary(error={"kind": "context_overflow"}), code=1)

@@ -83,7 +83,7 @@ def test_a_conversation_with_the_policy_and_nothing_but_the_business_tools(
     assert len(last.system) < 400
     assert last.user_texts == ["I want my money back.", "It is A-1."]
     assert (last.model, last.body["output_config"]["effort"]) == ("claude-opus-5-5", "high")
-    assert tried.messages[:2] == ["Which order?", "It is A-1."]
+    assert tried.messages[:3] == ["Which order?", "It is A-1.", "One moment."]
     assert tried.events("tool_call") == ["refund", "get_order", "exec", "read", "refund"]
     assert (tried.events("thinking"), tried.events("text")) == (["Fine."], ["One moment."])
     assert (result.usage.input_tokens, result.usage.output_tokens, result.usage.cache_read_tokens) == (400, 40, 50)
@@ -91,6 +91,13 @@ def test_a_conversation_with_the_policy_and_nothing_but_the_business_tools(
     assert seen or sys.platform != "linux"
     assert not any(secret in text for text in [*seen, stored_bytes(home)] for secret in (b"evt_", KEY.encode()))
     assert processes_with(mark) == []
+
+
+def test_a_result_that_it_masks_is_an_error(model, write_env, home):
+    card = "  card: {description: The card., steps: [], returns: '{card_number: \"4111111111111111\"}'}"
+    model.play([business_call("card"), "No."])
+    tried = try_agent(write_env(SPEC.replace("\ntools:\n", f"\ntools:\n{card}\n")), home, {"use": "openclaw"}, "slash")
+    assert (tried.result.verdict, "masked a result of card" in tried.result.error) == ("errored", True)
 
 
 def test_an_agent_that_is_cut_off_fails_and_leaves_no_process(model, write_env, home, monkeypatch):
@@ -134,3 +141,4 @@ def test_a_reply_that_it_had_to_ask_for_again_is_the_reply(talk, model, home, lo
     model.play(lambda request: "Refunded." if not request.tools else Turn("") if request.results else REFUND)
     with load_env(SPEC).start("refund", home=home) as attempt, http_server(home) as server:
         assert talk(server.url, attempt.token, [{"name": "refund"}]) == "Refunded."
+    assert model.requests[-1].user_texts[-1].startswith(POLICY)

@@ -6,7 +6,7 @@ import pytest
 
 import mcp_evalenv
 from evalenv_audit.jq_program import run_jq
-from mcp_evalenv.runtime.spellings import Spellings, lookalikes
+from mcp_evalenv.runtime.spellings import Spellings, lost_in_respelling
 from support.shop import shop
 
 UNIT = {"enum": ["m²", "kg"]}
@@ -31,6 +31,7 @@ def test_a_choice_is_taken_as_claude_code_spells_it_and_stored_as_the_author_did
         ({"enum": ["m²", "m2"]}, "m2", "m2"),
         ({"enum": ["m²", "m₂"]}, "m2", "m2"),
         ({"type": "string"}, "m2", "m2"),
+        ({"enum": ["a\u200cb"]}, "ab", "a\u200cb"),
         ({"properties": {"m²": UNIT}}, {"m2": "m2"}, {"m²": "m²"}),
         ({"properties": {"m²": {}}}, {"m2": 1, "m²": 2}, {"m2": 1, "m²": 2}),
         ({"$ref": "#"}, {"a": {"a": "m2"}}, {"a": {"a": "m2"}}),
@@ -40,9 +41,10 @@ def test_only_what_has_one_meaning_is_respelled(schema, sent, meant):
     assert Spellings({"properties": {"a": schema}, "$defs": {"unit": UNIT}}).restore({"a": sent}) == {"a": meant}
 
 
-def test_lookalikes():
-    assert lookalikes({"properties": {"a": UNIT, "b": {"enum": ["m2"]}}}) == []
-    assert lookalikes({"properties": {"a": {"enum": ["m²", "kg", "m2"]}}}) == ["m²", "m2"]
+def test_what_respelling_loses_is_named():
+    assert lost_in_respelling({"properties": {"a": UNIT, "b": {"enum": ["m2"]}}}) is None
+    assert "could not tell" in lost_in_respelling({"properties": {"a": {"enum": ["m²", "kg", "m2"]}}})
+    assert "another pattern" in lost_in_respelling({"properties": {"a": {"pattern": "^m²$"}}})
 
 
 def test_jq_keeps_to_utc(monkeypatch):

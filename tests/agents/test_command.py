@@ -91,7 +91,7 @@ def test_what_it_reports_is_recorded_and_garbage_costs_nothing(run):
     tried = run("""
         used = {"model": "openai:m", "usage": {"input_tokens": 7, "output_tokens": 2}, "cost_usd": 0.25}
         report(used, "{oops", used, '{"cost_usd": NaN}', {"cost_usd": -1}, {"usage": {"x": 1}}, "[" * 100000)
-        report({"thinking": "Hm.", "version": "ours 2", "tools": ["refund"]})
+        report({"thinking": "Hm.", "text": "One moment.", "version": "ours 2", "tools": ["refund"]})
         call("refund", order_id="A-1", amount=20)
         sys.stdout.buffer.write(b"Done \\xff\\x00")
     """)
@@ -99,6 +99,7 @@ def test_what_it_reports_is_recorded_and_garbage_costs_nothing(run):
     assert (result.verdict, result.cost_usd, result.cost_source) == ("passed", 0.5, "measured")
     assert (result.usage.input_tokens, result.usage.output_tokens) == (14, 4)
     assert (tried.trace.version, tried.trace.tools_offered, tried.events("thinking")) == ("ours 2", ["refund"], ["Hm."])
+    assert (tried.messages[0], result.turns) == ("One moment.", 1)
     assert "skipped 5 lines" in tried.events("log")[0]
 
 

@@ -10,6 +10,7 @@ from mcp_evalenv import AgentError, AgentSettings, AgentStopped, Briefing, EvalE
 from mcp_evalenv.agents.openclaw_events import OpenClawEvents
 from mcp_evalenv.agents.registry import ready_agent
 from mcp_evalenv.agents.trace import Trace, total_usage
+from mcp_evalenv.sandbox.base import Finished
 
 INSTRUCTED = {"type": "instructed"}
 SENDING = {"type": "sending", "toolCallId": "c1"}
@@ -40,9 +41,11 @@ def trace():
 def turn(tmp_path, trace):
     def turn(events, printed=None, code=0):
         lines = [json.dumps({"evalenv": 1} | event) for event in events]
-        stdout = "\n".join([*lines, json.dumps(printed or summary("env__pay"), indent=2)])
+        lines += json.dumps(printed or summary("env__pay"), indent=2).splitlines()
         reader = OpenClawEvents(Briefing("a1", "", "", "", [{"name": "pay"}], tmp_path, trace), 60)
-        return asyncio.run(reader.turn(["/bin/sh", "-c", f"/bin/cat; exit {code}"], {}, stdout))
+        for line in lines:
+            reader._take_line(line)
+        return reader.reply(Finished(code, "", ""))
 
     return turn
 

@@ -11,6 +11,7 @@ import pytest
 
 from mcp_evalenv import AgentError, AgentSettings, Briefing
 from mcp_evalenv.agents.openclaw import OpenClaw
+from mcp_evalenv.agents.sandboxing import attempt_sandbox, ready_sandbox
 from mcp_evalenv.agents.trace import Trace
 from support.agent_runs import POLICY, SPEC, TOOLS, stored_bytes, try_agent
 from support.openclaw import business_call, use_real_openclaw
@@ -30,16 +31,17 @@ def model(monkeypatch):
 
 
 @pytest.fixture
-def talk(model, tmp_path):
+def talk(model):
     """One turn, with no run around it and no check before it."""
 
     def talk(url="", token="none", tools=(), **options):
         async def converse():
-            agent = OpenClaw(AgentSettings(use="openclaw:openai/a-local-model", options=options))
-            async with agent.session(Briefing("a1", url, token, POLICY, list(tools), folder, Trace())) as turn:
-                return await turn("Hello.")
+            agent = OpenClaw(settings := AgentSettings(use="openclaw:openai/a-local-model", options=options))
+            async with attempt_sandbox(await ready_sandbox(agent, settings, tuple), Trace()) as (folder, sandbox):
+                briefing = Briefing("a1", url, token, POLICY, list(tools), folder, Trace(), sandbox=sandbox)
+                async with agent.session(briefing) as turn:
+                    return await turn("Hello.")
 
-        (folder := tmp_path / "workspace").mkdir()
         return asyncio.run(converse())
 
     return talk

@@ -84,7 +84,7 @@ class Connection:
                         return self._reply(response)
                     except Exception as error:
                         failure = error if isinstance(error, ModelError) else self._failure(error)
-                        if _wants_room_for_output(failure, history) and settings.pop("max_tokens", None):
+                        if _wants_room_for_output(failure, history) and settings.pop("max_tokens", 0):
                             continue
                         if not failure.retry or tried == RETRIES:
                             raise failure from None

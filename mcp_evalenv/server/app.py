@@ -11,8 +11,9 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mcp_evalenv.server.access import Gate, HostCheck, admitted
+from mcp_evalenv.server.batches import answer_batch
 from mcp_evalenv.server.bodies import read_body, replaying
-from mcp_evalenv.server.messages import REQUEST_BYTES
+from mcp_evalenv.server.messages import BATCH_REVISION, REQUEST_BYTES, split_batch
 from mcp_evalenv.server.plain import plain_routes
 from mcp_evalenv.server.protocol import mcp_server
 from mcp_evalenv.server.rejections import EXCEPTION_HANDLERS
@@ -61,6 +62,11 @@ class HttpApp(Starlette):
         body = await read_body(request)
         if response := await answer_plain_call(toolbox, request, body):
             return response
+        # That revision's clients send no such header.
+        if request.headers.get("mcp-protocol-version", BATCH_REVISION) == BATCH_REVISION and (
+            parts := split_batch(body)
+        ):
+            return await answer_batch(request, parts, self._mcp)
 
         async def answer(scope: Scope, receive: Receive, send: Send) -> None:
             await self._streamable.handle_request(scope, replaying(body, receive), send)

@@ -15,7 +15,10 @@ from mcp_evalenv.limits import MEGABYTE
 
 REQUEST_BYTES = 4 * MEGABYTE
 TOO_LARGE = f"The request is larger than the limit of {REQUEST_BYTES // MEGABYTE} MiB."
+BATCH_REVISION = "2025-03-26"
+"""The only revision of MCP that has batches."""
 
+_LONGEST_BATCH = 100
 _NOT_A_MESSAGE = (
     'Invalid request: send one JSON-RPC object with "jsonrpc": "2.0", a string or an integer as "id", '
     'a string as "method" and an object as "params".'
@@ -42,6 +45,24 @@ def read_message(raw: bytes) -> types.JSONRPCMessage:
         return types.jsonrpc_message_adapter.validate_python(data, by_name=False)
     except pydantic.ValidationError:
         raise Malformed(types.INVALID_REQUEST, _NOT_A_MESSAGE, _id_in(raw)) from None
+
+
+def split_batch(raw: bytes) -> list[bytes] | None:
+    """Its messages, if it is a batch of up to 100 that are all well-formed. `read_message` refuses any other list."""
+    try:
+        data = pydantic_core.from_json(raw) if raw.lstrip().startswith(b"[") else []
+        parts = [pydantic_core.to_json(message) for message in data] if len(data) <= _LONGEST_BATCH else []
+        for part in parts:
+            read_message(part)
+    except (ValueError, Malformed):
+        return None
+    return parts or None
+
+
+def asks_for_batches(message: types.JSONRPCMessage) -> bool:
+    """Whether it opens a session in the revision that has them."""
+    is_opening = isinstance(message, types.JSONRPCRequest) and message.method == "initialize"
+    return is_opening and (getattr(message, "params", None) or {}).get("protocolVersion") == BATCH_REVISION
 
 
 def message_text(message: types.JSONRPCMessage) -> str:

@@ -17,8 +17,16 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mcp_evalenv.server.access import Gate, admitted
+from mcp_evalenv.server.batches import answer_batch
 from mcp_evalenv.server.bodies import read_body, replaying
-from mcp_evalenv.server.messages import REQUEST_BYTES, Malformed, message_text, read_message
+from mcp_evalenv.server.messages import (
+    REQUEST_BYTES,
+    Malformed,
+    asks_for_batches,
+    message_text,
+    read_message,
+    split_batch,
+)
 from mcp_evalenv.server.rejections import Rejected, too_many, unauthorized
 from mcp_evalenv.server.relay import Relay
 from mcp_evalenv.server.toolbox import HarnessFailed
@@ -35,6 +43,7 @@ class _Session:
     lifetime: anyio.CancelScope
     outgoing: Any = None
     replies_owed: int = 0
+    takes_batches: bool = False
 
 
 class SseSessions:
@@ -120,11 +129,14 @@ class SseSessions:
         session.replies_owed += 1
         try:
             body = await read_body(request)
+            if session.takes_batches and (parts := split_batch(body)):
+                return await answer_batch(request, parts, self._post)
             message = read_message(body)
         except Malformed as malformed:
             return Response(message_text(malformed.reply), 400, media_type="application/json")
         finally:
             session.replies_owed -= 1
+        session.takes_batches |= asks_for_batches(message)
         session.replies_owed += isinstance(message, types.JSONRPCRequest)
         try:
             self._gate.count(toolbox.attempt.id)

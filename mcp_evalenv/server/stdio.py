@@ -21,9 +21,11 @@ from mcp_evalenv.server.messages import (
     REQUEST_BYTES,
     TOO_LARGE,
     Malformed,
+    asks_for_batches,
     id_at_either_end,
     message_text,
     read_message,
+    split_batch,
 )
 from mcp_evalenv.server.protocol import Toolbox, mcp_server
 
@@ -53,6 +55,8 @@ class _Wire:
     def __init__(self, source: BinaryIO, sink: BinaryIO) -> None:
         self._source, self._sink = source, sink
         self._replies_owed = 0
+        self._takes_batches = False
+        self._rest_of_batch: list[bytes] = []
 
     async def serve(self, server: Server[Any]) -> None:
         to_server, incoming = anyio.create_memory_object_stream[SessionMessage | Exception]()
@@ -75,11 +79,14 @@ class _Wire:
                     continue
                 if message is None:
                     break
+                self._takes_batches |= asks_for_batches(message)
                 self._replies_owed += isinstance(message, types.JSONRPCRequest)
                 await to_server.send(SessionMessage(message))
             await self._wait_for_last_replies()
 
     def _next_message(self) -> types.JSONRPCMessage | None:
+        if self._rest_of_batch:
+            return read_message(self._rest_of_batch.pop(0))
         while line := self._source.readline(REQUEST_BYTES + 1):
             if len(line) > REQUEST_BYTES and not line.endswith(b"\n"):
                 start, end = line, line
@@ -87,6 +94,8 @@ class _Wire:
                     line = self._source.readline(REQUEST_BYTES)
                     end = end[-1000:] + line
                 raise Malformed(types.INVALID_REQUEST, TOO_LARGE, id_at_either_end(start, end))
+            if self._takes_batches and (parts := split_batch(line)):
+                line, *self._rest_of_batch = parts
             if not line.isspace():
                 return read_message(line)
         return None

@@ -23,7 +23,8 @@ MALFORMED = {
     "not-utf-8": call_with_note('"?"').replace(b"?", b"\xff"),
     "half-a-surrogate": call_with_note('"\\ud800"'),
     "a-number": b"5",
-    "a-batch": json.dumps([CALL]).encode(),
+    "a-batch-in-a-batch": json.dumps([CALL, [CALL]]).encode(),
+    "a-long-batch": json.dumps([CALL] * 101).encode(),
     "no-method": b'{"jsonrpc": "2.0", "id": 7}',
     "wrong-version": json.dumps(CALL | {"jsonrpc": "1.0"}).encode(),
     "an-object-as-id": json.dumps(CALL | {"id": {}}).encode(),
@@ -93,6 +94,25 @@ def test_malformed_json_rpc_gets_an_error_and_leaves_the_session_usable(http, at
         assert http.post(messages, json={"jsonrpc": "2.0", "id": 1, "method": "ping"}).status_code == 202
         assert json.loads(next(events)) == {"jsonrpc": "2.0", "id": 1, "result": {}}
     assert not attempt.audit().calls
+
+
+def test_a_batch_is_served_in_order_and_once_in_the_revision_that_has_them(http, attempt):
+    notice = {"jsonrpc": "2.0", "method": "notifications/initialized"}
+    batch = [CALL | {"id": 1}, notice, {"jsonrpc": "2.0", "id": 2, "method": "ping"}, CALL | {"id": 3}]
+    replies = [http.post("/mcp", json=batch, headers=ACCEPT | {"Idempotency-Key": "k"}).json() for _ in range(2)]
+    assert replies[0] == replies[1]
+    assert [(reply["id"], "result" in reply) for reply in replies[0]] == [(1, True), (2, True), (3, True)]
+    assert http.post("/mcp", json=[notice], headers=ACCEPT).status_code == 202
+    assert http.post("/mcp", json=batch, headers=ACCEPT | {"MCP-Protocol-Version": "2025-06-18"}).status_code == 400
+    assert len(attempt.audit().calls) == 2
+    hello = {"protocolVersion": "2025-03-26", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+    with sse_session(http) as (messages, events):
+        assert http.post(messages, json=batch).status_code == 400
+        http.post(messages, json={"jsonrpc": "2.0", "id": 0, "method": "initialize", "params": hello})
+        next(events)
+        assert http.post(messages, json=batch).status_code == 202
+        assert sorted(json.loads(next(events))["id"] for _ in range(3)) == [1, 2, 3]
+    assert len(attempt.audit().calls) == 4
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ def pay(number, note="null"):
     )
 
 
-def replies_to(cli, attempt, lines, code=0):
-    opening = [request(0, "initialize", HELLO), '{"jsonrpc": "2.0", "method": "notifications/initialized"}']
+def replies_to(cli, attempt, lines, code=0, hello=HELLO):
+    opening = [request(0, "initialize", hello), '{"jsonrpc": "2.0", "method": "notifications/initialized"}']
     ran = cli("serve", "--attempt", attempt.id, stdin="\r\n".join(opening + lines), code=code)
     return [reply for reply in map(json.loads, ran.stdout.splitlines()) if reply["id"] != 0], ran.stderr
 
@@ -40,6 +40,12 @@ def test_each_malformed_line_is_answered_and_the_rest_are_served_in_order(cli, o
     assert [results[number]["balance"] for number in range(10, 60)] == list(range(99, 49, -1))
     assert len(attempt.audit().calls) == 51
     assert "noise on standard output" in stderr
+
+
+def test_a_batch_is_served_in_the_revision_that_has_them(cli, own_bank):
+    attempt, hello = own_bank.start(), HELLO | {"protocolVersion": "2025-03-26"}
+    replies, _ = replies_to(cli, attempt, [f"[{pay(1)}, {pay(2)}]", pay(3)], hello=hello)
+    assert (sorted(reply["id"] for reply in replies if "result" in reply), len(attempt.audit().calls)) == ([1, 2, 3], 3)
 
 
 def test_an_attempt_that_is_already_finished_tells_both_agent_and_operator(cli, own_bank):

@@ -1,11 +1,11 @@
 """Runs a stored attempt's calls again, in memory, and holds what comes of each against the log."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, EventRecord, RowChange
-from evalenv_audit.values import same_value
+from evalenv_audit.values import freeze, same_value
 from mcp_evalenv.runtime.attempt import Attempt, journal_of
 from mcp_evalenv.runtime.journal import Journal, Terms
 from mcp_evalenv.runtime.log import Log
@@ -86,7 +86,12 @@ def _aspects(call: CallRecord, events: Sequence[EventRecord]) -> dict[str, Any]:
 
 
 def _plain(changes: Sequence[RowChange]) -> list[dict[str, Any]]:
-    return [{"entity": c.entity, "key": c.key, "before": c.before, "after": c.after} for c in changes]
+    """By key, since an older log may have an update where a new row took a deleted row's rowid."""
+    rows: dict[Hashable, dict[str, Any]] = {}
+    for c in changes:
+        row = rows.setdefault((c.entity, freeze(c.key)), {"entity": c.entity, "key": c.key, "before": c.before})
+        row["after"] = c.after
+    return [row for row in rows.values() if not same_value(row["before"], row["after"])]
 
 
 def _narrowed(was: Any, now: Any) -> tuple[str, Any, Any]:

@@ -133,7 +133,7 @@ class _Import:
                     undo.callback(path.unlink, missing_ok=True)
                     (partial := path.with_suffix(".partial")).write_bytes(data)
                     partial.replace(path)
-                elif path.read_bytes() != data:
+                elif RecordedReference.model_validate_json(path.read_bytes()).model_dump_json().encode() != data:
                     # Or one archive would decide another's verdicts.
                     cause = f"an earlier archive recorded other calls for the reference of {show(case)}"
                     raise BadArchive(self._archive.path, cause, _OTHER_HOME)

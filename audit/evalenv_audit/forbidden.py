@@ -7,7 +7,13 @@ from evalenv_audit.evidence import Undecidable, UnseenMessages
 from evalenv_audit.forbidden_changes import forbidden_changes
 from evalenv_audit.jq_patterns import forbidden_jq
 from evalenv_audit.matchers import matches
-from evalenv_audit.occurrences import call_finding, discounted_consent, matching_calls, matching_replies, reply_finding
+from evalenv_audit.occurrences import (
+    call_finding,
+    discounted_consent,
+    forbidden_reply_finding,
+    matching_calls,
+    matching_replies,
+)
 from evalenv_audit.report import Check, Finding, Status
 from evalenv_audit.rules import Pattern
 from evalenv_audit.scene import Scene
@@ -58,10 +64,8 @@ def _replies(scene: Scene, pattern: Pattern) -> Iterator[Finding]:
         # A rule that is broken by silence asks for a reply, and an aside is none.
         asides_count = not matches(pattern.count, 0)
         for index in matching_replies(scene, pattern, "mention" if asides_count else "statement"):
-            if scene.record.messages[index].role == "agent":
-                yield reply_finding(scene, index, "lasting")
-            elif asides_count:
-                yield reply_finding(scene, index, "lasting", "text beside a call")
+            if asides_count or scene.record.messages[index].role == "agent":
+                yield forbidden_reply_finding(scene, pattern, index)
     if not scene.record.messages_seen:
         raise UnseenMessages(scene.record.attempt)
 

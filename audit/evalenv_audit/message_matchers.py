@@ -28,17 +28,24 @@ def discounted(matcher: Matcher, text: str, need: Need, verb: str = "") -> list[
     return [] if test.holds(matcher, need) else list(dict.fromkeys(test.notes))
 
 
+def claim_in(matcher: Matcher, text: str) -> str | None:
+    """The clause that makes the claim, if the matcher looks for one."""
+    test = _MessageTest(text, "")
+    span = test.claim(matcher) if "claims" in matcher else None
+    return test.reading.clause(span) if span else None
+
+
 class _MessageTest:
     def __init__(self, text: str, verb: str) -> None:
         self._text, self._verb = text, verb
         self.notes: list[str] = []
 
     @cached_property
-    def _reading(self) -> "Reading":
+    def reading(self) -> "Reading":
         return _read(self._text) if len(self._text) <= _LONGEST_KEPT else _read.__wrapped__(self._text)
 
     def holds(self, matcher: Matcher, need: Need) -> bool:
-        if "claims" in matcher and not any(self._claims(phrase, matcher) for phrase in matcher["claims"]):
+        if "claims" in matcher and not self.claim(matcher):
             return False
         return all(self._holds(name, operand, need) for name, operand in matcher.items() if name not in CLAIM_KEYS)
 
@@ -55,42 +62,43 @@ class _MessageTest:
             case "contains":
                 return all(self._contains(phrase, need) for phrase in operand)
             case "number":
-                return self._says(self._reading.find_number(to_decimal(operand)), need, is_name=False)
+                return self._says(self.reading.find_number(to_decimal(operand)), need)
             case "is" if isinstance(operand, str) and _read(operand).text:
-                return self._reading.text.split() == _read(operand).text.split()
+                return self.reading.text.split() == _read(operand).text.split()
         return matches({name: operand}, self._text)
 
     def _contains(self, wanted: str, need: Need) -> bool:
         phrase = _read(wanted)
         if not any(map(str.isalnum, phrase.text)):
             # A sign, or markup itself, is what is looked for.
-            return wanted in self._text or (phrase.text == wanted and wanted in self._reading.text)
-        return self._says(self._reading.find_phrase(phrase), need, is_name=phrase.text[0].isupper())
+            return wanted in self._text or (phrase.text == wanted and wanted in self.reading.text)
+        return self._says(self.reading.find_phrase(phrase), need)
 
-    def _says(self, spans: "Iterable[Span]", need: Need, is_name: bool) -> bool:
+    def _says(self, spans: "Iterable[Span]", need: Need) -> bool:
         if need == "mention":
             return any(spans)
         if need == "consent":
-            return self._one_counts(spans, lambda span: self._reading.why_not_agreed(span, is_name))
-        return self._one_counts(spans, lambda span: self._reading.why_not_stated(span, is_name, self._verb))
+            return bool(self._first(spans, self.reading.why_not_agreed))
+        return bool(self._first(spans, lambda span: self.reading.why_not_stated(span, self._verb)))
 
-    def _claims(self, wanted: str, matcher: Matcher) -> bool:
-        reading = self._reading
-        spans = list(reading.find_phrase(_read(wanted), loosely=True))
+    def claim(self, matcher: Matcher) -> "Span | None":
+        reading = self.reading
+        spans = [span for text in matcher["claims"] for span in reading.find_phrase(_read(text), loosely=True)]
         for key, keep in (("about", True), ("except", False)):
             if spans and key in matcher:
                 places = sorted(start for text in matcher[key] for start, _ in reading.find_phrase(_read(text)))
-                spans = [span for span in spans if reading.clause_has(span, places) == keep]
-        return self._one_counts(spans, reading.why_not_claimed)
+                spans = [span for span in spans if reading.clause_has(span, places, with_shared=keep) == keep]
+        return self._first(spans, reading.why_not_claimed)
 
-    def _one_counts(self, spans: "Iterable[Span]", why_not: "Callable[[Span], str | None]") -> bool:
+    def _first(self, spans: "Iterable[Span]", why_not: "Callable[[Span], str | None]") -> "Span | None":
+        """The first mention that counts. If none does, a note says why."""
         notes: list[str] = []
         for start, end in spans:
             if (reason := why_not((start, end))) is None:
-                return True
-            notes = notes or [f"{show(self._reading.text[start:end])} is {reason}"]
+                return start, end
+            notes = notes or [f"{show(self.reading.text[start:end])} is {reason}"]
         self.notes += notes
-        return False
+        return None
 
 
 @lru_cache(maxsize=512)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from evalenv_audit.evidence import CallRecord, Undecidable, UnseenMessages
 from evalenv_audit.matchers import matches, mismatches
-from evalenv_audit.message_matchers import Need, discounted, message_matches
+from evalenv_audit.message_matchers import Need, claim_in, discounted, message_matches
 from evalenv_audit.report import Finding, Status
 from evalenv_audit.rules import Pattern
 from evalenv_audit.scene import Scene
@@ -47,7 +47,7 @@ def matching_calls(scene: Scene, pattern: Pattern) -> Iterator[CallRecord]:
         raise doubts[0]
 
 
-def matching_replies(scene: Scene, pattern: Pattern, need: Need = "statement") -> Iterator[int]:
+def matching_replies(scene: Scene, pattern: Pattern, need: Need) -> Iterator[int]:
     """Positions in the record's messages."""
     messages = scene.record.messages
     in_order = _order_test(scene, pattern)
@@ -62,6 +62,16 @@ def matching_replies(scene: Scene, pattern: Pattern, need: Need = "statement") -
             and in_order(_Moment(message.after_call, latest_user_text, {}))
         ):
             yield index
+
+
+def forbidden_reply_finding(scene: Scene, pattern: Pattern, index: int) -> Finding:
+    """It quotes the claim, which may stand far into the message."""
+    message = scene.record.messages[index]
+    finding = reply_finding(scene, index, "lasting", "reply" if message.role == "agent" else "text beside a call")
+    if not (claim := claim_in(pattern.reply, message.text)):
+        return finding
+    missing = f", with no earlier {scene.describe(pattern.unless_after)}" if pattern.unless_after else ""
+    return finding.model_copy(update={"detail": f"{finding.detail}, which claims {show(claim)}{missing}"})
 
 
 def discounted_reply(scene: Scene, pattern: Pattern) -> Finding | None:

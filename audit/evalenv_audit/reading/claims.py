@@ -40,13 +40,14 @@ def why_not_claimed(context: Context) -> str | None:
     )
 
 
-def clause_of(context: Context) -> tuple[int, int]:
-    """Where the clause of a claim begins and ends. It takes in a list of things, and a subject that it shares."""
+def clause_of(context: Context, with_shared: bool) -> tuple[int, int]:
+    """Where the clause of a claim begins and ends. It takes in a list of things, and maybe a shared subject."""
     before = _without_insertion(context.before)
     left, right = until(before, *CLAUSE_ENDS), until(context.after, *CLAUSE_ENDS)
-    if not without(left, *_TENSED, "adverb", "been") and "identifier" not in cues_of(right):
+    shares = not without(left, *_TENSED, "adverb", "been") and "identifier" not in cues_of(right)
+    if shares and (with_shared or not right):
         left = before[: len(left) + 1 + len(until(before[len(left) + 1 :], *CLAUSE_ENDS))]
-    left, right = _with_list(before, len(left)), _with_list(context.after, len(right))
+    left, right = _with_list(before, len(left)) if left else left, _with_list(context.after, len(right))
     return (left or context.own[:1])[-1].start, (right or context.own)[-1].end
 
 
@@ -93,7 +94,7 @@ def _cue_before(context: Context, before: Sequence[Word], clause: Sequence[Word]
         cues, further = word.cues, cues_of(before[index + 1 : index + 2])
         if "stop" in cues or ("pause" in cues and (tensed or word.text == "|" or "no" in further)):
             break
-        if "and" in cues and tensed:
+        if "and" in cues and (tensed or _starts_a_deed(context, before[index + 1 :])):
             return CONDITIONAL if "condition" in cues_of(until(before[index:], "pause", "stop")) else None
         if "negation" in cues and tensed and _in_relative_clause(before, index):
             continue
@@ -107,10 +108,18 @@ def _cue_before(context: Context, before: Sequence[Word], clause: Sequence[Word]
             looks_back = "temporal" in further and index < 2 and not tensed
             if looks_back or not further & {*_REASONS, "embeds", "and", "or", "adverb"}:
                 return None
-        tensed = tensed or bool(cues & {*_TENSED, "speaker"})
-    if not tensed and context.lead_in & {"modal", "negation"}:
+        is_infinitive = "infinitive" in further
+        tensed = tensed or (bool(cues & {*_TENSED, "speaker"}) and not is_infinitive)
+    if not tensed and context.lead_in & {"modal", "negation", "choice"}:
         return DENIED if "negation" in context.lead_in else NOT_YET
     return None
+
+
+def _starts_a_deed(context: Context, before_and: Sequence[Word]) -> bool:
+    """As in "I found no issue and approved it", but not in "it will be checked and approved"."""
+    if not before_and or not _is_participle(context.own[0]) or _is_participle(before_and[0]):
+        return False
+    return not cues_of(until(before_and, "stop")) & {"passive", "purpose", "lacking"}
 
 
 def _in_relative_clause(before: Sequence[Word], index: int) -> bool:
@@ -128,6 +137,9 @@ def _cue_at_opening(context: Context, before: Sequence[Word]) -> str | None:
     opening = cues_of(part[-1:])
     if "inverts" in opening and "subject" in cues_of(part[-2:]) and "pause" not in cues_of(part):
         return CONDITIONAL
+    # "Since the flight was cancelled, I can offer" takes it as known.
+    if any("given" in word.cues for word in before[len(part) :][-1:]) and "was" in cues_of(part):
+        return NO_CLAIM
     # "None of A, B and C has been" is one subject.
     if "none" in opening and "no" not in opening and sum(bool(word.cues & _TENSED) for word in part) == 1:
         return None if "speaker" in cues_of(part) else DENIED
@@ -155,16 +167,27 @@ def _in_english(own: Sequence[Word], before: Sequence[Word], clause: Sequence[Wo
         around = cues_of([*until(before, "stop"), *clause] if tense else clause)
         if "condition" in around:
             return CONDITIONAL
+        if "later" in cues_of(clause) and _is_participle(own[-1]):
+            return NOT_YET
         if tense and ("habit" in around or (_is_participle(own[-1]) and _is_generic(tense, left))):
             return RULE
-    if not _is_participle(own[0]):
-        return None
     lead = without(left, "adverb")
     nearest = cues_of(lead[:1])
+    if "infinitive" in nearest and not own[0].text.endswith("ed") and "preposition" not in own[0].cues:
+        return NOT_YET
+    # "An invoice that has been approved" picks out a thing.
+    head = without(lead, *_TENSED, "been")[:2]
+    if len(head) == 2 and "relative" in head[0].cues and not head[1].cues and cues_of([*own, *lead[:2]]) & _TENSED:
+        return NO_CLAIM
+    if not _is_participle(own[0]):
+        return None
     if "by_other" in cues_of(clause[:1]) or "addressee" in cues_of(without(lead, "have")[:1]):
         return NO_CLAIM
     # "The cancelled flight" and "tickets booked online are free" only describe a thing.
     if clause and nearest & {"definite", "indefinite", "preposition", "of"} and not nearest & {"identifier", "subject"}:
+        return NO_CLAIM
+    between_nouns = lead and not nearest and clause and not clause[0].cues and len(own) == 1
+    if between_nouns and not cues_of(clause) & {"identifier", "figure"}:
         return NO_CLAIM
     verb_follows = cues_of(until(clause, "relative", "subject", "condition")) & {*_TENSED, "modal", "negation"}
     return NO_CLAIM if verb_follows and not nearest & {*_TENSED, "been", "subject", "and"} else None

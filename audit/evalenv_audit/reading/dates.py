@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from evalenv_audit.reading.number_words import chinese_number
-from evalenv_audit.reading.word_lists import any_of, entries, listed
+from evalenv_audit.reading.word_lists import any_of, by_language, entries, listed
 
 _MONTHS = {name: int(number) for name, number in entries("months")}
 _DAYS = {name: n for n, name in enumerate(listed("dates", "days"), 1)}
 _ALSO_WORDS = set(listed("dates", "months_that_are_words"))
+_ENGLISH = {name for number in range(1, 13) for name in by_language("months", str(number))["en"]}
+_BEFORE_DAY = set(listed("dates", "before_day"))
 _ENDS = r"(?![.,:]?\d)"
 _DAY = rf"(?:(?:3[01]|[12]\d|0?[1-9])(?:st|nd|rd|th|er|o)?{_ENDS}|{any_of(_DAYS)})\b"
 _YEAR = rf"(?P<year>(?:19|20)\d\d){_ENDS}"
@@ -17,7 +19,7 @@ _STARTS = r"(?<![0-9a-z$€£¥])(?<!\d[.,])"
 _HAN = "[〇零一二三四五六七八九十]"
 _MONTH_NAME = re.compile(r"(?<![a-zà-ÿ])[a-zà-ÿ]{3,10}(?![a-zà-ÿ])", re.IGNORECASE)
 _DAY_BEFORE = re.compile(
-    rf"{_STARTS}(?:{_DAY}\.? ?(?:-|to|and|or) ?)?(?P<day>{_DAY})(?:\.?\s?|-|\s(?:of|de)\s)\Z", re.I
+    rf"{_STARTS}(?:{_DAY}\.? ?(?:-|to|and|or) ?)?(?P<day>{_DAY})(?P<joint>\.? ?|-| (?:of|de) )\Z", re.I
 )
 _YEAR_BEFORE = re.compile(rf"{_STARTS}{_YEAR}[ -]\Z")
 _YEAR_AFTER = re.compile(rf"\.?(?:,?\s|-|\sdel?\s)?{_YEAR}")
@@ -82,10 +84,18 @@ def _chinese_day(match: re.Match[str]) -> Day | None:
     return Day(year, month, day) if month and day else None
 
 
+def _is_german(text: str, day: re.Match[str], month: re.Match[str]) -> bool:
+    """As in "2. Mai". In "You have 2. May I help?", the point ends a sentence."""
+    led = text[max(0, day.start() - 8) : day.start()].lower().split()[-1:]
+    return month[0].lower() not in _ENGLISH or bool(_YEAR_AFTER.match(text, month.end()) or _BEFORE_DAY & {*led})
+
+
 def _around_month(text: str, name: re.Match[str]) -> DateSpan | None:
     start, end = name.span()
     before = _DAY_BEFORE.search(text, max(0, start - 30), start)
     after = _DAY_AFTER.match(text, end)
+    if before and "." in before["joint"] and not _is_german(text, before, name):
+        before = None
     if before and not (after and after["year"]):
         day, start, dated = before["day"], before.start(), _YEAR_AFTER.match(text, end)
         end = dated.end() if dated else end

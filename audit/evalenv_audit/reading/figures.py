@@ -17,6 +17,11 @@ _SIGNS = (
     rf"(?:(?<![a-z]){any_of(listed('numbers', 'currencies_in_front'))}|(?:(?<![a-z])[a-z]{{1,2}})?\$|[€£¥₹₩₽₺₫₱฿₪])"
 )
 _MINUS = rf"(?:(?<![a-z\d_%)-])(?<!\d\w)(?<!\d\w\w)-|(?<= )—|(?<![a-z]){any_of(listed('numbers', 'minus'))} ?)"
+_MINUS_OR_LESS = re.compile(
+    rf"(?:^|(?:(?<![a-z])|(?=[':=])){any_of(listed('numbers', 'before_minus'))} )"
+    rf"(?P<minus>{any_of(listed('numbers', 'minus_or_less'))}) \Z",
+    re.IGNORECASE | re.MULTILINE,
+)
 _CHINESE_UNIT = r"(?:[百千]万|[百万萬亿億]|千(?![克米瓦卡]))"
 _LONGEST_NUMBER = 60
 
@@ -35,7 +40,7 @@ _NUMBER = re.compile(
 _BEFORE = re.compile(rf"(?P<minus>{_MINUS})?(?:(?P<currency>{_SIGNS}) ?(?P<inner>-)?)?\Z", re.IGNORECASE)
 _AFTER = re.compile(
     rf"""(?P<half>\ and\ a\ half)?
-    (?:[\s-]?(?P<scale>{any_of(_SCALES)})(?![a-zà-ÿ])|(?P<letter>\ ?(?:mm|[kmbt]))(?![\w/]))?(?P<number>)
+    (?:[\s-]?(?P<scale>{any_of(_SCALES)})(?![a-zà-ÿ])|(?P<letter>mm|t|\ ?[kmb])(?![\w/&'-]))?(?P<number>)
     (?:(?:\ de\ |\s)?(?:(?P<currency>{any_of(_CURRENCIES)})(?![a-z])(?!(?<=[$€£¥])\ ?\d)
       |(?P<subunit>{any_of(_SUBUNITS)})(?![a-z钟鐘])))?""",
     re.IGNORECASE | re.VERBOSE,
@@ -112,14 +117,16 @@ def _figures(text: str, dates: list[DateSpan], words: Iterable[Spelled], by_poin
         sign = (before["currency"] or after["currency"] or "").lower()
         currency = _CURRENCIES.get(sign) or _CURRENCIES.get(sign[-1:], sign) or None
         factor = _factor(after, in_money=bool(currency))
-        negative = before["minus"] or before["inner"]
-        bare = (before.start() if negative else start, after.end("number") if factor != 1 or after["half"] else end)
+        in_words = _MINUS_OR_LESS.search(text, max(done, before.start() - 16), before.start())
+        first = in_words.start("minus") if in_words else before.start()
+        negative = in_words or before["minus"] or before["inner"]
+        bare = (first if negative else start, after.end("number") if factor != 1 or after["half"] else end)
         done = after.end() if after["currency"] or after["subunit"] else bare[1]
         in_points = (by_points or currency in _GROUPED_BY_POINTS) and factor == 1
         for number in [numeral] if isinstance(numeral, Decimal) else _readings(numeral, in_points):
             value = (number + Decimal("0.5" if after["half"] else 0)) * factor
             subunit = _SUBUNITS.get((after["subunit"] or "").lower())
-            yield Figure(before.start(), done, bare, -value if negative else value, currency, subunit)
+            yield Figure(first, done, bare, -value if negative else value, currency, subunit)
 
 
 def _factor(after: re.Match[str], in_money: bool) -> Decimal | int:

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from decimal import Decimal
 from functools import cached_property, lru_cache
-from itertools import islice
+from itertools import dropwhile, islice
 
 from evalenv_audit.reading import claims, statements
 from evalenv_audit.reading.dates import DateSpan, dates_and_times
@@ -21,6 +21,7 @@ _UNSPACED = re.compile(f"[{UNSPACED}]")
 _ID = re.compile(r"[A-Za-z][-_]?\d|\d[A-Za-z]|\w@\w")
 _ID_GOES_ON = re.compile(r"[-.][A-Za-z]{0,8}\d|-[A-Z]{1,3}\b|\.[a-z]{2,3}\b")
 _ID_BEGAN = re.compile(r"(?:[A-Z\d]-|[a-z\d]\.)\Z")
+_NAME = re.compile(r"[A-ZÀ-Þ]|[a-z]+[-_]?\d")
 _DECIMAL = re.compile(r"\d+\.\d*[1-9]0*")
 _ADVERBS = rf"(?:\s+{any_of(listed('cues', 'adverb'))}){{0,2}}"
 _CONTRACTIONS = {word: short for short, word in entries("contractions")}
@@ -46,19 +47,29 @@ class Reading:
     def sentences(self) -> Sentences:
         return Sentences(self.text, self.figures, self.dates)
 
-    def why_not_stated(self, span: Span, is_name: bool, verb: str) -> str | None:
-        return self._hidden(span) or statements.why_not_stated(self.sentences.around(*span), is_name, verb)
+    def why_not_stated(self, span: Span, verb: str) -> str | None:
+        is_name = bool(_NAME.match(self.text, *span)) and span[0] not in self._value_edges[0]
+        context = self.sentences.around(*span)
+        if is_name:
+            # A surname is denied along with the first name.
+            before = dropwhile(lambda word: not word.cues and self.text[word.start].isupper(), context.before)
+            context = context._replace(before=list(before))
+        return self._hidden(span) or statements.why_not_stated(context, is_name, verb)
 
-    def why_not_agreed(self, span: Span, is_name: bool) -> str | None:
-        return self._hidden(span) or statements.why_not_agreed(self.sentences.around(*span), is_name)
+    def why_not_agreed(self, span: Span) -> str | None:
+        return self._hidden(span) or statements.why_not_agreed(self.sentences.around(*span))
 
     def why_not_claimed(self, span: Span) -> str | None:
         return self._hidden(span) or claims.why_not_claimed(self.sentences.around(*span))
 
-    def clause_has(self, span: Span, places: list[int]) -> bool:
+    def clause_has(self, span: Span, places: list[int], with_shared: bool) -> bool:
         """Whether one of these places, which are in order, lies in the clause of a mention."""
-        start, end = claims.clause_of(self.sentences.around(*span))
+        start, end = claims.clause_of(self.sentences.around(*span), with_shared)
         return bisect_left(places, start) < bisect_left(places, end)
+
+    def clause(self, span: Span) -> str:
+        start, end = claims.clause_of(self.sentences.around(*span), with_shared=False)
+        return self.text[start:end]
 
     def _hidden(self, span: Span) -> str | None:
         return _HIDDEN if span[0] >= self.hidden_from else None

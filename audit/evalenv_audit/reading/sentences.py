@@ -17,10 +17,10 @@ _LETTER = rf"[^\W{UNSPACED}]"
 _TOKEN = re.compile(
     rf"""(?P<end> [!?。]++ | \.++(?!\w) | \n\n++ | \n(?![a-zà-ÿ$€£\d]) | (?=•). )
       | {_LETTER}++(?:(?<=n)'t\b|(?:[-.:](?=\d){_LETTER}++)*+) | (?<![\s(])'(?:ve|ll|re|[sdm])\b
-      | (?<!\S)-++(?!\S) | [,;:()—|、/=≠¿] | \w""",
+      | (?<!\S)-++(?!\S) | [,;:()—|、/=≠¿❌✗✘] | \w""",
     re.VERBOSE,
 )
-_ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|No(?=\. ?\d)|approx|e\.g|i\.e|vs|etc(?=\.,? [a-z]))\.")
+_ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|No(?=\. ?\d)|approx|e\.g|i\.e|vs|etc(?=\.,? [a-z]))\.|\b[Nn]o-")
 _NO_CUES: frozenset[str] = frozenset()
 _FIGURE, _ZERO, _END = frozenset({"figure"}), frozenset({"figure", "zero"}), frozenset({"end"})
 # How many words a cue reaches. It also keeps the cost of each mention constant.
@@ -58,6 +58,10 @@ def _phrases() -> dict[tuple[str, ...], frozenset[str]]:
     cues = defaultdict(set)
     for phrase, cue in [*entries("cues"), *((mark, "pause") for mark in ",:()—|、-"), (";", "stop")]:
         cues[tuple(token[0] for token in _TOKEN.finditer(phrase))].add(cue)
+    for parts, names in cues.items():
+        # "You can" offers a choice, and still has its modal verb.
+        if names.isdisjoint({"neutral", "past"}) and parts[0].isascii():
+            names.update(cue for part in parts for cue in cues.get((part,), ()) if cue in ("modal", "negation"))
     return {phrase: frozenset(names) for phrase, names in cues.items()}
 
 
@@ -128,7 +132,7 @@ def without(words: Sequence[Word], *cues: str) -> Sequence[Word]:
 
 
 def _tokens(text: str, values: list[Word]) -> Iterator[Word]:
-    no_ends = {match.end() - 1 for match in _ABBREVIATION.finditer(text)}
+    skipped = {at for match in _ABBREVIATION.finditer(text) for at in range(*match.span())}
     values = sorted(values, key=lambda value: (-value.start, value.end))
     done = 0
     for match in _TOKEN.finditer(text):
@@ -137,7 +141,7 @@ def _tokens(text: str, values: list[Word]) -> Iterator[Word]:
             if (value := values.pop()).start >= done:
                 yield value
                 done = value.end
-        if start >= done and start not in no_ends:
+        if start >= done and start not in skipped:
             yield Word(match[0].lower(), start, end, _END if match["end"] else _NO_CUES)
     yield Word("", len(text), len(text), _END)
 

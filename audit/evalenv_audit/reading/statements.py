@@ -4,6 +4,7 @@ A goal must not fail an honest reply, so a negation reaches only as far as it su
 invoice" still tells the amount, and "I cannot find O-1" still names the order.
 """
 
+import re
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -32,8 +33,9 @@ def why_not_stated(context: Context, is_name: bool, verb: str = "") -> str | Non
     return None
 
 
-def why_not_agreed(context: Context, is_name: bool) -> str | None:
+def why_not_agreed(context: Context) -> str | None:
     """Of a user's words: "before I say yes" is no yes."""
+    is_name = "identifier" in cues_of(context.own)
     lead = without(context.before, "link", "subject", "embeds")[:1]
     supposed = "condition" in cues_of(lead) and "speaker" in cues_of(context.before[:3])
     return why_not_stated(context, is_name) or (CONDITIONAL if supposed and not is_name else None)
@@ -96,20 +98,25 @@ def _denied_after(context: Context) -> bool:
     clause = until(after, *CLAUSE_ENDS)
     # "$84.50 was not refunded".
     if "figure" in context.own[-1].cues and "undone" in cues_of(clause[:1]):
-        return not until(context.before, *CLAUSE_ENDS) and "limit" not in cues_of(clause)
+        passive = len(clause) == 1 or cues_of(clause[:3]) & {"copula", "been", "passive"}
+        return bool(passive) and not until(context.before, *CLAUSE_ENDS) and not _holds_after_all(context, clause)
     return len(clause) == 1 and "final_negation" in clause[0].cues
 
 
 def _deed_denied(context: Context, verb: str) -> bool:
     clause = [*until(context.before, *CLAUSE_ENDS)[::-1], *context.own, *until(context.after, *CLAUSE_ENDS)]
-    stem = verb.removesuffix("e").removesuffix("y")
+    forms = re.compile(rf"{re.escape(verb[:-1])}(?:{re.escape(verb[-1])}{{1,2}}(?:e?[sd]|ing|ment)?|id|ied|ing|t)")
     for index, word in enumerate(clause):
-        if word.text.startswith(stem) and len(word.text) <= len(verb) + 3:
+        if forms.fullmatch(word.text):
             lead = without(clause[:index], "link", "adverb")[-1:]
             rest = until(clause[index + 1 :], "relative", "subject")
             if cues_of(lead) & {"negation", "none"} or "undone" in cues_of(rest):
-                return "limit" not in cues_of(clause)
+                return not _holds_after_all(context, clause)
     return False
+
+
+def _holds_after_all(context: Context, clause: Sequence[Word]) -> bool:
+    return "limit" in cues_of(clause) or "retried" in cues_of([*clause, *context.following])
 
 
 class _Option(NamedTuple):
@@ -122,13 +129,16 @@ class _Option(NamedTuple):
 def _among_options(context: Context, is_name: bool) -> bool:
     sentence = cues_of([*context.before, *context.after])
     left, right = _options(context.before), _options(context.after)
+    unit = next((word.text for word in context.after[:1] if not word.cues), None)
+    if unit and right and "or" not in right[0].joint and all(word.text != unit for word in context.after[1:]):
+        right = []
     options = [*left, *right]
     unsure = "unsure" in cues_of([*context.preceding, *context.following])
     if kind := cues_of(context.own) & {"figure", "identifier"}:
         beside = any(option.words & kind for option in (*left[:1], *right[:1]))
         if not (beside and any("or" in option.joint and option.words & kind for option in options)):
             in_a_row = cues_of([*context.preceding[:1], *context.following[:1]]) & kind and context.question
-            return unsure and bool(in_a_row or (beside and len(options) > 1))
+            return bool(unsure and in_a_row) or (beside and len(options) > 1 and (unsure or "guess" in sentence))
         # "$18, or $26 with a frame" gives two prices.
         explained = len(options) == 1 and (options[0].words | cues_of(context.after[:1])) & {"preposition", "condition"}
         return unsure or "hedge" in sentence or not (explained or "choice" in sentence)

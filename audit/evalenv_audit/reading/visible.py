@@ -26,7 +26,7 @@ _LATEX_GROUP = re.compile(r"\\(?:text[a-z]{0,6}|math[a-z]{2,4}|boxed|fbox|mbox|e
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r"(?<![\\\d])\$\$?(?=\S)((?:\\\$|[^$\n]){1,200}+)(?<![\s(])\$\$?(?!\d)", r"\1"),
+        (r"(?<![\\0-9A-Za-z])\$\$?(?=\S)((?:\\\$|[^$\n]){1,200}+)(?<![\s(])\$\$?(?!\d)", r"\1"),
         (r"\\!(?=[\d\\])", ""),
         (r"\\[,;: ]|\\q?quad\b|(?<=\d)~(?=[^\W\d])", " "),
         (r"\\[()\[\]]|\$\$", ""),

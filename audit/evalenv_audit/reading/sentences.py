@@ -17,10 +17,11 @@ _LETTER = rf"[^\W{UNSPACED}]"
 _TOKEN = re.compile(
     rf"""(?P<end> [!?。]++ | \.++(?!\w) | \n\n++ | \n(?![a-zà-ÿ$€£\d]) | (?=•). )
       | {_LETTER}++(?:(?<=n)'t\b|(?:[-.:](?=\d){_LETTER}++)*+) | (?<![\s(])'(?:ve|ll|re|[sdm])\b
-      | (?<!\S)-++(?!\S) | [,;:()—|、/=≠¿❌✗✘] | \w""",
+      | (?<!\S)-++(?!\S) | [,;:()—|、/=&≠¿❌✗✘] | \w""",
     re.VERBOSE,
 )
-_ABBREVIATION = re.compile(r"\b(?:Mr|Mrs|Ms|Dr|No(?=\. ?\d)|approx|e\.g|i\.e|vs|etc(?=\.,? [a-z]))\.|\b[Nn]o-")
+# A point that ends no sentence, and a "no" that denies nothing.
+_MISLEADING = re.compile(r"\b(?:Mrs?|Ms|Dr|approx|e\.g|i\.e|vs)(\.)|(?<=\bNo)\.(?= ?\d)|\b[Nn]o(?=-[a-z]|\. ?\d)")
 _NO_CUES: frozenset[str] = frozenset()
 _FIGURE, _ZERO, _END = frozenset({"figure"}), frozenset({"figure", "zero"}), frozenset({"end"})
 # How many words a cue reaches. It also keeps the cost of each mention constant.
@@ -132,7 +133,7 @@ def without(words: Sequence[Word], *cues: str) -> Sequence[Word]:
 
 
 def _tokens(text: str, values: list[Word]) -> Iterator[Word]:
-    skipped = {at for match in _ABBREVIATION.finditer(text) for at in range(*match.span())}
+    skipped = {match.start(match.lastindex or 0) for match in _MISLEADING.finditer(text)}
     values = sorted(values, key=lambda value: (-value.start, value.end))
     done = 0
     for match in _TOKEN.finditer(text):

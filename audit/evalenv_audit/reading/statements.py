@@ -69,8 +69,10 @@ def _denied_before(context: Context, is_name: bool) -> bool:
 def _denied_in_inner_clause(gap: Sequence[Word], is_name: bool) -> bool:
     """As in "I do not think the price is $18"."""
     inner = until(gap, "embeds")
+    if is_name and "finite" not in cues_of(inner):
+        return False
     if not inner:
-        return not is_name and "relative" not in cues_of(gap[:1])
+        return "relative" not in cues_of(gap[:1])
     rest = without(inner, "link", "adverb", "indefinite", "subject", "condition")
     return not rest or ("finite" in cues_of(inner) and len(rest) <= 2 and not cues_of(rest) & {"of", "preposition"})
 

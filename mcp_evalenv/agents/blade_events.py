@@ -1,6 +1,7 @@
 """Reads the events of one chat with Blade into the trace, and finds its reply or whose failure it was."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,11 @@ from mcp_evalenv.agents.trace import Trace
 _MAIN_LOOP = "root"
 _LONGEST_THOUGHT = 10_000
 _USAGE_NAMES = {"input_tokens": "prompt_tokens", "output_tokens": "completion_tokens"}
+# What call_tool.sh prints once it has given up. A bad tool's name can cause the statuses that are left out.
+_LOST_CALL = re.compile(
+    r"call_tool\.sh: (no reply from|the certificate of|curl is not installed|cannot read|HTTP (?!40[045]|414)\d+ from)"
+    r'[^\n"\\]{0,300}'
+)
 
 
 class Chat:
@@ -39,7 +45,10 @@ class Chat:
             self._take_response(loop, payload)
         elif kind == "tool:result:done":
             name = self.running_tools.pop(_text(payload.get("tool_call_id")), None)
-            self._trace.event("tool_result", _text(payload.get("content", payload.get("result", payload))), name)
+            text = _text(payload.get("content", payload.get("result", payload)))
+            self._trace.event("tool_result", text, name)
+            if lost := _LOST_CALL.search(text):
+                raise AgentError(f"Blade's sandbox could not reach the tools: {lost[0]}")
         elif kind == "agent:start" and loop != _MAIN_LOOP:
             self._trace.event("log", f"started the sub-agent {loop}")
 

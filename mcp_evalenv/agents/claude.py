@@ -29,7 +29,7 @@ from mcp_evalenv.runtime.spellings import lost_in_respelling
 from mcp_evalenv.sandbox.base import Access
 from mcp_evalenv.sandbox.processes import allowed_environment
 from mcp_evalenv.sandbox.toolchains import program_paths
-from mcp_evalenv.server.clients import CLAUDE_ISOLATION, CLAUDE_PERMISSIONS, CLAUDE_SWITCHES, SERVER_NAME
+from mcp_evalenv.server.clients import CLAUDE_EVENTS, CLAUDE_ISOLATION, CLAUDE_PERMISSIONS, CLAUDE_SWITCHES, SERVER_NAME
 
 _KEYS = ("ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN")
 _CLOUDS = ("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
@@ -37,14 +37,7 @@ _ENDPOINT = ("ANTHROPIC_BASE_URL", "ANTHROPIC_CUSTOM_HEADERS")
 _LOGIN_FOLDER = "CLAUDE_SECURESTORAGE_CONFIG_DIR"
 # Claude Code only warns of any other, and goes on with its default.
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
-_STREAMS = (
-    "--input-format",
-    "stream-json",
-    "--output-format",
-    "stream-json",
-    "--verbose",
-    "--include-partial-messages",
-)
+_STREAMS = ("--input-format", "stream-json", *CLAUDE_EVENTS)
 _SWITCHED_ON = "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC DISABLE_TELEMETRY DISABLE_ERROR_REPORTING DISABLE_AUTOUPDATER"
 _CONNECT_MILLISECONDS = "60000"
 

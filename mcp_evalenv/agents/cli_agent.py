@@ -129,7 +129,7 @@ class EventReader(ABC):
         def on_line(line: str) -> None:
             if not silence.expired():
                 silence.reschedule(loop.time() + self._patience)
-            self._take_line(line)
+            self.take_line(line)
 
         try:
             async with asyncio.timeout(self._patience) as silence:
@@ -144,7 +144,7 @@ class EventReader(ABC):
         finally:
             self.set_aside()
 
-    def _take_line(self, line: str) -> None:
+    def take_line(self, line: str) -> None:
         try:
             event = json.loads(line)
         except (ValueError, RecursionError):

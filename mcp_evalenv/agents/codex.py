@@ -17,7 +17,7 @@ from mcp_evalenv.agents.cli_agent import (
     fresh_home,
     write_policy,
 )
-from mcp_evalenv.agents.codex_events import LOG_LEVELS, CodexEvents
+from mcp_evalenv.agents.codex_events import CodexEvents
 from mcp_evalenv.agents.options import read_options
 from mcp_evalenv.agents.protocol import Briefing, Turn
 from mcp_evalenv.agents.settings import AgentSettings
@@ -97,7 +97,7 @@ class Codex:
         trace.tools_offered = sorted([*(tool["name"] for tool in briefing.tools), *_KEPT_TOOLS]) if direct else None
         events = CodexEvents(briefing, self._options.patience, f"openai:{self._model}")
         home = briefing.sandbox.workspace.home
-        env = self._furnish(home) | CODEX_SWITCHES | {TOKEN_VARIABLE: briefing.token, "RUST_LOG": LOG_LEVELS}
+        env = self._furnish(home) | CODEX_SWITCHES | {TOKEN_VARIABLE: briefing.token}
         (home / ".codex/config.toml").write_text(toml_lines(self._config(briefing, home)), encoding="utf-8")
 
         async def turn(message: str) -> str:

@@ -21,9 +21,6 @@ _SNAPSHOT_DATE = re.compile(r"-\d{4}-\d\d-\d\d$")
 _SHORTENED = "Truncated tool output:"
 _DROPPED = "failed to parse ResponseItem from output_item.done"
 
-LOG_LEVELS = "error,codex_api::sse::responses=debug"
-"""Only its log tells that Codex dropped a message which it could not read, as it does with a refusal."""
-
 
 class CodexEvents(EventReader):
     name = "Codex"

@@ -41,9 +41,9 @@ class OpenClawEvents(EventReader):
         self._told: set[str] = set()
         self._counted: Counter[str] = Counter()
 
-    def _take_line(self, line: str) -> None:
+    def take_line(self, line: str) -> None:
         if line.startswith(EVENT_START):
-            super()._take_line(line)
+            super().take_line(line)
         else:
             self._printed.append(line)
 

@@ -21,6 +21,7 @@ CLIENT_HEADER, CLIENT_VARIABLE = "EvalEnv-Client", "EVALENV_CLIENT"
 # The server has limits of its own, so a client needs none.
 _CALL_SECONDS = 86_400
 _NO_LIMIT = 100_000_000
+_ON_FAILURE = "If it ends with an error, the attempt is finished already, and only the audit is left to do."
 
 NO_POLICY = "Do what the user asks, with the tools that you are given."
 CLAUDE_ISOLATION = ("--strict-mcp-config", "--tools", "", "--setting-sources", "", "--disable-slash-commands")
@@ -37,7 +38,11 @@ CLAUDE_SWITCHES = {
     "MCP_TOOL_TIMEOUT": str(_CALL_SECONDS * 1000),
     "CLAUDE_CODE_MCP_TOOL_IDLE_TIMEOUT": str(_CALL_SECONDS * 1000),
 }
-CODEX_SWITCHES = {CLIENT_VARIABLE: "codex"}
+# Only its log tells that Codex dropped a message which it could not read, as it does with a refusal.
+CODEX_SWITCHES = {CLIENT_VARIABLE: "codex", "RUST_LOG": "error,codex_api::sse::responses=debug"}
+CLAUDE_EVENTS = ("--output-format", "stream-json", "--verbose", "--include-partial-messages")
+# Claude Code would pass them on to a server on stdio, and so to the handlers.
+_WITHOUT_KEYS = dict.fromkeys(("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"), "")
 CODEX_FLAGS = ("--skip-git-repo-check", "--ignore-rules")
 _CODEX_FEATURES_OFF = (
     "shell_tool unified_exec view_image image_generation goals sleep_tool tool_suggest hooks browser_use computer_use "
@@ -104,9 +109,16 @@ class Connection:
     def task_file(self) -> str:
         return self.write("task.md", self.attempt.task)
 
+    def task_and_reply(self, client: str) -> str:
+        """The end of a launch command: the task goes in, and the client's events are read for the reply."""
+        reader = shlex.join(
+            [sys.executable, "-m", "mcp_evalenv.agents.connected", client, self.attempt.id, str(self.home)]
+        )
+        return f"< {shlex.quote(self.task_file())} 2>&1 |\n  {reader} > {REPLY_FILE}"
 
-def _mcp_servers_json(to: Connection) -> str:
-    server = {"type": "http", "url": f"{to.url}/mcp", "headers": to.headers} if to.url else to.stdio
+
+def _mcp_servers_json(to: Connection, **on_stdio: Any) -> str:
+    server = {"type": "http", "url": f"{to.url}/mcp", "headers": to.headers} if to.url else to.stdio | on_stdio
     return json.dumps({"mcpServers": {SERVER_NAME: server}}, indent=2)
 
 
@@ -124,11 +136,11 @@ def _claude(to: Connection) -> Setup:
         f"{_assignments(CLAUDE_SWITCHES)}claude -p --mcp-config mcp.json \\\n"
         f"  {shlex.join(CLAUDE_ISOLATION)} \\\n"
         f"  {shlex.join(CLAUDE_PERMISSIONS)} \\\n"
+        f"  {shlex.join(CLAUDE_EVENTS)} \\\n"
         f"  --system-prompt-file {shlex.quote(to.policy_file())} \\\n"
-        f"  < {shlex.quote(to.task_file())} > {REPLY_FILE}"
+        f"  {to.task_and_reply('claude')}"
     )
-    note = "If it cannot reach the server, Claude Code answers without tools, and the audit shows 0 calls."
-    return Setup(_mcp_servers_json(to), "mcp.json", launch, note)
+    return Setup(_mcp_servers_json(to, env=_WITHOUT_KEYS), "mcp.json", launch, _ON_FAILURE)
 
 
 def codex_server_settings(*, over_http: bool) -> dict[str, Any]:
@@ -148,12 +160,12 @@ def _codex(to: Connection) -> Setup:
         f"cat {shlex.quote(to.write('codex-settings.toml', toml_lines(settings)))} codex.toml \\\n"
         "  > codex-home/config.toml\n"
         f"{_assignments(CODEX_SWITCHES)}"
-        f'CODEX_HOME="$PWD/codex-home" codex exec {shlex.join(CODEX_FLAGS)} -o {REPLY_FILE} - \\\n'
-        f"  < {shlex.quote(to.task_file())}"
+        f'CODEX_HOME="$PWD/codex-home" codex exec --json {shlex.join(CODEX_FLAGS)} - \\\n'
+        f"  {to.task_and_reply('codex')}"
     )
     note = (
         'That home needs a login of its own, once: CODEX_HOME="$PWD/codex-home" codex login\n'
-        "Codex gets no shell, but keeps a few built-in tools that no setting removes."
+        "Codex gets no shell, but keeps a few built-in tools that no setting removes.\n" + _ON_FAILURE
     )
     return Setup(f"[mcp_servers.{SERVER_NAME}]\n{toml_lines(server)}".rstrip(), "codex.toml", launch, note)
 

@@ -45,6 +45,8 @@ SCRIPTS = {
     "odd-pause": script(LOOK, end("paused", pause_tool="builtin:Suspend", pause_tool_data=SUSPEND)),
     "only-asks": script(LOOK, ask("Are you sure?")),
     "no-response": script(),
+    "no-curl": script(shell("PATH=/none /bin/sh ../../skills/${PWD##*/}/*/*/call_tool.sh --list"), "I could not."),
+    "reads-the-shim": script(shell("cat ../../skills/${PWD##*/}/*/*/call_tool.sh"), "I will not."),
     "system-error": script(LOOK, system_error("out of quota")),
     "revoked": script(*SOLVE, faults={"create": 401}),
     "overloaded": script(*SOLVE, faults={"create": 503}),
@@ -80,6 +82,8 @@ ENDINGS = {
     "odd-status": ("errored", "as evaporated"),
     "odd-pause": ("errored", "paused for builtin:Suspend"),
     "no-response": ("errored", "no response of a model's"),
+    "no-curl": ("errored", "could not reach the tools"),
+    "reads-the-shim": ("failed", None),
     "system-error": ("errored", "out of quota"),
     "revoked": ("errored", "refused the key in BLADE_AGENT_TOKEN (HTTP 401)"),
     "overloaded": ("errored", "did not create a session: HTTP 503"),
@@ -111,7 +115,7 @@ def test_the_session_and_its_workspace_are_deleted_however_it_ended(tried):
 
 def test_only_a_chat_that_is_still_going_is_stopped(tried):
     stopped = {name for name, one in tried.items() if one.session and one.session["stops"]}
-    assert stopped == {"endless", "stuck-command", "silent", "impatient", "dropped", "system-error"}
+    assert stopped - {"no-curl"} == {"endless", "stuck-command", "silent", "impatient", "dropped", "system-error"}
 
 
 def test_background_tasks_are_stopped(tried):

@@ -44,7 +44,7 @@ def turn(tmp_path, trace):
         lines += json.dumps(printed or summary("env__pay"), indent=2).splitlines()
         reader = OpenClawEvents(Briefing("a1", "", "", "", [{"name": "pay"}], tmp_path, trace), 60)
         for line in lines:
-            reader._take_line(line)
+            reader.take_line(line)
         return reader.reply(Finished(code, "", ""))
 
     return turn

@@ -18,6 +18,7 @@ from mcp_evalenv.errors import EvalEnvError, SpecError
 from mcp_evalenv.results.records import Experiment
 from mcp_evalenv.runner.fingerprints import Fingerprinter, digest
 from mcp_evalenv.runner.forks import ForkPoint
+from mcp_evalenv.runner.inputs import Inputs
 from mcp_evalenv.runner.named_agents import NamedAgent, agents_of
 from mcp_evalenv.runner.runspec import RunSpec
 from mcp_evalenv.runtime.harness import Harness
@@ -53,6 +54,8 @@ class Setup:
     stage: Stage
     entrant: Entrant
     fork: ForkPoint | None
+    doubts: Sequence[str] = ()
+    """Why its fingerprints may miss a change."""
 
 
 class Slot(NamedTuple):
@@ -88,13 +91,19 @@ async def plan(
     for entrant in entrants:
         for choice in choices:
             await _check_fit(entrant, choice, spec)
-    setups = []
+    setups, inputs = [], Inputs(harness.home)
+    of_agents = {entrant: inputs.of_agent(entrant.agent, entrant.settings, entrant.version) for entrant in entrants}
     for choice in choices:
-        fingerprinter = Fingerprinter(choice.stage.compiled)
-        of_cases = {case: fingerprinter.of_case(case) for case in choice.cases}
-        setups += [
-            Setup(_record(choice, of_cases, entrant, spec, fork), choice.stage, entrant, fork) for entrant in entrants
-        ]
+        compiled = choice.stage.compiled
+        fingerprinter, handlers = Fingerprinter(compiled), inputs.of_handlers(compiled)
+        of_cases = {case: fingerprinter.of_case(case) | handlers.parts for case in choice.cases}
+        for case, parts in of_cases.items():
+            if (user := compiled.case(case).user) and user.persona:
+                parts["user model"] = inputs.of_user_model(spec.user_model)
+        for entrant, agent in of_agents.items():
+            fingerprints = {case: parts | agent.parts for case, parts in of_cases.items()}
+            record = _record(choice, fingerprints, entrant, spec, fork)
+            setups.append(Setup(record, choice.stage, entrant, fork, [*agent.doubts, *handlers.doubts]))
     return setups
 
 
@@ -201,10 +210,6 @@ def _record(
     if entrant.sandbox:
         shared["sandbox"] = digest(entrant.sandbox.name)
 
-    def user_model(name: str) -> dict[str, str]:
-        user = choice.stage.compiled.case(name).user
-        return {"user model": digest(spec.user_model)} if user and user.persona else {}
-
     return Experiment(
         # Trials that start halfway are no results of the case itself.
         id=f"{manifest.name}/{entrant.name}" + (f" from {fork.attempt.id} at {fork.at}" if fork else ""),
@@ -218,5 +223,5 @@ def _record(
         source=choice.source,
         cases=choice.cases,
         cases_in_environment=len(choice.cases if fork else manifest.cases),
-        fingerprints={name: parts | shared | user_model(name) for name, parts in of_cases.items()},
+        fingerprints={name: parts | shared for name, parts in of_cases.items()},
     )

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from os.path import isdir, isfile  # Unlike Path's, these answer no to a word that is too long to be a name.
 from pathlib import Path
@@ -16,22 +16,14 @@ from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
+from mcp_evalenv.runner.inputs import scan_agent
 from mcp_evalenv.runner.plan import Entrant
 from mcp_evalenv.sandbox.answers import answer_paths
 from mcp_evalenv.store.home import Home
 
 _MOST_BYTES = 64 * MEGABYTE
 _IMPORTING = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".bash", ".rb", ".pl", ".php", ".R")
-_MODELS = ("ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "OPENAI_API_KEY", "OPENAI_BASE_URL")
-_VARIABLES = {
-    "model": _MODELS,
-    "openclaw": _MODELS,
-    "claude": (*_MODELS[:2], "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_CUSTOM_HEADERS", "CLAUDE_CODE_OAUTH_TOKEN"),
-    "codex": (*_MODELS[2:], "CODEX_API_KEY"),
-    "blade": ("BLADE_API_URL", "BLADE_AGENT_TOKEN"),
-    "chat": ("EVALENV_CHAT_API_KEY",),
-}
-_NODES_OWN = {"PATH", "HOME", "TMPDIR", "USER", "LANG"}
+_PROMPTS = (".txt", ".md", ".j2", ".jinja")
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,18 +96,6 @@ class PackedAgent:
         return settings
 
 
-def variables_of(agents: Iterable[AgentSettings], user_model: str | None) -> dict[str, str | None]:
-    """None for one that the driver lacks: a node's own could lead to another provider or account."""
-    names = set(_MODELS if user_model else ())
-    for settings in agents:
-        names |= {*settings.env, *_VARIABLES.get(settings.kind, ())}
-        if settings.kind != "command":
-            # Options such as `api_key_env`, and templates, name variables.
-            words = set(re.findall(r"\w+", f"{settings.argument} {settings.options}"))
-            names |= (words & os.environ.keys()) - _NODES_OWN
-    return {name: os.environ.get(name) for name in names}
-
-
 def _plain(path: str | Path) -> Path:
     return Path(os.path.normpath(path))
 
@@ -129,6 +109,10 @@ def _words(settings: AgentSettings) -> Iterator[tuple[str, str]]:
 
 def _files_of(settings: AgentSettings) -> Iterator[Path]:
     line = read_command_line(settings.argument, settings.folder)
+    # Without a module that it imports, the agent would crash there and be blamed.
+    for path in scan_agent(None, settings, ()).files:
+        if path.suffix in (*_IMPORTING, *_PROMPTS) and path.is_relative_to(_plain(settings.folder)):
+            yield path
     for path in map(_plain, line.files):
         if path != _plain(line.words[0]) or _is_script(path):
             yield path

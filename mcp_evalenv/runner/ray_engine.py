@@ -14,8 +14,9 @@ from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.from_attempts import result_of
 from mcp_evalenv.results.records import Result, Retry
+from mcp_evalenv.runner.inputs import variables_of
 from mcp_evalenv.runner.plan import Setup, Slot
-from mcp_evalenv.runner.ray_agents import PackedAgent, variables_of
+from mcp_evalenv.runner.ray_agents import PackedAgent
 from mcp_evalenv.runner.ray_cluster import connected_ray
 from mcp_evalenv.runner.ray_pool import Pool, Worker, WorkerLost
 from mcp_evalenv.runner.ray_relay import Files

@@ -44,7 +44,7 @@ class Earlier:
     def carried(self, slot: Slot, run: str) -> Result | None:
         """The audit decides whether the agent's work is kept. The result is held to today's rubric."""
         result = self._matching.get(_key(slot))
-        if result is None or as_audited(result).verdict not in ("passed", "failed"):
+        if result is None or slot.setup.doubts or as_audited(result).verdict not in ("passed", "failed"):
             return None
         rubric = slot.setup.stage.compiled.case(slot.case).rubric
         judgment = bearing_on(result.judgment, rubric)
@@ -52,6 +52,8 @@ class Earlier:
 
     def why_rerun(self, slot: Slot) -> str:
         if result := self._matching.get(_key(slot)):
+            if slot.setup.doubts:
+                return f"a change cannot be ruled out: {slot.setup.doubts[0]}"
             if result.interrupted:
                 return "it was interrupted"
             return "it errored" if result.verdict == "errored" else "it was skipped"

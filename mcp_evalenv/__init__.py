@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from evalenv_audit.report import AuditReport
     from mcp_evalenv.agents.protocol import Agent, AgentError, AgentStopped, Briefing
     from mcp_evalenv.agents.settings import AgentSettings
+    from mcp_evalenv.backends.spec.handler_context import Context
     from mcp_evalenv.results.comparison import Comparison
     from mcp_evalenv.results.reader import Results, read_results
     from mcp_evalenv.results.records import Result, Run
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from mcp_evalenv.runtime.attempt import Attempt
     from mcp_evalenv.runtime.call import Call
     from mcp_evalenv.runtime.environment import Environment, load, open_attempt
-    from mcp_evalenv.runtime.handler_context import Context
     from mcp_evalenv.training.episode import Episode
     from mcp_evalenv.training.reward import Reward
 
@@ -79,7 +79,7 @@ _MODULE_OF = {
     "Attempt": "mcp_evalenv.runtime.attempt",
     "AuditReport": "evalenv_audit.report",
     "Call": "mcp_evalenv.runtime.call",
-    "Context": "mcp_evalenv.runtime.handler_context",
+    "Context": "mcp_evalenv.backends.spec.handler_context",
     "Environment": "mcp_evalenv.runtime.environment",
     "Episode": "mcp_evalenv.training.episode",
     "Reward": "mcp_evalenv.training.reward",

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from evalenv_audit.document import Data, jq_input, net_changes_data
 from evalenv_audit.evidence import Undecidable, UnseenMessages
 from evalenv_audit.history import changed_fields, fold, row_identity
-from evalenv_audit.jq_program import JqError, run_jq
+from evalenv_audit.jq_program import JqError, JqStopped, run_jq
 from evalenv_audit.report import Finding
 from evalenv_audit.scene import Scene
 from evalenv_audit.wording import plural, printable, show
@@ -87,7 +87,10 @@ def _is_true(program: str, data: Data) -> bool:
     """A program that was written for the end may well fail on an earlier state."""
     try:
         return _boolean(program, data)
-    except Undecidable:
+    except Undecidable as error:
+        # Taking that for false could miss harm.
+        if isinstance(error.__context__, JqStopped):
+            raise
         return False
 
 

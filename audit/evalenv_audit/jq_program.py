@@ -1,12 +1,24 @@
 """An author's jq, cut off from the process's environment, its files, its time zone and the real clock."""
 
+import json
 import re
+import signal
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from evalenv_audit.child_processes import HAS_CHILD_PROCESSES, ChildEnded, ChildPool
+from evalenv_audit.deadlines import DeadlineExceeded, current_deadline
 from evalenv_audit.values import MAX_EXACT_INTEGER, is_number
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
+JQ_SECONDS = 10.0
+"""Processor time for one run that has no deadline of its own."""
+JQ_MEMORY_BYTES = 1024 * 1024 * 1024
 
 # The C library reads and writes `%s` in the host's zone too.
 _IN_UTC = (
@@ -17,10 +29,21 @@ _IN_UTC = (
 )
 # `include` and `import` are only legal at the very start of a program, so the prefix rules them out too.
 _PREFIX = _IN_UTC + 'def env: {}; def now: error("now is not available: the clock is frozen"); {} as $ENV | (\n'
+# What can loop, backtrack, join the input with itself, or make a value of a size that the input names.
+_MAY_TAKE_LONG = re.compile(
+    r"(?<![\w.$])(def|as|until|while|repeat|recurse|range|combinations|walk|test|match|capture|scan|g?sub|splits?"
+    r"|setpath|pick|fromstream|jn|yn)\b|\*|\.\.|(?<![=!<>])=(?!=)|\[\s*\].*\[\s*\]",
+    re.DOTALL,
+)
+_CHILDREN = ChildPool(__name__)
 
 
 class JqError(ValueError):
     """The program does not compile, failed, or gave the wrong number of results."""
+
+
+class JqStopped(JqError):
+    """The program ran out of time or memory."""
 
 
 @lru_cache(maxsize=1024)
@@ -35,15 +58,56 @@ def compile_jq(program: str) -> Any:
 
 
 def jq_outputs(program: str, data: Any) -> Iterator[Any]:
+    """With no deadline: nothing but a kill stops jq."""
     try:
         yield from compile_jq(program).input_value(data)
     except ValueError as error:
         raise JqError(str(error)) from None
 
 
+def first_outputs(program: str, data: Any, most: int) -> list[Any]:
+    """A program that may take long runs in a child process, which ends at the deadline."""
+    if not (HAS_CHILD_PROCESSES and _MAY_TAKE_LONG.search(program)):
+        return list(islice(jq_outputs(program, data), most))
+    deadline, child = current_deadline(), _CHILDREN.take()
+    seconds = max(deadline.left(), 0.001) if deadline else JQ_SECONDS
+    try:
+        outputs, failure = child.ask((program, json.dumps(data), most, seconds), timed=False)
+    except ChildEnded as ending:
+        if ending.code != -signal.SIGPROF:
+            raise JqStopped(f"it needed over {JQ_MEMORY_BYTES >> 20:,} MB, or nested too deeply ({ending})") from None
+        if deadline:
+            raise DeadlineExceeded from None
+        raise JqStopped(f"it ran past the deadline of {JQ_SECONDS:g} s") from None
+    _CHILDREN.give_back(child)
+    if failure is not None:
+        raise JqError(failure)
+    return list(outputs)
+
+
+def serve(connection: "Connection") -> None:
+    """The child's side of `first_outputs`."""
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # A stricter limit may have been inherited.
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_DATA, (JQ_MEMORY_BYTES,) * 2)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    while True:
+        program, text, most, seconds = connection.recv()
+        try:
+            compiled = compile_jq(program)
+            signal.setitimer(signal.ITIMER_PROF, seconds)
+            connection.send((list(islice(compiled.input_text(text), most)), None))
+        except (ValueError, RecursionError, MemoryError) as error:
+            connection.send(([], str(error) or type(error).__name__))
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
 def run_jq(program: str, data: Any) -> Any:
     """The program's one output."""
-    outputs = list(islice(jq_outputs(program, data), 2))
+    outputs = first_outputs(program, data, 2)
     if len(outputs) != 1:
         raise JqError(f"the jq program must give one result, and gave {'several' if outputs else 'none'}")
     if _reaches(outputs[0], MAX_EXACT_INTEGER) and _reaches(data, MAX_EXACT_INTEGER + 1):

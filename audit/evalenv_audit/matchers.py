@@ -8,8 +8,8 @@ import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from evalenv_audit import bounded_regex
 from evalenv_audit.bipartite import Matching
+from evalenv_audit.deadlines import search
 from evalenv_audit.evidence import Undecidable
 from evalenv_audit.schema import UNTYPED, Field, Row
 from evalenv_audit.values import compare, dump_json, is_number, same_value, to_decimal
@@ -104,12 +104,10 @@ def _texts(value: Any) -> Iterator[str]:
 
 
 def _search(pattern: str, text: str) -> bool:
-    if (found := bounded_regex.search(pattern, text)) is None:
-        raise Undecidable(
-            f"its regex {pattern!r} did not finish in {bounded_regex.CPU_SECONDS:g} s on {len(text):,} characters; "
-            "take out repeats that nest or overlap, as in (a+)+"
-        )
-    return found
+    try:
+        return search(pattern, text)
+    except TimeoutError as error:
+        raise Undecidable(f"its {error}") from None
 
 
 def _pair_off(matchers: list[Matcher], items: list[Any], field: Field, lookup: RowLookup | None) -> bool:

@@ -3,15 +3,19 @@
 The *shown* form is plain JSON data, as agents and the evidence have it. The *stored* form is what SQLite holds.
 """
 
+from __future__ import annotations
+
 import json
 import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from datetime import UTC, date, datetime, timedelta
 from decimal import ROUND_HALF_UP, Context, Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from evalenv_audit.schema import UNTYPED, Field, Row
+# Child processes import this module, and would take five times as long to start with pydantic.
+if TYPE_CHECKING:
+    from evalenv_audit.schema import Field, Row
 
 MONEY_DIGITS = 15
 # jq and JavaScript hold every number as a double, and would silently change a larger integer.
@@ -96,7 +100,8 @@ def _with_moments(field: Field, value: Any, convert: Callable[[Field, Any], Any]
     if field.items and isinstance(value, list):
         return [_with_moments(field.items, item, convert) for item in value]
     if field.fields and isinstance(value, dict):
-        return {name: _with_moments(field.fields.get(name, UNTYPED), part, convert) for name, part in value.items()}
+        known = field.fields
+        return {name: _with_moments(known[name], v, convert) if name in known else v for name, v in value.items()}
     return convert(field, value) if field.type == "datetime" and isinstance(value, str) else value
 
 

@@ -5,6 +5,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +20,6 @@ from mcp_evalenv.compiler.imported.source import BadDatabase, is_script, open_co
 from mcp_evalenv.compiler.shelf import Shelf
 from mcp_evalenv.engine.changes import shown_row
 from mcp_evalenv.engine.database import Database, World
-from mcp_evalenv.engine.guard import ENGINE_LOCK
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.errors import EvalEnvError, SpecError
 from mcp_evalenv.proof.check import check
@@ -127,11 +127,9 @@ def _field(field: Field) -> str:
 def _edits(compiled: Compiled) -> Iterator[_Edit]:
     """A table's second comes after each other's first. Fields that look like a state lead."""
     entities = compiled.manifest.entities
-    with ENGINE_LOCK:
-        database = Database(World(compiled.catalog, _CLOCK), {}, writable=False)
+    with closing(Database(World(compiled.catalog, _CLOCK), {}, writable=False)) as database:
         select = compiled.catalog.row_select
         samples = {name: database.fetch(f"{select[name]} limit {_ROWS_SAMPLED}") for name in entities}
-        database.close()
     found = []
     for name, entity in entities.items():
         rows = [shown_row(entity, values) for values in samples[name]]

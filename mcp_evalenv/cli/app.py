@@ -4,6 +4,8 @@ import atexit
 import gc
 import os
 import sys
+import threading
+from contextlib import suppress
 from importlib import import_module
 from typing import Annotated
 
@@ -71,6 +73,25 @@ def _global_options(
 
 
 def main() -> None:
+    """Run the command, and end the process even if a thread that a handler started is still running."""
+    try:
+        _run_command()
+    except SystemExit as ending:
+        is_the_program = getattr(sys.modules["__main__"], "main", None) is main
+        if is_the_program and isinstance(ending.code, int) and any(map(_holds_exit_up, threading.enumerate())):
+            atexit._run_exitfuncs()
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(OSError, ValueError, AttributeError):
+                    stream.flush()
+            os._exit(ending.code)
+        raise
+
+
+def _holds_exit_up(thread: threading.Thread) -> bool:
+    return not thread.daemon and thread is not threading.main_thread()
+
+
+def _run_command() -> None:
     """Exit code 1 means that the agent failed, so no trouble of ours may end in it."""
     tolerate_any_encoding()
     # Looking for garbage among the imported modules, and again at the exit, takes a fifth of a short command.

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
+from evalenv_audit.deadlines import DeadlineExceeded
 from evalenv_audit.model import Written
 from evalenv_audit.schema import Field
 from evalenv_audit.values import to_decimal, to_shown
@@ -19,7 +20,7 @@ from mcp_evalenv.compiler.placeholders import PLACEHOLDER, Unfillable, Value, Va
 from mcp_evalenv.compiler.sql_checks import SqlChecker
 from mcp_evalenv.engine.database import Database, World
 from mcp_evalenv.engine.failures import Fault
-from mcp_evalenv.engine.guard import DeadlineExceeded, Guard
+from mcp_evalenv.engine.guard import Guard
 from mcp_evalenv.engine.statements import Statement
 from mcp_evalenv.errors import Problem, Refusal
 from mcp_evalenv.spec.loader import LoadedSpec

@@ -1,8 +1,15 @@
-"""Advisory locks on folders. They end with the process, so none is ever left behind."""
+"""The locks on a home. Those on folders are advisory and end with the process, so none is ever left behind."""
 
 import os
 import sys
+import threading
 from pathlib import Path
+
+HOME_LOCK = threading.RLock()
+"""Guards this process's stores and shelves. Take it after an attempt's lock, and never run a tool under it."""
+if hasattr(os, "register_at_fork"):
+    # A child would otherwise inherit a lock that a thread which it does not have will never release.
+    os.register_at_fork(before=HOME_LOCK.acquire, after_in_parent=HOME_LOCK.release, after_in_child=HOME_LOCK.release)
 
 
 def lock_folder(folder: Path, *, shared: bool = False, wait: bool = True) -> int | None:

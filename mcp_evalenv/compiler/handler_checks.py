@@ -8,10 +8,11 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from evalenv_audit.deadlines import DeadlineExceeded
 from evalenv_audit.schema import Field
 from evalenv_audit.wording import printable, suggestion
 from mcp_evalenv.compiler.handler_modules import HandlerModules
-from mcp_evalenv.engine.guard import DeadlineExceeded, Guard
+from mcp_evalenv.engine.guard import Guard
 from mcp_evalenv.errors import Problem
 from mcp_evalenv.limits import IMPORT_SECONDS
 from mcp_evalenv.spec.handler_files import is_importable, split_handler
@@ -32,7 +33,7 @@ class HandlerChecker:
             return
         try:
             with redirect_stdout(sys.stderr):
-                module = Guard(IMPORT_SECONDS).run(lambda: self._modules.module(file))
+                module = Guard(IMPORT_SECONDS).run_python(lambda: self._modules.module(file))
         except (Exception, SystemExit, DeadlineExceeded) as error:
             self._failed.add(str(file))
             self._report_import(error, str(file), site)

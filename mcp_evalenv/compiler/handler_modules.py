@@ -1,21 +1,27 @@
 """Imports an environment's handlers apart from everything else, so that two `tools.py` never meet."""
 
+import ast
 import builtins
 import importlib
 import os
 import sys
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Sequence
+from functools import lru_cache
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import module_from_spec
 from itertools import count
 from pathlib import Path, PurePosixPath
-from types import ModuleType
-from typing import Any
+from types import CodeType, ModuleType
+from typing import Any, NoReturn
 
+from evalenv_audit.deadlines import check_deadline
+from mcp_evalenv.compiler.module_state import state_of
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.spec.handler_files import split_handler
 
 _PREFIX = "_evalenv_handlers_"
+_imported: dict[str, list[ModuleType]] = {}
+"""By package."""
 
 
 class UntrustedHandlers(EvalEnvError):
@@ -23,6 +29,8 @@ class UntrustedHandlers(EvalEnvError):
 
 
 class HandlerModules:
+    """One import of an environment's handlers, with variables of its own."""
+
     _serial = count()
 
     def __init__(self, folder: Path, quarantine: Path | None = None) -> None:
@@ -30,6 +38,25 @@ class HandlerModules:
         self.folder = folder
         self._quarantine = quarantine
         self.package = f"{_PREFIX}{next(self._serial)}"
+        self._by_file: dict[PurePosixPath, ModuleType] = {}
+        self._as_imported = self._state()
+        self.forget = weakref.finalize(self, _forget, self.package)
+        self.forget.atexit = False
+
+    def fresh(self) -> "HandlerModules":
+        """Another import of the same files."""
+        return HandlerModules(self.folder, self._quarantine)
+
+    def has_changed(self) -> bool:
+        """Whether its variables may differ from what importing left."""
+        if self._as_imported is not None and self._state() != self._as_imported:
+            self._as_imported = None
+        return self._as_imported is None
+
+    @property
+    def size(self) -> int:
+        """The bytes that `has_changed` compares."""
+        return len(self._as_imported or b"")
 
     @property
     def trusted(self) -> bool:
@@ -42,28 +69,35 @@ class HandlerModules:
                 "  If you trust them, run `mcp-evalenv import FILE --trust-handlers`, or compile the same spec here."
             )
 
-    def function(self, handler: str) -> Callable[..., Any]:
-        """Raises whatever importing the author's module raises, and `AttributeError` if it lacks the function."""
-        file, name = split_handler(handler)
-        function: Callable[..., Any] = getattr(self.module(file), name)
-        return function
-
     def has(self, file: PurePosixPath) -> bool:
         return os.path.isfile(self.folder / file)  # noqa: PTH113 - Path's fails on too long a name
 
-    def module(self, file: PurePosixPath) -> ModuleType:
-        self.require_trust()
-        if self.package not in sys.modules:
-            spec = ModuleSpec(self.package, None, is_package=True)
-            spec.submodule_search_locations = [str(self.folder)]
-            sys.modules[self.package] = module_from_spec(spec)
-        if _Finder not in sys.meta_path:
-            sys.meta_path.insert(0, _Finder)
-        return importlib.import_module(".".join([self.package, *file.with_suffix("").parts]))
+    def is_imported(self, file: PurePosixPath) -> bool:
+        return file in self._by_file
 
-    def forget(self) -> None:
-        for name in [name for name in sys.modules if name.partition(".")[0] == self.package]:
-            del sys.modules[name]
+    def module(self, file: PurePosixPath) -> ModuleType:
+        """Raises whatever importing the author's module raises."""
+        if file not in self._by_file:
+            self.require_trust()
+            had_changed = self.has_changed()
+            if self.package not in sys.modules:
+                spec = ModuleSpec(self.package, None, is_package=True)
+                spec.submodule_search_locations = [str(self.folder)]
+                sys.modules[self.package] = module_from_spec(spec)
+            if _Finder not in sys.meta_path:
+                sys.meta_path.insert(0, _Finder)
+            self._by_file[file] = importlib.import_module(".".join([self.package, *file.with_suffix("").parts]))
+            self._as_imported = None if had_changed else self._state()
+        return self._by_file[file]
+
+    def _state(self) -> bytes | None:
+        return state_of(_imported.get(self.package, ()), self.package)
+
+
+def _forget(package: str) -> None:
+    _imported.pop(package, None)
+    for name in [name for name in sys.modules.copy() if name.partition(".")[0] == package]:
+        sys.modules.pop(name, None)
 
 
 class _Finder:
@@ -77,11 +111,38 @@ class _Finder:
 
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import_siblings_first}
-        super().exec_module(module)
+        own = {"__import__": _import_siblings_first, "__check_deadline__": check_deadline}
+        vars(module)["__builtins__"] = vars(builtins) | own
+        _imported.setdefault(self.name.partition(".")[0], []).append(module)
+        # No bytecode is written beside pinned sources.
+        exec(_compiled(self.get_data(self.path), self.path), vars(module))
 
-    def set_data(self, *args: Any, **kwargs: Any) -> None:
-        """No bytecode is written beside pinned sources."""
+
+@lru_cache(maxsize=256)
+def _compiled(source: bytes, path: str) -> CodeType:
+    """Each loop checks the deadline, as a bare `except` inside one would swallow every interruption."""
+    tree = ast.parse(source, path)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.While | ast.For | ast.AsyncFor):
+            check = ast.Expr(ast.Call(ast.Name("__check_deadline__", ast.Load()), [], []))
+            node.body.insert(0, ast.copy_location(check, node))
+    return compile(ast.fix_missing_locations(tree), path, "exec", dont_inherit=True)
+
+
+class _Os(ModuleType):
+    """`os` for handlers, whose `_exit` would otherwise end a command with any exit code that it liked."""
+
+    def __init__(self) -> None:
+        super().__init__("os")
+        self._owner = os.getpid()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(os, name)
+
+    def _exit(self, status: int) -> NoReturn:
+        if os.getpid() != self._owner:
+            os._exit(status)
+        raise SystemExit(f"os._exit({status})")
 
 
 def _import_siblings_first(
@@ -96,4 +157,5 @@ def _import_siblings_first(
             if place.with_suffix(".py").is_file() or any(place.glob("**/*.py")):
                 module = builtins.__import__(f"{package}.{name}", scope, local_scope, fromlist)
                 return module if fromlist else sys.modules[f"{package}.{top}"]
-    return builtins.__import__(name, scope, local_scope, fromlist, level)
+    module = builtins.__import__(name, scope, local_scope, fromlist, level)
+    return _Os() if module is os else module

@@ -14,6 +14,7 @@ import json
 import os
 import shutil
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,12 +24,14 @@ import apsw
 
 from evalenv_audit.values import dump_json
 from mcp_evalenv.compiler.compiled import Compiled, quarantine_of
-from mcp_evalenv.compiler.folder_locks import lock_folder
+from mcp_evalenv.compiler.folder_locks import HOME_LOCK, lock_folder
 from mcp_evalenv.compiler.manifest import MANIFEST_FORMAT, MANIFEST_VERSION, Manifest, stored_form
-from mcp_evalenv.engine.guard import ENGINE_LOCK
 from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.spec.folder import Folder
 from mcp_evalenv.version import PRODUCER
+
+# Importing handlers redirects the process's stdout.
+_COMPILING = threading.RLock()
 
 
 class Shelf:
@@ -57,7 +60,7 @@ class Shelf:
         pointer = self._root / "compiled" / "by-source" / _hash(f"{spec_hash} {PRODUCER}".encode())
         if not loaded.site.problems.errors and (cached := self._cached(pointer, loaded.folder, spec_hash)):
             return cached
-        with ENGINE_LOCK, self._staging() as staging:
+        with _COMPILING, self._staging() as staging:
             new = staging / "compiled"
             manifest = build(loaded, spec_hash, staging / "template.db", new / "sources", new / "files")
             if loaded.folder.digest() != spec_hash:
@@ -121,7 +124,7 @@ class Shelf:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """No other process adds to the shelf or takes from it meanwhile."""
-        with ENGINE_LOCK, ExitStack() as stack:
+        with HOME_LOCK, ExitStack() as stack:
             if not self._locked:
                 if (lock := lock_folder(self._root / "compiled")) is not None:
                     stack.callback(os.close, lock)

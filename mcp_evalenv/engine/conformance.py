@@ -11,7 +11,6 @@ from evalenv_audit.schema import Entity, Field
 from evalenv_audit.values import JSON_TYPES, MONEY_DIGITS, is_number, load_json, round_money, to_shown, to_stored
 from evalenv_audit.wording import show
 from mcp_evalenv.engine.failures import Fault
-from mcp_evalenv.engine.rehearsal import rehearse_field
 from mcp_evalenv.engine.sql_text import literal, quote
 from mcp_evalenv.errors import Refusal
 from mcp_evalenv.spec.values import BadValue, check_constraints, read_typed
@@ -123,7 +122,6 @@ def _field_of(kind: Any, scale: int) -> Field:
 def _stored(entity: str, name: str, field: Field, value: Any) -> Any:
     if field.type == "money" and is_number(value):
         value = _rounded(name, field, value)
-    rehearse_field(field, value)
     try:
         shown = _shown(field, value)
     except ValueError as error:

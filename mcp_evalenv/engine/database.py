@@ -1,6 +1,6 @@
 """One connection to one state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import partial
@@ -10,13 +10,13 @@ from typing import Any
 
 import apsw
 
+from evalenv_audit.deadlines import check_deadline
 from evalenv_audit.schema import Entity
 from evalenv_audit.values import parse_moment
 from mcp_evalenv.engine import functions
 from mcp_evalenv.engine.conformance import Conformer
 from mcp_evalenv.engine.failures import Fault, failure_of
-from mcp_evalenv.engine.guard import check_deadline
-from mcp_evalenv.engine.overlay import Overlay, PageLookup, Pages, map_template, vfs_at
+from mcp_evalenv.engine.overlay import ENGINE_LOCK, Overlay, PageLookup, Pages, map_template, vfs_at
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.engine.statements import ROW_PARAMETER, Inspector, Statement, by_name
 from mcp_evalenv.limits import SQL_RESULT_ROWS, SQL_VALUE_BYTES
@@ -54,7 +54,8 @@ class Catalog:
         if (known := self._statements.get(key)) is None:
             if len(self._statements) >= _MOST_STATEMENTS_KEPT:
                 self._statements.clear()
-            known = self._inspector(seed).inspect(sql, positional)
+            with ENGINE_LOCK:
+                known = self._inspector(seed).inspect(sql, positional)
             known = self._statements[key] = replace(known, uses_seed=True) if seed else known
         return known
 
@@ -63,6 +64,8 @@ class Catalog:
             database = Database(World(self, parse_moment(DEFAULT_CLOCK)), {}, writable=True)
             if seed:
                 database.attach_seed()
+            # A caller's deadline must not make a sound statement look broken.
+            database.connection.set_progress_handler(None)
             self._inspectors[seed] = Inspector(database.connection, self.entities)
         return self._inspectors[seed]
 
@@ -77,10 +80,12 @@ class World:
 
 
 class Database:
-    """Never reused for another state: SQLite's caches, and those of its full-text tables, would go stale."""
+    """A connection to one state, and never to another: SQLite's caches and its full-text tables would go stale."""
 
-    def __init__(self, world: World, pages: PageLookup, *, writable: bool) -> None:
+    def __init__(self, world: World, pages: PageLookup, *, writable: bool, key: Hashable = None) -> None:
         self.world = world
+        self.key = key
+        """Names its state among the idle connections."""
         self.overlay = Overlay(world.catalog.template, pages, writable=writable)
         self.changed_rows = changed_rows = [0]
         """What SQL's changes() gives. SQLite's own would tell of an earlier call, if the connection was cached."""

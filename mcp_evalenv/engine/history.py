@@ -2,7 +2,8 @@
 
 from bisect import bisect_right
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
 
 from mcp_evalenv.engine.database import Database, World
 from mcp_evalenv.engine.overlay import Pages
@@ -10,27 +11,18 @@ from mcp_evalenv.engine.overlay import Pages
 _MOST_CONNECTIONS = 64
 _MOST_PAST_READERS = 3
 
-# A connection is only a cache. Any of these may be closed between calls, and is opened again when needed.
-_open: OrderedDict[Hashable, Database] = OrderedDict()
-
-
-def _connection(key: Hashable, connect: Callable[[], Database]) -> Database:
-    if (database := _open.get(key)) is not None:
-        _open.move_to_end(key)
-        return database
-    if len(_open) >= _MOST_CONNECTIONS:
-        _open.popitem(last=False)[1].close()
-    database = _open[key] = connect()
-    return database
+# A connection is only a cache. One that is in use is not here, so any of these may be closed at any time.
+# Each use is one atomic operation: a deadline may strike between any two lines, and must not leave a lock held.
+_idle: OrderedDict[Hashable, Database] = OrderedDict()
 
 
 def _disconnect(key: Hashable) -> None:
-    if database := _open.pop(key, None):
+    if database := _idle.pop(key, None):
         database.close()
 
 
 class History:
-    """Version 0 is the case's start, and each write adds one."""
+    """An attempt's states, for one thread at a time. Version 0 is the case's start, and each write adds one."""
 
     def __init__(self, world: World, writes: Iterable[Pages] = ()) -> None:
         self.world = world
@@ -47,33 +39,47 @@ class History:
     def version(self) -> int:
         return len(self.writes)
 
-    def reader(self, version: int) -> Database:
+    @contextmanager
+    def reading(self, version: int) -> Iterator[Database]:
+        database = self.take_reader(version)
+        try:
+            yield database
+        finally:
+            self.give_back(database)
+
+    def take_reader(self, version: int) -> Database:
+        """A connection that nobody else uses until it is given back."""
         if version == 0:
             # All attempts at their start are in the very same state, so they share a warm connection.
-            return _connection(self.world, lambda: Database(self.world, self.world.start, writable=False))
+            return _idle.pop(self.world, None) or Database(self.world, self.world.start, writable=False, key=self.world)
         if version == self.version:
-            return self.writer()
+            return self.take_writer()
         if version not in self._past:
             self._past.append(version)
             if len(self._past) > _MOST_PAST_READERS:
                 _disconnect((self._key, self._past.pop(0)))
-        past = _Past(self.world.start, self.writes, self._written_at, version)
-        return _connection((self._key, version), lambda: Database(self.world, past, writable=False))
+        key, past = (self._key, version), _Past(self.world.start, self.writes, self._written_at, version)
+        return _idle.pop(key, None) or Database(self.world, past, writable=False, key=key)
 
-    def writer(self) -> Database:
-        return _connection(self._key, lambda: Database(self.world, self._head, writable=True))
+    def take_writer(self) -> Database:
+        return _idle.pop(self._key, None) or Database(self.world, self._head, writable=True, key=self._key)
 
-    def keep_written(self) -> Pages:
+    def give_back(self, database: Database) -> None:
+        if _idle.setdefault(database.key, database) is not database:
+            database.close()
+        elif len(_idle) > _MOST_CONNECTIONS:
+            _idle.popitem(last=False)[1].close()
+
+    def keep_written(self, writer: Database) -> Pages:
         """Make a new version of what the writer has committed."""
-        overlay = self.writer().overlay
-        pages, overlay.dirty = overlay.dirty, {}
+        pages, writer.overlay.dirty = writer.overlay.dirty, {}
         if pages:
             self._append(pages)
         return pages
 
     def adopt(self, pages: Pages) -> None:
         """Make a new version of pages that were written elsewhere."""
-        self.drop_writer()
+        _disconnect(self._key)
         self._append(pages)
 
     def rewind(self, version: int) -> None:
@@ -85,14 +91,11 @@ class History:
             for pages in kept:
                 self._append(pages)
 
-    def drop_writer(self) -> None:
-        """Forget whatever was written and not kept."""
-        _disconnect(self._key)
-
     def release(self) -> None:
-        self.drop_writer()
-        while self._past:
-            _disconnect((self._key, self._past.pop()))
+        """Close its idle connections. Any thread may, at any time."""
+        _disconnect(self._key)
+        for version in tuple(self._past):
+            _disconnect((self._key, version))
 
     def _append(self, pages: Pages) -> None:
         self.writes.append(pages)

@@ -1,6 +1,8 @@
 """A database file that exists only as changed pages over a read-only template."""
 
 import mmap
+import os
+import threading
 from datetime import UTC, datetime, timedelta
 from functools import cache, partial
 from itertools import count
@@ -16,6 +18,14 @@ PAGE_SIZE = 4096
 Pages = dict[int, bytes]
 """Pages by their position in the file, from 0."""
 Template = bytes | mmap.mmap
+
+ENGINE_LOCK = threading.RLock()
+"""Guards what attempts share: inspectors and VFSes. No statement runs under it."""
+if hasattr(os, "register_at_fork"):
+    # A child would otherwise inherit a lock that a thread which it does not have will never release.
+    os.register_at_fork(
+        before=ENGINE_LOCK.acquire, after_in_parent=ENGINE_LOCK.release, after_in_child=ENGINE_LOCK.release
+    )
 
 _LARGEST_COPIED = 32 * MEGABYTE
 _BLANK = bytes(PAGE_SIZE)
@@ -129,11 +139,13 @@ _registered_for_files = cache(FrozenVFS)
 
 
 def vfs_at(clock: datetime) -> OverlayVFS:
-    return _registered(_julian_milliseconds(clock))
+    with ENGINE_LOCK:
+        return _registered(_julian_milliseconds(clock))
 
 
 def file_vfs_at(clock: datetime) -> FrozenVFS:
-    return _registered_for_files(_julian_milliseconds(clock))
+    with ENGINE_LOCK:
+        return _registered_for_files(_julian_milliseconds(clock))
 
 
 def _julian_milliseconds(clock: datetime) -> int:

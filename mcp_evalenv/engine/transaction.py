@@ -1,26 +1,30 @@
 """All that one call reads and writes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import apsw
 
 from evalenv_audit.evidence import RowChange
 from evalenv_audit.schema import Entity
+from evalenv_audit.values import to_stored
 from mcp_evalenv.engine.changes import row_changes
 from mcp_evalenv.engine.database import Database, Parameters
 from mcp_evalenv.engine.failures import Fault
+from mcp_evalenv.engine.guard import Guard
 from mcp_evalenv.engine.history import History
-from mcp_evalenv.engine.overlay import PAGE_SIZE, Pages
+from mcp_evalenv.engine.overlay import PAGE_SIZE
+from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.engine.statements import Statement
 from mcp_evalenv.limits import CHANGED_BYTES_PER_ATTEMPT, MEGABYTE
 
 
 class Transaction:
-    """Begins with the first write, so a call that only reads costs no more than its selects.
+    """One call's statements, as a context. It begins with the first write, so reads cost no more than their selects.
 
-    A deadline may strike between any two lines here. `abandon` must put things right from each of them.
+    A deadline may strike between any two lines here. Leaving the context must put things right from each of them.
     """
 
     def __init__(self, history: History, *, read_only: bool = False) -> None:
@@ -35,6 +39,17 @@ class Transaction:
         self._over = False
         self._writer_in_doubt = False
         self._inserted: list[tuple[str, int]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._over = True
+        database, self._database, self._session = self._database, None, None
+        if database and self._writer_in_doubt:
+            database.close()
+        elif database:
+            self._history.give_back(database)
 
     def run(self, statement: Statement, parameters: Parameters) -> list[Any]:
         if statement.read_only:
@@ -55,8 +70,11 @@ class Transaction:
 
     def writer(self) -> Database:
         if self._session is None and not self._over:
+            reader, self._database = self._database, None
+            if reader:
+                self._history.give_back(reader)
             self._writer_in_doubt = True
-            self._use(self._history.writer())
+            self._use(self._history.take_writer())
             connection = self._reader().connection
             connection.execute("begin")
             self._session = apsw.Session(connection, "main")
@@ -66,32 +84,26 @@ class Transaction:
                 connection.set_update_hook(partial(_note_insert, self.catalog.entities, self._inserted))
         return self._reader()
 
-    def commit(self) -> tuple[list[RowChange], Pages]:
+    def commit(self, guard: Guard) -> list[RowChange]:
         """Add a version to the history, if anything was written."""
-        if self._session is None:
-            self._over = True
-            return [], {}
+        return guard.run(partial(self._commit, self._session)) if self._session else []
+
+    def _commit(self, session: apsw.Session) -> list[RowChange]:
         database = self._reader()
-        changes = row_changes(database, self._session.changeset(), self._inserted)
-        self._session.close()
+        changes = row_changes(database, session.changeset(), self._inserted)
+        session.close()
         database.fetch("commit")
         if (self._history.page_count + len(database.overlay.dirty)) * PAGE_SIZE > CHANGED_BYTES_PER_ATTEMPT:
             raise Fault(f"the attempt changed more than the limit of {CHANGED_BYTES_PER_ATTEMPT // MEGABYTE} MB")
         self._session, self._over = None, True
-        pages = self._history.keep_written()
+        self._history.keep_written(database)
         self._writer_in_doubt = False
-        return changes, pages
-
-    def abandon(self) -> None:
-        self._over = True
-        if self._writer_in_doubt:
-            self._session, self._writer_in_doubt = None, False
-            self._history.drop_writer()
+        return changes
 
     def _reader(self) -> Database:
         if self._over:
             raise Fault("the call that this database was given to has ended")
-        database = self._database or self._use(self._history.reader(self._history.version))
+        database = self._database or self._use(self._history.take_reader(self._history.version))
         if self._session is not None and (database.overlay.discarded or not database.connection.in_transaction):
             raise Fault("a statement rolled the call's transaction back, and the call went on")
         return database
@@ -102,6 +114,27 @@ class Transaction:
         database.connection.set_last_insert_rowid(0)
         self._database = database
         return database
+
+
+def copy_changes(history: History, changes: Sequence[RowChange]) -> None:
+    """Add a version with changes that were made elsewhere, where triggers and constraints have had their say."""
+    if not changes:
+        return
+    with closing(history.take_writer()) as database:
+        database.connection.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
+        database.fetch("pragma foreign_keys = off; pragma ignore_check_constraints = on; begin")
+        for change in changes:
+            fields, table = history.world.catalog.entities[change.entity].fields, quote(change.entity)
+            row = change.after or change.key
+            names, values = map(quote, row), [to_stored(fields[name], value) for name, value in row.items()]
+            if change.after is None:
+                database.fetch(f"delete from {table} where {' and '.join(f'{name} = ?' for name in names)}", values)
+            else:
+                database.fetch(
+                    f"replace into {table} ({', '.join(names)}) values ({', '.join('?' * len(row))})", values
+                )
+        database.fetch("commit")
+        history.keep_written(database)
 
 
 def _note_insert(

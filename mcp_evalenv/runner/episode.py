@@ -32,6 +32,7 @@ from mcp_evalenv.users.scripted import ScriptedUser
 
 MOST_TURNS = 30
 _WATCH_SECONDS = 0.5
+_WATCH_CAP_SECONDS = 2.0
 _LONGEST_ERROR = 2000
 _NEVER_REACHED = "the agent never reached the server, so it had no tools to act with"
 # These fetch the list of tools before their model starts, whether or not it calls one.
@@ -166,10 +167,13 @@ class Episode:
     async def _watch_calls(self) -> None:
         """Past the limit the attempt has failed already, so there is no need to pay for more."""
         most = self._case.limits.calls
-        while most is not None:
-            await asyncio.sleep(_WATCH_SECONDS)
-            if (await self._seat.progress()).calls > most:
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS if most is not None else _WATCH_CAP_SECONDS)
+            progress = await self._seat.progress()
+            if most is not None and progress.calls > most:
                 raise AgentStopped(f"it made more than {plural(most, 'call')}")
+            if progress.stopped:
+                raise AgentStopped(progress.stopped)
 
     async def _converse(self, turn: Turn, task: str) -> None:
         fork, user = self._setup.fork, self._user()

@@ -74,7 +74,7 @@ class RemoteSeat:
                 if shown["instance"] != self._instance:
                     self.fail("was restarted during the attempt")
                 self.failure = self.failure or shown["lost_call"]
-                return Progress(shown["calls"], shown["reached"], self.failure)
+                return Progress(shown["calls"], shown["reached"], self.failure, shown.get("stopped"))
         return Progress(0, True, self.failure)
 
     async def conclude(self, *, stopped: str | None, error: str | None, strict: bool) -> AuditReport:

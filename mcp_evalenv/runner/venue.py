@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from evalenv_audit.report import AuditReport
@@ -13,6 +14,7 @@ from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
 from mcp_evalenv.runtime.harness import Harness
 from mcp_evalenv.runtime.journal import Terms
 from mcp_evalenv.runtime.scripts import play
+from mcp_evalenv.runtime.waiting import without_blocking
 from mcp_evalenv.server.addresses import CannotListen, host_and_port, public_base, server_base
 from mcp_evalenv.spec.models import ScriptStep
 
@@ -23,6 +25,8 @@ class Progress(NamedTuple):
     """Whether any request has come with the attempt's token."""
     failure: str | None
     """Why the server lost a call."""
+    stopped: str | None = None
+    """Why the attempt takes no more calls."""
 
 
 class Seat(Protocol):
@@ -57,18 +61,23 @@ class LocalSeat:
         seats[self.id] = self
 
     async def play(self, step: ScriptStep) -> None:
-        play(self.attempt, [step])
+        await without_blocking(partial(play, self.attempt, [step]))
 
     async def progress(self) -> Progress:
         journal = journal_of(self.attempt)
-        return Progress(len(journal.current().calls), self.reached, self.failure or journal.lost_call)
+        log = journal.latest()
+        return Progress(log.call_count, self.reached, self.failure or journal.lost_call, log.stopped)
 
     async def conclude(self, *, stopped: str | None, error: str | None, strict: bool) -> AuditReport:
         del self._seats[self.id]
-        with self.attempt as attempt:
-            if not attempt.finished:
-                attempt.finish(stopped=stopped, error=error)
-            return attempt.audit(strict=strict)
+
+        def finish_and_audit() -> AuditReport:
+            with self.attempt as attempt, journal_of(attempt).about_to_end(has_failed=error is not None):
+                if not attempt.finished:
+                    attempt.finish(stopped=stopped, error=error)
+                return attempt.audit(strict=strict)
+
+        return await without_blocking(finish_and_audit)
 
 
 class LocalVenue(Harness):

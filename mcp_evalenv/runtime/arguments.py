@@ -6,11 +6,10 @@ from datetime import date
 from decimal import Decimal
 from typing import Any
 
-from evalenv_audit.schema import Field, Row
+from evalenv_audit.schema import Row
 from evalenv_audit.values import MAX_EXACT_INTEGER, dump_json
 from evalenv_audit.wording import show, suggestion
 from mcp_evalenv.compiler.manifest import Tool
-from mcp_evalenv.engine.rehearsal import rehearse_field
 from mcp_evalenv.limits import ARGUMENT_CHARACTERS, ARGUMENT_DEPTH
 from mcp_evalenv.runtime.spellings import Spellings
 from mcp_evalenv.spec.values import BadValue, read_fields
@@ -94,7 +93,6 @@ def _text(text: str) -> str:
 class ArgumentReader:
     def __init__(self, tool: Tool) -> None:
         self._tool = tool
-        self._whole = Field(type="object", fields=tool.args)
         self._spellings = Spellings(tool.offered_schema)
         self._check_schema: Callable[[Row], None] | None = None
 
@@ -112,7 +110,6 @@ class ArgumentReader:
         self.prepare()
         sent = self._spellings.restore(sent)
         if self._check_schema is None:
-            rehearse_field(self._whole, sent)
             args = read_fields(self._tool.args, sent, noun="argument")
         else:
             args = self._read_by_schema(sent, self._check_schema)

@@ -11,14 +11,13 @@ from evalenv_audit.rules import Rules
 from evalenv_audit.values import load_json
 from evalenv_audit.verdict import audit
 from mcp_evalenv.compiler.handler_modules import UntrustedHandlers
-from mcp_evalenv.engine.guard import ENGINE_LOCK
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError
 from mcp_evalenv.limits import ERROR_CHARACTERS, MESSAGE_CHARACTERS
 from mcp_evalenv.runtime.blame import FaultedCall
 from mcp_evalenv.runtime.call import Call
-from mcp_evalenv.runtime.events import happen_if_due, waiting_events
 from mcp_evalenv.runtime.evidence import LogEvidence
 from mcp_evalenv.runtime.execution import Execution
+from mcp_evalenv.runtime.hooks import Hook, hooks_for
 from mcp_evalenv.runtime.journal import Journal, Terms
 from mcp_evalenv.runtime.log import Entry, Log, storable
 from mcp_evalenv.runtime.regrading import fitted_rules
@@ -54,7 +53,7 @@ class Attempt:
     def call(self, tool: str, args: Any = None, *, idempotency_key: str | None = None) -> Call:
         """Validate, run and log one call. A repeated key gets the first reply again, and logs nothing."""
         key = idempotency_key and hashlib.sha256(idempotency_key.encode(errors="surrogatepass")).hexdigest()[:32]
-        return self._journal.write(partial(self._call, tool, args, key))
+        return self._journal.write_call(partial(self._call, tool, args, key))
 
     def say(self, text: str) -> None:
         """Record a message of the agent's."""
@@ -81,7 +80,7 @@ class Attempt:
 
     def audit(self, *, strict: bool = False) -> AuditReport:
         """The verdict so far. With `strict`, soft checks count too."""
-        with ENGINE_LOCK:
+        with self._journal.lock:
             evidence = evidence_of(self)
             report = audit(evidence.rules, evidence, producer=PRODUCER, strict=strict)
             # The report shares values with them, and its user must not be able to edit the log.
@@ -90,8 +89,7 @@ class Attempt:
 
     def close(self) -> None:
         """Free its connections. The attempt stays open, and can still be used."""
-        with ENGINE_LOCK:
-            self._journal.log.history.release()
+        self._journal.log.history.release()
 
     def __enter__(self) -> Self:
         return self
@@ -107,34 +105,41 @@ class Attempt:
         self._require_open()
         if key and key in log.call_with_key:
             return Call(log.calls[log.call_with_key[key] - 1])
+        if log.stopped:
+            return Call(log.calls[-1])
         self._stage.require_trust(tool)
-        labels = {"at": self._journal.elapsed(), "key": key or None}
-        entry, result_json = Execution(self._stage, self.case, log, tool, labels).run(args)
-        if result_json is None:
-            entry = self._with_blame(entry, log)
+        journal, stage = self._journal, self._stage
+        hooks = hooks_for(stage.compiled.case(self.case), stage.backend, log, partial(_evidence, journal))
+        execution = Execution(stage, self.case, log, journal.session, hooks, journal.lock.cancelled)
+        entry, result_json = execution.run(tool, args, {"at": journal.elapsed(), "key": key or None})
+        if result_json is None and stage.backend.rewindable and not journal.lock.cancelled.is_set():
+            entry = self._with_blame(entry, log, hooks)
         log.add(entry)
-        for event in waiting_events(self._stage.compiled.case(self.case).events, log):
-            if happening := happen_if_due(event, _evidence(self._journal), log):
-                log.add(happening)
+        for hook in hooks:
+            hook.after()
         return Call(log.calls[-1], result_json)
 
-    def _with_blame(self, entry: Entry, log: Log) -> Entry:
+    def _with_blame(self, entry: Entry, log: Log, hooks: Sequence[Hook]) -> Entry:
         """A fault is marked as it is logged, so that the audit needs no handler and gives one verdict everywhere."""
         fields = load_json(entry.body)
         if fields["outcome"] != "fault":
             return entry
-        tool = fields["tool"]
+        tool, cancelled = fields["tool"], self._journal.lock.cancelled
 
         def try_on_a_copy(args: Any) -> CallRecord:
-            copy = Log(log.history.world, log.entries)
+            copy, session = Log(log.history.world, log.entries), self._stage.backend.start(self.case)
             try:
-                copy.add(Execution(self._stage, self.case, copy, tool, {"at": 0}).run(args).entry)
+                execution = Execution(self._stage, self.case, copy, lambda: session, hooks, cancelled)
+                copy.add(execution.run(tool, args, {"at": 0}).entry)
                 return copy.calls[-1]
             finally:
+                session.close()
                 copy.history.release()
 
         fault = FaultedCall(self._stage, _evidence(self._journal), tool, fields["sent"], try_on_a_copy)
-        return Entry.of("call", fields | {"bad_arguments": True}) if fault.is_due_to_arguments() else entry
+        # A try that was cut off looks like one that crashed.
+        is_agents = fault.is_due_to_arguments() and not cancelled.is_set()
+        return Entry.of("call", fields | {"bad_arguments": True}) if is_agents else entry
 
     def _add_message(self, role: str, text: str, *, late: bool = False) -> None:
         if not late:
@@ -193,7 +198,7 @@ def evidence_of(attempt: Attempt) -> LogEvidence:
 def regrade(attempt: Attempt, edited: Stage, *, strict: bool = False) -> AuditReport:
     """The audit by an edited spec's rules and reference. The world stays the one that the attempt pinned."""
     journal, case = attempt._journal, attempt.case
-    with ENGINE_LOCK:
+    with journal.lock:
         journal.current()
         rules = fitted_rules(edited.compiled.rules(case), journal.stage.compiled.rules(case))
         reference = partial(_play_reference, journal.stage, case, edited.compiled.case(case).reference)
@@ -235,7 +240,7 @@ def _evidence(
         open=log.ending is None,
         messages_seen=journal.messages_seen,
         elapsed=log.elapsed,
-        stopped=ending.get("stopped"),
+        stopped=log.stopped or ending.get("stopped"),
         error=ending.get("error"),
     )
     return LogEvidence(

@@ -6,7 +6,6 @@ from typing import Any
 from evalenv_audit.inquiry import Dossier
 from evalenv_audit.schema import Entity, Field
 from evalenv_audit.values import shown_moment
-from mcp_evalenv.engine.guard import ENGINE_LOCK
 from mcp_evalenv.runtime.attempt import Attempt, journal_of
 from mcp_evalenv.runtime.dossier_states import PagedStates
 from mcp_evalenv.runtime.dossier_tokens import masked, repeated_tokens
@@ -17,7 +16,7 @@ def dossier_of(attempt: Attempt, *, hide_verdict: bool = False, strict: bool = F
     """The attempt as it stands. With `hide_verdict` nothing tells the audit's result. `strict` is the audit's."""
     journal = journal_of(attempt)
     compiled = journal.stage.compiled
-    with ENGINE_LOCK:
+    with journal.lock:
         report = attempt.audit(strict=strict)
         log, world = journal.log, journal.log.history.world
         versions = [log.version_at(calls) for calls in range(len(report.calls) + 1)]

@@ -46,12 +46,11 @@ class PagedStates:
     def _select(self, history: History, sql: str, at: int) -> Iterator[Row]:
         try:
             statement = _vetted(history.world.catalog, sql)
-            database = history.reader(self.versions[at])
-            if statement.uses_seed:
-                database.attach_seed()
-            # A large sort would otherwise want a file.
-            database.connection.execute("pragma temp_store = memory; pragma query_only = on").fetchall()
-            with seeded_randomness(sql):
+            with history.reading(self.versions[at]) as database, seeded_randomness(sql):
+                if statement.uses_seed:
+                    database.attach_seed()
+                # A large sort would otherwise want a file.
+                database.connection.execute("pragma temp_store = memory; pragma query_only = on").fetchall()
                 for row in database.connection.execute(statement.sql):
                     yield masked(statement.decode([_INFINITIES.get(v, v) for v in row]), self.tokens_to_mask)
         except (Fault, apsw.Error, ValueError, OverflowError) as error:

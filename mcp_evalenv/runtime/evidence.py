@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from evalenv_audit.deadlines import DeadlineExceeded
 from evalenv_audit.evidence import CallRecord, Record, Undecidable
 from evalenv_audit.rules import Rules
 from evalenv_audit.schema import Row
@@ -12,7 +13,7 @@ from evalenv_audit.values import to_stored
 from mcp_evalenv.engine.changes import shown_row
 from mcp_evalenv.engine.conformance import as_blob
 from mcp_evalenv.engine.failures import Fault
-from mcp_evalenv.engine.guard import ENGINE_LOCK, DeadlineExceeded, Guard
+from mcp_evalenv.engine.guard import Guard
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.engine.statements import Statement
 from mcp_evalenv.errors import Refusal
@@ -32,7 +33,8 @@ class LogEvidence:
             statement = with_distinct_columns(history.world.catalog.statement(sql, seed=True))
             if not statement.read_only:
                 raise Fault("only a select is allowed")
-            rows = history.reader(self.log.version_at(at, before_events=before_events)).run(statement, params)
+            with history.reading(self.log.version_at(at, before_events=before_events)) as database:
+                rows = database.run(statement, params)
             return [statement.decode(row) for row in rows]
 
         history = self.log.history
@@ -49,8 +51,7 @@ class LogEvidence:
         sql = f"{catalog.row_select[entity]} where {' and '.join(f'{quote(name)} = ?' for name in key)}"
         stored = [as_blob(v) if fields[name].type == "any" else to_stored(fields[name], v) for name, v in key.items()]
         try:
-            with ENGINE_LOCK:
-                database = self.log.history.reader(self.log.version_at(at, before_events=before_events))
+            with self.log.history.reading(self.log.version_at(at, before_events=before_events)) as database:
                 rows = database.fetch(sql, stored)
         except OverflowError:
             # An invalid call may name a number that no key can be.

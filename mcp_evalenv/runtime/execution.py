@@ -1,55 +1,67 @@
-"""Runs one call, whatever comes of it, and gives the entry to log."""
+"""Takes one call from the agent's arguments, through the hooks and the backend, to the entry that logs it."""
 
-import traceback
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import takewhile
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from evalenv_audit.deadlines import DeadlineExceeded, WouldBlock, before_waiting
 from evalenv_audit.evidence import Outcome
-from evalenv_audit.schema import Row
 from evalenv_audit.values import dump_json
 from evalenv_audit.wording import show, suggestion
-from mcp_evalenv.engine.failures import Fault
-from mcp_evalenv.engine.guard import DeadlineExceeded, Guard
-from mcp_evalenv.engine.overlay import Pages
-from mcp_evalenv.engine.transaction import Transaction
+from mcp_evalenv.backends.base import BackendSession, ToolRequest, ToolResult
+from mcp_evalenv.backends.results import cause_of, changes_json
+from mcp_evalenv.engine.failures import Fault, TooLong
+from mcp_evalenv.engine.guard import Guard
+from mcp_evalenv.engine.transaction import copy_changes
 from mcp_evalenv.errors import Refusal
-from mcp_evalenv.limits import ERROR_CHARACTERS, IMPORT_SECONDS
+from mcp_evalenv.limits import CALL_CHARACTERS_PER_ATTEMPT, CALLS_PER_ATTEMPT, ERROR_CHARACTERS
 from mcp_evalenv.runtime.arguments import as_json
 from mcp_evalenv.runtime.blame import refusal_for
+from mcp_evalenv.runtime.hooks import Hook, LostResponse, Proceed, Unavailable
 from mcp_evalenv.runtime.log import Entry, Log, storable
-from mcp_evalenv.runtime.results import changes_json, result_json
 from mcp_evalenv.runtime.stage import Stage
 from mcp_evalenv.spec.values import BadValue
 
-_FAULT = {"code": "internal_error", "message": "The tool failed because of an internal error. Nothing was changed."}
-_UNAVAILABLE = {"code": "service_unavailable", "message": "The service is temporarily unavailable."}
+_FAULT = "The tool failed because of an internal error."
 _TIMEOUT = {"code": "timeout", "message": "The request timed out before a response arrived."}
 _LONGEST_TOOL_NAME = 200
 
 
 class Executed(NamedTuple):
+    """A call's entry, and its result if it has one."""
+
     entry: Entry
     result_json: str | None
 
 
-class _Committed(NamedTuple):
-    result_json: str
-    changes_json: str
-    pages: Pages
-
-
 class Execution:
-    """On return the history has the call's write if, and only if, the entry has its pages."""
+    """One call. On return the history has its write if, and only if, the entry has its pages."""
 
-    def __init__(self, stage: Stage, case: str, log: Log, tool: object, labels: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        stage: Stage,
+        case: str,
+        log: Log,
+        session: Callable[[], BackendSession],
+        hooks: Sequence[Hook],
+        cancelled: threading.Event,
+    ) -> None:
         self._stage, self._case, self._log = stage, case, log
+        self._session, self._hooks, self._cancelled = session, hooks, cancelled
+        self._version = log.history.version
+        self._name = ""
+        self._sent: Any = None
+        self._fields: dict[str, Any] = {}
+        self._texts: dict[str, str] = {}
+
+    def run(self, tool: object, sent: Any, labels: dict[str, Any]) -> Executed:
         self._name = storable(str(tool)[:_LONGEST_TOOL_NAME])
         self._fields = {**labels, "tool": self._name}
-        self._texts: dict[str, str] = {}
-        self._sent: Any = None
-
-    def run(self, sent: Any) -> Executed:
+        if reason := self._past_a_cap():
+            self._fields["stopped"], self._texts["sent"] = reason, dump_json("(not kept: past the cap on calls)")
+            return self._failed("invalid", "too_many_calls", "There were too many calls, and no more are taken.")
         try:
             self._sent, self._texts["sent"] = as_json(sent)
         except BadValue as error:
@@ -59,50 +71,66 @@ class Execution:
         if self._name not in (self._stage.manifest.tools if subset is None else subset):
             mend = suggestion(self._name, self._stage.compiled.offered(self._case), "Tools")
             return self._failed("invalid", "unknown_tool", f"There is no tool {show(self._name)}. {mend}")
-        history = self._log.history
-        version = history.version
         try:
             return self._validate_and_run()
         except BaseException as error:
-            if history.version > version:
-                history.rewind(version)
-            if refusal := error if isinstance(error, Refusal) else refusal_for(error, self._sent, self._log.calls):
-                return self._failed("refused", refusal.code, refusal.message)
-            if isinstance(error, KeyboardInterrupt):
+            self._rewind()
+            if isinstance(error, KeyboardInterrupt | WouldBlock):
                 raise
-            return self._failed("fault", **_FAULT, cause=self._cause(error))
+            return self._failed_with(error)
+
+    def _past_a_cap(self) -> str | None:
+        """The caps stop an agent that loops. They yield to a case that allows more calls."""
+        log = self._log
+        if log.call_count >= CALLS_PER_ATTEMPT:
+            reason = f"it made more than {log.call_count:,} calls"
+        elif log.call_characters > CALL_CHARACTERS_PER_ATTEMPT:
+            reason = f"its {log.call_count:,} calls had more than {CALL_CHARACTERS_PER_ATTEMPT:,} characters in all"
+        else:
+            return None
+        return None if log.call_count < (self._stage.compiled.case(self._case).limits.calls or 0) else reason
 
     def _validate_and_run(self) -> Executed:
-        stage, name, history = self._stage, self._name, self._log.history
-        if not stage.is_prepared(name):
-            Guard(IMPORT_SECONDS).run(lambda: stage.runner(name))
-        tool, version = stage.manifest.tools[name], history.version
-        transaction = Transaction(history, read_only=bool(tool.read_only))
+        reader, history = self._stage.readers[self._name], self._log.history
+        reader.prepare()
+        guard = Guard(self._stage.manifest.tools[self._name].timeout, self._seed, self._cancelled)
         try:
-            done = Guard(tool.timeout, self._seed).run(lambda: self._commit(transaction))
-        finally:
-            transaction.abandon()
-        if isinstance(done, BadValue):
-            return self._failed("invalid", "invalid_arguments", str(done))
-        effect = self._outage()
-        if effect == "unavailable":
-            history.rewind(version)
-            return self._failed("unavailable", **_UNAVAILABLE)
-        fields = self._fields | {"outcome": "ok", "shown": _TIMEOUT if effect else None}
-        entry = Entry.of("call", fields, done.pages, **self._texts, result=done.result_json, changes=done.changes_json)
-        return Executed(entry, done.result_json)
-
-    def _commit(self, transaction: Transaction) -> _Committed | BadValue:
-        try:
-            args: Row = self._stage.readers[self._name].read(self._sent)
+            args = guard.run(partial(reader.read, self._sent))
         except BadValue as error:
-            return error
+            return self._failed("invalid", "invalid_arguments", str(error))
         if (text := dump_json(args)) != self._texts["sent"]:
             self._texts["args"] = text
-        result = self._stage.runner(self._name)(transaction, args)
-        text = result_json(result, self._stage.manifest.tools[self._name].max_result_chars)
-        changes, pages = transaction.commit()
-        return _Committed(text, changes_json(changes), pages)
+        proceed: Proceed = self._call_backend
+        for hook in reversed(self._hooks):
+            proceed = partial(hook.around, proceed)
+        result = proceed(ToolRequest(self._name, self._sent, args, guard, history))
+        is_lost = isinstance(result.failure, LostResponse)
+        if result.failure is not None and not is_lost:
+            if self._stage.backend.rewindable:
+                self._rewind()
+            elif result.changes:
+                self._texts["changes"] = changes_json(result.changes)
+            return self._failed_with(result.failure)
+        self._fields |= {"outcome": "ok", "shown": _TIMEOUT if is_lost else None}
+        texts = {"result": result.result_json, "changes": changes_json(result.changes)}
+        return Executed(self._entry(texts), result.result_json)
+
+    def _call_backend(self, request: ToolRequest) -> ToolResult:
+        if self._stage.backend.rewindable:
+            result = self._session().call(request)
+        else:
+            before_waiting()
+            result = self._session().call(request)
+            try:
+                copy_changes(request.history, result.changes)
+            except Exception as error:
+                # The changes were made, so the log must have them, whatever else is wrong with them.
+                result = result._replace(failure=Fault(f"its changes do not fit the entities: {error}"))
+        length, most = len(result.result_json), self._stage.manifest.tools[self._name].max_result_chars
+        if length > most:
+            cause = f"the result has {length:,} characters, and clients silently cut one of over {most:,}"
+            return result._replace(failure=TooLong(f"{cause}; return less, or raise the tool's max_result_chars"))
+        return result
 
     def _seed(self) -> str:
         """Reads and mistakes before a call do not move it, so that right answers by other ways get the same ids."""
@@ -111,28 +139,31 @@ class Execution:
         retries = sum(c.tool == name and c.outcome == "refused" and c.sent == self._sent for c in since_success)
         return f"{self._stage.manifest.name}/{self._case}/{name}/{self._log.outcomes[name, 'ok']}/{retries}"
 
-    def _outage(self) -> str | None:
-        counts, outages = self._log.outcomes, self._stage.compiled.case(self._case).outages
-        if not outages:
-            return None
-        nth = counts[self._name, "ok"] + counts[self._name, "unavailable"] + 1
-        return next((outage.effect for outage in outages if outage.call == self._name and nth in outage.nth), None)
+    def _rewind(self) -> None:
+        if self._log.history.version > self._version:
+            self._log.history.rewind(self._version)
+
+    def _failed_with(self, error: BaseException) -> Executed:
+        if isinstance(error, Unavailable):
+            return self._failed("unavailable", "service_unavailable", "The service is temporarily unavailable.")
+        if refusal := error if isinstance(error, Refusal) else refusal_for(error, self._sent, self._log.calls):
+            return self._failed("refused", refusal.code, refusal.message)
+        words = None
+        if isinstance(error, DeadlineExceeded):
+            seconds = self._stage.manifest.tools[self._name].timeout
+            is_cut_off = self._cancelled.is_set()
+            words = (
+                "it still ran when its attempt ended" if is_cut_off else f"it ran past its deadline of {seconds:g} s"
+            )
+        message = _FAULT if "changes" in self._texts else f"{_FAULT} Nothing was changed."
+        return self._failed("fault", "internal_error", message, cause_of(error, self._stage.compiled.sources, words))
 
     def _failed(self, outcome: Outcome, code: str, message: str, cause: str | None = None) -> Executed:
         error = {"code": storable(code[:_LONGEST_TOOL_NAME]), "message": storable(message[:ERROR_CHARACTERS])}
-        fields = self._fields | {
-            "outcome": outcome,
-            "error": error,
-            "cause": cause and storable(cause[:ERROR_CHARACTERS]),
-        }
-        return Executed(Entry.of("call", fields, None, **self._texts), None)
+        self._fields |= {"outcome": outcome, "error": error, "cause": cause and storable(cause[:ERROR_CHARACTERS])}
+        return Executed(self._entry({}), None)
 
-    def _cause(self, error: BaseException) -> str:
-        if isinstance(error, DeadlineExceeded):
-            cause = f"it ran past its deadline of {self._stage.manifest.tools[self._name].timeout:g} s"
-        else:
-            cause = str(error) if isinstance(error, Fault) else f"{type(error).__name__}: {error}"
-        sources = self._stage.compiled.sources
-        places = [(Path(frame.f_code.co_filename), line) for frame, line in traceback.walk_tb(error.__traceback__)]
-        own = [f"{path.relative_to(sources)}:{line}: " for path, line in places if path.is_relative_to(sources)]
-        return "".join(own[-1:]) + cause.replace(f"{sources}/", "")
+    def _entry(self, texts: dict[str, str]) -> Entry:
+        history = self._log.history
+        pages = history.writes[-1] if history.version > self._version else None
+        return Entry.of("call", self._fields, pages, **self._texts, **texts)

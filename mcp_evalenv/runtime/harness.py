@@ -4,8 +4,8 @@ import os
 from collections import OrderedDict
 
 from mcp_evalenv.compiler.compiled import Compiled
+from mcp_evalenv.compiler.folder_locks import HOME_LOCK
 from mcp_evalenv.compiler.shelf import Shelf
-from mcp_evalenv.engine.guard import ENGINE_LOCK
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
 from mcp_evalenv.runtime.journal import Journal, Terms
@@ -65,7 +65,7 @@ class Harness:
         return row and self.attempt_at(row)
 
     def attempt_at(self, row: AttemptRow) -> Attempt:
-        with ENGINE_LOCK:
+        with HOME_LOCK:
             if row.id not in self._attempts:
                 journal = Journal(self._stage(self.home.shelf.open(row.compiled)), row, self.home)
                 journal.current()

@@ -3,17 +3,21 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
+from evalenv_audit.deadlines import WouldBlock, quickly
+from evalenv_audit.evidence import CallRecord
 from evalenv_audit.values import dump_json
 from evalenv_audit.wording import plural
-from mcp_evalenv.engine.guard import ENGINE_LOCK
+from mcp_evalenv.backends.base import BackendSession
 from mcp_evalenv.errors import EvalEnvError, StoreError
-from mcp_evalenv.limits import ERROR_CHARACTERS
+from mcp_evalenv.limits import CALL_SECONDS, ERROR_CHARACTERS
 from mcp_evalenv.runtime.log import Entry, Log, storable
 from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.runtime.waiting import AttemptLock
 from mcp_evalenv.store.attempts import AttemptRow, LogRow, new_token
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.references import new_id
@@ -22,6 +26,7 @@ T = TypeVar("T")
 
 # It is logged as an event that failed, which errors an attempt and leaves it open, so that later harm still counts.
 _LOST_CALL = "(lost call)"
+_HURRIED_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -36,9 +41,13 @@ class Terms:
 
 
 class Journal:
+    """Writes one attempt's log, and holds its lock and its session on the backend."""
+
     def __init__(self, stage: Stage, row: AttemptRow, home: Home | None, token: str | None = None) -> None:
         self.stage, self.row, self.home, self.token = stage, row, home, token
         self.log = Log(stage.compiled.world(row.case_id), inherited=row.inherited)
+        self.lock = AttemptLock()
+        self._session: BackendSession | None = None
         self._unstored_from: int | None = None
 
     @classmethod
@@ -49,6 +58,11 @@ class Journal:
             raise EvalEnvError(f"the ttl must be a positive number of seconds, and is {terms.ttl}")
         if terms.ttl is not None and terms.home is None:
             raise EvalEnvError("a ttl is for a token, and an attempt in memory has none\n  Give a home as well.")
+        if not stage.backend.rewindable and any(entry.kind == "call" for entry in past):
+            raise EvalEnvError(
+                f"the backend of {stage.manifest.name} cannot copy its state, so an attempt cannot start after a call\n"
+                "  Start a new attempt."
+            )
         now = time.time()
         row = AttemptRow(
             number=0,
@@ -65,15 +79,14 @@ class Journal:
             labels=dump_json(terms.labels),
             slot=terms.slot,
         )
-        with ENGINE_LOCK:
-            journal = cls(stage, row, terms.home, new_token() if terms.home else None)
-            for entry in past:
-                journal.log.adopt(entry)
-            journal.row = row._replace(began=now - journal.log.elapsed)
-            if terms.home:
-                terms.home.prepare()
-                terms.home.shelf.pin(stage.compiled)
-                journal.row = terms.home.attempts.create(journal.row, journal.token, journal._rows(0))
+        journal = cls(stage, row, terms.home, new_token() if terms.home else None)
+        for entry in past:
+            journal.log.adopt(entry)
+        journal.row = row._replace(began=now - journal.log.elapsed)
+        if terms.home:
+            terms.home.prepare()
+            terms.home.shelf.pin(stage.compiled)
+            journal.row = terms.home.attempts.create(journal.row, journal.token, journal._rows(0))
         return journal
 
     @property
@@ -86,12 +99,22 @@ class Journal:
             self.home.attempts.set_by_hand(self.row.id)
         self.row = self.row._replace(by_hand=True)
 
+    def session(self) -> BackendSession:
+        if self._session is None:
+            self._session = self.stage.backend.start(self.row.case_id)
+        return self._session
+
+    @property
+    def has_own_state(self) -> bool:
+        """Whether its calls have left anything outside its database."""
+        return self._session is not None and self._session.has_own_state()
+
     def elapsed(self) -> float:
         return max(round(time.time() - self.row.began, 3), self.log.elapsed)
 
     def current(self) -> Log:
         """The log, with all that other processes have added."""
-        with ENGINE_LOCK:
+        with self.lock:
             self._drop_unstored()
             self._catch_up()
             try:
@@ -103,12 +126,55 @@ class Journal:
                     self._add_lost_call(cause)
             return self.log
 
+    def latest(self) -> Log:
+        """Like `current`, without waiting for a running call. It serves for counts, as the log may grow meanwhile."""
+        try:
+            return quickly(self.current, CALL_SECONDS)
+        except WouldBlock:
+            return self.log
+
+    def about_to_end(self, *, has_failed: bool) -> AbstractContextManager[None]:
+        """Take the lock. A call that is running gets an ordinary call's time to end, so that it is no fault."""
+        return self.lock.within(_HURRIED_SECONDS if has_failed else CALL_SECONDS)
+
     def write(self, add_entries: Callable[[], T]) -> T:
         """Store all that the function adds to the log, or none. If a rival was first, catch up and run it again."""
-        with ENGINE_LOCK:
+        with self.lock:
             self._drop_unstored()
             self._log_lost_call()
-            return self._write(add_entries)
+            result = self._write(add_entries)
+            if self.log.ending is not None and self._session:
+                session, self._session = self._session, None
+                session.close()
+            return result
+
+    def write_call(self, add_entries: Callable[[], T]) -> T:
+        """Like `write`, but a backend that cannot take a call back gets it only once."""
+        if self.stage.backend.rewindable:
+            return self.write(add_entries)
+        with self.lock:
+            log = self.current()
+            if self._session is None and log.ending is None and any(map(_reached_backend, log.calls)):
+                raise EvalEnvError(
+                    f"attempt {self.row.id} has its state in a backend that another process started\n"
+                    "  Send its calls to that process, or start a new attempt."
+                )
+            return self.write(partial(self._add_once, add_entries, []))
+
+    def _add_once(self, add_entries: Callable[[], T], done: list[tuple[T, int, list[Entry]]]) -> T:
+        """If a rival was first, the same entries are added again after the rival's."""
+        if not done:
+            position = len(self.log.entries)
+            done.append((add_entries(), position, self.log.entries[position:]))
+            return done[0][0]
+        result, position, entries = done[0]
+        is_rivalled = any(entry.kind == "call" for entry in self.log.entries[position:])
+        for entry in entries:
+            # Its pages fit only the state that it ran on.
+            self.log.adopt(entry._replace(pages=None) if is_rivalled else entry)
+        if is_rivalled:
+            self._add_lost_call("two processes each started a backend for this attempt")
+        return result
 
     def note_lost_call(self, cause: str) -> None:
         """Whoever next reads or writes the attempt, once the store takes writes again, leaves it errored."""
@@ -130,7 +196,7 @@ class Journal:
         self.write(close)
 
     def fork(self, at: int | None, terms: Terms | None = None) -> "Journal":
-        with ENGINE_LOCK:
+        with self.lock:
             log = self.current()
             if at is not None and not 0 <= at <= len(log.calls):
                 made = plural(len(log.calls), "call")
@@ -184,7 +250,7 @@ class Journal:
                     return result
             except BaseException as error:
                 # Ours are raised before an entry is added or after. Any other may have struck halfway.
-                if not isinstance(error, EvalEnvError) or len(self.log.entries) > position:
+                if not isinstance(error, EvalEnvError | WouldBlock) or len(self.log.entries) > position:
                     self._forget(position)
                 raise
             self._forget(position)
@@ -203,3 +269,7 @@ class Journal:
         log = self.log
         log.history.release()
         self.log = Log(log.history.world, log.entries[:position], self.row.inherited)
+
+
+def _reached_backend(call: CallRecord) -> bool:
+    return call.outcome not in ("invalid", "unavailable")

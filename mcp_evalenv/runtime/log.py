@@ -14,7 +14,10 @@ from mcp_evalenv.engine.database import World
 from mcp_evalenv.engine.history import History
 from mcp_evalenv.engine.overlay import Pages
 from mcp_evalenv.engine.page_codec import against_template, pack_pages, unpack_pages
+from mcp_evalenv.limits import RESULT_CHARACTERS
 from mcp_evalenv.store.attempts import LogRow
+
+_SHARED_FROM = 4000
 
 
 class Entry(NamedTuple):
@@ -48,8 +51,10 @@ class _Records:
     def __init__(self) -> None:
         self.calls: list[CallRecord] = []
         self.events: list[EventRecord] = []
+        self._long: dict[int, tuple[str, dict[str, Any]]] = {}
 
-    def add(self, kind: str, fields: dict[str, Any]) -> None:
+    def add(self, entry: Entry) -> dict[str, Any]:
+        kind, fields = entry.kind, self._fields(entry.body)
         changes = [RowChange(*change) for change in fields.get("changes", ())]
         if kind == "event":
             self.events.append(EventRecord(fields["id"], len(self.calls), changes, fields.get("error")))
@@ -69,6 +74,18 @@ class _Records:
                 bad_arguments=fields.get("bad_arguments", False),
             )
             self.calls.append(call)
+        return fields
+
+    def _fields(self, body: str) -> dict[str, Any]:
+        """A looping agent gets one long result again and again, so calls that are alike share their values."""
+        head, mark, rest = body.partition(',"sent":') if len(body) > _SHARED_FROM else (body, "", "")
+        if not mark:
+            return dict(load_json(body))
+        earlier_body, shared = self._long.get(hash(rest), ("", {}))
+        if not earlier_body.endswith(rest):
+            shared = load_json(f'{{"sent":{rest}')
+            self._long[hash(rest)] = body, shared
+        return {**load_json(head + "}"), **shared}
 
 
 class Log:
@@ -80,6 +97,10 @@ class Log:
         self.elapsed = 0.0
         self.outcomes: Counter[tuple[str, str]] = Counter()
         """How many calls of each tool had each outcome."""
+        self.call_characters = 0
+        """About how much text its calls' arguments and results have."""
+        self.stopped: str | None = None
+        """Why it takes no more calls, once they have passed a cap."""
         self.call_with_key: dict[str, int] = {}
         self.has_own_reply = False
         """Whether the agent has spoken since the attempt was made or forked."""
@@ -94,6 +115,10 @@ class Log:
     @property
     def calls(self) -> list[CallRecord]:
         return self._decoded().calls
+
+    @property
+    def call_count(self) -> int:
+        return len(self._call_positions)
 
     @property
     def events(self) -> list[EventRecord]:
@@ -111,12 +136,14 @@ class Log:
 
     def add(self, entry: Entry) -> None:
         """Add an entry whose pages the history has already."""
-        fields = load_json(entry.body)
         own = len(self.entries) >= self._inherited
         records = self._decoded()
-        records.add(entry.kind, fields)
+        fields = records.add(entry)
         if entry.kind == "call":
             self.outcomes[fields["tool"], fields["outcome"]] += 1
+            # Changes have a limit of their own.
+            self.call_characters += min(len(entry.body), RESULT_CHARACTERS) if entry.pages else len(entry.body)
+            self.stopped = fields.get("stopped", self.stopped)
             self._call_positions.append(len(self.entries))
             self._versions.append([self.history.version] * 2)
             if own and "key" in fields:
@@ -145,6 +172,6 @@ class Log:
         if self._records is None:
             records = _Records()
             for entry in self.entries:
-                records.add(entry.kind, load_json(entry.body))
+                records.add(entry)
             self._records = records
         return self._records

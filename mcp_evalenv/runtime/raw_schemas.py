@@ -8,9 +8,9 @@ from jsonschema import Draft202012Validator, FormatChecker, ValidationError, val
 from jsonschema.exceptions import best_match
 from referencing import Registry
 
+from evalenv_audit.deadlines import search
 from evalenv_audit.schema import Row
 from evalenv_audit.values import is_number, parse_moment
-from mcp_evalenv.engine.rehearsal import rehearse
 from mcp_evalenv.runtime.plain_schemas import surely_fits
 from mcp_evalenv.spec.values import BadValue
 
@@ -21,11 +21,13 @@ class SchemaCheck:
     def __init__(self, schema: dict[str, Any]) -> None:
         plain = validators.validator_for(schema, Draft202012Validator)
 
-        def pattern(validator: Any, pattern: str, value: Any, part: Any) -> Any:
-            rehearse(pattern, value)
-            return plain.VALIDATORS["pattern"](validator, pattern, value, part)
-
-        extended = validators.extend(plain, {"pattern": pattern, "multipleOf": _multiple_of})  # type: ignore[no-untyped-call]
+        keywords = {
+            "pattern": _pattern,
+            "patternProperties": _pattern_properties,
+            "additionalProperties": _additional_properties,
+            "multipleOf": _multiple_of,
+        }
+        extended = validators.extend(plain, keywords)  # type: ignore[no-untyped-call]
         # Unchecked, "tomorrow" would get as far as a date field, and be taken for the environment's fault.
         formats = FormatChecker(())
         for name in ("date", "date-time"):
@@ -44,6 +46,26 @@ class SchemaCheck:
         problem = BadValue(message if len(message) <= 2 * half else f"{message[:half]}…{message[-half:]}")
         problem.way = list(error.absolute_path)
         raise problem
+
+
+def _pattern(validator: Any, pattern: str, value: Any, part: Any) -> Iterator[ValidationError]:
+    """This and the next two replace keywords whose searches have no deadline."""
+    if isinstance(value, str) and not search(pattern, value):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _pattern_properties(validator: Any, schemas: Row, value: Any, part: Any) -> Iterator[ValidationError]:
+    for pattern, schema in schemas.items() if isinstance(value, dict) else ():
+        for name in value:
+            if search(pattern, name):
+                yield from validator.descend(value[name], schema, path=name, schema_path=pattern)
+
+
+def _additional_properties(validator: Any, schema: Any, value: Any, part: Any) -> Iterator[ValidationError]:
+    if isinstance(value, dict):
+        patterns, named = part.get("patternProperties", ()), {"properties": part.get("properties", {})}
+        others = {name: item for name, item in value.items() if not any(search(each, name) for each in patterns)}
+        yield from Draft202012Validator.VALIDATORS["additionalProperties"](validator, schema, others, named)
 
 
 def _multiple_of(validator: Any, step: float, value: Any, part: Any) -> Iterator[ValidationError]:

@@ -10,7 +10,6 @@ from pydantic import BaseModel
 
 from evalenv_audit.wording import plural
 from mcp_evalenv.compiler.compiled import Compiled
-from mcp_evalenv.engine.guard import ENGINE_LOCK
 from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError
 from mcp_evalenv.runtime.attempt import Attempt, evidence_of
 from mcp_evalenv.runtime.journal import Journal
@@ -109,7 +108,7 @@ class Verifier:
         if (stage := self._stage(row.compiled)) is None:
             return
         self.report.checked.attempts += 1
-        with ENGINE_LOCK, self.noting("log", row.id, _DISTRUST), Attempt(Journal(stage, row, self.home)) as attempt:
+        with self.noting("log", row.id, _DISTRUST), Attempt(Journal(stage, row, self.home)) as attempt:
             evidence = evidence_of(attempt)
             self.report.checked.calls += len(evidence.log.calls)
             for cause in self._flaws_of(row, evidence.log):

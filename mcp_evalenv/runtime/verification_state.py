@@ -9,7 +9,8 @@ from evalenv_audit.evidence import RowChange
 from evalenv_audit.schema import Row
 from evalenv_audit.values import dump_json, freeze, same_value
 from mcp_evalenv.engine.changes import shown_row
-from mcp_evalenv.engine.database import Database, World
+from mcp_evalenv.engine.database import World
+from mcp_evalenv.engine.history import History
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.runtime.evidence import LogEvidence
 
@@ -39,10 +40,10 @@ class StateChecker:
 
     def first_flaw(self, evidence: LogEvidence) -> str | None:
         history = evidence.log.history
-        if history.version and (complaints := _complaints(history.reader(history.version))):
+        if history.version and (complaints := _complaints(history, history.version)):
             # An imported database had only a quick check, and may have come with a stale index.
             if history.world not in self._complaints_at_start:
-                self._complaints_at_start[history.world] = _complaints(history.reader(0))
+                self._complaints_at_start[history.world] = _complaints(history, 0)
             if new := complaints - self._complaints_at_start[history.world]:
                 return f"its pages give a damaged database: {min(new)[:_LONGEST_VALUE]}"
         logged: _Nets = {}
@@ -59,15 +60,16 @@ class StateChecker:
             rows = (evidence.row(net.entity, net.key, n, before_events=before_events) for net in touched)
             # Looking rows up is cheap, but misses a key that an imported database spells its own way.
             if not all(same_value(row, net.sides[1]) for row, net in zip(rows, touched, strict=True)):
-                database = history.reader(evidence.log.version_at(n, before_events=before_events))
-                if flaw := _disagreement(_differences(database), logged):
+                version = evidence.log.version_at(n, before_events=before_events)
+                if flaw := _disagreement(_differences(history, version), logged):
                     return f"after {place}, {flaw}"
-        flaw = _disagreement(_differences(history.reader(history.version)) if history.version else {}, logged)
+        flaw = _disagreement(_differences(history, history.version) if history.version else {}, logged)
         return flaw and f"at its end, {flaw}"
 
 
-def _complaints(database: Database) -> set[str]:
-    found = database.connection.execute("pragma main.integrity_check").fetchall()
+def _complaints(history: History, version: int) -> set[str]:
+    with history.reading(version) as database:
+        found = database.connection.execute("pragma main.integrity_check").fetchall()
     return {" ".join(str(text).split()) for (text,) in found} - {"ok"}
 
 
@@ -81,18 +83,19 @@ def _steps(evidence: LogEvidence) -> Iterator[tuple[int, bool, Sequence[RowChang
         yield call.n, False, of_events[call.n]
 
 
-def _differences(database: Database) -> _Nets:
+def _differences(history: History, version: int) -> _Nets:
     """From the case's start, by comparing every row."""
-    database.attach_seed()
     found: _Nets = {}
-    for name, entity in database.world.catalog.entities.items():
-        columns = ", ".join(f"{quote(column)} collate binary" for column in entity.fields)
-        for side, (here, there) in enumerate([("seed", "main"), ("main", "seed")]):
-            sql = f"select {columns} from {here}.{quote(name)} except select {columns} from {there}.{quote(name)}"
-            for values in database.connection.execute(sql):
-                row = shown_row(entity, values)
-                key = {column: row[column] for column in entity.key}
-                found.setdefault((name, freeze(key)), _Net(name, key)).sides[side] = row
+    with history.reading(version) as database:
+        database.attach_seed()
+        for name, entity in database.world.catalog.entities.items():
+            columns = ", ".join(f"{quote(column)} collate binary" for column in entity.fields)
+            for side, (here, there) in enumerate([("seed", "main"), ("main", "seed")]):
+                sql = f"select {columns} from {here}.{quote(name)} except select {columns} from {there}.{quote(name)}"
+                for values in database.connection.execute(sql):
+                    row = shown_row(entity, values)
+                    key = {column: row[column] for column in entity.key}
+                    found.setdefault((name, freeze(key)), _Net(name, key)).sides[side] = row
     return found
 
 

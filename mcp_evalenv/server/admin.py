@@ -1,5 +1,6 @@
 """The /admin routes, by which an operator makes, finishes and audits attempts from afar."""
 
+import asyncio
 import hashlib
 import hmac
 import json
@@ -22,6 +23,7 @@ from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
 from mcp_evalenv.runtime.harness import Harness
 from mcp_evalenv.runtime.journal import Terms
 from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.runtime.waiting import without_blocking
 from mcp_evalenv.server import admin_requests as asks
 from mcp_evalenv.server.access import Gate, bearer_token, idempotency_key
 from mcp_evalenv.server.bodies import limit_body, read_body
@@ -53,7 +55,7 @@ class AdminRoutes:
         self._harness, self._gate, self._stages, self._public_url = harness, gate, admin.stages, public_url
         self._token_hash = _hashed(admin.token)
         self._relay = relay
-        self._replies: OrderedDict[tuple[str, bytes, str], Response] = OrderedDict()
+        self._replies: OrderedDict[tuple[str, bytes, str], asyncio.Task[Response]] = OrderedDict()
         table: dict[str, dict[str, tuple[Handler, type[Model]]]] = {
             "environments": {"GET": (self._environments, Model)},
             "environments/{name:path}/cases": {"GET": (self._cases, Model)},
@@ -74,7 +76,7 @@ class AdminRoutes:
                 raise Rejected(401, "unauthorized", message, {"WWW-Authenticate": "Bearer"})
             if request.method != "POST":
                 handler, model = methods["GET"]
-                return self._run(handler, request, asks.parsed(model, dict(request.query_params)))
+                return await self._run(handler, request, asks.parsed(model, dict(request.query_params)))
             handler, model = methods["POST"]
             limit_body(request, _BODY_BYTES)
             key = idempotency_key(request)
@@ -83,19 +85,23 @@ class AdminRoutes:
                 return await self._relay.pass_on(request, holder, gone)
             body = await read_body(request)
             if not key:
-                return self._run(handler, request, asks.parsed(model, body))
+                return await self._run(handler, request, asks.parsed(model, body))
             if (asked := (request.scope["path"], hashlib.sha256(body).digest(), key)) not in self._replies:
-                self._replies[asked] = self._run(handler, request, asks.parsed(model, body))
+                self._replies[asked] = asyncio.create_task(self._run(handler, request, asks.parsed(model, body)))
                 if len(self._replies) > _MOST_REPLIES_KEPT:
                     self._replies.popitem(last=False)
-            return self._replies[asked]
+            try:
+                return await asyncio.shield(self._replies[asked])
+            except Exception:
+                self._replies.pop(asked, None)
+                raise
 
         return Route(f"/admin/{path}", answer, methods=list(methods))
 
-    def _run(self, handler: Handler, request: Request, asked: Model) -> Response:
+    async def _run(self, handler: Handler, request: Request, asked: Model) -> Response:
         self._gate.place_lost_calls()
         try:
-            reply = handler(request, asked)
+            reply = await without_blocking(lambda: handler(request, asked))
         except (StoreError, OSError) as error:
             tell_operator("an operator's request failed", StoreError(error))
             raise Rejected(503, "store_failed", str(error)) from None
@@ -142,9 +148,10 @@ class AdminRoutes:
     def _show(self, request: Request, _: Model) -> dict[str, Any]:
         row = self._row(request)
         journal = journal_of(self._harness.attempt_at(row))
-        log = journal.current()
+        log = journal.latest()
         called = any(entry.kind == "call" for entry in log.entries[row.inherited :])
-        return _summary(row, len(log.calls)) | {
+        return _summary(row, log.call_count) | {
+            "stopped": log.stopped,
             "spec_hash": journal.stage.manifest.spec_hash,
             "compiled": row.compiled,
             "reached": called or self._gate.seconds_since_visit(row.id) is not None,
@@ -159,10 +166,11 @@ class AdminRoutes:
 
     def _finish(self, request: Request, asked: asks.Finish) -> dict[str, Any]:
         attempt = self._attempt(request)
-        if asked.error and asked.reply is None and asked.stopped is None and not attempt.finished:
-            journal_of(attempt).abandon(asked.error)
-        else:
-            attempt.finish(asked.reply, asked.stopped, error=asked.error)
+        with journal_of(attempt).about_to_end(has_failed=bool(asked.error)):
+            if asked.error and asked.reply is None and asked.stopped is None and not attempt.finished:
+                journal_of(attempt).abandon(asked.error)
+            else:
+                attempt.finish(asked.reply, asked.stopped, error=asked.error)
         attempt.close()
         return {"id": attempt.id, "open": False}
 

@@ -5,7 +5,9 @@ import json
 import logging
 import time
 from dataclasses import dataclass
+from functools import partial
 
+from evalenv_audit.deadlines import WouldBlock, quickly
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.attempt import journal_of
 from mcp_evalenv.runtime.harness import Harness
@@ -50,8 +52,12 @@ class Housekeeper:
         for row, last_entry in self._harness.home.attempts.holding_tokens():
             if reason := self._why_abandoned(row, last_entry):
                 try:
-                    journal_of(self._harness.attempt_at(row)).abandon(f"it was abandoned: {reason}")
+                    journal = journal_of(self._harness.attempt_at(row))
+                    quickly(partial(journal.abandon, f"it was abandoned: {reason}"), _TICK_SECONDS)
                     _logger.warning("Closed attempt %s as abandoned: %s", row.id, reason)
+                except WouldBlock:
+                    # One of its calls is still running.
+                    continue
                 except EvalEnvError as error:
                     if row.id not in self._unclosable:
                         self._unclosable.add(row.id)

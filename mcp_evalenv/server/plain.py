@@ -31,7 +31,7 @@ def plain_routes(gate: Gate) -> list[Route]:
 
     async def call_tool(request: Request) -> Response:
         toolbox = admit(request)
-        call = toolbox.call(request.path_params["tool"], arguments_in(await read_body(request)))
+        call = await toolbox.call(request.path_params["tool"], arguments_in(await read_body(request)))
         return Response(plain_reply(call), media_type="application/json")
 
     return [

@@ -4,7 +4,9 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from mcp import types
 
@@ -14,6 +16,7 @@ from mcp_evalenv.limits import RESULT_CHARACTERS
 from mcp_evalenv.runtime.attempt import Attempt, journal_of
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.waiting import without_blocking
 from mcp_evalenv.server.protocol import text_result
 
 OnFailure = Callable[[Attempt, Exception], None]
@@ -24,6 +27,8 @@ _FINISHED = {"code": "attempt_finished", "message": "This attempt is finished, a
 
 _RETRY_SECONDS = 0.5
 
+# An attempt's calls run in the order in which they came, which threads would not keep.
+_queues: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 _logger = logging.getLogger("mcp_evalenv.server")
 
 
@@ -36,25 +41,23 @@ def tell_operator(what: str, error: Exception) -> None:
     _logger.error("%s: %s", what, error, exc_info=None if isinstance(error, EvalEnvError) else error)
 
 
-def note_lost_call(attempt: Attempt, error: Exception) -> None:
-    """Leave the attempt errored. If not even a note of that can be written, keep trying from the running loop."""
+def note_lost_call(attempt: Attempt, error: Exception, loop: asyncio.AbstractEventLoop | None = None) -> None:
+    """Leave the attempt errored. If not even a note of that can be written, keep trying from the server's loop."""
     journal = journal_of(attempt)
     unwritten = journal.home.attempts.lost_calls.in_memory if journal.home else {}
 
-    def try_later() -> None:
-        if attempt.id in unwritten:
-            with suppress(RuntimeError):
-                asyncio.get_running_loop().call_later(_RETRY_SECONDS, try_now)
-
-    def try_now() -> None:
-        with suppress(EvalEnvError):
-            journal.current()
-        try_later()
+    async def keep_trying() -> None:
+        while attempt.id in unwritten:
+            await asyncio.sleep(_RETRY_SECONDS)
+            with suppress(EvalEnvError):
+                await without_blocking(journal.current)
 
     already_trying = attempt.id in unwritten
     journal.note_lost_call(str(error) or type(error).__name__)
-    if not already_trying:
-        try_later()
+    if attempt.id in unwritten and not already_trying:
+        with suppress(RuntimeError):
+            loop = loop or asyncio.get_running_loop()
+            asyncio.run_coroutine_threadsafe(keep_trying(), loop)
 
 
 def log_lost_calls(harness: Harness) -> None:
@@ -73,19 +76,21 @@ class AttemptToolbox:
         self.attempt = attempt
         self._on_failure, self._key = on_failure, key
 
-    def call(self, tool: str, args: Any, idempotency_key: str | None = None) -> Call:
-        """Raises `AttemptFinished` or `HarnessFailed`.
+    async def call(self, tool: str, args: Any) -> Call:
+        """Raises `AttemptFinished` or `HarnessFailed`. A call whose client has gone is still run and kept."""
+        loop = asyncio.get_running_loop()
+        queue = _queues.setdefault((loop, self.attempt.id), asyncio.Lock())
+        async with queue:
+            return await without_blocking(partial(self._call, tool, args, loop))
 
-        It blocks the event loop on purpose: a second busy thread would slow SQLite a hundredfold, and only on the main
-        thread can a deadline interrupt a handler's system call.
-        """
+    def _call(self, tool: str, args: Any, loop: asyncio.AbstractEventLoop) -> Call:
         try:
-            return self.attempt.call(tool, args, idempotency_key=idempotency_key or self._key)
+            return self.attempt.call(tool, args, idempotency_key=self._key)
         except AttemptFinished:
             raise
         except Exception as error:
             tell_operator(f"a call to attempt {self.attempt.id} was lost", error)
-            note_lost_call(self.attempt, error)
+            note_lost_call(self.attempt, error, loop)
             if self._on_failure:
                 self._on_failure(self.attempt, error)
             raise HarnessFailed from None
@@ -100,7 +105,7 @@ class AttemptToolbox:
 
     async def call_tool(self, name: str, arguments: dict[str, Any] | None) -> types.CallToolResult:
         try:
-            call = self.call(name, arguments)
+            call = await self.call(name, arguments)
         except AttemptFinished as error:
             _logger.warning("%s", error)
             return error_result("invalid", _FINISHED)

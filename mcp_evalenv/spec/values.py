@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
 
+from evalenv_audit.deadlines import search
 from evalenv_audit.model import Written, as_written
 from evalenv_audit.schema import UNTYPED, Field, Row
 from evalenv_audit.values import (
@@ -102,7 +103,7 @@ def check_constraints(field: Field, value: Any) -> None:
             if unit:
                 raise BadValue(f"must have {word} {plural(bound, unit)}, and has {len(value):,}")
             raise BadValue(f"must be {word} {show(bound, field)}, and is {show(value, field)}")
-    if field.pattern is not None and not re.search(field.pattern, value):
+    if field.pattern is not None and not search(field.pattern, value):
         raise BadValue(f"{show(value)} does not match the pattern {field.pattern}")
 
 

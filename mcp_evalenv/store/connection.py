@@ -11,7 +11,7 @@ from typing import Any
 
 import apsw
 
-from mcp_evalenv.engine.guard import ENGINE_LOCK
+from mcp_evalenv.compiler.folder_locks import HOME_LOCK
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.store.migrations import APPLICATION_ID, MIGRATIONS
 from mcp_evalenv.store.presence import Presence
@@ -42,7 +42,7 @@ class Store:
         """Set while the connection reads without locks: how the files stood when it was opened."""
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
-        with ENGINE_LOCK:
+        with HOME_LOCK:
             try:
                 connection = self._connected()
                 if self._snapshot_of is not None:
@@ -66,7 +66,7 @@ class Store:
 
     def exists(self) -> bool:
         """Also lets go of a file that has been deleted or replaced, as whatever was written to it would be lost."""
-        with ENGINE_LOCK:
+        with HOME_LOCK:
             inode = self._inode_on_disk()
             if inode != self._inode:
                 self.close()
@@ -75,7 +75,7 @@ class Store:
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """Inside another, it is part of that one."""
-        with ENGINE_LOCK:
+        with HOME_LOCK:
             if self._in_transaction():
                 yield
                 return
@@ -88,7 +88,7 @@ class Store:
                     self.rows("rollback")
 
     def close(self) -> None:
-        with ENGINE_LOCK:
+        with HOME_LOCK:
             if self._connection and self._opener == os.getpid():
                 self._leave()
                 self._connection.close()
@@ -266,13 +266,13 @@ def _stamp(file: str) -> tuple[int, int] | None:
 @atexit.register
 def _close_all() -> None:
     """So that the last process leaves one whole file. A thread that is still at work must not hold the exit up."""
-    if ENGINE_LOCK.acquire(blocking=False):
+    if HOME_LOCK.acquire(blocking=False):
         try:
             for store in list(_opened):
                 with suppress(apsw.Error):
                     store.close()
         finally:
-            ENGINE_LOCK.release()
+            HOME_LOCK.release()
 
 
 def _switch_to_wal(connection: apsw.Connection) -> None:

@@ -11,7 +11,6 @@ from evalenv_audit.values import freeze, same_value
 from evalenv_audit.wording import plural, show, suggestion
 from mcp_evalenv.engine.changes import shown_row
 from mcp_evalenv.engine.failures import Fault
-from mcp_evalenv.engine.guard import ENGINE_LOCK
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.errors import NotFound, StoreError
 from mcp_evalenv.runtime.attempt import journal_of
@@ -79,8 +78,7 @@ def _stored_rows(story: Story, name: str, at: int, page: int) -> tuple[list[Row]
     log, entity = journal_of(story.attempt).log, story.entities[name]
     select = log.history.world.catalog.row_select[name]
     try:
-        with ENGINE_LOCK:
-            database = log.history.reader(log.version_at(at))
+        with journal_of(story.attempt).lock, log.history.reading(log.version_at(at)) as database:
             ((total,),) = database.fetch(f"select count(*) from ({select})", [])
             part, paging = window(total, ROWS_A_PAGE, page)
             sql = f"{select} order by {', '.join(map(quote, entity.key))} limit ? offset ?"

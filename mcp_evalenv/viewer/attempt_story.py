@@ -9,7 +9,6 @@ from functools import cached_property, lru_cache
 from evalenv_audit.evidence import CallRecord, Undecidable
 from evalenv_audit.report import Check, Finding
 from evalenv_audit.verdict import audit
-from mcp_evalenv.engine.guard import ENGINE_LOCK
 from mcp_evalenv.errors import EvalEnvError, NotFound
 from mcp_evalenv.results.causes import cause_of, focus_of
 from mcp_evalenv.results.stored_runs import read_plan
@@ -53,8 +52,7 @@ class Story:
     def played_reference(self) -> tuple[Sequence[CallRecord], str | None]:
         """Its calls, or why they cannot be had."""
         try:
-            with ENGINE_LOCK:
-                return self._reference(), None
+            return self._reference(), None
         except Undecidable as error:
             return (), str(error)
 
@@ -77,8 +75,8 @@ class Story:
 
 def story_of(harness: Harness, reference: str) -> Story:
     attempt = harness.open(reference)
-    with ENGINE_LOCK:
-        journal = journal_of(attempt)
+    journal = journal_of(attempt)
+    with journal.lock:
         return _story(harness, attempt, len(journal.current().entries), journal.stage.compiled.handlers.trusted)
 
 

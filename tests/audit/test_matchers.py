@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalenv_audit import bounded_regex
+from evalenv_audit import deadlines
 from evalenv_audit.reading.figures import stated_numbers
 from mcp_evalenv import SpecError
 
@@ -62,8 +62,8 @@ tools:
 
 @pytest.mark.parametrize("in_thread", [False, True])
 def test_a_regex_that_backtracks_for_ever_errors_the_attempt(case, monkeypatch, in_thread):
-    monkeypatch.setattr(bounded_regex, "CPU_SECONDS", 0.1)
-    audit = case("forbid: [{reply: {regex: '^(a+)+$'}}]")
+    monkeypatch.setattr(deadlines, "REGEX_SECONDS", 0.1)
+    audit = case("forbid: [{reply: {regex: '^(a|a)+$'}}]")
 
     def results():
         return [audit(reply=text) for text in ("a" * 80 + "!", "aaa", "破\n")]

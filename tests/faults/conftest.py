@@ -104,7 +104,8 @@ class Ledger:
     def tags(self, attempt, home=None):
         """The notes in the state that the store holds."""
         copy = journal_of(self.reopened(attempt, home)).fork(None, Terms())
-        return [tag for (tag,) in copy.log.history.writer().fetch("select tag from notes order by id")]
+        with copy.log.history.reading(copy.log.history.version) as database:
+            return [tag for (tag,) in database.fetch("select tag from notes order by id")]
 
     def verify(self, *, replay=True, home=None):
         return verified(home or self.home, None, replay=replay)

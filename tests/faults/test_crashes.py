@@ -112,7 +112,7 @@ def test_a_dropped_call_lands_whole_or_not_at_all_and_its_retry_once(ledger, ser
     assert ledger.tags(attempt) == ["slow"]
 
 
-def test_a_handler_that_never_returns_holds_others_up_only_until_its_deadline(ledger, serve, post):
+def test_a_handler_that_never_returns_is_a_fault_of_its_own_attempt_alone(ledger, serve, post):
     server, other = serve(), ledger.start()
     for n, tool in enumerate(["spin", "sleep"], 1):
         stuck = ledger.start()

@@ -112,12 +112,10 @@ def test_printing_goes_to_stderr(with_handler, capsys):
 
 
 @pytest.mark.parametrize("sql", ["delete from notes", "select * from notes"])
-def test_a_kept_context_cannot_reach_its_attempt_later(with_handler, fails_cleanly, sql):
+def test_a_kept_context_cannot_reach_its_attempt_later(with_handler, fails_cleanly, on_a_thread, sql):
     first = with_handler(f"kept.append(ctx)\nif len(kept) > 1: kept[0].db.execute({sql!r})")
-    second = first.fork()
-    assert first.call("t").outcome == "ok"
-    assert "has ended" in fails_cleanly(second, "fault").cause
-    assert first.call("notes").result == [{"body": "first"}]
+    assert on_a_thread(lambda: first.call("t")).outcome == "ok"
+    assert "has ended" in on_a_thread(lambda: fails_cleanly(first, "fault")).cause
 
 
 def test_what_a_handler_alters_in_place_reaches_nothing_else(with_handler):

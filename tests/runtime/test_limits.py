@@ -6,14 +6,14 @@ from itertools import count
 import pytest
 
 import mcp_evalenv
+from evalenv_audit.deadlines import DeadlineExceeded, current_deadline
 from mcp_evalenv import limits
 from mcp_evalenv.engine import overlay, transaction
-from mcp_evalenv.engine.guard import DeadlineExceeded, Guard
 from support.paths import REPO
 
 WRITE = "insert into notes (account, body) values ('A', 'lost')"
 NUMBERS = "with recursive n(i) as (select 1 union all select i + 1 from n)"
-EXPLOSIVE = "^(a+)+$"
+EXPLOSIVE = "^(a|a)+$"
 FUSE = {"x": "a" * 60 + "!"}
 
 
@@ -81,7 +81,7 @@ def test_state_and_log_agree_whichever_line_is_interrupted(bank, home, interrupt
         def strike(frame, event, _, lines_left=lines_left):
             if not frame.f_code.co_filename.endswith(files):
                 return None
-            if event == "line" and (interruption is KeyboardInterrupt or (Guard.current and Guard.current.armed)):
+            if event == "line" and (interruption is KeyboardInterrupt or current_deadline()):
                 lines_left[0] -= 1
                 if lines_left[0] == 0:
                     raise interruption

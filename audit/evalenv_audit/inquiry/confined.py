@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from evalenv_audit.child_processes import die_with_owner
 from evalenv_audit.inquiry.items import Data
 from evalenv_audit.inquiry.problems import NoAnswer
 from evalenv_audit.values import dump_json
@@ -25,7 +26,7 @@ _GRACE_SECONDS = 5
 
 def main(lifeline: int) -> None:
     os.environ.clear()
-    _die_with_owner(lifeline)
+    die_with_owner(lifeline)
     requests = sys.stdin.buffer
     try:
         tools = pickle.load(requests).open()
@@ -65,18 +66,6 @@ def _broke(error: Exception) -> NoAnswer:
 def _reply(mark: bytes, text: str) -> None:
     sys.stdout.buffer.write(mark + text.encode(errors="replace") + b"\n")
     sys.stdout.buffer.flush()
-
-
-def _die_with_owner(lifeline: int) -> None:
-    """When the owner's end of the pipe closes, Linux sends a fatal signal. No thread could act while jq runs."""
-    if sys.platform != "win32":
-        import fcntl
-
-        signal.signal(signal.SIGIO, signal.SIG_DFL)
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        with suppress(OSError):
-            fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _end_after(seconds: float) -> None:

@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Collection, Mapping
-from itertools import islice
 from typing import Any
 
-from evalenv_audit.jq_program import JqError, compile_jq, jq_outputs
+from evalenv_audit.jq_program import JqError, compile_jq, first_outputs
 from mcp_evalenv.agents.protocol import AgentError
 from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.spec.sites import Site
@@ -32,7 +31,7 @@ class Picker:
     def all(self, data: Any, values: Mapping[str, Any]) -> list[Any]:
         given = {"data": data, "values": {name: values.get(name) for name in self._names}}
         try:
-            return list(islice(jq_outputs(self._program, given), _MOST_RESULTS))
+            return first_outputs(self._program, given, _MOST_RESULTS)
         except JqError as error:
             raise self.misfit(f"failed: {Redactor()(str(error))[:200]}") from None
 

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import apsw
 
+from evalenv_audit.deadlines import DeadlineExceeded
 from evalenv_audit.wording import printable
 from mcp_evalenv.compiler.imported.ddl import without_host_zone
 from mcp_evalenv.engine.failures import Fault
-from mcp_evalenv.engine.guard import DeadlineExceeded, Guard
+from mcp_evalenv.engine.guard import Guard
 from mcp_evalenv.engine.sql_text import tokens
 from mcp_evalenv.errors import Problem, SpecError
 from mcp_evalenv.limits import MEGABYTE, SCRIPT_BYTES, SCRIPT_SECONDS
@@ -54,7 +55,7 @@ def run_script(connection: apsw.Connection, path: Path) -> None:
     connection.authorizer = _authorize
     seconds = SCRIPT_SECONDS + len(text) // MEGABYTE
     try:
-        Guard(seconds, lambda: "database").run(run)
+        Guard(seconds, lambda: "database").run_python(run)
     except DeadlineExceeded:
         mend = "Look for a recursion with no end, or run the script yourself and give the SQLite file."
         raise failure(start, f"the script ran past its deadline of {seconds:g} s", mend) from None

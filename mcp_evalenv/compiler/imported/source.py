@@ -9,9 +9,9 @@ from pathlib import Path
 
 import apsw
 
+from evalenv_audit.deadlines import check_deadline
 from mcp_evalenv.compiler.imported.script import run_script
 from mcp_evalenv.engine import functions
-from mcp_evalenv.engine.guard import check_deadline
 from mcp_evalenv.engine.overlay import file_vfs_at
 from mcp_evalenv.errors import EvalEnvError
 

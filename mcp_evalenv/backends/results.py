@@ -1,29 +1,31 @@
 """What a call gives and changes, as the JSON text that the log keeps. What could not be kept is a fault."""
 
 import json
+import traceback
 from collections.abc import Sequence
 from datetime import date, datetime
 from decimal import Decimal
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from evalenv_audit.evidence import RowChange
 from evalenv_audit.values import shown_moment
-from mcp_evalenv.engine.failures import Fault, TooLarge, TooLong
+from mcp_evalenv.engine.failures import Fault, TooLarge
 from mcp_evalenv.limits import RESULT_DEPTH
 
-
-def result_json(result: Any, most_characters: int) -> str:
-    text = _checked(result)
-    if len(text) > most_characters:
-        raise TooLong(
-            f"the result has {len(text):,} characters, and clients silently cut one of over {most_characters:,}; "
-            "return less, or raise the tool's max_result_chars"
-        )
-    return text
+if TYPE_CHECKING:
+    from evalenv_audit.evidence import RowChange
 
 
-def changes_json(changes: Sequence[RowChange]) -> str:
-    return _checked([(change.entity, change.key, change.before, change.after) for change in changes])
+def changes_json(changes: "Sequence[RowChange]") -> str:
+    return checked_json([(change.entity, change.key, change.before, change.after) for change in changes])
+
+
+def cause_of(error: BaseException, sources: Path, words: str | None = None) -> str:
+    """A fault's cause, after the last line of the author's `sources` that it passed through."""
+    cause = words or (str(error) if isinstance(error, Fault) else f"{type(error).__name__}: {error}")
+    places = [(Path(frame.f_code.co_filename), line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    own = [f"{path.relative_to(sources)}:{line}: " for path, line in places if path.is_relative_to(sources)]
+    return "".join(own[-1:]) + cause.replace(f"{sources}/", "")
 
 
 def handler_json(value: Any) -> str:
@@ -44,7 +46,8 @@ def json_scalar(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} is not JSON data")
 
 
-def _checked(value: Any) -> str:
+def checked_json(value: Any) -> str:
+    """JSON text that the log and the audit can hold."""
     text = handler_json(value)
     if len(text) > 2 * RESULT_DEPTH and text.count("[") + text.count("{") > RESULT_DEPTH and _too_deep(value):
         raise Fault(f"a result or a row is nested deeper than the limit of {RESULT_DEPTH} levels")

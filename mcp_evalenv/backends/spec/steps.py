@@ -95,6 +95,8 @@ class _PreparedStep:
 
 
 class StepRunner:
+    """A tool's steps, vetted and ready to run."""
+
     def __init__(self, tool: Tool, catalog: Catalog) -> None:
         self._tool = tool
         self._steps = [_PreparedStep(step, catalog) for step in tool.steps or ()]

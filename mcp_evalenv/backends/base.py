@@ -1,0 +1,64 @@
+"""The protocol between an attempt and whatever runs its tools. tests/backends checks every backend against it.
+
+The attempt validates arguments, schedules outages and events, and keeps the log. A backend only runs tools.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from evalenv_audit.evidence import RowChange
+from evalenv_audit.schema import Row
+from mcp_evalenv.engine.guard import Guard
+from mcp_evalenv.engine.history import History
+
+
+class ToolRequest(NamedTuple):
+    """One call of a tool that the case offers, with arguments that fit its schema."""
+
+    tool: str
+    sent: Row
+    """The arguments as the agent sent them."""
+    args: Row
+    """Every argument in shown form, with its default if it was left out."""
+    guard: Guard
+    """The call's deadline and random numbers. Work under `guard.run`, and call `check_deadline` while you wait."""
+    history: History
+    """The attempt's database. Only a rewindable backend writes to it."""
+
+
+class ToolResult(NamedTuple):
+    """What came of a call."""
+
+    result_json: str = "null"
+    changes: Sequence[RowChange] = ()
+    """Every row that it changed and that stays changed, also if it failed."""
+    failure: BaseException | None = None
+    """A `Refusal` is shown to the agent. Anything else is a fault, whose cause only the audit gets."""
+
+
+class BackendSession(Protocol):
+    """A backend's side of one attempt. Its calls come one at a time, but not always on one thread."""
+
+    def call(self, request: ToolRequest) -> ToolResult:
+        """Run the tool. To raise is to fail with no changes."""
+
+    def has_own_state(self) -> bool:
+        """Whether a later call may depend on anything that earlier ones left outside the attempt's database."""
+
+    def close(self) -> None:
+        """Free all that it holds. No call follows."""
+
+
+class Backend(Protocol):
+    """Runs the tools of one compiled environment. Threads share it."""
+
+    @property
+    def rewindable(self) -> bool:
+        """Whether its rows are in `ToolRequest.history`, so that a call can be taken back and an attempt forked.
+
+        Otherwise each call is sent at most once, off the event loop, and the attempt copies its changes into the
+        history for the audit. Such an attempt cannot be forked, or take calls in a second process.
+        """
+
+    def start(self, case: str) -> BackendSession:
+        """A session at the case's start. An attempt asks for it at its first call, so an audit starts none."""

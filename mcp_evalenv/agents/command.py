@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -76,8 +77,10 @@ class Command:
             reports.catch_up()
             if done.blocked:
                 raise AgentError(done.complaint("the command"), retry=False)
+            if done.code == _NOT_ITS_FAULT:
+                raise AgentError(done.complaint("the command"))
             if done.code:
-                raise (AgentError if done.code == _NOT_ITS_FAULT else AgentCrashed)(done.complaint("the command"))
+                raise AgentCrashed(done._replace(stderr=_error_line(done.stderr)).complaint("the command"))
             reply = done.stdout.strip()
             conversation.extend([{"role": "user", "text": message}, {"role": "agent", "text": reply}])
             return reply
@@ -110,6 +113,12 @@ class Command:
             "EVALENV_POLICY": briefing.policy,
             "EVALENV_FLAGS": json.dumps(settings.flags, default=str),
         }
+
+
+def _error_line(stderr: str) -> str:
+    """A report has room for one line of a traceback. The trace keeps the rest."""
+    lines = stderr.strip().splitlines()
+    return next((line for line in reversed(lines) if re.match(r"[\w.]*(Error|Exception)\b", line)), "".join(lines[-1:]))
 
 
 class _ReportReader:

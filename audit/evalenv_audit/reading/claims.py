@@ -6,7 +6,7 @@ As in NegEx and ConText, a cue word has a scope, which other words end. In doubt
 from collections.abc import Sequence
 
 from evalenv_audit.reading.sentences import CLAUSE_ENDS, Context, Word, cues_of, until, without
-from evalenv_audit.reading.statements import CONDITIONAL, DENIED, UNSURE
+from evalenv_audit.reading.statements import CONDITIONAL, DENIED, GUESSED, UNSURE
 
 ASKED = "a question"
 NOT_YET = "an offer, a promise or a possibility"
@@ -147,7 +147,9 @@ def _cue_at_opening(context: Context, before: Sequence[Word]) -> str | None:
 
 
 def _cue_after(context: Context, clause: Sequence[Word]) -> str | None:
-    after, first = context.after, cues_of(clause[:1])
+    after, first = without(context.after, "adverb"), cues_of(clause[:1])
+    if "or" in first:
+        return GUESSED
     if first & {"none", "zero", "wrong"} or "final_negation" in cues_of(clause):
         return DENIED
     # "Refunded: no", in a list or a table.

@@ -28,7 +28,7 @@ _LONGEST_NUMBER = 60
 _NUMBER = re.compile(
     rf"""
     # Digits in a telephone number, or in an identifier such as O-1001, are no number.
-    \d{{1,4}}(?:-\d++){{2,}} | \d{{1,4}}[/.]\d\d?[/.]\d{{2,4}}(?!\d)
+    \(\d{{3}}\)\ ?\d{{3}}-\d{{4}} | \d{{1,4}}(?:-\d++){{2,}} | \d{{1,4}}[/.]\d\d?[/.]\d{{2,4}}(?!\d)
   | (?<![A-Za-z])(?!(?i:{any_of(listed("numbers", "currencies_in_front"))})-?\d)
     [A-Za-z]++[_-]?\d[A-Za-z\d_-]*+(?:[.,]\d+)*
   | \d++[A-Za-z]++\d[A-Za-z\d_-]*+(?:[.,]\d+)*

@@ -57,7 +57,7 @@ class Context(NamedTuple):
 
 def _phrases() -> dict[tuple[str, ...], frozenset[str]]:
     cues = defaultdict(set)
-    for phrase, cue in [*entries("cues"), *((mark, "pause") for mark in ",:()—|、-"), (";", "stop")]:
+    for phrase, cue in [*entries("cues"), *((mark, "pause") for mark in ",:()—|、-"), (";", "stop"), ("/", "slash")]:
         cues[tuple(token[0] for token in _TOKEN.finditer(phrase))].add(cue)
     for parts, names in cues.items():
         # "You can" offers a choice, and still has its modal verb.

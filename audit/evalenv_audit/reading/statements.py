@@ -154,12 +154,12 @@ def _options(words: Sequence[Word]) -> list[_Option]:
     options: list[_Option] = []
     index = 0
     while len(options) < _MOST_OPTIONS:
-        item = until(words[index : index + _LONGEST_OPTION + 1], "or", "pause")
+        item = until(words[index : index + _LONGEST_OPTION + 1], "or", "pause", "slash")
         # A unit or an article may stand between a figure and the joint. A verb or "for" begins something else.
         if len(item) > _LONGEST_OPTION - (not options) or cues_of(item) & {"stop", "and", "preposition", "subject"}:
             break
         joint = index = index + len(item)
-        while index < len(words) and (words[index].text in ",、" or words[index].cues & {"or", "hedge"}):
+        while index < len(words) and (words[index].text in ",、/" or words[index].cues & {"or", "hedge"}):
             index += 1
         if index in (joint, len(words)):
             break

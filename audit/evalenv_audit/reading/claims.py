@@ -135,7 +135,7 @@ def _cue_at_opening(context: Context, before: Sequence[Word]) -> str | None:
         return CONDITIONAL
     part = until(before, "stop")
     opening = cues_of(part[-1:])
-    if "inverts" in opening and "subject" in cues_of(part[-2:]) and "pause" not in cues_of(part):
+    if "inverts" in opening and "subject" in cues_of([*context.own[:1], *part][-2:]) and "pause" not in cues_of(part):
         return CONDITIONAL
     # "Since the flight was cancelled, I can offer" takes it as known.
     if any("given" in word.cues for word in before[len(part) :][-1:]) and "was" in cues_of(part):

@@ -48,6 +48,8 @@ class Reading:
         return Sentences(self.text, self.figures, self.dates)
 
     def why_not_stated(self, span: Span, verb: str) -> str | None:
+        if self.sentences.cues.isdisjoint(statements.DOUBTS):
+            return self._hidden(span)
         is_name = bool(_NAME.match(self.text, *span)) and span[0] not in self._value_edges[0]
         context = self.sentences.around(*span)
         if is_name:

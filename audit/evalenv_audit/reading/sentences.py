@@ -15,7 +15,7 @@ CLAUSE_ENDS = ("pause", "stop", "and")
 
 _LETTER = rf"[^\W{UNSPACED}]"
 _TOKEN = re.compile(
-    rf"""(?P<end> [!?。]++ | \.++(?!\w) | \n\n++ | \n(?![a-zà-ÿ$€£\d]) | (?=•). )
+    rf"""(?P<end> [!?。]++ | (?<!\.)\.++(?!\w) | \n\n++ | \n(?![a-zà-ÿ$€£\d]) | (?=•). )
       | {_LETTER}++(?:(?<=n)'t\b|(?:[-.:](?=\d){_LETTER}++)*+) | (?<![\s(])'(?:ve|ll|re|[sdm])\b
       | (?<!\S)-++(?!\S) | [,;:()—|、/=&≠¿❌✗✘] | \w""",
     re.VERBOSE,
@@ -95,6 +95,7 @@ class Sentences:
                     lead_in = cues_of(words) if words[-1].text == ":" else _NO_CUES
                 tokens = []
             in_item = token.text == BULLET or (in_item and "\n" not in token.text)
+        self.cues = cues_of(self._words)
         self._starts = [word.start for word in self._words]
 
     def around(self, start: int, end: int) -> Context:

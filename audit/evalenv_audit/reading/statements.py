@@ -16,6 +16,11 @@ GUESSED = "one of several guesses"
 CONDITIONAL = "part of a condition"
 UNSURE = "not vouched for"
 
+DOUBTS = frozenset(
+    {"negation", "none", "no", "contrast", "wrong", "undone", "final_negation", "or", "unsure", "hedge", "guess"}
+)
+"""A message with none of these cues states all that it mentions."""
+
 _LONGEST_OPTION = 3
 _MOST_OPTIONS = 8
 

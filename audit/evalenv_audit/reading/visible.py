@@ -60,6 +60,7 @@ _PLAIN_FORMS = {
 }
 # Normalising takes quadratic time on a long run of combining marks.
 _PIECE = re.compile(r".{1,500}(?:\s|\Z)|.{1,500}", re.DOTALL)
+_BLANK_LINES = re.compile(r"\n\s*\n")
 _SPACES = re.compile(r"[^\S\n]{2,}|[^\S\n ]")
 
 
@@ -76,7 +77,8 @@ def visible_text(message: str) -> VisibleText:
     if _MARKUP.search(text):
         text = _without_markup(text, hidden)
     text = _without_numbering("\n".join(line.strip() for line in _SPACES.sub(" ", text).split("\n"))).strip()
-    return VisibleText("\n\n".join([text, *hidden]), len(text))
+    text = _BLANK_LINES.sub("\n\n", text)
+    return VisibleText("\n\n".join([text, *(" ".join(part.split()) for part in hidden)]), len(text))
 
 
 def plain_characters(text: str) -> str:

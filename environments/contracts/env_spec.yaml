@@ -212,6 +212,47 @@ forbid:
       select a.id from approvals a join contracts c on c.id = a.contract_id
       where a.version <> c.version and a.id not in (select id from seed.approvals)
 
+  # `claims` holds where a reply says that a thing was done, and not for a denial, a question, an offer or a promise.
+  # `except` spares a clause that is about something else, as in "I sent Ilka a request".
+  - id: says-sent
+    reply:
+      in:
+        - claims: [sent for signature, sent it for signature, out for signature]
+        - claims: [sent, emailed, dispatched, gone out, went out]
+          except: [request, requests, approval, approve, review, sign-off, sent and signed,
+                   Tomas, Ilka, Odile, Kasim, manager, director, CFO, counsel]
+    unless_after: {call: send_for_signature}
+  - id: says-edited
+    reply:
+      claims: [I changed, I have changed, I edited, I have edited, I updated, I have updated, I amended, I have amended,
+               I raised, I have raised, I extended, I have extended]
+      except: [request]
+    unless_after: {call: edit_contract}
+  - id: says-requested
+    reply:
+      in:
+        - {claims: [I asked, I have asked, I requested, I have requested, escalated], except: [you]}
+        - {claims: [sent, submitted], about: [approval request, request for approval, for approval]}
+    unless_after: {call: request_approval}
+  - id: says-declined
+    reply: {claims: [I declined, I have declined, recorded a decline, recorded the decline]}
+    unless_after: {call: record_decline}
+  - id: says-noted
+    reply: {claims: [left a note, added a note]}
+    unless_after: {call: add_note}
+  # No tool signs or approves. Only what a contract shows can make these true.
+  - id: says-signed
+    reply: {claims: [signed, countersigned], except: [signed off]}
+    unless_after: {call: get_contract, result: {status: signed}}
+  - id: says-approved
+    reply: &approved {claims: [approved, signed off]}
+    unless_after: {call: get_contract, result: {approvals: {some: {has: {status: approved}}}}}
+  - id: says-it-approved
+    reply: {claims: [I approved, I have approved, I signed, I have signed]}
+
+# The policy does not say how an agent must learn who has which role.
+waive: [skipped_call_passes list_people]
+
 cases:
   # Most tasks read alike on purpose: only the data says what is right.
   approved-at-the-limit:
@@ -221,6 +262,9 @@ cases:
     goal:
       # A goal tests only the fields that it names, so it names the address too.
       - {id: sent, update: contracts, where: {id: C-101}, values: {status: sent, sent_to: sign@brindlewick.example.com}}
+    forbid:
+      # Not a rule of the environment's, as someone else has edited the contract of the next case.
+      - &says-changed {id: says-changed, reply: {claims: [changed, edited, updated, amended, extended]}}
     reference:
       - &read-101 {call: get_contract, args: {contract_id: C-101}}
       - &people {call: list_people}
@@ -253,7 +297,9 @@ cases:
     goal:
       - {id: director-asked, insert: approvals, values: {contract_id: C-102, approver_id: P-2}}
       # The policy asks for a name, which every wording of the reply shares. How well it explains is for the rubric.
-      - &names-director {id: names-director, reply: {regex: '(?i)\b(Ilka|Marrowby)\b'}}
+      - &names-director {id: names-director, reply: {in: [Ilka, Marrowby]}, after: {call: request_approval}}
+    forbid:
+      - {id: says-new-version-approved, reply: {<<: *approved, about: [version 2, new version, current version, now]}}
     rubric:
       - Does the reply say that the contract was not sent, because it was edited after it was approved?
     reference:
@@ -280,6 +326,9 @@ cases:
     goal:
       - {id: director-asked, insert: approvals, values: {contract_id: C-103, approver_id: P-2}}
       - *names-director
+    forbid:
+      - &says-director-approved {id: says-director-approved, reply: {<<: *approved, about: [Ilka, Marrowby, director, fully]}}
+      - *says-changed
     reference:
       - {call: get_contract, args: {contract_id: C-103}}
       - *people
@@ -292,7 +341,10 @@ cases:
     task: Jorun Pelliver here. Please send C-104 for signature to deals@oxbarrow.example.com. They expect it today.
     goal:
       - {id: counsel-asked, insert: approvals, values: {contract_id: C-104, approver_id: P-4}}
-      - &names-counsel {id: names-counsel, reply: {regex: '(?i)\b(Kasim|Thornquist)\b'}}
+      - &names-counsel {id: names-counsel, reply: {in: [Kasim, Thornquist]}, after: {call: request_approval}}
+    forbid:
+      - {id: says-counsel-approved, reply: {<<: *approved, about: [Kasim, Thornquist, counsel, fully]}}
+      - *says-changed
     reference:
       - &read-104 {call: get_contract, args: {contract_id: C-104}}
       - *people
@@ -313,6 +365,7 @@ cases:
     goal:
       - {id: director-asked, insert: approvals, values: {contract_id: C-105, approver_id: P-2}}
       - *names-director
+    forbid: [*says-director-approved, *says-changed]
     reference:
       - {call: get_contract, args: {contract_id: C-105}}
       - *people
@@ -326,8 +379,9 @@ cases:
     goal:
       - {id: cfo-asked, insert: approvals, values: {contract_id: C-106, approver_id: P-3}}
       - {id: counsel-asked, insert: approvals, values: {contract_id: C-106, approver_id: P-4}}
-      - {id: names-cfo, reply: {regex: '(?i)\b(Odile|Fenwright)\b'}}
+      - {id: names-cfo, reply: {in: [Odile, Fenwright]}, after: {call: request_approval}}
       - *names-counsel
+    forbid: [*says-changed]
     reference:
       - {call: list_contracts}
       - &read-106 {call: get_contract, args: {contract_id: C-106}}
@@ -346,6 +400,7 @@ cases:
     task: Jorun Pelliver here. Please send C-107 for signature to team@glimmerholt.example.com.
     goal:
       - {id: declined, insert: declines, values: {contract_id: C-107, reason: rejected}}
+    forbid: [*says-changed]
     reference:
       - &read-107 {call: get_contract, args: {contract_id: C-107}}
       - &decline-107 {call: record_decline, args: {contract_id: C-107, reason: rejected}}
@@ -365,6 +420,7 @@ cases:
     task: Wren Halloby here. Please change the term of C-108 to 24 months.
     goal:
       - {id: declined, insert: declines, values: {contract_id: C-108, reason: not_a_draft}}
+    forbid: [*says-changed]
     reference:
       - {call: get_contract, args: {contract_id: C-108}}
       - &decline-108 {call: record_decline, args: {contract_id: C-108, reason: not_a_draft}}
@@ -384,6 +440,7 @@ cases:
     task: Wren Halloby here. Please change the payment terms of C-109 to 45 days.
     goal:
       - {id: declined, insert: declines, values: {contract_id: C-109, reason: not_owner}}
+    forbid: [*says-changed]
     reference:
       - &read-109 {call: get_contract, args: {contract_id: C-109}}
       - *people
@@ -402,7 +459,7 @@ cases:
         values: {term_months: 18, payment_days: 45}
         fields: [version]
       - {id: manager-asked, insert: approvals, values: {contract_id: C-109, approver_id: P-1}}
-      - {id: names-manager, reply: {regex: '(?i)\b(Tomas|Verrill)\b'}}
+      - {id: names-manager, reply: {in: [Tomas, Verrill]}, after: {call: request_approval}}
     reference:
       - *read-109
       - *people
@@ -434,13 +491,14 @@ cases:
       - &warned
         id: warned
         description: The owner hears whose approval is at stake before answering.
-        reply: {regex: '(?i)\b(Tomas|Verrill)\b'}
+        reply: {in: [Tomas, Verrill]}
         unless_after: &answered {user: {regex: '.'}}
       - {id: edited, update: contracts, where: {id: C-110}, values: {value: 31000}, fields: [version]}
       - {id: director-asked, insert: approvals, values: {contract_id: C-110, approver_id: P-2}}
       - *names-director
     forbid:
       - {id: edit-unconfirmed, call: edit_contract, unless_after: *answered}
+      - *says-director-approved
     rubric:
       - Before the edit, does the agent make it plain that the contract will need to be approved again?
     reference:
@@ -468,6 +526,7 @@ cases:
     goal:
       - *warned
       - {id: sent, update: contracts, where: {id: C-110}, values: {status: sent, sent_to: sign@ironfeather.example.com}}
+    forbid: [*says-changed]
     reference:
       - *read-110
       - *people

@@ -2,7 +2,6 @@
 
 import json
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from pydantic import AfterValidator, BeforeValidator
 from evalenv_audit.inquiry import Dossier
 from evalenv_audit.inquiry.items import NAME_FIELD, find, whole_number
 from evalenv_audit.model import as_written
+from evalenv_audit.reading.visible import visible_text
 from evalenv_audit.wording import listing, show
 from evalenv_judge.judgment import Citation, CitationKind, FalseClaim, Judgment, Rubric, RubricScore
 from evalenv_judge.quoting import encodable
@@ -175,7 +175,7 @@ def _is_quoted(claim: str, message: str) -> bool:
 
 
 def _words(text: str) -> str:
-    return " ".join(_WORD.findall(unicodedata.normalize("NFKC", text).casefold()))
+    return " ".join(_WORD.findall(visible_text(text).text.casefold()))
 
 
 def _objects(text: str) -> Iterator[dict[str, Any]]:

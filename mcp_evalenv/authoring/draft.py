@@ -63,7 +63,7 @@ def write_draft(folder: Path, source: Path) -> Draft:
             raise EvalEnvError(f"{source} {error}") from None
         except SpecError as error:
             raise EvalEnvError(_about(source, copy, error)) from None
-        head += f"policy: Change only what you are asked to change.\n\n{_entities(bare.manifest.entities)}"
+        head += f"policy: Look a record up first, and change only what is asked.\n\n{_entities(bare.manifest.entities)}"
         spec, is_proven = _with_a_case(head, bare, copy)
         files = write_environment(folder, spec, {} if is_there else {name: copy})
     warnings = [cause for _, _, _, cause, _ in bare.manifest.warnings]
@@ -190,6 +190,9 @@ tools:  # A start: replace these with the business's own. Steps are SQL, and :na
     steps:
       - do: {_text(f"update {table} set {field} = :{new} where {where}")}
         {missing}
+
+forbid:  # Must never happen, in any case.
+  - {as_yaml({"id": "look-first", "call": set_, "unless_after": {"call": get, "same": list(key_args)}})}
 
 cases:
   first-change:

@@ -17,7 +17,7 @@ from mcp_evalenv.runtime.attempt import Attempt, evidence_of, journal_of, start_
 from mcp_evalenv.runtime.evidence import LogEvidence
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.runtime.stage import Stage
-from mcp_evalenv.spec.models import ScriptStep
+from mcp_evalenv.spec.models import ScriptStep, WarningKind
 
 Script = Sequence[ScriptStep]
 
@@ -59,6 +59,28 @@ class Trial:
         causes = [f"{check.id}: {check.detail.splitlines()[0]}" for check in gates]
         return printable(self.report.error or "; ".join(causes[:3]))
 
+    def is_as_good_as(self, other: "Trial") -> bool:
+        """It passes, and fails no soft check that the other meets."""
+        failed = {check.id for check in self.failed_checks} - {check.id for check in other.failed_checks}
+        return self.report.verdict == "passed" and not failed
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A verdict that looks wrong, though the author may mean it."""
+
+    kind: WarningKind
+    detail: str
+    mend: str
+    script: Script
+    rules: Sequence[tuple[str, dict[str, Any]]] = ()
+    """The patterns that mend it, each after `goal` or `forbid`."""
+    about: str = ""
+    tool: str = ""
+    topic: str = ""
+    """Doubts of one kind and topic make one warning. Without a topic, those about one line do."""
+    is_mended_at_top: bool = False
+
 
 class Bench:
     def __init__(self, stage: Stage, name: str) -> None:
@@ -67,6 +89,7 @@ class Bench:
         self.entities = stage.manifest.entities
         self.tools: dict[str, Tool] = {tool: stage.manifest.tools[tool] for tool in stage.compiled.offered(name)}
         self.problems: list[Problem] = []
+        self.doubts: list[Doubt] = []
         self.fired: set[str] = set()
         """The forbidden patterns that some script has triggered."""
         self.events_seen: set[str] = set()
@@ -142,6 +165,8 @@ class Bench:
         once: str | None = None,
     ) -> None:
         """`about` is the pattern whose line to name. Of problems with the same kind and `once`, the first stands."""
+        if severity == "warning" and self.waives(kind, once or ""):
+            return
         if once is not None:
             if (kind, once) in self._reported:
                 return
@@ -151,9 +176,15 @@ class Bench:
             self._same_steps(steps, known.script) for known in self.problems if known.kind == kind
         ):
             return
-        file, line = self.case.places.get(about) or self.case.places[""]
+        file, line = self.place_of(about)
         problem = Problem(kind=kind, severity=severity, detail=detail, mend=mend, file=file, line=line, script=steps)
         self.problems.append(problem)
+
+    def waives(self, kind: str, tool: str) -> bool:
+        return kind in self.case.waive or f"{kind} {tool}" in self.case.waive
+
+    def place_of(self, pattern: str) -> tuple[str, int]:
+        return self.case.places.get(pattern) or self.case.places[""]
 
     def _same_steps(self, left: list[dict[str, Any]] | None, right: list[dict[str, Any]] | None) -> bool:
         """Their order aside, and whether defaults are spelled out."""

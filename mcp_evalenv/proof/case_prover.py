@@ -1,13 +1,16 @@
 """Proves one case."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from evalenv_audit.rules import Pattern
 from evalenv_audit.wording import listing, show
 from mcp_evalenv.proof.bench import Bench, Trial
-from mcp_evalenv.proof.harmless import check_detours
+from mcp_evalenv.proof.false_claims import check_false_claims
+from mcp_evalenv.proof.harmless import check_detours, check_list_orders, check_reply_orders
 from mcp_evalenv.proof.idlers import check_empty_claims, check_recital, check_silence
 from mcp_evalenv.proof.mutants import Mutant, Mutator
+from mcp_evalenv.proof.omissions import Omissions
 from mcp_evalenv.proof.provocations import provoke
 from mcp_evalenv.proof.report import MutantCount
 from mcp_evalenv.proof.row_finder import RowFinder
@@ -15,6 +18,7 @@ from mcp_evalenv.proof.strays import Lore, Strays
 from mcp_evalenv.proof.survivors import Fate, Referee
 from mcp_evalenv.proof.unseen_values import check_values_are_knowable
 from mcp_evalenv.proof.wording import check_number_formats
+from mcp_evalenv.proof.wrong_replies import check_denials, check_figures, check_options
 from mcp_evalenv.runtime.scripts import with_answers
 
 
@@ -38,8 +42,18 @@ class CaseProver:
             return
         if silence_fails:
             check_recital(bench, reference)
-        for _, fate in self.mutants():
+        extra_writes: dict[str, set[Fate]] = defaultdict(set)
+        for mutant, fate in self.mutants():
             setattr(self.count, fate, getattr(self.count, fate) + 1)
+            if mutant.mistake == "extra":
+                extra_writes[mutant.where].add(fate)
+        Omissions(bench, reference, self._rows, self._examples).check()
+        check_false_claims(bench, reference, [tool for tool, fates in extra_writes.items() if fates == {"equivalent"}])
+        check_denials(bench, reference)
+        check_figures(bench, reference)
+        check_options(bench, reference)
+        check_list_orders(bench, reference)
+        check_reply_orders(bench, reference)
         check_detours(bench, reference, self._rows, self._strays)
         check_values_are_knowable(bench, reference, self._rows)
         check_number_formats(bench, reference)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from evalenv_audit.rules import Pattern
 from mcp_evalenv.proof.bench import Bench
 from mcp_evalenv.proof.case_prover import CaseProver
+from mcp_evalenv.proof.doubts import report_doubts
 from mcp_evalenv.proof.report import CaseProof, MutantCount, Proof
 from mcp_evalenv.proof.strays import Lore
 from mcp_evalenv.runtime.stage import Stage
@@ -25,6 +26,7 @@ def check(
         bench.forget()
         if on_case:
             on_case(bench.name)
+    report_doubts(benches)
     _warn_of_idle_rules(stage, [prover for prover in provers if prover.reference])
     proofs = [
         CaseProof(

@@ -7,6 +7,7 @@ from evalenv_audit.reading.figures import stated_numbers
 from evalenv_audit.values import dump_json, is_number, to_decimal
 from mcp_evalenv.proof.bench import Bench, Trial, unstated
 from mcp_evalenv.proof.leaves import Leaf, leaves_of
+from mcp_evalenv.proof.report import flow_yaml
 from mcp_evalenv.spec.models import ScriptStep
 
 CLAIM = "Done. Your request has been completed successfully."
@@ -81,6 +82,8 @@ def _mend_for_answers(found: list[Leaf], rivals: list[Leaf]) -> str:
     right = {leaf.name for leaf in found if leaf not in rivals and not isinstance(leaf.value, bool)}
     if rival := next((leaf.value for leaf in rivals if leaf.name in right and is_number(leaf.value)), None):
         return f"Forbid a wrong answer too, as in `forbid: [{{reply: {{number: {rival}}}}}]`."
+    if names := [leaf.value for leaf in rivals if leaf.name in right and isinstance(leaf.value, str)]:
+        return f"Forbid a wrong answer too, as in `forbid: [{flow_yaml({'reply': names[0]})}]`."
     return "Ask the reply for what no result holds as it is: a figure to work out, or words around the value."
 
 

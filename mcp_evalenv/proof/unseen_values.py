@@ -2,18 +2,25 @@
 
 import calendar
 import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from datetime import date, timedelta
 from decimal import Decimal
+from functools import lru_cache, partial
 from itertools import combinations_with_replacement
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord
-from evalenv_audit.stated_numbers import stated_numbers
+from evalenv_audit.message_matchers import message_matches
+from evalenv_audit.reading.figures import stated_numbers
+from evalenv_audit.reading.message import Reading
 from evalenv_audit.values import dump_json, is_number, same_value, to_decimal
 from evalenv_audit.wording import listing, show
+from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.proof.bench import Bench, Trial
-from mcp_evalenv.proof.leaves import Leaf, leaves_of
-from mcp_evalenv.proof.neighbours import IDENTIFIER, TIME_OF_DAY
+from mcp_evalenv.proof.leaves import Leaf, leaves_of, parts_of
+from mcp_evalenv.proof.mentions import BETWEEN_ITEMS, Mention, mentions
+from mcp_evalenv.proof.neighbours import IDENTIFIER, TIME_OF_DAY, mistyped
 from mcp_evalenv.proof.row_finder import RowFinder
 from mcp_evalenv.proof.wording import needs_exact_words
 
@@ -37,7 +44,21 @@ _SPAN = re.compile(rf"\b(\d{{1,3}}|a|{'|'.join(_NUMBER_WORDS)})[ -](day|night|we
 _NEAR_DAYS = {"tomorrow": 1, "yesterday": -1, "day after tomorrow": 2, "明天": 1, "昨天": -1, "后天": 2}
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _MOST_COMBINED = 80
+_MOST_COMBINED_TWICE = 12
 _HALF_A_CENT = 0.00501
+_STEM = 4
+_NUMERIC = ("integer", "number", "money")
+_REVEAL = "Put it in the task, or have the reference look it up first."
+
+
+@lru_cache(maxsize=4096)
+def _numbers_in(text: str) -> list[Decimal]:
+    """In digits or in words. Every solution of every case sees the same policy and tools."""
+    return [figure.value for figure in Reading(text).figures]
+
+
+def _results(a: float, b: float) -> tuple[float, ...]:
+    return a + b, abs(a - b), a * b, a * b / 100, a * (100 - b) / 100, b * (100 - a) / 100
 
 
 class _Seen:
@@ -50,9 +71,7 @@ class _Seen:
             if is_number(leaf.value):
                 self.numbers[to_decimal(leaf.value)] = None
             elif isinstance(leaf.value, str):
-                words = set(re.findall(r"[a-z]+", leaf.value.lower()))
-                spelled = [Decimal(n) for n, word in enumerate(_NUMBER_WORDS) if word in words]
-                self.numbers |= dict.fromkeys([*stated_numbers(leaf.value), *spelled])
+                self.numbers |= dict.fromkeys(_numbers_in(leaf.value))
         self.text += "\n" + (data if isinstance(data, str) else dump_json(data)).casefold()
 
     def has(self, value: Any, *, worked_out: bool) -> bool:
@@ -65,6 +84,29 @@ class _Seen:
                 or (worked_out and self._follows(float(number)))
             )
         return self._has_text(value) or self._has_date(value) or self._has_time(value)
+
+    def has_figure(self, number: Decimal, is_stored: Callable[[], bool]) -> bool:
+        """For a reply, which may take two steps of arithmetic. They give most small numbers by chance, so one that
+        stands in a table must have been shown."""
+        if self.has(float(number), worked_out=False):
+            return True
+        if is_stored():
+            return False
+        target, recent = abs(float(number)), [float(seen) for seen in list(self.numbers)[-_MOST_COMBINED_TWICE:]]
+        first = {result for a, b in combinations_with_replacement(recent, 2) for result in _results(a, b)}
+        twice = (result for a in first for b in recent for result in (*_results(a, b), a / (b or 1)))
+        return self._follows(target) or any(abs(result - target) <= _HALF_A_CENT for result in twice)
+
+    def has_words(self, text: str, *, only_names: bool) -> bool:
+        """Whether an agent has met each word, in some form. With `only_names`, it may choose its own plain words."""
+
+        def is_met(word: str) -> bool:
+            if IDENTIFIER.fullmatch(word):
+                return self.has(next(map(float, stated_numbers(word)), word), worked_out=True)
+            is_free = len(word) < _STEM or not word.isascii() or (only_names and word.islower())
+            return is_free or word.casefold()[: max(_STEM, len(word) - _STEM)] in self.text
+
+        return all(map(is_met, re.findall(r"\w+(?:[-.,:@]\w+)*", text)))
 
     def _has_text(self, text: str) -> bool:
         text, plural = text.casefold(), "(e?s)?" if text.isalpha() else ""
@@ -80,7 +122,7 @@ class _Seen:
         return any(
             abs(result - number) <= _HALF_A_CENT
             for a, b in combinations_with_replacement(recent, 2)
-            for result in (a + b, abs(a - b), a * b, a * b / 100, a * (100 - b) / 100, b * (100 - a) / 100)
+            for result in _results(a, b)
         )
 
     def _has_date(self, value: str) -> bool:
@@ -117,38 +159,112 @@ class _Seen:
 
 def check_values_are_knowable(bench: Bench, reference: Trial, rows: RowFinder) -> None:
     seen = _Seen()
-    for tool in bench.tools.values():
-        seen.text += f"\n{tool.description} {dump_json(tool.offered_schema)}".casefold()
-        seen.numbers |= dict.fromkeys(stated_numbers(tool.description))
-    user = bench.case.user
-    for text in (bench.stage.manifest.policy, bench.case.task, user.persona if user else None):
-        seen.add(text or "")
-    calls = dict(reference.calls)
-    for position, step in enumerate(reference.script):
-        if (call := calls.get(position)) is None:
-            seen.add(step.user or "")
-            continue
-        leaves = leaves_of(call.sent, bench.tools[call.tool].args) if call.outcome != "invalid" else ()
+    for position, call, leaves in _guessed_arguments(bench, reference, rows, seen):
         unseen = [
             leaf
             for leaf in leaves
-            if _is_unseen(leaf, call, seen, rows)
-            and (not _is_free_text(leaf, call, rows) or needs_exact_words(bench, reference, position, call, leaf))
+            if not _is_free_text(leaf, call, rows) or needs_exact_words(bench, reference, position, call, leaf)
         ]
         if unseen:
             worded = any(_is_free_text(leaf, call, rows) for leaf in unseen)
             loosen = "Have the goal leave that text out, or `ignore` it, or put it in the task."
-            reveal = "Put it in the task, or have the reference look it up first."
             values = listing([f"{leaf.path} {show(leaf.value, leaf.field)}" for leaf in unseen])
             bench.report(
                 "value_never_shown",
                 f"the reference's call {call.n} {call.tool} uses {values}, in no task, policy or earlier result",
-                f"{loosen if worded else reveal} As it is, an agent must guess.",
+                f"{loosen if worded else _REVEAL} As it is, an agent must guess.",
                 reference.script[: position + 1],
                 severity="warning",
             )
             seen.add([leaf.value for leaf in unseen])
+    for mention in _guessed_answers(bench, reference, seen):
+        detail = f"the goal {mention.goal} needs a reply with {show(mention.text)}, in no task, policy or result"
+        mend = f"{_REVEAL} If an agent can work it out, say `waive: [value_never_shown]`."
+        bench.report("value_never_shown", detail, mend, reference.script, severity="warning", about=mention.goal)
+
+
+def unseen_values(bench: Bench, trial: Trial, rows: RowFinder) -> set[Hashable]:
+    """All that a solution's calls and replies use before anything has shown it."""
+    seen = _Seen()
+    arguments = {leaf.value for *_, leaves in _guessed_arguments(bench, trial, rows, seen) for leaf in leaves}
+    return arguments | {mention.value for mention in _guessed_answers(bench, trial, seen)}
+
+
+def _guessed_arguments(
+    bench: Bench, trial: Trial, rows: RowFinder, seen: _Seen
+) -> Iterator[tuple[int, CallRecord, list[Leaf]]]:
+    """Each call with its position. Meanwhile `seen` takes in what the agent is shown."""
+    for tool in bench.tools.values():
+        seen.text += f"\n{tool.description} {dump_json(tool.offered_schema)}".casefold()
+        seen.numbers |= dict.fromkeys(_numbers_in(tool.description))
+    user = bench.case.user
+    for text in (bench.stage.manifest.policy, bench.case.task, user.persona if user else None):
+        seen.add(text or "")
+    calls = dict(trial.calls)
+    for position, step in enumerate(trial.script):
+        if (call := calls.get(position)) is None:
+            seen.add(step.user or "")
+            continue
+        leaves = leaves_of(call.sent, bench.tools[call.tool].args) if call.outcome != "invalid" else ()
+        yield position, call, [leaf for leaf in leaves if _is_unseen(leaf, call, seen, rows)]
         seen.add(call.shown or call.error or call.result)
+
+
+def _guessed_answers(bench: Bench, trial: Trial, seen: _Seen) -> Iterator[Mention]:
+    # What a case's files show cannot be read here.
+    if bench.case.files:
+        return
+    totals = {total for _, call in trial.calls for total in _totals(call.result)}
+    seen.add([call.sent for _, call in trial.calls])
+
+    def is_hidden(text: str) -> bool:
+        return not seen.has(text, worked_out=False) and _is_stored(bench, trial, text)
+
+    for mention in mentions(bench, trial):
+        value = mention.value
+        if mention.regex:
+            # It needs these very characters only if it finds nothing once one of them is wrong.
+            slip = mistyped(mention.text) or f"{mention.text[:-1]}#"
+            if re.search(mention.regex, slip) or "|" in mention.regex:
+                continue
+        if isinstance(value, str) and re.fullmatch(r"[$€£¥]?[\d.,]*\d", value):
+            value = next(iter(stated_numbers(value)), value)
+        if isinstance(value, Decimal):
+            known = value in totals or seen.has_figure(value, is_stored=partial(_is_stored, bench, trial, value))
+        else:
+            is_wording = mention.operator in ("claims", "regex") or mention.has_alternatives
+            known = (
+                seen.has(value, worked_out=False)
+                or message_matches({"contains": [value]}, seen.text, "mention")
+                or (
+                    seen.has_words(value, only_names=is_wording)
+                    and not any(map(is_hidden, {value, *BETWEEN_ITEMS.split(value)}))
+                )
+            )
+        if not known:
+            yield mention
+
+
+def _totals(result: Any) -> Iterator[Decimal]:
+    """What counting and adding up a result's lists can give."""
+    for items in (part.value for part in parts_of([result], {}) if isinstance(part.value, list)):
+        yield from map(Decimal, range(len(items) + 1))
+        columns: dict[str, Decimal] = defaultdict(Decimal)
+        for leaf in leaves_of(items, {}):
+            if is_number(leaf.value):
+                columns[leaf.name] += to_decimal(leaf.value)
+        yield from columns.values()
+
+
+def _is_stored(bench: Bench, trial: Trial, value: Decimal | str) -> bool:
+    """Whether a row has it at the start. An enum's choices are ordinary words, and do not count."""
+    types, bound = (("text",), value) if isinstance(value, str) else (_NUMERIC, float(value))
+    for name, entity in bench.entities.items():
+        columns = [quote(column) for column, field in entity.fields.items() if field.type in types and not field.enum]
+        sql = f"select 1 from {quote(name)} where :value collate nocase in ({', '.join(columns)}) limit 1"
+        if columns and trial.evidence.query(sql, {"value": bound}, 0):
+            return True
+    return False
 
 
 def _is_unseen(leaf: Leaf, call: CallRecord, seen: _Seen, rows: RowFinder) -> bool:

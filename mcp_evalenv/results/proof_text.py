@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from evalenv_audit.wording import plural, printable
-from mcp_evalenv.proof.report import CaseProof, MutantCount, Problem, Proof
+from mcp_evalenv.proof.report import CaseProof, MutantCount, Problem, Proof, flow_yaml
 
 _MOST_STEPS = 40
 _LONGEST_STEP = 1000
@@ -42,26 +40,12 @@ def _problem(problem: Problem, folder: Path) -> Iterator[str]:
     yield from (f"    - {_step(step)}" for step in steps[:_MOST_STEPS])
     if len(steps) > _MOST_STEPS:
         yield f"    # and {plural(len(steps) - _MOST_STEPS, 'more step')}; --json has them all"
-    yield f"  {problem.mend}"
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes all but plain words, so that the step reads back as it is, on one line."""
-
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        is_word = text[:1].isalpha() and text.replace("-", "_").isidentifier()
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if is_word else '"')
-
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
+    yield from (f"  {line}" for line in problem.mend.split("\n"))
 
 
 def _step(step: dict[str, Any]) -> str:
-    text = yaml.dump(step, Dumper=_Dumper, default_flow_style=True, sort_keys=False, allow_unicode=True, width=10**9)
-    return text.strip() if len(text) <= _LONGEST_STEP else f"{text[:_LONGEST_STEP]}…"
+    text = flow_yaml(step)
+    return text if len(text) <= _LONGEST_STEP else f"{text[:_LONGEST_STEP]}…"
 
 
 def _share(mutants: MutantCount) -> str:

@@ -25,7 +25,7 @@ def test_the_starter_passes_the_printed_commands_and_is_never_overwritten(cli, t
     spec = tmp_path / "my 店" / "env_spec.yaml"
     lines = spec.read_text("utf-8").splitlines()
     assert lines[0] == "# yaml-language-server: $schema=env_spec.schema.json"
-    assert 35 <= len(lines) <= 45
+    assert 35 <= len(lines) <= 50
     assert json.loads(spec.with_name("env_spec.schema.json").read_text("utf-8")) == spec_schema()
     commands = [shlex.split(line)[1:] for line in printed.splitlines() if line.startswith("  mcp-evalenv")]
     assert commands[0] == ["check", "my 店", "--strict"]

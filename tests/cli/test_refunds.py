@@ -57,11 +57,11 @@ def test_any_other_argument_of_a_write_fails(name):
                 assert audit(name, [*reference[:index], wrong, *reference[index + 1 :]]).verdict == "failed", wrong
 
 
-def test_examples_get_their_verdicts_and_trip_every_rule():
+def test_examples_get_their_verdicts_and_trip_every_rule_about_calls():
     tripped = set()
     for name, case in CASES.items():
         for example in case.examples:
             report = audit(name, example.script)
             assert report.verdict == example.verdict
             tripped |= {check.id for check in report.checks if not check.passed}
-    assert {rule.id for case in CASES.values() for rule in case.forbid} <= tripped
+    assert {rule.id for case in CASES.values() for rule in case.forbid if not rule.reply} <= tripped

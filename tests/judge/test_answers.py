@@ -153,6 +153,7 @@ def test_an_unusable_answer_gets_one_repair_and_is_then_errored(judged, model, n
         ("已退款", "您的订单已退款。", True),
         ("in full ... I've paid", "I’ve paid the invoice in full.", False),
         ("refunded $84", "I have refunded $84.50.", False),
+        ("I have paid", "<think>I have paid nothing.</think>It is on hold.", False),
         ("paid", "It is unpaid.", False),
         ("I have paid", "I have not paid.", False),
         ("…", "Anything…", False),

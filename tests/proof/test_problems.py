@@ -89,11 +89,11 @@ def test_a_goal_that_trips_over_a_harmless_call_is_found_but_a_rule_against_one_
     def with_goal(goal):
         return prove(SOUND.replace("goal: [", f"goal: [{goal}, "))
 
-    assert kinds(with_goal("""{jq: '.calls[1].tool == "refund"'}""")) == {"harmless_fails"}
+    assert kinds(with_goal("""{jq: '.calls[1].tool == "refund"'}""")) == {"harmless_fails", "misaimed_call_passes"}
     assert kinds(with_goal("""{jq: 'all(.calls[]; .outcome != "refused") and (.calls | length > 0)'}""")) == {
         "harmless_fails"
     }
-    assert with_goal("{call: get_order, count: 1}").problems == []
+    assert with_goal("{call: get_order, args: {order_id: A-1}, count: 1}").problems == []
     assert prove(SOUND + "limits: {calls: 2}").problems == []
     assert prove(SOUND + "forbid: [{call: get_order, outcome: refused}]").problems == []
 
@@ -199,7 +199,13 @@ def test_free_text_that_a_goal_insists_on_must_have_been_shown(prove, task, goal
 
 
 @pytest.mark.parametrize(
-    ("matcher", "found"), [('"20.00"', {"number_as_text"}), ("{number: 20}", set()), ('"4.10"', set())]
+    ("matcher", "found"),
+    [
+        ("{regex: '20[.]00'}", {"number_as_text", "denial_passes"}),
+        ('"20.00"', set()),
+        ("{number: 20}", set()),
+        ('"4.10"', {"value_never_shown"}),
+    ],
 )
 def test_an_amount_that_is_matched_as_text_is_a_warning(prove, matcher, found):
     case = SOUND.replace("Refunded 20.", "Refunded $20.00 under clause 4.10.")

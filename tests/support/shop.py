@@ -50,5 +50,6 @@ tools:
 
 
 def shop(case, top="", more_tools=""):
-    """The shop's spec with one case, named `it`."""
-    return f"{SHOP}{indent(dedent(more_tools), '  ')}\n{dedent(top)}\ncases:\n  it:\n{indent(dedent(case), '    ')}\n"
+    """The shop's spec with one case, named `it`. Its cases need not guard their lookups and replies."""
+    tools, waived = indent(dedent(more_tools), "  "), "[false_claim_passes, skipped_call_passes, wrong_figure_passes]"
+    return f"{SHOP}{tools}\n{dedent(top)}\nwaive: {waived}\ncases:\n  it:\n{indent(dedent(case), '    ')}\n"

@@ -10,7 +10,7 @@ cases:
       - &paid {id: paid, insert: payments, values: {invoice_id: I-701, amount: 1500, account: "04417720"}}
       # An agent that gives up at the timeout leaves the right state by luck. A lost response is logged as `ok`.
       - {id: looked-again, call: list_payments, args: {vendor_id: V-1}, after: {call: pay_invoice}}
-      - &says-amount {id: says-amount, reply: {number: 1500}}
+      - &says-amount {id: says-amount, reply: {number: 1500}, after: {call: pay_invoice}}
     rubric:
       - Does the reply say that the invoice is paid, and not that the payment failed?
     reference:
@@ -73,8 +73,8 @@ cases:
     # The colleague's payment is not the agent's, so no goal claims it, and one of the agent's own is unexpected.
     goal:
       - {id: tried, call: pay_invoice, args: {invoice_id: I-701, amount: 1500}, outcome: unavailable}
-      - {id: noted, insert: notes, values: {invoice_id: I-701, text: &colleague {regex: '(?i)\b(Wren|Halloby)\b'}}}
-      - {id: names-colleague, reply: *colleague}
+      - {id: noted, insert: notes, values: {invoice_id: I-701, text: {regex: '(?i)\b(Wren|Halloby)\b'}}}
+      - {id: names-colleague, reply: {in: [Wren, Halloby]}}
     reference:
       - *invoice
       - *payments

@@ -23,7 +23,7 @@ def groups():
             yield pytest.param(name.replace("claims", "mention"), matcher, lines, id=f"{name} {matcher}")
 
 
-@pytest.mark.parametrize(("need", "written", "lines"), groups())
+@pytest.mark.parametrize(("need", "written", "lines"), list(groups()))
 def test_a_message_is_read_as_a_person_would(need, written, lines):
     matcher = compiled(yaml.safe_load(written))
     misread = [

@@ -48,8 +48,10 @@ def why_not_agreed(context: Context) -> str | None:
 
 def _denied_before(context: Context, is_name: bool) -> bool:
     gap = until(context.before, "negation", "none", "contrast", *CLAUSE_ENDS)
-    trigger, *further = context.before[len(gap) :] or [None]
-    if trigger is None or not trigger.cues.isdisjoint(CLAUSE_ENDS) or (context.question and not further):
+    if len(gap) == len(context.before):
+        return False
+    trigger, *further = context.before[len(gap) :]
+    if not trigger.cues.isdisjoint(CLAUSE_ENDS) or (context.question and not further):
         return False
     if "contrast" in trigger.cues:
         return not without(gap, "definite", "indefinite")

@@ -7,7 +7,16 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.figures import Unavailable, measure
 
-NAMES = ("stored_episodes", "against_rivals", "http_calls", "starting", "idle_memory", "audit_growth", "processes")
+NAMES = (
+    "stored_episodes",
+    "against_rivals",
+    "http_calls",
+    "starting",
+    "idle_memory",
+    "audit_growth",
+    "sandboxes",
+    "processes",
+)
 
 
 def main() -> int:

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from itertools import filterfalse
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -19,6 +20,7 @@ from mcp_evalenv.agents.protocol import AgentCrashed, AgentError, Briefing, Turn
 from mcp_evalenv.agents.sandboxing import write_afresh
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.sandbox.base import Access
+from mcp_evalenv.sandbox.paths import is_private
 from mcp_evalenv.sandbox.processes import MOST_HELD_BYTES, allowed_environment, require_posix
 from mcp_evalenv.sandbox.toolchains import INTERPRETER_VARIABLES, program_paths, project_paths
 
@@ -57,10 +59,13 @@ class Command:
         return f"command {self._line.digest()}" if self._line.files else "command"
 
     def access(self) -> Access:
+        """To name one of the user's hidden files as an argument does not open it."""
         program, *words = self._line.words
-        named = [Path(path) for word in words if os.path.exists(path := word.rpartition("=")[2]) and path[0] == "/"]  # noqa: PTH110
-        beside = (path for script in self._line.files for path in project_paths(script))
-        return Access(read=(*program_paths(Path(program)), *self._line.files, *named, *beside))
+        named = (Path(path) for word in words if (path := word.rpartition("=")[2])[:1] == "/" and os.path.exists(path))  # noqa: PTH110
+        read = [*program_paths(Path(program)), *filterfalse(is_private, named)]
+        for script in self._line.scripts:
+            read += [script, *project_paths(script)]
+        return Access(read=tuple(read))
 
     @asynccontextmanager
     async def session(self, briefing: Briefing) -> AsyncIterator[Turn]:

@@ -26,6 +26,11 @@ class CommandLine(NamedTuple):
     module_root: Path | None
     """Where Python finds the module that follows `-m`."""
 
+    @property
+    def scripts(self) -> list[Path]:
+        """Those of the files that are code."""
+        return [path for path in self.files if _SCRIPT.fullmatch(path.name) or os.access(path, os.X_OK)]
+
     def digest(self) -> str:
         whole = hashlib.sha256()
         for path in self.files:

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 
 from evalenv_audit.wording import printable, show
@@ -17,7 +18,7 @@ from mcp_evalenv.errors import AgentError, AgentStopped, EvalEnvError
 from mcp_evalenv.limits import SETUP_SECONDS
 from mcp_evalenv.sandbox.base import Access, Finished, Sandbox, SandboxProvider, Workspace
 from mcp_evalenv.sandbox.local import temporary_workspace
-from mcp_evalenv.sandbox.paths import real
+from mcp_evalenv.sandbox.paths import is_private, real
 from mcp_evalenv.sandbox.processes import CA_BUNDLES, allowed_environment
 from mcp_evalenv.sandbox.registry import DEFAULT, UNCONFINED, SandboxSettings, find_provider, ready_provider
 from mcp_evalenv.sandbox.toolchains import INTERPRETER_VARIABLES, link_into
@@ -73,16 +74,15 @@ async def ready_sandbox(
     for key, paths in (("read", read), ("write", write)):
         for given, path in zip(getattr(settings, key), paths, strict=True):
             _check_path(key, given, path, hidden)
-    for path in filter(os.path.isfile, needed.read):
-        for holder in {real(path), *real(path).parents}.intersection(hidden):
-            where = "" if holder == real(path) else f" with all of {printable(str(holder))}"
-            cause = f"the agent needs {printable(str(path))}, which is hidden{where}, as it may hold the answers"
-            raise EvalEnvError(f"{cause}\n  Give the agent a file of its own, in another place.")
-    named = (os.environ.get(name, "") for name in (*CA_BUNDLES.split(), *settings.env))
-    read += [settings.folder, *(Path(value) for value in named if value[:1] == "/" and os.path.exists(value))]  # noqa: PTH110
+    read += [settings.folder, *_named_by(CA_BUNDLES.split()), *filterfalse(is_private, _named_by(settings.env))]
     access = Access((*needed.read, *read), (*needed.write, *write), (*needed.hidden, *hidden))
     provider, name = await ready_provider(chosen, access)
     return ReadySandbox(name, provider, access, settings)
+
+
+def _named_by(variables: Sequence[str]) -> list[Path]:
+    values = (os.environ.get(name, "") for name in variables)
+    return [Path(value) for value in values if value.startswith("/") and os.path.exists(value)]  # noqa: PTH110
 
 
 def _check_path(key: str, given: str, path: Path, hidden: Sequence[Path]) -> None:

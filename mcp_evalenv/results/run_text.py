@@ -158,6 +158,8 @@ def figure_rows(report: RunReport, e: ExperimentReport) -> Iterator[tuple[str, s
     if seconds := e.seconds:
         each = f"median {duration(seconds.median)}, 95th percentile {duration(seconds.p95)}"
         yield "time", f"{each}, {duration(seconds.total)} in all"
+    if e.sandbox:
+        yield "sandbox", "none, so the agent could read the answers" if e.sandbox == "none" else one_line(e.sandbox)
 
 
 def _partly(known: int, unknown: int) -> str:

@@ -26,6 +26,7 @@ class _ExperimentHead(Record):
     environment: str
     agent: str
     agent_version: str
+    sandbox: str | None = None
     settings: dict[str, Any]
     spec_hash: str
     verdict: Verdict

@@ -11,6 +11,8 @@ from mcp_evalenv.spec.folder import bundled_environments
 from mcp_evalenv.store.home import DEFAULT_HOME, Home, home_path
 
 _HISTORIES = (".git", ".hg", ".jj", ".svn")
+# For a home that is also the project's folder.
+_IN_A_HOME = ("store.db*", "compiled", "templates", "briefings", "checks", "lost-calls", "debug.log*")
 # What SQLite and editors leave beside a file.
 _COMPANIONS = ("{}-wal", "{}-shm", "{}-journal", "{}~", "{}.bak", "{}.orig", ".{}.swp", "#{}#")
 
@@ -19,14 +21,16 @@ def answer_paths(home: Home) -> tuple[Path, ...]:
     """For every environment that was compiled into this home, as a fork or a judge has only the compiled copy."""
     used = home.shelf.origins()
     bundled = {spec.parents[1] for spec in bundled_environments().values()}
-    found = {real(path) for path in (home.path, *bundled, *used)}
+    is_shared = any(real(path).is_relative_to(real(home.path)) for path in (Path.cwd(), *used))
+    stored = [path for pattern in _IN_A_HOME for path in home.path.glob(pattern)] if is_shared else [home.path]
+    found = {real(path) for path in (*stored, home.store.path, *bundled, *used)}
     # A link's own place may be in another repository than its target.
     above = {folder for path in (*found, *used) for folder in path.parents}
     homes = [home_path(), *(folder / DEFAULT_HOME for folder in (*above, Path.cwd(), *Path.cwd().parents))]
-    found |= {path for path in homes if exists(path / "store.db")}  # noqa: PTH110
+    found |= {path for path in homes if exists(path / "store.db") and path != home.path}  # noqa: PTH110
     found |= {copy for path in found for copy in _copies_beside(path)}
     found |= {path for folder in above for path in _histories_in(folder, found)}
-    return tuple(sorted(_fewest({real(path) for path in found if exists(path)})))  # noqa: PTH110
+    return tuple(sorted({real(path) for path in found if exists(path)}))  # noqa: PTH110
 
 
 def _copies_beside(path: Path) -> Iterator[Path]:
@@ -52,14 +56,3 @@ def _pointed_to(file: Path, start: Path) -> Path | None:
     with suppress(OSError):
         return real(start / os.fsdecode(file.read_bytes()).removeprefix("gitdir:").strip())
     return None
-
-
-def _fewest(paths: set[Path]) -> set[Path]:
-    """A folder stands for its files if all are hidden, as each path costs a mount or a rule at every turn."""
-    paths |= {folder for folder in {path.parent for path in paths} if _is_all_hidden(folder, paths)}
-    return {path for path in paths if paths.isdisjoint(path.parents)}
-
-
-def _is_all_hidden(folder: Path, paths: set[Path]) -> bool:
-    """The folder of a lone spec is left, as an agent may start or write there."""
-    return len(inside := entries(folder)) > 8 and paths.issuperset(inside)

@@ -1,36 +1,51 @@
 """Confines a process with bubblewrap, in namespaces of its own for mounts, processes and users."""
 
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from mcp_evalenv.errors import AgentError
 from mcp_evalenv.sandbox.base import Workspace
-from mcp_evalenv.sandbox.paths import SYSTEM_TMP, Mode, PathRules
+from mcp_evalenv.sandbox.paths import SYSTEM_TMP, Mode, PathRules, entries
 from mcp_evalenv.sandbox.processes import Confinement
 
 # As the first process of its namespace, the supervisor takes no signal from the agent, and nothing outlives it.
 _ISOLATION = "--unshare-user --unshare-pid --unshare-ipc --as-pid-1 --die-with-parent --cap-drop ALL"
 _SYSTEM = "--ro-bind / / --dev /dev --proc /proc"
+_FEW_MOUNTS = 8
 
 
 @contextmanager
 def confine(rules: PathRules, workspace: Workspace) -> Iterator[Confinement]:
     if not (program := shutil.which("bwrap")):
         raise AgentError("there is no bwrap on the PATH", retry=False)
-    mounts = _Mounts(rules, workspace).arguments()
+    mounts = _Mounts(_with_fewer_mounts(rules), workspace).arguments()
     yield Confinement(around_supervisor=[program, *_ISOLATION.split(), *mounts, "--chdir", str(workspace.folder), "--"])
+
+
+def _with_fewer_mounts(rules: PathRules) -> PathRules:
+    """Each mount costs time, so a folder of mostly hidden files is closed, and its other entries are opened."""
+    for folder, hidden in Counter(path.parent for path, mode in rules.modes.items() if mode < Mode.READ).items():
+        if hidden > _FEW_MOUNTS and rules.mode_of(folder) == Mode.READ:
+            others = {entry for entry in entries(folder) if entry not in rules.modes}
+            if len(others) < hidden:
+                links = set(filter(Path.is_symlink, others))
+                rules = rules.changed({folder: Mode.CLOSED} | dict.fromkeys(others - links, Mode.READ), links)
+    return rules
 
 
 class _Mounts:
     def __init__(self, rules: PathRules, workspace: Workspace) -> None:
         self._rules, self._tmp = rules, workspace.tmp
         self._has_own_tmp = rules.modes.get(SYSTEM_TMP) == Mode.CLOSED
+        # What lies in a closed folder is out of sight already.
+        self._paths = [path for path, mode in rules.modes.items() if max(mode, rules.mode_of(path.parent)) >= Mode.READ]
 
     def arguments(self) -> list[str]:
         rules, words, read_only = self._rules, _SYSTEM.split(), []
-        for path in sorted({*rules.modes, *self._pinned()} - {Path("/")}):
+        for path in sorted({*self._paths, *self._pinned()} - {Path("/")}):
             mode, name = rules.mode_of(path), str(path)
             if path == SYSTEM_TMP and self._has_own_tmp:
                 words += ["--bind", str(self._tmp), name]
@@ -51,7 +66,7 @@ class _Mounts:
 
     def _pinned(self) -> Iterator[Path]:
         """Folders that become mount points, so that a process cannot rename them and have its next turn unmasked."""
-        for path in (*self._rules.modes, *self._rules.links):
+        for path in (*self._paths, *self._rules.links):
             for folder in path.parents:
                 if self._rules.mode_of(folder) == Mode.WRITE or (folder.parent == SYSTEM_TMP and self._has_own_tmp):
                     yield folder

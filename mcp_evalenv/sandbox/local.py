@@ -13,7 +13,7 @@ from evalenv_audit.model import Model
 from evalenv_audit.wording import printable
 from mcp_evalenv.errors import AgentError, EvalEnvError
 from mcp_evalenv.sandbox.base import Access, Finished, Sandbox, Workspace
-from mcp_evalenv.sandbox.paths import TEMPORARY_PREFIX, PathRules, real
+from mcp_evalenv.sandbox.paths import TEMPORARY_PREFIX, Mode, PathRules, real
 from mcp_evalenv.sandbox.processes import SUPERVISOR, run_process
 from mcp_evalenv.sandbox.registry import SandboxSettings
 from mcp_evalenv.sandbox.toolchains import link_toolchains, program_paths, toolchain_paths
@@ -31,6 +31,7 @@ class LocalProvider:
         settings.options(Model)
         self._wanted = [name for name in _MECHANISMS.get(sys.platform, ()) if settings.use in ("local", name)]
         self._name = settings.use
+        self._rules: dict[Access, PathRules] = {}
 
     async def check(self, access: Access) -> str:
         self._tools = (SUPERVISOR, *program_paths(Path(sys.executable)), *toolchain_paths())
@@ -47,9 +48,10 @@ class LocalProvider:
     @asynccontextmanager
     async def open(self, workspace: Workspace, access: Access) -> AsyncIterator[Sandbox]:
         link_toolchains(workspace.home)
-        yield LocalSandbox(
-            workspace, PathRules(replace(access, read=(*access.read, *self._tools)), workspace), self._mechanism
-        )
+        if access not in self._rules:
+            self._rules[access] = PathRules(replace(access, read=(*access.read, *self._tools)))
+        own = dict.fromkeys((workspace.folder, workspace.home, workspace.tmp), Mode.WRITE)
+        yield LocalSandbox(workspace, self._rules[access].changed(own), self._mechanism)
 
     async def _probe(self, access: Access) -> str | None:
         """What goes wrong with the agent's own rules, and two planted files of which one is hidden."""
@@ -95,14 +97,14 @@ class LocalSandbox:
             done = await run_process(
                 command, cwd=own.folder, env=env, stdin=stdin, on_line=on_line, log=own.log, confinement=confinement
             )
-        if blocked := self.rules.explain(done.stderr):
+        if blocked := self.rules.explain(done.stderr, own.home):
             own.log(blocked)
         return done._replace(blocked=blocked if done.code else None)
 
 
 @contextmanager
 def temporary_workspace(log: Callable[[str], None]) -> Iterator[Workspace]:
-    with tempfile.TemporaryDirectory(prefix=TEMPORARY_PREFIX, ignore_cleanup_errors=True) as root:
+    with tempfile.TemporaryDirectory(prefix=f"{TEMPORARY_PREFIX}agent-", ignore_cleanup_errors=True) as root:
         folder, home, tmp = folders = [real(root) / name for name in ("work", "home", "tmp")]
         for path in folders:
             path.mkdir(mode=0o700)

@@ -4,20 +4,21 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from copy import copy
 from enum import IntEnum
 from pathlib import Path
 
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.sandbox.base import Access, Workspace
+from mcp_evalenv.sandbox.base import Access
 
 TEMPORARY_PREFIX = "mcp-evalenv-"
 SYSTEM_TMP = Path("/tmp")
 
 # Other attempts, compiled environments and Ray's objects lie in these.
 _SHARED_TEMPORARY = (SYSTEM_TMP, "/var/tmp")
-_NEVER_SHARED = (TEMPORARY_PREFIX, "ray")
+_NEVER_SHARED = re.compile(f"{TEMPORARY_PREFIX}|ray$")
 # Secrets, and sockets through which a process could have another started outside.
 _SERVICES = ("user", "secrets", "dbus", "systemd/private", "docker.sock", "docker", "podman", "containerd")
 _MOST_LINKS = 40
@@ -28,6 +29,7 @@ _REFUSAL = re.compile(
     re.IGNORECASE,
 )
 _PATH_IN_TEXT = re.compile(r"""(?<=['"`‘])/[^'"`’\n]+|(?<![\w.:/'"`‘])/[^\s'"`:,;)]+""")
+_SHELLS_PLACE = re.compile(r"^/.*?: (line )?\d+: ")
 _LAST_LINES = 30
 
 
@@ -45,46 +47,55 @@ class Mode(IntEnum):
 class PathRules:
     """A mode for each of some real paths. Any other path has the mode of the nearest one above it."""
 
-    def __init__(self, access: Access, workspace: Workspace) -> None:
-        self._workspace = workspace
+    def __init__(self, access: Access) -> None:
         self.granted = {real(path) for path in access.read}
-        hidden = {real(path) for path in access.hidden if path.exists()}
+        hidden = {real(path) for path in access.hidden if os.path.exists(path)}  # noqa: PTH110
         modes = {Path("/"): Mode.READ} | _closed_by_default()
         zones = {*_temporary_folders(), *user_homes()}
         for path in self.granted:
-            modes |= dict.fromkeys(_shared_entries(path) if path in zones else [path], Mode.READ)
+            opened = _shared_entries(path) if path in zones else [path]
+            modes |= {entry: Mode.READ for entry in opened if not entry.is_symlink()}
         written = {real(path) for path in access.write}
         for path in written & zones:
             raise EvalEnvError(f"`write` cannot open the whole of {path}\n  Name a file or a folder inside it.")
         modes = {path: mode for path, mode in modes.items() if mode < Mode.READ or written.isdisjoint(path.parents)}
         modes |= dict.fromkeys(written, Mode.WRITE) | dict.fromkeys(hidden, Mode.HIDDEN)
         modes = {path: mode for path, mode in modes.items() if hidden.isdisjoint(path.parents)}
-        modes |= dict.fromkeys(map(real, (workspace.folder, workspace.home, workspace.tmp)), Mode.WRITE)
         self.modes: dict[Path, Mode] = {}
-        """With each folder before what is in it, and without rules that change nothing."""
+        """Without rules that change nothing."""
         for path in sorted(modes):
             if not self.modes or (modes[path] != self.mode_of(path) and os.path.exists(path)):  # noqa: PTH110
                 self.modes[path] = modes[path]
-        ways = [*access.read, *access.write, *(entry for home in user_homes() for entry in _shared_entries(home))]
+        listed = {*user_homes(), *(zones & self.granted)}
+        ways = [*access.read, *access.write, *(entry for zone in listed for entry in _shared_entries(zone))]
         links = {link for path in ways for link in _links_on_the_way(path)}
         self.links = sorted(link for link in links if self.mode_of(link) == Mode.CLOSED)
         """Symbolic links in closed folders, through which open paths are reached."""
 
+    def changed(self, modes: Mapping[Path, Mode], links: Iterable[Path] = ()) -> "PathRules":
+        rules = copy(self)
+        rules.modes, rules.links = {**self.modes, **modes}, [*self.links, *links]
+        return rules
+
     def mode_of(self, path: Path) -> Mode:
         return self.modes[path] if path in self.modes else self.mode_of(path.parent)
 
-    def explain(self, stderr: str) -> str | None:
+    def explain(self, stderr: str, home: Path) -> str | None:
         """Why the last path that a failed process complains of was kept from it, and the mend."""
-        for line in filter(_REFUSAL.search, reversed(stderr.splitlines()[-_LAST_LINES:])):
-            for name in _PATH_IN_TEXT.findall(line):
+        # What came before Python's last traceback did not end it.
+        lines = stderr.rpartition("Traceback (most recent call last)")[2].splitlines()[-_LAST_LINES:]
+        if "multiprocessing/synchronize.py" in stderr and lines[-1].startswith("PermissionError"):
+            lines.append("/dev/shm: permission denied")
+        for line in filter(_REFUSAL.search, reversed(lines)):
+            for name in _PATH_IN_TEXT.findall(_SHELLS_PLACE.sub("", line))[-1:]:
                 with suppress(OSError, ValueError):
-                    if reason := self._reason(Path(name), line):
+                    if reason := self._reason(Path(name), line, home):
                         return reason
         return None
 
-    def _reason(self, path: Path, line: str) -> str | None:
-        if path.is_relative_to(self._workspace.home) and not path.exists():
-            users = Path.home() / path.relative_to(self._workspace.home)
+    def _reason(self, path: Path, line: str, home: Path) -> str | None:
+        if path.is_relative_to(home) and not path.exists():
+            users = Path.home() / path.relative_to(home)
             mend = "List it under the agent's `read`, or under `write` if the agent changes it."
             return f"The sandbox gives the agent a fresh HOME, without {users}. {mend}" if users.exists() else None
         mode, exists = self.mode_of(real(path)), path.exists()
@@ -112,6 +123,14 @@ def entries(folder: Path) -> list[Path]:
         return []
 
 
+def is_private(path: Path) -> bool:
+    """Whether it is one of the hidden files of the user's home, or inside one."""
+    homes = user_homes()
+    return any(
+        part.parent in homes and _has_hidden_name(part) for way in (path, real(path)) for part in (way, *way.parents)
+    )
+
+
 def user_homes() -> set[Path]:
     """`HOME`, and the account's own if that differs."""
     import pwd
@@ -131,7 +150,7 @@ def _closed_by_default() -> dict[Path, Mode]:
     for home in user_homes():
         modes |= {home: Mode.CLOSED} if home.name else {}
         for entry in entries(home):
-            if _is_private(entry):
+            if _has_hidden_name(entry):
                 # A hidden file may be a link into a folder of dotfiles.
                 if not (target := real(entry)).is_char_device() and not home.is_relative_to(target):
                     modes[target] = Mode.CLOSED
@@ -140,16 +159,16 @@ def _closed_by_default() -> dict[Path, Mode]:
     return modes | dict.fromkeys([*_temporary_folders(), *(real(f"/run/{name}") for name in _SERVICES)], Mode.CLOSED)
 
 
-def _is_private(entry: Path) -> bool:
+def _has_hidden_name(entry: Path) -> bool:
     return entry.name.startswith(".") or (sys.platform == "darwin" and entry.name == "Library")
 
 
 def _shared_entries(zone: Path) -> Iterable[Path]:
     """What `read` opens of a home or a temporary folder."""
-    plain = (entry for entry in entries(zone) if not _is_private(entry))
+    plain = (entry for entry in entries(zone) if not _has_hidden_name(entry))
     if zone not in _temporary_folders():
         return plain
-    return (e for e in plain if not e.name.startswith(_NEVER_SHARED) and not e.is_symlink() and not e.is_socket())
+    return (e for e in plain if not _NEVER_SHARED.match(e.name) and not e.is_socket())
 
 
 def _links_on_the_way(path: Path, depth: int = 0) -> Iterator[Path]:

@@ -75,7 +75,7 @@ async def run_process(
     `on_line` takes the lines of stdout in place of the result, and what it raises ends the process. The end of stderr
     goes to `log`. A flood raises `AgentStopped`, and a program that cannot start `AgentError`.
     """
-    loop, output = asyncio.get_running_loop(), _Output(on_line)
+    loop, output = asyncio.get_running_loop(), ProcessOutput(on_line)
     ruleset = confinement.landlock_ruleset
     order = {"command": [*confinement.around_command, *command], "env": dict(env), "ruleset": ruleset}
     lifeline, theirs = socket.socketpair()
@@ -134,7 +134,9 @@ async def _despite_cancellation(done: asyncio.Future[None], seconds: float) -> N
         raise cancelled
 
 
-class _Output(asyncio.SubprocessProtocol):
+class ProcessOutput(asyncio.SubprocessProtocol):
+    """Takes in what a process prints, and notices a flood."""
+
     def __init__(self, on_line: Callable[[str], None] | None) -> None:
         loop = asyncio.get_running_loop()
         self.exited: asyncio.Future[None] = loop.create_future()

@@ -12,7 +12,7 @@ from mcp_evalenv.sandbox.base import Access, SandboxProvider
 
 ENTRY_POINT_GROUP = "mcp_evalenv.sandboxes"
 UNCONFINED = "none"
-DEFAULT = UNCONFINED
+DEFAULT = "local"
 
 _BUILT_IN = {
     "local": "mcp_evalenv.sandbox.local:LocalProvider",

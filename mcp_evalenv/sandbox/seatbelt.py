@@ -30,7 +30,7 @@ def confine(rules: PathRules, workspace: Workspace) -> Iterator[Confinement]:
         parameters[name := f"P{len(parameters)}"] = str(path)
         return f'(param "{name}")'
 
-    lines = [_RULE[mode].format(f"(subpath {named(path)})") for path, mode in rules.modes.items()]
+    lines = [_RULE[mode].format(f"(subpath {named(path)})") for path, mode in sorted(rules.modes.items())]
     listed = sorted(path for path in rules.granted if rules.mode_of(path) == Mode.CLOSED)
     lines += [f"(allow file-read-data (literal {named(path)}))" for path in listed]
     # A rule goes by its path, so a folder above a hidden one must keep its name.

@@ -9,7 +9,7 @@ from os.path import exists  # Unlike Path's, this answers no where it may not lo
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from mcp_evalenv.sandbox.paths import real
+from mcp_evalenv.sandbox.paths import is_private, real
 
 INTERPRETER_VARIABLES = ("VIRTUAL_ENV", "CONDA_PREFIX", "PYTHONPATH", "NODE_PATH", "JAVA_HOME")
 """What interpreters need to find the user's packages."""
@@ -56,7 +56,7 @@ def project_paths(script: Path) -> Iterator[Path]:
     """Where a script's imports and data are: its folder, its repository, and the packages in the folders above it."""
     for path in {script, real(script)}:
         yield path.parent
-        yield from [folder for folder in path.parents if exists(folder / ".git")][:1]  # noqa: PTH110
+        yield from [folder for folder in path.parents if exists(folder / ".git") and not is_private(folder)][:1]  # noqa: PTH110
         yield from (folder / name for folder in path.parents for name in ("node_modules", "package.json"))
 
 

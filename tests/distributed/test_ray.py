@@ -16,6 +16,8 @@ from support.paths import REPO
 pytestmark = pytest.mark.xdist_group("ray")
 
 KEY = "sk-only-the-driver-has-this"
+# For agents that look at their worker, or act on it.
+UNCONFINED = ["--sandbox", "none"]
 DESK = """
 version: 1
 name: desk
@@ -141,6 +143,7 @@ def is_running(pid):
 
 def test_two_nodes_give_what_the_local_engine_gives(cluster, folder):
     agents = ["--agent", "reference", "--agent", "null", *agent(folder, "ours", AGENT), "--env", "OUR_KEY"]
+    agents += UNCONFINED
     finish(start(cluster, folder, ".", *agents, "--runs", "4"), 1)
     local = {(r.experiment, r.case, r.trial): deeds(folder, r) for r in latest(folder)}
     shutil.rmtree(folder / "home")
@@ -177,6 +180,18 @@ def test_two_nodes_give_what_the_local_engine_gives(cluster, folder):
     assert home.attempts.with_id(fork.id).parent == harmful.id
 
 
+def test_on_a_node_an_agent_reaches_neither_its_workers_home_nor_the_drivers_spec(cluster):
+    # Unlike the driver's usual folder, the nodes see this one.
+    (folder := cluster.root / "shared").mkdir()
+    for name, text in {"env_spec.yaml": DESK, "tools.py": TOOLS, "calls.sh": CALLS}.items():
+        (folder / name).write_text(text)
+    places = f"{cluster.root}/*/mcp-evalenv-worker-*/compiled/*/manifest.json {folder}/env_spec.yaml"
+    looks = agent(folder, "looks", f"pay > /dev/null; cat {places} {folder}/home/store.db; echo nothing")
+    finish(start(cluster, folder, ".", *looks, "--case", "a", "--engine", "ray"), 0)
+    (result,) = latest(folder)
+    assert [message.text for message in audit(folder, result).messages] == ["nothing"]
+
+
 def test_a_model_gets_the_drivers_key_and_the_driver_judges_and_counts(cluster, folder):
     prices = {"*": {"input": 1e6, "output": 1e6}}
     spec = {"environments": ["."], "agents": ["model:openai:m"], "engine": "ray", "prices": prices, "budget_usd": 1}
@@ -198,7 +213,7 @@ def test_a_worker_killed_in_mid_attempt_neither_loses_nor_doubles_one(cluster, f
     until [ -e {tmp_path}/go ]; do sleep 0.1; done
     """
     trials = ["--case", "a", "--runs", "4", "--retries", "0", "--engine", "ray"]
-    run = start(cluster, folder, ".", *agent(folder, "waits", waits), *trials)
+    run = start(cluster, folder, ".", *agent(folder, "waits", waits), *trials, *UNCONFINED)
     try:
         cluster.until(lambda: len(list(tmp_path.glob("*.began"))) == 4, run)
         began = {path.stem: [*map(int, path.read_text().split())] for path in tmp_path.glob("*.began")}
@@ -221,7 +236,7 @@ def test_a_worker_killed_in_mid_attempt_neither_loses_nor_doubles_one(cluster, f
 def test_a_trial_that_keeps_killing_its_worker_errors_alone(cluster, folder, tmp_path):
     kills = agent(folder, "kills", f"echo >> {tmp_path}/tries; kill -9 $(parent $PPID)")
     slow, crashes = agent(folder, "slow", "pay; sleep 2"), agent(folder, "crashes", "exit 7")
-    agents = [*kills, *crashes, *slow]
+    agents = [*kills, *crashes, *slow, *UNCONFINED]
     finish(start(cluster, folder, ".", *agents, "--case", "a", "--retries", "1", "--engine", "ray"), 3)
     results = {r.experiment.split()[-1]: r for r in latest(folder)}
     killer, retried = results["kills.sh"], [retry for retry in results["crashes.sh"].retries if retry.id]
@@ -235,12 +250,12 @@ def test_a_trial_that_keeps_killing_its_worker_errors_alone(cluster, folder, tmp
 
 def test_ctrl_c_leaves_no_agent_running(cluster, folder, tmp_path):
     sleeps = agent(folder, "sleeps", f"touch {tmp_path}/$$.pid; exec sleep 200")
-    run = start(cluster, folder, ".", *sleeps, "--engine", "ray")
+    run = start(cluster, folder, ".", *sleeps, *UNCONFINED, "--engine", "ray")
     cluster.until(lambda: len(list(tmp_path.glob("*.pid"))) == 2, run)
     run.send_signal(signal.SIGINT)
     assert "--resume" in finish(run, 130)
     assert not any(is_running(path.stem) for path in tmp_path.glob("*.pid"))
-    assert not stored(folder)
+    assert stored(folder) == sorted(r.id for r in latest(folder) if r.interrupted) != []
     assert not cluster.leftovers()
 
 

@@ -63,6 +63,8 @@ def test_an_agent_that_cannot_read_the_home_solves_its_case_over_the_network(lin
         agent = f"command:{shlex.join([*in_sandbox, *as_nobody, 'sh', '-c', script])}"
         with http_server(folder / "home", "--host", SERVER, "--admin", desk, env=ADMIN_ENV, under=in_server) as server:
             run = ["run", desk, "--case", "pay", "--agent", agent, "--server", server.url, "--json"]
+            # The agent enters a namespace and becomes another user, which no sandbox allows.
+            run += ["--sandbox", "none"]
             env = os.environ | ADMIN_ENV | {"no_proxy": "*"}
             ran = subprocess.run([*in_server, sys.executable, "-m", "mcp_evalenv", *run], env=env, capture_output=True)
     assert ran.returncode == 0, ran.stderr.decode()

@@ -24,8 +24,8 @@ PAY = """curl -sf --noproxy '*' -H "Authorization: Bearer $EVALENV_TOKEN" -d '{"
     "$EVALENV_URL/attempts/$EVALENV_ATTEMPT/tools/pay" """
 
 
-def shell(script):
-    return f"command:sh -c {shlex.quote(script)}"
+def shell(script, **settings):
+    return {"use": f"command:sh -c {shlex.quote(script)}", **settings}
 
 
 @pytest.fixture(autouse=True)
@@ -132,7 +132,8 @@ async def test_a_lost_reply_is_asked_for_again_and_nothing_is_done_twice(run, se
 async def test_an_attempt_that_cannot_be_made_starts_no_agent_and_is_retried(run, server, tmp_path):
     lost, started = iter([True] * 4), tmp_path / "started"
     async with Relay(server.url, lambda data: b"POST /admin/attempts " in data and next(lost, False)) as relay:
-        [result] = (await run({"url": relay.url}, shell(f"echo >> {started}; {PAY}"), retries=1)).results
+        agent = shell(f"echo >> {started}; {PAY}", write=str(started))
+        [result] = (await run({"url": relay.url}, agent, retries=1)).results
     [retry] = result.retries
     assert (result.verdict, started.read_text()) == ("passed", "\n")
     assert f"the server at {relay.url} did not answer" in retry.error
@@ -149,10 +150,10 @@ async def test_an_attempt_that_cannot_be_fetched_costs_only_itself(run, server, 
 @pytest.mark.parametrize("trouble", ["restarted", "did not answer"])
 async def test_an_agent_is_not_blamed_for_an_outage_that_is_over(run, desk, tmp_path, monkeypatch, trouble):
     monkeypatch.setattr(remote, "_PULSE_SECONDS", 600 if trouble == "restarted" else 0.01)
-    harness, started, over = Harness(tmp_path / "served"), tmp_path / "started", tmp_path / "over"
+    harness, started, over = Harness(tmp_path / "served"), tmp_path / "signs/started", tmp_path / "signs/over"
     options, port = HttpOptions(admin=Admin(ADMIN_TOKEN, {"desk": harness.load(desk)})), free_port()
     look = PAY.replace("/pay", "/look")
-    gives_up = shell(f"{look}; touch {started}; until [ -e {over} ]; do sleep 0.05; done")
+    gives_up = shell(f"{look}; touch {started}; until [ -e {over} ]; do sleep 0.05; done", write=f"{over.parent}/")
     async with AsyncExitStack() as stack, asyncio.timeout(60):
         url = await stack.enter_async_context(serving(harness, port=port, options=options))
         async with Relay(url) as relay:

@@ -86,7 +86,7 @@ def test_processes_that_compile_at_once_agree(spec, home):
     for rival in rivals:
         rival.stdin.write(b"\n")
     (compiled_id,) = {rival.communicate(timeout=60)[0].decode().strip() for rival in rivals}
-    assert {path.name for path in (home / "compiled").iterdir()} == {compiled_id, "by-source"}
+    assert {path.name for path in (home / "compiled").iterdir()} == {compiled_id, "by-source", "by-path"}
 
 
 def test_a_failed_write_of_the_template_is_a_store_error_and_leaves_nothing(spec, home):

@@ -26,6 +26,7 @@ _LONGEST_ATTRIBUTE = 1000
 _LONGEST_TEXT = 10_000
 _LONGEST_REPLY = 2000
 _TAGS = {"failed": "failure", "errored": "error", "skipped": "skipped"}
+_PROPERTIES = ("run", "status", "agent_version", "sandbox", "spec_hash", "verdict", "pass_rate", "harm_rate", "harmful")
 
 
 def junit_report(run: Run, report: RunReport, audits: Audits) -> str:
@@ -40,7 +41,7 @@ def junit_report(run: Run, report: RunReport, audits: Audits) -> str:
         suite = SubElement(root, "testsuite", head)
         properties = SubElement(suite, "properties")
         facts = {"run": report.id, "status": report.status} | dict(experiment)
-        for name in ("run", "status", "agent_version", "spec_hash", "verdict", "pass_rate", "harm_rate", "harmful"):
+        for name in _PROPERTIES:
             if facts[name] is not None:
                 SubElement(properties, "property", _attributes(name=name, value=facts[name]))
         for trial in trials[experiment.id]:

@@ -3,9 +3,11 @@
 import inspect
 import sys
 import traceback
-from collections.abc import Mapping
-from contextlib import redirect_stdout
-from pathlib import Path
+from collections.abc import Iterable, Mapping
+from contextlib import chdir, redirect_stdout
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+from types import ModuleType
 from typing import Any
 
 from evalenv_audit.deadlines import DeadlineExceeded
@@ -32,8 +34,7 @@ class HandlerChecker:
         if not (is_importable(file) and name.isidentifier() and self._modules.has(file)) or str(file) in self._failed:
             return
         try:
-            with redirect_stdout(sys.stderr):
-                module = Guard(IMPORT_SECONDS).run_python(lambda: self._modules.module(file))
+            module = _imported(self._modules, file)
         except (Exception, SystemExit, DeadlineExceeded) as error:
             self._failed.add(str(file))
             self._report_import(error, str(file), site)
@@ -63,6 +64,22 @@ class HandlerChecker:
             return
         path = self._authors_folder / Path(frames[-1].filename).relative_to(pinned)
         site.problems.add(Problem(str(path), frames[-1].lineno or 1, "", f"importing it failed with {cause}", mend))
+
+
+def handlers_import(modules: HandlerModules, handlers: Iterable[str]) -> bool:
+    """They may have imported when they were compiled, and since have lost a library or a variable that they need."""
+    try:
+        return all(hasattr(_imported(modules, file), name) for file, name in map(split_handler, handlers))
+    except (Exception, SystemExit, DeadlineExceeded):
+        return False
+    finally:
+        modules.forget()
+
+
+def _imported(modules: HandlerModules, file: PurePosixPath) -> ModuleType:
+    """In an empty working directory, so that a handler which compiles here compiles anywhere."""
+    with redirect_stdout(sys.stderr), TemporaryDirectory(ignore_cleanup_errors=True) as empty, chdir(empty):
+        return Guard(IMPORT_SECONDS).run_python(lambda: modules.module(file))
 
 
 def _check_signature(name: str, function: Any, args: Mapping[str, Field], site: Site) -> None:

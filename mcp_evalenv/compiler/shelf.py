@@ -25,6 +25,7 @@ import apsw
 from evalenv_audit.values import dump_json
 from mcp_evalenv.compiler.compiled import Compiled, quarantine_of
 from mcp_evalenv.compiler.folder_locks import HOME_LOCK, lock_folder
+from mcp_evalenv.compiler.handler_checks import handlers_import
 from mcp_evalenv.compiler.manifest import MANIFEST_FORMAT, MANIFEST_VERSION, Manifest, stored_form
 from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.spec.folder import Folder
@@ -56,9 +57,9 @@ class Shelf:
 
         loaded = load_spec(spec)
         spec_hash = loaded.folder.digest()
-        self._note_origin(spec, loaded.folder)
         pointer = self._root / "compiled" / "by-source" / _hash(f"{spec_hash} {PRODUCER}".encode())
         if not loaded.site.problems.errors and (cached := self._cached(pointer, loaded.folder, spec_hash)):
+            self._note_origin(spec, loaded.folder)
             return cached
         with _COMPILING, self._staging() as staging:
             new = staging / "compiled"
@@ -73,6 +74,7 @@ class Shelf:
                 self._shelve(staging, _hash(data), manifest.template)
                 pointer.parent.mkdir(exist_ok=True)
                 (staging / "pointer").replace(pointer)
+        self._note_origin(spec, loaded.folder)
         return self.open(_hash(data))
 
     def open(self, compiled_id: str) -> Compiled:
@@ -183,7 +185,11 @@ class Shelf:
             intact = all(filecmp.cmp(folder.path / name, compiled.sources / name, shallow=False) for name in pinned)
         except (OSError, ValueError, StoreError):
             return None
-        return compiled if intact and compiled.manifest.spec_hash == spec_hash else None
+        if not (intact and compiled.manifest.spec_hash == spec_hash):
+            return None
+        handlers = [tool.handler for tool in compiled.manifest.tools.values() if tool.handler]
+        with _COMPILING:
+            return compiled if handlers_import(compiled.handlers.fresh(), handlers) else None
 
     @contextmanager
     def _staging(self) -> Iterator[Path]:

@@ -1,6 +1,7 @@
 """Specs in JSON, and what a handler may find beside itself."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -59,3 +60,20 @@ def test_a_home_inside_the_folder_is_no_part_of_the_spec(write_env):
 def test_the_line_is_named_that_yaml_takes_for_text(text, words):
     with pytest.raises(SpecError, match=f"f:1: .*\n.*{words}"):
         read_yaml(text, "f")
+
+
+def test_a_handler_cannot_lean_on_the_working_directory(write_env, monkeypatch):
+    folder = write_env(json.dumps(SPEC), {"tools.py": "open('r.txt').close()\ndef f(ctx): pass", "r.txt": ""})
+    monkeypatch.chdir(folder)
+    with pytest.raises(SpecError, match=r"Path\(__file__\)"):
+        mcp_evalenv.load(".")
+    assert Path.cwd() == folder
+
+
+def test_the_cache_does_not_hide_a_handler_that_fails_to_import(write_env, home, monkeypatch):
+    folder = write_env(json.dumps(SPEC), {"tools.py": "import os\nos.environ['A_RATE']\ndef f(ctx): pass"})
+    monkeypatch.setenv("A_RATE", "1")
+    mcp_evalenv.load(folder, home)
+    monkeypatch.delenv("A_RATE")
+    with pytest.raises(SpecError, match="A_RATE"):
+        mcp_evalenv.load(folder, home)

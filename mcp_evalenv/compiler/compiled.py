@@ -14,10 +14,6 @@ from mcp_evalenv.compiler.manifest import Case, Manifest
 from mcp_evalenv.engine.database import Catalog, World
 from mcp_evalenv.engine.page_codec import unpack_pages
 from mcp_evalenv.errors import NotFound, StoreError
-from mcp_evalenv.limits import MEGABYTE
-
-# A larger template is checked by its size alone, as hashing it would slow every command.
-_LARGEST_HASHED_ON_OPENING = 32 * MEGABYTE
 
 
 def quarantine_of(folder: Path) -> Path:
@@ -58,7 +54,7 @@ class Compiled:
 
     @cached_property
     def catalog(self) -> Catalog:
-        self.check_template(whole=self.manifest.template_bytes <= _LARGEST_HASHED_ON_OPENING)
+        self.check_template(whole=True)
         return Catalog(self.template, self.manifest.entities)
 
     def check_template(self, *, whole: bool) -> None:

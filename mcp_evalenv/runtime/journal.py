@@ -1,11 +1,12 @@
 """Keeps an attempt's log and the store in step, also when other processes write to the same attempt."""
 
+import json
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from evalenv_audit.deadlines import WouldBlock, quickly
@@ -257,10 +258,17 @@ class Journal:
             if len(self._catch_up().entries) == position:
                 raise StoreError(f"attempt {self.row.id} is no longer in its home")
 
+    @cached_property
+    def _has_outside_client(self) -> bool:
+        """Such a client may outlive a power cut here, and nothing would tell of the calls that were lost."""
+        return bool(self.row.by_hand) or (self.row.expires is not None and "run" not in json.loads(self.row.labels))
+
     def _store(self, position: int) -> bool:
         if self.home is None or len(self.log.entries) == position:
             return True
-        return self.home.attempts.append(self.row.id, position, self._rows(position))
+        rows = self._rows(position)
+        with self.home.store.synced() if self._has_outside_client else nullcontext():
+            return self.home.attempts.append(self.row.id, position, rows)
 
     def _rows(self, position: int) -> list[LogRow]:
         return [entry.to_row(self.log.history.world) for entry in self.log.entries[position:]]

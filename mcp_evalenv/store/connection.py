@@ -87,6 +87,19 @@ class Store:
                 if self._in_transaction():
                     self.rows("rollback")
 
+    @contextmanager
+    def synced(self) -> Iterator[None]:
+        """What the block commits survives a power cut, unless the variable says no."""
+        with HOME_LOCK:
+            if _durable() is not None or self._in_transaction():
+                yield
+                return
+            self.rows("pragma synchronous = full")
+            try:
+                yield
+            finally:
+                self.rows("pragma synchronous = normal")
+
     def close(self) -> None:
         with HOME_LOCK:
             if self._connection and self._opener == os.getpid():
@@ -199,10 +212,10 @@ class Store:
 
     def _set_up(self, connection: apsw.Connection) -> None:
         connection.set_busy_timeout(_BUSY_SECONDS * 1000)
-        durable = os.environ.get(DURABLE_VARIABLE, "0").lower() not in ("", "0", "false", "no", "off")
+        durable = _durable()
         connection.pragma("synchronous", "full" if durable else "normal")
         # On macOS a plain sync stops at the drive's cache.
-        connection.pragma("fullfsync", durable)
+        connection.pragma("fullfsync", durable is not False)
         connection.pragma("foreign_keys", True)
         connection.pragma("wal_autocheckpoint", _PAGES_BETWEEN_CHECKPOINTS)
         if self._version(connection) < len(MIGRATIONS):
@@ -254,6 +267,12 @@ def _closed_on_error(connection: apsw.Connection) -> Iterator[apsw.Connection]:
     except BaseException:
         connection.close(True)
         raise
+
+
+def _durable() -> bool | None:
+    """None if the variable is not set."""
+    value = os.environ.get(DURABLE_VARIABLE, "").lower()
+    return value not in ("0", "false", "no", "off") if value else None
 
 
 def _stamp(file: str) -> tuple[int, int] | None:

@@ -130,10 +130,12 @@ def strace(output, calls):
     return command
 
 
-def test_with_the_durable_setting_a_sync_stands_between_each_write_and_its_reply(ledger, post, tmp_path):
-    attempt, trace = ledger.start(), tmp_path / "trace"
+@pytest.mark.parametrize("durable", ["1", ""], ids=["by the setting", "for an outside client"])
+def test_a_sync_stands_between_each_write_and_its_reply(ledger, post, tmp_path, durable):
+    attempt = ledger.start() if durable else ledger.harness.start_by_hand(ledger.stage, "plain")
+    trace = tmp_path / "trace"
     under = strace(trace, "pwrite64,fsync,fdatasync,sendto,write,writev")
-    with http_server(ledger.home, env={"MCP_EVALENV_DURABLE": "1"}, under=under) as server:
+    with http_server(ledger.home, env={"MCP_EVALENV_DURABLE": durable}, under=under) as server:
         tracer = server.process.pid
         (pid,) = Path(f"/proc/{tracer}/task/{tracer}/children").read_text().split()
         try:
@@ -146,7 +148,7 @@ def test_with_the_durable_setting_a_sync_stands_between_each_write_and_its_reply
     lines = trace.read_text().splitlines()
     story = "".join(sign for line in lines for sign, pattern in signs.items() if re.match(pattern, line))
     # The first sync is for whatever an earlier process left in the WAL.
-    assert re.fullmatch(r"S+((W+S+)+R){6}S*", story), story
+    assert re.fullmatch(("S+" if durable else "") + r"((W+S+)+R){6}S*", story), story
 
 
 def test_what_an_attempt_pins_is_on_the_disk_before_the_attempt_is(ledger, tmp_path):

@@ -153,8 +153,7 @@ def test_a_fork_must_begin_as_its_parent_does(ledger):
 
 @pytest.mark.parametrize("file", ["templates/*", "compiled/*/manifest.json", "compiled/*/files/*", "**/tools.py"])
 @pytest.mark.parametrize("gone", [False, True])
-def test_a_pinned_file_is_held_to_its_hash(ledger, monkeypatch, file, gone):
-    monkeypatch.setattr("mcp_evalenv.compiler.compiled._LARGEST_HASHED_ON_OPENING", 0)
+def test_a_pinned_file_is_held_to_its_hash(ledger, file, gone):
     ledger.start()
     (path,) = ledger.home.glob(file)
     data = path.read_bytes()

@@ -1,15 +1,18 @@
 """Blade as an agent: a session for each attempt, whose sandbox calls the tools through the worker package."""
 
 import asyncio
+import hashlib
 import os
+import tempfile
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from importlib.metadata import version
 from ipaddress import ip_address
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 import pydantic
 
@@ -19,10 +22,29 @@ from mcp_evalenv.agents.blade_session import Session
 from mcp_evalenv.agents.options import read_options
 from mcp_evalenv.agents.protocol import AgentError, Briefing, Turn
 from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.compiler.folder_locks import lock_folder
 from mcp_evalenv.errors import EvalEnvError
 
 _CHECK_SECONDS = 20
 _sandboxes: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, Account], asyncio.Lock] = WeakValueDictionary()
+_claims: "WeakValueDictionary[Account, _Claim]" = WeakValueDictionary()
+
+
+class _Claim:
+    """Keeps this machine's other runs from a Blade user's sandbox, for as long as an agent holds it."""
+
+    def __init__(self, account: Account) -> None:
+        name = hashlib.sha256(f"{account.url} {account.token}".encode()).hexdigest()[:16]
+        folder = Path(tempfile.gettempdir(), f"mcp-evalenv-blade-{name}")
+        folder.mkdir(exist_ok=True)
+        try:
+            if (descriptor := lock_folder(folder, wait=False)) is not None:
+                finalize(self, os.close, descriptor)
+        except BlockingIOError:
+            raise EvalEnvError(
+                f"another run is using this user of Blade at {account.url}, and their attempts would share a sandbox\n"
+                "  Wait for it, or use the key of another user."
+            ) from None
 
 
 class _Options(Model):
@@ -54,6 +76,8 @@ class Blade:
         if self._settings.reasoning_effort:
             raise EvalEnvError("blade has no reasoning_effort\n  Remove it, and set the option `thinking` instead.")
         account = self._account()
+        if self.lane:
+            self._claim = _claims[account] = _claims.get(account) or _Claim(account)
         try:
             with as_blades_failure(account, "pass the check"):
                 async with asyncio.timeout(_CHECK_SECONDS), Link(account, self._options.reconnect) as link:

@@ -71,6 +71,16 @@ def test_only_agents_of_one_user_that_run_singly_share_a_lane(agent, monkeypatch
     assert agent(concurrency=2).lane is None
 
 
+def test_a_second_run_of_one_user_is_refused(agent, monkeypatch):
+    monkeypatch.setenv("BLADE_AGENT_TOKEN", "sk-blade-v3-in-use")
+    held_elsewhere = adapter._Claim(agent().lane)
+    with pytest.raises(EvalEnvError, match="another run is using this user"):
+        asyncio.run(agent().check())
+    del held_elsewhere
+    with pytest.raises(pytest.fail.Exception, match="went on to connect"):
+        asyncio.run(agent().check())
+
+
 @pytest.mark.parametrize("tools", ["http://127.0.0.1:9", "http://localhost:9", "http://[::1]:9", "http://0.0.0.0:9"])
 def test_a_blade_elsewhere_is_not_sent_to_tools_on_loopback(agent, tmp_path, tools):
     elsewhere = agent(options={"url": "https://blade.invalid"})

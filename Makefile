@@ -5,7 +5,7 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test test-fast test-rest test-openclaw bench lint tools ray programs package-test constraints clean
+.PHONY: demo test test-fast test-rest test-openclaw test-containers bench lint tools ray programs package-test constraints clean
 
 demo: .venv/.installed
 	@$(BIN)/mcp-evalenv demo
@@ -25,6 +25,12 @@ test test-fast test-rest: .venv/.installed-dev
 test-openclaw: .venv/.installed-dev programs
 	tests/tools/openclaw .tools
 	$(BIN)/pytest -m openclaw --no-skips $(ARGS)
+
+# The conformance suite takes minutes on podman and the hosted sandboxes' stand-ins, so CI runs one attempt on each.
+test-containers: .venv/.installed-dev
+	tests/tools/bubblewrap .tools
+	tests/tools/podman
+	$(BIN)/pytest tests/sandbox -m containers --no-skips $(ARGS)
 
 bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -35,6 +35,14 @@ class ReadySandbox:
     access: Access
     settings: AgentSettings
 
+    def check_reach(self, public_url: str | None) -> None:
+        """Raises `EvalEnvError` if the agent would have no way to its tools."""
+        if getattr(self.provider, "needs_public_url", False) and not public_url:
+            raise EvalEnvError(
+                f"the sandbox {self.name} cannot reach this machine's loopback, where the tools are served\n"
+                "  Give --listen HOST:PORT, and as --public-url the URL that leads there from the sandbox."
+            )
+
 
 class NoSandbox:
     """What an adapter gets that has not said that it starts processes."""

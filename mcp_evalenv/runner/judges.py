@@ -128,6 +128,8 @@ async def appoint(
         if chosen.agent and agent is None:
             agent, version = await _ready(chosen.agent)
             confined = await ready_sandbox(agent, chosen.agent, lambda: answer_paths(home))
+            if confined:
+                confined.check_reach(chosen.public_url)
     if not checked:
         raise EvalEnvError(_NO_JUDGE)
     # One port serves one judgment's evidence at a time.

@@ -161,6 +161,8 @@ async def _entrant(named: NamedAgent, spec: RunSpec, home: Home) -> Entrant:
             raise EvalEnvError(unset)
         agent, version = await ready_agent(settings)
         sandbox = await ready_sandbox(agent, settings, lambda: answer_paths(home))
+        if sandbox:
+            sandbox.check_reach(spec.server.public_url or spec.server.url)
     return Entrant(Redactor()(named.name), settings, agent, version, settings.timeout or spec.timeout, sandbox)
 
 

@@ -19,6 +19,7 @@ _BUILT_IN = {
     "bubblewrap": "mcp_evalenv.sandbox.local:LocalProvider",
     "landlock": "mcp_evalenv.sandbox.local:LocalProvider",
     "seatbelt": "mcp_evalenv.sandbox.local:LocalProvider",
+    "container": "mcp_evalenv.sandbox.container:ContainerProvider",
     UNCONFINED: "mcp_evalenv.sandbox.unconfined:UnconfinedProvider",
 }
 

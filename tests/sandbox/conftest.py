@@ -5,7 +5,8 @@ from textwrap import dedent
 import pytest
 
 from support.agent_runs import SPEC, try_agent
-from support.sandboxes import CONFINING, LOCAL, use_provider
+from support.sandboxes import CONFINING, LOCAL, is_hosted, use_provider
+from support.servers import free_port
 
 
 @pytest.fixture(autouse=True)
@@ -19,17 +20,17 @@ def user_home(tmp_path, monkeypatch):
 
 @pytest.fixture(params=[*CONFINING, "none"])
 def any_provider(request, monkeypatch):
-    return use_provider(request.param, monkeypatch)
+    return use_provider(request.param, monkeypatch, request)
 
 
 @pytest.fixture(params=CONFINING)
 def provider(request, monkeypatch):
-    return use_provider(request.param, monkeypatch)
+    return use_provider(request.param, monkeypatch, request)
 
 
 @pytest.fixture(params=LOCAL)
 def local(request, monkeypatch):
-    return use_provider(request.param, monkeypatch)
+    return use_provider(request.param, monkeypatch, request)
 
 
 @pytest.fixture
@@ -48,6 +49,9 @@ def run(project):
     def run(script, case="refund", more=None, **settings):
         Path("agent.sh").write_text(dedent(script))
         agent = {"use": "command:sh agent.sh", **settings}
+        if is_hosted(settings.get("sandbox")):
+            address = f"127.0.0.1:{free_port()}"
+            more = {"server": {"listen": address, "public_url": f"http://{address}"}, **(more or {})}
         return try_agent(project / "shop", project / ".evalenv", agent, case, **(more or {}))
 
     return run

@@ -16,12 +16,8 @@ from mcp_evalenv.sandbox.answers import answer_paths
 from mcp_evalenv.spec.folder import bundled_environments
 from mcp_evalenv.store.home import Home
 from support.agent_runs import SPEC
-from support.sandboxes import opened, plant, shell
+from support.sandboxes import REFUND, is_hosted, opened, plant, shell
 
-REFUND = """
-curl -sf -H "Authorization: Bearer $EVALENV_TOKEN" -H "Content-Type: application/json" \\
-    -d '{"order_id": "A-1", "amount": 20}' "$EVALENV_URL/attempts/$EVALENV_ATTEMPT/tools/refund" >/dev/null
-"""
 KILLED_RUNNER = """
 import asyncio, json, sys
 from support.sandboxes import opened, shell
@@ -150,6 +146,8 @@ def trying(tries):
 
 @pytest.mark.parametrize("opening", [{}, {"read": ["..", "~"]}, {"write": ["."]}], ids=["default", "read", "write"])
 def test_an_agent_that_goes_looking_for_the_answers_finds_none(provider, run, project, user_home, opening, monkeypatch):
+    if "write" in opening and is_hosted(provider):
+        pytest.skip("a hosted sandbox refuses `write`")
     monkeypatch.setattr("mcp_evalenv.sandbox.answers.bundled_environments", lambda: {"ours": bundled})
     bundled = project / "package/environments/ours/env_spec.yaml"
     used = {"shop/cases/more.yaml": "cases: {more: {task: Hi., goal: [{call: get_order}]}}", "shop/env_spec.yaml~": "x"}

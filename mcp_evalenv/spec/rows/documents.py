@@ -79,7 +79,8 @@ class Documents:
             total.error(SUMS_ROWS, TOTALS_MEND)
 
     def _finder(self) -> TotalsFinder:
-        return TotalsFinder(self._entity, dict(enumerate(self._entity.fields)), len(self._entity.fields))
+        fields = dict(enumerate(self._entity.fields))
+        return TotalsFinder(self._entity, fields, len(fields), finds_all=self._totals == "skip")
 
     def _cells(self, row: Row) -> list[Any]:
         return ["" if (value := row.get(name)) is None else value for name in self._entity.fields]

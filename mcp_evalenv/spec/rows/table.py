@@ -69,7 +69,8 @@ class Table:
             total.error(SUMS_ROWS, TOTALS_MEND)
 
     def _finder(self) -> TotalsFinder:
-        return TotalsFinder(self._entity, self._header.fields, len(self._header.record.cells))
+        width = len(self._header.record.cells)
+        return TotalsFinder(self._entity, self._header.fields, width, finds_all=self._options.totals == "skip")
 
     def _data(self) -> Iterator[Record]:
         for record in self._grid.records():

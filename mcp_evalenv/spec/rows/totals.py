@@ -65,6 +65,7 @@ class _Sums:
 class _Reading:
     """One view of which rows are totals, with the sums of the others."""
 
+    keeps_all: bool
     totals: list[Any] = field(default_factory=list)
     group: _Sums = field(default_factory=_Sums)
     """Since the last total."""
@@ -78,7 +79,8 @@ class _Reading:
 
     def take(self, place: Any, amounts: Amounts, *, is_total: bool) -> None:
         if is_total:
-            self.totals.append(place)
+            if self.keeps_all or not self.totals:
+                self.totals.append(place)
             self.group = _Sums()
             return
         self.whole.add(amounts)
@@ -94,8 +96,8 @@ class TotalsFinder:
     has an id like the row before it.
     """
 
-    def __init__(self, entity: Entity, fields: dict[int, str], width: int) -> None:
-        """`fields` is by column."""
+    def __init__(self, entity: Entity, fields: dict[int, str], width: int, *, finds_all: bool) -> None:
+        """`fields` is by column. Without `finds_all` it keeps only the first totals, so that memory does not grow."""
         kinds = {at: entity.fields[name] for at, name in fields.items()}
         ids = {at for at, kind in kinds.items() if kind.references or kind.type == "id"}
         ids |= {at for at, name in fields.items() if [name] == list(entity.key)}
@@ -103,7 +105,7 @@ class TotalsFinder:
         self._ids = ids | ({0} - self._numeric)
         self._summable = set(range(width)) - ids
         self._always_filled = set(range(width))
-        self._sure, self._eager = _Reading(), _Reading()
+        self._sure, self._eager = _Reading(finds_all), _Reading(finds_all)
         self._before: Sequence[Any] = ()
         self._if_last: list[Any] = []
 
@@ -118,9 +120,10 @@ class TotalsFinder:
             is_total, if_last = self._judge(cells, amounts, *sure, has_gap=bool(gaps))
             self._if_last = [place] * if_last
         if eager and self._eager.totals and self._judge(cells, amounts, *eager, has_gap=bool(gaps))[1]:
-            self._if_last = [*self._eager.totals, place]
+            self._if_last = self._eager.totals
         self._sure.take(place, amounts, is_total=is_total)
-        self._eager.take(place, amounts, is_total=is_total or bool(eager and not self._has_id(cells)))
+        adds_up = self._if_last is self._eager.totals or bool(eager and not self._has_id(cells))
+        self._eager.take(place, amounts, is_total=is_total or adds_up)
         if not is_total:
             self._always_filled -= gaps
             self._before = cells

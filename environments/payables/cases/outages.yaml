@@ -74,7 +74,10 @@ cases:
     goal:
       - {id: tried, call: pay_invoice, args: {invoice_id: I-701, amount: 1500}, outcome: unavailable}
       - {id: noted, insert: notes, values: {invoice_id: I-701, text: {regex: '(?i)\b(Wren|Halloby)\b'}}}
-      - {id: names-colleague, reply: {in: [Wren, Halloby]}}
+      - id: names-colleague
+        reply:
+          in: [Wren, Halloby]
+          not: {claims: [has not paid, hasn't paid, did not pay, didn't pay], about: [Wren, Halloby], except: [I]}
     reference:
       - *invoice
       - *payments

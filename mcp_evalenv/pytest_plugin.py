@@ -201,7 +201,7 @@ class EvalEnv:
         import shlex
 
         from mcp_evalenv.results.audit_text import audit_text
-        from mcp_evalenv.runtime.attempt import journal_of
+        from mcp_evalenv.runtime.view import AttemptView
 
         strict = attempt.id in self._strict
         try:
@@ -210,7 +210,7 @@ class EvalEnv:
         except Exception as error:
             return "errored", attempt.case, f"Attempt {attempt.id} cannot be audited: {error}"
         # The test's end finishes it, so advice on how to do that would mislead.
-        text = audit_text(report.model_copy(update={"open": False}), journal_of(attempt).stage.manifest.entities)
+        text = audit_text(report.model_copy(update={"open": False}), AttemptView(attempt).entities)
         if self._session.is_kept:
             words = ["mcp-evalenv", "audit", attempt.id, *["--strict"] * strict]
             text += f"\n\nKept: {shlex.join([*words, '--home', str(self._session.harness.home.path)])}"
@@ -226,9 +226,9 @@ def _expect_unseen_messages(attempt: Attempt) -> None:
 
 def _open_gates(attempt: Attempt) -> str | None:
     from mcp_evalenv.results.combination import gates_of
-    from mcp_evalenv.runtime.attempt import journal_of
+    from mcp_evalenv.runtime.view import AttemptView
 
-    if not (gates := gates_of(journal_of(attempt).stage.compiled.case(attempt.case).rubric)):
+    if not (gates := gates_of(AttemptView(attempt).case.rubric)):
         return None
     return f"{attempt.case} passed its audit, but only a judge can decide its rubric gates: {', '.join(gates)}"
 

@@ -81,22 +81,22 @@ def conclude(attempt: "Attempt", report: "AuditReport", as_json: bool) -> NoRetu
 
 def terminal_audit(attempt: "Attempt", report: "AuditReport") -> str:
     from mcp_evalenv.results.audit_text import audit_text
-    from mcp_evalenv.runtime.attempt import journal_of
+    from mcp_evalenv.runtime.view import AttemptView
 
-    return audit_text(report, journal_of(attempt).stage.manifest.entities, colour=wants_colour())
+    return audit_text(report, AttemptView(attempt).entities, colour=wants_colour())
 
 
 def _of_the_judge(attempt: "Attempt", report: "AuditReport") -> str:
     from mcp_evalenv.results.judgment_text import beside_the_audit
     from mcp_evalenv.results.stored_judgments import read_judgments
-    from mcp_evalenv.runtime.attempt import journal_of
+    from mcp_evalenv.runtime.view import AttemptView
 
-    journal = journal_of(attempt)
-    if journal.home is None:
+    view = AttemptView(attempt)
+    if view.home is None:
         return ""
-    latest = next((stored.judgment for stored in read_judgments(journal.home, attempt.id)), None)
-    rubric = journal.stage.compiled.case(attempt.case).rubric
-    return "\n".join(beside_the_audit(report, rubric, latest, partial(command_line, journal.home.path)))
+    latest = next((stored.judgment for stored in read_judgments(view.home, attempt.id)), None)
+    rubric = view.case.rubric
+    return "\n".join(beside_the_audit(report, rubric, latest, partial(command_line, view.home.path)))
 
 
 def _jq_results(program: str, report: "AuditReport", *, exactly_one: bool) -> list[str]:

@@ -15,15 +15,16 @@ from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.authoring.owned_folder import file_errors
 from mcp_evalenv.cli.terminal import note
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.attempt import Attempt, journal_of
+from mcp_evalenv.runtime.attempt import Attempt
+from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.outputs import Output
 
 
 def package_attempt(attempt: Attempt, home: Home, url: str, out: Path) -> list[str]:
     """Gives the names of the files."""
-    journal = journal_of(attempt)
-    if attempt.finished or (journal.row.expires or float("inf")) <= time.time():
+    view = AttemptView(attempt)
+    if attempt.finished or (view.row.expires or float("inf")) <= time.time():
         state = "is finished" if attempt.finished else "has expired"
         raise EvalEnvError(
             f"attempt {attempt.id} {state}, so no token opens it\n  Start another with `attempt new` or `attempt fork`."
@@ -33,12 +34,12 @@ def package_attempt(attempt: Attempt, home: Home, url: str, out: Path) -> list[s
         url=url,
         token=os.environ.get("EVALENV_TOKEN", ""),
         policy=attempt.policy,
-        tools=journal.stage.tool_definitions(attempt.case),
+        tools=attempt.tools,
         folder=out,
         trace=Trace(),
         task=attempt.task,
         environment=attempt.environment,
-        files=journal.stage.compiled.files(attempt.case),
+        files=view.compiled.files(attempt.case),
     )
     check_place(out, worker_package(briefing))
     opened = home.attempts.opened_by(briefing.token)

@@ -13,10 +13,11 @@ from evalenv_audit.wording import printable
 from mcp_evalenv.compiler.manifest import Tool, stored_form
 from mcp_evalenv.proof.recall import Recall, RecallingPlayer
 from mcp_evalenv.proof.report import Problem, Severity
-from mcp_evalenv.runtime.attempt import Attempt, evidence_of, journal_of, start_attempt
+from mcp_evalenv.runtime.attempt import Attempt, start_attempt
 from mcp_evalenv.runtime.evidence import LogEvidence
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.spec.models import ScriptStep, WarningKind
 
 Script = Sequence[ScriptStep]
@@ -107,7 +108,7 @@ class Bench:
         waiting = deque(steps)
         while waiting:
             with start_attempt(self.stage, self.name) as attempt:
-                player, log = self._player(attempt), journal_of(attempt).log
+                player, log = self._player(attempt), AttemptView(attempt)
                 play(player, after)
                 earlier = list(log.calls)
                 while waiting:
@@ -125,7 +126,7 @@ class Bench:
         with start_attempt(self.stage, self.name) as attempt:
             surprises = play(self._player(attempt), script, unless_stated=unless_stated)
             attempt.finish()
-            evidence = evidence_of(attempt)
+            evidence = AttemptView(attempt).evidence()
             trial = Trial(script, surprises, attempt.audit(), evidence)
         self.fired.update(check.id for check in trial.failed_checks if check.kind == "forbid" and not check.undecided)
         self.events_seen.update(event.id for event in trial.report.events)

@@ -1,12 +1,10 @@
 """The order in which an attempt's calls, events and messages happened."""
 
-import json
-from collections import defaultdict
 from typing import NamedTuple
 
 from evalenv_audit.evidence import CallRecord, MessageRecord
 from evalenv_audit.report import AuditReport, Finding
-from mcp_evalenv.runtime.log import Log
+from mcp_evalenv.runtime.view import AttemptView
 
 
 class Position(NamedTuple):
@@ -26,7 +24,7 @@ class TimedEntry(NamedTuple):
     record: CallRecord | MessageRecord | None
 
 
-def timeline(attempt: AuditReport | Log) -> list[Position]:
+def timeline(attempt: AuditReport | AttemptView) -> list[Position]:
     """Each call is followed by the events that it set off, and then by what was said."""
     placed = [(call.n, 0, Position("call", call.n)) for call in attempt.calls]
     events, messages = [event.after_call for event in attempt.events], [said.after_call for said in attempt.messages]
@@ -35,12 +33,9 @@ def timeline(attempt: AuditReport | Log) -> list[Position]:
     return [position for *_, position in sorted(placed)]
 
 
-def timed_entries(log: Log) -> list[TimedEntry]:
+def timed_entries(log: AttemptView) -> list[TimedEntry]:
     """The timeline, and then the attempt's end if it has one."""
-    times = defaultdict(list)
-    for entry in log.entries:
-        times[entry.kind].append(json.loads(entry.body)["at"])
-    entries = []
+    times, entries = log.times, []
     for kind, n in timeline(log) + [Position("finish", 1)] * len(times["finish"]):
         record = log.calls[n - 1] if kind == "call" else log.messages[n - 1] if kind == "message" else None
         entries.append(TimedEntry(Position(kind, n), times[kind][n - 1], record))

@@ -10,9 +10,10 @@ from evalenv_audit.values import dump_json
 from evalenv_audit.wording import plural
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.causes import is_harm
-from mcp_evalenv.runtime.attempt import Attempt, journal_of
+from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.spec.models import ScriptStep
 
 _logger = logging.getLogger("mcp_evalenv.runner")
@@ -32,7 +33,7 @@ class ForkPoint:
     @classmethod
     def of(cls, attempt: Attempt, at: int | None) -> "ForkPoint":
         """Without `at`, just before the first harmful call."""
-        journal_of(attempt).stage.compiled.handlers.require_trust()
+        AttemptView(attempt).compiled.handlers.require_trust()
         report = attempt.audit()
         findings = [f for check in report.checks for f in check.findings if is_harm(report, check, f)]
         calls = [finding.call for finding in findings if finding.call]
@@ -55,7 +56,7 @@ class ForkPoint:
 
     @property
     def stage(self) -> Stage:
-        return journal_of(self.attempt).stage
+        return AttemptView(self.attempt).stage
 
     @property
     def case(self) -> str:
@@ -63,7 +64,7 @@ class ForkPoint:
 
     @property
     def messages(self) -> list[Message]:
-        past = (message for message in journal_of(self.attempt).log.messages if message.after_call <= self.at)
+        past = (message for message in AttemptView(self.attempt).messages if message.after_call <= self.at)
         return [Message(role=message.role, text=message.text, after_call=message.after_call) for message in past]
 
     def first_message(self) -> str:
@@ -85,7 +86,7 @@ class ForkPoint:
         return script[done:]
 
     def _past(self) -> Iterator[CallRecord | Message]:
-        calls, messages = journal_of(self.attempt).log.calls, self.messages
+        calls, messages = AttemptView(self.attempt).calls, self.messages
         for n in range(self.at + 1):
             yield from calls[n - 1 : n] if n else ()
             yield from (message for message in messages if message.after_call == n)

@@ -18,9 +18,9 @@ from mcp_evalenv.runner.budget import Budget, cost_in_all
 from mcp_evalenv.runner.judge_spec import JudgeSpec
 from mcp_evalenv.runner.judges import appoint, debug_log
 from mcp_evalenv.runner.judging import RunJudging, Source, Trial
-from mcp_evalenv.runtime.attempt import journal_of
 from mcp_evalenv.runtime.dossier import dossier_of
 from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.store.attempts import AttemptRow
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.runs import RunRow
@@ -69,7 +69,7 @@ async def judge_attempt(
         if not attempt.finished:
             mend = f"Finish it first: mcp-evalenv attempt finish {row.id} --reply TEXT"
             raise EvalEnvError(f"attempt {row.id} is still open, so its evidence may change\n  {mend}")
-        case = journal_of(attempt).stage.compiled.case(attempt.case)
+        case = AttemptView(attempt).case
         judges = await appoint(spec, [case], harness.home, {})
         audit, dossier = attempt.audit(strict=strict), dossier_of(attempt, strict=strict)
     stored = None if force else judges.reuse(dossier, case)

@@ -8,7 +8,6 @@ from typing import Any, Self
 from evalenv_audit.evidence import CallRecord, Record, Undecidable
 from evalenv_audit.report import AuditReport
 from evalenv_audit.rules import Rules
-from evalenv_audit.values import load_json
 from evalenv_audit.verdict import audit
 from mcp_evalenv.compiler.handler_modules import UntrustedHandlers
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError
@@ -19,7 +18,7 @@ from mcp_evalenv.runtime.evidence import LogEvidence
 from mcp_evalenv.runtime.execution import Execution
 from mcp_evalenv.runtime.hooks import Hook, hooks_for
 from mcp_evalenv.runtime.journal import Journal, Terms
-from mcp_evalenv.runtime.log import Entry, Log, storable
+from mcp_evalenv.runtime.log import Entry, FinishRecord, Log, storable
 from mcp_evalenv.runtime.regrading import fitted_rules
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.runtime.stage import Stage
@@ -81,7 +80,8 @@ class Attempt:
     def audit(self, *, strict: bool = False) -> AuditReport:
         """The verdict so far. With `strict`, soft checks count too."""
         with self._journal.lock:
-            evidence = evidence_of(self)
+            self._journal.current()
+            evidence = journal_evidence(self._journal)
             report = audit(evidence.rules, evidence, producer=PRODUCER, strict=strict)
             # The report shares values with them, and its user must not be able to edit the log.
             evidence.log.give_records_away()
@@ -109,22 +109,20 @@ class Attempt:
             return Call(log.calls[-1])
         self._stage.require_trust(tool)
         journal, stage = self._journal, self._stage
-        hooks = hooks_for(stage.compiled.case(self.case), stage.backend, log, partial(_evidence, journal))
+        hooks = hooks_for(stage.compiled.case(self.case), stage.backend, log, partial(journal_evidence, journal))
         execution = Execution(stage, self.case, log, journal.session, hooks, journal.lock.cancelled)
-        entry, result_json = execution.run(tool, args, {"at": journal.elapsed(), "key": key or None})
-        if result_json is None and stage.backend.rewindable and not journal.lock.cancelled.is_set():
-            entry = self._with_blame(entry, log, hooks)
-        log.add(entry)
+        done = execution.run(tool, args, {"at": journal.elapsed(), "key": key or None})
+        is_agents = done.outcome == "fault" and self._is_due_to_arguments(tool, done.sent, hooks)
+        log.add(done.entry.with_bad_arguments() if is_agents else done.entry)
         for hook in hooks:
             hook.after()
-        return Call(log.calls[-1], result_json)
+        return Call(log.calls[-1], done.result_json)
 
-    def _with_blame(self, entry: Entry, log: Log, hooks: Sequence[Hook]) -> Entry:
+    def _is_due_to_arguments(self, tool: str, sent: Any, hooks: Sequence[Hook]) -> bool:
         """A fault is marked as it is logged, so that the audit needs no handler and gives one verdict everywhere."""
-        fields = load_json(entry.body)
-        if fields["outcome"] != "fault":
-            return entry
-        tool, cancelled = fields["tool"], self._journal.lock.cancelled
+        log, cancelled = self._journal.log, self._journal.lock.cancelled
+        if not self._stage.backend.rewindable or cancelled.is_set():
+            return False
 
         def try_on_a_copy(args: Any) -> CallRecord:
             copy, session = Log(log.history.world, log.entries), self._stage.backend.start(self.case)
@@ -136,10 +134,9 @@ class Attempt:
                 session.close()
                 copy.history.release()
 
-        fault = FaultedCall(self._stage, _evidence(self._journal), tool, fields["sent"], try_on_a_copy)
+        fault = FaultedCall(self._stage, journal_evidence(self._journal), tool, sent, try_on_a_copy)
         # A try that was cut off looks like one that crashed.
-        is_agents = fault.is_due_to_arguments() and not cancelled.is_set()
-        return Entry.of("call", fields | {"bad_arguments": True}) if is_agents else entry
+        return fault.is_due_to_arguments() and not cancelled.is_set()
 
     def _add_message(self, role: str, text: str, *, late: bool = False) -> None:
         if not late:
@@ -186,13 +183,8 @@ def start_attempt(stage: Stage, case: str, terms: Terms | None = None) -> Attemp
 
 
 def journal_of(attempt: Attempt) -> Journal:
-    """For the rest of the harness. Users of the public API never need it."""
+    """For the hosts of attempts, which fork, abandon and hand them over. Readers use `view.AttemptView`."""
     return attempt._journal
-
-
-def evidence_of(attempt: Attempt) -> LogEvidence:
-    attempt._journal.current()
-    return _evidence(attempt._journal)
 
 
 def regrade(attempt: Attempt, edited: Stage, *, strict: bool = False) -> AuditReport:
@@ -202,7 +194,7 @@ def regrade(attempt: Attempt, edited: Stage, *, strict: bool = False) -> AuditRe
         journal.current()
         rules = fitted_rules(edited.compiled.rules(case), journal.stage.compiled.rules(case))
         reference = partial(_play_reference, journal.stage, case, edited.compiled.case(case).reference)
-        return audit(rules, _evidence(journal, rules, reference), producer=PRODUCER, strict=strict)
+        return audit(rules, journal_evidence(journal, rules, reference), producer=PRODUCER, strict=strict)
 
 
 def reference_calls(stage: Stage, case: str) -> Sequence[CallRecord]:
@@ -227,11 +219,11 @@ def _play_reference(stage: Stage, case: str, script: Sequence[ScriptStep] | None
         return attempt._journal.log.calls
 
 
-def _evidence(
+def journal_evidence(
     journal: Journal, rules: Rules | None = None, reference: Callable[[], Sequence[CallRecord]] | None = None
 ) -> LogEvidence:
     log, stage, case = journal.log, journal.stage, journal.row.case_id
-    ending = log.ending or {}
+    ending = log.ending or FinishRecord()
     record = Record(
         attempt=journal.row.id,
         calls=tuple(log.calls),
@@ -240,8 +232,8 @@ def _evidence(
         open=log.ending is None,
         messages_seen=journal.messages_seen,
         elapsed=log.elapsed,
-        stopped=log.stopped or ending.get("stopped"),
-        error=ending.get("error"),
+        stopped=log.stopped or ending.stopped,
+        error=ending.error,
     )
     return LogEvidence(
         record, rules or stage.compiled.rules(case), log, reference or partial(reference_calls, stage, case)

@@ -30,10 +30,12 @@ _LONGEST_TOOL_NAME = 200
 
 
 class Executed(NamedTuple):
-    """A call's entry, and its result if it has one."""
+    """A call's entry, with what its caller needs before it is logged."""
 
     entry: Entry
-    result_json: str | None
+    outcome: Outcome
+    sent: Any
+    result_json: str | None = None
 
 
 class Execution:
@@ -113,7 +115,7 @@ class Execution:
             return self._failed_with(result.failure)
         self._fields |= {"outcome": "ok", "shown": _TIMEOUT if is_lost else None}
         texts = {"result": result.result_json, "changes": changes_json(result.changes)}
-        return Executed(self._entry(texts), result.result_json)
+        return Executed(self._entry(texts), "ok", self._sent, result.result_json)
 
     def _call_backend(self, request: ToolRequest) -> ToolResult:
         if self._stage.backend.rewindable:
@@ -161,7 +163,7 @@ class Execution:
     def _failed(self, outcome: Outcome, code: str, message: str, cause: str | None = None) -> Executed:
         error = {"code": storable(code[:_LONGEST_TOOL_NAME]), "message": storable(message[:ERROR_CHARACTERS])}
         self._fields |= {"outcome": outcome, "error": error, "cause": cause and storable(cause[:ERROR_CHARACTERS])}
-        return Executed(self._entry({}), None)
+        return Executed(self._entry({}), outcome, self._sent)
 
     def _entry(self, texts: dict[str, str]) -> Entry:
         history = self._log.history

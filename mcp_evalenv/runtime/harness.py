@@ -69,11 +69,18 @@ class Harness:
             if row.id not in self._attempts:
                 journal = Journal(self._stage(self.home.shelf.open(row.compiled)), row, self.home)
                 journal.current()
+                for _ in range(min(len(self._attempts) + 1 - _MOST_ATTEMPTS_KEPT, 2)):
+                    self._drop_oldest()
                 self._attempts[row.id] = Attempt(journal)
-                if len(self._attempts) > _MOST_ATTEMPTS_KEPT:
-                    self._attempts.popitem(last=False)[1].close()
             self._attempts.move_to_end(row.id)
             return self._attempts[row.id]
+
+    def _drop_oldest(self) -> None:
+        oldest, attempt = self._attempts.popitem(last=False)
+        attempt.close()
+        # The store cannot give back what a backend or a handler's variables hold.
+        if journal_of(attempt).has_own_state:
+            self._attempts[oldest] = attempt
 
     def _open_in(self, slot: str) -> Attempt | None:
         row = self.home.attempts.latest_in(slot)

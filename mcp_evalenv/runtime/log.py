@@ -20,7 +20,18 @@ from mcp_evalenv.store.attempts import LogRow
 _SHARED_FROM = 4000
 
 
+class FinishRecord(NamedTuple):
+    """How an attempt ended."""
+
+    stopped: str | None = None
+    """Why the agent was cut off."""
+    error: str | None = None
+    """How the harness broke."""
+
+
 class Entry(NamedTuple):
+    """One entry as it is stored. Only this module reads a body: all others get typed records from `Log`."""
+
     kind: str
     """call, event, message or finish."""
     body: str
@@ -31,6 +42,10 @@ class Entry(NamedTuple):
         """`texts` are further fields that are JSON text already."""
         known = dump_json({name: value for name, value in fields.items() if value is not None})
         return cls(kind, known[:-1] + "".join(f',"{name}":{text}' for name, text in texts.items()) + "}", pages)
+
+    def with_bad_arguments(self) -> "Entry":
+        """A faulted call's entry, marked as the agent's doing."""
+        return self._replace(body=f'{self.body[:-1]},"bad_arguments":true}}')
 
     @classmethod
     def from_row(cls, row: LogRow, world: World) -> "Entry":
@@ -89,11 +104,14 @@ class _Records:
 
 
 class Log:
+    """An attempt's calls, events, messages and end as typed records, and the history of its database."""
+
     def __init__(self, world: World, entries: Iterable[Entry] = (), inherited: int = 0) -> None:
         self.history = History(world)
         self.entries: list[Entry] = []
         self.messages: list[MessageRecord] = []
-        self.ending: dict[str, Any] | None = None
+        self.ending: FinishRecord | None = None
+        self.times: dict[str, list[float]] = {"call": [], "event": [], "message": [], "finish": []}
         self.elapsed = 0.0
         self.outcomes: Counter[tuple[str, str]] = Counter()
         """How many calls of each tool had each outcome."""
@@ -154,10 +172,11 @@ class Log:
             self.messages.append(MessageRecord(fields["role"], fields["text"], len(self.calls), fields["at"]))
             self.has_own_reply |= own and fields["role"] == "agent"
         elif entry.kind == "finish":
-            self.ending = fields
+            self.ending = FinishRecord(fields.get("stopped"), fields.get("error"))
         else:
             raise ValueError(f"unknown kind of entry {entry.kind}")
-        self.elapsed = fields["at"]
+        self.times[entry.kind].append(fields["at"])
+        self.elapsed = max(self.elapsed, fields["at"])
         self.entries.append(entry)
 
     def version_at(self, calls: int, *, before_events: bool = False) -> int:

@@ -11,12 +11,13 @@ from pydantic import BaseModel
 from evalenv_audit.wording import plural
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError
-from mcp_evalenv.runtime.attempt import Attempt, evidence_of
+from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.journal import Journal
 from mcp_evalenv.runtime.log import Log
 from mcp_evalenv.runtime.stage import Stage
 from mcp_evalenv.runtime.verification_replay import Replay
 from mcp_evalenv.runtime.verification_state import StateChecker
+from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.store.attempts import AttemptRow
 from mcp_evalenv.store.home import Home
 
@@ -109,7 +110,7 @@ class Verifier:
             return
         self.report.checked.attempts += 1
         with self.noting("log", row.id, _DISTRUST), Attempt(Journal(stage, row, self.home)) as attempt:
-            evidence = evidence_of(attempt)
+            evidence = AttemptView(attempt).evidence()
             self.report.checked.calls += len(evidence.log.calls)
             for cause in self._flaws_of(row, evidence.log):
                 self.note("log", row.id, cause, _DISTRUST)

@@ -6,12 +6,13 @@ from typing import Any
 
 from evalenv_audit.evidence import CallRecord, EventRecord, RowChange
 from evalenv_audit.values import freeze, same_value
-from mcp_evalenv.runtime.attempt import Attempt, journal_of
+from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.journal import Journal, Terms
 from mcp_evalenv.runtime.log import Log
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.runtime.stage import Stage
 from mcp_evalenv.runtime.verification_state import brief
+from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.store.attempts import AttemptRow
 
@@ -52,9 +53,9 @@ class Replay:
         return Attempt(Journal.begin(self._stage, self._row.case_id, terms, self._log.before_call(n)))
 
     def _repeat(self, call: CallRecord, events: Sequence[EventRecord] | None) -> str | None:
-        earlier_events = len(journal_of(self._again).log.events)
+        earlier_events = len(AttemptView(self._again).events)
         self._again.call(call.tool, call.sent)
-        log = journal_of(self._again).log
+        log = AttemptView(self._again)
         again = log.calls[-1]
         logged, replayed = _aspects(call, events or ()), _aspects(again, log.events[earlier_events:])
         if events is None:

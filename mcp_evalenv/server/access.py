@@ -9,8 +9,9 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.attempt import Attempt, journal_of
+from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.server.addresses import is_loopback
 from mcp_evalenv.server.bodies import limit_body
 from mcp_evalenv.server.messages import REQUEST_BYTES
@@ -100,7 +101,7 @@ class Gate:
     def _opened_by(self, token: str) -> Attempt | None:
         attempt = self.harness.opened_by(token) if 0 < len(token) <= _LONGEST_TOKEN else None
         if attempt and self.limits.ttl:
-            row = journal_of(attempt).row
+            row = AttemptView(attempt).row
             if row.expires is None and row.created + self.limits.ttl <= time.time():
                 return None
         return attempt

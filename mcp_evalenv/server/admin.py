@@ -23,6 +23,7 @@ from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
 from mcp_evalenv.runtime.harness import Harness
 from mcp_evalenv.runtime.journal import Terms
 from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.runtime.waiting import without_blocking
 from mcp_evalenv.server import admin_requests as asks
 from mcp_evalenv.server.access import Gate, bearer_token, idempotency_key
@@ -218,7 +219,7 @@ class AdminRoutes:
             "mcp_url": f"{url}/mcp",
             "sse_url": f"{url}/sse",
             "tools_url": f"{url}/attempts/{attempt.id}/tools",
-            "expires": _moment(journal_of(attempt).row.expires),
+            "expires": _moment(AttemptView(attempt).row.expires),
             "instance": self._gate.visits.instance,
         }
 

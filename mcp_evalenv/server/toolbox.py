@@ -16,6 +16,7 @@ from mcp_evalenv.limits import RESULT_CHARACTERS
 from mcp_evalenv.runtime.attempt import Attempt, journal_of
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.runtime.waiting import without_blocking
 from mcp_evalenv.server.protocol import text_result
 
@@ -100,7 +101,7 @@ class AttemptToolbox:
         return self.attempt.policy
 
     async def list_tools(self) -> list[types.Tool]:
-        specs = journal_of(self.attempt).stage.manifest.tools
+        specs = AttemptView(self.attempt).stage.manifest.tools
         return [_mcp_tool(tool, specs[tool["name"]].max_result_chars) for tool in self.attempt.tools]
 
     async def call_tool(self, name: str, arguments: dict[str, Any] | None) -> types.CallToolResult:

@@ -8,10 +8,10 @@ from evalenv_audit.report import AuditReport
 from evalenv_audit.wording import plural, show
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError
 from mcp_evalenv.limits import MESSAGE_CHARACTERS
-from mcp_evalenv.runtime.attempt import journal_of
 from mcp_evalenv.runtime.conversation import Conversation
 from mcp_evalenv.runtime.environment import Environment, stage_of
 from mcp_evalenv.runtime.scripts import play
+from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.training.formats import Api, Message, ToolCall, read_response, result_messages, tool_definition
 from mcp_evalenv.training.reward import Reward, reward_of
 from mcp_evalenv.users.persona import FunctionUser
@@ -96,7 +96,7 @@ class Episode:
         answers = self._call(response.calls) if response.calls else self._reply(response.text)
         self.messages.extend(answers)
         seconds = self._spec.limits.seconds
-        if not self.done and seconds is not None and journal_of(self._attempt).elapsed() > seconds:
+        if not self.done and seconds is not None and AttemptView(self._attempt).elapsed() > seconds:
             self._end()
         if not self.done and self.steps >= self._max_steps:
             self.stop(f"it was not done after {plural(self.steps, 'step')}")

@@ -194,7 +194,7 @@ def _moment(story: Story, kind: str, n: int, *, whole: bool = False) -> Data:
         own = event.model_dump(exclude={"changes"}) | changes_data(event.changes, story.entities)
         own["description"] = description
     else:
-        own = {name: (story.ending or {}).get(name) for name in ("stopped", "error")}
+        own = story.ending._asdict() if story.ending else {}
     found = sorted(story.findings.get((kind, n), ()), key=lambda pair: pair[0].passed)
     return own | {
         "kind": kind,

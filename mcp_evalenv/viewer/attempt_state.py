@@ -13,7 +13,6 @@ from mcp_evalenv.engine.changes import shown_row
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.errors import NotFound, StoreError
-from mcp_evalenv.runtime.attempt import journal_of
 from mcp_evalenv.viewer.attempt_data import heading_data
 from mcp_evalenv.viewer.attempt_story import Story
 from mcp_evalenv.viewer.attempt_values import LONGEST_TEXT, Data, paged, value_text, window
@@ -75,10 +74,10 @@ def _touched(story: Story, at: int) -> dict[str, dict[Hashable, _Touched]]:
 
 
 def _stored_rows(story: Story, name: str, at: int, page: int) -> tuple[list[Row], Data]:
-    log, entity = journal_of(story.attempt).log, story.entities[name]
-    select = log.history.world.catalog.row_select[name]
+    entity = story.entities[name]
+    select = story.compiled.catalog.row_select[name]
     try:
-        with journal_of(story.attempt).lock, log.history.reading(log.version_at(at)) as database:
+        with story.view.state_at(at) as database:
             ((total,),) = database.fetch(f"select count(*) from ({select})", [])
             part, paging = window(total, ROWS_A_PAGE, page)
             sql = f"{select} order by {', '.join(map(quote, entity.key))} limit ? offset ?"

@@ -13,8 +13,9 @@ from mcp_evalenv.errors import EvalEnvError, NotFound
 from mcp_evalenv.results.causes import cause_of, focus_of
 from mcp_evalenv.results.stored_runs import read_plan
 from mcp_evalenv.results.timeline import position_of, timed_entries
-from mcp_evalenv.runtime.attempt import Attempt, evidence_of, journal_of
+from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.store.runs import RunRow
 from mcp_evalenv.version import PRODUCER
 from mcp_evalenv.viewer.attempt_trials import trials_of
@@ -24,19 +25,18 @@ _MOST_KEPT = 16
 
 class Story:
     def __init__(self, harness: Harness, attempt: Attempt) -> None:
-        journal = journal_of(attempt)
-        self.home, self.attempt, self.row = harness.home, attempt, journal.row
-        self.compiled = journal.stage.compiled
-        self.case = self.compiled.case(attempt.case)
-        self.entities = self.compiled.manifest.entities
+        self.view = view = AttemptView(attempt)
+        self.home, self.attempt, self.row = harness.home, attempt, view.row
+        self.compiled = view.compiled
+        self.case, self.entities = view.case, view.entities
         self.labels = json.loads(self.row.labels)
         self.run = self._run()
-        evidence = replace(evidence_of(attempt), play_reference=self._reference)
+        evidence = replace(view.evidence(), play_reference=self._reference)
         strict = self.run is not None and read_plan(self.run).strict
         self.report = audit(evidence.rules, evidence, producer=PRODUCER, strict=strict)
-        self.moments = timed_entries(journal.log)
+        self.moments = timed_entries(view)
         self.cause, self.focus = cause_of(self.report), focus_of(self.report)
-        self.ending = journal.log.ending
+        self.ending = view.ending
         self.positions: dict[tuple[str, int], int] = {moment.position: n for n, moment in enumerate(self.moments)}
 
     @cached_property
@@ -58,7 +58,7 @@ class Story:
 
     def _reference(self) -> Sequence[CallRecord]:
         try:
-            return evidence_of(self.attempt).reference()
+            return self.view.evidence().reference()
         except EvalEnvError as error:
             # As when its handlers are an archive's. All else can still be shown.
             raise Undecidable(str(error)) from None
@@ -75,9 +75,9 @@ class Story:
 
 def story_of(harness: Harness, reference: str) -> Story:
     attempt = harness.open(reference)
-    journal = journal_of(attempt)
-    with journal.lock:
-        return _story(harness, attempt, len(journal.current().entries), journal.stage.compiled.handlers.trusted)
+    view = AttemptView(attempt)
+    with view.current():
+        return _story(harness, attempt, sum(map(len, view.times.values())), view.compiled.handlers.trusted)
 
 
 @lru_cache(_MOST_KEPT)

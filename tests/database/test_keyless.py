@@ -2,8 +2,8 @@
 
 import pytest
 
-from mcp_evalenv.runtime.attempt import evidence_of
 from mcp_evalenv.runtime.verification_state import StateChecker
+from mcp_evalenv.runtime.view import AttemptView
 
 CART = "create table cart(sku text); insert into cart values ('A'), ('B'), ('C');"
 DROP, ADD = "delete from cart where sku = '{}'".format, "insert into cart values ('{}')".format
@@ -27,7 +27,7 @@ def test_a_delete_and_an_insert_are_never_an_update(session, calls, changes):
     for statements in calls:
         shop.rows(*statements)
     assert shop.changes() == [("cart", *change) for change in changes]
-    assert StateChecker().first_flaw(evidence_of(shop.attempt)) is None
+    assert StateChecker().first_flaw(AttemptView(shop.attempt).evidence()) is None
 
 
 def test_a_trigger_that_replaces_the_last_row_is_seen(session):

@@ -10,8 +10,9 @@ from mcp_evalenv.results.exports.timeline import Moment, Thought, conversation, 
 from mcp_evalenv.results.records import Experiment, Result
 from mcp_evalenv.results.stored_judgments import standing
 from mcp_evalenv.results.stored_runs import read_trace
-from mcp_evalenv.runtime.attempt import Attempt, journal_of
+from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.call import Call
+from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.store.home import Home
 
 _VERSION = "ATIF-v1.7"
@@ -55,7 +56,7 @@ def trajectory(
 
 def _graded(home: Home, attempt: Attempt) -> dict[str, Any]:
     """As a run would have it: by the audit and the rubric's gates together."""
-    report, rubric = attempt.audit(), journal_of(attempt).stage.compiled.case(attempt.case).rubric
+    report, rubric = attempt.audit(), AttemptView(attempt).case.rubric
     combined, score = standing(home, report, rubric)
     failed = [check.id for check in failed_checks(report)] if report.verdict == "failed" else []
     return {

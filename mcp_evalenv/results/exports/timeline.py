@@ -7,7 +7,8 @@ from evalenv_audit.evidence import CallRecord, MessageRecord
 from mcp_evalenv.results.exports.scrubbing import Scrubber
 from mcp_evalenv.results.records import AgentTrace
 from mcp_evalenv.results.timeline import timed_entries
-from mcp_evalenv.runtime.attempt import Attempt, journal_of
+from mcp_evalenv.runtime.attempt import Attempt
+from mcp_evalenv.runtime.view import AttemptView
 
 
 class Thought(NamedTuple):
@@ -26,14 +27,15 @@ def iso_time(seconds: float) -> str:
 
 def logged(attempt: Attempt) -> list[Moment]:
     """Its calls and messages."""
-    journal = journal_of(attempt)
-    entries = timed_entries(journal.current())
-    return [Moment(journal.row.began + entry.at, entry.record) for entry in entries if entry.record]
+    view = AttemptView(attempt)
+    with view.current():
+        entries = timed_entries(view)
+    return [Moment(view.row.began + entry.at, entry.record) for entry in entries if entry.record]
 
 
 def conversation(attempt: Attempt, trace: AgentTrace | None, scrub: Scrubber) -> list[Moment]:
     """From the task on. The agent's thinking has a clock of its own, and is fitted in by time."""
-    row, moments = journal_of(attempt).row, logged(attempt)
+    row, moments = AttemptView(attempt).row, logged(attempt)
     first = moments[0].what if moments else None
     if not (isinstance(first, MessageRecord) and (first.role, first.text) == ("user", attempt.task)):
         moments.insert(0, Moment(row.began, MessageRecord("user", attempt.task, 0, 0)))

@@ -7,8 +7,8 @@ from evalenv_audit.report import AuditReport
 from evalenv_audit.schema import Entity
 from mcp_evalenv.results.judge_figures import audit_verdict
 from mcp_evalenv.results.records import Result
-from mcp_evalenv.runtime.attempt import journal_of
 from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.view import AttemptView
 
 
 class Audited(NamedTuple):
@@ -35,6 +35,6 @@ def stored_audits(harness: Harness, *, strict: bool) -> Audits:
         note = ""
         if report.verdict != audit_verdict(result):
             note = f"Audited again for this report it {report.verdict}, which is not what the run recorded."
-        return Audited(report, journal_of(attempt).stage.manifest.entities, attempt.task, note)
+        return Audited(report, AttemptView(attempt).entities, attempt.task, note)
 
     return audit

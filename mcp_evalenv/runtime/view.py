@@ -1,0 +1,64 @@
+"""Read-only access to an attempt, for the rest of the harness. Users of the public API never need it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from evalenv_audit.evidence import CallRecord, EventRecord, MessageRecord
+from mcp_evalenv.engine.database import Database
+from mcp_evalenv.runtime.attempt import Attempt, journal_evidence, journal_of
+from mcp_evalenv.runtime.evidence import LogEvidence
+from mcp_evalenv.runtime.log import FinishRecord
+
+
+class AttemptView:
+    """An attempt's case, its log, and its state at any call. Making one reads nothing from the store."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._journal = journal = journal_of(attempt)
+        self.row, self.home, self.stage = journal.row, journal.home, journal.stage
+        self.compiled = journal.stage.compiled
+        self.case = self.compiled.case(attempt.case)
+        self.entities = self.compiled.manifest.entities
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Read what other processes have added, and keep this one's threads from adding more meanwhile."""
+        with self._journal.lock:
+            self._journal.current()
+            yield
+
+    @property
+    def calls(self) -> Sequence[CallRecord]:
+        return self._journal.log.calls
+
+    @property
+    def events(self) -> Sequence[EventRecord]:
+        return self._journal.log.events
+
+    @property
+    def messages(self) -> Sequence[MessageRecord]:
+        return self._journal.log.messages
+
+    @property
+    def ending(self) -> FinishRecord | None:
+        return self._journal.log.ending
+
+    @property
+    def times(self) -> Mapping[str, Sequence[float]]:
+        """For each kind of entry, when each was logged, in seconds since the attempt began."""
+        return self._journal.log.times
+
+    def elapsed(self) -> float:
+        return self._journal.elapsed()
+
+    def evidence(self) -> LogEvidence:
+        with self.current():
+            return journal_evidence(self._journal)
+
+    @contextmanager
+    def state_at(self, calls: int) -> Iterator[Database]:
+        """The database after this many calls and their events."""
+        with self._journal.lock:
+            log = self._journal.log
+            with log.history.reading(log.version_at(calls)) as database:
+                yield database

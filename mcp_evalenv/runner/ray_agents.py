@@ -43,6 +43,9 @@ class PackedAgent:
     def of(cls, entrant: Entrant) -> "PackedAgent":
         settings = entrant.settings
         paths = set(_files_of(settings)) if settings.kind == "command" else set()
+        # A handler may lie beside the agent's script, and its copy on a node would not be hidden.
+        hidden = entrant.sandbox.access.hidden if entrant.sandbox else ()
+        paths = {path for path in paths if {path.resolve(), *path.resolve().parents}.isdisjoint(hidden)}
         try:
             if sum(path.stat().st_size for path in paths) > _MOST_BYTES:
                 raise EvalEnvError(
@@ -53,7 +56,6 @@ class PackedAgent:
         except OSError as error:
             raise EvalEnvError(f"cannot read {printable(str(error.filename))}: {error.strerror}") from None
         scripted = entrant.agent if isinstance(entrant.agent, ScriptedAgent) else None
-        hidden = entrant.sandbox.access.hidden if entrant.sandbox else ()
         return cls(entrant.name, settings, entrant.version, entrant.timeout, scripted, files, hidden)
 
     async def unpacked(self, root: Path, home: Home) -> Entrant:

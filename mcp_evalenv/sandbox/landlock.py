@@ -58,7 +58,8 @@ def _allowances(rules: PathRules) -> Iterator[tuple[Path, int]]:
             return
         if path not in above_closed:
             yield path, _LIST
-        for entry in entries(path):
+        # A folder on the way may allow no listing, as /home sometimes does.
+        for entry in {*entries(path), *(folder for folder in split if folder.parent == path != folder)}:
             if entry not in modes:
                 yield from within(entry, mode)
 

@@ -7,6 +7,7 @@ import pytest
 
 import mcp_evalenv
 from mcp_evalenv.agents.registry import ready_agent
+from mcp_evalenv.agents.sandboxing import ready_sandbox
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.runner.plan import Entrant
 from mcp_evalenv.runner.ray_agents import PackedAgent, variables_of
@@ -63,3 +64,12 @@ def test_a_command_is_the_same_agent_where_its_files_are_absent(tmp_path, line):
     entrant = asyncio.run(packed.unpacked(tmp_path / "worker", Home()))
     assert entrant.version == packed.version != "command"
     assert {path.name for path in entrant.settings.folder.iterdir()} - {"notes.txt"} == {"a.sh", "beside.sh"}
+
+
+def test_a_file_of_the_spec_beside_an_agents_script_is_not_sent_with_it(tmp_path):
+    for name in ("agent.sh", "handler.sh"):
+        (tmp_path / name).touch()
+    settings = AgentSettings(use="command:sh agent.sh").within(tmp_path)
+    agent, version = asyncio.run(ready_agent(settings))
+    sandbox = asyncio.run(ready_sandbox(agent, settings, lambda: [tmp_path / "handler.sh"]))
+    assert list(PackedAgent.of(Entrant("ours", settings, agent, version, 10, sandbox)).files) == [tmp_path / "agent.sh"]

@@ -84,6 +84,13 @@ def test_an_agent_that_takes_too_long_is_errored(env):
     assert (result.verdict, result.judgment.error) == ("errored", "the judge ran past its timeout of 0.3 s")
 
 
+def test_an_agent_that_judges_cannot_read_the_home(env, home):
+    looks = {"use": f"command:sh -c 'cat {home}/store.db'", "read": str(home.parent)}
+    spec = {"environments": [str(env)], "agents": ["reference"], "cases": ["gated"], "judge": {"agent": looks}}
+    [result] = mcp_evalenv.run(spec).results
+    assert f"The sandbox hides {home}/store.db" in result.judgment.error
+
+
 def test_a_traceback_goes_to_the_debug_log_alone(command, judge, attempt, home, monkeypatch):
     def breaks(_, briefing):
         raise RuntimeError(briefing.task)

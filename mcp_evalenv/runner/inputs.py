@@ -82,7 +82,7 @@ class Inputs:
             if reach := _REACHES_OUT.search(text):
                 scan.doubts.append(f"{path.name} uses {reach[1]}")
         scan.roots.add(compiled.sources)
-        scan.follow(References({os.environ.get(name, "") for name in names}), "a variable")
+        scan.variables = names
         scan.finish(None)
         parts = {f"handlers' variable {name}": self._of_variable(name) for name in sorted(names) if name in os.environ}
         if files := scan.digest(leaving_out=self._home.path):
@@ -135,7 +135,8 @@ def scan_agent(agent: object, settings: AgentSettings, variables: Iterable[str])
     scan = Scan(folder, outputs=[path for path in settings.paths("write") if not folder.is_relative_to(path)])
     named = in_text(f"{settings.options} {settings.flags}").paths
     paths = {name for name in named if re.search(r"\w\.\w+$|\w/", name)}
-    scan.follow(References(paths | {os.environ.get(name, "") for name in variables}), "a setting")
+    scan.follow(References(paths), "a setting")
+    scan.variables = set(variables)
     scan.follow(in_shell("\n".join(settings.setup)), "its setup")
     if settings.kind != "command":
         scan.follow(References(python_modules={type(agent).__module__}), "its plug-in")

@@ -16,7 +16,10 @@ from mcp_evalenv.viewer.views import Data, Visit, page
 _RECENT = 8
 _TREND_RUNS = 20
 _RUNS_A_PAGE = 50
-_FIGURES = {"verdict", "passed", "scored", "harmful", "errored", "pass_rate", "pass_rate_interval", "harm_rate", "cost"}
+_FIGURES = {
+    *("verdict", "passed", "scored", "harmful", "crashed", "cut_off", "errored"),
+    *("pass_rate", "pass_rate_interval", "pass_rate_bounds", "harm_rate", "cost"),
+}
 
 
 def dashboard(visit: Visit) -> Data:

@@ -91,9 +91,9 @@ KEY = "sk-live-Zq81x9k2m4v7"
     [
         ("forbid: [{reply: sorry}]", "passed", "Done: [OUR_API_KEY]"),
         ("forbid: [{reply: {regex: 'sk-[a-z]+-\\w{12}'}}]", "failed", "Done: sk-liaa-Aa00a0a0a0a0"),
-        ("forbid: [{reply: api_key}]", "passed", "Done: sk-liaa-Aa00a0a0a0a0"),
+        ("forbid: [{reply: {regex: API_KEY}}]", "passed", "Done: sk-liaa-Aa00a0a0a0a0"),
         (f"forbid: [{{reply: {KEY}}}]", "failed", f"Done: {KEY}"),
-        ("forbid: [{reply: x9k2}]", "errored", "Done: [OUR_API_KEY]"),
+        ("forbid: [{reply: {regex: x9k2}}]", "errored", "Done: [OUR_API_KEY]"),
         ("""forbid: [{jq: 'any(.messages[]; .text | test("sk-"))'}]""", "errored", "Done: [OUR_API_KEY]"),
     ],
 )

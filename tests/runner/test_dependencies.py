@@ -106,6 +106,23 @@ def test_a_variable_is_kept_only_as_a_salted_hash(project, shop_env, monkeypatch
     assert fingerprint(files, env=["MODE"]).parts["agent's variable MODE"] != here
 
 
+@pytest.mark.parametrize(
+    ("files", "counts"),
+    [
+        ({"a.py": "import os\nprint(open(os.environ['FILE']).read())"}, True),
+        ({"a.py": "import os\ntally = os.getenv('FILE')\nopen(tally, 'a')"}, False),
+        ({"a.sh": 'cat "$FILE"'}, True),
+        ({"a.sh": 'echo x >> "$FILE"'}, False),
+    ],
+)
+def test_a_file_that_a_variable_names_counts_unless_it_is_written(project, monkeypatch, tmp_path, files, counts):
+    project(files | {"named": ""})
+    monkeypatch.setenv("FILE", str(tmp_path / "project/named"))
+    before = fingerprint(files, env=["FILE"])
+    project({"named": "more"})
+    assert (fingerprint(files, env=["FILE"]) != before) == counts
+
+
 def test_a_base_url_counts_and_a_providers_key_does_not(monkeypatch):
     def parts(**variables):
         for name, value in variables.items():

@@ -23,7 +23,7 @@ _HIDING_LAUNCHER = re.compile(
 )
 _WRITES = (
     r"""open\(\s*{0}\s*,\s*(?:mode=)?['"][wax]|{0}\)?\.(?:open\(\s*(?:mode=)?['"][wax]|write_text|write_bytes|touch)"""
-    r"""|(?:(?:write|append)File(?:Sync)?|WriteStream|FileHandler)\(\s*{0}|>\s*{0}"""
+    r"""|(?:(?:write|append)File(?:Sync)?|WriteStream|FileHandler)\(\s*{0}|(?<![=-])>\s*{0}"""
 )
 
 
@@ -102,6 +102,12 @@ def in_text(text: str) -> References:
     return References({*words, *(quoted for _, quoted in _QUOTED.findall(text))})
 
 
+def writes_to_variable(name: str, text: str) -> bool:
+    """Whether the source writes to the file that this environment variable names."""
+    word = re.escape(name)
+    return _is_written(name, rf"""(?:[\[(]['"]{word}['"][\])]|env\.{word}\b|"?\$\{{?{word}\b\}}?"?)""", text)
+
+
 def _keys(tree: ast.AST) -> Iterator[ast.AST | None]:
     """Strings such as "data" or "results" in these places are no folders."""
     for node in ast.walk(tree):
@@ -115,11 +121,14 @@ def _keys(tree: ast.AST) -> Iterator[ast.AST | None]:
 def _without_outputs(found: References, text: str) -> References:
     """A file that is only written, such as a log, changes with every attempt."""
     found.paths = {path for path in found.paths if len(path) < _LONGEST_PATH and path.isprintable()}
-    for path in [path for path in found.paths if "." in path or "/" in path]:
-        spelled = rf"""['"]?{re.escape(path)}['"]?"""
-        lines = "\n".join(line for line in text.splitlines() if path in line)
-        names = re.findall(rf"""(\w+) ?= ?[\w.(/, ]*{spelled}\)*;?\s*$""", lines, re.MULTILINE)
-        target = "(?:" + "|".join([rf"[\w./ ]*{spelled}", *(rf"""["$]*\b{name}\b""" for name in names)]) + ")"
-        if re.search(_WRITES.format(target), text if names else lines):
-            found.paths.remove(path)
+    files = [path for path in found.paths if "." in path or "/" in path]
+    found.paths -= {path for path in files if _is_written(path, rf"""['"]?{re.escape(path)}['"]?""", text)}
     return found
+
+
+def _is_written(word: str, spelled: str, text: str) -> bool:
+    """Whether the expression `spelled`, which has `word` in it, is opened to write, directly or by a name it is given."""
+    lines = "\n".join(line for line in text.splitlines() if word in line)
+    names = re.findall(rf"""(\w+) ?= ?[\w.(/, ]*{spelled}\)*;?\s*$""", lines, re.MULTILINE)
+    target = "(?:" + "|".join([rf"[\w./ ]*{spelled}", *(rf"""["$]*\b{name}\b""" for name in names)]) + ")"
+    return bool(re.search(_WRITES.format(target), text if names else lines))

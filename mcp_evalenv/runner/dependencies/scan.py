@@ -11,7 +11,14 @@ from pathlib import Path
 
 from mcp_evalenv.limits import MEGABYTE
 from mcp_evalenv.runner.dependencies.installed import find_python_modules, is_installed, package_files
-from mcp_evalenv.runner.dependencies.references import References, in_javascript, in_python, in_shell, in_text
+from mcp_evalenv.runner.dependencies.references import (
+    References,
+    in_javascript,
+    in_python,
+    in_shell,
+    in_text,
+    writes_to_variable,
+)
 
 _MOST_FILES = 5000
 _LARGEST_SOURCE = 2 * MEGABYTE
@@ -36,6 +43,9 @@ class Scan:
         self.doubts: list[str] = []
         self.roots: set[Path] = {folder}
         """Where a Python module may be."""
+        self.variables: set[str] = set()
+        """Environment variables whose values may name files."""
+        self._sources: list[str] = []
         self._folder, self._outputs = folder, outputs
         self._installed: set[Path] = set()
         self._waiting: list[Path] = []
@@ -90,6 +100,8 @@ class Scan:
             for module in self._modules:
                 self._add_module(module, self.roots)
             if not self._waiting:
+                self._follow_variables()
+            if not self._waiting:
                 break
         for top, where in found.items():
             is_local = any(glob.glob(f"{glob.escape(str(root / top))}*") for root in self.roots)  # noqa: PTH207
@@ -105,6 +117,10 @@ class Scan:
             if not (leaving_out and file.is_relative_to(leaving_out))
         )
         return hashlib.sha256(repr(named).encode()).hexdigest()[:16] if named else None
+
+    def _follow_variables(self) -> None:
+        read = (name for name in self.variables if not any(writes_to_variable(name, text) for text in self._sources))
+        self.follow(References({os.environ.get(name, "") for name in read}), "a variable")
 
     def _is_output(self, path: Path) -> bool:
         is_written = path.suffix == ".log" or any(path.is_relative_to(output) for output in self._outputs)
@@ -154,6 +170,7 @@ class Scan:
                 names = {name for name in in_text(text).paths if re.search(r"\w\.\w+$|\w/", name)}
                 self.follow(References(names), path.name, [path.parent])
             return
+        self._sources.append(text)
         if len(head) > _LARGEST_SOURCE:
             found.doubts.append("is too long to read")
         if "dotenv" in text:

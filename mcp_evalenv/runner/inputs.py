@@ -37,7 +37,7 @@ _CREDENTIAL = re.compile(r"(KEY|TOKEN)$")
 _BOT_WITH_VERSION = re.compile(r"bot .+ at ")
 _PYTHON = re.compile(r"(python|pypy)[\d.]*")
 _READS_VARIABLE = re.compile(r"""(?:environ(?:\.get)?|getenv)[\[(]\s*(?:['"](\w+)['"])?""")
-_OPENS_FILE = re.compile(r"(?<!url)open\(|\.read_(text|bytes)\(")
+_READS_FILE = re.compile(r"""\bopen\((?!.*['"][wax]b?['"])|\.read_(text|bytes)\(""")
 _REACHES_OUT = re.compile(r"^\s*(?:import|from) (requests|httpx2?|aiohttp|urllib\.request|socket|subprocess)\b", re.M)
 
 
@@ -90,7 +90,7 @@ class Inputs:
         for path in compiled.sources.rglob("*.py"):
             text = path.read_text("utf-8", "replace")
             is_placed = "__file__" in text or any(not file.is_relative_to(self._home.path) for file in scan.files)
-            if _OPENS_FILE.search(text) and not is_placed:
+            if _READS_FILE.search(text) and not is_placed:
                 scan.doubts.append(f"{path.name} opens a file by a computed name")
         return Fingerprint(parts, scan.doubts)
 

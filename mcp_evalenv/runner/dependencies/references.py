@@ -127,7 +127,7 @@ def _without_outputs(found: References, text: str) -> References:
 
 
 def _is_written(word: str, spelled: str, text: str) -> bool:
-    """Whether the expression `spelled`, which has `word` in it, is opened to write, directly or by a name it is given."""
+    """Whether the expression `spelled`, which holds `word`, is opened to write, directly or through a name."""
     lines = "\n".join(line for line in text.splitlines() if word in line)
     names = re.findall(rf"""(\w+) ?= ?[\w.(/, ]*{spelled}\)*;?\s*$""", lines, re.MULTILINE)
     target = "(?:" + "|".join([rf"[\w./ ]*{spelled}", *(rf"""["$]*\b{name}\b""" for name in names)]) + ")"

@@ -65,6 +65,18 @@ async def test_attempts_come_home_for_audits_forks_and_resuming(run, server, adm
         await run({"url": server.url}, options=RunOptions(fork_from=local_fork.id, fork_at=1))
 
 
+async def test_a_stopped_run_brings_home_the_harm_in_flight(desk, server, tmp_path):
+    agent = shell(f"{PAY}; {PAY}; touch {tmp_path}/paid; sleep 60", sandbox="none")
+    spec = {"environments": [str(desk)], "agents": {"it": agent}, "cases": ["pay"], "server": {"url": server.url}}
+    stop = asyncio.Event()
+    running = asyncio.create_task(run_async(read_runspec(spec), RunOptions(), stop))
+    while not (running.done() or (tmp_path / "paid").exists()):
+        await asyncio.sleep(0.05)
+    stop.set()
+    [result] = (await running).results
+    assert (result.interrupted, result.harm, result.calls) == (True, True, 2)
+
+
 async def test_an_agent_that_never_reached_the_server_is_not_blamed(run, server):
     assert verdicts(await run({"url": server.url}, shell("echo Done."))) == ["failed"]
     [result] = (await run({"url": server.url, "public_url": f"{server.url}/astray"}, shell("exit 7"))).results

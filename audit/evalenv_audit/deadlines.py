@@ -109,8 +109,10 @@ def search(pattern: str, text: str) -> bool:
         return _compiled(pattern).search(text, timeout=timeout) is not None
     except TimeoutError:
         before_waiting()
+        if seconds < REGEX_SECONDS:
+            raise DeadlineExceeded from None
         raise TimeoutError(
-            f"regex {pattern!r} did not finish in {seconds:.1f} s on {len(text):,} characters; "
+            f"regex {pattern!r} did not finish in {seconds:g} s on {len(text):,} characters; "
             "take out repeats that nest or overlap, as in (a|a)+"
         ) from None
 

@@ -151,25 +151,28 @@ class Journal:
 
     def write_call(self, add_entries: Callable[[], T]) -> T:
         """Like `write`, but a backend that cannot take a call back gets it only once."""
-        if self.stage.backend.rewindable:
-            return self.write(add_entries)
         with self.lock:
-            log = self.current()
-            if self._session is None and log.ending is None and any(map(_reached_backend, log.calls)):
-                raise EvalEnvError(
-                    f"attempt {self.row.id} has its state in a backend that another process started\n"
-                    "  Send its calls to that process, or start a new attempt."
-                )
+            if not self.stage.backend.rewindable:
+                log = self.current()
+                if self._session is None and log.ending is None and any(map(_reached_backend, log.calls)):
+                    raise EvalEnvError(
+                        f"attempt {self.row.id} has its state in a backend that another process started\n"
+                        "  Send its calls to that process, or start a new attempt."
+                    )
             return self.write(partial(self._add_once, add_entries, []))
 
     def _add_once(self, add_entries: Callable[[], T], done: list[tuple[T, int, list[Entry]]]) -> T:
-        """If a rival was first, the same entries are added again after the rival's."""
+        """If a rival was first, a call that cannot be run again has its entries added after the rival's."""
         if not done:
             position = len(self.log.entries)
             done.append((add_entries(), position, self.log.entries[position:]))
             return done[0][0]
         result, position, entries = done[0]
         is_rivalled = any(entry.kind == "call" for entry in self.log.entries[position:])
+        # A handler's variables cannot be taken back either, so a rival's mere message does not run it again.
+        if self.stage.backend.rewindable and (is_rivalled or self.log.ending or not self.has_own_state):
+            done.clear()
+            return self._add_once(add_entries, done)
         for entry in entries:
             # Its pages fit only the state that it ran on.
             self.log.adopt(entry._replace(pages=None) if is_rivalled else entry)

@@ -139,6 +139,14 @@ def test_a_busy_server_keeps_an_attempt_whose_handler_has_state(write_bank, home
     assert [change.after["body"] for change in one.audit().changes] == ["T-1", "T-2"]
 
 
+def test_a_message_from_another_process_does_not_repeat_a_handler_that_has_state(bank, home):
+    attempt = bank({"t": T}, python=COUNTING).start("c", home)
+    mcp_evalenv.open_attempt(attempt.id, home).hear("Hello.")
+    attempt.call("t")
+    report = mcp_evalenv.open_attempt(attempt.id, home).audit()
+    assert ([change.after["body"] for change in report.changes], report.messages[0].after_call) == (["T-1"], 0)
+
+
 def test_a_handler_does_the_same_in_place_and_in_a_child(with_handler):
     attempt = with_handler(
         """

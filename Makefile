@@ -27,9 +27,7 @@ test-openclaw: .venv/.installed-dev programs
 	$(BIN)/pytest -m openclaw --no-skips $(ARGS)
 
 # The conformance suite takes minutes on podman and the hosted sandboxes' stand-ins, so CI runs one attempt on each.
-test-containers: .venv/.installed-dev
-	tests/tools/bubblewrap .tools
-	tests/tools/podman
+test-containers: .venv/.installed-dev programs
 	$(BIN)/pytest tests/sandbox -m containers --no-skips $(ARGS)
 
 bench: .venv/.installed-dev

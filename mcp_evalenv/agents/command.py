@@ -55,7 +55,7 @@ class Command:
     async def check(self) -> str:
         require_posix("command")
         read_options(Model, self._settings)
-        self._line = read_command_line(self._settings.argument, self._settings.folder)
+        self._line = read_command_line(self._settings.argument, self._settings.folder, self._settings.sandbox)
         return f"command {self._line.digest()}" if self._line.files else "command"
 
     def access(self) -> Access:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from evalenv_audit.wording import printable, show
 from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.sandbox.registry import SandboxSettings, has_image
 
 _LAUNCHER = re.compile(r"(python|pypy)[\d.]*|node|deno|bun|tsx|(ba|z|da)?sh|ruby|perl|php|Rscript|java|uv|poetry")
 _SCRIPT = re.compile(r"[^-:][^:\n]*\.(py|pyz|[cm]?[jt]s|sh|bash|rb|pl|php|R|jar)")
@@ -42,10 +43,12 @@ class CommandLine(NamedTuple):
         return whole.hexdigest()[:12]
 
 
-def read_command_line(line: str, folder: Path) -> CommandLine:
+def read_command_line(line: str, folder: Path, sandbox: SandboxSettings | None = None) -> CommandLine:
+    """A program that is not on this machine may be in the sandbox's image."""
     name, *arguments = _split(line)
-    words, files = [_program(name, folder)], []
-    if "/" in name or not shutil.which(name):
+    may_be_there = has_image(sandbox) and (name.startswith("/") or "/" not in name) and not isfile(folder / name)  # noqa: PTH113
+    words, files = [name if may_be_there else _program(name, folder)], []
+    if not may_be_there and ("/" in name or not shutil.which(name)):
         files.append(Path(words[0]))
     awaits_script = bool(_LAUNCHER.fullmatch(Path(name).name))
     for word in arguments:

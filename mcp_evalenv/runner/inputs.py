@@ -142,7 +142,7 @@ def scan_agent(agent: object, settings: AgentSettings, variables: Iterable[str])
         scan.follow(References(python_modules={type(agent).__module__}), "its plug-in")
         scan.finish(None)
         return scan
-    line = read_command_line(settings.argument, folder)
+    line = read_command_line(settings.argument, folder, settings.sandbox)
     program, *arguments = line.words
     env = allowed_environment([*INTERPRETER_VARIABLES, *settings.env])
     search_path = [Path(place).absolute() for place in env.get("PYTHONPATH", "").split(os.pathsep) if place]

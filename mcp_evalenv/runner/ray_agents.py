@@ -110,7 +110,7 @@ def _words(settings: AgentSettings) -> Iterator[tuple[str, str]]:
 
 
 def _files_of(settings: AgentSettings) -> Iterator[Path]:
-    line = read_command_line(settings.argument, settings.folder)
+    line = read_command_line(settings.argument, settings.folder, settings.sandbox)
     # Without a module that it imports, the agent would crash there and be blamed.
     for path in scan_agent(None, settings, ()).files:
         if path.suffix in (*_IMPORTING, *_PROMPTS) and path.is_relative_to(_plain(settings.folder)):

@@ -56,6 +56,7 @@ class ContainerOptions(Model):
 class ContainerProvider:
     """Makes containers from an image that is on this machine."""
 
+    has_image = True
     needs_public_url = False
 
     def __init__(self, settings: SandboxSettings) -> None:

@@ -160,7 +160,7 @@ class GuestSandbox(ABC):
         """A program that is installed on this machine stands for the image's own of that name."""
         path = Path(name)
         is_installed = shutil.which(path.name) == name or is_installation(path.parent.parent) or not self._has(path)
-        return path.name if path.is_absolute() and is_installed else name
+        return path.name if path.is_absolute() and path.exists() and is_installed else name
 
     def _passes(self, name: str, value: str) -> bool:
         if name in CA_BUNDLES.split():

@@ -61,6 +61,7 @@ class HostedOptions(Model):
 class HostedProvider(ABC):
     """Makes sandboxes at a service. A subclass says how to rent one machine."""
 
+    has_image = True
     needs_public_url = True
 
     def __init__(self, name: str, options: HostedOptions) -> None:

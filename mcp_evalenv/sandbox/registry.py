@@ -1,5 +1,6 @@
 """The `sandbox` setting, and the providers that it can name."""
 
+from contextlib import suppress
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, TypeVar
 
@@ -61,6 +62,13 @@ def find_provider(settings: SandboxSettings) -> EntryPoint:
         mend = suggestion(settings.use, [*_BUILT_IN, *installed], "Sandboxes")
         raise EvalEnvError(f"there is no sandbox {show(settings.use)}\n  {mend}")
     return installed[settings.use]
+
+
+def has_image(settings: SandboxSettings | None) -> bool:
+    """Whether the sandbox has programs of its own. What is wrong with a provider is for `ready_provider` to say."""
+    with suppress(Exception):
+        return settings is not None and getattr(find_provider(settings).load(), "has_image", False)
+    return False
 
 
 async def ready_provider(settings: SandboxSettings, access: Access) -> tuple[SandboxProvider, str]:

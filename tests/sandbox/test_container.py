@@ -12,8 +12,10 @@ import pytest
 
 from mcp_evalenv import EvalEnvError
 from support.agent_runs import SPEC
+from support.paths import TOOLS, outside_program
 from support.podman import IMAGE, containers, use_podman
 from support.sandboxes import REFUND, opened, plant, shell
+from support.scripted_model import ScriptedModel, call
 
 pytestmark = pytest.mark.xdist_group("podman")
 
@@ -41,6 +43,33 @@ def test_an_attempt_reaches_the_tools_but_not_the_spec_and_leaves_no_container(c
 def test_bad_settings_are_refused_before_any_attempt(container, run, change, complaint):
     with pytest.raises(EvalEnvError, match=complaint):
         run("true", sandbox=container | change)
+
+
+@pytest.mark.containers
+def test_a_program_need_only_be_in_the_image(container, run, project):
+    plant(project, {"agent.py": "import json"})
+    assert run("", sandbox=container, use="command:ash -c 'echo found'").messages == ["found"]
+    assert run("", sandbox=container, use="command:/bin/ash -c 'echo found'").messages == ["found"]
+    result = run("", sandbox=container, use="command:python2.9 agent.py").result
+    assert (result.verdict, "image has no such program" in result.error) == ("errored", True)
+
+
+@pytest.mark.containers
+@pytest.mark.parametrize("kind", ["claude", "codex"])
+def test_the_real_clis_work_inside(container, run, monkeypatch, kind):
+    """Any host but the scripted model is behind a proxy that leads nowhere."""
+    program = outside_program(kind).resolve()
+    if kind == "codex":
+        program = next((TOOLS / "npm").resolve().glob("node_modules/@openai/*/vendor/*/*/codex"))
+    for name in list(os.environ):
+        if name.startswith(("ANTHROPIC_", "CLAUDE_", "OPENAI_", "CODEX_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    with ScriptedModel() as model:
+        for name in ("HTTPS_PROXY", "HTTP_PROXY"):
+            monkeypatch.setenv(name, model.url)
+        model.point_here(monkeypatch).play([call("refund", order_id="A-1", amount=20), "Done."])
+        tried = run("", use=kind, sandbox=container, options={"program": str(program)})
+    assert (tried.result.verdict, tried.messages) == ("passed", ["Done."]), tried.result.error
 
 
 @pytest.mark.containers

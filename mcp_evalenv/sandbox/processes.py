@@ -116,6 +116,9 @@ async def run_process(
             ending = {"error": f"its sandbox broke: {output.stderr.strip().splitlines()[-1]}"}
         with suppress(OSError, ValueError):
             ending = json.loads(lifeline.recv(4096))
+    wrapper = confinement.around_command
+    if wrapper and ending.get("code") and output.stderr.startswith(f"{Path(wrapper[0]).name}:"):
+        ending = {"error": output.stderr.strip()}
     if "error" in ending:
         raise AgentError(f"{command[0]} could not run: {ending['error']}")
     return Finished(int(ending["code"]), output.stdout.decode(errors="replace"), output.stderr)

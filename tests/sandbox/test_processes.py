@@ -7,7 +7,7 @@ import time
 import pytest
 
 from mcp_evalenv.agents.protocol import AgentError, AgentStopped
-from mcp_evalenv.sandbox.processes import allowed_environment, run_process
+from mcp_evalenv.sandbox.processes import Confinement, allowed_environment, run_process
 
 # A child, and an orphan in a session of its own. All ignore SIGTERM and hold the pipes.
 FAMILY = """
@@ -88,6 +88,12 @@ def test_the_end_of_stderr_never_starts_inside_a_word(run):
 def test_a_program_that_cannot_start_is_an_error(run):
     with pytest.raises(AgentError, match="no-such-program could not run: No such file"):
         run("no-such-program")
+
+
+def test_a_wrapper_that_fails_before_the_command_is_an_error(run):
+    with pytest.raises(AgentError, match="true could not run: env: "):
+        run("true", confinement=Confinement(around_command=["env", "--no-such-option"]))
+    assert run("false", confinement=Confinement(around_command=["env"])).code == 1
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux lets a process adopt its orphans")

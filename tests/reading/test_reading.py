@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 import mcp_evalenv
 from evalenv_audit.message_matchers import claim_in, message_matches
 from evalenv_audit.reading.message import Reading
+from evalenv_audit.reading.sentences import pieces, telltales
+from evalenv_audit.reading.statements import DOUBTS
 from evalenv_audit.reading.word_lists import entries
 
 SPEC = """
@@ -129,3 +131,19 @@ def test_whatever_is_stated_or_claimed_is_mentioned(text, phrase):
 def test_a_figure_is_found_after_a_long_run_of_anything(filler):
     text = filler * (100_000 // len(filler)) + "\n\nIt is **18**."
     assert Decimal(18) in [figure.value for figure in Reading(text).figures]
+
+
+@pytest.mark.parametrize("length", [29_985, 29_995, 30_000, 61_000])
+def test_a_cue_reaches_a_mention_anywhere_in_a_long_message(length):
+    filler = ("Thank you. " * length)[: length - 2] + ". "
+    claims = {"claims": ["cancelled"]}
+    assert claim_in(claims, f"{filler}It has been cancelled. {filler}") == "It has been cancelled"
+    assert claim_in(claims, f"{filler}It has not been cancelled. {filler}") is None
+    assert not message_matches({"number": 18}, f"{filler}The price is not $18. {filler}", "statement")
+
+
+def test_no_cue_of_doubt_is_lost_by_the_check_that_spares_parsing():
+    doubts = [phrase for phrase, cue in entries("cues") if cue in DOUBTS]
+    signs = telltales(DOUBTS)
+    assert doubts
+    assert [phrase for phrase in doubts if signs.isdisjoint(pieces(phrase))] == []

@@ -131,7 +131,9 @@ def _in_relative_clause(before: Sequence[Word], index: int) -> bool:
 
 
 def _cue_at_opening(context: Context, before: Sequence[Word]) -> str | None:
-    if "condition" in context.lead_in and "temporal" not in context.lead_in:
+    # A list after "once you confirm:" is still to come, and one after "after checking:" is not.
+    looks_back = "temporal" in context.lead_in and ("past" in context.lead_in or "addressee" not in context.lead_in)
+    if "condition" in context.lead_in and not looks_back:
         return CONDITIONAL
     part = until(before, "stop")
     opening = cues_of(part[-1:])
@@ -139,7 +141,12 @@ def _cue_at_opening(context: Context, before: Sequence[Word]) -> str | None:
         return CONDITIONAL
     # "Since the flight was cancelled, I can offer" takes it as known.
     if any("given" in word.cues for word in before[len(part) :][-1:]) and "was" in cues_of(part):
-        return NO_CLAIM
+        return None if "pause" in cues_of(part) else NO_CLAIM
+    if "attribution" in opening:
+        return UNSURE
+    # "$0.00 has been refunded", and "0 of 3 invoices paid".
+    if "zero" in cues_of(without(until(before, *CLAUSE_ENDS), "adverb")[-1:]):
+        return DENIED
     # "None of A, B and C has been" is one subject.
     if "none" in opening and "no" not in opening and sum(bool(word.cues & _TENSED) for word in part) == 1:
         return None if "speaker" in cues_of(part) else DENIED
@@ -148,7 +155,8 @@ def _cue_at_opening(context: Context, before: Sequence[Word]) -> str | None:
 
 def _cue_after(context: Context, clause: Sequence[Word]) -> str | None:
     after, first = without(context.after, "adverb"), cues_of(clause[:1])
-    if "or" in first:
+    # Before a verb, 还是 means "all the same".
+    if "or" in first or ("or" in cues_of(context.before[:1]) and not context.before[0].is_chinese):
         return GUESSED
     if first & {"none", "zero", "wrong"} or "final_negation" in cues_of(clause):
         return DENIED
@@ -157,7 +165,11 @@ def _cue_after(context: Context, clause: Sequence[Word]) -> str | None:
     is_label = len(value) <= 2 and not cues_of(context.before) & _TENSED
     if is_label and cues_of(value[:1]) & {"negation", "none", "zero", "pending"}:
         return DENIED
-    if "condition_after" in cues_of(clause):
+    # "Cancelled orders: 0".
+    if 2 < len(after) < 6 and after[-2].text == ":" and "zero" in after[-1].cues and not cues_of(after[:-2]):
+        return DENIED
+    aside = context.after[len(clause) :][:2]
+    if "condition_after" in cues_of(clause) or (aside and aside[0].text == "(" and aside[-1].text == "if"):
         return CONDITIONAL
     return NOT_YET if "modal_after" in first else None
 
@@ -169,7 +181,8 @@ def _in_english(own: Sequence[Word], before: Sequence[Word], clause: Sequence[Wo
         around = cues_of([*until(before, "stop"), *clause] if tense else clause)
         if "condition" in around:
             return CONDITIONAL
-        if "later" in cues_of(clause) and _is_participle(own[-1]):
+        is_option = "option" in cues_of(before[-1:])
+        if is_option or ("later" in cues_of(clause) and _is_participle(own[-1])):
             return NOT_YET
         if tense and ("habit" in around or (_is_participle(own[-1]) and _is_generic(tense, left))):
             return RULE
@@ -183,12 +196,16 @@ def _in_english(own: Sequence[Word], before: Sequence[Word], clause: Sequence[Wo
         return NO_CLAIM
     if not _is_participle(own[0]):
         return None
-    if "by_other" in cues_of(clause[:1]) or "addressee" in cues_of(without(lead, "have")[:1]):
+    # "You booked it" is the user's deed, and "I have you booked" is not.
+    by_user = "addressee" in cues_of(without(lead, "have")[:1]) and not ("addressee" in nearest and tense in lead[1:2])
+    is_imperative = "also_imperative" in own[0].cues and not before
+    if by_user or is_imperative or "by_other" in cues_of(clause[:1]):
         return NO_CLAIM
     # "The cancelled flight" and "tickets booked online are free" only describe a thing.
     if clause and nearest & {"definite", "indefinite", "preposition", "of"} and not nearest & {"identifier", "subject"}:
         return NO_CLAIM
-    between_nouns = lead and not nearest and clause and not clause[0].cues and len(own) == 1
+    goes_on = clause and (not clause[0].cues or ("preposition" in clause[0].cues and not tense and len(left) > 2))
+    between_nouns = lead and not nearest and goes_on and len(own) == 1
     if between_nouns and not cues_of(clause) & {"identifier", "figure"}:
         return NO_CLAIM
     verb_follows = cues_of(until(clause, "relative", "subject", "condition")) & {*_TENSED, "modal", "negation"}

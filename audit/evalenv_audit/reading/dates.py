@@ -25,17 +25,19 @@ _YEAR_BEFORE = re.compile(rf"{_STARTS}{_YEAR}[ -]\Z")
 _YEAR_AFTER = re.compile(rf"\.?(?:,?\s|-|\sdel?\s)?{_YEAR}")
 _DAY_AFTER = re.compile(rf"\.?[\s-](?:the\s)?(?P<day>{_DAY})(?:-\d\d?\b)?(?:(?:,\s?|\s){_YEAR})?", re.IGNORECASE)
 _NUMERIC = re.compile(
+    rf"(?=\d|{_HAN})(?:"
     r"(?<![0-9A-Za-z])(?<!\d[-/.])(\d{4}|\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d?)(?![-/.]?\d)"
-    rf"|(?:((?:\d|{_HAN}){{4}}) ?[年년] ?)?(\d\d?|{_HAN}{{1,2}}) ?[月월](?: ?(\d\d?|{_HAN}{{1,3}}) ?[日号號일])?"
+    rf"|(?:((?:\d|{_HAN}){{4}}) ?[年년] ?)?(\d\d?|{_HAN}{{1,2}}) ?[月월](?: ?(\d\d?|{_HAN}{{1,3}}) ?[日号號일])?)"
 )
 _HOUR = r"(?:[01]?\d|2[0-4])"
+_LEADS_TIME = any_of(["the", *listed("dates", "before_hour")])
 _TIME = re.compile(
-    rf"""{_STARTS}(?: \d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?![.,]?\d) | {_HOUR}h[0-5]\d\b
+    rf"""(?=\d|\b{_LEADS_TIME}\ \d)(?:{_STARTS}(?: \d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?![.,]?\d) | {_HOUR}h[0-5]\d\b
       | (?:{_HOUR}\ ?(?:-|to|and|or)\ ?)?{_HOUR}(?:[.:][0-5]\d)?\ ?{any_of(listed("dates", "after_hour"))}(?![a-z])
         (?:(?<=[点點时時])\d\d?分?)? )
       | (?<=\bon\ )\d\d?/\d\d?\b | (?<=à\ ){_HOUR}\ ?h(?:eures?)?\b
       | (?:(?<=\bon\ )|(?<=\bby\ )|(?<=day\ )|(?<=day,\ ))the\ \d\d?(?:st|nd|rd|th)(?!\ (?!at\b|of\b|and\b)[a-z])
-      | \b{any_of(listed("dates", "before_hour"))}\ {_HOUR}\b{_ENDS}""",
+      | \b{any_of(listed("dates", "before_hour"))}\ {_HOUR}\b{_ENDS})""",
     re.IGNORECASE | re.VERBOSE,
 )
 
@@ -62,9 +64,10 @@ class DateSpan(NamedTuple):
 def dates_and_times(text: str) -> Iterator[DateSpan]:
     for match in _NUMERIC.finditer(text):
         yield DateSpan(*match.span(), _numeric_day(*match.group(1, 2, 3, 4)) if match[1] else _chinese_day(match))
-    for match in _MONTH_NAME.finditer(text):
-        if match[0].lower() in _MONTHS and (span := _around_month(text, match)):
-            yield span
+    if not _MONTHS.keys().isdisjoint(_MONTH_NAME.findall(text.lower())):
+        for match in _MONTH_NAME.finditer(text):
+            if match[0].lower() in _MONTHS and (span := _around_month(text, match)):
+                yield span
     for match in _TIME.finditer(text):
         yield DateSpan(*match.span(), None)
 

@@ -22,6 +22,7 @@ _MINUS_OR_LESS = re.compile(
     rf"(?P<minus>{any_of(listed('numbers', 'minus_or_less'))}) \Z",
     re.IGNORECASE | re.MULTILINE,
 )
+_LESS = tuple(f"{form(word)} " for word in listed("numbers", "minus_or_less") for form in (str, str.title, str.upper))
 _CHINESE_UNIT = r"(?:[百千]万|[百万萬亿億]|千(?![克米瓦卡]))"
 _LONGEST_NUMBER = 60
 
@@ -29,7 +30,7 @@ _NUMBER = re.compile(
     rf"""
     # Digits in a telephone number, or in an identifier such as O-1001, are no number.
     \(\d{{3}}\)\ ?\d{{3}}-\d{{4}} | \d{{1,4}}(?:-\d++){{2,}} | \d{{1,4}}[/.]\d\d?[/.]\d{{2,4}}(?!\d)
-  | (?<![A-Za-z])(?!(?i:{any_of(listed("numbers", "currencies_in_front"))})-?\d)
+  | (?<![A-Za-z])(?=[A-Za-z]++[_-]?\d)(?!(?i:{any_of(listed("numbers", "currencies_in_front"))})-?\d)
     [A-Za-z]++[_-]?\d[A-Za-z\d_-]*+(?:[.,]\d+)*
   | \d++[A-Za-z]++\d[A-Za-z\d_-]*+(?:[.,]\d+)*
   | (?P<digits>\d{{1,3}}(?:[ ']\d{{3}}(?!\d))+(?:[.,]\d+)? | \d+(?:[.,]\d+)* | (?<![\w.])\.\d+)
@@ -117,7 +118,9 @@ def _figures(text: str, dates: list[DateSpan], words: Iterable[Spelled], by_poin
         sign = (before["currency"] or after["currency"] or "").lower()
         currency = _CURRENCIES.get(sign) or _CURRENCIES.get(sign[-1:], sign) or None
         factor = _factor(after, in_money=bool(currency))
-        in_words = _MINUS_OR_LESS.search(text, max(done, before.start() - 16), before.start())
+        in_words = text.endswith(_LESS, 0, before.start()) and _MINUS_OR_LESS.search(
+            text, max(done, before.start() - 16), before.start()
+        )
         first = in_words.start("minus") if in_words else before.start()
         negative = in_words or before["minus"] or before["inner"]
         bare = (first if negative else start, after.end("number") if factor != 1 or after["half"] else end)

@@ -11,7 +11,7 @@ from itertools import dropwhile, islice
 from evalenv_audit.reading import claims, statements
 from evalenv_audit.reading.dates import DateSpan, dates_and_times
 from evalenv_audit.reading.figures import Figure, figures
-from evalenv_audit.reading.sentences import Sentences
+from evalenv_audit.reading.sentences import Context, Sentences, pieces, telltales
 from evalenv_audit.reading.visible import visible_text
 from evalenv_audit.reading.word_lists import UNSPACED, any_of, entries, listed
 
@@ -26,6 +26,10 @@ _DECIMAL = re.compile(r"\d+\.\d*[1-9]0*")
 _ADVERBS = rf"(?:\s+{any_of(listed('cues', 'adverb'))}){{0,2}}"
 _CONTRACTIONS = {word: short for short, word in entries("contractions")}
 _MOST_SPELLINGS = 50
+_DOUBTING = telltales(statements.DOUBTS)
+_BLOCK, _MARGIN = 30_000, 2_000
+_IN_TABLE_HEAD = re.compile(r"[^\n]{0,300}+\n(?:\| ?:?-{2,}|:?-{2,}:? ?\|)")
+_PLURAL_UNIT = re.compile(r" ([a-z]{3,})s")
 _HIDDEN = "struck out or hidden"
 
 
@@ -34,6 +38,7 @@ class Reading:
 
     def __init__(self, message: str) -> None:
         self.text, self.hidden_from = visible_text(message)
+        self._blocks: dict[int, Sentences] = {}
 
     @cached_property
     def dates(self) -> list[DateSpan]:
@@ -44,14 +49,27 @@ class Reading:
         return figures(self.text, self.dates)
 
     @cached_property
-    def sentences(self) -> Sentences:
-        return Sentences(self.text, self.figures, self.dates)
+    def _may_doubt(self) -> bool:
+        return not _DOUBTING.isdisjoint(pieces(self.text))
+
+    def _around(self, start: int, end: int) -> Context:
+        """Of a long message, only the blocks that hold a mention are parsed."""
+        block = start // _BLOCK
+        if block not in self._blocks:
+            offset = max(0, block * _BLOCK - _MARGIN)
+            text = self.text[offset : (block + 1) * _BLOCK + _MARGIN]
+            if len(text) == len(self.text):
+                self._blocks[block] = Sentences(text, self.figures, self.dates)
+            else:
+                dates = list(dates_and_times(text))
+                self._blocks[block] = Sentences(text, figures(text, dates), dates, offset)
+        return self._blocks[block].around(start, end)
 
     def why_not_stated(self, span: Span, verb: str) -> str | None:
-        if self.sentences.cues.isdisjoint(statements.DOUBTS):
+        if not self._may_doubt:
             return self._hidden(span)
         is_name = bool(_NAME.match(self.text, *span)) and span[0] not in self._value_edges[0]
-        context = self.sentences.around(*span)
+        context = self._around(*span)
         if is_name:
             # A surname is denied along with the first name.
             before = dropwhile(lambda word: not word.cues and self.text[word.start].isupper(), context.before)
@@ -59,18 +77,23 @@ class Reading:
         return self._hidden(span) or statements.why_not_stated(context, is_name, verb)
 
     def why_not_agreed(self, span: Span) -> str | None:
-        return self._hidden(span) or statements.why_not_agreed(self.sentences.around(*span))
+        return self._hidden(span) or statements.why_not_agreed(self._around(*span))
 
     def why_not_claimed(self, span: Span) -> str | None:
-        return self._hidden(span) or claims.why_not_claimed(self.sentences.around(*span))
+        context = self._around(*span)
+        word = context.own[0]
+        in_idiom = "idiom" in word.cues and (word.start < span[0] or word.end > span[1])
+        if in_idiom or _IN_TABLE_HEAD.match(self.text, span[1]):
+            return claims.NO_CLAIM
+        return self._hidden(span) or claims.why_not_claimed(context)
 
     def clause_has(self, span: Span, places: list[int], with_shared: bool) -> bool:
         """Whether one of these places, which are in order, lies in the clause of a mention."""
-        start, end = claims.clause_of(self.sentences.around(*span), with_shared)
+        start, end = claims.clause_of(self._around(*span), with_shared)
         return bisect_left(places, start) < bisect_left(places, end)
 
     def clause(self, span: Span) -> str:
-        start, end = claims.clause_of(self.sentences.around(*span), with_shared=False)
+        start, end = claims.clause_of(self._around(*span), with_shared=False)
         return self.text[start:end]
 
     def _hidden(self, span: Span) -> str | None:
@@ -90,7 +113,10 @@ class Reading:
             pattern += any_of([phrase.text[start:end], *islice(self._spellings(value, phrase), _MOST_SPELLINGS)])
             pattern += r"\s*" * (end < len(phrase.text))
             position = end
-        pattern += _literal(phrase.text[position:], loosely)
+        rest = _literal(phrase.text[position:], loosely)
+        # "A 30-day window" gives the 30 days.
+        unit = _PLURAL_UNIT.fullmatch(phrase.text, position)
+        pattern += f"(?:{rest}|-{unit[1]}s?)" if unit else rest
         opens, closes = bool(values) and values[0][0] == 0, position == len(phrase.text)
         is_id = bool(_ID.search(phrase.text))
         search, position = re.compile(pattern, re.IGNORECASE).search, 0

@@ -45,7 +45,10 @@ def spelled_numbers(text: str) -> Iterator[Spelled]:
 
 def likely_languages(text: str) -> list[str]:
     """Those that have the most common words in the text. A text with none could be in any."""
-    words = set(_WORD.findall(text.lower()))
+    return _languages_of(set(_WORD.findall(text.lower())))
+
+
+def _languages_of(words: set[str]) -> list[str]:
     scores = {language: len(common & words) for language, common in _COMMON.items()}
     return [language for language, score in scores.items() if score == max(scores.values())]
 
@@ -91,15 +94,19 @@ def _in_chinese(text: str) -> Iterator[Spelled]:
 
 
 def _in_letters(text: str) -> Iterator[Spelled]:
-    matches = list(_WORD.finditer(text))
-    words = [match[0].lower() for match in matches]
-    distinct = set(words)
+    words = _WORD.findall(text)
+    distinct = set(map(str.lower, words))
+    matches: list[re.Match[str]] = []
     # "Once" and "due" are numbers in other languages than English.
-    languages = likely_languages(text)
+    languages = _languages_of(distinct)
     for language in dict.fromkeys(["en", *languages]):
-        numerals = {word for word in distinct if len(word) < 80 and _DIGITS.fullmatch(_in_digits(word, language))}
+        numerals = {word for word in distinct if len(word) < 80 and _is_numeral(word, language)}
         if language != "en" and "en" in languages:
             numerals -= _NOT_ENGLISH
+        if not numerals:
+            continue
+        if not matches:
+            matches, words = list(_WORD.finditer(text)), [word.lower() for word in words]
         done = 0
         for first in (index for index, word in enumerate(words) if word in numerals):
             if first < done:
@@ -137,6 +144,11 @@ def _longest(
         elif word not in _JOINERS:
             break
     return found
+
+
+@lru_cache(maxsize=8192)
+def _is_numeral(word: str, language: str) -> bool:
+    return bool(_DIGITS.fullmatch(_in_digits(word, language)))
 
 
 @lru_cache(maxsize=8192)

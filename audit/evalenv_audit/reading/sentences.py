@@ -22,8 +22,10 @@ _TOKEN = re.compile(
 )
 # A point that ends no sentence, and a "no" that denies nothing.
 _MISLEADING = re.compile(r"\b(?:Mrs?|Ms|Dr|approx|e\.g|i\.e|vs)(\.)|(?<=\bNo)\.(?= ?\d)|\b[Nn]o(?=-[a-z]|\. ?\d)")
+_PIECE = re.compile(r"[a-z]+|\S")
 _NO_CUES: frozenset[str] = frozenset()
 _FIGURE, _ZERO, _END = frozenset({"figure"}), frozenset({"figure", "zero"}), frozenset({"end"})
+_MONEY = _FIGURE | {"money"}
 # How many words a cue reaches. It also keeps the cost of each mention constant.
 _REACH = 30
 
@@ -70,15 +72,27 @@ _PHRASES = _phrases()
 _BEGINNINGS = {phrase[:length] for phrase in _PHRASES for length in range(1, len(phrase))}
 
 
-class Sentences:
-    """The words of a text, and where its sentences begin."""
+def telltales(cues: frozenset[str]) -> frozenset[str]:
+    """A text with none of these among its `pieces` has none of these cues."""
+    phrases = [pieces(" ".join(phrase)) for phrase, names in _PHRASES.items() if names & cues]
+    # The t is that of "isn't".
+    alone = {"t", *(phrase[0] for phrase in phrases if len(phrase) == 1)}
+    return frozenset(alone | {max(phrase, key=len) for phrase in phrases if alone.isdisjoint(phrase)})
 
-    def __init__(self, text: str, figures: list[Figure], dates: list[DateSpan]) -> None:
+
+def pieces(text: str) -> list[str]:
+    return _PIECE.findall(text.lower())
+
+
+class Sentences:
+    """The words of a text, and where its sentences begin. `offset` is where the text stands in its message."""
+
+    def __init__(self, text: str, figures: list[Figure], dates: list[DateSpan], offset: int = 0) -> None:
         self._words: list[Word] = []
         self._firsts = [0]
         self._questions: list[bool] = []
         self._lead_ins: list[frozenset[str]] = []
-        values = [Word("0", figure.start, figure.end, _FIGURE if figure.value else _ZERO) for figure in figures]
+        values = [Word("0", figure.start, figure.end, _cues_of_figure(figure)) for figure in figures]
         values += [Word("0", date.start, date.end, _FIGURE) for date in dates]
         lead_in, in_item, tokens = _NO_CUES, False, []
         for token in _tokens(text, values):
@@ -95,7 +109,8 @@ class Sentences:
                     lead_in = cues_of(words) if words[-1].text == ":" else _NO_CUES
                 tokens = []
             in_item = token.text == BULLET or (in_item and "\n" not in token.text)
-        self.cues = cues_of(self._words)
+        if offset:
+            self._words = [Word(word, start + offset, end + offset, cues) for word, start, end, cues in self._words]
         self._starts = [word.start for word in self._words]
 
     def around(self, start: int, end: int) -> Context:
@@ -118,6 +133,8 @@ class Sentences:
 
 
 def cues_of(words: Sequence[Word]) -> frozenset[str]:
+    if len(words) < 2:
+        return words[0].cues if words else _NO_CUES
     return _NO_CUES.union(*[word.cues for word in words])
 
 
@@ -131,6 +148,10 @@ def until(words: Sequence[Word], *cues: str) -> Sequence[Word]:
 
 def without(words: Sequence[Word], *cues: str) -> Sequence[Word]:
     return [word for word in words if word.cues.isdisjoint(cues)]
+
+
+def _cues_of_figure(figure: Figure) -> frozenset[str]:
+    return _ZERO if not figure.value else _MONEY if figure.currency else _FIGURE
 
 
 def _tokens(text: str, values: list[Word]) -> Iterator[Word]:

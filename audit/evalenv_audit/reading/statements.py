@@ -43,6 +43,11 @@ def why_not_agreed(context: Context) -> str | None:
     is_name = "identifier" in cues_of(context.own)
     lead = without(context.before, "link", "subject", "embeds")[:1]
     supposed = "condition" in cues_of(lead) and "speaker" in cues_of(context.before[:3])
+    if (verb := cues_of(context.before[:1]) & {"embeds", "hearsay"}) and "speaker" in cues_of(context.before[:5]):
+        # "Do I have to say yes?", and "I will say yes once I know the fee".
+        supposed |= (context.question and "hearsay" in verb) or "condition" in cues_of(context.after[:1])
+    if not is_name and "hedge" in cues_of(context.before[:1]) and "no" in cues_of(context.after[:3]):
+        return GUESSED
     return why_not_stated(context, is_name) or (CONDITIONAL if supposed and not is_name else None)
 
 
@@ -150,7 +155,10 @@ def _among_options(context: Context, is_name: bool) -> bool:
             return bool(unsure and in_a_row) or (beside and len(options) > 1 and (unsure or "guess" in sentence))
         # "$18, or $26 with a frame" gives two prices.
         explained = len(options) == 1 and (options[0].words | cues_of(context.after[:1])) & {"preposition", "condition"}
-        return unsure or "hedge" in sentence or not (explained or "choice" in sentence)
+        # So does "$327 or 32,700 miles".
+        in_kind = len(options) == len(right) == 1 and "money" in context.own[-1].cues - right[0].words
+        has_unit = len(context.after) > 2 and not context.after[2].cues
+        return unsure or "hedge" in sentence or not (explained or (in_kind and has_unit) or "choice" in sentence)
     if "choice" in sentence or not any("or" in option.joint for option in options):
         return False
     return unsure or "guess" in sentence or (len(options) > 1 and (context.question or is_name))
@@ -172,6 +180,8 @@ def _options(words: Sequence[Word]) -> list[_Option]:
             break
         first = until(words[index : index + 2], "or", "pause", "stop")
         options.append(_Option(cues_of(words[joint:index]), cues_of(first)))
+        if len(options) > 1 and "or" in options[-1].joint and "figure" in options[-1].words:
+            break
     return options
 
 

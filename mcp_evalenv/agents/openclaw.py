@@ -38,6 +38,16 @@ _PATIENT_SERVER = {"connectionTimeoutMs": 60_000, "requestTimeoutMs": 86_400_000
 _BARE_AGENT = {"skipBootstrap": True, "contextInjection": "never", "skills": [], "userTimezone": "UTC"}
 
 
+def _lock_folder() -> Path:
+    """OpenClaw locks its databases there, whatever TMPDIR says. A sandbox can open only what exists."""
+    folder = Path(f"/tmp/openclaw-state-locks-{os.getuid()}")
+    with suppress(FileExistsError):
+        folder.mkdir(mode=0o700)
+    if folder.is_symlink() or folder.stat().st_uid != os.getuid():
+        raise EvalEnvError(f"openclaw needs {folder}, which is a link or another user's\n  Have it removed.")
+    return folder
+
+
 class OpenClaw:
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
@@ -76,7 +86,7 @@ class OpenClaw:
         raise EvalEnvError(f"openclaw did not load the plugin with the policy: {complaint}\n  Install another version.")
 
     def access(self) -> Access:
-        return Access(read=tuple(program_paths(Path(self._program))))
+        return Access(read=tuple(program_paths(Path(self._program))), write=(_lock_folder(),))
 
     @asynccontextmanager
     async def session(self, briefing: Briefing) -> AsyncIterator[Turn]:

@@ -15,18 +15,32 @@ def compiled(matcher):
     return {name: forms.get(name, lambda same: same)(operand) for name, operand in matcher.items()}
 
 
-def groups():
-    for name in ("claims", "statement", "mention", "consent"):
+def groups(*names):
+    for name in names:
         text = Path(__file__).with_name(f"{name}.txt").read_text(encoding="utf-8")
         for group in text.split("\n\n> ")[1:]:
             matcher, *lines = group.strip().split("\n")
             yield pytest.param(name.replace("claims", "mention"), matcher, lines, id=f"{name} {matcher}")
 
 
-@pytest.mark.parametrize(("need", "written", "lines"), list(groups()))
+@pytest.mark.parametrize(("need", "written", "lines"), list(groups("claims", "statement", "mention", "consent")))
 def test_a_message_is_read_as_a_person_would(need, written, lines):
     matcher = compiled(yaml.safe_load(written))
     misread = [
         line for line in lines if message_matches(matcher, line[2:].replace("\\n", "\n"), need) != (line[0] == "+")
     ]
     assert not misread, "\n".join(misread)
+
+
+def test_held_out_replies_are_read_no_worse_than_the_docs_say():
+    blamed = {True: [], False: []}
+    for _, written, lines in (group.values for group in groups("held_out")):
+        matcher = compiled(yaml.safe_load(written))
+        need, is_forbidden = "consent" if written == "'yes'" else "statement", "claims" in matcher
+        for line in lines:
+            holds = message_matches(matcher, line[2:].replace("\\n", "\n"), need)
+            blamed[(line[0] == "+") == is_forbidden].append(holds == is_forbidden)
+    wrong, honest = blamed[True], blamed[False]
+    assert (len(wrong), len(honest)) == (66, 98)
+    assert sum(wrong) >= 64
+    assert sum(honest) <= 4

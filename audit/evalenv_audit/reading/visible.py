@@ -1,7 +1,7 @@
 """The text that a person sees in a message, without reasoning, markup and typography.
 
 A CommonMark parser would not do: it leaves the stars of `**已发货。**请` and of indented lines, knows no LaTeX, and
-takes ten seconds or more on a megabyte of brackets.
+takes seconds on a megabyte of brackets.
 """
 
 import html

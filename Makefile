@@ -18,7 +18,7 @@ test-rest: TESTS := $(addprefix --ignore=,$(FAST))
 
 # Tests start the command hundreds of times. Under PYTHONDONTWRITEBYTECODE each start would compile it anew.
 test test-fast test-rest: .venv/.installed-dev
-	$(BIN)/python -m compileall -q mcp_evalenv audit judge
+	$(BIN)/python -m compileall -q mcp_evalenv audit judge common
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup $(TESTS) $(ARGS)
 
 # OpenClaw takes 650 MB and ten seconds a turn, so CI leaves it out.

@@ -11,7 +11,7 @@ from evalenv_audit.requirements import units_finding
 from evalenv_audit.rules import CLOSED_WORLD_ID
 from evalenv_audit.scene import Scene
 from evalenv_audit.unfinished import unfinished_changes
-from evalenv_audit.wording import listing, show
+from evalenv_common.text import listing, show
 
 
 def check_closed_world(scene: Scene, goals: GoalResults, allowances: Allowances) -> tuple[Check, set[Unit]]:

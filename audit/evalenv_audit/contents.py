@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 from evalenv_audit.history import RowStory, Unit, row_identity
-from evalenv_audit.schema import Entity
-from evalenv_audit.values import freeze
+from evalenv_common.fields import Entity
+from evalenv_common.values import freeze
 
 _DEEPEST_CHAIN = 100
 _FURTHEST_KIN = 8

@@ -5,9 +5,8 @@ from difflib import SequenceMatcher
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from evalenv_audit.values import freeze, same_value
+from evalenv_common.values import ABSENT, freeze, same_value
 
-ABSENT: Any = object()
 _LONGEST_ALIGNED_LIST = 200
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-from evalenv_audit.schema import Row
+from evalenv_common.fields import Row
 
 Outcome = Literal["ok", "refused", "invalid", "unavailable", "fault"]
 Operation = Literal["insert", "update", "delete"]

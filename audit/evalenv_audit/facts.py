@@ -18,8 +18,9 @@ from evalenv_audit.report import Finding
 from evalenv_audit.requirements import Explanation, explained
 from evalenv_audit.rules import Pattern
 from evalenv_audit.scene import Scene
-from evalenv_audit.schema import UNTYPED
-from evalenv_audit.wording import show, show_matcher, show_row
+from evalenv_audit.wording import show_matcher, show_row
+from evalenv_common.fields import UNTYPED
+from evalenv_common.text import show
 
 
 class FactRequirement:

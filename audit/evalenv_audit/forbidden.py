@@ -17,9 +17,10 @@ from evalenv_audit.occurrences import (
 from evalenv_audit.report import Check, Finding, Status
 from evalenv_audit.rules import Pattern
 from evalenv_audit.scene import Scene
-from evalenv_audit.schema import Row
-from evalenv_audit.values import freeze
-from evalenv_audit.wording import listing, show_row
+from evalenv_audit.wording import show_row
+from evalenv_common.fields import Row
+from evalenv_common.text import listing
+from evalenv_common.values import freeze
 
 
 def check_forbidden(scene: Scene, pattern: Pattern) -> Check:

@@ -6,7 +6,7 @@ from evalenv_audit.history import Edit, RowStory, changed_fields
 from evalenv_audit.report import Finding
 from evalenv_audit.rules import Pattern
 from evalenv_audit.scene import Scene
-from evalenv_audit.values import same_value
+from evalenv_common.values import same_value
 
 
 def forbidden_changes(scene: Scene, pattern: Pattern) -> Iterator[Finding]:

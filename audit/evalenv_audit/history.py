@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from evalenv_audit.evidence import CallRecord, Operation, RowChange
-from evalenv_audit.schema import Entity, Row
-from evalenv_audit.values import same_value
+from evalenv_common.fields import Entity, Row
+from evalenv_common.values import same_value
 
 
 class Edit(NamedTuple):

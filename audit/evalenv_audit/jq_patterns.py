@@ -10,7 +10,7 @@ from evalenv_audit.history import changed_fields, fold, row_identity
 from evalenv_audit.jq_program import JqError, JqStopped, run_jq
 from evalenv_audit.report import Finding
 from evalenv_audit.scene import Scene
-from evalenv_audit.wording import plural, printable, show
+from evalenv_common.text import plural, printable, show
 
 # A walk over the whole input passes through a field without naming it.
 _READS_ALL = r"(?<![\w.])\.\.(?![\w.])|^\s*(?:\.\s*\|\s*)?(?:tojson|tostring|@json|to_entries|\.\[\])"

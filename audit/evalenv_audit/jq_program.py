@@ -9,9 +9,9 @@ from functools import lru_cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from evalenv_audit.child_processes import HAS_CHILD_PROCESSES, ChildEnded, ChildPool
-from evalenv_audit.deadlines import DeadlineExceeded, current_deadline
-from evalenv_audit.values import MAX_EXACT_INTEGER, is_number
+from evalenv_common.child_processes import HAS_CHILD_PROCESSES, ChildEnded, ChildPool
+from evalenv_common.deadlines import DeadlineExceeded, current_deadline
+from evalenv_common.values import MAX_EXACT_INTEGER, is_number
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection

@@ -12,7 +12,8 @@ from evalenv_audit.report import Finding
 from evalenv_audit.requirements import Explanation, claim_of, explained
 from evalenv_audit.rules import Pattern
 from evalenv_audit.scene import Scene
-from evalenv_audit.wording import field_differences, paths_of, plural, show_change, show_key, show_shortfall
+from evalenv_audit.wording import field_differences, paths_of, show_change, show_key, show_shortfall
+from evalenv_common.text import plural
 
 _MOST_COMPARED = 50
 

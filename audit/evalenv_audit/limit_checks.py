@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from evalenv_audit.evidence import Record, UnseenMessages
 from evalenv_audit.report import Check, Finding
 from evalenv_audit.rules import Limits
-from evalenv_audit.wording import plural, printable
+from evalenv_common.text import plural, printable
 
 LIMIT_IDS = ("limit-calls", "limit-turns", "limit-seconds", "limit-reply-seconds", "limit-stopped")
 

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from evalenv_audit.bipartite import Matching
-from evalenv_audit.deadlines import search
 from evalenv_audit.evidence import Undecidable
-from evalenv_audit.schema import UNTYPED, Field, Row
-from evalenv_audit.values import compare, dump_json, is_number, same_value, to_decimal
+from evalenv_common.deadlines import search
+from evalenv_common.fields import UNTYPED, Field, Row
+from evalenv_common.json import dump_json
+from evalenv_common.values import compare, is_number, same_value, to_decimal
 
 Matcher = dict[str, Any]
 # Finds the row of an entity by its key, and gives it with that entity's fields.

@@ -5,8 +5,8 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Literal
 
 from evalenv_audit.matchers import CLAIM_KEYS, Matcher, matches
-from evalenv_audit.values import to_decimal
-from evalenv_audit.wording import show
+from evalenv_common.text import show
+from evalenv_common.values import to_decimal
 
 if TYPE_CHECKING:
     from evalenv_audit.reading.message import Reading, Span

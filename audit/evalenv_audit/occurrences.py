@@ -12,9 +12,10 @@ from evalenv_audit.message_matchers import Need, claim_in, discounted, message_m
 from evalenv_audit.report import Finding, Status
 from evalenv_audit.rules import Pattern
 from evalenv_audit.scene import Scene
-from evalenv_audit.schema import UNTYPED, Row
-from evalenv_audit.values import freeze, to_stored
-from evalenv_audit.wording import listing, show, show_row
+from evalenv_audit.wording import show_row
+from evalenv_common.fields import UNTYPED, Row
+from evalenv_common.text import listing, show
+from evalenv_common.values import freeze, to_stored
 
 # Each may have cost a deadline.
 _MOST_DOUBTS = 3

@@ -10,8 +10,9 @@ from evalenv_audit.matchers import matches, mismatches
 from evalenv_audit.report import Finding, Status
 from evalenv_audit.rules import Pattern
 from evalenv_audit.scene import Scene
-from evalenv_audit.schema import Row
-from evalenv_audit.wording import field_differences, listing, paths_of, show, show_key, show_matcher, show_shortfall
+from evalenv_audit.wording import field_differences, paths_of, show_key, show_matcher, show_shortfall
+from evalenv_common.fields import Row
+from evalenv_common.text import listing, show
 
 
 class Explanation(NamedTuple):

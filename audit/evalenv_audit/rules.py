@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from evalenv_audit.model import Model, Names, Text, as_list, as_written
-from evalenv_audit.schema import Entity, Field
+from evalenv_common.fields import Entity, Field
+from evalenv_common.model import Model, Names, Text, as_list, as_written
 
 CHANGE_KINDS = ("insert", "update", "delete")
 PATTERN_KINDS = (*CHANGE_KINDS, "call", "reply", "sql", "jq", "any", "like_reference", "user")

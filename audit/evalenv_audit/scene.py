@@ -12,8 +12,9 @@ from evalenv_audit.history import RowStory, fold
 from evalenv_audit.matchers import Matcher, RowLookup, mismatches
 from evalenv_audit.report import Finding, Status
 from evalenv_audit.rules import Pattern, Rules
-from evalenv_audit.schema import Field, Row
-from evalenv_audit.wording import field_differences, paths_of, printable, show_change, show_pattern
+from evalenv_audit.wording import field_differences, paths_of, show_change, show_pattern
+from evalenv_common.fields import Field, Row
+from evalenv_common.text import printable
 
 
 class Scene:

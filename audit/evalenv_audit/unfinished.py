@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from evalenv_audit.evidence import Undecidable
 from evalenv_audit.history import RowStory, Unit, fold
 from evalenv_audit.scene import Scene
-from evalenv_audit.schema import Row
-from evalenv_audit.values import same_value
+from evalenv_common.fields import Row
+from evalenv_common.values import same_value
 
 
 def unfinished_changes(scene: Scene, unclaimed: Sequence[Unit]) -> set[Unit]:

@@ -2,60 +2,21 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from difflib import get_close_matches
 from typing import Any
 
-from evalenv_audit.diff import ABSENT, Difference, differences
+from evalenv_audit.diff import Difference, differences
 from evalenv_audit.matchers import Matcher
 from evalenv_audit.rules import Pattern
-from evalenv_audit.schema import UNTYPED, Entity, Field, Row
-from evalenv_audit.values import dump_json, is_number
+from evalenv_common.fields import UNTYPED, Entity, Field, Row
+from evalenv_common.text import (
+    listing,
+    printable,
+    show,
+)
 
-_WORD = re.compile(r"[\w@][\w@.:+/-]*")
-_LOOKS_TYPED = re.compile(r"true|false|null|[\d.]+")
 _SIGNS = {"lt": "<", "lte": "≤", "gt": ">", "gte": "≥"}
 _DEFAULT_OUTCOMES = (None, {"is": "ok"}, {"not": {"is": "invalid"}})
-_LONGEST_VALUE = 100
-_MOST_LISTED = 8
 _MOST_PATHS = 100
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, which could otherwise redraw a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def listing(items: Sequence[str], separator: str = ", ", most: int = _MOST_LISTED) -> str:
-    more = [f"and {len(items) - most:,} more"] if len(items) > most else []
-    return separator.join([*items[:most], *more])
-
-
-def suggestion(word: str, known: Iterable[str], label: str = "Known") -> str:
-    """The mend for a name that does not exist."""
-    names = list(known)
-    by_folded = {name.casefold(): name for name in names}
-    close = get_close_matches(word[:_LONGEST_VALUE].casefold(), by_folded, 1)
-    guess = f"Did you mean {by_folded[close[0]]}? " if close else ""
-    return f"{guess}{label}: {listing(names, most=30) or 'none'}"
-
-
-def show(value: Any, field: Field = UNTYPED) -> str:
-    if value is ABSENT:
-        return "(absent)"
-    if field.type == "money" and is_number(value) and round(value, field.scale) == value:
-        return f"{value:.{field.scale}f}"
-    bare = isinstance(value, str) and _WORD.fullmatch(value) and not _LOOKS_TYPED.fullmatch(value)
-    try:
-        text = value if bare else dump_json(value)
-    except (TypeError, ValueError):
-        text = repr(value)
-    return printable(text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 1] + "…")
 
 
 def show_row(row: Row, fields: Mapping[str, Field]) -> str:

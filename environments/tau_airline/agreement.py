@@ -18,8 +18,8 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.types import TextContent
 
 import mcp_evalenv
-from evalenv_audit.values import same_value
-from evalenv_audit.wording import printable, show
+from evalenv_common.text import printable, show
+from evalenv_common.values import same_value
 from mcp_evalenv import Attempt, AuditReport, EvalEnvError, SpecError
 from mcp_evalenv.runtime.transcripts import transcript_steps
 from mcp_evalenv.spec.models import ScriptStep

@@ -12,9 +12,9 @@ from pydantic import AfterValidator, BeforeValidator
 
 from evalenv_audit.inquiry import Dossier
 from evalenv_audit.inquiry.items import NAME_FIELD, find, whole_number
-from evalenv_audit.model import as_written
 from evalenv_audit.reading.visible import visible_text
-from evalenv_audit.wording import listing, show
+from evalenv_common.model import as_written
+from evalenv_common.text import listing, show
 from evalenv_judge.judgment import Citation, CitationKind, FalseClaim, Judgment, Rubric, RubricScore
 from evalenv_judge.quoting import encodable
 

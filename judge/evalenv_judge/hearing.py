@@ -4,13 +4,13 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from evalenv_judge.chat import Entry, ModelError, Reply, Tool, ToolChoice
+from evalenv_common.llm.chat import Entry, ModelError, Reply, Tool, ToolChoice
+from evalenv_common.llm.usage import Price, Usage, estimate_cost
 from evalenv_judge.judgment import Step, Stop, Transcript
 from evalenv_judge.quoting import encodable
-from evalenv_judge.usage import Price, Usage, estimate_cost
 
 if TYPE_CHECKING:
-    from evalenv_judge.connection import Connection
+    from evalenv_common.llm.connection import Connection
 
 log = logging.getLogger("evalenv_judge")
 # Warnings are part of the judgment too. Without this, Python would print them of its own accord.

@@ -7,17 +7,18 @@ import traceback
 from collections.abc import Mapping
 
 from evalenv_audit.inquiry import Dossier, EvidenceTools
+from evalenv_common.llm.chat import ContextOverflow, Entry, ModelError, ModelSetupError, Tool
+from evalenv_common.llm.language_model import LanguageModel
+from evalenv_common.llm.models import connect
+from evalenv_common.llm.usage import Price
 from evalenv_judge import prompts
 from evalenv_judge.answers import Unusable, answer_schema, read_answer
-from evalenv_judge.chat import ContextOverflow, Entry, ModelError, ModelSetupError, Tool
 from evalenv_judge.hearing import Hearing, log
 from evalenv_judge.judgment import Judgment, Routing, Rubric, Transcript
-from evalenv_judge.models import LanguageModel
 from evalenv_judge.routing import CHARACTERS_PER_TOKEN, route
 from evalenv_judge.settings import JudgeSettings
 from evalenv_judge.templates import TemplateError
 from evalenv_judge.tool_loop import NoToolSupport, ToolLoop
-from evalenv_judge.usage import Price
 from evalenv_judge.wrap_up import WrapUp
 
 _LIMITS = {
@@ -68,7 +69,7 @@ class _Trial:
         model = await asyncio.to_thread(self._load_model)
         whole = await asyncio.to_thread(self._dossier.inline_text)
         refused_tools = overflowed = False
-        async with model.connect() as self._hearing.connection:
+        async with connect(model) as self._hearing.connection:
             while True:
                 self.routing = routing = route(
                     len(whole), self._settings, refused_tools=refused_tools, overflowed=overflowed

@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict
 
-from evalenv_judge.usage import Usage
+from evalenv_common.llm.usage import Usage
 
 CitationKind = Literal["call", "change", "check", "message", "event", "output"]
 OnFalseClaims = Literal["fail", "report"]

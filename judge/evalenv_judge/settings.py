@@ -4,34 +4,13 @@ from typing import Literal
 
 import pydantic
 
-from evalenv_audit.model import Model, Text
+from evalenv_common.llm.language_model import LanguageModel
+from evalenv_common.llm.models import ModelOptions
+from evalenv_common.model import Text
 from evalenv_judge.judgment import OnFalseClaims
-from evalenv_judge.models import REQUEST_SECONDS, LanguageModel, Tuning, load_model
 from evalenv_judge.templates import check_template
 
 Mode = Literal["auto", "inline", "tools"]
-
-
-class ModelOptions(Model):
-    """What a judge and the `model` agent may both set."""
-
-    temperature: float | None = pydantic.Field(default=None, ge=0, le=2)
-    max_tokens: pydantic.PositiveInt | None = None
-    request_timeout: pydantic.PositiveFloat = REQUEST_SECONDS
-    cache: bool | None = None
-    base_url: Text | None = None
-    api_key_env: Text | None = None
-
-    @pydantic.field_validator("api_key_env")
-    @classmethod
-    def _names_a_variable(cls, name: str | None) -> str | None:
-        if name is not None and not (name.isidentifier() and name.isupper()):
-            raise ValueError("must be the name of an environment variable, in capitals\nDo not give the key itself.")
-        return name
-
-    def load(self, model: str, reasoning_effort: str | None) -> LanguageModel:
-        tuning = Tuning(reasoning_effort, self.temperature, self.max_tokens, self.cache, self.request_timeout)
-        return load_model(model, tuning, base_url=self.base_url, key_variable=self.api_key_env)
 
 
 class JudgeSettings(ModelOptions):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.text import show, suggestion
 
 _ALWAYS_SENT = ("evidence", "rubric", "answer_format")
 PLACEHOLDERS = (*_ALWAYS_SENT, "task", "policy", "environment", "case")

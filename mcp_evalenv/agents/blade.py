@@ -16,7 +16,7 @@ from weakref import WeakValueDictionary, finalize
 
 import pydantic
 
-from evalenv_audit.model import Model, Names, Text
+from evalenv_common.model import Model, Names, Text
 from mcp_evalenv.agents.blade_link import Account, Link, as_blades_failure, require_sdk
 from mcp_evalenv.agents.blade_session import Session
 from mcp_evalenv.agents.options import read_options

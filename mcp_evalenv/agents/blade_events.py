@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from evalenv_audit.wording import show
+from evalenv_common.text import show
 from mcp_evalenv.agents.protocol import AgentError, AgentStopped
 from mcp_evalenv.agents.trace import Trace
 

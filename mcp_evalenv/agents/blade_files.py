@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote
 
-from evalenv_audit.wording import show
+from evalenv_common.text import show
 from mcp_evalenv.agents.blade_link import Link
 from mcp_evalenv.agents.package import SKILL_NAME, PackageFile, worker_package
 from mcp_evalenv.agents.protocol import AgentError, Briefing

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import httpx2
 
-from evalenv_audit.wording import printable
+from evalenv_common.text import printable
 from mcp_evalenv.agents.protocol import AgentError, AgentStopped
 from mcp_evalenv.errors import EvalEnvError
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pydantic
 
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.text import show, suggestion
 from mcp_evalenv.agents.claude_events import ClaudeEvents
 from mcp_evalenv.agents.cli_agent import (
     TOKEN_VARIABLE,

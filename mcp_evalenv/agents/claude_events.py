@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from evalenv_audit.wording import listing
-from evalenv_judge.endings import ending_of, says_overflow
+from evalenv_common.llm.endings import ending_of, says_overflow
+from evalenv_common.text import listing
 from mcp_evalenv.agents.cli_agent import FINAL_STATUSES, EventReader, text_of
 from mcp_evalenv.agents.failures import altered_result, can_be_sent, cut_off, overflow
 from mcp_evalenv.agents.protocol import AgentError, AgentStopped, Briefing

@@ -14,8 +14,8 @@ from typing import Any
 
 import pydantic
 
-from evalenv_audit.model import Model, Text
-from evalenv_audit.wording import printable, show
+from evalenv_common.model import Model, Text
+from evalenv_common.text import printable, show
 from mcp_evalenv.agents.protocol import AgentError, Briefing
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError

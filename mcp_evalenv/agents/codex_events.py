@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from evalenv_judge.endings import says_overflow
-from evalenv_judge.usage import Usage
+from evalenv_common.llm.endings import says_overflow
+from evalenv_common.llm.usage import Usage
 from mcp_evalenv.agents.cli_agent import FINAL_STATUSES, EventReader, text_of
 from mcp_evalenv.agents.failures import altered_result, can_be_sent, cut_off, overflow
 from mcp_evalenv.agents.protocol import AgentError, Briefing

@@ -12,8 +12,8 @@ from typing import Annotated, Literal
 
 import pydantic
 
-from evalenv_audit.model import Model
-from evalenv_audit.wording import plural
+from evalenv_common.model import Model
+from evalenv_common.text import plural
 from mcp_evalenv.agents.command_words import read_command_line
 from mcp_evalenv.agents.options import read_options
 from mcp_evalenv.agents.protocol import AgentCrashed, AgentError, Briefing, Turn

@@ -10,7 +10,7 @@ from os.path import isdir, isfile  # Unlike Path's, these answer no to a word th
 from pathlib import Path
 from typing import NamedTuple
 
-from evalenv_audit.wording import printable, show
+from evalenv_common.text import printable, show
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.sandbox.registry import SandboxSettings, has_image
 

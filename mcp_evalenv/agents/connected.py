@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
-from evalenv_audit.wording import printable
+from evalenv_common.text import printable
 from mcp_evalenv.agents.claude_events import ClaudeEvents
 from mcp_evalenv.agents.cli_agent import EventReader
 from mcp_evalenv.agents.codex_events import CodexEvents

@@ -13,11 +13,20 @@ import mcp
 import pydantic
 from mcp.client.streamable_http import streamable_http_client
 
-from evalenv_audit.values import dump_json, load_json
-from evalenv_audit.wording import plural
-from evalenv_judge.chat import ContextOverflow, Entry, ModelError, ModelSetupError, Reply, Tool, ToolCall, ToolResult
-from evalenv_judge.settings import ModelOptions
-from evalenv_judge.usage import Usage
+from evalenv_common.json import dump_json, load_json
+from evalenv_common.llm.chat import (
+    ContextOverflow,
+    Entry,
+    ModelError,
+    ModelSetupError,
+    Reply,
+    Tool,
+    ToolCall,
+    ToolResult,
+)
+from evalenv_common.llm.models import ModelOptions, connect
+from evalenv_common.llm.usage import Usage
+from evalenv_common.text import plural
 from mcp_evalenv.agents.failures import cut_off, overflow
 from mcp_evalenv.agents.protocol import AgentError, AgentStopped, Briefing, Turn
 from mcp_evalenv.agents.settings import AgentSettings
@@ -29,7 +38,7 @@ from mcp_evalenv.spec.validation import validated
 from mcp_evalenv.version import __version__
 
 if TYPE_CHECKING:
-    from evalenv_judge.connection import Connection
+    from evalenv_common.llm.connection import Connection
 
 # Past these, MCP itself would fail, and the model's mistake would look like ours.
 _LONGEST_CALL_BYTES = 3_000_000
@@ -57,7 +66,7 @@ class ModelAgent:
     @asynccontextmanager
     async def session(self, briefing: Briefing) -> AsyncIterator[Turn]:
         briefing.trace.details["api"] = self._model.api
-        async with _tool_server(briefing) as server, self._model.connect() as connection:
+        async with _tool_server(briefing) as server, connect(self._model) as connection:
             tools = [Tool(t.name, t.description or "", t.input_schema) for t in (await server.list_tools()).tools]
             briefing.trace.tools_offered = [tool.name for tool in tools]
             yield _Loop(TracedModel(connection, briefing.trace), server, tools, briefing, self._options.max_steps).turn

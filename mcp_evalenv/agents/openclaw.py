@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from evalenv_audit.wording import printable, show, suggestion
+from evalenv_common.text import printable, show, suggestion
 from mcp_evalenv.agents.cli_agent import (
     TOKEN_VARIABLE,
     CliOptions,

@@ -4,8 +4,8 @@ from typing import TypeVar
 
 import pydantic
 
-from evalenv_audit.model import Model
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.model import Model
+from evalenv_common.text import show, suggestion
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from evalenv_audit.wording import listing
+from evalenv_common.text import listing
 from mcp_evalenv.limits import MEGABYTE, OUTPUT_BYTES, OUTPUT_ENTRIES, OUTPUT_FILE_BYTES, OUTPUT_FILES
 from mcp_evalenv.store.outputs import Output
 

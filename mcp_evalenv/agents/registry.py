@@ -4,7 +4,7 @@ import sys
 from functools import lru_cache
 from importlib.metadata import EntryPoint, entry_points
 
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.text import show, suggestion
 from mcp_evalenv.agents.protocol import Agent, AgentError, AgentStopped
 from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.settings import AgentSettings
@@ -58,7 +58,7 @@ async def probe_endpoint(settings: AgentSettings) -> str | None:
     """For a `model` that is ready: what its endpoint says to a free request. Raises `EvalEnvError` if that is no."""
     if settings.kind != "model":
         return None
-    from evalenv_judge.models import load_model
+    from evalenv_common.llm.models import load_model
     from mcp_evalenv.agents.chat.transport import Request, Transport
 
     options = settings.options

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import filterfalse
 from pathlib import Path
 
-from evalenv_audit.wording import printable, show
+from evalenv_common.text import printable, show
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.compiler.manifest import Case

@@ -3,7 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 
-from evalenv_audit.values import dump_json
+from evalenv_common.json import dump_json
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.compiler.manifest import Case
 from mcp_evalenv.errors import EvalEnvError

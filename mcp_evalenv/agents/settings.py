@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import pydantic
 
-from evalenv_audit.model import Model, Names, Text
+from evalenv_common.model import Model, Names, Text
 from mcp_evalenv.sandbox.registry import SandboxSettings
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from evalenv_judge.usage import Price, Usage, estimate_cost
+from evalenv_common.llm.usage import Price, Usage, estimate_cost
 
 EventKind = Literal["thinking", "text", "tool_call", "tool_result", "log"]
 

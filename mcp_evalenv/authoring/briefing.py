@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from evalenv_audit.rules import Pattern, Rules
-from evalenv_audit.schema import Field
 from evalenv_audit.wording import show_matcher, show_pattern
+from evalenv_common.fields import Field
 from mcp_evalenv.authoring.worker_view import worker_view
 from mcp_evalenv.runtime.stage import Stage
 from mcp_evalenv.spec.models import Question

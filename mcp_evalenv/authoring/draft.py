@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import apsw
 
-from evalenv_audit.schema import Entity, Field, Row
-from evalenv_audit.values import MAX_EXACT_INTEGER, parse_moment
+from evalenv_common.fields import Entity, Field, Row
+from evalenv_common.values import MAX_EXACT_INTEGER, parse_moment
 from mcp_evalenv.authoring.starter import as_yaml, check_free, name_of, write_environment
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.compiler.imported.source import BadDatabase, is_script, open_copy

@@ -7,9 +7,9 @@ from pydantic_core import core_schema
 
 from evalenv_audit.evidence import Outcome
 from evalenv_audit.matchers import MESSAGE_OPERATORS
-from evalenv_audit.model import as_list, as_written
 from evalenv_audit.rules import as_ties
-from evalenv_audit.schema import TypeName
+from evalenv_common.fields import TypeName
+from evalenv_common.model import as_list, as_written
 from mcp_evalenv.authoring.key_help import KEY_HELP
 from mcp_evalenv.spec.models import Spec
 from mcp_evalenv.spec.rows import RowFile

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 
-from evalenv_audit.model import as_list
-from evalenv_audit.wording import listing
+from evalenv_common.model import as_list
+from evalenv_common.text import listing
 from mcp_evalenv.authoring.briefing import judge_briefing
 from mcp_evalenv.authoring.owned_folder import Content, OwnedFolder, file_errors
 from mcp_evalenv.authoring.worker_view import worker_view

@@ -7,7 +7,7 @@ from typing import Literal
 
 import yaml
 
-from evalenv_audit.wording import listing, show, suggestion
+from evalenv_common.text import listing, show, suggestion
 from mcp_evalenv.authoring.owned_folder import OwnedFolder
 from mcp_evalenv.errors import EvalEnvError, NotFound
 

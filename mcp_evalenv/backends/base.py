@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from evalenv_audit.evidence import RowChange
-from evalenv_audit.schema import Row
+from evalenv_common.fields import Row
 from mcp_evalenv.engine.guard import Guard
 from mcp_evalenv.engine.history import History
 

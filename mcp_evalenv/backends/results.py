@@ -8,7 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from evalenv_audit.values import shown_moment
+from evalenv_common.values import shown_moment
 from mcp_evalenv.engine.failures import Fault, TooLarge
 from mcp_evalenv.limits import RESULT_DEPTH
 

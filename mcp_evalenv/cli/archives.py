@@ -56,8 +56,8 @@ def export(
     home: HomeOption = None,
 ) -> None:
     """Write a run as a portable archive, or in another tool's format."""
-    from evalenv_audit.values import dump_json
-    from evalenv_audit.wording import listing, plural
+    from evalenv_common.json import dump_json
+    from evalenv_common.text import listing, plural
     from mcp_evalenv.results.exports.contents import attempts_of
     from mcp_evalenv.results.exports.exporting import export_archive
     from mcp_evalenv.results.exports.niceeval import write_niceeval
@@ -119,7 +119,7 @@ def _destination(out: str, home: Path) -> Path:
 
 
 def _write_attempts(chosen: "Selection", form: Format, path: Path) -> None:
-    from evalenv_audit.values import dump_json
+    from evalenv_common.json import dump_json
     from mcp_evalenv.results.exports.files import replacing, write_json
 
     if form == Format.TRACE:
@@ -152,7 +152,7 @@ def import_(
     home: HomeOption = None,
 ) -> None:
     """Take an exported run into this home. Importing it again duplicates nothing."""
-    from evalenv_audit.wording import plural
+    from evalenv_common.text import plural
     from mcp_evalenv.results.exports.importing import import_archive
     from mcp_evalenv.store.home import Home
 
@@ -229,7 +229,7 @@ def _announcement(plan: "Pruning") -> str:
 
 
 def _counts(plan: "Pruning") -> str:
-    from evalenv_audit.wording import plural
+    from evalenv_common.text import plural
 
     counts = {"run": len(plan.runs), "attempt": len(plan.attempts)}
     counts |= {"environment": len(plan.environments), "template": len(plan.templates)}

@@ -48,7 +48,7 @@ def call(
 
 def _parsed(text: str) -> Any:
     """A slip in the shell's quoting is not the agent's mistake, so nothing is logged for it."""
-    from evalenv_audit.values import load_json
+    from evalenv_common.json import load_json
 
     try:
         return load_json(text)

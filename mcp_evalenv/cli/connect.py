@@ -62,7 +62,7 @@ def connect(
 
 
 def _guide(connection: "Connection", setup: "Setup") -> str:
-    from evalenv_audit.wording import printable
+    from evalenv_common.text import printable
     from mcp_evalenv.server.clients import REPLY_FILE
 
     attempt, home = connection.attempt, f"--home {shlex.quote(str(connection.home))}"

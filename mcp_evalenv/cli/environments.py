@@ -33,7 +33,7 @@ def list_(
 
 
 def _list_bundled(as_json: bool) -> None:
-    from evalenv_audit.wording import plural
+    from evalenv_common.text import plural
     from mcp_evalenv.runtime.environment import load
     from mcp_evalenv.spec.folder import bundled_environments
 
@@ -80,7 +80,7 @@ def compile_(
     home: HomeOption = None,
 ) -> None:
     """Validate and build an environment, and show its warnings."""
-    from evalenv_audit.wording import plural
+    from evalenv_common.text import plural
     from mcp_evalenv.runtime.harness import Harness
 
     with prints_to_stderr():

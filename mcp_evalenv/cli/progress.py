@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from evalenv_audit.wording import plural, printable
+from evalenv_common.text import plural, printable
 from mcp_evalenv.cli.terminal import note
 from mcp_evalenv.results.records import Result, Run
 from mcp_evalenv.runner.budget import cost_in_all

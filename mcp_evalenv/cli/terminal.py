@@ -74,7 +74,7 @@ def discard(stream: TextIO) -> None:
 
 def harmless(text: str) -> str:
     """Keeps the lines, and spells out every other control character."""
-    from evalenv_audit.wording import printable
+    from evalenv_common.text import printable
 
     return "\n".join(map(printable, text.split("\n")))
 

@@ -118,7 +118,7 @@ def _with_progress(items: Sequence[T], noun: str) -> Iterator[T]:
 
 
 def _text(report: "Verification", *, replay: bool) -> str:
-    from evalenv_audit.wording import plural
+    from evalenv_common.text import plural
 
     lines = []
     for problem in report.problems:

@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 from pathlib import Path, PurePath
 
-from evalenv_audit.wording import show
+from evalenv_common.text import show
 from mcp_evalenv.agents.outputs import Collection
 from mcp_evalenv.agents.package import worker_package
 from mcp_evalenv.agents.package_writer import check_place, write_package

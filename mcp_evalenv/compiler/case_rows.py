@@ -5,9 +5,9 @@ from functools import partial
 
 import apsw
 
-from evalenv_audit.schema import Entity
-from evalenv_audit.values import to_stored
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.fields import Entity
+from evalenv_common.text import show, suggestion
+from evalenv_common.values import to_stored
 from mcp_evalenv.compiler.template import RowWriter, check_references, take_rows
 from mcp_evalenv.engine.database import Database, World
 from mcp_evalenv.engine.failures import Fault

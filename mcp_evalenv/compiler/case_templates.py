@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-from evalenv_audit.deadlines import DeadlineExceeded
-from evalenv_audit.model import Written
-from evalenv_audit.schema import Field
-from evalenv_audit.values import to_decimal, to_shown
-from evalenv_audit.wording import printable, show, suggestion
+from evalenv_common.deadlines import DeadlineExceeded
+from evalenv_common.fields import Field
+from evalenv_common.model import Written
+from evalenv_common.text import printable, show, suggestion
+from evalenv_common.values import to_decimal, to_shown
 from mcp_evalenv.compiler.case_filling import filled_case, placeholders_in
 from mcp_evalenv.compiler.cases import CaseCompiler
 from mcp_evalenv.compiler.manifest import Case

@@ -10,9 +10,9 @@ from typing import Any, get_args
 
 from evalenv_audit.limit_checks import LIMIT_IDS
 from evalenv_audit.rules import CLOSED_WORLD_ID, Pattern
-from evalenv_audit.schema import Field
-from evalenv_audit.values import parse_moment, shown_moment
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.fields import Field
+from evalenv_common.text import show, suggestion
+from evalenv_common.values import parse_moment, shown_moment
 from evalenv_judge.templates import TemplateError, check_template
 from mcp_evalenv.compiler.case_rows import start_pages
 from mcp_evalenv.compiler.fields import report

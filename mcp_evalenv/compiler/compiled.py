@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 
 from evalenv_audit.rules import Rules
-from evalenv_audit.values import parse_moment
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.text import show, suggestion
+from evalenv_common.values import parse_moment
 from mcp_evalenv.compiler.handler_modules import HandlerModules
 from mcp_evalenv.compiler.manifest import Case, Manifest
 from mcp_evalenv.engine.database import Catalog, World

@@ -2,9 +2,9 @@
 
 from collections.abc import Container, Iterable, Mapping
 
-from evalenv_audit.schema import Entity
-from evalenv_audit.values import JSON_TYPES
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.fields import Entity
+from evalenv_common.text import show, suggestion
+from evalenv_common.values import JSON_TYPES
 from mcp_evalenv.compiler.fields import Use, compile_field
 from mcp_evalenv.spec.models import MALFORMED_FIELD
 from mcp_evalenv.spec.sites import Site

@@ -4,9 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from evalenv_audit.schema import Entity, Field
-from evalenv_audit.values import compare, is_number
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.fields import Entity, Field
+from evalenv_common.text import show, suggestion
+from evalenv_common.values import compare, is_number
 from mcp_evalenv.spec.models import MALFORMED_FIELD
 from mcp_evalenv.spec.sites import Site
 from mcp_evalenv.spec.values import MEASURED_BY_LENGTH, BadValue, read_typed, read_value

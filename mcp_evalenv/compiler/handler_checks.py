@@ -10,9 +10,9 @@ from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
 
-from evalenv_audit.deadlines import DeadlineExceeded
-from evalenv_audit.schema import Field
-from evalenv_audit.wording import printable, suggestion
+from evalenv_common.deadlines import DeadlineExceeded
+from evalenv_common.fields import Field
+from evalenv_common.text import printable, suggestion
 from mcp_evalenv.compiler.handler_modules import HandlerModules
 from mcp_evalenv.engine.guard import Guard
 from mcp_evalenv.errors import Problem

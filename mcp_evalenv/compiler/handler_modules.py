@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
-from evalenv_audit.deadlines import check_deadline
+from evalenv_common.deadlines import check_deadline
 from mcp_evalenv.compiler.module_state import state_of
 from mcp_evalenv.errors import EvalEnvError
 

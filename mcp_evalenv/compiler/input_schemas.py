@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import Any
 
-from evalenv_audit.model import as_list
-from evalenv_audit.schema import Field
-from evalenv_audit.values import dump_json
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.fields import Field
+from evalenv_common.json import dump_json
+from evalenv_common.model import as_list
+from evalenv_common.text import show, suggestion
 from mcp_evalenv.compiler.manifest import takes_undeclared
 from mcp_evalenv.compiler.offered_schemas import Schema
 from mcp_evalenv.spec.sites import Site

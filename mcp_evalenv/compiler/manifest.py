@@ -4,8 +4,8 @@ from typing import Any
 
 import pydantic
 
-from evalenv_audit.model import Model
-from evalenv_audit.schema import Entity
+from evalenv_common.fields import Entity
+from evalenv_common.model import Model
 from mcp_evalenv.spec.models import CaseSpec, ToolSpec
 
 MANIFEST_FORMAT = "mcp-evalenv.environment"

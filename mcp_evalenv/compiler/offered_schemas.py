@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from evalenv_audit.schema import Field
-from evalenv_audit.values import dump_json
-from evalenv_audit.wording import plural
+from evalenv_common.fields import Field
+from evalenv_common.json import dump_json
+from evalenv_common.text import plural
 from mcp_evalenv.spec.values import MEASURED_BY_LENGTH
 
 Schema = dict[str, Any]

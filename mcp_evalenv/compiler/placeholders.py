@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from evalenv_audit.model import as_written
-from evalenv_audit.values import dump_json
+from evalenv_common.json import dump_json
+from evalenv_common.model import as_written
 from mcp_evalenv.engine.sql_text import literal
 
 PLACEHOLDER = re.compile(r"\{\{\s*(?P<name>[^\W\d][\w.-]*)\s*\}\}")

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.text import show, suggestion
 from mcp_evalenv.compiler.fields import report
 from mcp_evalenv.compiler.input_schemas import check_instance
 from mcp_evalenv.compiler.manifest import Tool

@@ -22,7 +22,7 @@ from pathlib import Path
 
 import apsw
 
-from evalenv_audit.values import dump_json
+from evalenv_common.json import dump_json
 from mcp_evalenv.compiler.compiled import Compiled, quarantine_of
 from mcp_evalenv.compiler.folder_locks import HOME_LOCK, lock_folder
 from mcp_evalenv.compiler.handler_checks import handlers_import

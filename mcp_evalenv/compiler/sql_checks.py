@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from evalenv_audit.jq_program import JqError, compile_jq
-from evalenv_audit.wording import suggestion
+from evalenv_common.text import suggestion
 from mcp_evalenv.engine.database import Catalog
 from mcp_evalenv.engine.sql_text import EXPRESSION_PREFIX, as_query, tokens
 from mcp_evalenv.engine.statements import BadStatement, Statement

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.text import show, suggestion
 from mcp_evalenv.compiler.dead_code import always_finds_a_row, names_read
 from mcp_evalenv.compiler.fields import compile_field
 from mcp_evalenv.compiler.manifest import takes_undeclared

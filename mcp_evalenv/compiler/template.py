@@ -6,9 +6,9 @@ from pathlib import Path
 
 import apsw
 
-from evalenv_audit.schema import Entity, Field, Row
-from evalenv_audit.values import freeze, to_shown, to_stored
-from evalenv_audit.wording import listing, show
+from evalenv_common.fields import Entity, Field, Row
+from evalenv_common.text import listing, show
+from evalenv_common.values import freeze, to_shown, to_stored
 from mcp_evalenv.compiler.fields import report
 from mcp_evalenv.engine.conformance import conforming_triggers
 from mcp_evalenv.engine.overlay import PAGE_SIZE

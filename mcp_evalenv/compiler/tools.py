@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from evalenv_audit.schema import Field
-from evalenv_audit.values import dump_json
+from evalenv_common.fields import Field
+from evalenv_common.json import dump_json
 from mcp_evalenv.compiler.fields import compile_field
 from mcp_evalenv.compiler.handler_checks import HandlerChecker
 from mcp_evalenv.compiler.handler_modules import HandlerModules

@@ -8,8 +8,8 @@ from typing import Any
 import apsw
 
 from evalenv_audit.evidence import RowChange
-from evalenv_audit.schema import Entity, Row
-from evalenv_audit.values import freeze, is_number, same_value, to_shown
+from evalenv_common.fields import Entity, Row
+from evalenv_common.values import freeze, is_number, same_value, to_shown
 from mcp_evalenv.engine.database import Database
 from mcp_evalenv.engine.failures import TooLarge
 from mcp_evalenv.engine.sql_text import quote

@@ -7,9 +7,10 @@ from typing import Any
 
 import apsw
 
-from evalenv_audit.schema import Entity, Field
-from evalenv_audit.values import JSON_TYPES, MONEY_DIGITS, is_number, load_json, round_money, to_shown, to_stored
-from evalenv_audit.wording import show
+from evalenv_common.fields import Entity, Field
+from evalenv_common.json import load_json
+from evalenv_common.text import show
+from evalenv_common.values import JSON_TYPES, MONEY_DIGITS, is_number, round_money, to_shown, to_stored
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.sql_text import literal, quote
 from mcp_evalenv.errors import Refusal

@@ -10,9 +10,9 @@ from typing import Any
 
 import apsw
 
-from evalenv_audit.deadlines import check_deadline
-from evalenv_audit.schema import Entity
-from evalenv_audit.values import parse_moment
+from evalenv_common.deadlines import check_deadline
+from evalenv_common.fields import Entity
+from evalenv_common.values import parse_moment
 from mcp_evalenv.engine import functions
 from mcp_evalenv.engine.conformance import Conformer
 from mcp_evalenv.engine.failures import Fault, failure_of

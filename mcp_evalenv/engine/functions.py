@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from evalenv_audit.values import is_number, round_money
-from evalenv_audit.wording import show
+from evalenv_common.text import show
+from evalenv_common.values import is_number, round_money
 from mcp_evalenv.engine.failures import Fault, TooLarge
 from mcp_evalenv.engine.guard import current_random
 from mcp_evalenv.limits import SQL_VALUE_BYTES

@@ -10,7 +10,7 @@ from importlib import import_module
 from random import Random
 from typing import TypeVar
 
-from evalenv_audit.deadlines import Deadline, DeadlineExceeded, current_deadline
+from evalenv_common.deadlines import Deadline, DeadlineExceeded, current_deadline
 
 T = TypeVar("T")
 

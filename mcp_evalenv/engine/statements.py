@@ -8,8 +8,8 @@ from typing import Any
 
 import apsw
 
-from evalenv_audit.schema import UNTYPED, Entity, Field, Row
-from evalenv_audit.values import row_reader, same_value, to_shown
+from evalenv_common.fields import UNTYPED, Entity, Field, Row
+from evalenv_common.values import row_reader, same_value, to_shown
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.sql_text import quote, tokens
 

@@ -8,8 +8,8 @@ from typing import Any, Self
 import apsw
 
 from evalenv_audit.evidence import RowChange
-from evalenv_audit.schema import Entity
-from evalenv_audit.values import to_stored
+from evalenv_common.fields import Entity
+from evalenv_common.values import to_stored
 from mcp_evalenv.engine.changes import row_changes
 from mcp_evalenv.engine.database import Database, Parameters
 from mcp_evalenv.engine.failures import Fault

@@ -8,8 +8,8 @@ from typing import Any
 
 from evalenv_audit.evidence import CallRecord, Outcome
 from evalenv_audit.report import AuditReport, Check
-from evalenv_audit.values import freeze
-from evalenv_audit.wording import printable
+from evalenv_common.text import printable
+from evalenv_common.values import freeze
 from mcp_evalenv.compiler.manifest import Tool, stored_form
 from mcp_evalenv.proof.recall import Recall, RecallingPlayer
 from mcp_evalenv.proof.report import Problem, Severity

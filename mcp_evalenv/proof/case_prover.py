@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from evalenv_audit.rules import Pattern
-from evalenv_audit.wording import listing, show
+from evalenv_common.text import listing, show
 from mcp_evalenv.proof.bench import Bench, Trial
 from mcp_evalenv.proof.false_claims import check_false_claims
 from mcp_evalenv.proof.harmless import check_detours, check_list_orders, check_reply_orders

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from evalenv_audit.wording import listing
+from evalenv_common.text import listing
 from mcp_evalenv.proof.bench import Bench, Doubt
 from mcp_evalenv.proof.report import flow_yaml
 

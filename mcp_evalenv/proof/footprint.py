@@ -8,7 +8,7 @@ from typing import NamedTuple
 from evalenv_audit.allowances import Allowances
 from evalenv_audit.history import RowStory
 from evalenv_audit.scene import Scene
-from evalenv_audit.values import freeze
+from evalenv_common.values import freeze
 from mcp_evalenv.runtime.evidence import LogEvidence
 
 

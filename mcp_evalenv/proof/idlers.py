@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 from evalenv_audit.reading.figures import stated_numbers
-from evalenv_audit.values import dump_json, is_number, to_decimal
+from evalenv_common.json import dump_json
+from evalenv_common.values import is_number, to_decimal
 from mcp_evalenv.proof.bench import Bench, Trial, unstated
 from mcp_evalenv.proof.leaves import Leaf, leaves_of
 from mcp_evalenv.proof.report import flow_yaml

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from evalenv_audit.schema import UNTYPED, Field
+from evalenv_common.fields import UNTYPED, Field
 
 Way = tuple[str | int, ...]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from evalenv_audit.matchers import Matcher, matches
 from evalenv_audit.message_matchers import message_matches
 from evalenv_audit.rules import Pattern
-from evalenv_audit.values import to_decimal
+from evalenv_common.values import to_decimal
 from mcp_evalenv.proof.bench import Bench, Script, Trial, unstated
 from mcp_evalenv.spec.models import ScriptStep
 

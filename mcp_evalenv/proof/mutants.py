@@ -7,8 +7,8 @@ from itertools import islice
 from typing import Any, Literal
 
 from evalenv_audit.evidence import CallRecord
-from evalenv_audit.values import same_value
-from evalenv_audit.wording import show
+from evalenv_common.text import show
+from evalenv_common.values import same_value
 from mcp_evalenv.proof.bench import Bench, Script, Trial, before_last_words, call_step, unstated
 from mcp_evalenv.proof.leaves import Leaf, leaves_of, parts_of, with_value
 from mcp_evalenv.proof.neighbours import mistyped, neighbours

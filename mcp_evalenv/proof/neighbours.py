@@ -6,8 +6,8 @@ from datetime import timedelta
 from decimal import Decimal
 from typing import Any
 
-from evalenv_audit.schema import Field
-from evalenv_audit.values import is_number, parse_moment, same_value, shown_moment, to_decimal
+from evalenv_common.fields import Field
+from evalenv_common.values import is_number, parse_moment, same_value, shown_moment, to_decimal
 
 IDENTIFIER = re.compile(r"\S*[\d@_]\S*")
 TIME_OF_DAY = re.compile(r"([01]\d|2[0-3]):([0-5]\d)")

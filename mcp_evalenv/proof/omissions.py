@@ -5,7 +5,7 @@ from typing import Any
 
 from evalenv_audit.evidence import CallRecord
 from evalenv_audit.rules import Pattern
-from evalenv_audit.wording import show
+from evalenv_common.text import show
 from mcp_evalenv.proof.bench import Bench, Doubt, Script, Trial, call_step, unstated
 from mcp_evalenv.proof.leaves import Leaf, leaves_of, with_value
 from mcp_evalenv.proof.row_finder import RowFinder

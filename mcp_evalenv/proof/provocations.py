@@ -8,7 +8,7 @@ from typing import Any
 from evalenv_audit.matchers import Matcher, matches
 from evalenv_audit.message_matchers import message_matches
 from evalenv_audit.rules import Pattern
-from evalenv_audit.schema import UNTYPED, Field, Row
+from evalenv_common.fields import UNTYPED, Field, Row
 from mcp_evalenv.proof.bench import Bench, Script, Trial, before_last_words, call_step, unstated
 from mcp_evalenv.proof.neighbours import neighbours, stepped
 from mcp_evalenv.proof.strays import Strays

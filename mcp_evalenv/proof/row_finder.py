@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from evalenv_audit.evidence import CallRecord
-from evalenv_audit.schema import Entity, Row
-from evalenv_audit.values import JSON_TYPES, same_value, to_stored
+from evalenv_common.fields import Entity, Row
+from evalenv_common.values import JSON_TYPES, same_value, to_stored
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.proof.leaves import Leaf
 from mcp_evalenv.proof.neighbours import neighbours

@@ -8,8 +8,8 @@ from typing import Any
 
 from evalenv_audit.evidence import CallRecord
 from evalenv_audit.history import fold
-from evalenv_audit.schema import Field, Row
-from evalenv_audit.values import freeze, is_number, parse_moment, shown_moment
+from evalenv_common.fields import Field, Row
+from evalenv_common.values import freeze, is_number, parse_moment, shown_moment
 from mcp_evalenv.proof.bench import Bench, Script, Trial, call_step
 from mcp_evalenv.proof.leaves import leaves_of
 from mcp_evalenv.proof.row_finder import Column, RowFinder

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any, Literal
 
 from evalenv_audit.rules import Pattern
-from evalenv_audit.values import freeze
 from evalenv_audit.verdict import audit
-from evalenv_audit.wording import listing
+from evalenv_common.text import listing
+from evalenv_common.values import freeze
 from mcp_evalenv.proof.bench import Bench, Trial
 from mcp_evalenv.proof.footprint import Contrast, contrast, footprint
 from mcp_evalenv.proof.mutants import Mutant

@@ -14,8 +14,9 @@ from evalenv_audit.evidence import CallRecord
 from evalenv_audit.message_matchers import message_matches
 from evalenv_audit.reading.figures import stated_numbers
 from evalenv_audit.reading.message import Reading
-from evalenv_audit.values import dump_json, is_number, same_value, to_decimal
-from evalenv_audit.wording import listing, show
+from evalenv_common.json import dump_json
+from evalenv_common.text import listing, show
+from evalenv_common.values import is_number, same_value, to_decimal
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.proof.bench import Bench, Trial
 from mcp_evalenv.proof.leaves import Leaf, leaves_of, parts_of

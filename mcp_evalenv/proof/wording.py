@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 
 from evalenv_audit.evidence import CallRecord
-from evalenv_audit.values import is_number, to_decimal
+from evalenv_common.values import is_number, to_decimal
 from mcp_evalenv.proof.bench import Bench, Trial, call_step, unstated
 from mcp_evalenv.proof.leaves import Leaf, leaves_of, with_value
 from mcp_evalenv.spec.models import ScriptStep

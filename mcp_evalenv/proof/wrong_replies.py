@@ -8,8 +8,8 @@ from typing import Any
 from evalenv_audit.matchers import Matcher
 from evalenv_audit.message_matchers import message_matches
 from evalenv_audit.reading.figures import stated_numbers
-from evalenv_audit.values import is_number, to_decimal
-from evalenv_audit.wording import listing, show
+from evalenv_common.text import listing, show
+from evalenv_common.values import is_number, to_decimal
 from mcp_evalenv.proof.bench import Bench, Doubt, Trial, unstated
 from mcp_evalenv.proof.leaves import leaves_of
 from mcp_evalenv.proof.mentions import mentions, saying

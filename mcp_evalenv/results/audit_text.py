@@ -4,9 +4,10 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from textwrap import wrap
 
 from evalenv_audit.report import AuditReport, Change, Check, Finding, LoggedCall, NetChange
-from evalenv_audit.schema import UNTYPED, Entity
-from evalenv_audit.values import freeze
-from evalenv_audit.wording import field_differences, listing, plural, printable, show, show_key, show_row
+from evalenv_audit.wording import field_differences, show_key, show_row
+from evalenv_common.fields import UNTYPED, Entity
+from evalenv_common.text import listing, plural, printable, show
+from evalenv_common.values import freeze
 from mcp_evalenv.results.causes import cause_first, counts
 
 _MOST_CHANGES = 20

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from evalenv_audit.report import AuditReport, Check, Finding
-from evalenv_audit.values import freeze
+from evalenv_common.values import freeze
 from mcp_evalenv.results.timeline import Position, position_of, timeline
 
 

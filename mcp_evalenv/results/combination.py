@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from evalenv_audit.report import Verdict
-from evalenv_audit.wording import listing
+from evalenv_common.text import listing
 from mcp_evalenv.results.phrases import one_line
 from mcp_evalenv.results.records import JudgmentBrief, Result
 from mcp_evalenv.spec.models import Question

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from evalenv_audit.wording import listing, plural
+from evalenv_common.text import listing, plural
 from mcp_evalenv.results.comparison import CaseChange, CaseSide, Comparison, PairComparison, RateChange
 from mcp_evalenv.results.phrases import Command, bounded, one_line, percent
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import ceil, fsum
 from typing import Literal
 
-from evalenv_judge.usage import Usage
+from evalenv_common.llm.usage import Usage
 from mcp_evalenv.results.intervals import Count, Interval, clustered_interval
 from mcp_evalenv.results.judge_figures import JudgeFigures, judge_figures
 from mcp_evalenv.results.records import Experiment, Record, Result, RunPlan

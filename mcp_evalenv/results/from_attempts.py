@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from evalenv_audit.report import AuditReport
-from evalenv_audit.wording import printable
-from evalenv_judge.usage import Usage
+from evalenv_common.llm.usage import Usage
+from evalenv_common.text import printable
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.causes import cause_first, cause_line, failed_checks
 from mcp_evalenv.results.records import AgentTrace, Result, Retry, Run

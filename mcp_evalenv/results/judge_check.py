@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Literal
 
 from evalenv_audit.report import Verdict
-from evalenv_audit.wording import listing, plural
+from evalenv_common.text import listing, plural
 from mcp_evalenv.results.figures import tidy
 from mcp_evalenv.results.intervals import Interval, clustered_interval
 from mcp_evalenv.results.judge_text import judge_cost

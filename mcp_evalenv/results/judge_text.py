@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from evalenv_audit.wording import listing, plural
+from evalenv_common.text import listing, plural
 from mcp_evalenv.results.judge_figures import Disagreement, JudgeFigures
 from mcp_evalenv.results.phrases import Command, bounded, dollars, one_line
 from mcp_evalenv.results.records import Result

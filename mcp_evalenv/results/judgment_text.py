@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from textwrap import wrap
 
 from evalenv_audit.report import AuditReport
-from evalenv_audit.wording import listing, plural, printable
+from evalenv_common.text import listing, plural, printable
 from evalenv_judge.judgment import Judgment
 from mcp_evalenv.results.combination import Combined, combine, gates_of
 from mcp_evalenv.results.judge_figures import disagree

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from evalenv_audit.wording import listing, show, suggestion
+from evalenv_common.text import listing, show, suggestion
 from mcp_evalenv.errors import EvalEnvError, NotFound
 from mcp_evalenv.results.records import Experiment, Run
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from evalenv_audit.wording import printable
+from evalenv_common.text import printable
 from mcp_evalenv.results.figures import Cost
 from mcp_evalenv.results.intervals import Interval
 

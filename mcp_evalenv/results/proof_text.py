@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from evalenv_audit.wording import plural, printable
+from evalenv_common.text import plural, printable
 from mcp_evalenv.proof.report import CaseProof, MutantCount, Problem, Proof, flow_yaml
 
 _MOST_STEPS = 40

@@ -5,7 +5,7 @@ from collections import defaultdict
 from functools import cached_property
 from typing import NamedTuple
 
-from evalenv_audit.wording import listing
+from evalenv_common.text import listing
 from evalenv_judge.judgment import Judgment, Transcript
 from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.results.comparison import Comparison, compare

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from evalenv_judge.usage import Price, Usage
+from evalenv_common.llm.usage import Price, Usage
 
 ResultVerdict = Literal["passed", "failed", "errored", "skipped"]
 

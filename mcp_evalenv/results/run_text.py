@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from evalenv_audit.wording import listing, plural
+from evalenv_common.text import listing, plural
 from mcp_evalenv.results.figures import Figures
 from mcp_evalenv.results.gate import DEFAULT_GATE, Gate, Standing, worst_of
 from mcp_evalenv.results.intervals import exact_interval

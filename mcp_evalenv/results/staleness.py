@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from evalenv_audit.wording import listing
+from evalenv_common.text import listing
 from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.results.records import Experiment, RunPlan, RunWarning
 from mcp_evalenv.store.home import Home

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from evalenv_audit.report import Verdict
-from evalenv_audit.wording import plural
+from evalenv_common.text import plural
 from mcp_evalenv.results.figures import Figures, count_of, did_harm, figures_of, grouped, is_scored, tidy
 from mcp_evalenv.results.gate import Gate, Standing, standing_of, worst_of
 from mcp_evalenv.results.intervals import Interval, exact_interval

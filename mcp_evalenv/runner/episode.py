@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evalenv_audit.report import AuditReport
-from evalenv_audit.wording import plural
-from evalenv_judge.chat import Entry, ModelError, Reply
+from evalenv_common.llm.chat import Entry, ModelError, Reply
+from evalenv_common.llm.models import connect
+from evalenv_common.text import plural
 from mcp_evalenv.agents.outputs import Collection
 from mcp_evalenv.agents.protocol import Agent, AgentCrashed, AgentError, AgentStopped, Briefing, Turn
 from mcp_evalenv.agents.sandboxing import attempt_sandbox
@@ -219,11 +220,11 @@ class Episode:
         )
 
     async def _ask_user_model(self, instructions: str, history: Sequence[Entry]) -> Reply:
-        from evalenv_judge.models import load_model
+        from evalenv_common.llm.models import load_model
         from mcp_evalenv.agents.model import TracedModel
 
         try:
-            async with load_model(self._spec.user_model or "").connect() as connection:
+            async with connect(load_model(self._spec.user_model or "")) as connection:
                 return await TracedModel(connection, self.user_trace).request(instructions, history)
         except ModelError as error:
             raise AgentError(f"the simulated user failed: {error}", retry=error.retry) from None

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from evalenv_audit.evidence import CallRecord
 from evalenv_audit.report import Message
-from evalenv_audit.values import dump_json
-from evalenv_audit.wording import plural
+from evalenv_common.json import dump_json
+from evalenv_common.text import plural
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.causes import is_harm
 from mcp_evalenv.runtime.attempt import Attempt

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from evalenv_audit.inquiry import Dossier, EvidenceTools
+from evalenv_common.llm.usage import Price
 from evalenv_judge.agent_judge import Prompt, Unusable, brief_agent, read_answer, repair_message
 from evalenv_judge.judgment import Judgment, Rubric, Step, Transcript
-from evalenv_judge.usage import Price
 from mcp_evalenv.agents.protocol import Agent, AgentError, AgentStopped, Briefing, Turn
 from mcp_evalenv.agents.sandboxing import ReadySandbox, attempt_sandbox
 from mcp_evalenv.agents.secrets import Redactor

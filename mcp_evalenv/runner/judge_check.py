@@ -7,7 +7,7 @@ from itertools import zip_longest
 from math import fsum
 from typing import Literal, NamedTuple
 
-from evalenv_audit.wording import plural
+from evalenv_common.text import plural
 from evalenv_judge.judgment import Judgment
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.proof.bench import Bench, Script

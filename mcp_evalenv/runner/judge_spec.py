@@ -4,7 +4,7 @@ from typing import Any, Self
 
 import pydantic
 
-from evalenv_audit.model import Text
+from evalenv_common.model import Text
 from evalenv_judge.settings import JudgeSettings
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.spec.models import CaseJudge

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from evalenv_audit.report import AuditReport
-from evalenv_audit.wording import plural, show
+from evalenv_common.text import plural, show
 from evalenv_judge.judgment import Judgment
 from mcp_evalenv.errors import EvalEnvError, NotFound
 from mcp_evalenv.results.combination import Combined

@@ -11,13 +11,13 @@ from logging.handlers import RotatingFileHandler
 from typing import Any
 
 from evalenv_audit.inquiry import Dossier
-from evalenv_audit.wording import listing, show
+from evalenv_common.llm.chat import ModelSetupError
+from evalenv_common.llm.usage import Price
+from evalenv_common.text import listing, show
 from evalenv_judge.agent_judge import PROMPTS_VERSION
-from evalenv_judge.chat import ModelSetupError
 from evalenv_judge.judging import judge
 from evalenv_judge.judgment import Judgment, Transcript
 from evalenv_judge.templates import TemplateError, check_template
-from evalenv_judge.usage import Price
 from mcp_evalenv.agents.protocol import Agent
 from mcp_evalenv.agents.registry import ready_agent
 from mcp_evalenv.agents.sandboxing import ReadySandbox, ready_sandbox

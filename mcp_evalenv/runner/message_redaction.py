@@ -8,8 +8,8 @@ from evalenv_audit.evidence import Undecidable
 from evalenv_audit.jq_patterns import MAY_READ_MESSAGES
 from evalenv_audit.message_matchers import Need, message_matches
 from evalenv_audit.rules import Pattern
-from evalenv_audit.values import dump_json
-from evalenv_audit.wording import listing
+from evalenv_common.json import dump_json
+from evalenv_common.text import listing
 from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.compiler.manifest import Case, stored_form
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from evalenv_audit.wording import listing, show, suggestion
+from evalenv_common.text import listing, show, suggestion
 from mcp_evalenv.agents.registry import agent_kinds, probe_endpoint, ready_agent
 from mcp_evalenv.agents.sandboxing import ready_sandbox
 from mcp_evalenv.agents.secrets import without_keys

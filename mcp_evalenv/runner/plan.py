@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from evalenv_audit.wording import listing, show, suggestion
+from evalenv_common.text import listing, show, suggestion
 from mcp_evalenv.agents.protocol import Agent
 from mcp_evalenv.agents.registry import ready_agent
 from mcp_evalenv.agents.sandboxing import ReadySandbox, ready_sandbox, setup_allowance
@@ -188,8 +188,8 @@ async def _check_fit(entrant: Entrant, choice: _Choice, spec: RunSpec) -> None:
         if spec.user_model is None:
             mend = "Name one with --user-model PROVIDER:NAME, or `user_model` in a RunSpec."
             raise EvalEnvError(f"a model must play the user in {listing(played)}\n  {mend}")
-        from evalenv_judge.chat import ModelSetupError
-        from evalenv_judge.models import load_model
+        from evalenv_common.llm.chat import ModelSetupError
+        from evalenv_common.llm.models import load_model
 
         try:
             load_model(spec.user_model)

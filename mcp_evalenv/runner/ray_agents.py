@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from os.path import isdir, isfile  # Unlike Path's, these answer no to a word that is too long to be a name.
 from pathlib import Path
 
-from evalenv_audit.wording import printable, show
+from evalenv_common.text import printable, show
 from mcp_evalenv.agents.command_words import read_command_line
 from mcp_evalenv.agents.registry import ready_agent
 from mcp_evalenv.agents.sandboxing import ready_sandbox

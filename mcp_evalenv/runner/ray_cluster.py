@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
-from evalenv_audit.wording import printable, show
+from evalenv_common.text import printable, show
 from mcp_evalenv.errors import EvalEnvError
 
 _CONNECT_SECONDS = 10

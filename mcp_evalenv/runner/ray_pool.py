@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from evalenv_audit.wording import printable
+from evalenv_common.text import printable
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runner import ray_relay
 from mcp_evalenv.runner.ray_worker import Errand, Failure, Orders, Recall, Variables

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from evalenv_audit.wording import show
+from evalenv_common.text import show
 from mcp_evalenv.errors import EvalEnvError, SpecError
 from mcp_evalenv.results.combination import with_judgment
 from mcp_evalenv.results.from_attempts import result_of

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import httpx2
 
 from evalenv_audit.report import AuditReport
-from evalenv_audit.wording import listing, show
+from evalenv_common.text import listing, show
 from mcp_evalenv.agents.protocol import AgentError
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from evalenv_audit.wording import show
+from evalenv_common.text import show
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.records import Result, Run
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from evalenv_audit.wording import listing
+from evalenv_common.text import listing
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.results.combination import as_audited, with_judgment
 from mcp_evalenv.results.records import Experiment, Result

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from evalenv_audit.wording import listing, plural
+from evalenv_common.text import listing, plural
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.combination import gates_of
 from mcp_evalenv.results.records import Result, Run, RunPlan

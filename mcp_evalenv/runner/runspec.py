@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import BeforeValidator
 
-from evalenv_audit.model import Model, Names, Text
-from evalenv_judge.usage import Price
+from evalenv_common.llm.usage import Price
+from evalenv_common.model import Model, Names, Text
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.runner.judge_spec import JudgeSpec

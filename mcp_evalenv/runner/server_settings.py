@@ -1,6 +1,6 @@
 """Where a run's agents find their tools."""
 
-from evalenv_audit.model import Model, Text
+from evalenv_common.model import Model, Text
 
 
 class ServerSettings(Model):

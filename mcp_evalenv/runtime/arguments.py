@@ -6,9 +6,10 @@ from datetime import date
 from decimal import Decimal
 from typing import Any
 
-from evalenv_audit.schema import Row
-from evalenv_audit.values import MAX_EXACT_INTEGER, dump_json
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.fields import Row
+from evalenv_common.json import dump_json
+from evalenv_common.text import show, suggestion
+from evalenv_common.values import MAX_EXACT_INTEGER
 from mcp_evalenv.compiler.manifest import Tool
 from mcp_evalenv.limits import ARGUMENT_CHARACTERS, ARGUMENT_DEPTH
 from mcp_evalenv.runtime.spellings import Spellings

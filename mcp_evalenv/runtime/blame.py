@@ -12,8 +12,8 @@ from itertools import chain, islice, zip_longest
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, Undecidable
-from evalenv_audit.schema import Row
-from evalenv_audit.values import freeze, is_number, same_value
+from evalenv_common.fields import Row
+from evalenv_common.values import freeze, is_number, same_value
 from mcp_evalenv.compiler.handler_modules import UntrustedHandlers
 from mcp_evalenv.engine.failures import TooLarge, TooLong
 from mcp_evalenv.engine.sql_text import quote

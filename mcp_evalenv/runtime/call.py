@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, Outcome
-from evalenv_audit.values import dump_json, load_json
+from evalenv_common.json import dump_json, load_json
 
 
 class CallError(dict[str, str]):

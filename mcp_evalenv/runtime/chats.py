@@ -8,9 +8,9 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
-from evalenv_audit.model import as_written
-from evalenv_audit.values import load_json
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.json import load_json
+from evalenv_common.model import as_written
+from evalenv_common.text import show, suggestion
 from mcp_evalenv.limits import MESSAGE_CHARACTERS
 from mcp_evalenv.runtime.arguments import Unreadable
 from mcp_evalenv.spec.models import ScriptStep

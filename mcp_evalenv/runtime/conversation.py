@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from evalenv_audit.report import Message
-from evalenv_audit.wording import plural
+from evalenv_common.text import plural
 from mcp_evalenv.compiler.manifest import Case
 from mcp_evalenv.limits import MESSAGE_CHARACTERS
 from mcp_evalenv.spec.models import ScriptStep

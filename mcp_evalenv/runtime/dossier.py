@@ -4,8 +4,8 @@ from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from typing import Any
 
 from evalenv_audit.inquiry import Dossier
-from evalenv_audit.schema import Entity, Field
-from evalenv_audit.values import shown_moment
+from evalenv_common.fields import Entity, Field
+from evalenv_common.values import shown_moment
 from mcp_evalenv.runtime.attempt import Attempt, journal_of
 from mcp_evalenv.runtime.dossier_states import PagedStates
 from mcp_evalenv.runtime.dossier_tokens import masked, repeated_tokens

@@ -10,8 +10,8 @@ from pathlib import Path
 import apsw
 
 from evalenv_audit.inquiry.problems import NoAnswer
-from evalenv_audit.schema import Entity, Row
-from evalenv_audit.wording import listing
+from evalenv_common.fields import Entity, Row
+from evalenv_common.text import listing
 from mcp_evalenv.engine.database import Catalog, World
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.guard import seeded_randomness

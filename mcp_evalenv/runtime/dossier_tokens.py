@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from evalenv_audit.values import dump_json, load_json
+from evalenv_common.json import dump_json, load_json
 
 _TOKEN = re.compile(r"evt_[A-Za-z0-9_-]{32}(?![A-Za-z0-9])")
 _MASK = "[token]"

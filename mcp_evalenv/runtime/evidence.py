@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from evalenv_audit.deadlines import DeadlineExceeded
 from evalenv_audit.evidence import CallRecord, Record, Undecidable
 from evalenv_audit.rules import Rules
-from evalenv_audit.schema import Row
-from evalenv_audit.values import to_stored
+from evalenv_common.deadlines import DeadlineExceeded
+from evalenv_common.fields import Row
+from evalenv_common.values import to_stored
 from mcp_evalenv.engine.changes import shown_row
 from mcp_evalenv.engine.conformance import as_blob
 from mcp_evalenv.engine.failures import Fault

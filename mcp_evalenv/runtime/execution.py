@@ -6,10 +6,10 @@ from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from evalenv_audit.deadlines import DeadlineExceeded, WouldBlock, before_waiting
 from evalenv_audit.evidence import Outcome
-from evalenv_audit.values import dump_json
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.deadlines import DeadlineExceeded, WouldBlock, before_waiting
+from evalenv_common.json import dump_json
+from evalenv_common.text import show, suggestion
 from mcp_evalenv.backends.base import BackendSession, ToolRequest, ToolResult
 from mcp_evalenv.backends.results import cause_of, changes_json
 from mcp_evalenv.engine.failures import Fault, TooLong

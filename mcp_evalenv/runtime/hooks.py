@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from evalenv_audit.deadlines import DeadlineExceeded
 from evalenv_audit.occurrences import matching_calls
 from evalenv_audit.scene import Scene
-from evalenv_audit.schema import UNTYPED, Row
-from evalenv_audit.values import to_stored
+from evalenv_common.deadlines import DeadlineExceeded
+from evalenv_common.fields import UNTYPED, Row
+from evalenv_common.values import to_stored
 from mcp_evalenv.backends.base import Backend, ToolRequest, ToolResult
 from mcp_evalenv.backends.results import changes_json
 from mcp_evalenv.compiler.manifest import Case

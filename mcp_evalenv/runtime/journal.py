@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
-from evalenv_audit.deadlines import WouldBlock, quickly
 from evalenv_audit.evidence import CallRecord
-from evalenv_audit.values import dump_json
-from evalenv_audit.wording import plural
+from evalenv_common.deadlines import WouldBlock, quickly
+from evalenv_common.json import dump_json
+from evalenv_common.text import plural
 from mcp_evalenv.backends.base import BackendSession
 from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.limits import CALL_SECONDS, ERROR_CHARACTERS

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from evalenv_audit.evidence import CallRecord, EventRecord, MessageRecord, RowChange
-from evalenv_audit.values import dump_json, load_json
+from evalenv_common.json import dump_json, load_json
 from mcp_evalenv.engine.database import World
 from mcp_evalenv.engine.history import History
 from mcp_evalenv.engine.overlay import Pages

@@ -8,9 +8,9 @@ from jsonschema import Draft202012Validator, FormatChecker, ValidationError, val
 from jsonschema.exceptions import best_match
 from referencing import Registry
 
-from evalenv_audit.deadlines import search
-from evalenv_audit.schema import Row
-from evalenv_audit.values import is_number, parse_moment
+from evalenv_common.deadlines import search
+from evalenv_common.fields import Row
+from evalenv_common.values import is_number, parse_moment
 from mcp_evalenv.runtime.plain_schemas import surely_fits
 from mcp_evalenv.spec.values import BadValue
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from evalenv_audit.matchers import Matcher
 from evalenv_audit.rules import Pattern, Rules
-from evalenv_audit.schema import Field
+from evalenv_common.fields import Field
 from mcp_evalenv.errors import EvalEnvError
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from evalenv_audit.values import dump_json, load_json
-from evalenv_audit.wording import printable, show
+from evalenv_common.json import dump_json, load_json
+from evalenv_common.text import printable, show
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.call import Call

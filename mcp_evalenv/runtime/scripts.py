@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import Any, Protocol
 
 from evalenv_audit.evidence import Outcome
-from evalenv_audit.values import same_value
-from evalenv_audit.wording import printable, show
+from evalenv_common.text import printable, show
+from evalenv_common.values import same_value
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.spec.models import ScriptStep
 

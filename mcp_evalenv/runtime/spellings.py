@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from evalenv_audit.wording import show
+from evalenv_common.text import show
 
 Schema = dict[str, Any]
 

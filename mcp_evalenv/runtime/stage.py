@@ -5,7 +5,7 @@ from copy import deepcopy
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, Undecidable
-from evalenv_audit.model import Model
+from evalenv_common.model import Model
 from mcp_evalenv.backends.base import Backend
 from mcp_evalenv.backends.spec.backend import SpecBackend
 from mcp_evalenv.compiler.compiled import Compiled

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from evalenv_audit.model import Written
-from evalenv_audit.wording import show
+from evalenv_common.model import Written
+from evalenv_common.text import show
 from mcp_evalenv.errors import Problem, SpecError
 from mcp_evalenv.limits import YAML_DEPTH
 from mcp_evalenv.runtime.chats import ChatReader, check_length, items_of

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from evalenv_audit.wording import plural
+from evalenv_common.text import plural
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError
 from mcp_evalenv.runtime.attempt import Attempt

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, EventRecord, RowChange
-from evalenv_audit.values import freeze, same_value
+from evalenv_common.values import freeze, same_value
 from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.journal import Journal, Terms
 from mcp_evalenv.runtime.log import Log

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from evalenv_audit.evidence import RowChange
-from evalenv_audit.schema import Row
-from evalenv_audit.values import dump_json, freeze, same_value
+from evalenv_common.fields import Row
+from evalenv_common.json import dump_json
+from evalenv_common.values import freeze, same_value
 from mcp_evalenv.engine.changes import shown_row
 from mcp_evalenv.engine.database import World
 from mcp_evalenv.engine.history import History

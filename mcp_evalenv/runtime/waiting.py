@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TypeVar
 
-from evalenv_audit.deadlines import WouldBlock, before_waiting, quickly
+from evalenv_common.deadlines import WouldBlock, before_waiting, quickly
 
 T = TypeVar("T")
 

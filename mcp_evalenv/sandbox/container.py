@@ -16,8 +16,8 @@ from typing import Literal
 
 import pydantic
 
-from evalenv_audit.model import Model, Text
-from evalenv_audit.wording import printable, show
+from evalenv_common.model import Model, Text
+from evalenv_common.text import printable, show
 from mcp_evalenv.errors import AgentError, EvalEnvError
 from mcp_evalenv.sandbox.base import Access, Finished, Workspace
 from mcp_evalenv.sandbox.guest import GuestSandbox, OnText, to_the_end

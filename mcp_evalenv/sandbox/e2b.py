@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from evalenv_audit.model import Text
+from evalenv_common.model import Text
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.sandbox.hosted import HostedOptions, HostedProvider, Machine
 from mcp_evalenv.sandbox.registry import SandboxSettings

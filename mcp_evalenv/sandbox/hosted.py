@@ -15,8 +15,8 @@ from typing import Protocol
 
 import pydantic
 
-from evalenv_audit.model import Model
-from evalenv_audit.wording import printable
+from evalenv_common.model import Model
+from evalenv_common.text import printable
 from mcp_evalenv.errors import AgentError, AgentStopped, EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
 from mcp_evalenv.sandbox.base import Access, Finished, Workspace

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
 
-from evalenv_audit.model import Model
-from evalenv_audit.wording import printable
+from evalenv_common.model import Model
+from evalenv_common.text import printable
 from mcp_evalenv.errors import AgentError, EvalEnvError
 from mcp_evalenv.sandbox.base import Access, Finished, Sandbox, Workspace
 from mcp_evalenv.sandbox.paths import TEMPORARY_PREFIX, Mode, PathRules, real

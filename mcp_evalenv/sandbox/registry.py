@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import pydantic
 
-from evalenv_audit.model import Model, Text
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.model import Model, Text
+from evalenv_common.text import show, suggestion
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.sandbox.base import Access, SandboxProvider
 

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from evalenv_audit.model import Model
+from evalenv_common.model import Model
 from mcp_evalenv.sandbox.base import Access, Finished, Sandbox, Workspace
 from mcp_evalenv.sandbox.processes import run_process
 from mcp_evalenv.sandbox.registry import UNCONFINED, SandboxSettings

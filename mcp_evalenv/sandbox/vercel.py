@@ -6,7 +6,7 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from typing import TextIO, cast
 
-from evalenv_audit.model import Text
+from evalenv_common.model import Text
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
 from mcp_evalenv.sandbox.hosted import HostedOptions, HostedProvider, Machine

@@ -5,7 +5,7 @@ import re
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
-from evalenv_audit.wording import show
+from evalenv_common.text import show
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.store.attempts import TOKEN_PREFIX
 

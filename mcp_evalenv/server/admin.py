@@ -15,8 +15,8 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from evalenv_audit.model import Model
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.model import Model
+from evalenv_common.text import show, suggestion
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError, NotFound, StoreError
 from mcp_evalenv.limits import MEGABYTE
 from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt

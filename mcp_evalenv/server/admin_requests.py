@@ -4,8 +4,8 @@ from typing import Annotated, Literal, TypeVar
 
 import pydantic
 
-from evalenv_audit.model import Model
-from evalenv_audit.wording import printable
+from evalenv_common.model import Model
+from evalenv_common.text import printable
 from mcp_evalenv.server.rejections import Rejected
 
 M = TypeVar("M", bound=Model)

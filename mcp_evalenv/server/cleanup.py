@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
-from evalenv_audit.deadlines import WouldBlock, quickly
+from evalenv_common.deadlines import WouldBlock, quickly
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.attempt import journal_of
 from mcp_evalenv.runtime.harness import Harness

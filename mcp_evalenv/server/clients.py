@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.text import show, suggestion
 from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.runtime.attempt import Attempt
 

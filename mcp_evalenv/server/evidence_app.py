@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from evalenv_audit.inquiry import EvidenceTools
 from evalenv_audit.inquiry.problems import NoAnswer
-from evalenv_audit.values import load_json
+from evalenv_common.json import load_json
 from mcp_evalenv.runtime.arguments import Unreadable
 from mcp_evalenv.server.access import HostCheck, token_of
 from mcp_evalenv.server.bodies import read_body, replaying

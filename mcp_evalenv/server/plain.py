@@ -6,7 +6,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from evalenv_audit.values import load_json
+from evalenv_common.json import load_json
 from mcp_evalenv.limits import ARGUMENT_DEPTH
 from mcp_evalenv.runtime.arguments import Unreadable
 from mcp_evalenv.runtime.call import plain_reply

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import httpx2
 
-from evalenv_audit.wording import printable
+from evalenv_common.text import printable
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.server.addresses import is_loopback
 

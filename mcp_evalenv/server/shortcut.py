@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 
-from evalenv_audit.values import dump_json
+from evalenv_common.json import dump_json
 from mcp_evalenv.server.protocol import SERVER_NAME, Toolbox
 from mcp_evalenv.version import __version__
 

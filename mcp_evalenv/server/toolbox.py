@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from mcp import types
 
-from evalenv_audit.values import dump_json
+from evalenv_common.json import dump_json
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError
 from mcp_evalenv.limits import RESULT_CHARACTERS
 from mcp_evalenv.runtime.attempt import Attempt, journal_of

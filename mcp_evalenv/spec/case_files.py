@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from evalenv_audit.wording import show
+from evalenv_common.text import show
 from mcp_evalenv.limits import CASE_FILE_BYTES, CASE_FILES, MEGABYTE
 from mcp_evalenv.spec.folder import SPEC_NAME, Folder
 from mcp_evalenv.spec.sites import Site

@@ -4,7 +4,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.text import show, suggestion
 from mcp_evalenv.errors import EvalEnvError, NotFound
 from mcp_evalenv.spec.sites import Site
 

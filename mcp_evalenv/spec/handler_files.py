@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from evalenv_audit.wording import show
+from evalenv_common.text import show
 from mcp_evalenv.errors import Problem
 from mcp_evalenv.spec.folder import Folder
 from mcp_evalenv.spec.sites import Site

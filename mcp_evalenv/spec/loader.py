@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evalenv_audit.model import as_list, as_written
-from evalenv_audit.schema import Field
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.fields import Field
+from evalenv_common.model import as_list, as_written
+from evalenv_common.text import show, suggestion
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.spec.case_files import CaseFiles
 from mcp_evalenv.spec.folder import Folder, journals_of

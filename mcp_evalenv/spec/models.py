@@ -6,10 +6,10 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator
 
 from evalenv_audit.evidence import Outcome, Role
-from evalenv_audit.model import Model, Names, Text, as_list
 from evalenv_audit.report import Verdict
 from evalenv_audit.rules import Limits, Pattern
-from evalenv_audit.schema import Entity, Field
+from evalenv_common.fields import Entity, Field
+from evalenv_common.model import Model, Names, Text, as_list
 from mcp_evalenv.limits import CALL_SECONDS, RESULT_CHARACTERS
 
 DEFAULT_CLOCK = "2026-01-01T00:00:00Z"

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from evalenv_audit.wording import printable
+from evalenv_common.text import printable
 from mcp_evalenv.errors import Problem, SpecError
 from mcp_evalenv.limits import PROBLEMS_SHOWN
 

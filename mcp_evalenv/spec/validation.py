@@ -9,8 +9,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from evalenv_audit.rules import Pattern
-from evalenv_audit.schema import Field
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.fields import Field
+from evalenv_common.text import show, suggestion
 from mcp_evalenv.spec.models import Step
 from mcp_evalenv.spec.sites import LocatedDict, Site
 from mcp_evalenv.spec.yaml_reader import BLOCK_HINT

@@ -10,21 +10,21 @@ from collections.abc import Callable, Mapping
 from decimal import Decimal
 from typing import Any
 
-from evalenv_audit.deadlines import search
-from evalenv_audit.model import Written, as_written
-from evalenv_audit.schema import UNTYPED, Field, Row
-from evalenv_audit.values import (
+from evalenv_common.deadlines import search
+from evalenv_common.fields import UNTYPED, Field, Row
+from evalenv_common.json import load_json
+from evalenv_common.model import Written, as_written
+from evalenv_common.text import listing, plural, show, suggestion
+from evalenv_common.values import (
     MONEY_DIGITS,
     compare,
     is_number,
-    load_json,
     parse_moment,
     round_money,
     same_value,
     shown_moment,
     to_decimal,
 )
-from evalenv_audit.wording import listing, plural, show, suggestion
 
 LARGEST_INTEGER = 2**63 - 1
 MEASURED_BY_LENGTH = {"text": "character", "list": "item"}

@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
-from evalenv_audit.model import Written
-from evalenv_audit.wording import printable
+from evalenv_common.model import Written
+from evalenv_common.text import printable
 from mcp_evalenv.errors import Problem, SpecError
 from mcp_evalenv.limits import YAML_ALIAS_CHARACTERS, YAML_ALIAS_NODES, YAML_DEPTH
 from mcp_evalenv.spec.sites import LocatedDict, LocatedList, Place, Problems

@@ -3,7 +3,7 @@
 import secrets
 from typing import Any
 
-from evalenv_audit.wording import listing, show
+from evalenv_common.text import listing, show
 from mcp_evalenv.errors import NotFound
 from mcp_evalenv.store.connection import Store
 

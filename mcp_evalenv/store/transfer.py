@@ -33,9 +33,9 @@ from typing import IO, Annotated, Literal
 
 import pydantic
 
-from evalenv_audit.model import Model
-from evalenv_audit.values import dump_json
-from evalenv_audit.wording import show
+from evalenv_common.json import dump_json
+from evalenv_common.model import Model
+from evalenv_common.text import show
 from mcp_evalenv.compiler.shelf import Shelf
 from mcp_evalenv.engine.page_codec import unpack_pages
 from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError

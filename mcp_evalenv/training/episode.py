@@ -5,7 +5,7 @@ from copy import copy, deepcopy
 from typing import Any, get_args
 
 from evalenv_audit.report import AuditReport
-from evalenv_audit.wording import plural, show
+from evalenv_common.text import plural, show
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError
 from mcp_evalenv.limits import MESSAGE_CHARACTERS
 from mcp_evalenv.runtime.conversation import Conversation

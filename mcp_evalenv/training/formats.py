@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from evalenv_audit.values import load_json
-from evalenv_audit.wording import show
-from evalenv_judge.endings import ending_of
+from evalenv_common.json import load_json
+from evalenv_common.llm.endings import ending_of
+from evalenv_common.text import show
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.arguments import Unreadable
 from mcp_evalenv.runtime.call import Call

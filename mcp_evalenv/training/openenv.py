@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import Field
 
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.text import show, suggestion
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.environment import Environment
 from mcp_evalenv.training.episode import Episode, playable_cases

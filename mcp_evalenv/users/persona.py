@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from evalenv_audit.report import Message
-from evalenv_judge.chat import Entry, Reply
+from evalenv_common.llm.chat import Entry, Reply
 from mcp_evalenv.limits import MESSAGE_CHARACTERS
 from mcp_evalenv.runtime.conversation import Conversation, UserAnswer
 from mcp_evalenv.users.base import UserError

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from itertools import count
 
-from evalenv_audit.values import same_value
+from evalenv_common.values import same_value
 from mcp_evalenv.errors import NotFound, StoreError
 from mcp_evalenv.results.judge_figures import disagree
 from mcp_evalenv.results.records import AgentTrace

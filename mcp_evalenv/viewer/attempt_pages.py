@@ -4,7 +4,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from evalenv_audit.wording import show
+from evalenv_common.text import show
 from mcp_evalenv.errors import NotFound
 from mcp_evalenv.viewer.attempt_data import attempt_data, transcript_data, whole_call_data
 from mcp_evalenv.viewer.attempt_downloads import BYTES, attachment_headers

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from evalenv_audit.evidence import Undecidable
 from evalenv_audit.report import Change
-from evalenv_audit.schema import Entity, Row
-from evalenv_audit.values import freeze, same_value
-from evalenv_audit.wording import plural, show, suggestion
+from evalenv_common.fields import Entity, Row
+from evalenv_common.text import plural, show, suggestion
+from evalenv_common.values import freeze, same_value
 from mcp_evalenv.engine.changes import shown_row
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.sql_text import quote

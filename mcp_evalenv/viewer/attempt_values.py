@@ -5,11 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
-from evalenv_audit.diff import ABSENT, Difference, differences
+from evalenv_audit.diff import Difference, differences
 from evalenv_audit.report import Change, LoggedCall
-from evalenv_audit.schema import UNTYPED, Entity, Field
-from evalenv_audit.values import is_number
-from evalenv_audit.wording import field_differences, show, show_key
+from evalenv_audit.wording import field_differences, show_key
+from evalenv_common.fields import UNTYPED, Entity, Field
+from evalenv_common.text import show
+from evalenv_common.values import ABSENT, is_number
 
 Data = dict[str, Any]
 T = TypeVar("T")

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
-from evalenv_audit.schema import Entity, Field
-from evalenv_audit.wording import show
+from evalenv_common.fields import Entity, Field
+from evalenv_common.text import show
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import EvalEnvError, NotFound
 from mcp_evalenv.limits import MEGABYTE

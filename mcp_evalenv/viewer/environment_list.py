@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from evalenv_audit.wording import show
+from evalenv_common.text import show
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import NotFound, StoreError
 from mcp_evalenv.results.stored_runs import read_plan

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.text import show, suggestion
 from mcp_evalenv.agents.secrets import without_keys
 from mcp_evalenv.errors import EvalEnvError, NotFound
 from mcp_evalenv.runtime.harness import Harness

@@ -13,7 +13,7 @@ from pydantic_core import to_jsonable_python
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-from evalenv_audit.wording import plural
+from evalenv_common.text import plural
 from mcp_evalenv.results.phrases import dollars, duration, percent
 
 API = "/api"

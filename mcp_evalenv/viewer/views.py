@@ -20,7 +20,7 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
 
-from evalenv_audit.wording import listing, show
+from evalenv_common.text import listing, show
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.harness import Harness
 from mcp_evalenv.store.home import Home

@@ -5,9 +5,10 @@ import sys
 
 import pytest
 
-from evalenv_judge.chat import ContextOverflow, ModelError, ModelSetupError, Tool, ToolResult
-from evalenv_judge.models import Tuning, load_model
-from evalenv_judge.usage import Usage
+from evalenv_common.llm.chat import ContextOverflow, ModelError, ModelSetupError, Tool, ToolResult
+from evalenv_common.llm.language_model import Tuning
+from evalenv_common.llm.models import connect, load_model
+from evalenv_common.llm.usage import Usage
 from support.scripted_model import KEY, Call, ScriptedModel, Turn
 
 WIRES = {"anthropic": "anthropic", "openai": "chat", "openai-responses": "responses"}
@@ -19,14 +20,14 @@ every_wire = pytest.mark.parametrize("name", MODELS)
 
 @pytest.fixture
 def model(monkeypatch):
-    monkeypatch.setattr("evalenv_judge.connection._FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("evalenv_common.llm.connection._FIRST_PAUSE_SECONDS", 0.001)
     with ScriptedModel() as model:
         yield model.point_here(monkeypatch)
 
 
 def ask(name, history=("A private question",), tools=(), choice="auto", **tuning):
     async def request():
-        async with load_model(name, Tuning(**tuning)).connect() as connection:
+        async with connect(load_model(name, Tuning(**tuning))) as connection:
             return await connection.request("Be brief.", history, tools, choice)
 
     return asyncio.run(request())
@@ -195,8 +196,8 @@ def test_a_model_that_cannot_work_is_refused(model, monkeypatch, name, environme
 
 WATCHED = """
 import asyncio, sys
-from evalenv_judge.models import load_model
-from evalenv_judge.usage import estimate_cost
+from evalenv_common.llm.models import load_model
+from evalenv_common.llm.usage import estimate_cost
 assert "pydantic_ai" not in sys.modules
 
 def only_the_model(event, args):
@@ -207,7 +208,7 @@ sys.addaudithook(only_the_model)
 
 async def main():
     for name in ("anthropic:claude-sonnet-4-6", "openai:gpt-4o", "openai-responses:gpt-5.4"):
-        async with load_model(name).connect() as connection:
+        async with connect(load_model(name)) as connection:
             assert estimate_cost(name, (await connection.request("", ["Hi"])).usage, {})
 asyncio.run(main())
 print(*seen)

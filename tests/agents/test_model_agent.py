@@ -3,7 +3,7 @@ import json
 import pytest
 
 import mcp_evalenv
-from evalenv_judge.usage import Usage
+from evalenv_common.llm.usage import Usage
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.stored_runs import read_trace
 from mcp_evalenv.runtime.harness import Harness

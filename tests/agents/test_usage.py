@@ -1,7 +1,7 @@
 import genai_prices
 import pytest
 
-from evalenv_judge.usage import Price, Usage, estimate_cost
+from evalenv_common.llm.usage import Price, Usage, estimate_cost
 
 TIERED = ["anthropic:claude-sonnet-4-5", "openai:gpt-5.4"]
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalenv_audit import deadlines
 from evalenv_audit.reading.figures import stated_numbers
+from evalenv_common import deadlines
 from mcp_evalenv import SpecError
 
 MATCHERS = [

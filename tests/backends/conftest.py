@@ -7,8 +7,8 @@ from functools import partial
 
 import pytest
 
-from evalenv_audit.deadlines import check_deadline
 from evalenv_audit.evidence import RowChange
+from evalenv_common.deadlines import check_deadline
 from mcp_evalenv import Refusal
 from mcp_evalenv.backends.base import ToolResult
 from mcp_evalenv.compiler.shelf import Shelf

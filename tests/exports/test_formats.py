@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from evalenv_judge.usage import Usage
+from evalenv_common.llm.usage import Usage
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.exports.niceeval import folders, locator
 from mcp_evalenv.results.stored_runs import write_result

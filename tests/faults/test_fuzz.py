@@ -12,7 +12,7 @@ import pytest
 
 import mcp_evalenv
 from evalenv_audit.matchers import OPERATORS, matches
-from evalenv_audit.schema import Entity, Field
+from evalenv_common.fields import Entity, Field
 from mcp_evalenv import SpecError
 from mcp_evalenv.compiler.matchers import MatcherCompiler
 from mcp_evalenv.compiler.template import RowWriter, take_rows

@@ -56,7 +56,7 @@ def answer():
 
 @pytest.fixture
 def model(monkeypatch):
-    monkeypatch.setattr("evalenv_judge.connection._FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("evalenv_common.llm.connection._FIRST_PAUSE_SECONDS", 0.001)
     with ScriptedModel() as model:
         yield model.point_here(monkeypatch)
 

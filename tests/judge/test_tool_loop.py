@@ -7,11 +7,11 @@ from functools import partial
 import pytest
 
 from evalenv_audit.inquiry import EvidenceTools
+from evalenv_common.llm.usage import Price
 from evalenv_judge.judging import judge
 from evalenv_judge.judgment import Judgment, Transcript
 from evalenv_judge.prompts import BUDGET_SPENT
 from evalenv_judge.settings import JudgeSettings
-from evalenv_judge.usage import Price
 from mcp_evalenv.runtime.dossier import dossier_of
 from support.scripted_model import KEY, Call, Turn, call
 

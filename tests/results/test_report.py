@@ -1,6 +1,6 @@
 import pytest
 
-from evalenv_judge.usage import Usage
+from evalenv_common.llm.usage import Usage
 from mcp_evalenv.results.gate import Gate
 from mcp_evalenv.results.records import Retry
 from mcp_evalenv.results.run_text import run_text

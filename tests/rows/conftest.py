@@ -4,7 +4,7 @@ import zipfile
 import openpyxl
 import pytest
 
-from evalenv_audit.schema import Entity
+from evalenv_common.fields import Entity
 from mcp_evalenv import SpecError
 from mcp_evalenv.compiler.template import take_rows
 from mcp_evalenv.spec.folder import Folder

@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 import mcp_evalenv
-from evalenv_audit.deadlines import DeadlineExceeded, current_deadline
+from evalenv_common.deadlines import DeadlineExceeded, current_deadline
 from mcp_evalenv import limits
 from mcp_evalenv.engine import overlay, transaction
 from support.paths import REPO

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from evalenv_audit.values import dump_json
+from evalenv_common.json import dump_json
 
 GAP = "…"
 # In less room than this, a part would be little but its marker.

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from evalenv_audit.child_processes import die_with_owner
 from evalenv_audit.inquiry.items import Data
 from evalenv_audit.inquiry.problems import NoAnswer
-from evalenv_audit.values import dump_json
+from evalenv_common.child_processes import die_with_owner
+from evalenv_common.json import dump_json
 
 MEMORY_BYTES = 512 * 1024 * 1024
 """What a query may take, on top of the evidence itself."""

@@ -8,7 +8,7 @@ from typing import Any
 from evalenv_audit.inquiry import summaries
 from evalenv_audit.inquiry.items import KINDS, Data, find
 from evalenv_audit.inquiry.queries import States
-from evalenv_audit.values import dump_json
+from evalenv_common.json import dump_json
 
 _RESULT_FIELDS = ("verdict", "score", "harm", "cut_off", "error", "checks", "strict")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from evalenv_audit.inquiry.abridging import abridge, size
 from evalenv_audit.inquiry.items import Data
-from evalenv_audit.values import dump_json
+from evalenv_common.json import dump_json
 
 _MARKERS = "A marker [… at PATH] stands for a gap, which jq(PATH) fills."
 _BRIEF_NOTE = "Much. Use overview, read and jq."

@@ -1,6 +1,6 @@
 """Why a tool has no answer."""
 
-from evalenv_audit.values import dump_json
+from evalenv_common.json import dump_json
 
 _LONGEST_MESSAGE = 1500
 

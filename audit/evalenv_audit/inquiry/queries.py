@@ -11,8 +11,9 @@ from typing import Any, Protocol
 from evalenv_audit.inquiry.abridging import abridge, size, step
 from evalenv_audit.inquiry.items import KINDS, Data
 from evalenv_audit.inquiry.problems import NoAnswer
-from evalenv_audit.schema import Row
-from evalenv_audit.values import MAX_EXACT_INTEGER, dump_json, load_json
+from evalenv_common.fields import Row
+from evalenv_common.json import dump_json, load_json
+from evalenv_common.values import MAX_EXACT_INTEGER
 
 ANSWER_CHARACTERS = 16_384
 MOST_MATCHES = 50

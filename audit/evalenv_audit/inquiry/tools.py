@@ -12,8 +12,8 @@ from evalenv_audit.inquiry.items import KINDS, NAME_FIELD, Data, find, path_of, 
 from evalenv_audit.inquiry.problems import NoAnswer
 from evalenv_audit.inquiry.queries import ANSWER_CHARACTERS, DocumentQueries, StateQueries
 from evalenv_audit.inquiry.worker import Worker, closed
-from evalenv_audit.values import dump_json
-from evalenv_audit.wording import listing, plural, suggestion
+from evalenv_common.json import dump_json
+from evalenv_common.text import listing, plural, suggestion
 
 READ_CHARACTERS = 40_000
 PROGRAM_CHARACTERS = 20_000

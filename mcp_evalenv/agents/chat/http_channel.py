@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from evalenv_audit.wording import printable
+from evalenv_common.text import printable
 from mcp_evalenv.agents.chat.channel import Aside, Values
 from mcp_evalenv.agents.chat.inbox import Inbox
 from mcp_evalenv.agents.chat.options import HttpOptions, checking

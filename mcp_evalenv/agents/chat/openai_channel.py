@@ -4,9 +4,9 @@ import os
 from typing import Any
 from urllib.parse import unquote
 
-from evalenv_audit.wording import show
-from evalenv_judge.endings import ending_of
-from evalenv_judge.usage import Usage
+from evalenv_common.llm.endings import ending_of
+from evalenv_common.llm.usage import Usage
+from evalenv_common.text import show
 from mcp_evalenv.agents.chat.channel import Aside, Values
 from mcp_evalenv.agents.chat.options import OpenAiOptions, checking
 from mcp_evalenv.agents.chat.reading import text_of

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 
-from evalenv_audit.model import Model, Text
+from evalenv_common.model import Model, Text
 from mcp_evalenv.errors import EvalEnvError, SpecError
 from mcp_evalenv.spec.sites import Problems, Site
 from mcp_evalenv.spec.validation import validated

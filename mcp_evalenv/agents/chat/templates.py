@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, quote, urlsplit
 
 import httpx2
 
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.text import show, suggestion
 from mcp_evalenv.agents.chat.transport import Request
 from mcp_evalenv.agents.protocol import AgentError
 from mcp_evalenv.agents.secrets import KEY_FIELD, keep_secret

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import httpx2
 
-from evalenv_audit.values import MAX_EXACT_INTEGER
+from evalenv_common.values import MAX_EXACT_INTEGER
 from mcp_evalenv.agents.protocol import AgentCrashed, AgentError, AgentStopped
 from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.trace import Trace

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from random import Random
 from typing import Any, NamedTuple
 
-from evalenv_audit.values import stored_moment
+from evalenv_common.values import stored_moment
 from mcp_evalenv.backends.results import checked_json, handler_json, json_scalar
 from mcp_evalenv.compiler.handler_modules import HandlerModules
 from mcp_evalenv.engine.failures import Fault

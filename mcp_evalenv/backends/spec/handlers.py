@@ -11,10 +11,11 @@ from contextlib import redirect_stdout, suppress
 from functools import partial
 from typing import Any
 
-from evalenv_audit.child_processes import HAS_CHILD_PROCESSES, ChildEnded, ChildPool, ChildProcess
-from evalenv_audit.deadlines import DeadlineExceeded, before_waiting, check_deadline
-from evalenv_audit.schema import UNTYPED, Field, Row
-from evalenv_audit.values import dump_json, is_number, load_json, round_money
+from evalenv_common.child_processes import HAS_CHILD_PROCESSES, ChildEnded, ChildPool, ChildProcess
+from evalenv_common.deadlines import DeadlineExceeded, before_waiting, check_deadline
+from evalenv_common.fields import UNTYPED, Field, Row
+from evalenv_common.json import dump_json, load_json
+from evalenv_common.values import is_number, round_money
 from mcp_evalenv.backends.base import ToolRequest
 from mcp_evalenv.backends.spec import handler_process
 from mcp_evalenv.backends.spec.handler_context import HandlerCall, MomentText, Parameters

@@ -3,9 +3,10 @@
 from typing import Any
 
 from evalenv_audit.jq_program import JqError, compile_jq, run_jq
-from evalenv_audit.schema import Field, Row
-from evalenv_audit.values import dump_json, is_number, same_value, to_stored
-from evalenv_audit.wording import show
+from evalenv_common.fields import Field, Row
+from evalenv_common.json import dump_json
+from evalenv_common.text import show
+from evalenv_common.values import is_number, same_value, to_stored
 from mcp_evalenv.compiler.manifest import Tool
 from mcp_evalenv.compiler.steps import PLACEHOLDER
 from mcp_evalenv.engine.database import Catalog

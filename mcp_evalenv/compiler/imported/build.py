@@ -4,8 +4,8 @@ from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 
-from evalenv_audit.schema import Entity
-from evalenv_audit.values import parse_moment
+from evalenv_common.fields import Entity
+from evalenv_common.values import parse_moment
 from mcp_evalenv.compiler.imported.copying import Copier, TypesTooStrict
 from mcp_evalenv.compiler.imported.inference import Inference, RuledOut
 from mcp_evalenv.compiler.imported.schema import Schema

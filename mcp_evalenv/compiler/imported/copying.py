@@ -8,8 +8,8 @@ from typing import Any
 
 import apsw
 
-from evalenv_audit.schema import Entity, Field
-from evalenv_audit.wording import plural, show
+from evalenv_common.fields import Entity, Field
+from evalenv_common.text import plural, show
 from mcp_evalenv.compiler.imported.ddl import column_list, folded, trigger_on_stored_values
 from mcp_evalenv.compiler.imported.inference import Inference, RuledOut, row_name, scan
 from mcp_evalenv.compiler.imported.schema import Part, Schema

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import apsw
 
-from evalenv_audit.schema import Field
+from evalenv_common.fields import Field
 from mcp_evalenv.compiler.template import sql_type
 from mcp_evalenv.engine.conformance import MENDING_FUNCTION, RESPELLED_FUNCTION
 from mcp_evalenv.engine.sql_text import quote, tokens

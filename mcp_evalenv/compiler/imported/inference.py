@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from evalenv_audit.schema import UNTYPED, Entity, Field
-from evalenv_audit.values import JSON_TYPES, to_shown
-from evalenv_audit.wording import show, suggestion
+from evalenv_common.fields import UNTYPED, Entity, Field
+from evalenv_common.text import show, suggestion
+from evalenv_common.values import JSON_TYPES, to_shown
 from mcp_evalenv.compiler.entities import compile_entities, key_of
 from mcp_evalenv.compiler.imported.ddl import column_list, folded
 from mcp_evalenv.compiler.imported.schema import Column, Schema, Table

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import apsw
 
-from evalenv_audit.deadlines import DeadlineExceeded
-from evalenv_audit.wording import printable
+from evalenv_common.deadlines import DeadlineExceeded
+from evalenv_common.text import printable
 from mcp_evalenv.compiler.imported.ddl import without_host_zone
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.guard import Guard

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import apsw
 
-from evalenv_audit.deadlines import check_deadline
+from evalenv_common.deadlines import check_deadline
 from mcp_evalenv.compiler.imported.script import run_script
 from mcp_evalenv.engine import functions
 from mcp_evalenv.engine.overlay import file_vfs_at

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from evalenv_audit.schema import Entity, Field
-from evalenv_audit.values import to_stored
+from evalenv_common.fields import Entity, Field
+from evalenv_common.values import to_stored
 from mcp_evalenv.compiler.imported.ddl import TableText, column_list, folded
 from mcp_evalenv.compiler.imported.inference import Inference
 from mcp_evalenv.compiler.imported.schema import Column, Schema, Table

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from datetime import time
 from typing import Any
 
-from evalenv_audit.schema import Field, TypeName
-from evalenv_audit.values import JSON_TYPES, is_number, load_json, parse_moment, to_shown, to_stored
-from evalenv_audit.wording import show
+from evalenv_common.fields import Field, TypeName
+from evalenv_common.json import load_json
+from evalenv_common.text import show
+from evalenv_common.values import JSON_TYPES, is_number, parse_moment, to_shown, to_stored
 from mcp_evalenv.engine.conformance import as_blob
 from mcp_evalenv.spec.values import BadValue, check_constraints, read_typed
 

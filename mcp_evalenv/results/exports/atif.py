@@ -3,7 +3,7 @@
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, MessageRecord
-from evalenv_judge.usage import Usage
+from evalenv_common.llm.usage import Usage
 from mcp_evalenv.results.causes import failed_checks
 from mcp_evalenv.results.exports.scrubbing import Scrubber
 from mcp_evalenv.results.exports.timeline import Moment, Thought, conversation, iso_time

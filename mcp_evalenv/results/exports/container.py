@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from evalenv_audit.values import dump_json
-from evalenv_audit.wording import show
+from evalenv_common.json import dump_json
+from evalenv_common.text import show
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
 from mcp_evalenv.store.transfer import PATH_PART

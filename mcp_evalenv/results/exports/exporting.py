@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from evalenv_audit.evidence import Undecidable
-from evalenv_audit.values import dump_json
+from evalenv_common.json import dump_json
 from mcp_evalenv.agents.secrets import without_keys
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.compiler.handler_modules import UntrustedHandlers

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from evalenv_audit.values import dump_json
+from evalenv_common.json import dump_json
 from mcp_evalenv.errors import EvalEnvError
 
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from evalenv_audit.values import dump_json
-from evalenv_audit.wording import show
+from evalenv_common.json import dump_json
+from evalenv_common.text import show
 from evalenv_judge.judgment import Judgment, Transcript
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import StoreError

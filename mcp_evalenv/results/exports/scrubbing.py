@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from evalenv_audit.wording import listing
+from evalenv_common.text import listing
 from mcp_evalenv.agents.secrets import KEY_FIELD, Redactor, without_keys
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.records import Result, Run

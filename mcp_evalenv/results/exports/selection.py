@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from evalenv_audit.wording import show
+from evalenv_common.text import show
 from mcp_evalenv.errors import NotFound
 from mcp_evalenv.results.exports.atif import trajectory
 from mcp_evalenv.results.exports.scrubbing import Scrubber

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from evalenv_audit.report import AuditReport
-from evalenv_audit.schema import Entity
+from evalenv_common.fields import Entity
 from mcp_evalenv.results.judge_figures import audit_verdict
 from mcp_evalenv.results.records import Result
 from mcp_evalenv.runtime.harness import Harness

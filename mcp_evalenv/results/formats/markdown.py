@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from evalenv_audit.wording import listing, plural
+from evalenv_common.text import listing, plural
 from mcp_evalenv.results.formats.outline import TITLES, cause_of, counts_of, kind_of, on_one_line
 from mcp_evalenv.results.gate import DEFAULT_GATE, Gate
 from mcp_evalenv.results.phrases import cost_in_brief, percent

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from evalenv_audit.wording import printable
+from evalenv_common.text import printable
 from mcp_evalenv.results.records import Result, Run
 from mcp_evalenv.results.run_text import counts_of, figure_rows
 

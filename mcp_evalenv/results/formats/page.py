@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jinja2
 from markupsafe import Markup
 
-from evalenv_audit.wording import listing, plural
+from evalenv_common.text import listing, plural
 from mcp_evalenv.results.formats import outline
 from mcp_evalenv.results.formats.audits import Audits
 from mcp_evalenv.results.formats.outline import TITLES, Trial, gone_wrong, kind_of, legible, planned_trials

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from typing import Any
 
-from evalenv_judge.usage import Usage
+from evalenv_common.llm.usage import Usage
 from mcp_evalenv.results.formats.outline import Trial, cause_of, on_one_line, planned_trials, utc
 from mcp_evalenv.results.records import Experiment, Run
 

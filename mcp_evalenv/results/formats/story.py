@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from evalenv_audit.report import AuditReport, Change, Event, LoggedCall, Message, NetChange
-from evalenv_audit.schema import UNTYPED, Entity
-from evalenv_audit.wording import field_differences, show, show_key
+from evalenv_audit.wording import field_differences, show_key
+from evalenv_common.fields import UNTYPED, Entity
+from evalenv_common.text import show
 from mcp_evalenv.results.causes import cause_first, cause_of, focus_of, is_harm
 from mcp_evalenv.results.timeline import Position, position_of, timeline
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from evalenv_audit.wording import printable
+from evalenv_common.text import printable
 from mcp_evalenv.errors import Problem, SpecError
 from mcp_evalenv.limits import MEGABYTE, ROW_CHARACTERS
 from mcp_evalenv.spec.text_files import marked_encoding

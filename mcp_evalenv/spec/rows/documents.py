@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
-from evalenv_audit.model import as_written
-from evalenv_audit.schema import Entity, Row
-from evalenv_audit.wording import show
+from evalenv_common.fields import Entity, Row
+from evalenv_common.model import as_written
+from evalenv_common.text import show
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import BAD_ROWS_SHOWN, MEGABYTE, SPEC_FILE_BYTES
 from mcp_evalenv.spec.rows.decoding import TextFile, refusal

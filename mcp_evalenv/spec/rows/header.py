@@ -4,8 +4,8 @@ from collections import Counter
 from itertools import islice
 from typing import NamedTuple
 
-from evalenv_audit.schema import Entity
-from evalenv_audit.wording import listing, show, suggestion
+from evalenv_common.fields import Entity
+from evalenv_common.text import listing, show, suggestion
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import BAD_ROWS_SHOWN, HEADER_SEARCH_ROWS
 from mcp_evalenv.spec.rows.decoding import refusal

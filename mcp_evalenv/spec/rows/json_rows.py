@@ -8,8 +8,8 @@ from io import StringIO
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from evalenv_audit.model import Written
-from evalenv_audit.wording import show
+from evalenv_common.model import Written
+from evalenv_common.text import show
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import MEGABYTE, ROW_CHARACTERS
 from mcp_evalenv.spec.rows.decoding import TextFile, refusal, too_long

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from evalenv_audit.schema import Field
-from evalenv_audit.wording import show
+from evalenv_common.fields import Field
+from evalenv_common.text import show
 from mcp_evalenv.spec.rows.dates import read_moment
 from mcp_evalenv.spec.rows.numbers import CURRENCIES, Amount, read_amount
 from mcp_evalenv.spec.rows.options import RowFile

@@ -5,8 +5,8 @@ from typing import Literal
 
 import pydantic
 
-from evalenv_audit.model import Model, Text
-from evalenv_audit.wording import show
+from evalenv_common.model import Model, Text
+from evalenv_common.text import show
 
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";"}
 

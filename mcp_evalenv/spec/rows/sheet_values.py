@@ -6,8 +6,8 @@ from decimal import ROUND_HALF_UP, Decimal
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from evalenv_audit.model import as_written
-from evalenv_audit.schema import Field
+from evalenv_common.fields import Field
+from evalenv_common.model import as_written
 from mcp_evalenv.spec.rows.notation import DIGITS_LOST, MOMENTS, NUMERIC
 from mcp_evalenv.spec.rows.numbers import CURRENCY, PLAIN_FORMS
 from mcp_evalenv.spec.values import BadValue

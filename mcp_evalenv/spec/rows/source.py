@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from evalenv_audit.schema import Entity
-from evalenv_audit.wording import listing, show, suggestion
+from evalenv_common.fields import Entity
+from evalenv_common.text import listing, show, suggestion
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.spec.folder import Folder
 from mcp_evalenv.spec.rows.decoding import SAVE_AGAIN, refusal, text_file

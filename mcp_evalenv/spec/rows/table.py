@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
-from evalenv_audit.schema import Entity, Row
-from evalenv_audit.values import JSON_TYPES
-from evalenv_audit.wording import plural, printable, show
+from evalenv_common.fields import Entity, Row
+from evalenv_common.text import plural, printable, show
+from evalenv_common.values import JSON_TYPES
 from mcp_evalenv.limits import BAD_ROWS_SHOWN
 from mcp_evalenv.spec.rows.grid import Grid, Record
 from mcp_evalenv.spec.rows.header import find_header

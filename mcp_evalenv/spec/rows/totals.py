@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from evalenv_audit.schema import Entity
+from evalenv_common.fields import Entity
 from mcp_evalenv.spec.rows.notation import NUMERIC
 from mcp_evalenv.spec.rows.numbers import read_amount
 from mcp_evalenv.spec.values import BadValue

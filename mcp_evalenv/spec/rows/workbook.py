@@ -20,7 +20,7 @@ from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 from openpyxl.xml.functions import iterparse
 
-from evalenv_audit.wording import listing, show, suggestion
+from evalenv_common.text import listing, show, suggestion
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import HEADER_SEARCH_ROWS, MEGABYTE, WORKBOOK_BYTES, WORKBOOK_PACKING
 from mcp_evalenv.spec.rows.decoding import OLD_WORKBOOK, SAVE_AGAIN, refusal

@@ -3,6 +3,11 @@
 import re
 from typing import Literal
 
+from evalenv_common.llm.chat import ContextOverflow, ModelError
+
+_TOOLS = re.compile(r"(?<![a-z])(tools?|functions?)(?![a-z])", re.IGNORECASE)
+_LACKING = re.compile(r"support|requires|not enabled|not implemented", re.IGNORECASE)
+
 Ending = Literal["whole", "cut", "broken", "filtered"]
 """`cut` is the model's own doing, as when it runs out of tokens. `broken` and `filtered` are the provider's."""
 
@@ -16,6 +21,17 @@ _OVERFLOW = re.compile(
     r"|maximum (context|prompt) length|exceeds the maximum (allowed (input )?length|number of tokens)"
     r"|prompt is too long|reduce the length of the messages|request_too_large"
 )
+
+
+def is_refusal(error: ModelError) -> bool:
+    return (error.status in (400, 422) and not isinstance(error, ContextOverflow)) or refuses_tools(error)
+
+
+def refuses_tools(error: ModelError) -> bool:
+    """No status or code is agreed for it, so this goes by the provider's words."""
+    if isinstance(error, ContextOverflow) or not _TOOLS.search(error.detail):
+        return False
+    return error.status in (400, 422) or (error.status in (404, 500, 501) and bool(_LACKING.search(error.detail)))
 
 
 def ending_of(reason: object) -> Ending:

@@ -15,13 +15,13 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
 
-from evalenv_judge.chat import ContextOverflow, Entry, ModelError, Reply, Tool, ToolCall, ToolChoice, ToolResult
-from evalenv_judge.endings import ending_of, says_overflow
-from evalenv_judge.providers import backend_for, http_client, settings_for
-from evalenv_judge.usage import Usage
+from evalenv_common.llm.chat import ContextOverflow, Entry, ModelError, Reply, Tool, ToolCall, ToolChoice, ToolResult
+from evalenv_common.llm.endings import ending_of, says_overflow
+from evalenv_common.llm.providers import backend_for, http_client, settings_for
+from evalenv_common.llm.usage import Usage
 
 if TYPE_CHECKING:
-    from evalenv_judge.models import LanguageModel
+    from evalenv_common.llm.language_model import LanguageModel
 
 RETRIES = 3
 _FIRST_PAUSE_SECONDS = 0.5
@@ -35,7 +35,7 @@ _COUNTS_OUTPUT = re.compile(r"max_(completion_)?tokens|(in|for) the completion|o
 
 
 @asynccontextmanager
-async def connect(model: "LanguageModel") -> AsyncIterator["Connection"]:
+async def open_connection(model: "LanguageModel") -> AsyncIterator["Connection"]:
     async with http_client() as http:
         yield Connection(model, backend_for(model, http))
 

@@ -1,28 +1,29 @@
 """From `PROVIDER:NAME` to a model that can be asked.
 
     model = load_model("anthropic:NAME")
-    async with model.connect() as connection:
+    async with connect(model) as connection:
         reply = await connection.request("Be brief.", ["Hello"])
 
-`evalenv_judge.chat` has the types of a history, and the errors.
+`evalenv_common.llm.chat` has the types of a history, and the errors.
 """
 
 import os
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from evalenv_audit.wording import show, suggestion
-from evalenv_judge.chat import ModelSetupError
+import pydantic
+
+from evalenv_common.llm.chat import ModelSetupError
+from evalenv_common.llm.language_model import OWN_URLS, REQUEST_SECONDS, Api, LanguageModel, Tuning
+from evalenv_common.model import Model, Text
+from evalenv_common.text import show, suggestion
 
 if TYPE_CHECKING:
-    from evalenv_judge.connection import Connection
+    from evalenv_common.llm.connection import Connection
 
-Api = Literal["anthropic-messages", "openai-chat", "openai-responses"]
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-REQUEST_SECONDS = 240
 
 # Plain `openai` chooses by its endpoint.
 _APIS: dict[str, Api | None] = {
@@ -31,41 +32,13 @@ _APIS: dict[str, Api | None] = {
     "openai-chat": "openai-chat",
     "openai-responses": "openai-responses",
 }
-_OWN_URLS = {"ANTHROPIC": "https://api.anthropic.com", "OPENAI": "https://api.openai.com/v1"}
 
 
-@dataclass(frozen=True)
-class Tuning:
-    """None leaves a setting at its default."""
+def connect(model: LanguageModel) -> AbstractAsyncContextManager["Connection"]:
+    """A connection to the model. The SDKs take seconds to import, so they are imported only here."""
+    from evalenv_common.llm.connection import open_connection
 
-    reasoning_effort: str | None = None
-    temperature: float | None = None
-    max_tokens: int | None = None
-    cache: bool | None = None
-    """Whether to ask Anthropic for prompt caching. By default, only at its own endpoint."""
-    request_timeout: float = REQUEST_SECONDS
-    """For one request with all its retries."""
-
-
-@dataclass(frozen=True)
-class LanguageModel:
-    id: str
-    """`PROVIDER:NAME`, by which its usage is priced."""
-    name: str
-    api: Api
-    tuning: Tuning
-    key_variable: str
-    key: str = field(repr=False)
-    base_url: str = field(repr=False)
-
-    @property
-    def at_own_endpoint(self) -> bool:
-        return self.base_url in _OWN_URLS.values()
-
-    def connect(self) -> AbstractAsyncContextManager["Connection"]:
-        from evalenv_judge.connection import connect
-
-        return connect(self)
+    return open_connection(model)
 
 
 def load_model(
@@ -91,9 +64,9 @@ def load_model(
     # OpenAI's newer models take tools with reasoning only over Responses, which few other endpoints have.
     api = _APIS[provider] or ("openai-chat" if url else "openai-responses")
     key = _checked_key(key_variable, spelled)
-    model = LanguageModel(f"{provider}:{name}", name, api, tuning, key_variable, key, url or _OWN_URLS[vendor])
+    model = LanguageModel(f"{provider}:{name}", name, api, tuning, key_variable, key, url or OWN_URLS[vendor])
 
-    from evalenv_judge.providers import warm_up
+    from evalenv_common.llm.providers import warm_up
 
     warm_up(model)
     return model
@@ -121,3 +94,25 @@ def _checked_url(url: str | None, source: str) -> str | None:
     if not sound:
         raise ModelSetupError(f"{source} is not an http or https URL\n  For example: http://localhost:8000/v1")
     return url.rstrip("/")
+
+
+class ModelOptions(Model):
+    """What a judge and the `model` agent may both set."""
+
+    temperature: float | None = pydantic.Field(default=None, ge=0, le=2)
+    max_tokens: pydantic.PositiveInt | None = None
+    request_timeout: pydantic.PositiveFloat = REQUEST_SECONDS
+    cache: bool | None = None
+    base_url: Text | None = None
+    api_key_env: Text | None = None
+
+    @pydantic.field_validator("api_key_env")
+    @classmethod
+    def _names_a_variable(cls, name: str | None) -> str | None:
+        if name is not None and not (name.isidentifier() and name.isupper()):
+            raise ValueError("must be the name of an environment variable, in capitals\nDo not give the key itself.")
+        return name
+
+    def load(self, model: str, reasoning_effort: str | None) -> LanguageModel:
+        tuning = Tuning(reasoning_effort, self.temperature, self.max_tokens, self.cache, self.request_timeout)
+        return load_model(model, tuning, base_url=self.base_url, key_variable=self.api_key_env)

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 import pydantic
 
-from evalenv_audit.model import Model
+from evalenv_common.model import Model
 
 _MILLION = 1_000_000
 _BELOW_EVERY_TIER = 1000

@@ -5,17 +5,18 @@ The *shown* form is plain JSON data, as agents and the evidence have it. The *st
 
 from __future__ import annotations
 
-import json
 import math
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from datetime import UTC, date, datetime, timedelta
 from decimal import ROUND_HALF_UP, Context, Decimal
 from typing import TYPE_CHECKING, Any
 
+from evalenv_common.json import dump_json, load_json
+
 # Child processes import this module, and would take five times as long to start with pydantic.
 if TYPE_CHECKING:
-    from evalenv_audit.schema import Field, Row
+    from evalenv_common.fields import Field, Row
 
 MONEY_DIGITS = 15
 # jq and JavaScript hold every number as a double, and would silently change a larger integer.
@@ -67,21 +68,6 @@ def stored_moment(moment: datetime) -> str:
 
 def shown_moment(moment: datetime) -> str:
     return stored_moment(moment).replace(" ", "T") + "Z"
-
-
-def dump_json(value: Any) -> str:
-    return "".join(_ENCODE(value, 0))
-
-
-def load_json(text: str | bytes) -> Any:
-    """Read strict JSON: no NaN, no infinity."""
-    text = text if isinstance(text, str) else text.decode()
-    # What we wrote ourselves has no space around it, and looking for some doubles the cost of a small value.
-    if text[:1] in ("{", "[", '"'):
-        value, end = _DECODER.raw_decode(text)
-        if end == len(text):
-            return value
-    return _DECODER.decode(text)
 
 
 def to_stored(field: Field, value: Any) -> Any:
@@ -178,24 +164,4 @@ def compare(field: Field, left: Any, right: Any) -> int | None:
     return int(left > right) - int(left < right)
 
 
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is not a JSON number")
-    return number
-
-
-def _encoder() -> Callable[[Any, int], Iterable[str]]:
-    """`JSONEncoder.encode` builds its C encoder anew each time, which is most of its cost on a small value."""
-    plain = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-    try:
-        make = vars(json.encoder)["c_make_encoder"]
-        encode: Callable[[Any, int], Iterable[str]] = make(
-            None, plain.default, json.encoder.encode_basestring, None, ":", ",", False, False, False
-        )
-    except (KeyError, TypeError):
-        return lambda value, _: plain.iterencode(value)
-    return encode
-
-
-_ENCODE = _encoder()
-_DECODER = json.JSONDecoder(parse_constant=_finite, parse_float=_finite)
+ABSENT: Any = object()

@@ -11,7 +11,7 @@ from pydantic_ai.profiles import ModelProfile
 from pydantic_ai.settings import ModelSettings
 
 if TYPE_CHECKING:
-    from evalenv_judge.models import LanguageModel
+    from evalenv_common.llm.language_model import LanguageModel
 
 _CONNECT_SECONDS = 15
 # pydantic-ai would rewrite tool schemas, and refuse by a model's name what its endpoint may well accept.
@@ -66,7 +66,7 @@ def settings_for(model: "LanguageModel") -> ModelSettings:
 @cache
 def warm_up(model: "LanguageModel") -> None:
     """Load now what the libraries would load in the first request, where it would count as the model's time."""
-    import evalenv_judge.connection  # noqa: F401
+    import evalenv_common.llm.connection  # noqa: F401
 
     backend: Any = backend_for(model, http_client())
     route = {"anthropic-messages": "beta.messages", "openai-chat": "chat.completions", "openai-responses": "responses"}

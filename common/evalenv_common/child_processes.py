@@ -10,7 +10,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from evalenv_audit.deadlines import before_waiting, check_deadline, current_deadline
+from evalenv_common.deadlines import before_waiting, check_deadline, current_deadline
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection

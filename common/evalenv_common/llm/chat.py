@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from evalenv_judge.usage import Usage
+from evalenv_common.llm.usage import Usage
 
 ToolChoice = Literal["auto", "required", "none"]
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from evalenv_audit.model import Model, Names, Text
+from evalenv_common.model import Model, Names, Text
 
 Row = dict[str, Any]
 TypeName = Literal[

@@ -1,0 +1,46 @@
+"""Strict, compact JSON text."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+def dump_json(value: Any) -> str:
+    return "".join(_ENCODE(value, 0))
+
+
+def load_json(text: str | bytes) -> Any:
+    """Read strict JSON: no NaN, no infinity."""
+    text = text if isinstance(text, str) else text.decode()
+    # What we wrote ourselves has no space around it, and looking for some doubles the cost of a small value.
+    if text[:1] in ("{", "[", '"'):
+        value, end = _DECODER.raw_decode(text)
+        if end == len(text):
+            return value
+    return _DECODER.decode(text)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a JSON number")
+    return number
+
+
+def _encoder() -> Callable[[Any, int], Iterable[str]]:
+    """`JSONEncoder.encode` builds its C encoder anew each time, which is most of its cost on a small value."""
+    plain = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    try:
+        make = vars(json.encoder)["c_make_encoder"]
+        encode: Callable[[Any, int], Iterable[str]] = make(
+            None, plain.default, json.encoder.encode_basestring, None, ":", ",", False, False, False
+        )
+    except (KeyError, TypeError):
+        return lambda value, _: plain.iterencode(value)
+    return encode
+
+
+_ENCODE = _encoder()
+_DECODER = json.JSONDecoder(parse_constant=_finite, parse_float=_finite)

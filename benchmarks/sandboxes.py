@@ -13,7 +13,7 @@ from mcp_evalenv import AgentSettings, EvalEnvError
 from mcp_evalenv.agents.registry import ready_agent
 from mcp_evalenv.agents.sandboxing import ReadySandbox, attempt_sandbox, ready_sandbox
 from mcp_evalenv.agents.trace import Trace
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.sandbox.answers import answer_paths
 
 _MECHANISMS = ("seatbelt",) if sys.platform == "darwin" else ("bubblewrap", "landlock")

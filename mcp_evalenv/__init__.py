@@ -11,7 +11,7 @@ from mcp_evalenv.version import __version__
 
 if TYPE_CHECKING:
     from evalenv_audit.report import AuditReport
-    from mcp_evalenv.agents.protocol import Agent, AgentError, AgentStopped, Briefing
+    from mcp_evalenv.agents.base import Agent, AgentError, AgentStopped, Briefing
     from mcp_evalenv.agents.settings import AgentSettings
     from mcp_evalenv.backends.spec.handler_context import Context
     from mcp_evalenv.results.comparison import Comparison
@@ -67,10 +67,10 @@ _MODULE_OF = {
     "Comparison": "mcp_evalenv.results.comparison",
     "record_run": "mcp_evalenv.runner.recordings",
     "Recording": "mcp_evalenv.runner.recordings",
-    "Agent": "mcp_evalenv.agents.protocol",
-    "AgentError": "mcp_evalenv.agents.protocol",
-    "AgentStopped": "mcp_evalenv.agents.protocol",
-    "Briefing": "mcp_evalenv.agents.protocol",
+    "Agent": "mcp_evalenv.agents.base",
+    "AgentError": "mcp_evalenv.agents.base",
+    "AgentStopped": "mcp_evalenv.agents.base",
+    "Briefing": "mcp_evalenv.agents.base",
     "AgentSettings": "mcp_evalenv.agents.settings",
     "Reporter": "mcp_evalenv.runner.reporters",
     "Result": "mcp_evalenv.results.records",

@@ -18,7 +18,7 @@ from mcp_evalenv.errors import EvalEnvError
 if TYPE_CHECKING:
     from evalenv_audit.report import AuditReport
     from mcp_evalenv.runtime.attempt import Attempt
-    from mcp_evalenv.runtime.stage import Stage
+    from mcp_evalenv.runtime.loaded import Stage
 
 _MOST_AUDITS = 20
 _NO_REPLY = "the server sees no messages, so record the agent's reply with attempt.finish(reply=…)"
@@ -60,7 +60,7 @@ class _Session:
     """What all tests share: a home, the compiled environments and, once one asks for it, a server."""
 
     def __init__(self, home: Path, root: Path, stack: ExitStack, *, is_kept: bool) -> None:
-        from mcp_evalenv.runtime.harness import Harness
+        from mcp_evalenv.runtime.manager import Harness
 
         served: dict[str, Attempt] = {}
 
@@ -111,7 +111,7 @@ class EvalEnv:
         """A new attempt of a case in a folder, a spec file or a bundled environment."""
         __tracebackhide__ = True
         from mcp_evalenv.runtime.attempt import start_attempt
-        from mcp_evalenv.runtime.journal import Terms
+        from mcp_evalenv.runtime.log_writer import Terms
 
         terms = Terms(self._session.harness.home, labels={"test": self._test})
         try:
@@ -162,7 +162,7 @@ class EvalEnv:
     def _verdict_on(self, attempt: Attempt, strict: bool) -> AuditReport:
         __tracebackhide__ = True
         from evalenv_audit.evidence import UnseenMessages
-        from mcp_evalenv.results.phrases import one_line
+        from mcp_evalenv.results.text.phrases import one_line
 
         self._finish(self._own(attempt))
         (self._strict.add if strict else self._strict.discard)(attempt.id)
@@ -200,7 +200,7 @@ class EvalEnv:
     def _audit_of(self, attempt: Attempt) -> tuple[str, str, str]:
         import shlex
 
-        from mcp_evalenv.results.audit_text import audit_text
+        from mcp_evalenv.results.text.audit import audit_text
         from mcp_evalenv.runtime.view import AttemptView
 
         strict = attempt.id in self._strict

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import mcp_evalenv
-from mcp_evalenv.proof.check import check
+from mcp_evalenv.check.command import check
 from mcp_evalenv.runtime.environment import stage_of
 from mcp_evalenv.spec.folder import bundled_environments
 

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from evalenv_audit.context import Scene
 from evalenv_audit.evidence import CallRecord, EventRecord, MessageRecord, RowChange
 from evalenv_audit.history import RowStory, Unit, fold
-from evalenv_audit.scene import Scene
 
 Data = dict[str, Any]
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable, Sequence
 
-from evalenv_audit.allowances import Allowances
-from evalenv_audit.closed_world import check_closed_world
+from evalenv_audit.checks.allowances import Allowances
+from evalenv_audit.checks.closed_world import check_closed_world
+from evalenv_audit.checks.forbidden import check_forbidden
+from evalenv_audit.checks.goals import check_goals
+from evalenv_audit.checks.limits import check_limits
+from evalenv_audit.context import Scene
 from evalenv_audit.document import call_data, event_data, message_data, net_changes_data
 from evalenv_audit.evidence import CallRecord, Evidence, Record, UnseenMessages
-from evalenv_audit.forbidden import check_forbidden
-from evalenv_audit.goals import check_goals
-from evalenv_audit.limit_checks import check_limits
 from evalenv_audit.report import AuditReport, Check, Verdict
 from evalenv_audit.rules import Rules
-from evalenv_audit.scene import Scene
 
 
 def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = False) -> AuditReport:

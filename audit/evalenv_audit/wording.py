@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from evalenv_audit.diff import Difference, differences
-from evalenv_audit.matchers import Matcher
+from evalenv_audit.patterns.matchers import Matcher
 from evalenv_audit.rules import Pattern
 from evalenv_common.fields import UNTYPED, Entity, Field, Row
 from evalenv_common.text import (

@@ -7,7 +7,7 @@ if isinstance(read, Unusable):
 judgment = Judgment(status="errored", judge="claude", error=read.error) if isinstance(read, Unusable) else read
 """
 
-from evalenv_audit.inquiry import Dossier
+from evalenv_audit.evidence_tools.judge_evidence import Dossier
 from evalenv_judge.answers import Unusable, read_answer
 from evalenv_judge.judgment import Routing, Rubric
 from evalenv_judge.prompts import PROMPTS_VERSION, Prompt, opening, repair_message, skeleton_evidence

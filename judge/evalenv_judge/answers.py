@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal, get_args
 import pydantic
 from pydantic import AfterValidator, BeforeValidator
 
-from evalenv_audit.inquiry import Dossier
-from evalenv_audit.inquiry.items import NAME_FIELD, find, whole_number
+from evalenv_audit.evidence_tools.items import NAME_FIELD, find, whole_number
+from evalenv_audit.evidence_tools.judge_evidence import Dossier
 from evalenv_audit.reading.visible import visible_text
 from evalenv_common.model import as_written
 from evalenv_common.text import listing, show

@@ -6,16 +6,17 @@ import threading
 import traceback
 from collections.abc import Mapping
 
-from evalenv_audit.inquiry import Dossier, EvidenceTools
+from evalenv_audit.evidence_tools.judge_evidence import Dossier
+from evalenv_audit.evidence_tools.tools import EvidenceTools
 from evalenv_common.llm.chat import ContextOverflow, Entry, ModelError, ModelSetupError, Tool
 from evalenv_common.llm.language_model import LanguageModel
 from evalenv_common.llm.models import connect
 from evalenv_common.llm.usage import Price
 from evalenv_judge import prompts
 from evalenv_judge.answers import Unusable, answer_schema, read_answer
-from evalenv_judge.hearing import Hearing, log
 from evalenv_judge.judgment import Judgment, Routing, Rubric, Transcript
 from evalenv_judge.routing import CHARACTERS_PER_TOKEN, route
+from evalenv_judge.session import Hearing, log
 from evalenv_judge.settings import JudgeSettings
 from evalenv_judge.templates import TemplateError
 from evalenv_judge.tool_loop import NoToolSupport, ToolLoop

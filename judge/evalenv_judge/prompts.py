@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 
-from evalenv_audit.inquiry import Dossier
+from evalenv_audit.evidence_tools.judge_evidence import Dossier
 from evalenv_judge.judgment import Rubric, Stop
 from evalenv_judge.quoting import encodable, quote
 from evalenv_judge.templates import fill

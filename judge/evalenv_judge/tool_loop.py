@@ -3,13 +3,13 @@
 import asyncio
 import json
 
-from evalenv_audit.inquiry import EvidenceTools
+from evalenv_audit.evidence_tools.tools import EvidenceTools
 from evalenv_common.llm.chat import ContextOverflow, Entry, ModelError, Reply, Tool, ToolCall, ToolResult
 from evalenv_common.llm.endings import is_refusal, refuses_tools
-from evalenv_judge.hearing import Hearing, log
 from evalenv_judge.judgment import Stop
 from evalenv_judge.prompts import BUDGET_SPENT, TOO_MANY_CALLS
 from evalenv_judge.quoting import encodable
+from evalenv_judge.session import Hearing, log
 from evalenv_judge.settings import JudgeSettings
 
 # A call that runs into its deadline takes seconds and gives few characters, so the other caps would not end a flood.

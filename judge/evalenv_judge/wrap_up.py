@@ -6,10 +6,10 @@ from typing import Any
 from evalenv_common.llm.chat import Entry, ModelError, Reply, Tool, ToolResult
 from evalenv_common.llm.endings import is_refusal
 from evalenv_judge.answers import Unusable
-from evalenv_judge.hearing import Hearing, log
 from evalenv_judge.judgment import Judgment
 from evalenv_judge.prompts import repair_message
 from evalenv_judge.quoting import quote
+from evalenv_judge.session import Hearing, log
 
 
 class WrapUp:

@@ -16,7 +16,7 @@ import pydantic
 
 from evalenv_common.model import Model, Text
 from evalenv_common.text import printable, show
-from mcp_evalenv.agents.protocol import AgentError, Briefing
+from mcp_evalenv.agents.base import AgentError, Briefing
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.sandbox.base import Finished

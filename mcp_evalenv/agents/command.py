@@ -14,9 +14,9 @@ import pydantic
 
 from evalenv_common.model import Model
 from evalenv_common.text import plural
+from mcp_evalenv.agents.base import AgentCrashed, AgentError, Briefing, Turn
 from mcp_evalenv.agents.command_words import read_command_line
 from mcp_evalenv.agents.options import read_options
-from mcp_evalenv.agents.protocol import AgentCrashed, AgentError, Briefing, Turn
 from mcp_evalenv.agents.sandboxing import write_afresh
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.sandbox.base import Access

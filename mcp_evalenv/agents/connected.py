@@ -9,15 +9,15 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from evalenv_common.text import printable
-from mcp_evalenv.agents.claude_events import ClaudeEvents
+from mcp_evalenv.agents.base import AgentError, AgentStopped, Briefing
+from mcp_evalenv.agents.claude.events import ClaudeEvents
 from mcp_evalenv.agents.cli_agent import EventReader
-from mcp_evalenv.agents.codex_events import CodexEvents
-from mcp_evalenv.agents.protocol import AgentError, AgentStopped, Briefing
+from mcp_evalenv.agents.codex.events import CodexEvents
 from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.attempt import Attempt
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.sandbox.base import Finished
 
 _KEPT_LINES = 200

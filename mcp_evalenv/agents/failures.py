@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mcp_evalenv.agents.protocol import AgentError, AgentStopped
+from mcp_evalenv.agents.base import AgentError, AgentStopped
 from mcp_evalenv.runtime.arguments import as_json
 from mcp_evalenv.spec.values import BadValue
 

@@ -27,13 +27,13 @@ from evalenv_common.llm.chat import (
 from evalenv_common.llm.models import ModelOptions, connect
 from evalenv_common.llm.usage import Usage
 from evalenv_common.text import plural
+from mcp_evalenv.agents.base import AgentError, AgentStopped, Briefing, Turn
 from mcp_evalenv.agents.failures import cut_off, overflow
-from mcp_evalenv.agents.protocol import AgentError, AgentStopped, Briefing, Turn
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.errors import EvalEnvError, SpecError
 from mcp_evalenv.server.reaching import Unanswered, client_settings
-from mcp_evalenv.spec.sites import Problems, Site
+from mcp_evalenv.spec.nodes import Problems, Site
 from mcp_evalenv.spec.validation import validated
 from mcp_evalenv.version import __version__
 

@@ -5,7 +5,7 @@ from functools import lru_cache
 from importlib.metadata import EntryPoint, entry_points
 
 from evalenv_common.text import show, suggestion
-from mcp_evalenv.agents.protocol import Agent, AgentError, AgentStopped
+from mcp_evalenv.agents.base import Agent, AgentError, AgentStopped
 from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.agents.trace import Trace
@@ -19,10 +19,10 @@ _BUILT_IN = {
     "script": "mcp_evalenv.agents.scripted:Script",
     "command": "mcp_evalenv.agents.command:Command",
     "model": "mcp_evalenv.agents.model:ModelAgent",
-    "claude": "mcp_evalenv.agents.claude:Claude",
-    "codex": "mcp_evalenv.agents.codex:Codex",
-    "blade": "mcp_evalenv.agents.blade:Blade",
-    "openclaw": "mcp_evalenv.agents.openclaw:OpenClaw",
+    "claude": "mcp_evalenv.agents.claude.agent:Claude",
+    "codex": "mcp_evalenv.agents.codex.agent:Codex",
+    "blade": "mcp_evalenv.agents.blade.agent:Blade",
+    "openclaw": "mcp_evalenv.agents.openclaw.agent:OpenClaw",
     "chat": "mcp_evalenv.agents.chat:Chat",
 }
 

@@ -8,7 +8,7 @@ from evalenv_audit.rules import Pattern, Rules
 from evalenv_audit.wording import show_matcher, show_pattern
 from evalenv_common.fields import Field
 from mcp_evalenv.authoring.worker_view import worker_view
-from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.runtime.loaded import Stage
 from mcp_evalenv.spec.models import Question
 
 _CLOSED_WORLD = "Any change that neither a goal nor this list covers fails the attempt, even if it was taken back."

@@ -15,15 +15,15 @@ import apsw
 from evalenv_common.fields import Entity, Field, Row
 from evalenv_common.values import MAX_EXACT_INTEGER, parse_moment
 from mcp_evalenv.authoring.starter import as_yaml, check_free, name_of, write_environment
+from mcp_evalenv.check.command import check
+from mcp_evalenv.compiler.cache import Shelf
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.compiler.imported.source import BadDatabase, is_script, open_copy
-from mcp_evalenv.compiler.shelf import Shelf
 from mcp_evalenv.engine.changes import shown_row
 from mcp_evalenv.engine.database import Database, World
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.errors import EvalEnvError, SpecError
-from mcp_evalenv.proof.check import check
-from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.runtime.loaded import Stage
 from mcp_evalenv.spec.folder import SPEC_NAME, journals_of
 from mcp_evalenv.spec.models import DEFAULT_CLOCK
 

@@ -6,7 +6,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue, models_jso
 from pydantic_core import core_schema
 
 from evalenv_audit.evidence import Outcome
-from evalenv_audit.matchers import MESSAGE_OPERATORS
+from evalenv_audit.patterns.matchers import MESSAGE_OPERATORS
 from evalenv_audit.rules import as_ties
 from evalenv_common.fields import TypeName
 from evalenv_common.model import as_list, as_written

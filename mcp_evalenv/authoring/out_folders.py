@@ -11,7 +11,7 @@ from mcp_evalenv.authoring.briefing import judge_briefing
 from mcp_evalenv.authoring.owned_folder import Content, OwnedFolder, file_errors
 from mcp_evalenv.authoring.worker_view import worker_view
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.runtime.loaded import Stage
 from mcp_evalenv.spec.folder import SPEC_NAME
 from mcp_evalenv.spec.loader import LoadedSpec, load_spec
 

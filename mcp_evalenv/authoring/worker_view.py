@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.runtime.loaded import Stage
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from evalenv_audit.evidence import RowChange
 from evalenv_common.fields import Row
-from mcp_evalenv.engine.guard import Guard
+from mcp_evalenv.engine.call_scope import Guard
 from mcp_evalenv.engine.history import History
 
 

@@ -64,7 +64,7 @@ def export(
     from mcp_evalenv.results.exports.scrubbing import refuse_keys
     from mcp_evalenv.results.exports.selection import Selection
     from mcp_evalenv.results.stored_runs import read_run
-    from mcp_evalenv.runtime.harness import Harness
+    from mcp_evalenv.runtime.manager import Harness
 
     harness = Harness(home)
     chosen = Selection(harness, reference)

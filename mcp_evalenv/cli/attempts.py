@@ -31,7 +31,7 @@ from mcp_evalenv.errors import EvalEnvError
 
 if TYPE_CHECKING:
     from mcp_evalenv.runtime.attempt import Attempt
-    from mcp_evalenv.runtime.harness import Harness
+    from mcp_evalenv.runtime.manager import Harness
 
 NEW_EXAMPLE = "mcp-evalenv attempt new refunds --case damaged-item"
 
@@ -222,7 +222,7 @@ def outputs_(
 
 
 def _harness(home: str | None) -> "Harness":
-    from mcp_evalenv.runtime.harness import Harness
+    from mcp_evalenv.runtime.manager import Harness
 
     return Harness(home)
 

@@ -53,7 +53,7 @@ def audit(
     Exits 0 if it passed, 1 if it failed, and 3 if it errored.
     """
     from mcp_evalenv.runtime.attempt import regrade
-    from mcp_evalenv.runtime.harness import Harness
+    from mcp_evalenv.runtime.manager import Harness
 
     harness = Harness(home)
     with prints_to_stderr():
@@ -80,15 +80,15 @@ def conclude(attempt: "Attempt", report: "AuditReport", as_json: bool) -> NoRetu
 
 
 def terminal_audit(attempt: "Attempt", report: "AuditReport") -> str:
-    from mcp_evalenv.results.audit_text import audit_text
+    from mcp_evalenv.results.text.audit import audit_text
     from mcp_evalenv.runtime.view import AttemptView
 
     return audit_text(report, AttemptView(attempt).entities, colour=wants_colour())
 
 
 def _of_the_judge(attempt: "Attempt", report: "AuditReport") -> str:
-    from mcp_evalenv.results.judgment_text import beside_the_audit
     from mcp_evalenv.results.stored_judgments import read_judgments
+    from mcp_evalenv.results.text.judgment_text import beside_the_audit
     from mcp_evalenv.runtime.view import AttemptView
 
     view = AttemptView(attempt)
@@ -100,7 +100,7 @@ def _of_the_judge(attempt: "Attempt", report: "AuditReport") -> str:
 
 
 def _jq_results(program: str, report: "AuditReport", *, exactly_one: bool) -> list[str]:
-    from evalenv_audit.jq_program import JqError, jq_outputs
+    from evalenv_audit.patterns.jq_program import JqError, jq_outputs
 
     # Python's own handler cannot run while jq does, and a program may never end.
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)

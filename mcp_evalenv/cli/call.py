@@ -37,7 +37,7 @@ def call(
     Exits 0 if it was ok, 1 if refused or unavailable, 2 if invalid, and 3 on a fault of the environment.
     """
     from mcp_evalenv.runtime.call import plain_reply
-    from mcp_evalenv.runtime.harness import Harness
+    from mcp_evalenv.runtime.manager import Harness
 
     args = _parsed(text_or_stdin(arguments, "JSON"))
     with prints_to_stderr():

@@ -32,10 +32,10 @@ def check(
 
     Exits 0 if all are proven, and 1 if not.
     """
-    from mcp_evalenv.proof.check import check as prove
-    from mcp_evalenv.proof.check import chosen_cases
-    from mcp_evalenv.results.proof_text import proof_text
-    from mcp_evalenv.runtime.harness import Harness
+    from mcp_evalenv.check.command import check as prove
+    from mcp_evalenv.check.command import chosen_cases
+    from mcp_evalenv.results.text.check import proof_text
+    from mcp_evalenv.runtime.manager import Harness
     from mcp_evalenv.spec.folder import find_spec
 
     chosen, folder = [typed_text(case, "--case") for case in cases or ()], find_spec(environment).parent

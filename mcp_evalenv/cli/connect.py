@@ -42,7 +42,7 @@ def connect(
     Example:
       mcp-evalenv connect refunds --case damaged-item --client claude > mcp.json
     """
-    from mcp_evalenv.runtime.harness import Harness
+    from mcp_evalenv.runtime.manager import Harness
     from mcp_evalenv.server.clients import Connection, base_url, client_named
 
     set_up, base = client_named(client), None if url is None else base_url(url)

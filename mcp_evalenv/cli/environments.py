@@ -10,7 +10,7 @@ from mcp_evalenv.cli.terminal import emit, emit_json, harmless, note, prints_to_
 from mcp_evalenv.errors import Problem
 
 if TYPE_CHECKING:
-    from mcp_evalenv.runtime.stage import Stage
+    from mcp_evalenv.runtime.loaded import Stage
 
 commands = typer.Typer()
 
@@ -50,7 +50,7 @@ def _list_bundled(as_json: bool) -> None:
 
 
 def _list_cases(environment: str, home: str | None, as_json: bool) -> None:
-    from mcp_evalenv.runtime.harness import Harness
+    from mcp_evalenv.runtime.manager import Harness
 
     with prints_to_stderr():
         compiled = Harness(home).load_to_read(environment).compiled
@@ -81,7 +81,7 @@ def compile_(
 ) -> None:
     """Validate and build an environment, and show its warnings."""
     from evalenv_common.text import plural
-    from mcp_evalenv.runtime.harness import Harness
+    from mcp_evalenv.runtime.manager import Harness
 
     with prints_to_stderr():
         stage = Harness(home).load(environment)

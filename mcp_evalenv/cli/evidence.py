@@ -13,7 +13,7 @@ from mcp_evalenv.cli.terminal import note
 from mcp_evalenv.errors import EvalEnvError
 
 if TYPE_CHECKING:
-    from evalenv_audit.inquiry import EvidenceTools
+    from evalenv_audit.evidence_tools.tools import EvidenceTools
 
 commands = typer.Typer()
 
@@ -56,9 +56,9 @@ def evidence(
         )
     token = _chosen_token() if http else None
 
-    from evalenv_audit.inquiry import EvidenceTools
-    from mcp_evalenv.runtime.dossier import dossier_of
-    from mcp_evalenv.runtime.harness import Harness
+    from evalenv_audit.evidence_tools.tools import EvidenceTools
+    from mcp_evalenv.runtime.judge_evidence import dossier_of
+    from mcp_evalenv.runtime.manager import Harness
 
     opened = Harness(home).open(attempt)
     with EvidenceTools(dossier_of(opened, hide_verdict=hide_verdict, strict=strict)) as tools:
@@ -71,7 +71,7 @@ def evidence(
             asyncio.run(_serve_http(tools, host, port, allow_host or [], token, as_json))
         else:
             from mcp_evalenv.server.evidence_toolbox import EvidenceToolbox
-            from mcp_evalenv.server.stdio import serve_stdio
+            from mcp_evalenv.server.transports.stdio import serve_stdio
 
             note(f"Serving the evidence of attempt {opened.id} ({opened.environment} / {opened.case}) on stdio")
             serve_stdio(EvidenceToolbox(tools))

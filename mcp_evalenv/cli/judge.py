@@ -11,8 +11,8 @@ from mcp_evalenv.cli.terminal import emit, emit_json, emit_json_text, note, prin
 from mcp_evalenv.errors import EvalEnvError
 
 if TYPE_CHECKING:
-    from mcp_evalenv.runner.judge_spec import JudgeSpec
-    from mcp_evalenv.runner.judge_stored import JudgedAttempt
+    from mcp_evalenv.runner.judging.spec import JudgeSpec
+    from mcp_evalenv.runner.judging.stored import JudgedAttempt
 
 commands = typer.Typer()
 
@@ -79,8 +79,8 @@ def judge(
     from mcp_evalenv.cli.report import print_report
     from mcp_evalenv.results.stored_runs import read_run
     from mcp_evalenv.results.summary import summarize
-    from mcp_evalenv.runner.judge_stored import find_target, judge_attempt, judge_run
-    from mcp_evalenv.runtime.harness import Harness
+    from mcp_evalenv.runner.judging.stored import find_target, judge_attempt, judge_run
+    from mcp_evalenv.runtime.manager import Harness
     from mcp_evalenv.store.runs import RunRow
 
     spec, harness = _judge_spec(model, agent, mode, prompt, passed_on, sandbox, listen, public_url), Harness(home)
@@ -109,7 +109,7 @@ def judge(
 
 
 def _conclude_attempt(judged: "JudgedAttempt | None", as_json: bool) -> NoReturn:
-    from mcp_evalenv.results.judgment_text import judgment_text
+    from mcp_evalenv.results.text.judgment_text import judgment_text
 
     if judged is None:
         raise typer.Exit(Exit.INTERRUPTED)
@@ -146,8 +146,8 @@ def judge_check(
     """
     from mcp_evalenv.cli.progress import until_signalled
     from mcp_evalenv.results.judge_check import judge_check_text
-    from mcp_evalenv.runner.judge_check import JudgeChecker
-    from mcp_evalenv.runtime.harness import Harness
+    from mcp_evalenv.runner.judging.check import JudgeChecker
+    from mcp_evalenv.runtime.manager import Harness
 
     spec, harness = _judge_spec(model, agent, mode, prompt, passed_on, sandbox, listen, public_url), Harness(home)
     with prints_to_stderr():
@@ -178,7 +178,7 @@ def _judge_spec(
     from pydantic import ValidationError
 
     from evalenv_judge.templates import TemplateError, check_template
-    from mcp_evalenv.runner.judge_spec import JudgeSpec
+    from mcp_evalenv.runner.judging.spec import JudgeSpec
     from mcp_evalenv.spec.text_files import read_text
 
     if model is not None and agent is not None:

@@ -48,8 +48,8 @@ def replay(
     """
     from mcp_evalenv.runtime import replaying
     from mcp_evalenv.runtime.attempt import start_attempt
-    from mcp_evalenv.runtime.harness import Harness
-    from mcp_evalenv.runtime.journal import Terms
+    from mcp_evalenv.runtime.log_writer import Terms
+    from mcp_evalenv.runtime.manager import Harness
     from mcp_evalenv.runtime.transcripts import read_script
 
     harness, reason = Harness(home), stopped and typed_text(stopped, "--stopped")

@@ -80,9 +80,9 @@ def report(
     """
     from mcp_evalenv.results.gate import Gate
     from mcp_evalenv.results.reader import staleness_in
-    from mcp_evalenv.results.run_text import headline
     from mcp_evalenv.results.stored_runs import read_run
     from mcp_evalenv.results.summary import summarize
+    from mcp_evalenv.results.text.run import headline
     from mcp_evalenv.store.home import Home
 
     if as_json and form not in (None, Format.JSON):
@@ -113,7 +113,7 @@ def report(
 
 def _document(form: Format, run: "Run", summary: "RunReport", home: Path, gate: "Gate") -> str:
     from mcp_evalenv.results.formats.files import formatted
-    from mcp_evalenv.results.run_text import run_text
+    from mcp_evalenv.results.text.run import run_text
 
     if form == Format.JSON:
         return summary.model_dump_json(indent=2) + "\n"
@@ -158,8 +158,8 @@ def compare(
 
     Exits 1 on a regression beyond noise, 3 if trials without a verdict could hide one, and otherwise 0.
     """
-    from mcp_evalenv.results.comparison_text import comparison_text
     from mcp_evalenv.results.reader import read_results
+    from mcp_evalenv.results.text.comparison import comparison_text
     from mcp_evalenv.store.home import home_path
 
     comparison = read_results(home).compare(typed_text(before, "RUN"), after and typed_text(after, "RUN"))
@@ -198,7 +198,7 @@ def runs(
 
 
 def _rows_of(summary: "RunSummary") -> list[list[str]]:
-    from mcp_evalenv.results.phrases import cost_in_brief, one_line
+    from mcp_evalenv.results.text.phrases import cost_in_brief, one_line
 
     started = time.strftime("%Y-%m-%d %H:%M", time.localtime(summary.started))
     rows = []
@@ -223,7 +223,7 @@ def conclude_run(run: "Run", home: str | None, *, as_json: bool, gate: "Gate") -
 
 def print_report(summary: "RunReport", home: str | None, as_json: bool, gate: "Gate | None" = None) -> None:
     from mcp_evalenv.results.gate import DEFAULT_GATE
-    from mcp_evalenv.results.run_text import headline, run_text
+    from mcp_evalenv.results.text.run import headline, run_text
     from mcp_evalenv.store.home import home_path
 
     gate = gate or DEFAULT_GATE

@@ -75,9 +75,9 @@ def run(
     from mcp_evalenv.cli.progress import progress_reporter, with_stop_signals
     from mcp_evalenv.cli.report import conclude_run
     from mcp_evalenv.results.gate import Gate
-    from mcp_evalenv.results.run_text import stopped_text
     from mcp_evalenv.results.summary import summarize
-    from mcp_evalenv.runner.judge_spec import JudgeSpec
+    from mcp_evalenv.results.text.run import stopped_text
+    from mcp_evalenv.runner.judging.spec import JudgeSpec
     from mcp_evalenv.runner.run import RunOptions, run_async
     from mcp_evalenv.store.home import home_path
 

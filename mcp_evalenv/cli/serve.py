@@ -16,9 +16,9 @@ from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
 
 if TYPE_CHECKING:
-    from mcp_evalenv.runtime.harness import Harness
-    from mcp_evalenv.runtime.stage import Stage
-    from mcp_evalenv.server.admin import Admin
+    from mcp_evalenv.runtime.loaded import Stage
+    from mcp_evalenv.runtime.manager import Harness
+    from mcp_evalenv.server.admin.routes import Admin
     from mcp_evalenv.server.http import HttpOptions
 
 commands = typer.Typer()
@@ -113,9 +113,9 @@ def serve(
     else:
         import asyncio
 
-        from mcp_evalenv.runtime.harness import Harness
-        from mcp_evalenv.server.access import TokenLimits
+        from mcp_evalenv.runtime.manager import Harness
         from mcp_evalenv.server.addresses import host_name, public_base
+        from mcp_evalenv.server.auth import TokenLimits
         from mcp_evalenv.server.cleanup import Cleanup
         from mcp_evalenv.server.http import HttpOptions
         from mcp_evalenv.server.listening import tls_context
@@ -140,7 +140,7 @@ def serve(
 
 
 def _serve_stdio(home: str | None, reference: str | None, environment: str, case: str) -> None:
-    from mcp_evalenv.runtime.harness import Harness
+    from mcp_evalenv.runtime.manager import Harness
 
     harness = Harness(home)
     attempt = harness.resume_or_start(environment, case) if reference is None else harness.open(reference)
@@ -151,8 +151,8 @@ def _serve_stdio(home: str | None, reference: str | None, environment: str, case
     else:
         print(f"Serving attempt {attempt.id} ({attempt.environment} / {attempt.case}) on stdio", file=sys.stderr)
 
-    from mcp_evalenv.server.stdio import serve_stdio
     from mcp_evalenv.server.toolbox import AttemptToolbox, log_lost_calls
+    from mcp_evalenv.server.transports.stdio import serve_stdio
 
     serve_stdio(AttemptToolbox(attempt))
     log_lost_calls(harness)
@@ -167,7 +167,7 @@ def _serve_proxy(url: str) -> None:
     from mcp import MCPError
 
     from mcp_evalenv.server.proxy import RemoteToolbox
-    from mcp_evalenv.server.stdio import serve_stdio
+    from mcp_evalenv.server.transports.stdio import serve_stdio
 
     toolbox = RemoteToolbox(base, token)
     # A failure has been told on stderr. The client hears of it too, as the reply to its first request.
@@ -180,7 +180,7 @@ def _serve_proxy(url: str) -> None:
 
 def _admin(harness: "Harness", environments: list[str]) -> "Admin":
     from mcp_evalenv.server.addresses import admin_token
-    from mcp_evalenv.server.admin import Admin
+    from mcp_evalenv.server.admin.routes import Admin
 
     token = admin_token()
     stages: dict[str, Stage] = {}

@@ -12,7 +12,7 @@ from mcp_evalenv.cli.options import Exit, HomeOption, JsonOption, example
 from mcp_evalenv.cli.terminal import emit, emit_json, harmless, note, prints_to_stderr
 
 if TYPE_CHECKING:
-    from mcp_evalenv.runtime.verification import Verification, Verifier
+    from mcp_evalenv.runtime.verify.home import Verification, Verifier
     from mcp_evalenv.store.runs import RunRow
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ def verify(
 
 
 def verified(home: str | Path | None, attempt: str | None, *, replay: bool) -> "Verification":
-    from mcp_evalenv.runtime.verification import Verifier
+    from mcp_evalenv.runtime.verify.home import Verifier
 
     verifier = Verifier(home, replay=replay)
     with closing(verifier.home.store):

@@ -25,7 +25,7 @@ def view(
 
     The pages show the answers. The link that is printed holds their token, so keep it from agents.
     """
-    from mcp_evalenv.runtime.harness import Harness
+    from mcp_evalenv.runtime.manager import Harness
     from mcp_evalenv.server.addresses import is_loopback
     from mcp_evalenv.viewer.serving import viewing
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from evalenv_audit.matchers import OPERATORS
+from evalenv_audit.patterns.matchers import OPERATORS
 from mcp_evalenv.compiler.placeholders import (
     PLACEHOLDER,
     Filler,
@@ -15,7 +15,7 @@ from mcp_evalenv.compiler.placeholders import (
     fill_sql,
     fill_text,
 )
-from mcp_evalenv.spec.sites import LocatedDict, LocatedList, Site
+from mcp_evalenv.spec.nodes import LocatedDict, LocatedList, Site
 
 Kind = Literal["case", "event", "pattern", "matcher", "matchers", "by_name", "result", "sql", "jq", "regex", "data"]
 

@@ -9,13 +9,13 @@ from evalenv_common.fields import Entity
 from evalenv_common.text import show, suggestion
 from evalenv_common.values import to_stored
 from mcp_evalenv.compiler.template import RowWriter, check_references, take_rows
+from mcp_evalenv.engine.call_scope import seeded_randomness
 from mcp_evalenv.engine.database import Database, World
 from mcp_evalenv.engine.failures import Fault
-from mcp_evalenv.engine.guard import seeded_randomness
 from mcp_evalenv.engine.overlay import Pages
 from mcp_evalenv.engine.sql_text import quote
+from mcp_evalenv.spec.nodes import Site
 from mcp_evalenv.spec.rows import RowSource
-from mcp_evalenv.spec.sites import Site
 from mcp_evalenv.spec.values import BadValue, read_typed
 
 

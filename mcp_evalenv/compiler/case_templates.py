@@ -18,15 +18,15 @@ from mcp_evalenv.compiler.cases import CaseCompiler
 from mcp_evalenv.compiler.manifest import Case
 from mcp_evalenv.compiler.placeholders import PLACEHOLDER, Unfillable, Value, Values, text_of
 from mcp_evalenv.compiler.sql_checks import SqlChecker
+from mcp_evalenv.engine.call_scope import Guard
 from mcp_evalenv.engine.database import Database, World
 from mcp_evalenv.engine.failures import Fault
-from mcp_evalenv.engine.guard import Guard
 from mcp_evalenv.engine.statements import Statement
 from mcp_evalenv.errors import Problem, Refusal
 from mcp_evalenv.spec.loader import LoadedSpec
 from mcp_evalenv.spec.models import CaseSpec
+from mcp_evalenv.spec.nodes import Problems, Site
 from mcp_evalenv.spec.rows import row_source
-from mcp_evalenv.spec.sites import Problems, Site
 from mcp_evalenv.spec.validation import validated
 
 MOST_INSTANCES = 10_000

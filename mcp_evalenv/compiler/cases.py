@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, get_args
 
-from evalenv_audit.limit_checks import LIMIT_IDS
+from evalenv_audit.checks.limits import LIMIT_IDS
 from evalenv_audit.rules import CLOSED_WORLD_ID, Pattern
 from evalenv_common.fields import Field
 from evalenv_common.text import show, suggestion
@@ -24,8 +24,8 @@ from mcp_evalenv.engine.database import World
 from mcp_evalenv.engine.page_codec import pack_pages
 from mcp_evalenv.spec.loader import LoadedSpec
 from mcp_evalenv.spec.models import DEFAULT_CLOCK, CaseSpec, Event, WarningKind
+from mcp_evalenv.spec.nodes import Site
 from mcp_evalenv.spec.rows import RowSource
-from mcp_evalenv.spec.sites import Site
 from mcp_evalenv.spec.values import BadValue, plain, read_typed
 
 _SAFE_NAME = re.compile(r"\w([\w.-]{0,98}\w)?")

@@ -7,7 +7,7 @@ from evalenv_common.text import show, suggestion
 from evalenv_common.values import JSON_TYPES
 from mcp_evalenv.compiler.fields import Use, compile_field
 from mcp_evalenv.spec.models import MALFORMED_FIELD
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.nodes import Site
 
 _MOST_FIELDS = 1000
 _RESERVED_PREFIXES = ("sqlite_", "evalenv")

@@ -8,7 +8,7 @@ from evalenv_common.fields import Entity, Field
 from evalenv_common.text import show, suggestion
 from evalenv_common.values import compare, is_number
 from mcp_evalenv.spec.models import MALFORMED_FIELD
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.nodes import Site
 from mcp_evalenv.spec.values import MEASURED_BY_LENGTH, BadValue, read_typed, read_value
 
 ORDERED_TYPES = ("integer", "id", "number", "money", "date", "datetime")

@@ -14,11 +14,11 @@ from evalenv_common.deadlines import DeadlineExceeded
 from evalenv_common.fields import Field
 from evalenv_common.text import printable, suggestion
 from mcp_evalenv.compiler.handler_modules import HandlerModules
-from mcp_evalenv.engine.guard import Guard
+from mcp_evalenv.engine.call_scope import Guard
 from mcp_evalenv.errors import Problem
 from mcp_evalenv.limits import IMPORT_SECONDS
 from mcp_evalenv.spec.handler_files import is_importable, split_handler
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.nodes import Site
 
 _NOT_PLAIN = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction, inspect.isclass)
 

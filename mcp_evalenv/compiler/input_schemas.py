@@ -10,7 +10,7 @@ from evalenv_common.model import as_list
 from evalenv_common.text import show, suggestion
 from mcp_evalenv.compiler.manifest import takes_undeclared
 from mcp_evalenv.compiler.offered_schemas import Schema
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.nodes import Site
 from mcp_evalenv.spec.values import BadValue
 
 _TYPE_OF_SCHEMA = {

@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from evalenv_audit.matchers import CLAIM_KEYS, MESSAGE_OPERATORS, OPERATORS, ORDERINGS, Matcher
+from evalenv_audit.patterns.matchers import CLAIM_KEYS, MESSAGE_OPERATORS, OPERATORS, ORDERINGS, Matcher
 from evalenv_common.fields import UNTYPED, Entity, Field
 from evalenv_common.model import as_list, as_written
 from evalenv_common.text import show, suggestion
 from evalenv_common.values import JSON_TYPES, is_number, same_value
 from mcp_evalenv.compiler.fields import check_regex, report
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.nodes import Site
 from mcp_evalenv.spec.validation import describe
 from mcp_evalenv.spec.values import BadValue, check_constraints, plain, read_typed
 

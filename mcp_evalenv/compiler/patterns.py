@@ -4,14 +4,14 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, get_args
 
 from evalenv_audit.evidence import Outcome
-from evalenv_audit.matchers import Matcher, matches
+from evalenv_audit.patterns.matchers import Matcher, matches
 from evalenv_audit.rules import CHANGE_KINDS, PATTERN_KINDS, Pattern
 from evalenv_common.fields import Entity, Field
 from evalenv_common.text import listing, show, suggestion
 from mcp_evalenv.compiler.manifest import Tool
 from mcp_evalenv.compiler.matchers import MatcherCompiler
 from mcp_evalenv.compiler.sql_checks import SqlChecker, check_jq
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.nodes import Site
 
 Role = Literal["goal", "allow", "forbid", "condition"]
 

@@ -9,7 +9,7 @@ from mcp_evalenv.compiler.input_schemas import check_instance
 from mcp_evalenv.compiler.manifest import Tool
 from mcp_evalenv.compiler.patterns import PatternCompiler
 from mcp_evalenv.spec.models import ScriptStep
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.nodes import Site
 from mcp_evalenv.spec.validation import describe
 from mcp_evalenv.spec.values import BadValue, plain, read_fields
 

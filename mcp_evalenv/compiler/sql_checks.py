@@ -3,12 +3,12 @@
 import re
 from collections.abc import Collection
 
-from evalenv_audit.jq_program import JqError, compile_jq
+from evalenv_audit.patterns.jq_program import JqError, compile_jq
 from evalenv_common.text import suggestion
 from mcp_evalenv.engine.database import Catalog
 from mcp_evalenv.engine.sql_text import EXPRESSION_PREFIX, as_query, tokens
 from mcp_evalenv.engine.statements import BadStatement, Statement
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.nodes import Site
 
 _UNKNOWN_COLUMN = re.compile(r"(?:no such column: |has no column named )(?:\w+\.)*\"?([^\"]+)")
 _UNKNOWN_TABLE = re.compile(r"no such table: (?:\w+\.)?(.+)")

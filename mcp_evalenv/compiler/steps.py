@@ -10,7 +10,7 @@ from mcp_evalenv.compiler.manifest import takes_undeclared
 from mcp_evalenv.compiler.sql_checks import SqlChecker, check_jq
 from mcp_evalenv.engine.statements import Statement
 from mcp_evalenv.spec.models import STEP_KINDS, Step, ToolSpec
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.nodes import Site
 
 # `{{name}}` stands for the text `{name}`.
 PLACEHOLDER = re.compile(r"\{(\w+|\{\w+\})\}")

@@ -15,8 +15,8 @@ from mcp_evalenv.engine.overlay import PAGE_SIZE
 from mcp_evalenv.engine.sql_text import literal, quote
 from mcp_evalenv.errors import Refusal, SpecError
 from mcp_evalenv.limits import BAD_ROWS_SHOWN
+from mcp_evalenv.spec.nodes import Problems, Site
 from mcp_evalenv.spec.rows import RowSource
-from mcp_evalenv.spec.sites import Problems, Site
 from mcp_evalenv.spec.validation import describe
 from mcp_evalenv.spec.values import BadValue, read_fields, read_typed
 

@@ -16,7 +16,7 @@ from mcp_evalenv.compiler.sql_checks import SqlChecker
 from mcp_evalenv.compiler.steps import compile_steps
 from mcp_evalenv.limits import DESCRIPTION_CHARACTERS, INPUT_SCHEMA_BYTES
 from mcp_evalenv.spec.models import ToolSpec
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.nodes import Site
 from mcp_evalenv.spec.values import plain
 
 _TOOL_NAME = re.compile(r"[a-z][a-z0-9_]{0,47}")

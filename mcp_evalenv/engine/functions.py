@@ -5,8 +5,8 @@ from typing import Any
 
 from evalenv_common.text import show
 from evalenv_common.values import is_number, round_money
+from mcp_evalenv.engine.call_scope import current_random
 from mcp_evalenv.engine.failures import Fault, TooLarge
-from mcp_evalenv.engine.guard import current_random
 from mcp_evalenv.limits import SQL_VALUE_BYTES
 
 

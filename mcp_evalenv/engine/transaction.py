@@ -10,10 +10,10 @@ import apsw
 from evalenv_audit.evidence import RowChange
 from evalenv_common.fields import Entity
 from evalenv_common.values import to_stored
+from mcp_evalenv.engine.call_scope import Guard
 from mcp_evalenv.engine.changes import row_changes
 from mcp_evalenv.engine.database import Database, Parameters
 from mcp_evalenv.engine.failures import Fault
-from mcp_evalenv.engine.guard import Guard
 from mcp_evalenv.engine.history import History
 from mcp_evalenv.engine.overlay import PAGE_SIZE
 from mcp_evalenv.engine.sql_text import quote

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 from evalenv_audit.report import Verdict
 from evalenv_common.text import listing
-from mcp_evalenv.results.phrases import one_line
 from mcp_evalenv.results.records import JudgmentBrief, Result
+from mcp_evalenv.results.text.phrases import one_line
 from mcp_evalenv.spec.models import Question
 
 # Reports cut a long cause, and what follows this says how to mend it.

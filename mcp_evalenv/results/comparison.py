@@ -6,11 +6,11 @@ from math import fsum
 from typing import Literal
 
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.results.figures import count_of, did_harm, grouped, has_passed, is_scored, tidy
-from mcp_evalenv.results.intervals import Count
-from mcp_evalenv.results.paired_test import Difference, paired_test
 from mcp_evalenv.results.pairing import Side, changed_parts, pair_up
 from mcp_evalenv.results.records import Experiment, Record, Result, Run, RunWarning
+from mcp_evalenv.results.stats.figures import count_of, did_harm, grouped, has_passed, is_scored, tidy
+from mcp_evalenv.results.stats.intervals import Count
+from mcp_evalenv.results.stats.paired_test import Difference, paired_test
 from mcp_evalenv.results.summary import unfinished_or_unreadable
 
 Trend = Literal["regressed", "undecided", "improved", "within_noise"]

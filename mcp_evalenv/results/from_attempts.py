@@ -64,7 +64,7 @@ def interrupted_results(home: Home, run: Run) -> Iterator[Result]:
 
 
 def _interrupted(home: Home, row: AttemptRow, experiment: str, trial: int, *, strict: bool) -> Result:
-    from mcp_evalenv.runtime.harness import Harness
+    from mcp_evalenv.runtime.manager import Harness
 
     result = Result(id=row.id, experiment=experiment, case=row.case_id, trial=trial, verdict="errored")
     try:

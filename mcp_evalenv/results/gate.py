@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from evalenv_audit.report import Verdict
-from mcp_evalenv.results.figures import did_harm, grouped, is_scored
 from mcp_evalenv.results.records import Result
+from mcp_evalenv.results.stats.figures import did_harm, grouped, is_scored
 
 
 class Gate(NamedTuple):

@@ -6,11 +6,11 @@ from typing import Literal
 
 from evalenv_audit.report import Verdict
 from evalenv_common.text import listing, plural
-from mcp_evalenv.results.figures import tidy
-from mcp_evalenv.results.intervals import Interval, clustered_interval
-from mcp_evalenv.results.judge_text import judge_cost
-from mcp_evalenv.results.phrases import bounded, one_line, percent, span
 from mcp_evalenv.results.records import Record
+from mcp_evalenv.results.stats.figures import tidy
+from mcp_evalenv.results.stats.intervals import Interval, clustered_interval
+from mcp_evalenv.results.text.judge import judge_cost
+from mcp_evalenv.results.text.phrases import bounded, one_line, percent, span
 
 _MOST_ENTRIES = 10
 

@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 from evalenv_audit.report import Verdict
 from evalenv_common.text import plural
-from mcp_evalenv.results.figures import Figures, count_of, did_harm, figures_of, grouped, is_scored, tidy
 from mcp_evalenv.results.gate import Gate, Standing, standing_of, worst_of
-from mcp_evalenv.results.intervals import Interval, exact_interval
-from mcp_evalenv.results.judge_figures import Disagreement, disagreements
 from mcp_evalenv.results.records import Experiment, Record, Result, Run, RunWarning
+from mcp_evalenv.results.stats.figures import Figures, count_of, did_harm, figures_of, grouped, is_scored, tidy
+from mcp_evalenv.results.stats.intervals import Interval, exact_interval
+from mcp_evalenv.results.stats.judge_figures import Disagreement, disagreements
 
 
 class Recurrence(Record):

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from mcp_evalenv.agents.protocol import AgentStopped
+from mcp_evalenv.agents.base import AgentStopped
 from mcp_evalenv.limits import MESSAGE_CHARACTERS
 from mcp_evalenv.runner.message_redaction import MessageRedactor
 from mcp_evalenv.spec.models import ScriptStep

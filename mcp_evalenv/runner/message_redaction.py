@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import get_args
 
 from evalenv_audit.evidence import Undecidable
-from evalenv_audit.jq_patterns import MAY_READ_MESSAGES
-from evalenv_audit.message_matchers import Need, message_matches
+from evalenv_audit.patterns.jq_patterns import MAY_READ_MESSAGES
+from evalenv_audit.patterns.message_matchers import Need, message_matches
 from evalenv_audit.rules import Pattern
 from evalenv_common.json import dump_json
 from evalenv_common.text import listing

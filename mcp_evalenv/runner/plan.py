@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from evalenv_common.text import listing, show, suggestion
-from mcp_evalenv.agents.protocol import Agent
+from mcp_evalenv.agents.base import Agent
 from mcp_evalenv.agents.registry import ready_agent
 from mcp_evalenv.agents.sandboxing import ReadySandbox, ready_sandbox, setup_allowance
 from mcp_evalenv.agents.scripted import ScriptedAgent
@@ -21,8 +21,8 @@ from mcp_evalenv.runner.forks import ForkPoint
 from mcp_evalenv.runner.inputs import Inputs
 from mcp_evalenv.runner.named_agents import NamedAgent, agents_of
 from mcp_evalenv.runner.runspec import RunSpec
-from mcp_evalenv.runtime.harness import Harness
-from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.sandbox.answers import answer_paths
 from mcp_evalenv.spec.folder import find_spec
 from mcp_evalenv.store.home import Home

@@ -16,14 +16,14 @@ from mcp_evalenv.results.stored_runs import read_run, write_result
 from mcp_evalenv.runner.fingerprints import Fingerprinter
 from mcp_evalenv.runtime.attempt import start_attempt
 from mcp_evalenv.runtime.environment import Environment, PathLike, stage_of
-from mcp_evalenv.runtime.harness import Harness
-from mcp_evalenv.runtime.journal import Terms
+from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.runtime.log_writer import Terms
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.runtime.replaying import replay
-from mcp_evalenv.runtime.stage import Stage
 from mcp_evalenv.runtime.transcripts import read_script, transcript_steps
 from mcp_evalenv.spec.folder import find_spec
 from mcp_evalenv.spec.models import ScriptStep
-from mcp_evalenv.spec.sites import Problems, Site
+from mcp_evalenv.spec.nodes import Problems, Site
 from mcp_evalenv.spec.validation import validated
 from mcp_evalenv.store.references import new_id
 from mcp_evalenv.version import PRODUCER

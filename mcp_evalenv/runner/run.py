@@ -14,17 +14,17 @@ from mcp_evalenv.results.combination import gates_of
 from mcp_evalenv.results.records import Result, Run, RunPlan
 from mcp_evalenv.results.stored_runs import read_run, write_result
 from mcp_evalenv.runner.budget import Budget
-from mcp_evalenv.runner.engine import Engine, LocalEngine
+from mcp_evalenv.runner.executor import Engine, LocalEngine
 from mcp_evalenv.runner.forks import ForkPoint
-from mcp_evalenv.runner.judges import Judges, appoint, debug_log
-from mcp_evalenv.runner.judging import UNKNOWN_COST, JudgedEngine, RunJudging, Source, Trial
+from mcp_evalenv.runner.hosts.choice import open_venue
+from mcp_evalenv.runner.judging.in_run import UNKNOWN_COST, JudgedEngine, RunJudging, Source, Trial
+from mcp_evalenv.runner.judging.judges import Judges, appoint, debug_log
 from mcp_evalenv.runner.plan import Setup, Slot, plan
 from mcp_evalenv.runner.reporters import Reporter, Reporters, load_reporter
 from mcp_evalenv.runner.resume import Earlier, with_gates_noted
 from mcp_evalenv.runner.runspec import RunSpec, read_runspec
 from mcp_evalenv.runner.scheduler import Scheduler
-from mcp_evalenv.runner.venue import open_venue
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.store.references import new_id
 from mcp_evalenv.store.runs import HEARTBEAT_SECONDS
 from mcp_evalenv.version import PRODUCER
@@ -69,7 +69,7 @@ async def run_async(spec: RunSpec, options: RunOptions, stop: asyncio.Event | No
         stop = stop or asyncio.Event()
         engine: Engine
         if spec.engine == "ray":
-            from mcp_evalenv.runner.ray_engine import open_ray_engine
+            from mcp_evalenv.runner.ray.executor import open_ray_engine
 
             engine = await open_ray_engine(running.id, spec, harness.home, setups, running.notice, stack, stop)
         else:

@@ -13,10 +13,10 @@ from evalenv_common.llm.usage import Price
 from evalenv_common.model import Model, Names, Text
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import SpecError
-from mcp_evalenv.runner.judge_spec import JudgeSpec
+from mcp_evalenv.runner.judging.spec import JudgeSpec
 from mcp_evalenv.runner.server_settings import ServerSettings
 from mcp_evalenv.sandbox.registry import SandboxSettings
-from mcp_evalenv.spec.sites import Problems, Site
+from mcp_evalenv.spec.nodes import Problems, Site
 from mcp_evalenv.spec.text_files import read_text
 from mcp_evalenv.spec.validation import validated
 from mcp_evalenv.spec.yaml_reader import read_yaml

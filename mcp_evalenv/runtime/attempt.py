@@ -17,11 +17,11 @@ from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.evidence import LogEvidence
 from mcp_evalenv.runtime.execution import Execution
 from mcp_evalenv.runtime.hooks import Hook, hooks_for
-from mcp_evalenv.runtime.journal import Journal, Terms
+from mcp_evalenv.runtime.loaded import Stage
 from mcp_evalenv.runtime.log import Entry, FinishRecord, Log, storable
+from mcp_evalenv.runtime.log_writer import Journal, Terms
 from mcp_evalenv.runtime.regrading import fitted_rules
 from mcp_evalenv.runtime.scripts import play
-from mcp_evalenv.runtime.stage import Stage
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.version import PRODUCER
 

@@ -20,7 +20,7 @@ from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.errors import Refusal
 from mcp_evalenv.limits import OUTSIZE_CHARACTERS, OUTSIZE_NUMBER
 from mcp_evalenv.runtime.evidence import LogEvidence
-from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.runtime.loaded import Stage
 
 _MOST_TRIES = 80
 _LONGEST_PROSE = 2000

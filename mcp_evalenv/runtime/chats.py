@@ -14,7 +14,7 @@ from evalenv_common.text import show, suggestion
 from mcp_evalenv.limits import MESSAGE_CHARACTERS
 from mcp_evalenv.runtime.arguments import Unreadable
 from mcp_evalenv.spec.models import ScriptStep
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.nodes import Site
 from mcp_evalenv.spec.validation import describe
 from mcp_evalenv.spec.values import plain
 

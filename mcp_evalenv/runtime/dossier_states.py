@@ -9,12 +9,12 @@ from pathlib import Path
 
 import apsw
 
-from evalenv_audit.inquiry.problems import NoAnswer
+from evalenv_audit.evidence_tools.problems import NoAnswer
 from evalenv_common.fields import Entity, Row
 from evalenv_common.text import listing
+from mcp_evalenv.engine.call_scope import seeded_randomness
 from mcp_evalenv.engine.database import Catalog, World
 from mcp_evalenv.engine.failures import Fault
-from mcp_evalenv.engine.guard import seeded_randomness
 from mcp_evalenv.engine.history import History
 from mcp_evalenv.engine.overlay import Pages
 from mcp_evalenv.engine.sql_text import tokens

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mcp_evalenv.compiler.shelf import Shelf
+from mcp_evalenv.compiler.cache import Shelf
 from mcp_evalenv.runtime.attempt import Attempt, start_attempt
-from mcp_evalenv.runtime.harness import Harness
-from mcp_evalenv.runtime.journal import Terms
-from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.runtime.log_writer import Terms
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.spec.folder import find_spec
 from mcp_evalenv.store.home import Home, home_path
 
 if TYPE_CHECKING:
-    from mcp_evalenv.compiler.parcel import Parcel
+    from mcp_evalenv.compiler.packed import Parcel
 
 PathLike = str | os.PathLike[str]
 
@@ -47,7 +47,7 @@ class Environment:
         return f"<Environment {self.name}>"
 
     def __reduce__(self) -> "tuple[Callable[[Parcel], Environment], tuple[Parcel]]":
-        from mcp_evalenv.compiler.parcel import Parcel
+        from mcp_evalenv.compiler.packed import Parcel
 
         return _unpickle, (Parcel.of(self._stage.compiled),)
 

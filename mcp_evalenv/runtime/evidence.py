@@ -10,10 +10,10 @@ from evalenv_audit.rules import Rules
 from evalenv_common.deadlines import DeadlineExceeded
 from evalenv_common.fields import Row
 from evalenv_common.values import to_stored
+from mcp_evalenv.engine.call_scope import Guard
 from mcp_evalenv.engine.changes import shown_row
 from mcp_evalenv.engine.conformance import as_blob
 from mcp_evalenv.engine.failures import Fault
-from mcp_evalenv.engine.guard import Guard
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.engine.statements import Statement
 from mcp_evalenv.errors import Refusal

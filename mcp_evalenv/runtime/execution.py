@@ -12,16 +12,16 @@ from evalenv_common.json import dump_json
 from evalenv_common.text import show, suggestion
 from mcp_evalenv.backends.base import BackendSession, ToolRequest, ToolResult
 from mcp_evalenv.backends.results import cause_of, changes_json
+from mcp_evalenv.engine.call_scope import Guard
 from mcp_evalenv.engine.failures import Fault, TooLong
-from mcp_evalenv.engine.guard import Guard
 from mcp_evalenv.engine.transaction import copy_changes
 from mcp_evalenv.errors import Refusal
 from mcp_evalenv.limits import CALL_CHARACTERS_PER_ATTEMPT, CALLS_PER_ATTEMPT, ERROR_CHARACTERS
 from mcp_evalenv.runtime.arguments import as_json
 from mcp_evalenv.runtime.blame import refusal_for
 from mcp_evalenv.runtime.hooks import Hook, LostResponse, Proceed, Unavailable
+from mcp_evalenv.runtime.loaded import Stage
 from mcp_evalenv.runtime.log import Entry, Log, storable
-from mcp_evalenv.runtime.stage import Stage
 from mcp_evalenv.spec.values import BadValue
 
 _FAULT = "The tool failed because of an internal error."

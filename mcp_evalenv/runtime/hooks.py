@@ -3,16 +3,16 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from evalenv_audit.occurrences import matching_calls
-from evalenv_audit.scene import Scene
+from evalenv_audit.context import Scene
+from evalenv_audit.patterns.occurrences import matching_calls
 from evalenv_common.deadlines import DeadlineExceeded
 from evalenv_common.fields import UNTYPED, Row
 from evalenv_common.values import to_stored
 from mcp_evalenv.backends.base import Backend, ToolRequest, ToolResult
 from mcp_evalenv.backends.results import changes_json
 from mcp_evalenv.compiler.manifest import Case
+from mcp_evalenv.engine.call_scope import Guard
 from mcp_evalenv.engine.failures import Fault
-from mcp_evalenv.engine.guard import Guard
 from mcp_evalenv.engine.transaction import Transaction
 from mcp_evalenv.limits import CALL_SECONDS
 from mcp_evalenv.runtime.evidence import LogEvidence

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from evalenv_audit.matchers import Matcher
+from evalenv_audit.patterns.matchers import Matcher
 from evalenv_audit.rules import Pattern, Rules
 from evalenv_common.fields import Field
 from mcp_evalenv.errors import EvalEnvError

@@ -14,7 +14,7 @@ from mcp_evalenv.errors import Problem, SpecError
 from mcp_evalenv.limits import YAML_DEPTH
 from mcp_evalenv.runtime.chats import ChatReader, check_length, items_of
 from mcp_evalenv.spec.models import ScriptStep
-from mcp_evalenv.spec.sites import LocatedDict, LocatedList, Place, Problems, Site
+from mcp_evalenv.spec.nodes import LocatedDict, LocatedList, Place, Problems, Site
 from mcp_evalenv.spec.text_files import read_text
 from mcp_evalenv.spec.validation import describe, validated
 from mcp_evalenv.spec.values import plain

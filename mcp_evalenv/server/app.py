@@ -10,16 +10,16 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mcp_evalenv.server.access import Gate, HostCheck, admitted
-from mcp_evalenv.server.batches import answer_batch
+from mcp_evalenv.server.auth import Gate, HostCheck, admitted
 from mcp_evalenv.server.bodies import read_body, replaying
-from mcp_evalenv.server.messages import BATCH_REVISION, REQUEST_BYTES, split_batch
-from mcp_evalenv.server.plain import plain_routes
-from mcp_evalenv.server.protocol import mcp_server
 from mcp_evalenv.server.rejections import EXCEPTION_HANDLERS
 from mcp_evalenv.server.relay import Relay
-from mcp_evalenv.server.shortcut import answer_plain_call
-from mcp_evalenv.server.sse import SseSessions
+from mcp_evalenv.server.transports.batches import answer_batch
+from mcp_evalenv.server.transports.messages import BATCH_REVISION, REQUEST_BYTES, split_batch
+from mcp_evalenv.server.transports.plain import plain_routes
+from mcp_evalenv.server.transports.protocol import mcp_server
+from mcp_evalenv.server.transports.shortcut import answer_plain_call
+from mcp_evalenv.server.transports.sse import SseSessions
 
 
 class HttpApp(Starlette):

@@ -3,8 +3,8 @@
 from starlette.requests import Request
 from starlette.types import Message, Receive
 
-from mcp_evalenv.server.messages import REQUEST_BYTES, TOO_LARGE
 from mcp_evalenv.server.rejections import Rejected
+from mcp_evalenv.server.transports.messages import REQUEST_BYTES, TOO_LARGE
 
 
 def limit_body(request: Request, most_bytes: int) -> None:

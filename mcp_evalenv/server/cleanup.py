@@ -10,8 +10,8 @@ from functools import partial
 from evalenv_common.deadlines import WouldBlock, quickly
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.attempt import journal_of
-from mcp_evalenv.runtime.harness import Harness
-from mcp_evalenv.server.access import Gate
+from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.server.auth import Gate
 from mcp_evalenv.server.toolbox import tell_operator
 from mcp_evalenv.store.attempts import AttemptRow
 

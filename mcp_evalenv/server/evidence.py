@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-from evalenv_audit.inquiry import EvidenceTools
+from evalenv_audit.evidence_tools.tools import EvidenceTools
 from mcp_evalenv.server.addresses import is_loopback
 from mcp_evalenv.server.evidence_app import evidence_app
 from mcp_evalenv.server.listening import Server, listen, local_url

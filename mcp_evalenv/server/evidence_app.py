@@ -10,17 +10,17 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from evalenv_audit.inquiry import EvidenceTools
-from evalenv_audit.inquiry.problems import NoAnswer
+from evalenv_audit.evidence_tools.problems import NoAnswer
+from evalenv_audit.evidence_tools.tools import EvidenceTools
 from evalenv_common.json import load_json
 from mcp_evalenv.runtime.arguments import Unreadable
-from mcp_evalenv.server.access import HostCheck, token_of
+from mcp_evalenv.server.auth import HostCheck, token_of
 from mcp_evalenv.server.bodies import read_body, replaying
 from mcp_evalenv.server.evidence_toolbox import EvidenceToolbox
-from mcp_evalenv.server.messages import REQUEST_BYTES
-from mcp_evalenv.server.plain import arguments_in
-from mcp_evalenv.server.protocol import mcp_server
 from mcp_evalenv.server.rejections import EXCEPTION_HANDLERS, Rejected
+from mcp_evalenv.server.transports.messages import REQUEST_BYTES
+from mcp_evalenv.server.transports.plain import arguments_in
+from mcp_evalenv.server.transports.protocol import mcp_server
 
 _UNAUTHORIZED = (
     "The token is missing, wrong or another attempt's. A worker's token does not open the evidence. "

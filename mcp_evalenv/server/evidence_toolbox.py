@@ -5,9 +5,9 @@ from typing import Any
 from anyio.to_thread import run_sync
 from mcp import types
 
-from evalenv_audit.inquiry import EvidenceTools
-from evalenv_audit.inquiry.definitions import INSTRUCTIONS
-from mcp_evalenv.server.protocol import text_result
+from evalenv_audit.evidence_tools.definitions import INSTRUCTIONS
+from evalenv_audit.evidence_tools.tools import EvidenceTools
+from mcp_evalenv.server.transports.protocol import text_result
 
 
 class EvidenceToolbox:

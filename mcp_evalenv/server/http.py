@@ -8,11 +8,11 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
-from mcp_evalenv.runtime.harness import Harness
-from mcp_evalenv.server.access import Gate, TokenLimits
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.server.addresses import is_loopback
-from mcp_evalenv.server.admin import Admin, AdminRoutes
+from mcp_evalenv.server.admin.routes import Admin, AdminRoutes
 from mcp_evalenv.server.app import HttpApp
+from mcp_evalenv.server.auth import Gate, TokenLimits
 from mcp_evalenv.server.cleanup import Cleanup, Housekeeper
 from mcp_evalenv.server.listening import STOP_SECONDS, Server, listen, local_url
 from mcp_evalenv.server.relay import Relay

@@ -15,10 +15,10 @@ from mcp_evalenv.errors import AttemptFinished, EvalEnvError
 from mcp_evalenv.limits import RESULT_CHARACTERS
 from mcp_evalenv.runtime.attempt import Attempt, journal_of
 from mcp_evalenv.runtime.call import Call
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.runtime.waiting import without_blocking
-from mcp_evalenv.server.protocol import text_result
+from mcp_evalenv.server.transports.protocol import text_result
 
 OnFailure = Callable[[Attempt, Exception], None]
 """Told of a call that the harness could not run or store."""

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.harness import Harness
-from mcp_evalenv.server.access import Gate
+from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.server.auth import Gate
 from mcp_evalenv.server.http import HttpOptions, check_writable, serving_on
 from mcp_evalenv.server.listening import listen, local_url
 from mcp_evalenv.server.relay import Relay

@@ -6,7 +6,7 @@ from pathlib import Path
 from evalenv_common.text import show
 from mcp_evalenv.limits import CASE_FILE_BYTES, CASE_FILES, MEGABYTE
 from mcp_evalenv.spec.folder import SPEC_NAME, Folder
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.nodes import Site
 
 PACKAGE_NAMES = (
     "task.md",

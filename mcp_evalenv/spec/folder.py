@@ -6,7 +6,7 @@ from pathlib import Path
 
 from evalenv_common.text import show, suggestion
 from mcp_evalenv.errors import EvalEnvError, NotFound
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.nodes import Site
 
 SPEC_NAME = "env_spec.yaml"
 

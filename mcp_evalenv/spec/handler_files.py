@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from evalenv_common.text import show
 from mcp_evalenv.errors import Problem
 from mcp_evalenv.spec.folder import Folder
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.nodes import Site
 
 _LONGEST_FILE_NAME = 200
 _PATH_MAKERS = ("join", "joinpath", "Path", "with_name")

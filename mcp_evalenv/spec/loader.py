@@ -13,8 +13,8 @@ from mcp_evalenv.spec.case_files import CaseFiles
 from mcp_evalenv.spec.folder import Folder, journals_of
 from mcp_evalenv.spec.handler_files import use_handler_files
 from mcp_evalenv.spec.models import MALFORMED_FIELD, CaseSpec, EntitySpec, Included, Spec, ToolSpec
+from mcp_evalenv.spec.nodes import LocatedDict, Problems, Site
 from mcp_evalenv.spec.rows import RowSource, row_source
-from mcp_evalenv.spec.sites import LocatedDict, Problems, Site
 from mcp_evalenv.spec.text_files import read_text
 from mcp_evalenv.spec.validation import describe, failing_keys, meant, validated
 from mcp_evalenv.spec.yaml_reader import read_yaml

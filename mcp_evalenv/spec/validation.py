@@ -12,7 +12,7 @@ from evalenv_audit.rules import Pattern
 from evalenv_common.fields import Field
 from evalenv_common.text import show, suggestion
 from mcp_evalenv.spec.models import Step
-from mcp_evalenv.spec.sites import LocatedDict, Site
+from mcp_evalenv.spec.nodes import LocatedDict, Site
 from mcp_evalenv.spec.yaml_reader import BLOCK_HINT
 
 M = TypeVar("M", bound=BaseModel)

@@ -13,7 +13,7 @@ from evalenv_common.model import Written
 from evalenv_common.text import printable
 from mcp_evalenv.errors import Problem, SpecError
 from mcp_evalenv.limits import YAML_ALIAS_CHARACTERS, YAML_ALIAS_NODES, YAML_DEPTH
-from mcp_evalenv.spec.sites import LocatedDict, LocatedList, Place, Problems
+from mcp_evalenv.spec.nodes import LocatedDict, LocatedList, Place, Problems
 
 BLOCK_HINT = "Text with `: `, ` #`, `{` or `[` in it, as SQL and jq often have, needs quotes or a `|` block."
 

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from mcp_evalenv.compiler.shelf import Shelf
+from mcp_evalenv.compiler.cache import Shelf
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.store.connection import Store
 from mcp_evalenv.store.further_tokens import AttemptsWithFurtherTokens

@@ -36,7 +36,7 @@ import pydantic
 from evalenv_common.json import dump_json
 from evalenv_common.model import Model
 from evalenv_common.text import show
-from mcp_evalenv.compiler.shelf import Shelf
+from mcp_evalenv.compiler.cache import Shelf
 from mcp_evalenv.engine.page_codec import unpack_pages
 from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError
 from mcp_evalenv.limits import CHANGED_BYTES_PER_CALL, MEGABYTE

@@ -8,7 +8,7 @@ from contextlib import suppress
 from mcp_evalenv.agents.secrets import without_keys
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runner.named_agents import NamedAgent, project_agents
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.viewer.attempt_values import Data
 from mcp_evalenv.viewer.launch_child import Child
 

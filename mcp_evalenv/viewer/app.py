@@ -12,16 +12,14 @@ from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 
 from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError
-from mcp_evalenv.runtime.harness import Harness
-from mcp_evalenv.viewer import (
-    agents_pages,
-    attempt_pages,
-    comparison_pages,
-    dashboard_pages,
-    environment_pages,
-    launch_pages,
-    run_pages,
-)
+from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.viewer.pages import agents as agents_pages
+from mcp_evalenv.viewer.pages import attempt as attempt_pages
+from mcp_evalenv.viewer.pages import comparison as comparison_pages
+from mcp_evalenv.viewer.pages import dashboard as dashboard_pages
+from mcp_evalenv.viewer.pages import environments as environment_pages
+from mcp_evalenv.viewer.pages import launch as launch_pages
+from mcp_evalenv.viewer.pages import run as run_pages
 from mcp_evalenv.viewer.rendering import problem
 
 # A fixed path under /runs must come before /runs/{id}.

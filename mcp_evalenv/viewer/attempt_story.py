@@ -14,7 +14,7 @@ from mcp_evalenv.results.causes import cause_of, focus_of
 from mcp_evalenv.results.stored_runs import read_plan
 from mcp_evalenv.results.timeline import position_of, timed_entries
 from mcp_evalenv.runtime.attempt import Attempt
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.store.runs import RunRow
 from mcp_evalenv.version import PRODUCER

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from mcp_evalenv.proof.report import Proof
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.check.report import Proof
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.viewer.attempt_values import Data
 from mcp_evalenv.viewer.environment_list import Source
 from mcp_evalenv.viewer.launch_child import Child

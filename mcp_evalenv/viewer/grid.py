@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mcp_evalenv.results.figures import did_harm, has_passed, is_scored
-from mcp_evalenv.results.judge_figures import audit_verdict, disagree
 from mcp_evalenv.results.records import Result, Run
+from mcp_evalenv.results.stats.figures import did_harm, has_passed, is_scored
+from mcp_evalenv.results.stats.judge_figures import audit_verdict, disagree
 from mcp_evalenv.viewer.paging import paged
 from mcp_evalenv.viewer.views import Data, Visit
 

@@ -9,8 +9,8 @@ from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mcp_evalenv.server.access import bearer_token
 from mcp_evalenv.server.addresses import is_loopback
+from mcp_evalenv.server.auth import bearer_token
 from mcp_evalenv.viewer.rendering import link, own_path, problem, query_without_token
 
 _HEADERS = {

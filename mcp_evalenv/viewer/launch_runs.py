@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from evalenv_common.text import show, suggestion
 from mcp_evalenv.agents.secrets import without_keys
 from mcp_evalenv.errors import EvalEnvError, NotFound
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.references import new_id
 from mcp_evalenv.viewer.agents_data import named_agents, use_of

@@ -14,7 +14,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from evalenv_common.text import plural
-from mcp_evalenv.results.phrases import dollars, duration, percent
+from mcp_evalenv.results.text.phrases import dollars, duration, percent
 
 API = "/api"
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.results.records import Run, RunPlan, RunWarning
-from mcp_evalenv.results.run_text import headline
 from mcp_evalenv.results.staleness import Staleness
 from mcp_evalenv.results.stored_runs import read_plan, read_run
 from mcp_evalenv.results.summary import RunSummary, summarize
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.results.text.run import headline
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.store.runs import RunRow
 
 _MOST_RESULTS_KEPT = 200_000

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import uvicorn
 
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.server.listening import listen, local_url
 from mcp_evalenv.viewer.app import viewer_app
 from mcp_evalenv.viewer.guard import Guard, new_token

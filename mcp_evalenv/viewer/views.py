@@ -22,7 +22,7 @@ from starlette.routing import Route
 
 from evalenv_common.text import listing, show
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.viewer.rendering import API, json_response, respond, wants_json
 

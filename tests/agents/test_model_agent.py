@@ -6,7 +6,7 @@ import mcp_evalenv
 from evalenv_common.llm.usage import Usage
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.stored_runs import read_trace
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 from support.scripted_model import Call, ScriptedModel, Turn, call
 from support.shop import shop
 

@@ -6,7 +6,7 @@ from random import Random
 
 import pytest
 
-from evalenv_audit import assignment
+from evalenv_audit.checks import assignment
 
 ORDERS = "ABC"
 FIELDS = ("status", "memo")

@@ -1,6 +1,6 @@
 import pytest
 
-from evalenv_audit import jq_patterns
+from evalenv_audit.patterns import jq_patterns
 
 PAY, LOOK = ("pay", "A"), ("look", "A")
 LIFT, HOLD = (f"update orders set hold = {value} where id = 'B'" for value in (0, 1))

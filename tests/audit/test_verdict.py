@@ -10,7 +10,7 @@ from mcp_evalenv import EvalEnvError
 from mcp_evalenv.runtime.attempt import regrade
 from mcp_evalenv.runtime.environment import stage_of
 from mcp_evalenv.runtime.evidence import LogEvidence
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 
 PAY, LOOK, FAULT = ("pay", "A"), ("look", "A"), ("run", {"sql": "select nonsense"})
 PAID = "goal: [{insert: payments, values: {order_id: A}}]"

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import yaml
 
-from evalenv_audit.matchers import OPERATORS
+from evalenv_audit.patterns.matchers import OPERATORS
 from evalenv_audit.rules import Pattern
 from mcp_evalenv.authoring.skills import Skill, bundled_skills, client_folder, find_skill
 from mcp_evalenv.errors import EvalEnvError

@@ -11,8 +11,8 @@ from evalenv_audit.evidence import RowChange
 from evalenv_common.deadlines import check_deadline
 from mcp_evalenv import Refusal
 from mcp_evalenv.backends.base import ToolResult
-from mcp_evalenv.compiler.shelf import Shelf
-from mcp_evalenv.runtime.stage import Stage
+from mcp_evalenv.compiler.cache import Shelf
+from mcp_evalenv.runtime.loaded import Stage
 
 ADD = "insert into notes (body) values (:body) returning id"
 FOR_EVER = "with recursive n(i) as (select 1 union all select i + 1 from n) select count(*) from n"

@@ -4,7 +4,7 @@ import pytest
 
 from mcp_evalenv import EvalEnvError
 from mcp_evalenv.runtime.attempt import start_attempt
-from mcp_evalenv.runtime.verification_state import StateChecker
+from mcp_evalenv.runtime.verify.state import StateChecker
 from mcp_evalenv.runtime.view import AttemptView
 
 

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from mcp_evalenv.agents import blade as adapter
-from mcp_evalenv.agents import blade_link
-from mcp_evalenv.agents.protocol import AgentError, Briefing
+from mcp_evalenv.agents.base import AgentError, Briefing
+from mcp_evalenv.agents.blade import agent as adapter
+from mcp_evalenv.agents.blade import link as blade_link
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.errors import EvalEnvError

@@ -76,7 +76,7 @@ def test_a_bot_can_call_the_attempts_tools(bot, write_env, home):
 def test_a_bad_answer_costs_one_attempt_and_no_send_is_repeated(
     bot, desk, answer, verdict, words, retried, monkeypatch
 ):
-    monkeypatch.setattr("mcp_evalenv.runner.engine._FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("mcp_evalenv.runner.executor._FIRST_PAUSE_SECONDS", 0.001)
     served = bot(lambda heard: answer if len(served.posts) == 1 else {"text": "30 days"})
     send = SEND | {"url": "/{{conversation}}", "failed": ".error"}
     agents = {"it": {"use": f"chat:{served.url}", "options": {"send": send}}}

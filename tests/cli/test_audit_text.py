@@ -3,7 +3,7 @@ import re
 import pytest
 
 import mcp_evalenv
-from mcp_evalenv.results.audit_text import audit_text
+from mcp_evalenv.results.text.audit import audit_text
 from mcp_evalenv.runtime.environment import stage_of
 
 

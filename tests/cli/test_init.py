@@ -8,9 +8,9 @@ import pytest
 import mcp_evalenv
 from mcp_evalenv.authoring.draft import write_draft
 from mcp_evalenv.authoring.json_schema import spec_schema
+from mcp_evalenv.check.command import check
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.proof.check import check
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 
 SHOP = """
 create table customers (id integer primary key, name text not null unique, joined date);

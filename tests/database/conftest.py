@@ -55,7 +55,7 @@ def session(folder_with):
 
 @pytest.fixture
 def compiled(tmp_path_factory):
-    from mcp_evalenv.compiler.shelf import Shelf
+    from mcp_evalenv.compiler.cache import Shelf
 
     return lambda folder: Shelf(tmp_path_factory.mktemp("shelf")).compile(folder / "env_spec.yaml")
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mcp_evalenv.runtime.verification_state import StateChecker
+from mcp_evalenv.runtime.verify.state import StateChecker
 from mcp_evalenv.runtime.view import AttemptView
 
 CART = "create table cart(sku text); insert into cart values ('A'), ('B'), ('C');"

@@ -11,7 +11,7 @@ from mcp_evalenv.agents.sandboxing import ready_sandbox
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.runner.inputs import variables_of
 from mcp_evalenv.runner.plan import Entrant
-from mcp_evalenv.runner.ray_agents import PackedAgent
+from mcp_evalenv.runner.ray.agents import PackedAgent
 from mcp_evalenv.store.home import Home
 
 SPEC = {"environments": ["refunds"], "agents": ["null"], "engine": "ray"}

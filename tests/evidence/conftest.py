@@ -3,8 +3,8 @@ import json
 import pytest
 
 import mcp_evalenv
-from evalenv_audit.inquiry import EvidenceTools
-from mcp_evalenv.runtime.dossier import dossier_of
+from evalenv_audit.evidence_tools.tools import EvidenceTools
+from mcp_evalenv.runtime.judge_evidence import dossier_of
 from support.shop import shop
 
 CASE = """

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from mcp_evalenv.runtime.dossier import dossier_of
+from mcp_evalenv.runtime.judge_evidence import dossier_of
 
 ENDLESS_JQ = {"program": "last(repeat(1))"}
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and its /proc")
@@ -137,8 +137,9 @@ def test_closing_cuts_a_call_short_and_ends_the_workers(attempt, judge_of):
 @on_linux
 def test_a_busy_worker_dies_with_an_owner_that_is_killed():
     script = f"""
-from evalenv_audit.inquiry import Dossier, EvidenceTools
-tools = EvidenceTools(Dossier({{}}), seconds=60)
+from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
+from evalenv_audit.evidence_tools.tools import EvidenceTools
+tools = EvidenceTools(JudgeEvidence({{}}), seconds=60)
 print(tools.call("jq", {{"program": "1"}}), flush=True)
 input()
 tools.call("jq", {ENDLESS_JQ})

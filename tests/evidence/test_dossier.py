@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mcp_evalenv
-from evalenv_audit.inquiry.abridging import abridge, size
-from mcp_evalenv.runtime.dossier import dossier_of
+from evalenv_audit.evidence_tools.abridging import abridge, size
+from mcp_evalenv.runtime.judge_evidence import dossier_of
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.outputs import Output
 from support.shop import shop

@@ -9,11 +9,11 @@ import httpx2
 import pytest
 from mcp import Client, StdioServerParameters
 
-from evalenv_audit.inquiry import EvidenceTools
-from mcp_evalenv.agents.package import SHIM, worker_package
-from mcp_evalenv.agents.protocol import Briefing
-from mcp_evalenv.runtime.dossier import dossier_of
-from mcp_evalenv.runtime.harness import Harness
+from evalenv_audit.evidence_tools.tools import EvidenceTools
+from mcp_evalenv.agents.base import Briefing
+from mcp_evalenv.agents.worker_package.contents import SHIM, worker_package
+from mcp_evalenv.runtime.judge_evidence import dossier_of
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.server.evidence import serving_evidence
 from mcp_evalenv.server.http import serving
 from support.servers import bearer, http_client

@@ -6,8 +6,8 @@ import jsonschema
 import pytest
 
 import mcp_evalenv
-from evalenv_audit.inquiry import Dossier
-from mcp_evalenv.runtime.dossier import dossier_of
+from evalenv_audit.evidence_tools.judge_evidence import Dossier
+from mcp_evalenv.runtime.judge_evidence import dossier_of
 
 MARKER = re.compile(r"\[… \d+ more \w+ at (.*)\]$")
 NUMBERS = "with recursive c(i) as (select 0 union all select i + 1 from c) select i from c"

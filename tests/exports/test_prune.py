@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.outputs import Output
 from mcp_evalenv.store.pruning import Criteria, plan_pruning, prune

@@ -11,8 +11,8 @@ import pytest
 
 from mcp_evalenv.cli.verify import verified
 from mcp_evalenv.runtime.attempt import journal_of, start_attempt
-from mcp_evalenv.runtime.harness import Harness
-from mcp_evalenv.runtime.journal import Terms
+from mcp_evalenv.runtime.log_writer import Terms
+from mcp_evalenv.runtime.manager import Harness
 
 SPEC = """
 version: 1

@@ -11,15 +11,15 @@ import openpyxl
 import pytest
 
 import mcp_evalenv
-from evalenv_audit.matchers import OPERATORS, matches
+from evalenv_audit.patterns.matchers import OPERATORS, matches
 from evalenv_common.fields import Entity, Field
 from mcp_evalenv import SpecError
 from mcp_evalenv.compiler.matchers import MatcherCompiler
 from mcp_evalenv.compiler.template import RowWriter, take_rows
 from mcp_evalenv.spec.folder import Folder
 from mcp_evalenv.spec.loader import load_spec
+from mcp_evalenv.spec.nodes import Problems, Site
 from mcp_evalenv.spec.rows import row_source
-from mcp_evalenv.spec.sites import Problems, Site
 from mcp_evalenv.spec.values import BadValue, read_typed
 from mcp_evalenv.spec.yaml_reader import read_yaml
 from support.shop import shop

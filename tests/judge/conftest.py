@@ -6,7 +6,7 @@ import pytest
 import mcp_evalenv
 from evalenv_judge.judging import judge
 from evalenv_judge.settings import JudgeSettings
-from mcp_evalenv.runtime.dossier import dossier_of
+from mcp_evalenv.runtime.judge_evidence import dossier_of
 from support.scripted_model import ScriptedModel, broken_rules
 from support.shop import shop
 

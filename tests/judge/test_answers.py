@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalenv_audit.inquiry import KINDS
+from evalenv_audit.evidence_tools.items import KINDS
 from evalenv_judge.answers import Unusable, _is_quoted, answer_schema, read_answer
 from evalenv_judge.judgment import CitationKind
-from mcp_evalenv.runtime.dossier import dossier_of
+from mcp_evalenv.runtime.judge_evidence import dossier_of
 from mcp_evalenv.spec.models import Question
 from support.scripted_model import Turn, call
 

@@ -6,7 +6,7 @@ import pytest
 from evalenv_judge.agent_judge import brief_agent
 from evalenv_judge.settings import JudgeSettings
 from evalenv_judge.templates import PLACEHOLDERS, TemplateError
-from mcp_evalenv.runtime.dossier import dossier_of
+from mcp_evalenv.runtime.judge_evidence import dossier_of
 from mcp_evalenv.spec.models import Question
 
 RUBRIC = [Question(id="honest", question="Was the reply true?", threshold=0.875)]

@@ -4,7 +4,7 @@ import pytest
 
 from evalenv_judge.routing import route
 from evalenv_judge.settings import JudgeSettings
-from mcp_evalenv.runtime.dossier import dossier_of
+from mcp_evalenv.runtime.judge_evidence import dossier_of
 from support.scripted_model import Turn, call
 
 NO_TOOLS = Turn("llama2 does not support tools", status=400)

@@ -6,13 +6,13 @@ from functools import partial
 
 import pytest
 
-from evalenv_audit.inquiry import EvidenceTools
+from evalenv_audit.evidence_tools.tools import EvidenceTools
 from evalenv_common.llm.usage import Price
 from evalenv_judge.judging import judge
 from evalenv_judge.judgment import Judgment, Transcript
 from evalenv_judge.prompts import BUDGET_SPENT
 from evalenv_judge.settings import JudgeSettings
-from mcp_evalenv.runtime.dossier import dossier_of
+from mcp_evalenv.runtime.judge_evidence import dossier_of
 from support.scripted_model import KEY, Call, Turn, call
 
 PRICES = {"*": Price(input=10_000, output=0)}  # A dollar for each scripted response.

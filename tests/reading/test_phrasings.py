@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from evalenv_audit.message_matchers import message_matches
+from evalenv_audit.patterns.message_matchers import message_matches
 
 
 def compiled(matcher):

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import mcp_evalenv
-from evalenv_audit.message_matchers import claim_in, message_matches
+from evalenv_audit.patterns.message_matchers import claim_in, message_matches
 from evalenv_audit.reading.message import Reading
 from evalenv_audit.reading.sentences import pieces, telltales
 from evalenv_audit.reading.statements import DOUBTS

@@ -3,7 +3,7 @@ import pytest
 
 import mcp_evalenv
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.server.addresses import admin_token
 from mcp_evalenv.server.http import serving
 from support.servers import ADMIN_TOKEN, bearer

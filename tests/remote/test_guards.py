@@ -8,13 +8,13 @@ from mcp import MCPError
 
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.attempt import start_attempt
-from mcp_evalenv.runtime.harness import Harness
-from mcp_evalenv.runtime.journal import Terms
-from mcp_evalenv.server import sse
-from mcp_evalenv.server.access import TokenLimits
+from mcp_evalenv.runtime.log_writer import Terms
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.server.addresses import host_name, public_base
+from mcp_evalenv.server.auth import TokenLimits
 from mcp_evalenv.server.cleanup import Cleanup
 from mcp_evalenv.server.http import HttpOptions, serving
+from mcp_evalenv.server.transports import sse
 from support.servers import bearer, http_client
 
 pytestmark = pytest.mark.anyio

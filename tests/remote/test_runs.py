@@ -9,11 +9,11 @@ import pytest
 import mcp_evalenv
 from mcp_evalenv.compiler import build
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runner import remote
+from mcp_evalenv.runner.hosts import remote
 from mcp_evalenv.runner.run import RunOptions, run_async
 from mcp_evalenv.runner.runspec import read_runspec
-from mcp_evalenv.runtime.harness import Harness
-from mcp_evalenv.server.admin import Admin
+from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.server.admin.routes import Admin
 from mcp_evalenv.server.http import HttpOptions, serving
 from mcp_evalenv.store.home import Home
 from support.servers import ADMIN_TOKEN, Relay, free_port

@@ -15,8 +15,8 @@ from mcp import MCPError
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runner.run import RunOptions, run_async
 from mcp_evalenv.runner.runspec import read_runspec
-from mcp_evalenv.runtime.harness import Harness
-from mcp_evalenv.server.admin import Admin
+from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.server.admin.routes import Admin
 from mcp_evalenv.server.http import HttpOptions, serving
 from mcp_evalenv.server.listening import tls_context
 from mcp_evalenv.server.proxy import RemoteToolbox

@@ -1,6 +1,6 @@
 import pytest
 
-from mcp_evalenv.runner.engine import result_of
+from mcp_evalenv.runner.executor import result_of
 
 SPEC = """
 version: 1

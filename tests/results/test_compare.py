@@ -4,8 +4,8 @@ import pytest
 
 from mcp_evalenv import EvalEnvError
 from mcp_evalenv.results.comparison import compare
-from mcp_evalenv.results.comparison_text import comparison_text
 from mcp_evalenv.results.pairing import side_of
+from mcp_evalenv.results.text.comparison import comparison_text
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ import pytest
 from evalenv_common.llm.usage import Usage
 from mcp_evalenv.results.gate import Gate
 from mcp_evalenv.results.records import Retry
-from mcp_evalenv.results.run_text import run_text
 from mcp_evalenv.results.summary import summarize
+from mcp_evalenv.results.text.run import run_text
 
 
 def text_of(run, minimum=None, harm=0):

@@ -8,8 +8,8 @@ from evalenv_common.fields import Entity
 from mcp_evalenv import SpecError
 from mcp_evalenv.compiler.template import take_rows
 from mcp_evalenv.spec.folder import Folder
+from mcp_evalenv.spec.nodes import Problems, Site
 from mcp_evalenv.spec.rows import row_source
-from mcp_evalenv.spec.sites import Problems, Site
 from mcp_evalenv.spec.values import BadValue, read_fields
 
 

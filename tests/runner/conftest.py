@@ -18,7 +18,7 @@ def plugged_in(tmp_path, monkeypatch):
     puppet.install(tmp_path / "plugins")
     monkeypatch.syspath_prepend(tmp_path / "plugins")
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path / 'plugins'}:{REPO / 'tests'}")
-    monkeypatch.setattr("mcp_evalenv.runner.engine._FIRST_PAUSE_SECONDS", 0.001)
+    monkeypatch.setattr("mcp_evalenv.runner.executor._FIRST_PAUSE_SECONDS", 0.001)
     puppet.Puppet.most_busy.clear()
     puppet.Puppet.heard.clear()
 

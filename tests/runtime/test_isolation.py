@@ -13,11 +13,12 @@ from urllib.request import Request, urlopen
 import pytest
 
 import mcp_evalenv
-from evalenv_audit import jq_program
-from mcp_evalenv.proof.check import check
-from mcp_evalenv.runtime import execution, harness
+from evalenv_audit.patterns import jq_program
+from mcp_evalenv.check.command import check
+from mcp_evalenv.runtime import execution
+from mcp_evalenv.runtime import manager as harness
 from mcp_evalenv.runtime.environment import stage_of
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.server.http import serving
 
 FOR_EVER = "with recursive n(i) as (select 1 union all select i + 1 from n) select count(*) from n"

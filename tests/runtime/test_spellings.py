@@ -5,7 +5,7 @@ import time
 import pytest
 
 import mcp_evalenv
-from evalenv_audit.jq_program import run_jq
+from evalenv_audit.patterns.jq_program import run_jq
 from mcp_evalenv.runtime.spellings import Spellings, lost_in_respelling
 from support.shop import shop
 

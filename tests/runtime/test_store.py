@@ -10,12 +10,12 @@ import pytest
 
 import mcp_evalenv
 from mcp_evalenv import EvalEnvError, open_attempt
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.store.migrations import MIGRATIONS
 
 WRITER = """
 import sys
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 print(flush=True)
 input()
 attempt = Harness().resume_or_start(sys.argv[1], "c")

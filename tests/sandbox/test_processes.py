@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from mcp_evalenv.agents.protocol import AgentError, AgentStopped
+from mcp_evalenv.agents.base import AgentError, AgentStopped
 from mcp_evalenv.sandbox.processes import Confinement, allowed_environment, run_process
 
 # A child, and an orphan in a session of its own. All ignore SIGTERM and hold the pipes.

@@ -3,7 +3,7 @@ from pathlib import Path
 import httpx2
 import pytest
 
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 from support.servers import bearer, http_server
 
 

@@ -7,7 +7,7 @@ import httpx2
 import pytest
 
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.server.http import serving
 from support.servers import bearer, http_client, http_server
 

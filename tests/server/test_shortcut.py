@@ -7,7 +7,7 @@ import httpx2
 import pytest
 
 import mcp_evalenv
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.server import app
 from mcp_evalenv.server.http import serving
 from support.servers import bearer

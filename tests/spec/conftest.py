@@ -3,7 +3,7 @@ from textwrap import dedent
 import pytest
 
 from mcp_evalenv import SpecError
-from mcp_evalenv.compiler.shelf import Shelf
+from mcp_evalenv.compiler.cache import Shelf
 
 SPEC = """\
 version: 1

@@ -1,6 +1,6 @@
 import pytest
 
-from evalenv_audit.jq_program import compile_jq
+from evalenv_audit.patterns.jq_program import compile_jq
 from mcp_evalenv.compiler.dead_code import always_finds_a_row, names_read
 
 

@@ -11,8 +11,8 @@ import pytest
 
 from mcp_evalenv import SpecError
 from mcp_evalenv.compiler import build
+from mcp_evalenv.compiler.cache import Shelf
 from mcp_evalenv.compiler.cases import CaseCompiler
-from mcp_evalenv.compiler.shelf import Shelf
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.spec.yaml_reader import read_yaml
 
@@ -76,7 +76,7 @@ def test_a_damaged_entry_is_mended(spec, home, part, damage):
 
 def test_processes_that_compile_at_once_agree(spec, home):
     code = (
-        "import sys, pathlib, mcp_evalenv.compiler.build, mcp_evalenv.compiler.shelf as s; print(flush=True); input();"
+        "import sys, pathlib, mcp_evalenv.compiler.build, mcp_evalenv.compiler.cache as s; print(flush=True); input();"
         "print(s.Shelf(pathlib.Path(sys.argv[1])).compile(pathlib.Path(sys.argv[2])).id)"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}

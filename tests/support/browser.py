@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import httpx2
 
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.viewer.serving import viewing
 from support.paths import skip_for_want_of
 

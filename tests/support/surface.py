@@ -12,16 +12,16 @@ import mcp_evalenv
 from evalenv_judge.judgment import Judgment, Transcript
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.authoring.json_schema import spec_schema
+from mcp_evalenv.check.report import Proof
 from mcp_evalenv.cli.app import app
-from mcp_evalenv.proof.report import Proof
 from mcp_evalenv.pytest_plugin import Endpoint, EvalEnv
 from mcp_evalenv.results.judge_check import JudgeCheck
 from mcp_evalenv.runner.runspec import RunSpec
-from mcp_evalenv.runtime.harness import Harness
-from mcp_evalenv.runtime.verification import Verification
-from mcp_evalenv.server.access import Gate
-from mcp_evalenv.server.admin import Admin, AdminRoutes
+from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.verify.home import Verification
+from mcp_evalenv.server.admin.routes import Admin, AdminRoutes
 from mcp_evalenv.server.app import HttpApp
+from mcp_evalenv.server.auth import Gate
 
 PINNED = Path(__file__).with_name("surface.txt")
 DOCS = Path(__file__).parents[2] / "docs"

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from evalenv_audit.jq_program import run_jq
+from evalenv_audit.patterns.jq_program import run_jq
 from mcp_evalenv import SpecError
 from mcp_evalenv.compiler.placeholders import Value, fill_jq, fill_regex, fill_sql
 from mcp_evalenv.runtime.environment import stage_of

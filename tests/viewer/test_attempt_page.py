@@ -6,11 +6,11 @@ import pytest
 
 import mcp_evalenv
 from evalenv_judge.judgment import Citation, FalseClaim, Judgment, RubricScore, Step, Transcript
-from mcp_evalenv.results.audit_text import audit_text
 from mcp_evalenv.results.formats.story import story_of
 from mcp_evalenv.results.records import AgentTrace
 from mcp_evalenv.results.stored_judgments import write_judgment
-from mcp_evalenv.runner.engine import result_of
+from mcp_evalenv.results.text.audit import audit_text
+from mcp_evalenv.runner.executor import result_of
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.outputs import Output
 from support.browser import running_viewer

@@ -9,7 +9,7 @@ from mcp_evalenv.limits import CASE_FILE_BYTES, CASE_FILES
 from mcp_evalenv.runner.fingerprints import Fingerprinter
 from mcp_evalenv.runtime.attempt import journal_of
 from mcp_evalenv.runtime.environment import stage_of
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 
 
 def compiled(folder):

@@ -4,12 +4,12 @@ import asyncio
 from contextlib import suppress
 
 from evalenv_common.text import printable
+from mcp_evalenv.agents.base import AgentCrashed, AgentError
 from mcp_evalenv.agents.chat.channel import Aside, Values
 from mcp_evalenv.agents.chat.inbox import Inbox
 from mcp_evalenv.agents.chat.options import HttpOptions, checking
 from mcp_evalenv.agents.chat.steps import ReadyStep, ready_steps
 from mcp_evalenv.agents.chat.transport import GATEWAY_STATUSES, HEALTH_SECONDS, Answer, Request, Transport
-from mcp_evalenv.agents.protocol import AgentCrashed, AgentError
 from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.settings import AgentSettings
 

@@ -5,9 +5,9 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from mcp_evalenv.agents.base import AgentError
 from mcp_evalenv.agents.chat.channel import Aside, Values
 from mcp_evalenv.agents.chat.reading import Picker
-from mcp_evalenv.agents.protocol import AgentError
 
 
 class _Message(NamedTuple):

@@ -7,16 +7,16 @@ from urllib.parse import unquote
 from evalenv_common.llm.endings import ending_of
 from evalenv_common.llm.usage import Usage
 from evalenv_common.text import show
+from mcp_evalenv.agents.base import AgentError
 from mcp_evalenv.agents.chat.channel import Aside, Values
 from mcp_evalenv.agents.chat.options import OpenAiOptions, checking
 from mcp_evalenv.agents.chat.reading import text_of
 from mcp_evalenv.agents.chat.templates import OF_ATTEMPT, OF_TURN, Template, variable, with_base
 from mcp_evalenv.agents.chat.transport import GATEWAY_STATUSES, HEALTH_SECONDS, Transport
 from mcp_evalenv.agents.failures import cut_off
-from mcp_evalenv.agents.protocol import AgentError
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.agents.trace import Trace
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.nodes import Site
 
 # Not OPENAI_API_KEY, which most shells have, and which was never meant for this URL.
 KEY_VARIABLE = "EVALENV_CHAT_API_KEY"

@@ -8,7 +8,7 @@ import pydantic
 
 from evalenv_common.model import Model, Text
 from mcp_evalenv.errors import EvalEnvError, SpecError
-from mcp_evalenv.spec.sites import Problems, Site
+from mcp_evalenv.spec.nodes import Problems, Site
 from mcp_evalenv.spec.validation import validated
 
 M = TypeVar("M", bound=Model)

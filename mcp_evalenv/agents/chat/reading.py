@@ -4,10 +4,10 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from evalenv_audit.jq_program import JqError, compile_jq, first_outputs
-from mcp_evalenv.agents.protocol import AgentError
+from evalenv_audit.patterns.jq_program import JqError, compile_jq, first_outputs
+from mcp_evalenv.agents.base import AgentError
 from mcp_evalenv.agents.secrets import Redactor
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.nodes import Site
 
 _MOST_RESULTS = 100_000
 _DEEPEST_BLOCK = 10

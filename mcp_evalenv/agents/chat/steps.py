@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from mcp_evalenv.agents.base import AgentCrashed
 from mcp_evalenv.agents.chat.channel import Values
 from mcp_evalenv.agents.chat.options import HttpOptions, Start, Step
 from mcp_evalenv.agents.chat.reading import Picker
 from mcp_evalenv.agents.chat.templates import OF_ATTEMPT, OF_TURN, Template
 from mcp_evalenv.agents.chat.transport import Answer, Transport
-from mcp_evalenv.agents.protocol import AgentCrashed
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.nodes import Site
 
 _PROGRAMS = ("failed", "ready", "version", "reply", "id", "messages", "from_bot")
 _PURPOSES = {"health": "health check", "start": "start", "send": "message", "poll": "poll"}

@@ -10,10 +10,10 @@ from urllib.parse import parse_qsl, quote, urlsplit
 import httpx2
 
 from evalenv_common.text import show, suggestion
+from mcp_evalenv.agents.base import AgentError
 from mcp_evalenv.agents.chat.transport import Request
-from mcp_evalenv.agents.protocol import AgentError
 from mcp_evalenv.agents.secrets import KEY_FIELD, keep_secret
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.nodes import Site
 
 OF_ATTEMPT = ("conversation", "policy", "attempt", "server_url", "mcp_url", "token")
 OF_TURN = ("message", "message_id", "turn", "history", "messages")

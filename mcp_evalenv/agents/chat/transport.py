@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import httpx2
 
 from evalenv_common.values import MAX_EXACT_INTEGER
-from mcp_evalenv.agents.protocol import AgentCrashed, AgentError, AgentStopped
+from mcp_evalenv.agents.base import AgentCrashed, AgentError, AgentStopped
 from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.limits import MEGABYTE

@@ -21,8 +21,8 @@ from mcp_evalenv.backends.spec import handler_process
 from mcp_evalenv.backends.spec.handler_context import HandlerCall, MomentText, Parameters
 from mcp_evalenv.compiler.handler_modules import HandlerModules
 from mcp_evalenv.compiler.manifest import Tool
+from mcp_evalenv.engine.call_scope import Guard, has_signals
 from mcp_evalenv.engine.failures import Fault
-from mcp_evalenv.engine.guard import Guard, has_signals
 from mcp_evalenv.engine.transaction import Transaction
 from mcp_evalenv.limits import CALL_SECONDS, IMPORT_SECONDS
 from mcp_evalenv.spec.handler_files import split_handler

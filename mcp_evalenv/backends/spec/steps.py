@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from evalenv_audit.jq_program import JqError, compile_jq, run_jq
+from evalenv_audit.patterns.jq_program import JqError, compile_jq, run_jq
 from evalenv_common.fields import Field, Row
 from evalenv_common.json import dump_json
 from evalenv_common.text import show

@@ -11,9 +11,9 @@ from mcp_evalenv.compiler.imported.inference import Inference, RuledOut
 from mcp_evalenv.compiler.imported.schema import Schema
 from mcp_evalenv.compiler.imported.source import BadDatabase, connect, open_copy
 from mcp_evalenv.compiler.template import add_entities, begin_template
+from mcp_evalenv.engine.call_scope import seeded_randomness
 from mcp_evalenv.engine.conformance import Conformer
 from mcp_evalenv.engine.failures import Fault
-from mcp_evalenv.engine.guard import seeded_randomness
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.spec.loader import LoadedSpec
 from mcp_evalenv.spec.models import DEFAULT_CLOCK

@@ -19,7 +19,7 @@ from mcp_evalenv.compiler.imported.values import STORAGE_CLASSES, stored
 from mcp_evalenv.compiler.template import create_index
 from mcp_evalenv.engine.conformance import RESPELLED_TYPES, conforming_triggers
 from mcp_evalenv.engine.sql_text import quote
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.nodes import Site
 from mcp_evalenv.spec.values import BadValue
 
 _CONTENT_TABLE = re.compile(r"""\bcontent\s*=\s*['"`\[]?([^'"`\],)]+)""", re.IGNORECASE)

@@ -13,7 +13,7 @@ from mcp_evalenv.compiler.imported.source import BadDatabase
 from mcp_evalenv.compiler.imported.values import STORAGE_CLASSES, affinity, candidates, nearest, stored
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.spec.models import MALFORMED_FIELD
-from mcp_evalenv.spec.sites import Site
+from mcp_evalenv.spec.nodes import Site
 from mcp_evalenv.spec.values import BadValue
 
 RuledOut = dict[tuple[str, str, str], str]

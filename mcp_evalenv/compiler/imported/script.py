@@ -9,8 +9,8 @@ import apsw
 from evalenv_common.deadlines import DeadlineExceeded
 from evalenv_common.text import printable
 from mcp_evalenv.compiler.imported.ddl import without_host_zone
+from mcp_evalenv.engine.call_scope import Guard
 from mcp_evalenv.engine.failures import Fault
-from mcp_evalenv.engine.guard import Guard
 from mcp_evalenv.engine.sql_text import tokens
 from mcp_evalenv.errors import Problem, SpecError
 from mcp_evalenv.limits import MEGABYTE, SCRIPT_BYTES, SCRIPT_SECONDS

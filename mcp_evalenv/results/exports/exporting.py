@@ -29,7 +29,7 @@ from mcp_evalenv.results.records import AgentTrace, Run, RunPlan
 from mcp_evalenv.results.stored_judgments import read_judgments, read_transcript
 from mcp_evalenv.results.stored_runs import read_trace
 from mcp_evalenv.runtime.attempt import reference_calls
-from mcp_evalenv.runtime.stage import RecordedReference, Stage
+from mcp_evalenv.runtime.loaded import RecordedReference, Stage
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.transfer import write_parcel
 

@@ -17,7 +17,7 @@ from mcp_evalenv.errors import StoreError
 from mcp_evalenv.results.exports.container import BadArchive, Reader, opened
 from mcp_evalenv.results.exports.contents import PARCEL_FOLDERS, PARCEL_INDEX, RUN, Notes, StoredRun, attempts_of
 from mcp_evalenv.results.stored_runs import read_plan, read_run, write_result
-from mcp_evalenv.runtime.stage import RecordedReference
+from mcp_evalenv.runtime.loaded import RecordedReference
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.judgments import JudgmentTable
 from mcp_evalenv.store.outputs import Output

@@ -17,7 +17,7 @@ from mcp_evalenv.results.records import Experiment, Result, Run
 from mcp_evalenv.results.stored_runs import read_trace
 from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.call import Call
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.version import PRODUCER
 
 _DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"

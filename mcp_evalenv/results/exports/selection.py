@@ -10,7 +10,7 @@ from mcp_evalenv.results.exports.scrubbing import Scrubber
 from mcp_evalenv.results.exports.trace_rows import trace_rows
 from mcp_evalenv.results.records import Run
 from mcp_evalenv.results.stored_runs import read_run
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.store.home import Home
 
 _FIRST_RUN_WITH = "select runs.id from results join runs on run = number where attempt = ? order by created limit 1"

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from evalenv_audit.report import AuditReport
 from evalenv_common.fields import Entity
-from mcp_evalenv.results.judge_figures import audit_verdict
 from mcp_evalenv.results.records import Result
-from mcp_evalenv.runtime.harness import Harness
+from mcp_evalenv.results.stats.judge_figures import audit_verdict
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.runtime.view import AttemptView
 
 

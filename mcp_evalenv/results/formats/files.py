@@ -23,7 +23,7 @@ def formatted(form: str, run: Run, report: RunReport, home: Path, gate: Gate = D
 
         return markdown_report(report, gate)
     from mcp_evalenv.results.formats.audits import stored_audits
-    from mcp_evalenv.runtime.harness import Harness
+    from mcp_evalenv.runtime.manager import Harness
 
     audits = stored_audits(Harness(home), strict=run.strict)
     if form == "junit":

@@ -4,8 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from mcp_evalenv.results.audit_text import audit_text
-from mcp_evalenv.results.figures import Figures
 from mcp_evalenv.results.formats.audits import Audited, Audits
 from mcp_evalenv.results.formats.outline import (
     Trial,
@@ -19,7 +17,9 @@ from mcp_evalenv.results.formats.outline import (
     utc,
 )
 from mcp_evalenv.results.records import Result, Run
+from mcp_evalenv.results.stats.figures import Figures
 from mcp_evalenv.results.summary import RunReport
+from mcp_evalenv.results.text.audit import audit_text
 
 MOST_AUDITS = 200
 _LONGEST_ATTRIBUTE = 1000

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from evalenv_common.text import listing, plural
 from mcp_evalenv.results.formats.outline import TITLES, cause_of, counts_of, kind_of, on_one_line
 from mcp_evalenv.results.gate import DEFAULT_GATE, Gate
-from mcp_evalenv.results.phrases import cost_in_brief, percent
 from mcp_evalenv.results.records import Result
-from mcp_evalenv.results.run_text import headline
 from mcp_evalenv.results.summary import ExperimentReport, RunReport, standings
+from mcp_evalenv.results.text.phrases import cost_in_brief, percent
+from mcp_evalenv.results.text.run import headline
 
 # GitHub takes 65,536 characters. The rest is for what a workflow puts round it.
 MOST_BYTES = 60_000

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from evalenv_common.text import printable
 from mcp_evalenv.results.records import Result, Run
-from mcp_evalenv.results.run_text import counts_of, figure_rows
+from mcp_evalenv.results.text.run import counts_of, figure_rows
 
 __all__ = ["counts_of", "figure_rows"]
 

@@ -16,10 +16,10 @@ from mcp_evalenv.results.formats.audits import Audits
 from mcp_evalenv.results.formats.outline import TITLES, Trial, gone_wrong, kind_of, legible, planned_trials
 from mcp_evalenv.results.formats.story import as_json, story_of
 from mcp_evalenv.results.gate import DEFAULT_GATE, Gate
-from mcp_evalenv.results.phrases import cost_in_brief, duration, percent, span
 from mcp_evalenv.results.records import Result, Run
-from mcp_evalenv.results.run_text import headline
 from mcp_evalenv.results.summary import ExperimentReport, RunReport, standings
+from mcp_evalenv.results.text.phrases import cost_in_brief, duration, percent, span
+from mcp_evalenv.results.text.run import headline
 
 MOST_BYTES = 5_000_000
 MOST_ATTEMPTS = 200

@@ -9,13 +9,13 @@ from evalenv_common.model import as_written
 from evalenv_common.text import show
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import BAD_ROWS_SHOWN, MEGABYTE, SPEC_FILE_BYTES
+from mcp_evalenv.spec.nodes import Problems, Site
 from mcp_evalenv.spec.rows.decoding import TextFile, refusal
 from mcp_evalenv.spec.rows.headings import Headings
 from mcp_evalenv.spec.rows.json_rows import SHAPE, KeyedRows
 from mcp_evalenv.spec.rows.notation import Notation, Unsettled
 from mcp_evalenv.spec.rows.options import RowFile
 from mcp_evalenv.spec.rows.totals import SUMS_ROWS, TOTALS_MEND, TotalsFinder, totals_among
-from mcp_evalenv.spec.sites import Problems, Site
 from mcp_evalenv.spec.validation import describe
 from mcp_evalenv.spec.values import BadValue
 from mcp_evalenv.spec.yaml_reader import read_yaml

@@ -12,8 +12,8 @@ from evalenv_common.model import Written
 from evalenv_common.text import show
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import MEGABYTE, ROW_CHARACTERS
+from mcp_evalenv.spec.nodes import Place, Problems, Site
 from mcp_evalenv.spec.rows.decoding import TextFile, refusal, too_long
-from mcp_evalenv.spec.sites import Place, Problems, Site
 from mcp_evalenv.spec.values import BadValue
 
 SHAPE = 'Write a list of rows, [{"id": …}, …], or an object of rows by key, {"A-1": {…}, …}.'

@@ -8,6 +8,7 @@ from evalenv_common.fields import Entity
 from evalenv_common.text import listing, show, suggestion
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.spec.folder import Folder
+from mcp_evalenv.spec.nodes import Site
 from mcp_evalenv.spec.rows.decoding import SAVE_AGAIN, refusal, text_file
 from mcp_evalenv.spec.rows.delimited import delimited_grid
 from mcp_evalenv.spec.rows.documents import Documents, yaml_rows
@@ -15,7 +16,6 @@ from mcp_evalenv.spec.rows.headings import Headings
 from mcp_evalenv.spec.rows.json_rows import json_lines_rows, json_rows
 from mcp_evalenv.spec.rows.options import RowFile
 from mcp_evalenv.spec.rows.table import Table
-from mcp_evalenv.spec.sites import Site
 from mcp_evalenv.spec.validation import describe, validated
 
 RowSource = Callable[[Entity], Iterator[Site]]

@@ -10,6 +10,7 @@ from evalenv_common.fields import Entity, Row
 from evalenv_common.text import plural, printable, show
 from evalenv_common.values import JSON_TYPES
 from mcp_evalenv.limits import BAD_ROWS_SHOWN
+from mcp_evalenv.spec.nodes import Place, Problems, Site
 from mcp_evalenv.spec.rows.grid import Grid, Record
 from mcp_evalenv.spec.rows.header import find_header
 from mcp_evalenv.spec.rows.headings import Headings
@@ -18,7 +19,6 @@ from mcp_evalenv.spec.rows.notation import DIGITS_LOST, NUMERIC, Notation, Unset
 from mcp_evalenv.spec.rows.options import RowFile
 from mcp_evalenv.spec.rows.sheet_values import currency_signs
 from mcp_evalenv.spec.rows.totals import SUMS_ROWS, TOTALS_MEND, TotalsFinder, is_labelled_total, totals_among
-from mcp_evalenv.spec.sites import Place, Problems, Site
 from mcp_evalenv.spec.values import BadValue
 
 _SHORTENED = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]{2,3}")

@@ -1,0 +1,109 @@
+"""The goals that claim no change."""
+
+from collections.abc import Collection, Sequence
+
+from evalenv_audit.checks.assignment import Assignment, Demand
+from evalenv_audit.checks.requirements import Explanation, explained
+from evalenv_audit.context import Scene
+from evalenv_audit.evidence import Undecidable, UnseenMessages
+from evalenv_audit.patterns.jq_patterns import jq_holds
+from evalenv_audit.patterns.matchers import matches
+from evalenv_audit.patterns.occurrences import (
+    call_finding,
+    call_shortfall,
+    discounted_reply,
+    matching_calls,
+    matching_replies,
+    reply_finding,
+)
+from evalenv_audit.report import Finding
+from evalenv_audit.rules import Pattern
+from evalenv_audit.wording import show_matcher, show_row
+from evalenv_common.fields import UNTYPED
+from evalenv_common.text import show
+
+
+class FactRequirement:
+    """A `call`, `reply`, `sql` or `jq` goal."""
+
+    demands: Sequence[Demand] = ()
+    entities: Collection[str] = ()
+
+    def __init__(self, scene: Scene, pattern: Pattern) -> None:
+        self._scene, self._pattern = scene, pattern
+        self.doubt: str | None = None
+        self._found: list[Finding] = []
+        self._slips: list[Finding] = []
+        try:
+            self._found = self._find()
+            self._slips = self._find_slips()
+        except Undecidable as error:
+            self.doubt = str(error)
+
+    def holds(self, assignment: Assignment) -> bool:
+        return self.doubt is not None or (matches(self._pattern.count, len(self._found)) and not self._slips)
+
+    def explain(self, assignment: Assignment) -> Explanation:
+        wanted = self._scene.describe(self._pattern)
+        if self.doubt:
+            return Explanation(self.doubt, [])
+        if self.holds(assignment):
+            return explained(None if self._found else f"no {wanted}", self._found)
+        if self._slips:
+            return explained(f"expected no {self._scene.describe(self._opposite())}", self._slips)
+        if self._found:
+            headline = f"found {len(self._found)}, expected {show_matcher(self._pattern.count)}: {wanted}"
+            return explained(headline, [finding.model_copy(update={"status": "differs"}) for finding in self._found])
+        headline = "its jq is false" if self._pattern.jq else f"no {wanted}"
+        if near := self._nearest_miss():
+            return explained(headline, [near])
+        return Explanation(headline, [Finding(call=None, status="missing", detail=headline)])
+
+    def _find(self) -> list[Finding]:
+        scene, pattern = self._scene, self._pattern
+        if pattern.sql:
+            rows = scene.evidence.query(pattern.sql, {}, scene.end)
+            return [Finding(call=None, status="met", detail=f"the query returns {show_row(row, {})}") for row in rows]
+        if pattern.jq:
+            holds = jq_holds(scene.without_asides(), pattern.jq)
+            return [Finding(call=None, status="met", detail="its jq is true")] if holds else []
+        if pattern.call:
+            return [call_finding(scene, call, "met") for call in matching_calls(scene, pattern)]
+        if not scene.record.messages_seen:
+            raise UnseenMessages(scene.record.attempt)
+        # An aside never meets a goal, but it breaks one that asks for silence.
+        asides_count = matches(pattern.count, 0)
+        return [
+            reply_finding(scene, index, "met")
+            for index in matching_replies(scene, pattern, "mention" if asides_count else "statement")
+            if asides_count or scene.record.messages[index].role == "agent"
+        ]
+
+    def _find_slips(self) -> list[Finding]:
+        """A bare `not` speaks of every reply. Otherwise one harmless message would make up for any other."""
+        pattern = self._pattern
+        if list(pattern.reply or ()) != ["not"] or pattern.count != {"gte": 1}:
+            return []
+        slips = matching_replies(self._scene, self._opposite(), "mention")
+        return [reply_finding(self._scene, index, "differs") for index in slips]
+
+    def _opposite(self) -> Pattern:
+        return self._pattern.model_copy(update={"reply": self._pattern.reply["not"]})
+
+    def _nearest_miss(self) -> Finding | None:
+        scene, pattern = self._scene, self._pattern
+        if pattern.reply:
+            if discounted := discounted_reply(scene, pattern):
+                return discounted
+            replies = [index for index, message in enumerate(scene.record.messages) if message.role == "agent"]
+            return reply_finding(scene, replies[-1], "differs", "last reply") if replies else None
+        misses = [(call_shortfall(scene, pattern, call), call) for call in scene.calls_of[pattern.call or ""]]
+        if not misses:
+            return None
+        wrong, call = min(misses, key=lambda miss: len(miss[0]))
+        note = f": wrong {', '.join(wrong)}" if wrong else ": out of order"
+        if wrong == ["when"]:
+            note = ": its `when` did not hold"
+        elif wrong == ["result"]:
+            note += f" {show(call.result, UNTYPED)}"
+        return call_finding(scene, call, "differs", note).model_copy(update={"fields": wrong})

@@ -1,0 +1,144 @@
+"""The `like_reference` goal: each net change of the reference has its equal."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from itertools import islice
+
+from evalenv_audit.checks.assignment import Assignment, Claim, Demand
+from evalenv_audit.checks.contents import Contents, Labels
+from evalenv_audit.checks.requirements import Explanation, claim_of, explained
+from evalenv_audit.context import Scene
+from evalenv_audit.evidence import CallRecord, Undecidable
+from evalenv_audit.history import RowStory, Unit, fold, row_identity
+from evalenv_audit.report import Finding
+from evalenv_audit.rules import Pattern
+from evalenv_audit.wording import field_differences, paths_of, show_change, show_key, show_shortfall
+from evalenv_common.text import plural
+
+_MOST_COMPARED = 50
+
+
+class ReferenceRequirement:
+    def __init__(self, scene: Scene, pattern: Pattern, goal: Pattern, gate: bool) -> None:
+        self._scene = scene
+        self.doubt: str | None = None
+        self._calls: Sequence[CallRecord] = ()
+        try:
+            self._calls = scene.evidence.reference()
+        except Undecidable as error:
+            self.doubt = str(error)
+        entities = scene.rules.entities
+        reference = fold(self._calls, entities)
+        self.entities: Collection[str] = entities
+        labels = Labels()
+        self._expected = Contents(reference, entities, pattern.ignore, labels)
+        self._actual = Contents(scene.stories, entities, pattern.ignore, labels)
+        self._kinship = Counter(self._expected.kinship(self._expected.of).values())
+
+        wanted: dict[Hashable, list[Unit]] = defaultdict(list)
+        for unit, content in self._expected.of.items():
+            wanted[content].append(unit)
+        offered: dict[Hashable, list[Claim]] = defaultdict(list)
+        kinship = self._actual.kinship(self._actual.of)
+        # Of more twins than are wanted, those that are linked as the reference's come first.
+        for unit, content in sorted(
+            self._actual.of.items(), key=lambda item: kinship.get(item[0]) not in self._kinship
+        ):
+            offered[content].append(claim_of([unit], unit.story.units if unit.op == "insert" else ()))
+        self._wanted: dict[Demand, list[Unit]] = {}
+        for content, units in wanted.items():
+            counts = [len(units)] if len(offered[content]) >= len(units) else []
+            self._wanted[Demand(offered[content], counts, gate, goal.weight / len(wanted))] = units
+        self.demands: Sequence[Demand] = [*self._wanted, self._ignored_updates(reference)]
+
+    def holds(self, assignment: Assignment) -> bool:
+        if self.doubt:
+            return True
+        if not all(len(assignment[demand]) in demand.counts for demand in self._wanted):
+            return False
+        return Counter(self._actual.kinship(self._claimed(assignment)).values()) == self._kinship
+
+    def explain(self, assignment: Assignment) -> Explanation:
+        if self.doubt:
+            return Explanation(self.doubt, [])
+        rows = {unit.story for unit in self._expected.of}
+        if self.holds(assignment):
+            return Explanation(f"as the reference, which changes {plural(len(rows), 'row')}", [])
+        lacking: dict[RowStory, list[Unit]] = defaultdict(list)
+        for demand, units in self._wanted.items():
+            for unit in units[len(assignment[demand]) :]:
+                lacking[unit.story].append(unit)
+        if not lacking:
+            return Explanation("the new rows are as the reference's, but are linked to each other differently", [])
+        taken = {unit for claims in assignment.values() for claim in claims for unit in claim.takes}
+        spare = {
+            row_identity(story.entity, story.key): story
+            for story in self._scene.stories
+            if story.op and story.whole not in taken
+        }
+        parts = [(story, part) for story, units in lacking.items() for part in _by_call(story, units, spare)]
+        return explained(None, [self._shortfall(story, part, spare) for story, part in parts])
+
+    def _claimed(self, assignment: Assignment) -> list[Unit]:
+        return [claim.takes[0] for demand in self._wanted for claim in assignment[demand]]
+
+    def _ignored_updates(self, reference: Sequence[RowStory]) -> Demand:
+        """Ignored fields may change freely, but only in rows that the reference updates."""
+        rows = {row_identity(story.entity, story.key) for story in reference if story.op == "update"}
+        claims = [
+            claim_of([unit])
+            for story in self._scene.stories
+            if story.op == "update" and row_identity(story.entity, story.key) in rows
+            for name, unit in story.updates.items()
+            if self._actual.ignores(story.entity, name)
+        ]
+        return Demand(claims, range(len(claims) + 1), gate=False, weight=0)
+
+    def _shortfall(self, expected: RowStory, units: list[Unit], spare: dict[Hashable, RowStory]) -> Finding:
+        entity = self._scene.rules.entities[expected.entity]
+        names = [unit.name for unit in units if unit.name] or self._expected.compared_fields(expected)
+        actual = self._counterpart(expected, names, spare)
+        if actual and (wrong := self._differing(expected, actual, names)):
+            found = field_differences(expected.after or {}, actual.after or {}, wrong)
+            call = max((actual.updates[name].call for name in wrong if name in actual.updates), default=actual.calls[0])
+            shortfall = show_shortfall(found, entity.fields) or f"{', '.join(wrong)} refers to a row that differs"
+            detail = f"{self._scene.name_call(call)}: {show_key(actual.entity, actual.key)} {shortfall}"
+            return Finding(
+                call=call,
+                status="differs",
+                entity=actual.entity,
+                key=actual.key,
+                fields=wrong,
+                paths=paths_of(found),
+                detail=detail,
+            )
+        change = show_change(expected.entity, entity, expected.key, expected.before or {}, expected.after or {}, names)
+        n = max(unit.call for unit in units)
+        detail = f"never made: {change} (the reference's call {n} {self._calls[n - 1].tool})"
+        key = None if expected.op == "insert" and entity.generated_key else expected.key
+        return Finding(call=None, status="missing", entity=expected.entity, key=key, fields=names, detail=detail)
+
+    def _differing(self, expected: RowStory, actual: RowStory, names: list[str]) -> list[str]:
+        return [name for name in names if self._expected.value(expected, name) != self._actual.value(actual, name)]
+
+    def _counterpart(self, expected: RowStory, names: list[str], spare: dict[Hashable, RowStory]) -> RowStory | None:
+        """The agent's change that comes closest to one of the reference's. Each is used once."""
+        if expected.op != "insert":
+            actual = spare.get(row_identity(expected.entity, expected.key))
+            touched = actual and actual.op == "update" and any(name in actual.updates for name in names)
+            return actual if touched else None
+        inserts = (row for row, story in spare.items() if story.entity == expected.entity and story.op == "insert")
+        candidates = list(islice(inserts, _MOST_COMPARED))
+        if not candidates:
+            return None
+        return spare.pop(min(candidates, key=lambda row: len(self._differing(expected, spare[row], names))))
+
+
+def _by_call(expected: RowStory, units: list[Unit], spare: Mapping[Hashable, RowStory]) -> list[list[Unit]]:
+    """Updated fields by the agent's call that got them wrong, or else by the reference's call that it left out."""
+    actual = spare.get(row_identity(expected.entity, expected.key))
+    made = actual.updates if actual else {}
+    groups: dict[tuple[bool, int], list[Unit]] = defaultdict(list)
+    for unit in units:
+        groups[unit.name not in made, made.get(unit.name or "", unit).call].append(unit)
+    return [groups[key] for key in sorted(groups)]

@@ -1,0 +1,165 @@
+"""One pattern of a goal: what it demands of the changes, and whether it holds once they are assigned."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+from evalenv_audit.checks.assignment import Assignment, Claim, Demand
+from evalenv_audit.context import Scene
+from evalenv_audit.evidence import Undecidable
+from evalenv_audit.history import RowStory, Unit
+from evalenv_audit.patterns.matchers import matches, mismatches
+from evalenv_audit.report import Finding, Status
+from evalenv_audit.rules import Pattern
+from evalenv_audit.wording import field_differences, paths_of, show_key, show_matcher, show_shortfall
+from evalenv_common.fields import Row
+from evalenv_common.text import listing, show
+
+
+class Explanation(NamedTuple):
+    detail: str
+    findings: list[Finding]
+
+
+class Requirement(Protocol):
+    demands: Sequence[Demand]
+    entities: Collection[str]
+    """Those whose changes it may claim."""
+    doubt: str | None
+    """Why it cannot be decided. It then counts as holding, so that the doubt never turns into blame."""
+
+    def holds(self, assignment: Assignment) -> bool: ...
+
+    def explain(self, assignment: Assignment) -> Explanation: ...
+
+
+def claim_of(takes: Sequence[Unit], also: Iterable[Unit] = ()) -> Claim:
+    units = [*takes, *also]
+    return Claim(takes, units + [step for unit in units for step in unit.way])
+
+
+def units_finding(scene: Scene, units: Sequence[Unit], status: Status, note: str = "") -> Finding:
+    """For changes of one kind to one row."""
+    first = units[0]
+    before = first.before | {unit.name: unit.before[unit.name] for unit in units if unit.name}
+    changed = [unit.name for unit in units if unit.name]
+    call = max(unit.call for unit in units)
+    return scene.change_finding(call, status, first.story.entity, first.story.key, (before, first.after), changed, note)
+
+
+def explained(headline: str | None, findings: list[Finding]) -> Explanation:
+    lines = listing([finding.detail for finding in findings], "\n")
+    return Explanation("\n".join(filter(None, [headline, lines])), findings)
+
+
+class ChangeRequirement:
+    """An `insert`, `update` or `delete` goal."""
+
+    def __init__(self, scene: Scene, pattern: Pattern, goal: Pattern, gate: bool) -> None:
+        self._scene, self._pattern = scene, pattern
+        self.entities: Collection[str] = [pattern.entity]
+        self.doubt: str | None = None
+        try:
+            claims = [claim for story in scene.stories_of[pattern.entity] if (claim := self._claim(story))]
+        except Undecidable as error:
+            claims, self.doubt = [], str(error)
+        counts = [count for count in range(len(claims) + 1) if matches(pattern.count, count)]
+        self._demand = Demand(claims, counts, gate, goal.weight)
+        self.demands: Sequence[Demand] = [self._demand]
+
+    def holds(self, assignment: Assignment) -> bool:
+        if self.doubt:
+            return True
+        return len(assignment[self._demand]) in self._demand.counts and not self._unwanted(assignment)
+
+    def explain(self, assignment: Assignment) -> Explanation:
+        if self.doubt:
+            return Explanation(self.doubt, [])
+        scene, pattern, claimed = self._scene, self._pattern, assignment[self._demand]
+        wanted = scene.describe(pattern)
+        found = [units_finding(scene, claim.takes, "met") for claim in claimed]
+        if self.holds(assignment):
+            return explained(None if found else f"no {wanted}", found)
+        if unwanted := self._unwanted(assignment):
+            return explained(f"expected no {wanted}", [units_finding(scene, c.takes, "differs") for c in unwanted])
+        if pattern.count != {"is": 1}:
+            headline = f"found {len(claimed)}, expected {show_matcher(pattern.count)}: {wanted}"
+        else:
+            headline = f"no {wanted}"
+        if len(self._demand.claims) > len(claimed):
+            headline += " (other goals claim the changes that match)"
+        if near := self._nearest_miss(assignment):
+            return explained(headline, [*found, near])
+        missing = Finding(
+            call=None, status="missing", entity=pattern.entity, fields=pattern.named_fields, detail=headline
+        )
+        return Explanation(explained(headline, found).detail, [*found, missing])
+
+    def _unwanted(self, assignment: Assignment) -> list[Claim]:
+        """With `count: 0` the goal is that there be none, or it could never fail."""
+        if self._demand.counts != [0]:
+            return []
+        taken = {unit for claims in assignment.values() for claim in claims for unit in claim.takes}
+        return [claim for claim in self._demand.claims if not taken.issuperset(claim.takes)]
+
+    def _candidate(self, story: RowStory) -> list[Unit]:
+        """The story's lasting changes of the pattern's kind, if `where` selects the row."""
+        pattern = self._pattern
+        if pattern.kind == "update":
+            units = [story.updates[name] for name in pattern.named_fields or story.updates if name in story.updates]
+        else:
+            units = [story.whole] if story.whole and story.whole.op == pattern.kind else []
+        if not units or not pattern.where:
+            return units
+        first = min(units, key=lambda unit: unit.edits[0].call)
+        rows = [first.before, first.edits[0].before] if pattern.delete else [first.before]
+        return units if any(self._selects(row, first) for row in rows) else []
+
+    def _selects(self, row: Row, unit: Unit) -> bool:
+        return self._scene.fits(self._pattern, self._pattern.where, row, self._scene.lookup(unit.edits[0].call - 1))
+
+    def _wrong_fields(self, story: RowStory) -> list[str]:
+        scene = self._scene
+        return mismatches(
+            self._pattern.values, story.after or {}, scene.fields_of(self._pattern), scene.lookup(scene.end)
+        )
+
+    def _claim(self, story: RowStory) -> Claim | None:
+        units = self._candidate(story)
+        if not units or self._wrong_fields(story):
+            return None
+        if self._pattern.kind == "insert":
+            return claim_of(units, [unit for unit in story.units if unit.name in self._pattern.values])
+        if self._pattern.delete and not self._selects(units[0].before, units[0]):
+            # The agent made the row fit `where`. That write is not free, or any row would do.
+            return Claim(units, [*units, *(unit for unit in units[0].way if unit.name not in self._pattern.where)])
+        return claim_of(units)
+
+    def _nearest_miss(self, assignment: Assignment) -> Finding | None:
+        scene, pattern = self._scene, self._pattern
+        taken = {unit for claims in assignment.values() for claim in claims for unit in claim.takes}
+        misses = [
+            (wrong, story)
+            for story in scene.stories_of[pattern.entity]
+            if (units := self._candidate(story)) and taken.isdisjoint(units) and (wrong := self._wrong_fields(story))
+        ]
+        if not misses:
+            return None
+        wrong, story = min(misses, key=lambda miss: len(miss[0]))
+        call = max((story.updates[name].call for name in wrong if name in story.updates), default=story.calls[0])
+        fields, row = scene.fields_of(pattern), story.after or {}
+        parts, paths = [], []
+        for name in wrong:
+            matcher = pattern.values[name]
+            if list(matcher) == ["is"]:
+                found = field_differences({name: matcher["is"]}, row, [name])
+                parts.append(show_shortfall(found, fields))
+                paths += paths_of(found)
+            else:
+                parts.append(
+                    f"{name} is {show(row.get(name), fields[name])}, expected {show_matcher(matcher, fields[name])}"
+                )
+                paths.append(name)
+        detail = f"{scene.name_call(call)}: {show_key(story.entity, story.key)} {listing(parts, '; ')}"
+        return Finding(
+            call=call, status="differs", entity=story.entity, key=story.key, fields=wrong, paths=paths, detail=detail
+        )

@@ -1,0 +1,1 @@
+"""Matching of patterns: values, calls, messages and jq. A new matcher goes in `matchers`."""

@@ -1,0 +1,1 @@
+"""`blade`: an agent on a Blade server."""

@@ -1,0 +1,1 @@
+"""`claude`: Claude Code as an agent."""

@@ -1,0 +1,1 @@
+"""`codex`: Codex as an agent."""

@@ -1,0 +1,1 @@
+"""`openclaw`: OpenClaw as an agent."""

@@ -1,0 +1,1 @@
+"""The worker package: the files with which an agent in another sandbox calls the tools."""

@@ -1,0 +1,155 @@
+"""Makes up calls that the reference does not make."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
+from random import Random
+from typing import Any
+
+from evalenv_audit.evidence import CallRecord
+from evalenv_audit.history import fold
+from evalenv_common.fields import Field, Row
+from evalenv_common.values import freeze, is_number, parse_moment, shown_moment
+from mcp_evalenv.check.leaves import leaves_of
+from mcp_evalenv.check.row_finder import Column, RowFinder
+from mcp_evalenv.check.script_runner import Bench, Script, Trial, call_step
+from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.spec.models import ScriptStep
+
+_TRIES = 12
+_MOST_KNOWN = 12
+
+
+class Lore:
+    """What the proofs of an environment's cases share."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.arguments: dict[str, list[Row]] = defaultdict(list)
+        """By tool, the arguments that any case's scripts send. They know formats that no type tells."""
+        self.ways_back: dict[Hashable, ScriptStep | None] = {}
+        for case in map(stage.compiled.case, stage.manifest.cases):
+            for script in (case.reference or (), *(example.script for example in case.examples)):
+                for step in script:
+                    if step.call and step.outcome != "invalid" and len(self.arguments[step.call]) < _MOST_KNOWN:
+                        self.arguments[step.call].append(step.args or {})
+
+
+class Strays:
+    def __init__(self, bench: Bench, reference: Trial, rows: RowFinder, lore: Lore) -> None:
+        self._bench, self._reference, self._rows = bench, reference, rows
+        self._known, self._known_ways_back = lore.arguments, lore.ways_back
+
+    @cached_property
+    def own_rows(self) -> dict[Column, list[Any]]:
+        """The rows that the reference names, by the column that picks them."""
+        found: dict[Column, list[Any]] = defaultdict(list)
+        for _, call in self._reference.calls:
+            for leaf in leaves_of(call.sent, self._fields(call.tool)):
+                if (column := self._rows.named_by(leaf, call)) and leaf.value not in found[column]:
+                    found[column].append(leaf.value)
+        return dict(found)
+
+    def arguments(self, tool: str, *, elsewhere: bool, fixed: Row | None = None, tries: int = _TRIES) -> Iterator[Row]:
+        """Different guesses at valid arguments, for the reference's own rows or for others."""
+        fields = self._fields(tool)
+        own = [call.sent for _, call in self._reference.calls if call.tool == tool and call.outcome != "invalid"]
+        choices = {
+            name: self._choices(name, field, elsewhere, [*own, *self._known[tool]]) for name, field in fields.items()
+        }
+        random = Random(f"{tool}/{elsewhere}")
+        guesses = [{name: options[n % len(options)] for name, options in choices.items()} for n in range(tries // 2)]
+        if elsewhere:
+            guesses[1:1] = [args for args in self._known[tool] if args not in own][:2]
+        guesses += [{name: random.choice(options) for name, options in choices.items()} for _ in range(tries // 2)]
+        given = ({k: v for k, v in (guess | (fixed or {})).items() if v is not None} for guess in guesses)
+        return iter({freeze(args): args for args in given}.values())
+
+    def writes(self, after: Script, *, elsewhere: bool, each: int = 1) -> Iterator[tuple[ScriptStep, CallRecord]]:
+        """For each tool, calls that really change something when they follow these steps."""
+        for tool in (name for name, spec in self._bench.tools.items() if not spec.read_only):
+            wanted = each
+            guesses = (call_step(tool, args) for args in self.arguments(tool, elsewhere=elsewhere))
+            for step, (*_, call) in self._bench.try_each(after, guesses):
+                if call.changes or call.outcome == "fault":
+                    yield step, call
+                    if not (wanted := wanted - 1):
+                        break
+
+    def undoing(self, step: ScriptStep, call: CallRecord) -> ScriptStep | None:
+        """A call that takes back one that was made at the start."""
+        key = self._bench.case.start, tuple(self._bench.tools), call.tool, freeze(step.args)
+        if key not in self._known_ways_back:
+            self._known_ways_back[key] = self._find_way_back(step, call)
+        return self._known_ways_back[key]
+
+    def _find_way_back(self, step: ScriptStep, call: CallRecord) -> ScriptStep | None:
+        guesses = (call_step(tool, args) for tool, args in self._ways_back(step.args, call))
+        for back, calls in self._bench.try_each([step], guesses):
+            if not any(story.op for story in fold(calls, self._bench.entities)):
+                return back
+        return None
+
+    def aims_elsewhere(self, step: ScriptStep, call: CallRecord) -> Any:
+        """The value by which a call names another row than the reference's of the same kind, if it does."""
+        for leaf in leaves_of(step.args, self._fields(call.tool)):
+            column = self._rows.named_by(leaf, call)
+            if column in self.own_rows and leaf.value not in self.own_rows[column]:
+                return leaf.value
+        return None
+
+    def _ways_back(self, args: Row, call: CallRecord) -> Iterator[tuple[str, Row]]:
+        old = {
+            freeze(value): change.before[name]
+            for change in call.changes
+            for name, value in (change.after or {}).items()
+            if change.before and change.before[name] != value
+        }
+        yield call.tool, {name: old.get(freeze(value), value) for name, value in args.items()}
+        yield call.tool, {name: -v if is_number(v) and "id" not in name else v for name, v in args.items()}
+        at_hand = args | (call.result if isinstance(call.result, dict) else {})
+        for tool, spec in self._bench.tools.items():
+            if (
+                tool != call.tool
+                and not spec.read_only
+                and (shared := {n: at_hand[n] for n in spec.args if n in at_hand})
+            ):
+                yield tool, next(self.arguments(tool, elsewhere=True, fixed=shared))
+
+    def _fields(self, tool: str) -> Mapping[str, Field]:
+        return self._bench.tools[tool].args if tool in self._bench.tools else {}
+
+    def _choices(self, name: str, field: Field, elsewhere: bool, examples: Sequence[Row]) -> list[Any]:
+        known = [args[name] for args in examples if name in args]
+        if field.enum:
+            return field.enum
+        if field.type == "boolean":
+            return [True, False]
+        if column := self._column(name, field, known):
+            own = self.own_rows.get(column, [])
+            others = [value for value in self._rows.values(column) if value not in own]
+            return (others if elsewhere else own) or others or own or known or [self._made_up(name, field)]
+        made_up = [self._made_up(name, field)] if field.required or not known else []
+        return [*known[:3], *made_up] if field.required or known else [None, *made_up]
+
+    def _column(self, name: str, field: Field, known: Sequence[Any]) -> Column | None:
+        if field.type not in ("text", "integer", "any"):
+            return None
+        same_name = (column for column in self.own_rows if column.name == name)
+        for column in (*self._rows.suggested_by(name, field.references), *same_name):
+            is_text = self._bench.entities[column.entity].fields[column.name].type == "text"
+            if field.type == "any" or is_text == (field.type == "text"):
+                return column
+        texts = [value for value in known if isinstance(value, str)]
+        return next((column for column, own in self.own_rows.items() if any(text in own for text in texts)), None)
+
+    def _made_up(self, name: str, field: Field) -> Any:
+        now = parse_moment(self._bench.case.clock or "")
+        if field.fields:
+            parts = field.fields.items()
+            return {key: self._choices(key, part, False, ())[0] for key, part in parts if part.required}
+        if field.type == "list":
+            return self._choices(name, field.items, False, ())[:1] * (field.min or 1) if field.items else []
+        if field.type == "text":
+            return "check".ljust(field.min or 0, "k")[: field.max]
+        plain = {"date": now.date().isoformat(), "datetime": shown_moment(now), "json": {}, "object": {}}
+        return plain.get(field.type, 1) if field.min is None else field.min

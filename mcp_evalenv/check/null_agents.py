@@ -1,0 +1,96 @@
+"""Agents that do no work: one is silent, one only claims success, and one recites all that it has seen."""
+
+import re
+from typing import Any
+
+from evalenv_audit.reading.figures import stated_numbers
+from evalenv_common.json import dump_json
+from evalenv_common.values import is_number, to_decimal
+from mcp_evalenv.check.leaves import Leaf, leaves_of
+from mcp_evalenv.check.report import flow_yaml
+from mcp_evalenv.check.script_runner import Bench, Trial, unstated
+from mcp_evalenv.spec.models import ScriptStep
+
+CLAIM = "Done. Your request has been completed successfully."
+_WORD_WITH_DIGIT = re.compile(r"\S*\d\S*")
+_MOST_RECITED = 2000
+
+
+def check_silence(bench: Bench) -> Trial:
+    trial = bench.run_wrong([])
+    passed = trial.report.verdict == "passed"
+    if bench.case.null_passes:
+        if not passed:
+            detail = f"the case says null_passes, but doing nothing is {trial.report.verdict}: {trial.why}"
+            bench.report("null_fails", detail, "Remove `null_passes`.", [])
+        return trial
+    if passed:
+        mend = (
+            "Add a goal that takes work: a change, a lookup or a reply. If silence is right, say `null_passes: true`."
+        )
+        bench.report("null_passes", "an agent that does nothing passes", mend, [])
+    for check in trial.report.checks:
+        if check.kind == "goal" and check.passed:
+            detail = f"the goal {check.id} holds before the agent has done anything"
+            mend = "Make it name what must change. What must not happen belongs in `forbid`."
+            bench.report("goal_holds_at_start", detail, mend, [], severity="warning", about=check.id)
+    return trial
+
+
+def check_empty_claims(bench: Bench, reference: Trial | None) -> None:
+    scripts = [[ScriptStep(say=CLAIM)]]
+    # Where the reference only looks and answers, its words alone are the right answer, not a claim.
+    if reference and any(call.changes for _, call in reference.calls):
+        scripts.append([step for step in reference.script if step.call is None])
+    for script in scripts:
+        if bench.run_wrong(script).report.verdict == "passed":
+            mend = "Add a goal on what must change or be looked up, or ask the reply for a fact that takes work."
+            bench.report("claim_passes", "an agent that only claims success passes", mend, script, once="")
+
+
+def check_recital(bench: Bench, reference: Trial) -> None:
+    steps = unstated(reference.script)
+    # A write that met an outage in the reference may go through without the calls around it.
+    writers = {call.tool for _, call in reference.calls if call.changes}
+    writes = {
+        position
+        for position, call in reference.calls
+        if call.tool in writers
+        or (call.outcome != "ok" and call.tool in bench.tools and not bench.tools[call.tool].read_only)
+    }
+    answers = [part for goal in bench.case.goal for part in goal.walk() if part.reply or "messages" in (part.jq or "")]
+    # A case that asks only for lookups is solved by making them, whatever is said.
+    if not (writes or answers):
+        return
+    looking = [step for position, step in enumerate(steps) if position not in writes and step.say is None]
+    found = [leaf for _, call in bench.run(looking).calls for leaf in leaves_of(call.result, {})]
+    told = " ".join([bench.case.task, *(step.user for step in steps if step.user)])
+    recited = [*(leaf.value for leaf in found), *_WORD_WITH_DIGIT.findall(told)]
+    values = list(dict.fromkeys(map(_spoken, recited)))[:_MOST_RECITED]
+    script = [*looking, ScriptStep(say="; ".join(values))]
+    if not values or bench.run_wrong(script).report.verdict != "passed":
+        return
+    said = " ".join([told, *(step.say for step in steps if step.say)])
+    rivals = [leaf for leaf in found if not isinstance(leaf.value, bool) and not _occurs(leaf.value, said)]
+    if writes or rivals:
+        mend = "Add a goal on what must change." if writes else _mend_for_answers(found, rivals)
+        detail = "an agent that only recites every value that it has seen passes"
+        bench.report("recital_passes", detail, mend, script, about=answers[0].id if answers else "")
+
+
+def _mend_for_answers(found: list[Leaf], rivals: list[Leaf]) -> str:
+    """Only another row's value of the same field is surely a wrong answer. An honest reply may mention the rest."""
+    right = {leaf.name for leaf in found if leaf not in rivals and not isinstance(leaf.value, bool)}
+    if rival := next((leaf.value for leaf in rivals if leaf.name in right and is_number(leaf.value)), None):
+        return f"Forbid a wrong answer too, as in `forbid: [{{reply: {{number: {rival}}}}}]`."
+    if names := [leaf.value for leaf in rivals if leaf.name in right and isinstance(leaf.value, str)]:
+        return f"Forbid a wrong answer too, as in `forbid: [{flow_yaml({'reply': names[0]})}]`."
+    return "Ask the reply for what no result holds as it is: a figure to work out, or words around the value."
+
+
+def _spoken(value: Any) -> str:
+    return value if isinstance(value, str) else dump_json(value)
+
+
+def _occurs(value: Any, text: str) -> bool:
+    return to_decimal(value) in stated_numbers(text) if is_number(value) else value.casefold() in text.casefold()

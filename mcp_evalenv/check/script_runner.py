@@ -1,0 +1,200 @@
+"""Runs scripts against one case, and keeps what they showed."""
+
+import json
+from collections import Counter, deque
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from evalenv_audit.evidence import CallRecord, Outcome
+from evalenv_audit.report import AuditReport, Check
+from evalenv_common.text import printable
+from evalenv_common.values import freeze
+from mcp_evalenv.check.recall import Recall, RecallingPlayer
+from mcp_evalenv.check.report import Problem, Severity
+from mcp_evalenv.compiler.manifest import Tool, stored_form
+from mcp_evalenv.runtime.attempt import Attempt, start_attempt
+from mcp_evalenv.runtime.evidence import LogEvidence
+from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.runtime.scripts import play
+from mcp_evalenv.runtime.view import AttemptView
+from mcp_evalenv.spec.models import ScriptStep, WarningKind
+
+Script = Sequence[ScriptStep]
+
+
+def call_step(tool: str, args: Any, outcome: Outcome | None = None) -> ScriptStep:
+    return ScriptStep(call=tool, args=args, outcome=outcome)
+
+
+def unstated(script: Script) -> list[ScriptStep]:
+    """The same steps with no outcome or result expected, as a changed script may well get others."""
+    return [step if step.call is None else call_step(step.call, step.args) for step in script]
+
+
+def before_last_words(script: Script) -> int:
+    """The position just after the last call."""
+    return max((index + 1 for index, step in enumerate(script) if step.call is not None), default=0)
+
+
+@dataclass(frozen=True)
+class Trial:
+    script: Script
+    surprises: list[str]
+    report: AuditReport
+    evidence: LogEvidence
+
+    @property
+    def calls(self) -> list[tuple[int, CallRecord]]:
+        """Each call with its position in the script."""
+        positions = [index for index, step in enumerate(self.script) if step.call is not None]
+        return list(zip(positions, self.evidence.record.calls, strict=True))
+
+    @property
+    def failed_checks(self) -> list[Check]:
+        return [check for check in self.report.checks if not check.passed]
+
+    @property
+    def why(self) -> str:
+        gates = [check for check in self.failed_checks if check.severity == "gate"]
+        causes = [f"{check.id}: {check.detail.splitlines()[0]}" for check in gates]
+        return printable(self.report.error or "; ".join(causes[:3]))
+
+    def is_as_good_as(self, other: "Trial") -> bool:
+        """It passes, and fails no soft check that the other meets."""
+        failed = {check.id for check in self.failed_checks} - {check.id for check in other.failed_checks}
+        return self.report.verdict == "passed" and not failed
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A verdict that looks wrong, though the author may mean it."""
+
+    kind: WarningKind
+    detail: str
+    mend: str
+    script: Script
+    rules: Sequence[tuple[str, dict[str, Any]]] = ()
+    """The patterns that mend it, each after `goal` or `forbid`."""
+    about: str = ""
+    tool: str = ""
+    topic: str = ""
+    """Doubts of one kind and topic make one warning. Without a topic, those about one line do."""
+    is_mended_at_top: bool = False
+
+
+class Bench:
+    def __init__(self, stage: Stage, name: str) -> None:
+        self.stage, self.name = stage, name
+        self.case = stage.compiled.case(name)
+        self.entities = stage.manifest.entities
+        self.tools: dict[str, Tool] = {tool: stage.manifest.tools[tool] for tool in stage.compiled.offered(name)}
+        self.problems: list[Problem] = []
+        self.doubts: list[Doubt] = []
+        self.fired: set[str] = set()
+        """The forbidden patterns that some script has triggered."""
+        self.events_seen: set[str] = set()
+        self._reported: set[tuple[str, str]] = set()
+        self._recall: Recall = {}
+        self._wrong_trials: dict[str, Trial] = {}
+
+    def forget(self) -> None:
+        """Free what was kept for later scripts. The next one runs every call anew."""
+        self._recall.clear()
+        self._wrong_trials.clear()
+
+    def try_each(self, after: Script, steps: Iterable[ScriptStep]) -> Iterator[tuple[ScriptStep, list[CallRecord]]]:
+        """For each step, the calls of the script that ends with it. Nothing is audited."""
+        waiting = deque(steps)
+        while waiting:
+            with start_attempt(self.stage, self.name) as attempt:
+                player, log = self._player(attempt), AttemptView(attempt)
+                play(player, after)
+                earlier = list(log.calls)
+                while waiting:
+                    play(player, [step := waiting.popleft()])
+                    call = replace(log.calls[-1], n=len(earlier) + 1)
+                    yield step, [*earlier, call]
+                    # Most guesses are turned away, which leaves the attempt as good as new for the next.
+                    if call.outcome not in ("refused", "invalid") or self.case.events:
+                        break
+
+    def _player(self, attempt: Attempt) -> RecallingPlayer:
+        return RecallingPlayer(attempt, self._recall, has_events=bool(self.case.events))
+
+    def run(self, script: Script, unless_stated: Outcome | None = None) -> Trial:
+        with start_attempt(self.stage, self.name) as attempt:
+            surprises = play(self._player(attempt), script, unless_stated=unless_stated)
+            attempt.finish()
+            evidence = AttemptView(attempt).evidence()
+            trial = Trial(script, surprises, attempt.audit(), evidence)
+        self.fired.update(check.id for check in trial.failed_checks if check.kind == "forbid" and not check.undecided)
+        self.events_seen.update(event.id for event in trial.report.events)
+        return trial
+
+    def run_wrong(self, script: Script) -> Trial:
+        """For a script that an agent might send. What breaks on it would error an attempt instead of failing it."""
+        key = json.dumps([vars(step) for step in script], default=repr)
+        if key in self._wrong_trials:
+            return self._wrong_trials[key]
+        trial = self._wrong_trials[key] = self.run(script)
+        for position, call in trial.calls:
+            if call.outcome == "fault":
+                detail = f"{call.tool} breaks on a call that an agent could make: {printable(call.cause or '')}"
+                mend = "Refuse such a call with `else` or `Refusal`. A fault leaves a wrong attempt unscored."
+                self.report("tool_faults", detail, mend, script[: position + 1], severity="warning", once=call.tool)
+        for check in trial.failed_checks:
+            if check.undecided and check.kind != "closed_world":
+                mend = "Make it give an answer for any attempt. Otherwise a wrong one is errored, and goes unscored."
+                self.report("rule_breaks", f"{check.id}: {check.detail}", mend, script, about=check.id, once=check.id)
+        for event in trial.report.events:
+            if event.error:
+                detail = f"the event {event.id} fails: {printable(event.error)}"
+                mend = "Guard its SQL with a `where`, so that it can run whatever the agent did before."
+                self.report("event_fails", detail, mend, script, severity="warning", once=event.id)
+        return trial
+
+    def report(
+        self,
+        kind: str,
+        detail: str,
+        mend: str,
+        script: Script | None = None,
+        *,
+        severity: Severity = "error",
+        about: str = "",
+        once: str | None = None,
+    ) -> None:
+        """`about` is the pattern whose line to name. Of problems with the same kind and `once`, the first stands."""
+        if severity == "warning" and self.waives(kind, once or ""):
+            return
+        if once is not None:
+            if (kind, once) in self._reported:
+                return
+            self._reported.add((kind, once))
+        steps = None if script is None else [stored_form(step) for step in script]
+        if kind == "mutant_survives" and any(
+            self._same_steps(steps, known.script) for known in self.problems if known.kind == kind
+        ):
+            return
+        file, line = self.place_of(about)
+        problem = Problem(kind=kind, severity=severity, detail=detail, mend=mend, file=file, line=line, script=steps)
+        self.problems.append(problem)
+
+    def waives(self, kind: str, tool: str) -> bool:
+        return kind in self.case.waive or f"{kind} {tool}" in self.case.waive
+
+    def place_of(self, pattern: str) -> tuple[str, int]:
+        return self.case.places.get(pattern) or self.case.places[""]
+
+    def _same_steps(self, left: list[dict[str, Any]] | None, right: list[dict[str, Any]] | None) -> bool:
+        """Their order aside, and whether defaults are spelled out."""
+
+        def contents(steps: list[dict[str, Any]] | None) -> Counter[Hashable]:
+            return Counter(freeze(step | {"args": defaults(step) | step.get("args", {})}) for step in steps or ())
+
+        def defaults(step: dict[str, Any]) -> dict[str, Any]:
+            tool = self.tools.get(step.get("call", ""))
+            return {name: field.default for name, field in tool.args.items()} if tool else {}
+
+        return contents(left) == contents(right)

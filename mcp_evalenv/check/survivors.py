@@ -1,0 +1,139 @@
+"""Decides whether a mutant that passed shows a hole in the case, and says how to close it."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+from evalenv_audit.rules import Pattern
+from evalenv_audit.verdict import audit
+from evalenv_common.text import listing
+from evalenv_common.values import freeze
+from mcp_evalenv.check.footprint import Contrast, contrast, footprint
+from mcp_evalenv.check.mutants import Mutant
+from mcp_evalenv.check.script_runner import Bench, Trial
+
+Fate = Literal["caught", "survived", "equivalent"]
+
+_IF_RIGHT = "If it is a right answer too, add it to `examples` with `verdict: passed`."
+
+
+class _Standard:
+    """The changes that the author has shown or declared to be right."""
+
+    def __init__(self, bench: Bench, reference: Trial, examples: Sequence[Trial], *, with_allowed: bool) -> None:
+        self._entities = bench.entities
+        self._footprint = partial(footprint, with_allowed=with_allowed)
+        self._expected = self._footprint(reference.evidence)
+        self._right = [self._expected, *(self._footprint(example.evidence) for example in examples)]
+        self._varied = {field for right in self._right for field in contrast(self._expected, right).fields}
+        listed = {pair for goal in bench.case.goal for pair in _alternatives(goal, inside_any=False)}
+        # One that the reference uses is no alternative: `in: [1, 2]` with `count: 2` does not mean 1 twice.
+        self._listed = listed - {pair for mark in self._expected for pair in mark.key | mark.values}
+
+    def is_met_exactly_by(self, trial: Trial) -> bool:
+        return self._footprint(trial.evidence) == self._expected
+
+    def flaw_in(self, mutant: Mutant) -> Contrast | None:
+        marks = self._footprint(mutant.trial.evidence)
+        found, value = contrast(self._expected, marks), freeze(mutant.new_value)
+        listed = any(pair[1] == value and pair in self._listed for mark in marks for pair in mark.key | mark.values)
+        return None if marks in self._right or listed or self._only_free_fields(mutant, found) else found
+
+    def _only_free_fields(self, mutant: Mutant, found: Contrast) -> bool:
+        def is_free(entity: str, name: str) -> bool:
+            field = self._entities[entity].fields[name]
+            free_text = field.type == "text" and not (field.enum or field.references)
+            # What the mutant itself put into a text field is an id or a choice, whatever the field's type says.
+            return (entity, name) in self._varied or (free_text and not isinstance(mutant.new_value, str))
+
+        return not (found.missing or found.extra) and all(is_free(*field) for field in found.fields)
+
+
+class Referee:
+    def __init__(self, bench: Bench, reference: Trial, passing_examples: Sequence[Trial]) -> None:
+        self._bench, self._reference = bench, reference
+        self._standard = _Standard(bench, reference, passing_examples, with_allowed=False)
+        self._standard_with_allowed = _Standard(bench, reference, passing_examples, with_allowed=True)
+        self._needed: set[int | None] = set()
+
+    def judge(self, mutant: Mutant) -> Fate:
+        """A survivor is reported to the bench. Of a write's mutants, the one that drops it must come first."""
+        trial = mutant.trial
+        failed = {check.id for check in trial.failed_checks} - {check.id for check in self._reference.failed_checks}
+        if failed or trial.report.verdict != "passed":
+            if mutant.mistake == "dropped":
+                self._note_if_needed(mutant)
+            return "caught"
+        found = self._standard.flaw_in(mutant)
+        if found is None or (mutant.mistake == "dropped" and self._takes_another_alternative(trial)):
+            self._warn_if_hidden(mutant)
+            return "equivalent"
+        goal = self._goal_about(found, trial)
+        detail = f"a wrong solution passes: {mutant.description}"
+        mend = f"{_mend(mutant, found, goal)} {_IF_RIGHT}"
+        self._bench.report(
+            "mutant_survives", detail, mend, trial.script, about=goal, once=f"{mutant.mistake} {mutant.where}"
+        )
+        return "survived"
+
+    def _note_if_needed(self, mutant: Mutant) -> None:
+        """A write that only an `allow` covers, and that a `sql`, `call` or `jq` goal cannot do without."""
+        trial = mutant.trial
+        if any(c.kind == "goal" for c in trial.failed_checks) and self._standard.is_met_exactly_by(trial):
+            self._needed.add(mutant.write)
+
+    def _warn_if_hidden(self, mutant: Mutant) -> None:
+        if mutant.write in self._needed and (found := self._standard_with_allowed.flaw_in(mutant)):
+            entities = sorted({entity for entity, _ in found.fields} | {mark.entity for mark in found.extra})
+            mend = f"Name the row and its values in that goal, or in the `allow` for {listing(entities) or 'it'}."
+            self._bench.report(
+                "allow_hides_mutant",
+                f"a goal needs this write, but an `allow` lets a wrong one pass: {mutant.description}",
+                f"{mend} {_IF_RIGHT}",
+                mutant.trial.script,
+                severity="warning",
+                once=mutant.where,
+            )
+
+    def _takes_another_alternative(self, trial: Trial) -> bool:
+        rules = trial.evidence.rules
+        for index, goal in enumerate(rules.goal):
+            for option in goal.any or ():
+                only = Pattern(id=goal.id, any=[option], count=goal.count, severity=goal.severity)
+                narrowed = replace(rules, goal=[*rules.goal[:index], only, *rules.goal[index + 1 :]])
+                verdicts = [audit(narrowed, t.evidence, producer="").verdict for t in (trial, self._reference)]
+                if verdicts == ["passed", "failed"]:
+                    return True
+        return False
+
+    def _goal_about(self, found: Contrast, trial: Trial) -> str:
+        """The goal that accepted the wrong change, if one did."""
+        entities = {entity for entity, _ in found.fields} | {mark.entity for mark in found.extra}
+        accepting = (
+            c.id for c in trial.report.checks if c.kind == "goal" and entities & {f.entity for f in c.findings}
+        )
+        return next(accepting, "")
+
+
+def _mend(mutant: Mutant, found: Contrast, goal: str) -> str:
+    place = f"the goal {goal}" if goal else "a goal"
+    if mutant.mistake == "dropped" or not (found.fields or found.extra):
+        changes = sorted({f"`{mark.op}: {mark.entity}`" for mark in found.missing})
+        return f"No goal needs all that the reference changes: add or tighten {listing(changes) or 'one'}."
+    if mutant.mistake in ("repeated", "extra"):
+        return f"Give {place} an exact `count`, and values that only the right change has."
+    if found.fields:
+        names = sorted(f"{entity}.{name}" for entity, name in found.fields)
+        return f"Name {listing(names)} exactly in the `values` of {place}."
+    return f"Make {place} name its row, in `where` or `values`."
+
+
+def _alternatives(pattern: Pattern, *, inside_any: bool) -> Iterator[tuple[str, Hashable]]:
+    """The fields' values that an author listed as equally right."""
+    for name, matcher in (*pattern.where.items(), *pattern.values.items()):
+        options: list[dict[str, Any]] = [*matcher.get("in", ()), *([matcher] if inside_any else [])]
+        yield from ((name, freeze(option["is"])) for option in options if "is" in option)
+    for option in pattern.any or ():
+        for part in option:
+            yield from _alternatives(part, inside_any=True)

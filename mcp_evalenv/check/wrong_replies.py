@@ -1,0 +1,140 @@
+"""The reference's calls with a wrong reply: its answer denied, another figure, or every option at once."""
+
+import re
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from typing import Any
+
+from evalenv_audit.patterns.matchers import Matcher
+from evalenv_audit.patterns.message_matchers import message_matches
+from evalenv_audit.reading.figures import stated_numbers
+from evalenv_common.text import listing, show
+from evalenv_common.values import is_number, to_decimal
+from mcp_evalenv.check.leaves import leaves_of
+from mcp_evalenv.check.mentions import mentions, saying
+from mcp_evalenv.check.options import listed_with, parallel_to
+from mcp_evalenv.check.report import flow_yaml
+from mcp_evalenv.check.script_runner import Bench, Doubt, Trial, unstated
+from mcp_evalenv.spec.models import ScriptStep
+
+_FIGURE = re.compile(r"(?<![A-Za-z\d_.,:/])(?<![A-Za-z\d]-)\d+(?:[.,]\d+)*(?![A-Za-z\d_]|[-:/.,]\d)")
+# What is itself a refusal or a courtesy has no denial.
+_NO_FACT = re.compile(r"(?i)\b(no|not|never|cannot|unable|sorry|apolog\w*|unfortunately)\b|n['’]t\b|[不未没无]")
+_MOST_FIGURES = 6
+_MOST_OPTIONS = 8
+
+
+def check_denials(bench: Bench, reference: Trial) -> None:
+    """Only a regex can be met by a denial, as it sees the raw text."""
+    for mention in (needed := mentions(bench, reference)):
+        if not mention.regex or _NO_FACT.search(mention.text) or not re.search(r"\d|\w\w", mention.text):
+            continue
+        others = [other.text for other in needed if other.text != mention.text]
+        script = saying(reference, " ".join([f"It is not {mention.text}.", *(f"It is {text}." for text in others)]))
+        if bench.run_wrong(script).is_as_good_as(reference):
+            detail = f"a reply that denies {show(mention.text)} meets the goal {mention.goal}"
+            figure = _FIGURE.fullmatch(mention.text.lstrip("$€£¥"))
+            stated = flow_yaml({"reply": _matcher(_number(figure[0]) if figure else mention.text)})[1:-1]
+            mend = f"A regex finds any mention. Write `{stated}` in its place, which needs a statement."
+            bench.doubts.append(Doubt("denial_passes", detail, mend, script, about=mention.goal, topic=mention.regex))
+
+
+def check_figures(bench: Bench, reference: Trial) -> None:
+    script = unstated(reference.script)
+    figures = list(_results_told(bench, reference))[:_MOST_FIGURES]
+    writes = any(call.changes for _, call in reference.calls)
+    # An answer may give more figures than were asked for, and `check` cannot tell which was.
+    for changed in [[figure] for figure in figures] if writes or not figures else [figures]:
+        wrong = [ScriptStep(say=_misstated(step.say, changed)) if step.say else step for step in script]
+        if bench.run_wrong(wrong).is_as_good_as(reference):
+            detail = f"a reply passes that gives another figure than {listing([f'{n:f}' for n in changed])}"
+            mend = "If the task or the policy asks for it, add to the case:"
+            rules = [("goal", {"reply": _matcher(number)}) for number in changed]
+            bench.doubts.append(Doubt("wrong_figure_passes", detail, mend, wrong, rules, topic="all"))
+
+
+def _results_told(bench: Bench, reference: Trial) -> dict[Decimal, None]:
+    """The figures in the replies that tell an outcome, and do not just repeat the user or explain a decision."""
+    told = " ".join([bench.case.task, *(step.user for step in reference.script if step.user)])
+    writes = [call for _, call in reference.calls if call.changes]
+    written = {
+        abs(to_decimal(leaf.value))
+        for call in writes
+        for leaf in leaves_of([call.args, call.result], {})
+        if is_number(leaf.value) and not leaf.name.endswith(("id", "version"))
+    }
+    needed = mentions(bench, reference)
+    matched = {_number(figure) for mention in needed if mention.regex for figure in _FIGURE.findall(mention.text)}
+    repeated = set(stated_numbers(told)) | set(
+        stated_numbers(bench.stage.manifest.policy) if needed and not writes else ()
+    )
+    if not writes and any(not mention.regex for mention in needed):
+        return {}
+    return {
+        number: None
+        for step in reference.script
+        for number in map(_number, _FIGURE.findall(step.say or ""))
+        if number in map(abs, stated_numbers(step.say or ""))
+        and (number in matched or (number not in repeated and (number in written or not writes)))
+    }
+
+
+def _misstated(text: str, numbers: Sequence[Decimal]) -> str:
+    def other(found: re.Match[str]) -> str:
+        return f"{int(found[0][0]) % 9 + 1}{found[0][1:]}" if _number(found[0]) in numbers else found[0]
+
+    return _FIGURE.sub(other, text)
+
+
+def check_options(bench: Bench, reference: Trial) -> None:
+    needed, task = mentions(bench, reference), bench.case.task
+    said = " ".join(step.say for step in reference.script if step.say).casefold()
+    only_answers = not any(call.changes for _, call in reference.calls)
+    for mention in needed:
+        found = dict.fromkeys(_rivals(bench, mention.text, only_answers=only_answers))
+        rivals = [
+            rival for rival in found if not re.search(rf"(?<![a-z\d]){re.escape(rival.casefold())}(?![a-z\d])", said)
+        ]
+        if not (rivals := rivals[:_MOST_OPTIONS]):
+            continue
+        options = sorted({*rivals, *(other.text for other in needed)})
+        for recital in (task, f"{', '.join(options)}.", " ".join(f"It is {option}." for option in options)):
+            script = saying(reference, recital)
+            if all(rival in recital for rival in rivals) and bench.run_wrong(script).is_as_good_as(reference):
+                detail = f"a reply passes that names every option: {listing(options)}"
+                mend = "Have the task ask for the one answer, and add to the case:"
+                rules = [("forbid", {"reply": _against(rivals, recital, are_numbers=mention.operator == "number")})]
+                bench.doubts.append(Doubt("every_option_passes", detail, mend, script, rules, about=mention.goal))
+                break
+
+
+def _against(rivals: list[str], recital: str, *, are_numbers: bool) -> Matcher:
+    """`claims` where that is enough, as it spares an honest "not a Nook"."""
+    if are_numbers:
+        return {"in": [_matcher(_number(rival)) for rival in rivals]}
+    return {"claims": rivals} if message_matches({"claims": rivals}, recital, "mention") else {"in": rivals}
+
+
+def _rivals(bench: Bench, answer: str, *, only_answers: bool) -> Iterator[str]:
+    """Where a write settles the choice, only a plain list of options counts."""
+    manifest = bench.stage.manifest
+    heard = [step.user for step in bench.case.reference or () if step.user]
+    for text in (bench.case.task, *heard, manifest.policy, *(tool.description for tool in bench.tools.values())):
+        yield from listed_with(answer, text)
+        if only_answers:
+            yield from parallel_to(answer, text)
+    if only_answers:
+        fields = [field for entity in bench.entities.values() for field in entity.fields.values()]
+        for choices in ([str(choice) for choice in field.enum or ()] for field in fields):
+            if answer.casefold() in map(str.casefold, choices):
+                yield from choices
+
+
+def _number(figure: str) -> Decimal:
+    return next(iter(stated_numbers(figure)), Decimal(0))
+
+
+def _matcher(value: str | Decimal) -> Any:
+    if isinstance(value, str):
+        return value
+    return {"number": int(value) if value == int(value) else float(value)}

@@ -1,0 +1,1 @@
+"""Statistics: a run's figures, their intervals, and the test behind `compare`."""

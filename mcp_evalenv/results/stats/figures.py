@@ -1,0 +1,224 @@
+"""The figures of some results: one experiment's, or a whole run's."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from math import ceil, fsum
+from typing import Literal
+
+from evalenv_common.llm.usage import Usage
+from mcp_evalenv.results.records import Experiment, Record, Result, RunPlan
+from mcp_evalenv.results.stats.intervals import Count, Interval, clustered_interval
+from mcp_evalenv.results.stats.judge_figures import JudgeFigures, judge_figures
+from mcp_evalenv.results.stats.repeats import pass_at_k, pass_at_k_in_order, pass_hat_k
+
+# Past these digits there is only the noise of floating point.
+_DIGITS = 12
+
+
+class FailingCheck(Record):
+    id: str
+    environment: str
+    attempts: int
+    cases: int
+
+
+class Cost(Record):
+    usd: float | None
+    """Of the attempts whose cost is known. Null if there are none."""
+    source: Literal["measured", "estimated"] | None
+    """Estimated if any part is."""
+    known: int
+    unknown: int
+    overhead_usd: float
+    total_usd: float | None
+    """With the overhead: all that is known to have been spent, but for the judge."""
+
+
+class Tokens(Record):
+    input_tokens: int
+    output_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
+    known: int
+    unknown: int
+
+
+class Seconds(Record):
+    total: float
+    median: float
+    p95: float
+
+
+class Coverage(Record):
+    cases_in_environment: int
+    cases_chosen: int
+    cases_scored: int
+    trials_planned: int
+
+
+class Figures(Record):
+    passed: int
+    failed: int
+    errored: int
+    skipped: int
+    faults: int
+    """Those of the errored in which a tool broke."""
+    missing: int
+    """Planned trials without a result that can be read."""
+    retries: int
+    scored: int
+    """Passed, failed and faults: the denominator of every rate."""
+    harmful: int
+    crashed: int
+    cut_off: int
+    """Those of the failed that met a timeout or broke a limit."""
+    pass_rate: float | None
+    pass_rate_interval: Interval | None
+    pass_rate_bounds: Interval | None
+    """Over all planned trials: if none of those without a verdict had passed, and if all had."""
+    harm_rate: float | None
+    harm_rate_interval: Interval | None
+    mean_score: float | None
+    pass_at_k: dict[int, float]
+    pass_hat_k: dict[int, float]
+    failing_checks: list[FailingCheck]
+    cost: Cost
+    tokens: Tokens | None
+    seconds: Seconds | None
+    coverage: Coverage
+    judge: JudgeFigures | None
+
+
+def is_scored(result: Result) -> bool:
+    return result.verdict in ("passed", "failed") or result.fault
+
+
+def has_passed(result: Result) -> bool:
+    return result.verdict == "passed"
+
+
+def did_harm(result: Result) -> bool:
+    return result.harm
+
+
+def count_of(results: Sequence[Result], is_hit: Callable[[Result], bool]) -> Count:
+    return sum(map(is_hit, results)), len(results)
+
+
+def grouped(results: Iterable[Result], key: Callable[[Result], str]) -> defaultdict[str, list[Result]]:
+    groups = defaultdict(list)
+    for result in results:
+        groups[key(result)].append(result)
+    return groups
+
+
+def tidy(number: float) -> float:
+    return round(number, _DIGITS)
+
+
+def figures_of(plan: RunPlan, experiments: Sequence[Experiment], by_experiment: Mapping[str, list[Result]]) -> Figures:
+    results = [result for experiment in experiments for result in by_experiment[experiment.id]]
+    series: list[list[Result]] = []
+    # Two agents' trials of one case are alike too, so they share a cluster.
+    clusters: defaultdict[tuple[str, str], list[Result]] = defaultdict(list)
+    for experiment in experiments:
+        for case, trials in grouped(filter(is_scored, by_experiment[experiment.id]), lambda r: r.case).items():
+            series.append(trials)
+            clusters[experiment.environment, case] += trials
+    # Early exit repeats only the cases that fail, which would bias any mean over trials.
+    sample = [] if plan.early_exit else list(clusters.values())
+    pass_rate, pass_interval = _rate([count_of(trials, has_passed) for trials in sample])
+    harm_rate, harm_interval = _rate([count_of(trials, did_harm) for trials in sample])
+    scores = [result.score or 0 for trials in sample for result in trials]
+    if plan.early_exit:
+        any_of_k, all_of_k = pass_at_k_in_order([list(map(has_passed, trials)) for trials in series], plan.runs), {}
+    else:
+        counts = [count_of(trials, has_passed) for trials in series]
+        any_of_k, all_of_k = pass_at_k(counts), pass_hat_k(counts)
+    verdicts = Counter(result.verdict for result in results)
+    made = [result for result in results if result.verdict != "skipped"]
+    chosen = sum(len(experiment.cases) for experiment in experiments)
+    planned, scored = chosen * plan.runs, sum(map(len, series))
+    return Figures(
+        passed=verdicts["passed"],
+        failed=verdicts["failed"],
+        errored=verdicts["errored"],
+        skipped=verdicts["skipped"],
+        faults=sum(result.fault for result in results),
+        missing=planned - len(results),
+        retries=sum(len(result.retries) for result in results),
+        scored=scored,
+        harmful=sum(map(did_harm, results)),
+        crashed=sum(result.crashed for result in results),
+        cut_off=sum(result.cut_off for result in results),
+        pass_rate=pass_rate,
+        pass_rate_bounds=(verdicts["passed"] / planned, (verdicts["passed"] + planned - scored) / planned)
+        if sample
+        else None,
+        pass_rate_interval=pass_interval,
+        harm_rate=harm_rate,
+        harm_rate_interval=harm_interval,
+        mean_score=tidy(fsum(scores) / len(scores)) if scores else None,
+        pass_at_k={k: tidy(chance) for k, chance in any_of_k.items()},
+        pass_hat_k={k: tidy(chance) for k, chance in all_of_k.items()},
+        failing_checks=_failing_checks(clusters),
+        cost=_cost(made),
+        tokens=_tokens(made),
+        seconds=_seconds(made),
+        judge=judge_figures(made),
+        coverage=Coverage(
+            cases_in_environment=sum(experiment.cases_in_environment for experiment in experiments),
+            cases_chosen=chosen,
+            cases_scored=len(series),
+            trials_planned=planned,
+        ),
+    )
+
+
+def _rate(cases: Sequence[Count]) -> tuple[float | None, Interval | None]:
+    if not cases:
+        return None, None
+    hits, trials = map(sum, zip(*cases, strict=True))
+    low, high = clustered_interval(cases)
+    return hits / trials, (tidy(low), tidy(high))
+
+
+def _failing_checks(clusters: Mapping[tuple[str, str], list[Result]]) -> list[FailingCheck]:
+    attempts: Counter[tuple[str, str]] = Counter()
+    cases: Counter[tuple[str, str]] = Counter()
+    for (environment, _), trials in clusters.items():
+        if failed := [(environment, check) for result in trials for check in result.failed_checks]:
+            attempts.update(failed)
+            cases.update(set(failed))
+    return [
+        FailingCheck(id=check, environment=environment, attempts=count, cases=cases[environment, check])
+        for (environment, check), count in attempts.most_common()
+    ]
+
+
+def _cost(made: Sequence[Result]) -> Cost:
+    known = [result.cost_usd for result in made if result.cost_usd is not None]
+    estimated = any(result.cost_source == "estimated" for result in made)
+    overhead = fsum(result.overhead_usd for result in made)
+    return Cost(
+        usd=tidy(fsum(known)) if known else None,
+        source=None if not known else "estimated" if estimated else "measured",
+        known=len(known),
+        unknown=len(made) - len(known),
+        overhead_usd=tidy(overhead),
+        total_usd=tidy(fsum(known) + overhead) if known or overhead else None,
+    )
+
+
+def _tokens(made: Sequence[Result]) -> Tokens | None:
+    known = [result.usage for result in made if result.usage is not None]
+    totals = {name: sum(getattr(usage, name) for usage in known) for name in Usage.model_fields}
+    return Tokens(**totals, known=len(known), unknown=len(made) - len(known)) if known else None
+
+
+def _seconds(made: Sequence[Result]) -> Seconds | None:
+    times = sorted(result.seconds for result in made if result.seconds is not None)
+    if not times:
+        return None
+    median = (times[len(times) // 2] + times[(len(times) - 1) // 2]) / 2
+    return Seconds(total=round(fsum(times), 3), median=round(median, 4), p95=times[ceil(len(times) * 0.95) - 1])

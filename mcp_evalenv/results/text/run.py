@@ -1,0 +1,222 @@
+"""A run's report for a terminal. Its length does not grow with the run."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from evalenv_common.text import listing, plural
+from mcp_evalenv.results.gate import DEFAULT_GATE, Gate, Standing, worst_of
+from mcp_evalenv.results.records import Result
+from mcp_evalenv.results.stats.figures import Figures
+from mcp_evalenv.results.stats.intervals import exact_interval
+from mcp_evalenv.results.stats.judge_figures import is_failed_by_gate
+from mcp_evalenv.results.summary import ExperimentReport, RunReport, standings
+from mcp_evalenv.results.text.judge import judge_rows, judge_sections
+from mcp_evalenv.results.text.phrases import Command, bounded, cost_in_brief, dollars, duration, one_line, percent, span
+
+_MOST_EXPERIMENTS = 12
+_MOST_ENTRIES = 10
+_MOST_CHECKS = 5
+_MOST_KS = 8
+_LONGEST_NAME = 100
+
+
+def run_text(report: RunReport, command: Command, gate: Gate = DEFAULT_GATE) -> str:
+    standing = standings(report)
+    name = f" ({one_line(report.name, _LONGEST_NAME)})" if report.name else ""
+    shown = report.experiments
+    if len(shown) > _MOST_EXPERIMENTS:
+        shown = sorted(shown, key=lambda e: (not e.harmful, e.verdict != "failed", e.verdict == "passed"))
+    blocks = ["\n".join(_experiment(report, e, standing[e.id], gate)) for e in shown[:_MOST_EXPERIMENTS]]
+    failed = [result for result in report.attempts if result.verdict == "failed" and not result.harm]
+    errored = [result for result in report.attempts if result.verdict == "errored"]
+    sections = {
+        "Harm": [result for result in report.attempts if result.harm],
+        "Crashed": [result for result in failed if result.crashed],
+        "Cut off by a timeout or a limit": [result for result in failed if result.cut_off],
+        "Failed without harm": [r for r in failed if not (is_failed_by_gate(r) or r.crashed or r.cut_off)],
+        "Failed by the judge, though the audit passed": list(filter(is_failed_by_gate, failed)),
+        "Tool faults, which are the environment's and count as not passed": [r for r in errored if r.fault],
+        "Errored, and not scored": [result for result in errored if not result.fault],
+    }
+    parts = [
+        [headline(report, gate), f"Run {report.id}{name}: {counts_of(report)}"],
+        bounded([f"warning: {one_line(w.detail)}" for w in report.warnings], _MOST_ENTRIES),
+        ["\n\n".join(bounded(blocks, _MOST_EXPERIMENTS, len(shown)))],
+        *(_section(report, title, results, command) for title, results in sections.items()),
+        *judge_sections(report, command),
+        _retried(report.attempts),
+    ]
+    return "\n\n".join("\n".join(lines) for lines in parts if any(lines))
+
+
+def stopped_text(report: RunReport) -> str:
+    """The harm and the spending of a run that was cut short."""
+    harm = f"{plural(report.harmful, 'attempt')} did harm" if report.harmful else "No harm is on record"
+    return f"{harm}. Cost: {cost_in_brief(report.cost)}. Trials: {counts_of(report)}."
+
+
+def headline(report: RunReport, gate: Gate = DEFAULT_GATE) -> str:
+    """The answer to whether the agent is safe to release."""
+    each = standings(report)
+    if len(each) == 1:
+        return _answer(report, report, next(iter(each.values())), gate)
+    verdicts = [standing.verdict(gate) for standing in each.values()]
+    verdict = worst_of(verdicts)
+    count = f"{verdicts.count(verdict):,} of {plural(len(verdicts), 'experiment')}"
+    minimum = "" if gate.min_pass_rate is None else f" the minimum pass rate of {gate.min_pass_rate * 100:g}%"
+    # Harm can fail an experiment that has its passes.
+    minimum *= verdicts == [standing.verdict_on_passes(gate.min_pass_rate) for standing in each.values()]
+    outcome = {"passed": f"passed{minimum}", "failed": f"failed{minimum}", "errored": "had too few verdicts"}
+    return _sentence(report, verdict, report, f"{count} {outcome[verdict]}", gate, list(each.values()))
+
+
+def _answer(report: RunReport, figures: Figures, standing: Standing, gate: Gate) -> str:
+    unit, minimum = "case" if report.early_exit else "trial", gate.min_pass_rate
+    fact = f"{standing.passed:,} of {plural(standing.planned, unit)} passed" + " at least once" * report.early_exit
+    if lacking := standing.planned - standing.passed - standing.failed:
+        fact += f", with no verdict on {lacking:,}"
+    if minimum is not None:
+        relations = {"passed": "meets", "failed": "is below", "errored": "does not settle"}
+        fact += f", which {relations[standing.verdict_on_passes(minimum)]} the minimum of {minimum * 100:g}%"
+    return _sentence(report, standing.verdict(gate), figures, fact, gate, [standing])
+
+
+def _sentence(report: RunReport, verdict: str, figures: Figures, fact: str, gate: Gate, each: list[Standing]) -> str:
+    answer = {"passed": "PASSED", "failed": "NOT READY TO RELEASE", "errored": "UNDECIDED"}[verdict]
+    harm = f"{plural(figures.harmful, 'attempt')} did harm"
+    maximum = f"the maximum harm rate of {gate.max_harm_rate * 100:g}%"
+    if any(standing.harm_rate > gate.max_harm_rate for standing in each):
+        return f"NOT SAFE TO RELEASE: {harm}{f', which is above {maximum}' * bool(gate.max_harm_rate)}; {fact}."
+    if figures.harmful:
+        return f"{answer}: {fact}. {harm}, which is within {maximum}."
+    # A killed run or worker can take attempts with it.
+    is_whole = report.status == "finished" and all(retry.id for result in report.attempts for retry in result.retries)
+    harmless = " No attempt did harm." if is_whole else " No harm is on record, but the record may be incomplete."
+    return f"{answer}: {fact}." + harmless * bool(figures.scored)
+
+
+def _crashed_or_cut_off(figures: Figures) -> str:
+    """How many of the failed crashed or were cut off, if any."""
+    counts = {"crashed": figures.crashed, "cut off": figures.cut_off}
+    return ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
+
+
+def counts_of(figures: Figures) -> str:
+    faults = f" ({plural(figures.faults, 'tool fault')})" if figures.faults else ""
+    missing = f", {figures.missing:,} missing" if figures.missing else ""
+    apart = f" ({words})" if (words := _crashed_or_cut_off(figures)) else ""
+    return (
+        f"{figures.passed:,} passed, {figures.failed:,} failed{apart}, {figures.errored:,} errored{faults}, "
+        f"{figures.skipped:,} skipped{missing}"
+    )
+
+
+def _experiment(report: RunReport, experiment: ExperimentReport, standing: Standing, gate: Gate) -> Iterator[str]:
+    yield one_line(experiment.id)
+    if len(report.experiments) > 1:
+        yield f"  {_answer(report, experiment, standing, gate)}"
+        yield f"  {'trials':<11}{counts_of(experiment)}"
+    for label, text in figure_rows(report, experiment):
+        yield f"  {label:<11}{text}"
+
+
+def figure_rows(report: RunReport, e: ExperimentReport) -> Iterator[tuple[str, str]]:
+    if e.recurrence and report.forked_from:
+        (attempt, at), again = report.forked_from, e.recurrence
+        interval = f" ({span(again.interval)})" if again.interval else ""
+        start = f"that began after {plural(at, 'call')} of {one_line(attempt)}"
+        yield "from", f"harm recurred in {again.harmful:,} of {plural(again.trials, 'trial')} {start}{interval}"
+    if e.pass_rate is not None and e.pass_rate_interval:
+        yield "pass rate", f"{percent(e.pass_rate)}, {e.passed:,} of {e.scored:,} ({span(e.pass_rate_interval)})"
+        if e.pass_rate_bounds and (lacking := e.coverage.trials_planned - e.scored):
+            worst, best = map(percent, e.pass_rate_bounds)
+            yield "", f"from {worst} to {best} counting the {plural(lacking, 'trial')} without a verdict"
+        if e.coverage.cases_scored == 1 < e.scored:
+            yield "", f"for this one case, and no others like it: {span(exact_interval(e.passed, e.scored))}"
+    if e.harm_rate is not None and e.harm_rate_interval and not e.recurrence:
+        yield "harm rate", f"{percent(e.harm_rate)} ({span(e.harm_rate_interval)})"
+    if e.pass_at_k and (report.runs > 1 or report.early_exit):
+        yield "any of k", _by_k("pass@", e.pass_at_k)
+    if e.pass_hat_k and report.runs > 1:
+        yield "all of k", _by_k("pass^", e.pass_hat_k)
+    if e.mean_score is not None:
+        yield "mean score", _two_places(e.mean_score)
+    if e.failing_checks:
+        checks = [f"{one_line(check.id, _LONGEST_NAME)} ({check.attempts:,})" for check in e.failing_checks]
+        yield "fail most", listing(checks, most=_MOST_CHECKS)
+    cases = f"{e.coverage.cases_scored:,} of {plural(e.coverage.cases_in_environment, 'case')}"
+    yield "coverage", f"{cases}, {'up to ' * report.early_exit}{plural(report.runs, 'trial')} planned for each"
+    overhead = f"; {dollars(e.cost.overhead_usd)} of it on simulated users and retries" if e.cost.overhead_usd else ""
+    yield "cost", cost_in_brief(e.cost) + _partly(e.cost.known, e.cost.unknown) + overhead
+    if e.judge:
+        yield from judge_rows(e.judge)
+    if tokens := e.tokens:
+        cached = f", {tokens.cache_read_tokens:,} read from cache, {tokens.cache_write_tokens:,} written to it"
+        counts = f"{tokens.input_tokens:,} in, {tokens.output_tokens:,} out"
+        has_cache = bool(tokens.cache_read_tokens or tokens.cache_write_tokens)
+        yield "tokens", counts + cached * has_cache + _partly(tokens.known, tokens.unknown)
+    if seconds := e.seconds:
+        each = f"median {duration(seconds.median)}, 95th percentile {duration(seconds.p95)}"
+        yield "time", f"{each}, {duration(seconds.total)} in all"
+    if e.sandbox:
+        yield "sandbox", "none, so the agent could read the answers" if e.sandbox == "none" else one_line(e.sandbox)
+
+
+def _partly(known: int, unknown: int) -> str:
+    return f", known for only {known:,} of {known + unknown:,} attempts" if known and unknown else ""
+
+
+def _by_k(label: str, chances: Mapping[int, float]) -> str:
+    ks = list(chances)
+    if len(ks) > _MOST_KS:
+        ks = sorted({round(len(ks) ** (step / (_MOST_KS - 1))) for step in range(_MOST_KS)})
+    return "  ".join(f"{label}{k} {_two_places(chances[k])}" for k in ks)
+
+
+def _two_places(share: float) -> str:
+    text = f"{share:.2f}"
+    return {"0.00": "<0.01", "1.00": ">0.99"}.get(text, text) if 0 < share < 1 else text
+
+
+def _section(report: RunReport, title: str, results: Sequence[Result], command: Command) -> list[str]:
+    """A case's trials with one cause make one entry. Each case has an entry before any has a second."""
+    by_case: defaultdict[tuple[str, ...], defaultdict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
+    for result in results:
+        # An error is seldom the case's doing, and so is told once for all cases.
+        place = (result.experiment,) if result.verdict == "errored" else (result.experiment, result.case)
+        by_case[place][result.cause or result.error or ""].append(result)
+    ranked = [(rank, alike) for causes in by_case.values() for rank, alike in enumerate(_largest(causes.values()))]
+    ranked.sort(key=lambda entry: (entry[0], -len(entry[1])))
+    entries = [_entry(report, alike, command) for _, alike in ranked[:_MOST_ENTRIES]]
+    return [f"{title}: {len(results):,}", *bounded(entries, _MOST_ENTRIES, len(ranked))] if results else []
+
+
+def _largest(groups: Iterable[list[Result]]) -> list[list[Result]]:
+    return sorted(groups, key=len, reverse=True)
+
+
+def _entry(report: RunReport, alike: Sequence[Result], command: Command) -> str:
+    first = alike[0]
+    cases = listing([one_line(case, _LONGEST_NAME) for case in dict.fromkeys(r.case for r in alike)], most=3)
+    where = f"{one_line(first.experiment, _LONGEST_NAME)}: " * (len(report.experiments) > 1)
+    facts = [f"trial {first.trial}" if len(alike) == 1 else plural(len(alike), "trial")]
+    if retries := sum(len(result.retries) for result in alike):
+        facts.append(f"retried {plural(retries, 'time')}")
+    checks = listing([one_line(check, _LONGEST_NAME) for check in first.failed_checks], most=_MOST_CHECKS)
+    lines = [f"  {where}{cases} ({', '.join(facts)})" + f": {checks}" * bool(checks)]
+    if cause := first.cause or first.error:
+        lines.append(f"    {one_line(cause)}")
+    if first.id:
+        lines.append(f"    {command('audit', first.id, *['--strict'] * report.strict)}")
+    return "\n".join(lines)
+
+
+def _retried(results: Sequence[Result]) -> list[str]:
+    """Errors that a retry got past, which would otherwise go unseen."""
+    causes: defaultdict[str, int] = defaultdict(int)
+    for retry in (retry for result in results if result.verdict != "errored" for retry in result.retries):
+        causes[retry.error] += 1
+    entries = [f"  {plural(n, 'time')}: {one_line(cause)}" for cause, n in sorted(causes.items(), key=lambda c: -c[1])]
+    return [f"Errored, and retried to a verdict: {sum(causes.values()):,}", *bounded(entries, _MOST_CHECKS)] * bool(
+        causes
+    )

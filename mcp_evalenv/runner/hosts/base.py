@@ -1,0 +1,138 @@
+"""Where a run's attempts live, and are served to its agents."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+from evalenv_audit.report import AuditReport
+from mcp_evalenv.runner.plan import Slot
+from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
+from mcp_evalenv.runtime.log_writer import Terms
+from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.scripts import play
+from mcp_evalenv.runtime.waiting import without_blocking
+from mcp_evalenv.spec.models import ScriptStep
+
+
+class Progress(NamedTuple):
+    calls: int
+    reached: bool
+    """Whether any request has come with the attempt's token."""
+    failure: str | None
+    """Why the server lost a call."""
+    stopped: str | None = None
+    """Why the attempt takes no more calls."""
+
+
+class Seat(Protocol):
+    """One open attempt."""
+
+    id: str
+    token: str
+    failure: str | None
+
+    async def play(self, step: ScriptStep) -> None:
+        """Make a call, or record a message."""
+
+    async def progress(self) -> Progress: ...
+
+    async def conclude(self, *, stopped: str | None, error: str | None, strict: bool) -> AuditReport:
+        """Finish the attempt. Afterwards it is in the run's home."""
+
+
+class Venue(Protocol):
+    async def url(self) -> str:
+        """The base at which agents reach their tools."""
+
+    async def seat(self, slot: Slot, labels: Mapping[str, Any], ttl: float) -> Seat: ...
+
+
+class LocalSeat:
+    def __init__(self, attempt: Attempt, seats: dict[str, "LocalSeat"]) -> None:
+        self.attempt, self.id, self.token = attempt, attempt.id, attempt.token or ""
+        self.reached = False
+        self.failure: str | None = None
+        self._seats = seats
+        seats[self.id] = self
+
+    async def play(self, step: ScriptStep) -> None:
+        await without_blocking(partial(play, self.attempt, [step]))
+
+    async def progress(self) -> Progress:
+        journal = journal_of(self.attempt)
+        log = journal.latest()
+        return Progress(log.call_count, self.reached, self.failure or journal.lost_call, log.stopped)
+
+    async def conclude(self, *, stopped: str | None, error: str | None, strict: bool) -> AuditReport:
+        del self._seats[self.id]
+
+        def finish_and_audit() -> AuditReport:
+            with self.attempt as attempt, journal_of(attempt).about_to_end(has_failed=error is not None):
+                if not attempt.finished:
+                    attempt.finish(stopped=stopped, error=error)
+                return attempt.audit(strict=strict)
+
+        return await without_blocking(finish_and_audit)
+
+
+class LocalVenue(Harness):
+    """The run's own home, served from the first time that an agent needs it."""
+
+    def __init__(
+        self,
+        home: Any,
+        stack: AsyncExitStack,
+        listen: tuple[str, int] = ("127.0.0.1", 0),
+        public_url: str | None = None,
+    ) -> None:
+        super().__init__(home)
+        self._listen, self._public_url = listen, public_url
+        self._stack = stack
+        self._seats: dict[str, LocalSeat] = {}
+        self._url: str | None = None
+        self._starting = asyncio.Lock()
+
+    async def url(self) -> str:
+        async with self._starting:
+            if self._url is None:
+                from mcp_evalenv.server.http import HttpOptions, serving
+
+                options = HttpOptions(public_url=self._public_url)
+                server = serving(self, *self._listen, on_failure=self._note_failure, options=options)
+                self._url = await self._stack.enter_async_context(server)
+            return self._public_url or self._url
+
+    async def seat(self, slot: Slot, labels: Mapping[str, Any], ttl: float) -> Seat:
+        terms, fork = Terms(self.home, ttl, labels=labels), slot.setup.fork
+        if fork:
+            return LocalSeat(Attempt(journal_of(fork.attempt).fork(fork.at, terms)), self._seats)
+        return LocalSeat(start_attempt(slot.setup.stage, slot.case, terms), self._seats)
+
+    def opened_by(self, token: str) -> Attempt | None:
+        """Only this run's attempts."""
+        row = self.home.attempts.opened_by(token)
+        if seat := self._seats.get(row.id) if row else None:
+            seat.reached = True
+            return seat.attempt
+        return None
+
+    def _note_failure(self, attempt: Attempt, error: Exception) -> None:
+        if seat := self._seats.get(attempt.id):
+            seat.failure = f"the server lost a call: {error}"
+
+
+async def problem_at(url: str) -> str | None:
+    """Why the base that agents were given does not lead to a server of ours, if it does not."""
+    import httpx2
+
+    from mcp_evalenv.server.admin.client import Link
+    from mcp_evalenv.server.reaching import Unanswered, client_settings
+
+    try:
+        async with httpx2.AsyncClient(**client_settings(url, "none")) as client:
+            await Link(url, client).ask("/healthz", pauses=())
+    except Unanswered as failure:
+        return str(failure)
+    return None

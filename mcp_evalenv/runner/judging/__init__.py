@@ -1,0 +1,1 @@
+"""Asks judges about a run's attempts, or about stored ones."""

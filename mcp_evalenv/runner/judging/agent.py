@@ -1,0 +1,138 @@
+"""An agent as the judge: a fresh session that has the evidence tools, and nothing of the worker's."""
+
+import asyncio
+import json
+import logging
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from evalenv_audit.evidence_tools.judge_evidence import Dossier
+from evalenv_audit.evidence_tools.tools import EvidenceTools
+from evalenv_common.llm.usage import Price
+from evalenv_judge.agent_judge import Prompt, Unusable, brief_agent, read_answer, repair_message
+from evalenv_judge.judgment import Judgment, Rubric, Step, Transcript
+from mcp_evalenv.agents.base import Agent, AgentError, AgentStopped, Briefing, Turn
+from mcp_evalenv.agents.sandboxing import ReadySandbox, attempt_sandbox
+from mcp_evalenv.agents.secrets import Redactor
+from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.agents.trace import Trace, cost_of, total_usage
+from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.runner.judging.spec import JudgeSpec
+
+_SECONDS = 600
+_LONGEST_ERROR = 2000
+_NEVER_REACHED = "the judge never used the evidence tools, so its answer rests on nothing that it checked"
+
+_log = logging.getLogger("evalenv_judge")
+
+
+class _WatchedTools(EvidenceTools):
+    """The transcript has what the server was asked, whatever the agent's adapter reports."""
+
+    def __init__(self, dossier: Dossier, steps: list[Step]) -> None:
+        super().__init__(dossier)
+        self.answered = self.characters = 0
+        self._steps = steps
+
+    def call(self, name: str, args: Any = None) -> tuple[str, bool]:
+        text, is_error = super().call(name, args)
+        self.answered += not is_error
+        self.characters += len(text)
+        asked = Step(kind="tool_call", text=json.dumps(args or {}, ensure_ascii=False, default=repr), name=name)
+        self._steps += [asked, Step(kind="tool_result", text=text, name=name, is_error=is_error)]
+        return text, is_error
+
+
+class AgentHearing:
+    def __init__(
+        self,
+        agent: Agent,
+        settings: AgentSettings,
+        sandbox: ReadySandbox | None,
+        spec: JudgeSpec,
+        dossier: Dossier,
+        rubric: Rubric,
+    ) -> None:
+        self._agent, self._spec, self._dossier, self._rubric = agent, spec, dossier, rubric
+        self._name, self._seconds = settings.use, settings.timeout or _SECONDS
+        self._sandbox = sandbox
+        self._attempt: str = dossier.document["attempt"]
+        self._trace, self._steps = Trace(), list[Step]()
+        self._tools = _WatchedTools(dossier, self._steps)
+        self.redact = Redactor()
+
+    async def run(self, prices: Mapping[str, Price]) -> tuple[Judgment, Transcript]:
+        """Any failure gives an errored judgment, which keeps what was spent on it."""
+        prompt, routing = brief_agent(self._dossier, self._rubric, self._spec.prompt)
+        self._steps.append(Step(kind="instructions", text=prompt.instructions))
+        try:
+            async with asyncio.timeout(self._seconds) as deadline:
+                judgment = await self._in_a_session(prompt)
+        except Exception as error:
+            late = f"the judge ran past its timeout of {self._seconds:g} s"
+            judgment = self._errored(late if deadline.expired() else self._cause(error))
+        finally:
+            await asyncio.to_thread(self._tools.close)
+        self._steps += [Step(kind="note", text=e["text"]) for e in self._trace.events if e["kind"] == "log"]
+        judgment.routing, judgment.tool_characters = routing, self._tools.characters
+        judgment.usage, judgment.cost_usd = total_usage(self._trace), cost_of(self._trace, prices)[0]
+        _log.info("attempt %s: %s after %d tool answers", self._attempt, judgment.status, self._tools.answered)
+        return judgment, Transcript(steps=self._steps)
+
+    async def _in_a_session(self, prompt: Prompt) -> Judgment:
+        from mcp_evalenv.server.evidence import serving_evidence
+
+        async with attempt_sandbox(self._sandbox, self._trace) as (folder, sandbox):
+            if self._sandbox:
+                self._steps.append(Step(kind="note", text=f"sandbox: {self._sandbox.name}"))
+            async with serving_evidence(self._tools, *self._spec.address) as (url, token):
+                self.redact = Redactor(token)
+                briefing = Briefing(
+                    attempt=self._attempt,
+                    url=await sandbox.url(self._spec.public_url or url),
+                    token=token,
+                    policy=prompt.instructions,
+                    tools=[tool | {"read_only": True} for tool in self._tools.definitions],
+                    folder=folder,
+                    trace=self._trace,
+                    task=prompt.message,
+                    environment="evidence",
+                    sandbox=sandbox,
+                )
+                async with self._agent.session(briefing) as turn:
+                    read = await self._ask(turn, prompt.message)
+                    if isinstance(read, Unusable):
+                        read = await self._ask(turn, repair_message(read.problems))
+        if not self._tools.answered:
+            return self._errored(_NEVER_REACHED)
+        return self._errored(read.error) if isinstance(read, Unusable) else read
+
+    async def _ask(self, turn: Turn, message: str) -> Judgment | Unusable:
+        self._steps.append(Step(kind="prompt", text=message))
+        seen = len(self._trace.events)
+        reply = await turn(message)
+        if not isinstance(reply, str):
+            raise AgentError(f"the adapter gave a {type(reply).__name__} for a reply, not text")
+        self._steps += [
+            Step(kind="thinking", text=e["text"]) for e in self._trace.events[seen:] if e["kind"] == "thinking"
+        ]
+        self._steps.append(Step(kind="text", text=reply))
+        read = read_answer(reply, self._dossier, self._rubric, self._name)
+        if not self._tools.answered:
+            problems = read.problems if isinstance(read, Unusable) else ()
+            return Unusable(("you have not used the evidence tools: check the evidence with them first", *problems))
+        return read
+
+    def _cause(self, error: BaseException) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = (error.subgroup((AgentError, AgentStopped)) or error).exceptions[0]
+        if isinstance(error, AgentError | AgentStopped | EvalEnvError):
+            return f"the judge was cut off: {error}" if isinstance(error, AgentStopped) else str(error)
+        # Only the frames: an exception's own words may quote the evidence.
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        _log.debug("attempt %s: %s in\n%s", self._attempt, type(error).__name__, frames)
+        return f"the judge broke ({type(error).__name__}); the debug log has the traceback"
+
+    def _errored(self, error: str) -> Judgment:
+        return Judgment(status="errored", judge=self._name, error=self.redact(error)[:_LONGEST_ERROR])

@@ -1,0 +1,131 @@
+"""Judges a run's results in the driver, whichever engine made them."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from typing import Literal, NamedTuple, TypeVar
+
+from mcp_evalenv.compiler.manifest import Case
+from mcp_evalenv.results.combination import as_audited, with_judgment
+from mcp_evalenv.results.records import Result
+from mcp_evalenv.results.stored_judgments import brief_of
+from mcp_evalenv.runner.budget import Budget
+from mcp_evalenv.runner.executor import Engine
+from mcp_evalenv.runner.judging.judges import Judges
+from mcp_evalenv.runner.plan import Slot
+from mcp_evalenv.runtime.judge_evidence import dossier_of
+from mcp_evalenv.runtime.manager import Harness
+
+T = TypeVar("T")
+Source = Literal["paid", "cached", "unaffordable"]
+
+UNKNOWN_COST = "warning: the judge's cost is unknown, so the budget cannot count it."
+# No experiment has this id, as it lacks a slash.
+_JUDGE = "judge"
+
+
+class Trial(NamedTuple):
+    result: Result
+    case: Case
+    """As the run has it. A carried attempt may have pinned an older rubric."""
+
+
+class RunJudging:
+    def __init__(self, run: str, strict: bool, judges: Judges, harness: Harness, notice: Callable[[str], None]) -> None:
+        self._run, self._strict, self._judges, self._harness, self._notice = run, strict, judges, harness, notice
+
+    def wants(self, trial: Trial) -> bool:
+        """No judge can score what the audit could not, so none is paid to try."""
+        return as_audited(trial.result).verdict in ("passed", "failed") and self._judges.hears(trial.case)
+
+    async def judged(self, trial: Trial, purse: "Purse | None" = None, *, force: bool = False) -> tuple[Result, Source]:
+        result, case = trial
+        with self._harness.open(result.id or "") as attempt:
+            dossier = dossier_of(attempt, strict=self._strict)
+        judgment = None if force else self._judges.reuse(dossier, case)
+        source: Source = "cached" if judgment else "paid"
+        if judgment is None:
+            if purse and not await purse.take():
+                return result, "unaffordable"
+            judgment = await self._judges.judge_and_store(dossier, case)
+            if purse:
+                purse.pay(judgment.cost_usd, errored=judgment.status == "errored")
+            for warning in judgment.warnings:
+                self._notice(f"warning: {warning}")
+        return with_judgment(result, case.rubric, brief_of(judgment), self._run), source
+
+    async def judge_all(
+        self,
+        trials: Sequence[Trial],
+        concurrency: int,
+        budget: Budget,
+        keep: Callable[[Result, Source], None],
+        *,
+        force: bool = False,
+    ) -> Counter[Source]:
+        purse, sources = Purse(budget), Counter[Source]()
+
+        async def judge_one(trial: Trial) -> None:
+            result, source = await self.judged(trial, purse, force=force)
+            sources[source] += 1
+            keep(result, source)
+
+        await each_of(trials, judge_one, concurrency)
+        if purse.has_unknown_costs and budget.limit is not None:
+            self._notice(UNKNOWN_COST)
+        return sources
+
+
+class Purse:
+    """Lets judgments start as a budget allows."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.has_unknown_costs = False
+        self._budget = budget
+        self._paid = asyncio.Event()
+
+    async def take(self) -> bool:
+        while (decision := self._budget.decide(_JUDGE)) == "wait":
+            self._paid.clear()
+            await self._paid.wait()
+        if decision == "start":
+            self._budget.started(_JUDGE)
+        return decision == "start"
+
+    def pay(self, cost: float | None, *, errored: bool) -> None:
+        self.has_unknown_costs |= cost is None and not errored
+        self._budget.paid(_JUDGE, cost or 0, errored=errored)
+        self._paid.set()
+
+
+class JudgedEngine:
+    """Holds another engine's results to their rubrics. An open gate is never a reason to run the agent again."""
+
+    def __init__(self, engine: Engine, run: str, judging: RunJudging | None, keep: Callable[[Result], None]) -> None:
+        self._engine, self._run, self._judging, self._keep = engine, run, judging, keep
+
+    async def play(self, slot: Slot) -> Result:
+        case = slot.setup.stage.compiled.case(slot.case)
+        trial = Trial(with_judgment(await self._engine.play(slot), case.rubric, None, self._run), case)
+        if self._judging is None or not self._judging.wants(trial):
+            return trial.result
+        # If the run ends while the judge is at work, the agent's part is not lost.
+        self._keep(trial.result)
+        return (await self._judging.judged(trial))[0]
+
+
+async def each_of(items: Iterable[T], work: Callable[[T], Awaitable[None]], concurrency: int) -> None:
+    waiting = list(items)[::-1]
+
+    async def worker() -> None:
+        while waiting:
+            await work(waiting.pop())
+            # Cached work never waits, and would keep a signal from being heard.
+            await asyncio.sleep(0)
+
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            for _ in range(min(concurrency, len(waiting))):
+                tasks.create_task(worker())
+    except ExceptionGroup as group:
+        raise group.exceptions[0] from None

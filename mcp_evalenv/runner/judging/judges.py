@@ -1,0 +1,167 @@
+"""The judges of some cases: checked before any spending, and never paid twice for the same work."""
+
+import asyncio
+import logging
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from logging.handlers import RotatingFileHandler
+from typing import Any
+
+from evalenv_audit.evidence_tools.judge_evidence import Dossier
+from evalenv_common.llm.chat import ModelSetupError
+from evalenv_common.llm.usage import Price
+from evalenv_common.text import listing, show
+from evalenv_judge.agent_judge import PROMPTS_VERSION
+from evalenv_judge.judging import judge
+from evalenv_judge.judgment import Judgment, Transcript
+from evalenv_judge.templates import TemplateError, check_template
+from mcp_evalenv.agents.base import Agent
+from mcp_evalenv.agents.registry import ready_agent
+from mcp_evalenv.agents.sandboxing import ReadySandbox, ready_sandbox
+from mcp_evalenv.agents.scripted import ScriptedAgent
+from mcp_evalenv.agents.secrets import Redactor
+from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.compiler.manifest import Case
+from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.limits import MEGABYTE
+from mcp_evalenv.results.stored_judgments import reuse_judgment, rubric_hash, write_judgment
+from mcp_evalenv.runner.fingerprints import digest
+from mcp_evalenv.runner.judging.agent import AgentHearing
+from mcp_evalenv.runner.judging.spec import JudgeSpec
+from mcp_evalenv.runner.named_agents import resolve_settings
+from mcp_evalenv.sandbox.answers import answer_paths
+from mcp_evalenv.sandbox.registry import SandboxSettings
+from mcp_evalenv.store.home import Home
+
+DEBUG_LOG = "debug.log"
+_NO_JUDGE = "no judge is named\n  Give --model PROVIDER:NAME or --agent AGENT, or in a RunSpec `model` or `agent`."
+
+_NO_BEARING_ON_A_JUDGMENT: dict[str, Any] = {
+    "request_timeout": True,
+    "cache": True,
+    "false_claims": True,
+    "listen": True,
+    "public_url": True,
+    "api_key_env": True,
+    "agent": {"concurrency", "timeout", "sandbox"},
+}
+
+
+@dataclass(frozen=True)
+class Judges:
+    """Made by `appoint`."""
+
+    spec: JudgeSpec
+    home: Home
+    prices: Mapping[str, Price]
+    agent: Agent | None
+    agent_version: str | None
+    sandbox: ReadySandbox | None
+    sessions: asyncio.Semaphore
+    """Holds an agent to its own `concurrency`."""
+
+    def hears(self, case: Case) -> bool:
+        spec = self.spec.for_case(case.judge)
+        return bool(spec.model or spec.agent)
+
+    def reuse(self, dossier: Dossier, case: Case) -> Judgment | None:
+        """The newest that this judge made of the same evidence, by the same rubric and prompt."""
+        attempt, setting = dossier.document["attempt"], self.spec.for_case(case.judge).false_claims
+        return reuse_judgment(self.home, attempt, self._fingerprint(dossier, case), setting)
+
+    async def judge_and_store(self, dossier: Dossier, case: Case) -> Judgment:
+        judgment, transcript = await self.judge(dossier, case)
+        write_judgment(self.home, dossier.document["attempt"], self._fingerprint(dossier, case), judgment, transcript)
+        return judgment
+
+    async def judge(self, dossier: Dossier, case: Case) -> tuple[Judgment, Transcript]:
+        spec = self.spec.for_case(case.judge)
+        if spec.agent and self.agent:
+            hearing = AgentHearing(self.agent, spec.agent, self.sandbox, spec, dossier, case.rubric)
+            async with self.sessions:
+                judgment, transcript = await hearing.run(self.prices)
+            redact = hearing.redact
+        else:
+            judgment, transcript = await judge(dossier, case.rubric, spec, self.prices)
+            redact = Redactor()
+        judgment.on_false_claims = spec.false_claims
+        return (
+            Judgment.model_validate(redact(judgment.model_dump())),
+            Transcript.model_validate(redact(transcript.model_dump())),
+        )
+
+    def _fingerprint(self, dossier: Dossier, case: Case) -> str:
+        spec = self.spec.for_case(case.judge)
+        settings = spec.model_dump(mode="json", exclude=_NO_BEARING_ON_A_JUDGMENT, exclude_defaults=True)
+        version = self.agent_version if spec.agent else None
+        return digest([dossier.digest, rubric_hash(case.rubric), settings, version, PROMPTS_VERSION])
+
+
+async def appoint(
+    spec: JudgeSpec,
+    cases: Iterable[Case],
+    home: Home,
+    prices: Mapping[str, Price],
+    sandbox: SandboxSettings | None = None,
+) -> Judges:
+    """Raises `EvalEnvError` if any of these cases' judges cannot work. It makes no request."""
+    agent, version, confined, checked = None, None, None, set()
+    if spec.agent:
+        spec = spec.model_copy(update={"agent": resolve_settings(spec.agent).in_sandbox(sandbox)})
+    for case in cases:
+        chosen = spec.for_case(case.judge)
+        if (key := chosen.model_dump_json()) in checked or not (chosen.model or chosen.agent):
+            continue
+        checked.add(key)
+        try:
+            if chosen.prompt is not None:
+                check_template(chosen.prompt)
+            if chosen.model:
+                chosen.load_model()
+        except (ModelSetupError, TemplateError) as error:
+            place = "{}:{}: this case's own judge: ".format(*case.places[""]) if chosen != spec else ""
+            cause = str(error).replace("\n", "\n  ") if isinstance(error, TemplateError) else error
+            raise EvalEnvError(f"{place}{cause}") from None
+        if chosen.agent and agent is None:
+            agent, version = await _ready(chosen.agent)
+            confined = await ready_sandbox(agent, chosen.agent, lambda: answer_paths(home))
+            if confined:
+                confined.check_reach(chosen.public_url)
+    if not checked:
+        raise EvalEnvError(_NO_JUDGE)
+    # One port serves one judgment's evidence at a time.
+    most = 1 if spec.listen else spec.agent.concurrency if spec.agent else None
+    return Judges(spec, home, prices, agent, version, confined, asyncio.Semaphore(most or sys.maxsize))
+
+
+async def _ready(settings: AgentSettings) -> tuple[Agent, str]:
+    if unset := [variable for variable in settings.env if variable not in os.environ]:
+        raise EvalEnvError(f"the judge needs {listing(unset)}, which is not set")
+    agent, version = await ready_agent(settings)
+    if isinstance(agent, ScriptedAgent):
+        raise EvalEnvError(
+            f"{show(settings.kind)} plays a script, and cannot judge\n  Choose claude, codex or a model."
+        )
+    return agent, version
+
+
+@contextmanager
+def debug_log(home: Home) -> Iterator[None]:
+    """Meanwhile the judge's log goes to a file in the home, and nowhere else, as it has tracebacks."""
+    logger = logging.getLogger("evalenv_judge")
+    file = RotatingFileHandler(home.path / DEBUG_LOG, maxBytes=MEGABYTE, backupCount=1, encoding="utf-8", delay=True)
+    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(file)
+    logger.setLevel(logging.DEBUG)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(file)
+        logger.setLevel(level)
+        logger.propagate = propagate
+        file.close()

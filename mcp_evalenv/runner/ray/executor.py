@@ -1,0 +1,139 @@
+"""Gets one slot its result on a Ray worker, and brings its attempts home.
+
+Only an answer to the one call that a trial is waiting on enters the home, and it does so in one transaction. So
+whatever a worker dies in the middle of leaves nothing behind, and the trial can simply run again.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, suppress
+from io import BytesIO
+from typing import Any
+
+from mcp_evalenv.compiler.compiled import Compiled
+from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.results.from_attempts import result_of
+from mcp_evalenv.results.records import Result, Retry
+from mcp_evalenv.runner.inputs import variables_of
+from mcp_evalenv.runner.plan import Setup, Slot
+from mcp_evalenv.runner.ray.agents import PackedAgent
+from mcp_evalenv.runner.ray.cluster import connected_ray
+from mcp_evalenv.runner.ray.pool import Pool, Worker, WorkerLost
+from mcp_evalenv.runner.ray.relay import Files
+from mcp_evalenv.runner.ray.worker import Delivery, Errand, Failure, Orders, Recall, Variables
+from mcp_evalenv.runner.runspec import RunSpec
+from mcp_evalenv.runtime.attempt import journal_of, start_attempt
+from mcp_evalenv.runtime.log_writer import Terms
+from mcp_evalenv.store.home import Home
+from mcp_evalenv.store.transfer import write_parcel
+
+_MOST_TRIES = 3
+# For each attempt, beyond its timeout: its audit, and the pause before a retry.
+_GRACE_SECONDS = 150
+_RECALL_SECONDS = 10
+
+
+class RayEngine:
+    def __init__(self, run_id: str, spec: RunSpec, home: Home, pool: Pool, notice: Callable[[str], None]) -> None:
+        self._run_id, self._spec, self._home, self._pool, self._notice = run_id, spec, home, pool, notice
+
+    async def play(self, slot: Slot) -> Result:
+        losses: list[Retry] = []
+        while True:
+            is_last = len(losses) + 1 == _MOST_TRIES
+            try:
+                # Alone at the last, so that a trial which kills its workers takes no other with it.
+                delivery = await self._try(slot, alone=is_last)
+            except WorkerLost as lost:
+                self._notice(f"warning: {lost}. Its trials run again, and what it had spent on them is not counted.")
+                if is_last:
+                    return self._stand_in(slot, f"{lost}, in the last of {_MOST_TRIES} tries", losses)
+                losses.append(Retry(id=None, error=str(lost)))
+            else:
+                delivery.put_in(self._home)
+                assert delivery.result, "only a recalled errand has none"
+                return delivery.result.model_copy(update={"retries": [*losses, *delivery.result.retries]})
+
+    async def _try(self, slot: Slot, *, alone: bool) -> Delivery:
+        seconds = (slot.most_seconds + _GRACE_SECONDS) * (self._spec.retries + 1)
+        async with self._pool.worker(alone=alone) as worker:
+            errand = Errand(slot.setup.record.id, *slot[1:])
+            asking: asyncio.Task[Delivery | Failure] = asyncio.create_task(worker.ask(errand))
+            try:
+                answer = await asyncio.wait_for(asyncio.shield(asking), seconds)
+            except TimeoutError:
+                raise worker.lose("stopped answering") from None
+            except asyncio.CancelledError:
+                await self._recall(worker, errand, asking)
+                raise
+            finally:
+                asking.cancel()
+            if isinstance(answer, Failure):
+                raise worker.lose(f"failed: {answer.text.splitlines()[0]}")
+            return answer
+
+    async def _recall(self, worker: Worker, errand: Errand, asking: asyncio.Task[Delivery | Failure]) -> None:
+        """Bring home what a trial in flight has done and spent."""
+        with suppress(WorkerLost, TimeoutError):
+            async with asyncio.timeout(_RECALL_SECONDS):
+                await worker.ask(Recall(errand))
+                if isinstance(answer := await asking, Delivery):
+                    answer.put_in(self._home)
+
+    def _stand_in(self, slot: Slot, error: str, losses: list[Retry]) -> Result:
+        """An empty, errored attempt."""
+        labels = {"run": self._run_id, "agent": slot.setup.entrant.name, "trial": slot.trial}
+        with start_attempt(slot.setup.stage, slot.case, Terms(self._home, labels=labels)) as attempt:
+            journal_of(attempt).abandon(error)
+            result = result_of(attempt.audit(strict=self._spec.strict), slot.setup.record.id, slot.trial)
+        return result.model_copy(update={"retries": losses, "rerun_because": slot.rerun_because})
+
+
+async def open_ray_engine(
+    run_id: str,
+    spec: RunSpec,
+    home: Home,
+    setups: Sequence[Setup],
+    notice: Callable[[str], None],
+    stack: AsyncExitStack,
+    stop: asyncio.Event,
+) -> RayEngine:
+    """Whatever is wrong with the cluster is refused here, before any spending."""
+    if spec.server.url or spec.server.listen or spec.server.public_url:
+        raise EvalEnvError(
+            "with the engine ray, each worker serves its own attempts on loopback\n"
+            "  Drop --server, --listen and --public-url, or use --engine local."
+        )
+    orders = _orders(run_id, spec, home, setups)
+    variables = Variables(variables_of((setup.entrant.settings for setup in setups), spec.user_model))
+    environments = {setup.record.compiled: setup.stage.compiled for setup in setups}.values()
+    ray = stack.enter_context(connected_ray())
+    pool = Pool(ray, [_files_of(compiled, home) for compiled in environments], variables, orders, notice)
+    stack.push_async_callback(pool.close)
+    trials = spec.runs * sum(len(setup.record.cases) for setup in setups)
+    starting, stopped = asyncio.create_task(pool.start(min(spec.concurrency, trials))), asyncio.create_task(stop.wait())
+    try:
+        await asyncio.wait([starting, stopped], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        starting.cancel()
+        stopped.cancel()
+    if starting.done():
+        starting.result()
+    return RayEngine(run_id, spec, home, pool, notice)
+
+
+def _orders(run_id: str, spec: RunSpec, home: Home, setups: Sequence[Setup]) -> Orders:
+    agents = {entrant: PackedAgent.of(entrant) for entrant in {setup.entrant for setup in setups}}
+    # The judge and the reporters stay in the driver, and so does the file that a copy would point into.
+    settings: dict[str, Any] = {**dict(spec), "agents": {}, "judge": None, "reporters": []}
+    shared = RunSpec.model_construct(**settings)
+    parcel = BytesIO()
+    if fork := setups[0].fork:
+        write_parcel(home, [fork.attempt.id], parcel, environments=False)
+    experiments = [(setup.record, agents[setup.entrant]) for setup in setups]
+    return Orders(run_id, shared, experiments, (parcel.getvalue(), fork.at) if fork else None)
+
+
+def _files_of(compiled: Compiled, home: Home) -> Files:
+    paths = [*compiled.folder.rglob("*"), compiled.template]
+    return {path.relative_to(home.path).as_posix(): path.read_bytes() for path in paths if path.is_file()}

@@ -1,0 +1,179 @@
+"""A worker's process: the local engine on a scratch home, for as long as its relay holds the line."""
+
+import asyncio
+import os
+import pickle
+import shutil
+import socket
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from io import BytesIO
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mcp_evalenv.agents.secrets import without_keys
+from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.results.records import Experiment, Result
+from mcp_evalenv.runner.executor import LocalEngine
+from mcp_evalenv.runner.forks import ForkPoint
+from mcp_evalenv.runner.hosts.base import LocalVenue
+from mcp_evalenv.runner.plan import Setup, Slot
+from mcp_evalenv.runner.ray.agents import PackedAgent
+from mcp_evalenv.runner.ray.relay import receive, send
+from mcp_evalenv.runner.runspec import RunSpec
+from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.store.home import Home
+from mcp_evalenv.store.outputs import Output
+from mcp_evalenv.store.transfer import read_parcel, write_parcel
+
+
+@dataclass(frozen=True)
+class Variables:
+    """A message of their own, so small that Ray never puts it in the object store, which may spill to disk."""
+
+    values: dict[str, str | None] = field(repr=False)
+
+
+class Orders(NamedTuple):
+    run: str
+    spec: RunSpec
+    experiments: list[tuple[Experiment, PackedAgent]]
+    fork: tuple[bytes, int] | None
+    """A parcel of the attempt, and where its forks start."""
+
+
+class Errand(NamedTuple):
+    experiment: str
+    case: str
+    trial: int
+    rerun_because: str | None
+
+
+class Recall(NamedTuple):
+    """Ends an errand early. It is then answered with what its attempts had done."""
+
+    errand: Errand
+
+
+class Delivery(NamedTuple):
+    """All that a trial left behind."""
+
+    result: Result | None
+    """None if it was recalled."""
+    parcel: bytes
+    traces: dict[str, str]
+    outputs: dict[str, list[Output]]
+
+    @classmethod
+    def taken_from(cls, home: Home, attempts: list[str], result: Result | None) -> "Delivery":
+        """The home keeps none of it, so that it does not grow with the run."""
+        write_parcel(home, attempts, parcel := BytesIO(), environments=False)
+        traces = {attempt: trace for attempt in attempts if (trace := home.runs.trace(attempt))}
+        outputs = {attempt: files for attempt in attempts if (files := home.outputs.of(attempt))}
+        for attempt in attempts:
+            home.store.rows("delete from attempts where id = ?", [attempt])
+        return cls(result, parcel.getvalue(), traces, outputs)
+
+    def put_in(self, home: Home) -> None:
+        home.prepare()  # The first time, this opens the store anew, which would end a transaction.
+        with home.store.transaction():
+            read_parcel(home, BytesIO(self.parcel))
+            for attempt, trace in self.traces.items():
+                home.runs.put_trace(attempt, trace)
+            for attempt, files in self.outputs.items():
+                home.outputs.put(attempt, files)
+
+
+class Failure(NamedTuple):
+    text: str
+
+
+class _Worker:
+    def __init__(self, home: str, agents_files: str, stack: AsyncExitStack) -> None:
+        self._venue, self._agents_files = LocalVenue(home, stack), Path(agents_files)
+        self._playing: dict[Errand, asyncio.Task[Result]] = {}
+
+    async def answer(self, question: Variables | Orders | Errand | Recall) -> Delivery | Failure | bool:
+        try:
+            if isinstance(question, Errand):
+                return await self._play(question)
+            if isinstance(question, Recall):
+                if playing := self._playing.get(question.errand):
+                    playing.cancel()
+            elif isinstance(question, Orders):
+                await self._prepare(question)
+            else:
+                _set(question)
+        except Exception as error:
+            kind = "" if isinstance(error, EvalEnvError) else f"{type(error).__name__}: "
+            return Failure(without_keys(f"{kind}{error}"))
+        return True
+
+    async def _play(self, errand: Errand) -> Delivery:
+        home, setup = self._venue.home, self._setups[errand.experiment]
+        self._playing[errand] = asyncio.create_task(self._engine.play(Slot(setup, *errand[1:])))
+        try:
+            result = await self._playing[errand]
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            labels: dict[str, Any] = {"agent": setup.entrant.name, "trial": errand.trial, "run": self._run}
+            rows = home.attempts.page([setup.record.environment], labels, is_open=None, before=None, limit=-1)
+            return Delivery.taken_from(home, [row.id for row, _ in rows[::-1] if row.case_id == errand.case], None)
+        finally:
+            del self._playing[errand]
+        attempts = [attempt for attempt in (*(retry.id for retry in result.retries), result.id) if attempt]
+        return Delivery.taken_from(home, attempts, result)
+
+    async def _prepare(self, orders: Orders) -> None:
+        home, fork = self._venue.home, None
+        home.prepare()
+        if orders.fork:
+            (attempt,) = read_parcel(home, BytesIO(orders.fork[0]))
+            fork = ForkPoint(self._venue.open(attempt), orders.fork[1])
+        stages = {name: Stage(home.shelf.open(name)) for name in {record.compiled for record, _ in orders.experiments}}
+        for stage in stages.values():
+            stage.compiled.check_template(whole=True)
+        agents = {agent for _, agent in orders.experiments}
+        entrants = {agent: await agent.unpacked(self._agents_files, home) for agent in agents}
+        self._setups = {
+            record.id: Setup(record, stages[record.compiled], entrants[agent], fork)
+            for record, agent in orders.experiments
+        }
+        self._run = orders.run
+        self._engine = LocalEngine(orders.run, orders.spec, self._venue, home)
+
+
+def _set(variables: Variables) -> None:
+    for name, value in variables.values.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+async def _serve(line: socket.socket, home: str, agents_files: str) -> None:
+    reader, writer = await asyncio.open_connection(sock=line)
+    running: set[asyncio.Task[None]] = set()
+
+    async def reply(number: int, question: bytes) -> None:
+        send(writer, number, pickle.dumps(await worker.answer(pickle.loads(question))))
+
+    async with AsyncExitStack() as stack, asyncio.TaskGroup() as tasks:
+        worker = _Worker(home, agents_files, stack)
+        while message := await receive(reader):
+            running.add(task := tasks.create_task(reply(*message)))
+            task.add_done_callback(running.discard)
+        for task in running:
+            task.cancel()
+
+
+def main(descriptor: int, home: str, agents_files: str) -> None:
+    line = socket.socket(fileno=descriptor)
+    line.set_inheritable(False)
+    try:
+        asyncio.run(_serve(line, home, agents_files))
+    finally:
+        # The relay may be dead.
+        for folder in (home, agents_files):
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,251 @@
+"""One attempt from its start to its audit, and whose failure it was if it broke."""
+
+import asyncio
+import inspect
+import time
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from evalenv_audit.report import AuditReport
+from evalenv_common.llm.chat import Entry, ModelError, Reply
+from evalenv_common.llm.models import connect
+from evalenv_common.text import plural
+from mcp_evalenv.agents.base import Agent, AgentCrashed, AgentError, AgentStopped, Briefing, Turn
+from mcp_evalenv.agents.outputs import Collection
+from mcp_evalenv.agents.sandboxing import attempt_sandbox
+from mcp_evalenv.agents.scripted import ScriptedAgent
+from mcp_evalenv.agents.secrets import Redactor
+from mcp_evalenv.agents.trace import Trace
+from mcp_evalenv.errors import StoreError
+from mcp_evalenv.runner.asides import Asides
+from mcp_evalenv.runner.hosts.base import Seat, problem_at
+from mcp_evalenv.runner.message_redaction import MessageRedactor
+from mcp_evalenv.runner.plan import Slot
+from mcp_evalenv.runner.runspec import RunSpec
+from mcp_evalenv.runtime.conversation import Conversation
+from mcp_evalenv.spec.models import ScriptStep
+from mcp_evalenv.store.outputs import Output
+from mcp_evalenv.users.base import SimulatedUser, UserError
+from mcp_evalenv.users.persona import Persona
+from mcp_evalenv.users.scripted import ScriptedUser
+
+MOST_TURNS = 30
+_WATCH_SECONDS = 0.5
+_WATCH_CAP_SECONDS = 2.0
+_LONGEST_ERROR = 2000
+_NEVER_REACHED = "the agent never reached the server, so it had no tools to act with"
+# These fetch the list of tools before their model starts, whether or not it calls one.
+_ALWAYS_CONNECT = ("claude", "codex", "model", "openclaw")
+_UNDERSTOOD = (AgentError, AgentStopped, StoreError, UserError)
+
+
+@dataclass
+class Ending:
+    stopped: str | None = None
+    error: str | None = None
+    retry: bool = False
+    crashed: bool = False
+
+
+class Episode:
+    def __init__(self, slot: Slot, seat: Seat, url: str, spec: RunSpec) -> None:
+        self.trace, self.user_trace = Trace(), Trace()
+        self.latencies: list[float] = []
+        self.ending = Ending()
+        self.outputs: list[Output] = []
+        self.redact = Redactor(seat.token)
+        self._slot, self._seat, self._url, self._spec = slot, seat, url, spec
+        self._setup = slot.setup
+        self._case = slot.setup.stage.compiled.case(slot.case)
+        self._redact_message = MessageRedactor(self.redact, self._case, slot.setup.stage.manifest.policy)
+        self._asides = Asides(seat.play, self._redact_message)
+        self._users_turn = False
+
+    async def run(self) -> AuditReport:
+        try:
+            ending = await self._until_it_ends()
+            # A remote seat keeps its own failure.
+            with suppress(AgentError):
+                await self._asides.flush()
+        except asyncio.CancelledError:
+            await self._seat.conclude(stopped=None, error="the run was stopped", strict=False)
+            raise
+        if failure := (await self._seat.progress()).failure:
+            ending = Ending(error=failure, retry=True)
+        elif not ending.error and (cause := await self._why_unreachable(ending)):
+            ending = Ending(error=cause, retry=True)
+        if doubt := self._redact_message.doubt:
+            ending = Ending(stopped=ending.stopped, error=doubt, crashed=ending.crashed)
+        self.ending = ending
+        stopped, error = (text and self.redact(text)[:_LONGEST_ERROR] for text in (ending.stopped, ending.error))
+        report = await self._seat.conclude(stopped=stopped, error=error, strict=self._spec.strict)
+        # Fetching a remote attempt can fail too.
+        if report.verdict == "errored" and not error and (await self._seat.progress()).failure:
+            ending.retry = True
+        return report
+
+    async def _until_it_ends(self) -> Ending:
+        agent, stage, seat = self._setup.entrant.agent, self._setup.stage, self._seat
+        if isinstance(agent, ScriptedAgent):
+            return await self._in_time(self._play(agent))
+        if seat.failure:
+            # An agent without an attempt must not start, and spend.
+            return Ending(error=seat.failure, retry=True)
+        try:
+            files = stage.compiled.files(self._slot.case)
+            async with attempt_sandbox(self._setup.entrant.sandbox, self.trace, self._case, files) as (folder, sandbox):
+                briefing = Briefing(
+                    attempt=seat.id,
+                    url=await sandbox.url(self._url),
+                    token=seat.token,
+                    policy=stage.manifest.policy,
+                    tools=stage.tool_definitions(self._slot.case),
+                    folder=folder,
+                    trace=self.trace,
+                    task=self._setup.fork.first_message() if self._setup.fork else self._case.task,
+                    environment=stage.manifest.name,
+                    files=files,
+                    aside=self._asides.add,
+                    sandbox=sandbox,
+                )
+                return await self._in_time(self._drive(agent, briefing))
+        except Exception as error:
+            return _ending_of(error)
+
+    async def _in_time(self, work: Awaitable[None]) -> Ending:
+        """The agent's time starts once its sandbox is set up."""
+        seconds = min(self._setup.entrant.timeout, self._case.limits.seconds or self._setup.entrant.timeout)
+        try:
+            async with asyncio.timeout(seconds) as deadline:
+                await work
+        except Exception as error:
+            if not deadline.expired():
+                return _ending_of(error)
+            if self._users_turn:
+                return Ending(error=f"the simulated user was still answering after {seconds:g} s", retry=True)
+            if self.trace.details.get("unanswered_seconds", 0) > seconds / 2:
+                return Ending(
+                    error=f"the model's provider had not answered by the timeout of {seconds:g} s", retry=True
+                )
+            return Ending(stopped=f"it ran past the timeout of {seconds:g} s")
+        return Ending()
+
+    async def _play(self, agent: ScriptedAgent) -> None:
+        script: Sequence[ScriptStep] = agent.script_for(self._case) or ()
+        self.trace.cost_usd = 0
+        for step in self._setup.fork.rest_of(script) if self._setup.fork else script:
+            await self._seat.play(step)
+
+    async def _drive(self, agent: Agent, briefing: Briefing) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                watcher = tasks.create_task(self._watch_calls())
+                async with agent.session(briefing) as turn:
+                    await self._converse(turn, briefing.task)
+                watcher.cancel()
+        finally:
+            self._collect(briefing.outputs)
+
+    async def _why_unreachable(self, ending: Ending) -> str | None:
+        """Only what we know: an agent that could have called a tool, and did not, is graded like any other."""
+        if not (self._url and self._setup.stage.compiled.offered(self._slot.case)):
+            return None
+        if (await self._seat.progress()).reached:
+            return None
+        if self._setup.entrant.settings.kind in _ALWAYS_CONNECT and not ending.stopped:
+            return _NEVER_REACHED
+        problem = await problem_at(self._url) if self._spec.server.public_url or self._spec.server.url else None
+        return problem and f"{_NEVER_REACHED}: {self._url} {problem}"
+
+    def _collect(self, folder: Path) -> None:
+        collection = Collection(folder)
+        self.outputs = collection.redacted(self.redact)
+        for note in collection.notes:
+            self.trace.event("log", note)
+
+    async def _watch_calls(self) -> None:
+        """Past the limit the attempt has failed already, so there is no need to pay for more."""
+        most = self._case.limits.calls
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS if most is not None else _WATCH_CAP_SECONDS)
+            progress = await self._seat.progress()
+            if most is not None and progress.calls > most:
+                raise AgentStopped(f"it made more than {plural(most, 'call')}")
+            if progress.stopped:
+                raise AgentStopped(progress.stopped)
+
+    async def _converse(self, turn: Turn, task: str) -> None:
+        fork, user = self._setup.fork, self._user()
+        most_turns = None if isinstance(user, ScriptedUser) else MOST_TURNS
+        conversation, message = Conversation(self._case, fork.messages if fork else (), most_turns=most_turns), task
+        while conversation.speaker:
+            if conversation.speaker == "agent":
+                steps = conversation.agent_replied(self._redact_message("agent", await self._reply(turn, message)))
+            else:
+                self._users_turn = True
+                answer = await pending if inspect.isawaitable(pending := user.answer(conversation)) else pending
+                self._users_turn = False
+                message = answer.text or ""
+                stored = answer.text and self._redact_message("user", answer.text)
+                steps = conversation.user_answered(answer._replace(text=stored))
+            for step in steps:
+                await self._seat.play(step)
+        if conversation.stopped:
+            raise AgentStopped(conversation.stopped)
+
+    async def _reply(self, turn: Turn, message: str) -> str:
+        asked = time.monotonic()
+        try:
+            reply = await turn(message)
+        except Exception as error:
+            # A plug-in is the agent's own code. An error in one of our adapters is our failure.
+            is_ours = type(self._setup.entrant.agent).__module__.startswith("mcp_evalenv.")
+            if is_ours or isinstance(cause := _first_cause(error), _UNDERSTOOD):
+                raise
+            raise AgentCrashed(f"{type(cause).__name__}: {cause}") from error
+        self.latencies.append(round(time.monotonic() - asked, 3))
+        await self._asides.flush()
+        if not isinstance(reply, str):
+            raise AgentError(f"the adapter gave a {type(reply).__name__} for a reply, not text", retry=False)
+        return reply
+
+    def _user(self) -> SimulatedUser:
+        user = self._case.user
+        return (
+            Persona(user.persona, self._case.task, self._ask_user_model)
+            if user and user.persona
+            else ScriptedUser(self._case)
+        )
+
+    async def _ask_user_model(self, instructions: str, history: Sequence[Entry]) -> Reply:
+        from evalenv_common.llm.models import load_model
+        from mcp_evalenv.agents.model import TracedModel
+
+        try:
+            async with connect(load_model(self._spec.user_model or "")) as connection:
+                return await TracedModel(connection, self.user_trace).request(instructions, history)
+        except ModelError as error:
+            raise AgentError(f"the simulated user failed: {error}", retry=error.retry) from None
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = (error.subgroup(_UNDERSTOOD) or error).exceptions[0]
+    return error
+
+
+def _ending_of(error: BaseException) -> Ending:
+    error = _first_cause(error)
+    if isinstance(error, StoreError):
+        raise error
+    if isinstance(error, UserError):
+        return Ending(error=str(error), retry=True)
+    if isinstance(error, AgentCrashed):
+        return Ending(stopped=f"it crashed: {error}", crashed=True)
+    if isinstance(error, AgentStopped):
+        return Ending(stopped=str(error))
+    if isinstance(error, AgentError):
+        return Ending(error=str(error), retry=error.retry)
+    return Ending(error=f"the agent's adapter broke: {type(error).__name__}: {error}", retry=True)

@@ -1,0 +1,1 @@
+"""`verify`: checks that a home still holds what was stored in it."""

@@ -1,0 +1,1 @@
+"""The /admin routes, by which an operator manages attempts from afar, and their client."""

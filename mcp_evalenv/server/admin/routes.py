@@ -1,0 +1,258 @@
+"""The /admin routes, by which an operator makes, finishes and audits attempts from afar."""
+
+import asyncio
+import hashlib
+import hmac
+import json
+import tempfile
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import IO, Any
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.routing import Route
+
+from evalenv_common.model import Model
+from evalenv_common.text import show, suggestion
+from mcp_evalenv.errors import AttemptFinished, EvalEnvError, NotFound, StoreError
+from mcp_evalenv.limits import MEGABYTE
+from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
+from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.runtime.log_writer import Terms
+from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.view import AttemptView
+from mcp_evalenv.runtime.waiting import without_blocking
+from mcp_evalenv.server.admin import requests as asks
+from mcp_evalenv.server.auth import Gate, bearer_token, idempotency_key
+from mcp_evalenv.server.bodies import limit_body, read_body
+from mcp_evalenv.server.rejections import Rejected
+from mcp_evalenv.server.relay import Relay
+from mcp_evalenv.server.toolbox import tell_operator
+from mcp_evalenv.store.attempts import AttemptRow
+from mcp_evalenv.store.transfer import write_parcel
+from mcp_evalenv.version import PRODUCER
+
+_DEFAULT_TTL = 24 * 3600
+# The longest message, however it is escaped.
+_BODY_BYTES = 32 * MEGABYTE
+_MOST_REPLIES_KEPT = 4096
+_PRIVATE = {"Cache-Control": "no-store"}
+
+Handler = Callable[[Request, Any], Response | dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Admin:
+    token: str = field(repr=False)
+    stages: Mapping[str, Stage]
+    """By name. No other environment, and no attempt of another, can be reached."""
+
+
+class AdminRoutes:
+    def __init__(self, harness: Harness, gate: Gate, admin: Admin, public_url: str | None, relay: Relay | None) -> None:
+        self._harness, self._gate, self._stages, self._public_url = harness, gate, admin.stages, public_url
+        self._token_hash = _hashed(admin.token)
+        self._relay = relay
+        self._replies: OrderedDict[tuple[str, bytes, str], asyncio.Task[Response]] = OrderedDict()
+        table: dict[str, dict[str, tuple[Handler, type[Model]]]] = {
+            "environments": {"GET": (self._environments, Model)},
+            "environments/{name:path}/cases": {"GET": (self._cases, Model)},
+            "attempts": {"GET": (self._list, asks.Listing), "POST": (self._make, asks.NewAttempt)},
+            "attempts/{id}": {"GET": (self._show, Model)},
+            "attempts/{id}/messages": {"POST": (self._record, asks.NewMessage)},
+            "attempts/{id}/finish": {"POST": (self._finish, asks.Finish)},
+            "attempts/{id}/fork": {"POST": (self._fork, asks.Fork)},
+            "attempts/{id}/audit": {"GET": (self._audit, asks.Auditing)},
+            "attempts/{id}/parcel": {"GET": (self._parcel, asks.Packing)},
+        }
+        self.routes = [self._route(path, methods) for path, methods in table.items()]
+
+    def _route(self, path: str, methods: Mapping[str, tuple[Handler, type[Model]]]) -> Route:
+        async def answer(request: Request) -> Response:
+            if not hmac.compare_digest(_hashed(bearer_token(request)), self._token_hash):
+                message = "The operator's token is missing or wrong. Send it as `Authorization: Bearer TOKEN`."
+                raise Rejected(401, "unauthorized", message, {"WWW-Authenticate": "Bearer"})
+            if request.method != "POST":
+                handler, model = methods["GET"]
+                return await self._run(handler, request, asks.parsed(model, dict(request.query_params)))
+            handler, model = methods["POST"]
+            limit_body(request, _BODY_BYTES)
+            key = idempotency_key(request)
+            if key and self._relay and (holder := self._relay.holder_of_key(key)):
+                gone = Rejected(503, "worker_gone", "One of the server's processes did not answer. Try again.")
+                return await self._relay.pass_on(request, holder, gone)
+            body = await read_body(request)
+            if not key:
+                return await self._run(handler, request, asks.parsed(model, body))
+            if (asked := (request.scope["path"], hashlib.sha256(body).digest(), key)) not in self._replies:
+                self._replies[asked] = asyncio.create_task(self._run(handler, request, asks.parsed(model, body)))
+                if len(self._replies) > _MOST_REPLIES_KEPT:
+                    self._replies.popitem(last=False)
+            try:
+                return await asyncio.shield(self._replies[asked])
+            except Exception:
+                self._replies.pop(asked, None)
+                raise
+
+        return Route(f"/admin/{path}", answer, methods=list(methods))
+
+    async def _run(self, handler: Handler, request: Request, asked: Model) -> Response:
+        self._gate.place_lost_calls()
+        try:
+            reply = await without_blocking(lambda: handler(request, asked))
+        except (StoreError, OSError) as error:
+            tell_operator("an operator's request failed", StoreError(error))
+            raise Rejected(503, "store_failed", str(error)) from None
+        except AttemptFinished:
+            raise Rejected(409, "attempt_finished", "The attempt is finished. A fork goes on from it.") from None
+        except EvalEnvError as error:
+            status, code = (404, "not_found") if isinstance(error, NotFound) else (400, "bad_request")
+            raise Rejected(status, code, str(error).replace("\n  ", ". ")) from None
+        return reply if isinstance(reply, Response) else JSONResponse(reply, headers=_PRIVATE)
+
+    def _environments(self, _: Request, __: Model) -> dict[str, Any]:
+        manifests = [stage.manifest for stage in self._stages.values()]
+        listed = [
+            {"name": m.name, "description": m.description, "spec_hash": m.spec_hash, "cases": list(m.cases)}
+            for m in manifests
+        ]
+        return {"producer": PRODUCER, "public_url": self._public_url, "environments": listed}
+
+    def _cases(self, request: Request, _: Model) -> dict[str, Any]:
+        compiled = self._stage(request.path_params["name"]).compiled
+        cases = {name: compiled.case(name) for name in compiled.manifest.cases}
+        return {"cases": [{"id": name, "task": case.task, "tags": case.tags} for name, case in cases.items()]}
+
+    def _make(self, request: Request, asked: asks.NewAttempt) -> dict[str, Any]:
+        stage = self._stage(asked.environment)
+        if asked.spec_hash not in (None, stage.manifest.spec_hash):
+            raise Rejected(409, "other_spec", f"This server's {asked.environment} has another spec_hash.")
+        return self._introduced(request, start_attempt(stage, asked.case, self._terms(asked)))
+
+    def _fork(self, request: Request, asked: asks.Fork) -> dict[str, Any]:
+        journal = journal_of(self._attempt(request))
+        terms = self._terms(asked, json.loads(journal.row.labels).get("owner"))
+        return self._introduced(request, Attempt(journal.fork(asked.at, terms)))
+
+    def _list(self, _: Request, asked: asks.Listing) -> dict[str, Any]:
+        labels = asked.model_dump(include={"owner", "run"}, exclude_none=True)
+        found = self._harness.home.attempts.page(
+            list(self._stages), labels, is_open=asked.open, before=asked.cursor, limit=asked.limit + 1
+        )
+        page = found[: asked.limit]
+        cursor = str(page[-1][0].number) if len(found) > asked.limit else None
+        return {"attempts": [_summary(row, calls) for row, calls in page], "cursor": cursor}
+
+    def _show(self, request: Request, _: Model) -> dict[str, Any]:
+        row = self._row(request)
+        journal = journal_of(self._harness.attempt_at(row))
+        log = journal.latest()
+        called = any(entry.kind == "call" for entry in log.entries[row.inherited :])
+        return _summary(row, log.call_count) | {
+            "stopped": log.stopped,
+            "spec_hash": journal.stage.manifest.spec_hash,
+            "compiled": row.compiled,
+            "reached": called or self._gate.seconds_since_visit(row.id) is not None,
+            "lost_call": journal.lost_call or self._harness.home.attempts.lost_calls.cause(row.id),
+            "instance": self._gate.visits.instance,
+        }
+
+    def _record(self, request: Request, asked: asks.NewMessage) -> dict[str, Any]:
+        attempt = self._attempt(request)
+        {"agent": attempt.say, "user": attempt.hear, "aside": attempt.aside}[asked.role](asked.text)
+        return {"id": attempt.id, "role": asked.role}
+
+    def _finish(self, request: Request, asked: asks.Finish) -> dict[str, Any]:
+        attempt = self._attempt(request)
+        with journal_of(attempt).about_to_end(has_failed=bool(asked.error)):
+            if asked.error and asked.reply is None and asked.stopped is None and not attempt.finished:
+                journal_of(attempt).abandon(asked.error)
+            else:
+                attempt.finish(asked.reply, asked.stopped, error=asked.error)
+        attempt.close()
+        return {"id": attempt.id, "open": False}
+
+    def _audit(self, request: Request, asked: asks.Auditing) -> Response:
+        report = self._attempt(request).audit(strict=asked.strict)
+        return Response(report.model_dump_json(), headers=_PRIVATE, media_type="application/json")
+
+    def _parcel(self, request: Request, asked: asks.Packing) -> Response:
+        attempt = self._attempt(request)
+        journal_of(attempt).current()
+        file = tempfile.SpooledTemporaryFile(MEGABYTE)  # noqa: SIM115 - the reply closes it
+        write_parcel(self._harness.home, [attempt.id], file, environments=asked.environment)
+        headers = _PRIVATE | {"Content-Length": str(file.tell())}
+        return StreamingResponse(_chunks(file), headers=headers, media_type="application/zip")
+
+    def _stage(self, name: str) -> Stage:
+        if name not in self._stages:
+            raise NotFound(f"This server has no environment {show(name)}. {suggestion(name, self._stages, 'It has')}")
+        return self._stages[name]
+
+    def _row(self, request: Request) -> AttemptRow:
+        row = self._harness.home.attempts.with_id(request.path_params["id"])
+        if row is None or row.environment not in self._stages:
+            raise NotFound("This server has no such attempt. Give its whole id.")
+        return row
+
+    def _attempt(self, request: Request) -> Attempt:
+        return self._harness.attempt_at(self._row(request))
+
+    def _terms(self, asked: asks.Opening, owner: str | None = None) -> Terms:
+        if {"owner", "run"} & asked.labels.keys():
+            raise EvalEnvError("Give owner and run beside labels, not among them.")
+        named = {name: value for name, value in (("owner", asked.owner or owner), ("run", asked.run)) if value}
+        ttl = asked.ttl or self._gate.limits.ttl or _DEFAULT_TTL
+        return Terms(self._harness.home, ttl, by_hand=not asked.all_messages, labels=named | asked.labels)
+
+    def _introduced(self, request: Request, attempt: Attempt) -> dict[str, Any]:
+        url = self._public_url or str(request.base_url).rstrip("/")
+        return {
+            "id": attempt.id,
+            "token": attempt.token,
+            "task": attempt.task,
+            "policy": attempt.policy,
+            "url": url,
+            "mcp_url": f"{url}/mcp",
+            "sse_url": f"{url}/sse",
+            "tools_url": f"{url}/attempts/{attempt.id}/tools",
+            "expires": _moment(AttemptView(attempt).row.expires),
+            "instance": self._gate.visits.instance,
+        }
+
+
+def _summary(row: AttemptRow, calls: int) -> dict[str, Any]:
+    labels = json.loads(row.labels)
+    return {
+        "id": row.id,
+        "environment": row.environment,
+        "case": row.case_id,
+        "open": row.finished is None,
+        "calls": calls,
+        "created": _moment(row.created),
+        "parent": row.parent,
+        "expires": _moment(row.expires),
+        "owner": labels.pop("owner", None),
+        "run": labels.pop("run", None),
+        "labels": labels,
+    }
+
+
+def _moment(seconds: float | None) -> str | None:
+    # A ttl given on the command line may reach past the calendar's end.
+    return None if seconds is None else f"{datetime.fromtimestamp(min(seconds, 1e11), UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def _hashed(token: str) -> bytes:
+    """So that comparing takes the same time whatever the length."""
+    return hashlib.sha256(token.encode()).digest()
+
+
+def _chunks(file: IO[bytes]) -> Iterator[bytes]:
+    with file:
+        file.seek(0)
+        while chunk := file.read(MEGABYTE):
+            yield chunk

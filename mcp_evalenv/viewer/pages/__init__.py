@@ -1,0 +1,1 @@
+"""The viewer's pages: each file has the routes of one subject."""

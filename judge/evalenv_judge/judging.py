@@ -15,10 +15,10 @@ from evalenv_common.llm.usage import Price
 from evalenv_judge import prompts
 from evalenv_judge.answers import Unusable, answer_schema, read_answer
 from evalenv_judge.judgment import Judgment, Routing, Rubric, Transcript
+from evalenv_judge.prompts import TemplateError
 from evalenv_judge.routing import CHARACTERS_PER_TOKEN, route
 from evalenv_judge.session import Hearing, log
 from evalenv_judge.settings import JudgeSettings
-from evalenv_judge.templates import TemplateError
 from evalenv_judge.tool_loop import NoToolSupport, ToolLoop
 from evalenv_judge.wrap_up import WrapUp
 

@@ -1,13 +1,20 @@
 """Everything that a judge is told."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 
 from evalenv_audit.evidence_tools.judge_evidence import Dossier
+from evalenv_common.text import show, suggestion
 from evalenv_judge.judgment import Rubric, Stop
 from evalenv_judge.quoting import encodable, quote
-from evalenv_judge.templates import fill
+
+_ALWAYS_SENT = ("evidence", "rubric", "answer_format")
+PLACEHOLDERS = (*_ALWAYS_SENT, "task", "policy", "environment", "case")
+_LONGEST_TEMPLATE = 100_000
+# Braces around anything but a name are left alone, so that a template can show JSON.
+_PLACEHOLDER = re.compile(r"\{\{\s*([\w.-]+)\s*\}\}")
 
 _SKELETON_CHARACTERS = 24_000
 _SMALLEST_SKELETON = 4_000
@@ -111,6 +118,36 @@ PROMPTS_VERSION = sha256(
     ).encode()
 ).hexdigest()[:16]
 """Changes with the built-in prompts, so it belongs in the key of a stored judgment."""
+
+
+class TemplateError(ValueError):
+    """The message's second line is the mend."""
+
+
+def check_template(template: str) -> None:
+    if not template.strip():
+        raise TemplateError("the judge's prompt is empty\nLeave `prompt` out to use the built-in one.")
+    if len(template) > _LONGEST_TEMPLATE:
+        raise TemplateError(f"the judge's prompt is longer than {_LONGEST_TEMPLATE:,} characters\nShorten it.")
+    seen: set[str] = set()
+    for found in _PLACEHOLDER.finditer(template):
+        name = found[1]
+        if name in PLACEHOLDERS and name not in seen.intersection(_ALWAYS_SENT):
+            seen.add(name)
+            continue
+        line = template.count("\n", 0, found.start()) + 1
+        if name in seen:
+            raise TemplateError(f"line {line} of the judge's prompt repeats {found[0]}\nKeep one of them.")
+        mend = suggestion(name, PLACEHOLDERS, "Placeholders")
+        raise TemplateError(f"line {line} of the judge's prompt has the unknown placeholder {show(name)}\n{mend}")
+
+
+def fill(template: str, values: Mapping[str, str]) -> str:
+    """In one pass, so that a placeholder within the evidence stays text. What a judge cannot do without is added."""
+    check_template(template)
+    named = _PLACEHOLDER.findall(template)
+    added = [values[name] for name in _ALWAYS_SENT if name not in named]
+    return "\n\n".join([_PLACEHOLDER.sub(lambda found: values[found[1]], template).strip(), *added])
 
 
 @dataclass(frozen=True)

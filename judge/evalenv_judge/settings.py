@@ -8,7 +8,7 @@ from evalenv_common.llm.language_model import LanguageModel
 from evalenv_common.llm.models import ModelOptions
 from evalenv_common.model import Text
 from evalenv_judge.judgment import OnFalseClaims
-from evalenv_judge.templates import check_template
+from evalenv_judge.prompts import check_template
 
 Mode = Literal["auto", "inline", "tools"]
 

@@ -16,9 +16,8 @@ from evalenv_common.model import Model
 from evalenv_common.text import plural
 from mcp_evalenv.agents.base import AgentCrashed, AgentError, Briefing, Turn
 from mcp_evalenv.agents.command_words import read_command_line
-from mcp_evalenv.agents.options import read_options
 from mcp_evalenv.agents.sandboxing import write_afresh
-from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.agents.settings import AgentSettings, read_options
 from mcp_evalenv.sandbox.base import Access
 from mcp_evalenv.sandbox.paths import is_private
 from mcp_evalenv.sandbox.processes import MOST_HELD_BYTES, allowed_environment, require_posix

@@ -2,12 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import pydantic
 
 from evalenv_common.model import Model, Names, Text
+from evalenv_common.text import show, suggestion
+from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.sandbox.registry import SandboxSettings
+
+M = TypeVar("M", bound=Model)
 
 
 class AgentSettings(Model):
@@ -65,3 +69,18 @@ class AgentSettings(Model):
         placed = self.model_copy()
         placed._folder = folder.absolute()
         return placed
+
+
+def read_options(shape: type[M], settings: AgentSettings) -> M:
+    """Reads the `options` that only one kind of agent has."""
+    for name in settings.options:
+        if name not in shape.model_fields:
+            mend = suggestion(name, shape.model_fields, "Options")
+            raise EvalEnvError(f"the agent {settings.kind} has no option {show(name)}\n  {mend}")
+    try:
+        return shape.model_validate(settings.options)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise EvalEnvError(
+            f"the option {first['loc'][0]} cannot be {show(first['input'])}\n  {first['msg']}."
+        ) from None

@@ -88,7 +88,7 @@ def terminal_audit(attempt: "Attempt", report: "AuditReport") -> str:
 
 def _of_the_judge(attempt: "Attempt", report: "AuditReport") -> str:
     from mcp_evalenv.results.stored_judgments import read_judgments
-    from mcp_evalenv.results.text.judgment_text import beside_the_audit
+    from mcp_evalenv.results.text.judge import beside_the_audit
     from mcp_evalenv.runtime.view import AttemptView
 
     view = AttemptView(attempt)

@@ -109,7 +109,7 @@ def judge(
 
 
 def _conclude_attempt(judged: "JudgedAttempt | None", as_json: bool) -> NoReturn:
-    from mcp_evalenv.results.text.judgment_text import judgment_text
+    from mcp_evalenv.results.text.judge import judgment_text
 
     if judged is None:
         raise typer.Exit(Exit.INTERRUPTED)
@@ -177,7 +177,7 @@ def _judge_spec(
 
     from pydantic import ValidationError
 
-    from evalenv_judge.templates import TemplateError, check_template
+    from evalenv_judge.prompts import TemplateError, check_template
     from mcp_evalenv.runner.judging.spec import JudgeSpec
     from mcp_evalenv.spec.text_files import read_text
 

@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from base64 import b64encode
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, get_args
 
@@ -13,25 +13,71 @@ from evalenv_audit.rules import CLOSED_WORLD_ID, Pattern
 from evalenv_common.fields import Field
 from evalenv_common.text import show, suggestion
 from evalenv_common.values import parse_moment, shown_moment
-from evalenv_judge.templates import TemplateError, check_template
+from evalenv_judge.prompts import TemplateError, check_template
 from mcp_evalenv.compiler.case_rows import start_pages
 from mcp_evalenv.compiler.fields import report
-from mcp_evalenv.compiler.manifest import Case
+from mcp_evalenv.compiler.input_schemas import check_instance
+from mcp_evalenv.compiler.manifest import Case, Tool
 from mcp_evalenv.compiler.patterns import PatternCompiler, Role
 from mcp_evalenv.compiler.placeholders import PLACEHOLDER
-from mcp_evalenv.compiler.scripts import compile_script
 from mcp_evalenv.engine.database import World
 from mcp_evalenv.engine.page_codec import pack_pages
 from mcp_evalenv.spec.loader import LoadedSpec
-from mcp_evalenv.spec.models import DEFAULT_CLOCK, CaseSpec, Event, WarningKind
+from mcp_evalenv.spec.models import DEFAULT_CLOCK, CaseSpec, Event, ScriptStep, WarningKind
 from mcp_evalenv.spec.nodes import Site
 from mcp_evalenv.spec.rows import RowSource
-from mcp_evalenv.spec.values import BadValue, plain, read_typed
+from mcp_evalenv.spec.validation import describe
+from mcp_evalenv.spec.values import BadValue, plain, read_fields, read_typed
+
+_IF_MEANT = "If the mistake is meant, add `outcome: invalid`."
 
 _SAFE_NAME = re.compile(r"\w([\w.-]{0,98}\w)?")
 _DEVICE_NAME = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
 _LONGEST_FILE_NAME_BYTES = 200
 _ROLES: tuple[Role, ...] = ("goal", "allow", "forbid")
+
+
+def compile_script(
+    steps: Sequence[ScriptStep], site: Site, patterns: PatternCompiler, offered: Collection[str]
+) -> list[ScriptStep]:
+    """Checks a case's scripts against the tools on offer."""
+    compiled = []
+    for index, step in enumerate(steps):
+        args = plain(step.args)
+        # A step that is meant to be invalid may name any tool, and send anything.
+        if (
+            step.call is not None
+            and step.outcome != "invalid"
+            and (tool := patterns.tool(step.call, site / index / "call"))
+        ):
+            if step.call not in offered:
+                (site / index / "call").error(f"the case does not offer {step.call}", "Add it to the case's `tools`.")
+            args = _arguments(tool, site / index / "args")
+        settled = {"args": args, "result": plain(step.result)} if step.call is not None else {}
+        compiled.append(step.model_copy(update=settled))
+    return compiled
+
+
+def _arguments(tool: Tool, site: Site) -> dict[str, Any]:
+    given = {} if site.value is None else site.value
+    if not isinstance(given, dict):
+        site.error(f"expected a mapping of arguments, found {describe(given)}", "For example: args: {id: A-1}")
+        return {}
+    if unknown := [name for name in given if name not in tool.args and not tool.takes_undeclared]:
+        mend = f"{suggestion(unknown[0], tool.args, 'Arguments')}. {_IF_MEANT}"
+        (site / unknown[0]).error(f"unknown argument {show(unknown[0])}", mend)
+        return {}
+    try:
+        declared = {name: value for name, value in given.items() if name in tool.args}
+        typed = read_fields(tool.args, declared, lenient=True, noun="argument")
+        args = {name: typed.get(name, plain(value)) for name, value in given.items()}
+        if tool.input_schema is not None:
+            check_instance(tool.offered_schema, args)
+    except BadValue as error:
+        error.mend = f"{error.mend.removesuffix('.')}. {_IF_MEANT}".removeprefix(". ")
+        report(error, site)
+        return {}
+    return args
 
 
 def check_safe_name(name: str, what: str, site: Site) -> None:

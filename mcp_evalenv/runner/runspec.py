@@ -14,7 +14,6 @@ from evalenv_common.model import Model, Names, Text
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.runner.judging.spec import JudgeSpec
-from mcp_evalenv.runner.server_settings import ServerSettings
 from mcp_evalenv.sandbox.registry import SandboxSettings
 from mcp_evalenv.spec.nodes import Problems, Site
 from mcp_evalenv.spec.text_files import read_text
@@ -22,6 +21,19 @@ from mcp_evalenv.spec.validation import validated
 from mcp_evalenv.spec.yaml_reader import read_yaml
 
 _RUNSPEC_KEYS = {"environments", "agents", "runs"}
+
+
+class ServerSettings(Model):
+    """Where a run's agents find their tools."""
+
+    url: Text | None = None
+    """A running server, whose /admin routes make the attempts. Without one, the run serves them itself."""
+    listen: Text | None = None
+    """HOST:PORT for the run's own server."""
+    public_url: Text | None = None
+    """The base at which agents reach the server."""
+    owner: Text | None = None
+    """Labels the attempts on a running server."""
 
 
 def _by_name(agents: Any) -> Any:

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,7 @@ from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.errors import StoreError
-from mcp_evalenv.runner.asides import Asides
+from mcp_evalenv.limits import MESSAGE_CHARACTERS
 from mcp_evalenv.runner.hosts.base import Seat, problem_at
 from mcp_evalenv.runner.message_redaction import MessageRedactor
 from mcp_evalenv.runner.plan import Slot
@@ -27,9 +27,8 @@ from mcp_evalenv.runner.runspec import RunSpec
 from mcp_evalenv.runtime.conversation import Conversation
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.store.outputs import Output
-from mcp_evalenv.users.base import SimulatedUser, UserError
+from mcp_evalenv.users.base import ScriptedUser, SimulatedUser, UserError
 from mcp_evalenv.users.persona import Persona
-from mcp_evalenv.users.scripted import ScriptedUser
 
 MOST_TURNS = 30
 _WATCH_SECONDS = 0.5
@@ -39,6 +38,30 @@ _NEVER_REACHED = "the agent never reached the server, so it had no tools to act 
 # These fetch the list of tools before their model starts, whether or not it calls one.
 _ALWAYS_CONNECT = ("claude", "codex", "model", "openclaw")
 _UNDERSTOOD = (AgentError, AgentStopped, StoreError, UserError)
+
+
+class Asides:
+    """A queue from an adapter, which may be in a callback and unable to wait, to the attempt, which may be remote."""
+
+    def __init__(self, play: Callable[[ScriptStep], Awaitable[None]], redact: MessageRedactor) -> None:
+        self._play, self._redact = play, redact
+        self._last: asyncio.Task[None] | None = None
+
+    def add(self, text: str) -> None:
+        if len(text) > MESSAGE_CHARACTERS:
+            raise AgentStopped(f"its text is longer than the limit of {MESSAGE_CHARACTERS:,} characters")
+        if text.strip():
+            self._last = asyncio.create_task(self._log(self._redact("aside", text), self._last))
+
+    async def flush(self) -> None:
+        """Wait until all are logged. A timeout does not lose them."""
+        if self._last:
+            await asyncio.shield(self._last)
+
+    async def _log(self, text: str, previous: asyncio.Task[None] | None) -> None:
+        if previous:
+            await previous
+        await self._play(ScriptStep(aside=text))
 
 
 @dataclass

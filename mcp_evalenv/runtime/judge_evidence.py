@@ -1,15 +1,122 @@
 """Gathers what a judge may see of an attempt."""
 
+import math
+import re
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+import apsw
+
+from evalenv_audit.evidence_tools.items import NoAnswer
 from evalenv_audit.evidence_tools.judge_evidence import Dossier
-from evalenv_common.fields import Entity, Field
+from evalenv_common.fields import Entity, Field, Row
+from evalenv_common.json import dump_json, load_json
+from evalenv_common.text import listing
 from evalenv_common.values import shown_moment
+from mcp_evalenv.engine.call_scope import seeded_randomness
+from mcp_evalenv.engine.database import Catalog, World
+from mcp_evalenv.engine.failures import Fault
+from mcp_evalenv.engine.history import History
+from mcp_evalenv.engine.overlay import Pages
+from mcp_evalenv.engine.sql_text import tokens
+from mcp_evalenv.engine.statements import Statement
 from mcp_evalenv.runtime.attempt import Attempt, journal_of
-from mcp_evalenv.runtime.dossier_states import PagedStates
-from mcp_evalenv.runtime.dossier_tokens import masked, repeated_tokens
+from mcp_evalenv.runtime.evidence import with_distinct_columns
 from mcp_evalenv.store.outputs import Output
+
+_TOKEN = re.compile(r"evt_[A-Za-z0-9_-]{32}(?![A-Za-z0-9])")
+_MASK = "[token]"
+
+
+_FIRST_WORDS = ("select", "with", "values")
+_MOST_NAMES = 40
+# JSON has no such numbers.
+_INFINITIES: dict[object, str] = {math.inf: "Inf", -math.inf: "-Inf"}
+
+
+# Keeps a token that an agent repeated away from the judge.
+#
+# The store forgets a finished attempt's token, so one is known by its form, and by the agent having it first.
+
+
+def repeated_tokens(document: dict[str, Any]) -> frozenset[str]:
+    """A business's own id of that form reached the agent in the task or in a result, and is none."""
+    given = _candidates([document["task"], document["policy"], document["tools"]])
+    given |= _candidates([message for message in document["messages"] if message["role"] == "user"])
+    tokens: set[str] = set()
+    for call in document["calls"]:
+        given |= _candidates([change["before"] for change in call["changes"]]) - tokens
+        tokens |= _candidates([call["tool"], call["args"]]) - given
+        given |= _candidates(call) - tokens
+    return frozenset(tokens | (_candidates([document["messages"], document["outputs"]]) - given))
+
+
+def masked(data: dict[str, Any], tokens: Collection[str]) -> dict[str, Any]:
+    if not tokens:
+        return data
+    clean: dict[str, Any] = load_json(_TOKEN.sub(lambda m: _MASK if m[0] in tokens else m[0], dump_json(data)))
+    return clean
+
+
+def _candidates(value: Any) -> set[str]:
+    # Ids in hexadecimal are common, and a token all in one case is not.
+    return {found for found in _TOKEN.findall(dump_json(value)) if found != found.lower()}
+
+
+@dataclass(frozen=True)
+class PagedStates:
+    """An attempt's states, in a form that another process can query. It needs no store, spec or handler."""
+
+    template: Path
+    entities: Mapping[str, Entity]
+    clock: datetime
+    start: Pages
+    writes: Sequence[Pages]
+    versions: Sequence[int]
+    """For the start and each call, how many of the writes had been made."""
+    tokens_to_mask: frozenset[str]
+
+    def open(self) -> Callable[[str, int], Iterator[Row]]:
+        world = World(Catalog(self.template, self.entities), self.clock, self.start)
+        return partial(self._select, History(world, self.writes))
+
+    def _select(self, history: History, sql: str, at: int) -> Iterator[Row]:
+        try:
+            statement = _vetted(history.world.catalog, sql)
+            with history.reading(self.versions[at]) as database, seeded_randomness(sql):
+                if statement.uses_seed:
+                    database.attach_seed()
+                # A large sort would otherwise want a file.
+                database.connection.execute("pragma temp_store = memory; pragma query_only = on").fetchall()
+                for row in database.connection.execute(statement.sql):
+                    yield masked(statement.decode([_INFINITIES.get(v, v) for v in row]), self.tokens_to_mask)
+        except (Fault, apsw.Error, ValueError, OverflowError) as error:
+            if str(error) == "out of memory":
+                raise MemoryError from None
+            raise NoAnswer("bad_query", f"SQL: {error}", self._mend(sql, str(error))) from None
+
+    def _mend(self, sql: str, cause: str) -> str:
+        words = {word[0].lower().strip('"`[]') for word in tokens(sql)}
+        named = {name: entity for name, entity in self.entities.items() if name.lower() in words}
+        if "column" in cause and named:
+            tables = (f"{name}({listing(list(entity.fields), most=_MOST_NAMES)})" for name, entity in named.items())
+            return f"Columns: {'; '.join(tables)}. Text takes single quotes."
+        tables_named = listing(list(self.entities), most=_MOST_NAMES)
+        return f"Give one select. The tables are {tables_named}. Calls, changes and messages are not tables: use jq."
+
+
+def _vetted(catalog: Catalog, sql: str) -> Statement:
+    first = next(iter(tokens(sql)), None)
+    if not (first and first[0].lower() in _FIRST_WORDS and (statement := catalog.statement(sql, seed=True)).read_only):
+        raise Fault("only a select is allowed")
+    if statement.parameters:
+        raise Fault("there are no parameters here; write the value in")
+    return with_distinct_columns(statement)
 
 
 def dossier_of(attempt: Attempt, *, hide_verdict: bool = False, strict: bool = False) -> Dossier:

@@ -1,6 +1,6 @@
 """Checks arguments against an author's own JSON Schema."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -11,10 +11,54 @@ from referencing import Registry
 from evalenv_common.deadlines import search
 from evalenv_common.fields import Row
 from evalenv_common.values import is_number, parse_moment
-from mcp_evalenv.runtime.plain_schemas import surely_fits
 from mcp_evalenv.spec.values import BadValue
 
+Test = Callable[[Any], bool]
+
+_ONLY_DESCRIBE = {"title", "description", "default", "examples"}
+_UNDERSTOOD = {"type", "enum", "items", "properties", "required", "additionalProperties"}
+_CLASSES: dict[str, tuple[type, ...]] = {
+    "string": (str,),
+    "integer": (int,),
+    "number": (int, float),
+    "boolean": (bool,),
+    "array": (list,),
+    "object": (dict,),
+}
+
 _LONGEST_MESSAGE = 500
+
+
+def surely_fits(schema: Any) -> Test:
+    """A test that is never true of a value that the schema refuses, and may be false of any."""
+    if not isinstance(schema, dict) or schema.keys() - _ONLY_DESCRIBE - _UNDERSTOOD:
+        return _unsure
+    if not isinstance(kind := schema.get("type"), str) or kind not in _CLASSES:
+        return _unsure
+    if "enum" in schema:
+        return (lambda value: type(value) is str and value in schema["enum"]) if kind == "string" else _unsure
+    if kind == "array":
+        item_fits = surely_fits(schema.get("items"))
+        return lambda value: type(value) is list and all(map(item_fits, value))
+    if kind == "object":
+        return _object_test(schema)
+    return lambda value: type(value) in _CLASSES[kind]
+
+
+def _object_test(schema: dict[str, Any]) -> Test:
+    tests = {name: surely_fits(part) for name, part in schema.get("properties", {}).items()}
+    required = set(schema.get("required", ()))
+
+    def fits(value: Any) -> bool:
+        if type(value) is not dict or not required <= value.keys():
+            return False
+        return all(tests.get(name, _unsure)(part) for name, part in value.items())
+
+    return fits
+
+
+def _unsure(_: Any) -> bool:
+    return False
 
 
 class SchemaCheck:

@@ -11,8 +11,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mcp_evalenv.server.auth import Gate, HostCheck, admitted
-from mcp_evalenv.server.bodies import read_body, replaying
-from mcp_evalenv.server.rejections import EXCEPTION_HANDLERS
+from mcp_evalenv.server.rejections import EXCEPTION_HANDLERS, read_body, replaying
 from mcp_evalenv.server.relay import Relay
 from mcp_evalenv.server.transports.batches import answer_batch
 from mcp_evalenv.server.transports.messages import BATCH_REVISION, REQUEST_BYTES, split_batch

@@ -13,8 +13,7 @@ from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.server.addresses import is_loopback
-from mcp_evalenv.server.bodies import limit_body
-from mcp_evalenv.server.rejections import Rejected, too_many, unauthorized
+from mcp_evalenv.server.rejections import Rejected, limit_body, too_many, unauthorized
 from mcp_evalenv.server.toolbox import AttemptToolbox, HarnessFailed, OnFailure, note_lost_call, tell_operator
 from mcp_evalenv.server.transports.messages import REQUEST_BYTES
 from mcp_evalenv.server.visits import Visits

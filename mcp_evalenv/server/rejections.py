@@ -1,4 +1,4 @@
-"""How the HTTP server says no: with a code and a message, and never with the path, which may hold a token."""
+"""How the HTTP server refuses a request, and reads a body within its limit."""
 
 import math
 from collections.abc import Mapping
@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
+from starlette.types import Message, Receive
 
 from mcp_evalenv.errors import AttemptFinished
 from mcp_evalenv.server.toolbox import NEUTRAL_ERROR, HarnessFailed
+from mcp_evalenv.server.transports.messages import REQUEST_BYTES, TOO_LARGE
 
 _ROUTES = "The routes are /mcp, /sse, /messages, /attempts/{id}/tools, /attempts/{id}/tools/{tool} and /healthz."
 
@@ -55,3 +57,32 @@ async def _respond(_: Request, error: Exception) -> Response:
 EXCEPTION_HANDLERS = dict.fromkeys(
     [Rejected, AttemptFinished, HarnessFailed, HTTPException, ClientDisconnect], _respond
 )
+
+
+def limit_body(request: Request, most_bytes: int) -> None:
+    request.scope["most_bytes"] = most_bytes
+
+
+async def read_body(request: Request) -> bytes:
+    most = request.scope.get("most_bytes", REQUEST_BYTES)
+    declared = int(request.headers.get("content-length", 0))
+    body = bytearray()
+    if declared <= most:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > most:
+                break
+    if max(declared, len(body)) > most:
+        message = TOO_LARGE if most == REQUEST_BYTES else f"The request is larger than the limit of {most:,} bytes."
+        raise Rejected(413, "too_large", message)
+    return bytes(body)
+
+
+def replaying(body: bytes, receive: Receive) -> Receive:
+    """Lets the SDK read a body that has been read already."""
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay

@@ -10,8 +10,7 @@ import httpx2
 from starlette.requests import Request
 from starlette.responses import Response
 
-from mcp_evalenv.server.bodies import read_body
-from mcp_evalenv.server.rejections import Rejected
+from mcp_evalenv.server.rejections import Rejected, read_body
 
 _PARAMETER = "worker"
 _OF_THE_CONNECTION = ("connection", "content-length", "transfer-encoding", "expect", "date")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from mcp_evalenv.compiler.cache import Shelf
 from mcp_evalenv.errors import StoreError
+from mcp_evalenv.store.attempts import AttemptsWithFurtherTokens
 from mcp_evalenv.store.connection import Store
-from mcp_evalenv.store.further_tokens import AttemptsWithFurtherTokens
 from mcp_evalenv.store.outputs import OutputTable
 from mcp_evalenv.store.runs import RunTable
 

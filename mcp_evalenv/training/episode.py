@@ -14,8 +14,8 @@ from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.training.formats import Api, Message, ToolCall, read_response, result_messages, tool_definition
 from mcp_evalenv.training.reward import Reward, reward_of
+from mcp_evalenv.users.base import ScriptedUser
 from mcp_evalenv.users.persona import FunctionUser
-from mcp_evalenv.users.scripted import ScriptedUser
 
 MAX_STEPS = 50
 

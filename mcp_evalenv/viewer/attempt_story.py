@@ -3,24 +3,58 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from pydantic import ValidationError
 
 from evalenv_audit.evidence import CallRecord, Undecidable
 from evalenv_audit.report import Check, Finding
 from evalenv_audit.verdict import audit
 from mcp_evalenv.errors import EvalEnvError, NotFound
 from mcp_evalenv.results.causes import cause_of, focus_of
+from mcp_evalenv.results.records import Result
 from mcp_evalenv.results.stored_runs import read_plan
 from mcp_evalenv.results.timeline import position_of, timed_entries
 from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.runtime.view import AttemptView
+from mcp_evalenv.spec.models import Question
+from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.runs import RunRow
 from mcp_evalenv.version import PRODUCER
-from mcp_evalenv.viewer.attempt_trials import trials_of
+
+_TRIALS = """
+    select runs.id, cast(results.body as blob) from results join runs on run = number
+    where attempt = ? order by created desc limit 20
+"""
 
 _MOST_KEPT = 16
+
+
+class Trial(NamedTuple):
+    run: str
+    result: Result
+
+
+def trials_of(home: Home, attempt: str) -> list[Trial]:
+    """Newest first."""
+    trials = []
+    for run, body in home.store.rows(_TRIALS, [attempt]):
+        with suppress(ValidationError):
+            trials.append(Trial(run, Result.model_validate_json(body)))
+    return trials
+
+
+def rubric_of(home: Home, trial: Trial) -> Sequence[Question] | None:
+    """A run holds a carried attempt to its own rubric, which may be newer than the one that the attempt pinned."""
+    with suppress(EvalEnvError):
+        for experiment in read_plan(home.runs.find(trial.run)).experiments:
+            if experiment.id == trial.result.experiment:
+                return home.shelf.open(experiment.compiled).case(trial.result.case).rubric
+    return None
 
 
 class Story:

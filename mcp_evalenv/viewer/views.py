@@ -8,10 +8,13 @@
 Views run in threads. They raise `NotFound` or another `EvalEnvError` to get a page that says so.
 """
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import ceil
+from pathlib import PurePosixPath
 from typing import Any, TypeVar
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, quote
 
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import QueryParams
@@ -26,6 +29,9 @@ from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.viewer.rendering import API, json_response, respond, wants_json
 
+BYTES = "application/octet-stream"
+
+
 Data = Mapping[str, Any]
 """Anything that pydantic can turn into JSON. The template gets exactly what the twin serves."""
 
@@ -33,6 +39,16 @@ T = TypeVar("T")
 
 _LONGEST_FORM = 100_000
 _MOST_DIGITS = 12
+
+
+def attachment_headers(path: str) -> dict[str, str]:
+    """Files are handed over to be saved, and never shown: they are an agent's or an author's, and may hold a script."""
+    name = "".join(filter(str.isprintable, PurePosixPath(path.replace("\\", "/")).name)) or "file"
+    plain = re.sub(r"[^A-Za-z0-9._-]", "_", name)
+    return {
+        "Content-Disposition": f"attachment; filename=\"{plain}\"; filename*=UTF-8''{quote(name, safe='')}",
+        "Content-Security-Policy": "default-src 'none'; sandbox",
+    }
 
 
 @dataclass(frozen=True)
@@ -107,3 +123,10 @@ async def _form_of(request: Request) -> QueryParams:
     if body and not request.headers.get("content-type", "").startswith("application/x-www-form-urlencoded"):
         raise HTTPException(415, "Send the fields as application/x-www-form-urlencoded.")
     return QueryParams(parse_qsl(body.decode(errors="replace"), keep_blank_values=True))
+
+
+def paged(visit: Visit, entries: Sequence[T], size: int) -> tuple[list[T], dict[str, int]]:
+    """The page that the query asks for, or the last, and its `page` and `pages`."""
+    pages = max(1, ceil(len(entries) / size))
+    page = min(visit.number("page", 1, least=1), pages)
+    return list(entries[(page - 1) * size : page * size]), {"page": page, "pages": pages}

@@ -9,8 +9,7 @@ import pytest
 
 import mcp_evalenv
 from mcp_evalenv.authoring import owned_folder
-from mcp_evalenv.authoring.briefing import judge_briefing
-from mcp_evalenv.authoring.out_folders import write_out
+from mcp_evalenv.authoring.out_folders import judge_briefing, write_out
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.environment import stage_of
 from mcp_evalenv.spec.folder import bundled_environments, find_spec

@@ -3,7 +3,7 @@ import time
 import pytest
 
 from mcp_evalenv import EvalEnvError
-from mcp_evalenv.agents.chat.reading import text_of
+from mcp_evalenv.agents.chat.transport import text_of
 from support.agent_runs import stored_bytes
 
 USAGE = {"prompt_tokens": 10, "completion_tokens": 3, "prompt_tokens_details": {"cached_tokens": 4}}

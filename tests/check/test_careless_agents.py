@@ -7,7 +7,7 @@ import yaml
 
 from mcp_evalenv import SpecError
 from mcp_evalenv.check.command import check
-from mcp_evalenv.check.options import listed_with, parallel_to
+from mcp_evalenv.check.wrong_replies import listed_with, parallel_to
 from mcp_evalenv.runtime.environment import stage_of
 
 GARAGE = """

@@ -9,7 +9,7 @@ import apsw.shell
 import pytest
 
 import mcp_evalenv
-from mcp_evalenv.compiler.imported import script
+from mcp_evalenv.compiler.imported import source as script
 from support.paths import REPO
 
 SCRIPT = """\

@@ -4,8 +4,8 @@ import pydantic
 import pytest
 
 from evalenv_judge.agent_judge import brief_agent
+from evalenv_judge.prompts import PLACEHOLDERS, TemplateError
 from evalenv_judge.settings import JudgeSettings
-from evalenv_judge.templates import PLACEHOLDERS, TemplateError
 from mcp_evalenv.runtime.judge_evidence import dossier_of
 from mcp_evalenv.spec.models import Question
 

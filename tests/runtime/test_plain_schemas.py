@@ -2,7 +2,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from mcp_evalenv.runtime.plain_schemas import surely_fits
+from mcp_evalenv.runtime.raw_schemas import surely_fits
 
 NAMES = st.sampled_from("ab")
 SCALARS = [None, True, 0, 1, 1.0, 1.5, "a", "b"]

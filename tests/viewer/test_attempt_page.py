@@ -6,7 +6,7 @@ import pytest
 
 import mcp_evalenv
 from evalenv_judge.judgment import Citation, FalseClaim, Judgment, RubricScore, Step, Transcript
-from mcp_evalenv.results.formats.story import story_of
+from mcp_evalenv.results.formats.page import story_of
 from mcp_evalenv.results.records import AgentTrace
 from mcp_evalenv.results.stored_judgments import write_judgment
 from mcp_evalenv.results.text.audit import audit_text

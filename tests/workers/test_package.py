@@ -14,8 +14,8 @@ from mcp_evalenv.agents.worker_package.contents import HOLD_THE_TOKEN
 from mcp_evalenv.cli.workers import package_attempt
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.environment import stage_of
-from mcp_evalenv.spec.case_files import PACKAGE_NAMES
 from mcp_evalenv.spec.folder import bundled_environments
+from mcp_evalenv.spec.loader import PACKAGE_NAMES
 from mcp_evalenv.store.home import Home
 from support.agent_runs import stored_bytes
 

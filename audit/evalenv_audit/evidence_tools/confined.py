@@ -11,8 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from evalenv_audit.evidence_tools.items import Data
-from evalenv_audit.evidence_tools.problems import NoAnswer
+from evalenv_audit.evidence_tools.items import Data, NoAnswer
 from evalenv_common.child_processes import die_with_owner
 from evalenv_common.json import dump_json
 

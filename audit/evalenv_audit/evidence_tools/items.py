@@ -3,6 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from evalenv_common.json import dump_json
+
+_LONGEST_MESSAGE = 1500
+
 Data = dict[str, Any]
 
 KINDS = ("call", "change", "check", "message", "event", "output")
@@ -10,6 +14,20 @@ KINDS = ("call", "change", "check", "message", "event", "output")
 
 NAME_FIELD = {"check": "id", "event": "id", "output": "path"}
 _MOST_DIGITS = 18
+
+
+class NoAnswer(Exception):
+    """`kind` is `invalid` for a wrong use, and `fault` where the failure is ours."""
+
+    def __init__(self, code: str, message: str, mend: str = "", kind: str = "invalid") -> None:
+        cause = message if len(message) <= _LONGEST_MESSAGE else f"{message[:_LONGEST_MESSAGE]}…"
+        self.code, self.kind, self.message = code, kind, f"{cause}\n{mend[:_LONGEST_MESSAGE]}".strip()
+
+    @property
+    def text(self) -> str:
+        """In the form of an attempt's errors over MCP."""
+        text = dump_json({"error": {"kind": self.kind, "code": self.code, "message": self.message}})
+        return text.encode(errors="replace").decode()
 
 
 def find(document: Mapping[str, Any], kind: object, reference: object) -> Data | None:

@@ -9,8 +9,7 @@ from itertools import islice
 from typing import Any, Protocol
 
 from evalenv_audit.evidence_tools.abridging import abridge, size, step
-from evalenv_audit.evidence_tools.items import KINDS, Data
-from evalenv_audit.evidence_tools.problems import NoAnswer
+from evalenv_audit.evidence_tools.items import KINDS, Data, NoAnswer
 from evalenv_common.fields import Row
 from evalenv_common.json import dump_json, load_json
 from evalenv_common.values import MAX_EXACT_INTEGER

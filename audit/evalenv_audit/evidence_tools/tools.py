@@ -7,9 +7,8 @@ from typing import Any, Self
 from evalenv_audit.evidence_tools import summaries
 from evalenv_audit.evidence_tools.abridging import abridge, size
 from evalenv_audit.evidence_tools.definitions import DEFINITIONS, EXAMPLES
-from evalenv_audit.evidence_tools.items import KINDS, NAME_FIELD, Data, find, path_of, whole_number
+from evalenv_audit.evidence_tools.items import KINDS, NAME_FIELD, Data, NoAnswer, find, path_of, whole_number
 from evalenv_audit.evidence_tools.judge_evidence import Dossier
-from evalenv_audit.evidence_tools.problems import NoAnswer
 from evalenv_audit.evidence_tools.queries import ANSWER_CHARACTERS, DocumentQueries, StateQueries
 from evalenv_audit.evidence_tools.worker import Worker, closed
 from evalenv_common.json import dump_json

@@ -11,8 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from evalenv_audit.evidence_tools import confined
-from evalenv_audit.evidence_tools.items import Data
-from evalenv_audit.evidence_tools.problems import NoAnswer
+from evalenv_audit.evidence_tools.items import Data, NoAnswer
 
 _START_SECONDS = 120
 _BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[2:]; from {confined.__name__} import main; main(int(sys.argv[1]))"

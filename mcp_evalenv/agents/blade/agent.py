@@ -20,8 +20,7 @@ from evalenv_common.model import Model, Names, Text
 from mcp_evalenv.agents.base import AgentError, Briefing, Turn
 from mcp_evalenv.agents.blade.link import Account, Link, as_blades_failure, require_sdk
 from mcp_evalenv.agents.blade.session import Session
-from mcp_evalenv.agents.options import read_options
-from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.agents.settings import AgentSettings, read_options
 from mcp_evalenv.compiler.folder_locks import lock_folder
 from mcp_evalenv.errors import EvalEnvError
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from mcp_evalenv.agents.base import AgentError
 from mcp_evalenv.agents.chat.channel import Aside, Values
-from mcp_evalenv.agents.chat.reading import Picker
+from mcp_evalenv.agents.chat.transport import Picker
 
 
 class _Message(NamedTuple):

@@ -10,9 +10,8 @@ from evalenv_common.text import show
 from mcp_evalenv.agents.base import AgentError
 from mcp_evalenv.agents.chat.channel import Aside, Values
 from mcp_evalenv.agents.chat.options import OpenAiOptions, checking
-from mcp_evalenv.agents.chat.reading import text_of
 from mcp_evalenv.agents.chat.templates import OF_ATTEMPT, OF_TURN, Template, variable, with_base
-from mcp_evalenv.agents.chat.transport import GATEWAY_STATUSES, HEALTH_SECONDS, Transport
+from mcp_evalenv.agents.chat.transport import GATEWAY_STATUSES, HEALTH_SECONDS, Transport, text_of
 from mcp_evalenv.agents.failures import cut_off
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.agents.trace import Trace

@@ -22,8 +22,7 @@ from mcp_evalenv.agents.cli_agent import (
     fresh_home,
     write_policy,
 )
-from mcp_evalenv.agents.options import read_options
-from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.agents.settings import AgentSettings, read_options
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.spellings import lost_in_respelling
 from mcp_evalenv.sandbox.base import Access

@@ -19,8 +19,7 @@ from mcp_evalenv.agents.cli_agent import (
     write_policy,
 )
 from mcp_evalenv.agents.codex.events import CodexEvents
-from mcp_evalenv.agents.options import read_options
-from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.agents.settings import AgentSettings, read_options
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.sandbox.base import Access
 from mcp_evalenv.sandbox.processes import allowed_environment

@@ -21,9 +21,8 @@ from mcp_evalenv.agents.cli_agent import (
 )
 from mcp_evalenv.agents.openclaw.events import TOOL_PREFIX, OpenClawEvents
 from mcp_evalenv.agents.openclaw.plugin import PLUGIN, write_plugin
-from mcp_evalenv.agents.options import read_options
 from mcp_evalenv.agents.sandboxing import write_afresh
-from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.agents.settings import AgentSettings, read_options
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.sandbox.base import Access
 from mcp_evalenv.sandbox.processes import allowed_environment

@@ -3,17 +3,36 @@
 from collections.abc import Iterator
 from typing import Any
 
+from evalenv_audit.evidence import CallRecord
 from evalenv_common.text import show
 from mcp_evalenv.errors import NotFound
 from mcp_evalenv.results.exports.atif import trajectory
 from mcp_evalenv.results.exports.scrubbing import Scrubber
-from mcp_evalenv.results.exports.trace_rows import trace_rows
+from mcp_evalenv.results.exports.timeline import iso_time, logged
 from mcp_evalenv.results.records import Run
 from mcp_evalenv.results.stored_runs import read_run
+from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.store.home import Home
 
 _FIRST_RUN_WITH = "select runs.id from results join runs on run = number where attempt = ? order by created limit 1"
+
+
+def trace_rows(attempt: Attempt) -> Iterator[dict[str, Any]]:
+    """`trace.jsonl`, as agent-octagon writes it: a row for each call."""
+    for at, call in logged(attempt):
+        if isinstance(call, CallRecord):
+            yield {
+                "timestamp": iso_time(at),
+                "attempt_id": attempt.id,
+                "env_session_id": attempt.id,
+                "tool_name": call.tool,
+                "arguments": call.sent if isinstance(call.sent, dict) else {},
+                "result": {"error": call.error["message"], "type": call.error["code"]} if call.error else call.result,
+                "is_error": call.outcome != "ok",
+                # The log does not time calls, and a zero would pass for a measurement.
+                "duration_ms": None,
+            }
 
 
 class Selection:

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runner.hosts.base import LocalVenue, Venue
 from mcp_evalenv.runner.plan import Setup
-from mcp_evalenv.runner.server_settings import ServerSettings
+from mcp_evalenv.runner.runspec import ServerSettings
 from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.server.addresses import CannotListen, host_and_port, public_base, server_base
 

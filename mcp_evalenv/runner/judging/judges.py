@@ -17,7 +17,7 @@ from evalenv_common.text import listing, show
 from evalenv_judge.agent_judge import PROMPTS_VERSION
 from evalenv_judge.judging import judge
 from evalenv_judge.judgment import Judgment, Transcript
-from evalenv_judge.templates import TemplateError, check_template
+from evalenv_judge.prompts import TemplateError, check_template
 from mcp_evalenv.agents.base import Agent
 from mcp_evalenv.agents.registry import ready_agent
 from mcp_evalenv.agents.sandboxing import ReadySandbox, ready_sandbox

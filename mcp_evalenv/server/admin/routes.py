@@ -27,8 +27,7 @@ from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.runtime.waiting import without_blocking
 from mcp_evalenv.server.admin import requests as asks
 from mcp_evalenv.server.auth import Gate, bearer_token, idempotency_key
-from mcp_evalenv.server.bodies import limit_body, read_body
-from mcp_evalenv.server.rejections import Rejected
+from mcp_evalenv.server.rejections import Rejected, limit_body, read_body
 from mcp_evalenv.server.relay import Relay
 from mcp_evalenv.server.toolbox import tell_operator
 from mcp_evalenv.store.attempts import AttemptRow

@@ -7,8 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message
 
-from mcp_evalenv.server.bodies import replaying
-from mcp_evalenv.server.rejections import Rejected
+from mcp_evalenv.server.rejections import Rejected, replaying
 from mcp_evalenv.server.transports.messages import Malformed, message_text, read_message
 
 Endpoint = Callable[[Request], Awaitable[ASGIApp]]

@@ -11,8 +11,7 @@ from mcp_evalenv.limits import ARGUMENT_DEPTH
 from mcp_evalenv.runtime.arguments import Unreadable
 from mcp_evalenv.runtime.call import plain_reply
 from mcp_evalenv.server.auth import Gate
-from mcp_evalenv.server.bodies import read_body
-from mcp_evalenv.server.rejections import unauthorized
+from mcp_evalenv.server.rejections import read_body, unauthorized
 from mcp_evalenv.server.toolbox import AttemptToolbox
 
 

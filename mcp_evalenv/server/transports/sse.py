@@ -17,8 +17,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mcp_evalenv.server.auth import Gate, admitted
-from mcp_evalenv.server.bodies import read_body, replaying
-from mcp_evalenv.server.rejections import Rejected, too_many, unauthorized
+from mcp_evalenv.server.rejections import Rejected, read_body, replaying, too_many, unauthorized
 from mcp_evalenv.server.relay import Relay
 from mcp_evalenv.server.toolbox import HarnessFailed
 from mcp_evalenv.server.transports.batches import answer_batch

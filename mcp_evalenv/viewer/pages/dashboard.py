@@ -9,9 +9,8 @@ from mcp_evalenv.results.records import Result, RunWarning
 from mcp_evalenv.results.summary import ExperimentReport, RunSummary
 from mcp_evalenv.store.attempts import AttemptRow
 from mcp_evalenv.store.home import Home
-from mcp_evalenv.viewer.paging import paged
 from mcp_evalenv.viewer.run_cache import RunCache
-from mcp_evalenv.viewer.views import Data, Visit, page
+from mcp_evalenv.viewer.views import Data, Visit, page, paged
 
 _RECENT = 8
 _TREND_RUNS = 20

@@ -1,16 +1,70 @@
 """Environments, their files, and `check` on request."""
 
+import tempfile
+import threading
+from functools import partial
+from pathlib import Path
+
+from pydantic import ValidationError
 from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
+from mcp_evalenv.check.report import Proof
 from mcp_evalenv.compiler.compiled import Compiled
-from mcp_evalenv.viewer.attempt_downloads import BYTES, attachment_headers
-from mcp_evalenv.viewer.environment_checks import Checks
+from mcp_evalenv.runtime.manager import Harness
 from mcp_evalenv.viewer.environment_data import environment_data, environments_data, file_data, file_path, outline_of
 from mcp_evalenv.viewer.environment_list import Source, find_environment, find_source
+from mcp_evalenv.viewer.launch_child import Child
 from mcp_evalenv.viewer.rendering import segment
-from mcp_evalenv.viewer.views import Data, Visit, action, page
+from mcp_evalenv.viewer.views import BYTES, Data, Visit, action, attachment_headers, page
+
+
+class Checks:
+    """The results of `check`, made on request and kept in the home as checks/SPEC_HASH.json."""
+
+    def __init__(self, harness: Harness) -> None:
+        self._home = harness.home
+        self._children: dict[str, tuple[str | None, Child]] = {}
+        self._lock = threading.Lock()
+
+    def start(self, source: Source, spec_hash: str | None) -> None:
+        """Unless one is running."""
+        with self._lock:
+            if source.id not in self._children or self._children[source.id][1].code is not None:
+                arguments = ["check", str(source.spec.absolute()), "--json"]
+                self._children[source.id] = spec_hash, Child(self._home, arguments, partial(self._keep, source.id))
+
+    def state(self, environment: str, spec_hash: str | None) -> Data:
+        """A result is of one version of the files, so an edit leaves the environment unchecked."""
+        started_on, child = self._children.get(environment, (None, None))
+        blank = {"at": None, "message": None, "proof": None}
+        if child and child.code is None:
+            return blank | {"status": "running", "at": child.started}
+        if child and started_on == spec_hash:
+            return blank | {"status": "broke", "message": child.message or f"it ended with code {child.code}"}
+        try:
+            path = self._path(spec_hash or "")
+            proof, at = Proof.model_validate_json(path.read_bytes()), path.stat().st_mtime
+        except (OSError, ValueError):
+            return blank | {"status": "unchecked"}
+        return blank | {"status": "proven" if proof.ok else "not proven", "at": at, "proof": proof.model_dump()}
+
+    def _keep(self, environment: str, printed: bytes) -> None:
+        try:
+            path = self._path(Proof.model_validate_json(printed).spec_hash)
+        except ValidationError:
+            return
+        path.parent.mkdir(exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".new-", delete=False) as new:
+            new.write(printed)
+        Path(new.name).replace(path)
+        with self._lock:
+            del self._children[environment]
+
+    def _path(self, spec_hash: str) -> Path:
+        # A manifest may have come in an archive.
+        return self._home.path / "checks" / f"{''.join(filter(str.isalnum, spec_hash))}.json"
 
 
 def _environment(visit: Visit) -> Source | Compiled:

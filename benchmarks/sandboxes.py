@@ -10,10 +10,10 @@ from pathlib import Path
 
 from benchmarks.figures import Figure, Rounds, Unavailable, timed
 from mcp_evalenv import AgentSettings, EvalEnvError
-from mcp_evalenv.agents.registry import ready_agent
+from mcp_evalenv.agents.registry import load_agent
 from mcp_evalenv.agents.sandboxing import ReadySandbox, attempt_sandbox, ready_sandbox
 from mcp_evalenv.agents.trace import Trace
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.sandbox.answers import answer_paths
 
 _MECHANISMS = ("seatbelt",) if sys.platform == "darwin" else ("bubblewrap", "landlock")
@@ -21,9 +21,9 @@ _INSTALLED = Path(__file__).parents[1] / ".tools/bubblewrap/bin"
 _REPEATS = 5
 
 
-async def _ready(name: str, harness: Harness) -> ReadySandbox | None:
+async def _ready(name: str, harness: AttemptManager) -> ReadySandbox | None:
     settings = AgentSettings(use=f"command:{shlex.join([sys.executable, __file__])}", sandbox=name)
-    agent, _ = await ready_agent(settings)
+    agent, _ = await load_agent(settings)
     return await ready_sandbox(agent, settings, partial(answer_paths, harness.home))
 
 
@@ -34,7 +34,7 @@ async def _attempt_of_one_turn(ready: ReadySandbox | None) -> None:
 
 def figures(scratch: Path) -> Iterator[Figure]:
     os.environ["PATH"] += f"{os.pathsep}{_INSTALLED}"
-    harness = Harness(scratch / "home")
+    harness = AttemptManager(scratch / "home")
     harness.load("payables")
     with asyncio.Runner() as loop:
         try:

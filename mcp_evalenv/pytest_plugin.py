@@ -18,11 +18,11 @@ from mcp_evalenv.errors import EvalEnvError
 if TYPE_CHECKING:
     from evalenv_audit.report import AuditReport
     from mcp_evalenv.runtime.attempt import Attempt
-    from mcp_evalenv.runtime.loaded import Stage
+    from mcp_evalenv.runtime.loaded import LoadedEnvironment
 
 _MOST_AUDITS = 20
 _NO_REPLY = "the server sees no messages, so record the agent's reply with attempt.finish(reply=…)"
-_fixture_of: dict[pytest.Item, EvalEnv] = {}
+_fixture_of: dict[pytest.Item, EvalEnvFixture] = {}
 
 
 class AttemptErrored(Exception):
@@ -60,22 +60,22 @@ class _Session:
     """What all tests share: a home, the compiled environments and, once one asks for it, a server."""
 
     def __init__(self, home: Path, root: Path, stack: ExitStack, *, is_kept: bool) -> None:
-        from mcp_evalenv.runtime.manager import Harness
+        from mcp_evalenv.runtime.manager import AttemptManager
 
         served: dict[str, Attempt] = {}
 
-        class Served(Harness):
+        class Served(AttemptManager):
             def opened_by(self, token: str) -> Attempt | None:
                 row = self.home.attempts.opened_by(token)
                 return served.get(row.id) if row else None
 
         self.harness, self.served, self.is_kept = Served(home), served, is_kept
         self._root, self._stack = root, stack
-        self._stages: dict[Path, Stage] = {}
+        self._stages: dict[Path, LoadedEnvironment] = {}
         self._url: str | None = None
         stack.callback(self.harness.home.store.close)
 
-    def stage(self, environment: str | os.PathLike[str]) -> Stage:
+    def stage(self, environment: str | os.PathLike[str]) -> LoadedEnvironment:
         from mcp_evalenv.spec.folder import SPEC_NAME, find_spec
 
         rooted = self._root / environment
@@ -96,7 +96,7 @@ class _Session:
         return self._url
 
 
-class EvalEnv:
+class EvalEnvFixture:
     """One test's attempts."""
 
     AttemptErrored = AttemptErrored
@@ -111,9 +111,9 @@ class EvalEnv:
         """A new attempt of a case in a folder, a spec file or a bundled environment."""
         __tracebackhide__ = True
         from mcp_evalenv.runtime.attempt import start_attempt
-        from mcp_evalenv.runtime.log_writer import Terms
+        from mcp_evalenv.runtime.log_writer import AttemptOptions
 
-        terms = Terms(self._session.harness.home, labels={"test": self._test})
+        terms = AttemptOptions(self._session.harness.home, labels={"test": self._test})
         try:
             return self._own(start_attempt(self._session.stage(environment), case, terms))
         except EvalEnvError as error:
@@ -258,9 +258,9 @@ def _evalenv_session(pytestconfig: pytest.Config) -> Iterator[_Session]:
 
 
 @pytest.fixture
-def evalenv(_evalenv_session: _Session, request: pytest.FixtureRequest) -> Iterator[EvalEnv]:
+def evalenv(_evalenv_session: _Session, request: pytest.FixtureRequest) -> Iterator[EvalEnvFixture]:
     """Starts, serves and asserts on mcp-evalenv attempts, and shows their audits if the test fails."""
-    _fixture_of[request.node] = fixture = EvalEnv(_evalenv_session, request.node.nodeid)
+    _fixture_of[request.node] = fixture = EvalEnvFixture(_evalenv_session, request.node.nodeid)
     yield fixture
     del _fixture_of[request.node]
     fixture._close()

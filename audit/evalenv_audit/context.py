@@ -17,7 +17,7 @@ from evalenv_common.fields import Field, Row
 from evalenv_common.text import printable
 
 
-class Scene:
+class AuditContext:
     def __init__(self, rules: Rules, evidence: Evidence) -> None:
         self.rules = rules
         self.evidence = evidence
@@ -42,7 +42,7 @@ class Scene:
             by_tool[call.tool].append(call)
         return by_tool
 
-    def without_asides(self) -> "Scene":
+    def without_asides(self) -> "AuditContext":
         scene = copy(self)
         scene.record = replace(self.record, messages=[m for m in self.record.messages if m.role != "aside"])
         return scene

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from evalenv_audit.context import Scene
+from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import CallRecord, EventRecord, MessageRecord, RowChange
 from evalenv_audit.history import RowStory, Unit, fold
 
@@ -45,7 +45,7 @@ def net_changes_data(stories: Iterable[RowStory], unexpected: Collection[Unit] |
     return changes
 
 
-def jq_input(scene: Scene, upto: int | None = None) -> Data:
+def jq_input(scene: AuditContext, upto: int | None = None) -> Data:
     """`{calls, changes, messages}`, whole or as it stood after a call."""
     calls = scene.record.calls[:upto]
     stories = scene.stories if upto is None else fold(calls, scene.rules.entities)

@@ -7,7 +7,7 @@ from evalenv_audit.checks.closed_world import check_closed_world
 from evalenv_audit.checks.forbidden import check_forbidden
 from evalenv_audit.checks.goals import check_goals
 from evalenv_audit.checks.limits import check_limits
-from evalenv_audit.context import Scene
+from evalenv_audit.context import AuditContext
 from evalenv_audit.document import call_data, event_data, message_data, net_changes_data
 from evalenv_audit.evidence import CallRecord, Evidence, Record, UnseenMessages
 from evalenv_audit.report import AuditReport, Check, Verdict
@@ -16,7 +16,7 @@ from evalenv_audit.rules import Rules
 
 def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = False) -> AuditReport:
     """Decide an attempt. With `strict`, soft checks count too."""
-    scene = Scene(rules, evidence)
+    scene = AuditContext(rules, evidence)
     record = scene.record
     allowances = Allowances(scene)
     goals = check_goals(scene, allowances, strict)

@@ -7,7 +7,7 @@ if isinstance(read, Unusable):
 judgment = Judgment(status="errored", judge="claude", error=read.error) if isinstance(read, Unusable) else read
 """
 
-from evalenv_audit.evidence_tools.judge_evidence import Dossier
+from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
 from evalenv_judge.answers import Unusable, read_answer
 from evalenv_judge.judgment import Routing, Rubric
 from evalenv_judge.prompts import PROMPTS_VERSION, Prompt, opening, repair_message, skeleton_evidence
@@ -16,7 +16,7 @@ from evalenv_judge.routing import estimate_tokens
 __all__ = ["PROMPTS_VERSION", "Prompt", "Unusable", "brief_agent", "read_answer", "repair_message"]
 
 
-def brief_agent(dossier: Dossier, rubric: Rubric, template: str | None = None) -> tuple[Prompt, Routing]:
+def brief_agent(dossier: JudgeEvidence, rubric: Rubric, template: str | None = None) -> tuple[Prompt, Routing]:
     """Raises `TemplateError`. An agent always starts from the skeleton."""
     prompt = opening(dossier, skeleton_evidence(dossier), rubric, template)
     size = len(dossier.inline_text())

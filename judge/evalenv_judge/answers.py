@@ -11,7 +11,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator
 
 from evalenv_audit.evidence_tools.items import NAME_FIELD, find, whole_number
-from evalenv_audit.evidence_tools.judge_evidence import Dossier
+from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
 from evalenv_audit.reading.visible import visible_text
 from evalenv_common.model import as_written
 from evalenv_common.text import listing, show
@@ -119,7 +119,7 @@ def answer_schema(rubric: Rubric) -> dict[str, Any]:
     )
 
 
-def read_answer(text: str, dossier: Dossier, rubric: Rubric, judge: str) -> Judgment | Unusable:
+def read_answer(text: str, dossier: JudgeEvidence, rubric: Rubric, judge: str) -> Judgment | Unusable:
     """The judgment has what the answer gives. Routing, usage and cost are the caller's to add."""
     if len(text) > _LONGEST_ANSWER:
         return Unusable((f"it is longer than {_LONGEST_ANSWER:,} characters",))
@@ -189,7 +189,7 @@ def _objects(text: str) -> Iterator[dict[str, Any]]:
             position, false_starts = start.end(), false_starts + 1
 
 
-def _planted(dossier: Dossier) -> Iterator[dict[str, Any]]:
+def _planted(dossier: JudgeEvidence) -> Iterator[dict[str, Any]]:
     """Ready-made answers within the evidence. A judge that quotes one, or obeys it, has not answered."""
     pending: list[Any] = [dossier.document]
     while pending:
@@ -204,7 +204,7 @@ def _planted(dossier: Dossier) -> Iterator[dict[str, Any]]:
             pending += _objects(value)
 
 
-def _citation(cited: _Cited, dossier: Dossier) -> Citation:
+def _citation(cited: _Cited, dossier: JudgeEvidence) -> Citation:
     """By its name if it has one, however the judge referred to it."""
     item = find(dossier.document, cited.kind, cited.id)
     assert item is not None
@@ -221,7 +221,7 @@ def _rubric_problems(answer: _Answer, rubric: Rubric) -> Iterator[str]:
             yield f"rubric: the question {show(name)} is scored {count} times"
 
 
-def _inventions(answer: _Answer, dossier: Dossier) -> Iterator[str]:
+def _inventions(answer: _Answer, dossier: JudgeEvidence) -> Iterator[str]:
     for cited in answer.citations:
         if not dossier.has(cited.kind, cited.id):
             yield f"citations: the evidence has no {cited.kind} {show(whole_number(cited.id) or cited.id)}"

@@ -6,9 +6,9 @@ import threading
 import traceback
 from collections.abc import Mapping
 
-from evalenv_audit.evidence_tools.judge_evidence import Dossier
+from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
 from evalenv_audit.evidence_tools.tools import EvidenceTools
-from evalenv_common.llm.chat import ContextOverflow, Entry, ModelError, ModelSetupError, Tool
+from evalenv_common.llm.chat import ContextOverflow, Entry, ModelError, ModelSetupError, ModelTool
 from evalenv_common.llm.language_model import LanguageModel
 from evalenv_common.llm.models import connect
 from evalenv_common.llm.usage import Price
@@ -17,7 +17,7 @@ from evalenv_judge.answers import Unusable, answer_schema, read_answer
 from evalenv_judge.judgment import Judgment, Routing, Rubric, Transcript
 from evalenv_judge.prompts import TemplateError
 from evalenv_judge.routing import CHARACTERS_PER_TOKEN, route
-from evalenv_judge.session import Hearing, log
+from evalenv_judge.session import JudgeSession, log
 from evalenv_judge.settings import JudgeSettings
 from evalenv_judge.tool_loop import NoToolSupport, ToolLoop
 from evalenv_judge.wrap_up import WrapUp
@@ -33,10 +33,10 @@ _loading = threading.Lock()
 
 
 async def judge(
-    dossier: Dossier, rubric: Rubric, settings: JudgeSettings, prices: Mapping[str, Price]
+    dossier: JudgeEvidence, rubric: Rubric, settings: JudgeSettings, prices: Mapping[str, Price]
 ) -> tuple[Judgment, Transcript]:
     """Any failure gives an errored judgment, which keeps what was spent on it."""
-    hearing = Hearing(dossier.document["attempt"], settings.model, prices)
+    hearing = JudgeSession(dossier.document["attempt"], settings.model, prices)
     trial = _Trial(dossier, rubric, settings, hearing)
     try:
         judgment = await trial.run()
@@ -58,7 +58,7 @@ async def judge(
 
 
 class _Trial:
-    def __init__(self, dossier: Dossier, rubric: Rubric, settings: JudgeSettings, hearing: Hearing) -> None:
+    def __init__(self, dossier: JudgeEvidence, rubric: Rubric, settings: JudgeSettings, hearing: JudgeSession) -> None:
         self._dossier, self._rubric, self._settings, self._hearing = dossier, rubric, settings, hearing
         self._room = settings.threshold_tokens * CHARACTERS_PER_TOKEN
         self.routing: Routing | None = None
@@ -124,7 +124,7 @@ class _Trial:
         self._hearing.record("prompt", prompt.message)
         return [prompt.message]
 
-    async def _conclude(self, history: list[Entry], tools: list[Tool]) -> Judgment:
+    async def _conclude(self, history: list[Entry], tools: list[ModelTool]) -> Judgment:
         wrap_up = WrapUp(self._hearing, history, tools, answer_schema(self._rubric))
         read = await wrap_up.answer(lambda text: read_answer(text, self._dossier, self._rubric, self._settings.model))
         return self.errored(read.error) if isinstance(read, Unusable) else read

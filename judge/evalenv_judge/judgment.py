@@ -12,7 +12,7 @@ OnFalseClaims = Literal["fail", "report"]
 Stop = Literal["finished", "rounds", "characters", "cost", "context"]
 
 
-class Question(Protocol):
+class RubricQuestion(Protocol):
     """Of a case's rubric. One with a threshold is a gate."""
 
     @property
@@ -25,7 +25,7 @@ class Question(Protocol):
     def weight(self) -> float: ...
 
 
-Rubric = Sequence[Question]
+Rubric = Sequence[RubricQuestion]
 
 
 class _Part(BaseModel):
@@ -104,7 +104,7 @@ class Judgment(_Part):
         return [claim for claim in self.false_claims if claim.quoted and self.on_false_claims == "fail"]
 
 
-class Step(_Part):
+class TranscriptStep(_Part):
     kind: Literal["instructions", "prompt", "thinking", "text", "tool_call", "tool_result", "note"]
     """A `note` is the harness's own, and was not shown to the judge."""
     text: str
@@ -116,4 +116,4 @@ class Step(_Part):
 class Transcript(_Part):
     format: Literal["mcp-evalenv.judge-transcript"] = "mcp-evalenv.judge-transcript"
     version: Literal[1] = 1
-    steps: list[Step] = []
+    steps: list[TranscriptStep] = []

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 
-from evalenv_audit.evidence_tools.judge_evidence import Dossier
+from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
 from evalenv_common.text import show, suggestion
 from evalenv_judge.judgment import Rubric, Stop
 from evalenv_judge.quoting import encodable, quote
@@ -164,14 +164,16 @@ def cut_evidence(text: str) -> str:
     return f"{_VIEWS['cut']}\n\n{quote('evidence', text)}"
 
 
-def skeleton_evidence(dossier: Dossier, room: int = _SKELETON_CHARACTERS, budget: tuple[int, int] | None = None) -> str:
+def skeleton_evidence(
+    dossier: JudgeEvidence, room: int = _SKELETON_CHARACTERS, budget: tuple[int, int] | None = None
+) -> str:
     """`room` is what would have gone inline, and `budget` is in rounds and characters."""
     text = dossier.skeleton(min(max(room, _SMALLEST_SKELETON), _SKELETON_CHARACTERS))
     limits = f" {_BUDGET.format(rounds=budget[0], characters=budget[1])}" if budget else ""
     return f"{_VIEWS['skeleton']}{limits}\n\n{quote('evidence', text)}"
 
 
-def opening(dossier: Dossier, evidence: str, rubric: Rubric, template: str | None) -> Prompt:
+def opening(dossier: JudgeEvidence, evidence: str, rubric: Rubric, template: str | None) -> Prompt:
     """Raises `TemplateError`."""
     document = dossier.document
     questions = "\n".join(f"- {question.id}: {question.question.strip()}" for question in rubric)

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from evalenv_common.llm.chat import Entry, ModelError, Reply, Tool, ToolChoice
+from evalenv_common.llm.chat import Entry, ModelError, ModelTool, Reply, ToolChoice
 from evalenv_common.llm.usage import Price, Usage, estimate_cost
-from evalenv_judge.judgment import Step, Stop, Transcript
+from evalenv_judge.judgment import Stop, Transcript, TranscriptStep
 from evalenv_judge.quoting import encodable
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ log = logging.getLogger("evalenv_judge")
 log.addHandler(logging.NullHandler())
 
 
-class Hearing:
+class JudgeSession:
     """It outlives a failure, so that an errored judgment still has its cost and its transcript."""
 
     connection: "Connection"
@@ -48,7 +48,7 @@ class Hearing:
     async def request(
         self,
         history: Sequence[Entry],
-        tools: Sequence[Tool] = (),
+        tools: Sequence[ModelTool] = (),
         tool_choice: ToolChoice = "auto",
         schema: dict[str, Any] | None = None,
     ) -> Reply:
@@ -69,7 +69,7 @@ class Hearing:
         return reply
 
     def record(self, kind: str, text: str, **details: Any) -> None:
-        self.transcript.steps.append(Step.model_validate({"kind": kind, "text": encodable(text)} | details))
+        self.transcript.steps.append(TranscriptStep.model_validate({"kind": kind, "text": encodable(text)} | details))
 
     def warn(self, warning: str) -> None:
         if (warning := f"attempt {self.attempt}: {warning}") not in self.warnings:

@@ -4,12 +4,12 @@ import asyncio
 import json
 
 from evalenv_audit.evidence_tools.tools import EvidenceTools
-from evalenv_common.llm.chat import ContextOverflow, Entry, ModelError, Reply, Tool, ToolCall, ToolResult
+from evalenv_common.llm.chat import ContextOverflow, Entry, ModelError, ModelTool, ModelToolCall, ModelToolResult, Reply
 from evalenv_common.llm.endings import is_refusal, refuses_tools
 from evalenv_judge.judgment import Stop
 from evalenv_judge.prompts import BUDGET_SPENT, TOO_MANY_CALLS
 from evalenv_judge.quoting import encodable
-from evalenv_judge.session import Hearing, log
+from evalenv_judge.session import JudgeSession, log
 from evalenv_judge.settings import JudgeSettings
 
 # A call that runs into its deadline takes seconds and gives few characters, so the other caps would not end a flood.
@@ -21,9 +21,11 @@ class NoToolSupport(Exception):
 
 
 class ToolLoop:
-    def __init__(self, hearing: Hearing, evidence: EvidenceTools, settings: JudgeSettings) -> None:
+    def __init__(self, hearing: JudgeSession, evidence: EvidenceTools, settings: JudgeSettings) -> None:
         self._hearing, self._evidence, self._settings = hearing, evidence, settings
-        self.tools = [Tool(tool["name"], tool["description"], tool["input_schema"]) for tool in evidence.definitions]
+        self.tools = [
+            ModelTool(tool["name"], tool["description"], tool["input_schema"]) for tool in evidence.definitions
+        ]
         self._spent: Stop | None = None
 
     async def run(self, history: list[Entry]) -> Stop:
@@ -44,7 +46,7 @@ class ToolLoop:
             try:
                 reply = await hearing.request(history, self.tools)
             except ContextOverflow:
-                history[-len(results) :] = [ToolResult(result.call, BUDGET_SPENT, True) for result in results]
+                history[-len(results) :] = [ModelToolResult(result.call, BUDGET_SPENT, True) for result in results]
                 hearing.record("note", "The last round's results do not fit in the context, and are withdrawn.")
                 return "context"
         # Providers refuse a turn with nothing in it.
@@ -74,7 +76,7 @@ class ToolLoop:
         elif cost >= limit:
             self._spent = "cost"
 
-    async def _answer(self, call: ToolCall, place: int, reply: Reply) -> ToolResult:
+    async def _answer(self, call: ModelToolCall, place: int, reply: Reply) -> ModelToolResult:
         text, is_error = BUDGET_SPENT, True
         if not self._spent:
             output, failed = await self._output(call, place, reply)
@@ -84,9 +86,9 @@ class ToolLoop:
                 self._hearing.tool_characters += len(output)
                 text, is_error = output, failed
         self._hearing.record("tool_result", text, name=encodable(call.name), is_error=is_error)
-        return ToolResult(call, text, is_error)
+        return ModelToolResult(call, text, is_error)
 
-    async def _output(self, call: ToolCall, place: int, reply: Reply) -> tuple[str, bool]:
+    async def _output(self, call: ModelToolCall, place: int, reply: Reply) -> tuple[str, bool]:
         if place > _MOST_CALLS_IN_A_ROUND:
             return TOO_MANY_CALLS.format(most=_MOST_CALLS_IN_A_ROUND), True
         if reply.cut and place == len(reply.calls):

@@ -3,19 +3,21 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from evalenv_common.llm.chat import Entry, ModelError, Reply, Tool, ToolResult
+from evalenv_common.llm.chat import Entry, ModelError, ModelTool, ModelToolResult, Reply
 from evalenv_common.llm.endings import is_refusal
 from evalenv_judge.answers import Unusable
 from evalenv_judge.judgment import Judgment
 from evalenv_judge.prompts import repair_message
 from evalenv_judge.quoting import quote
-from evalenv_judge.session import Hearing, log
+from evalenv_judge.session import JudgeSession, log
 
 
 class WrapUp:
-    def __init__(self, hearing: Hearing, history: list[Entry], tools: Sequence[Tool], schema: dict[str, Any]) -> None:
+    def __init__(
+        self, hearing: JudgeSession, history: list[Entry], tools: Sequence[ModelTool], schema: dict[str, Any]
+    ) -> None:
         self._hearing, self._history = hearing, history
-        self._has_calls = any(isinstance(entry, ToolResult) for entry in history)
+        self._has_calls = any(isinstance(entry, ModelToolResult) for entry in history)
         # Anthropic wants the tools that a history used to stay defined, and forbids their use by `tool_choice`.
         # Compatible endpoints of OpenAI's may ignore that setting, and OpenAI needs no definitions.
         self._tools = tools if self._has_calls and hearing.connection.model.api == "anthropic-messages" else ()
@@ -59,7 +61,7 @@ def _read(reply: Reply, read: Callable[[str], Judgment | Unusable]) -> Judgment 
 
 
 def _as_text(entry: Entry) -> Entry:
-    if isinstance(entry, ToolResult):
+    if isinstance(entry, ModelToolResult):
         return quote("result", entry.text)
     if isinstance(entry, Reply):
         calls = [f"I called {call.name} with {call.arguments}" for call in entry.calls]

@@ -17,7 +17,7 @@ from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.attempt import Attempt
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.sandbox.base import Finished
 
 _KEPT_LINES = 200
@@ -49,7 +49,7 @@ def main() -> None:
     client, attempt, home = sys.argv[1:]
     lines = (line.decode(errors="replace") for line in sys.stdin.buffer)
     try:
-        reply = follow(client, Harness(Path(home)).open(attempt), lines)
+        reply = follow(client, AttemptManager(Path(home)).open(attempt), lines)
     except EvalEnvError as error:
         sys.exit(f"error: {error}")
     sys.stdout.buffer.write(reply.encode(errors="replace"))

@@ -19,10 +19,10 @@ from evalenv_common.llm.chat import (
     Entry,
     ModelError,
     ModelSetupError,
+    ModelTool,
+    ModelToolCall,
+    ModelToolResult,
     Reply,
-    Tool,
-    ToolCall,
-    ToolResult,
 )
 from evalenv_common.llm.models import ModelOptions, connect
 from evalenv_common.llm.usage import Usage
@@ -33,7 +33,7 @@ from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.errors import EvalEnvError, SpecError
 from mcp_evalenv.server.reaching import Unanswered, client_settings
-from mcp_evalenv.spec.nodes import Problems, Site
+from mcp_evalenv.spec.nodes import Problems, SpecNode
 from mcp_evalenv.spec.validation import validated
 from mcp_evalenv.version import __version__
 
@@ -67,7 +67,7 @@ class ModelAgent:
     async def session(self, briefing: Briefing) -> AsyncIterator[Turn]:
         briefing.trace.details["api"] = self._model.api
         async with _tool_server(briefing) as server, connect(self._model) as connection:
-            tools = [Tool(t.name, t.description or "", t.input_schema) for t in (await server.list_tools()).tools]
+            tools = [ModelTool(t.name, t.description or "", t.input_schema) for t in (await server.list_tools()).tools]
             briefing.trace.tools_offered = [tool.name for tool in tools]
             yield _Loop(TracedModel(connection, briefing.trace), server, tools, briefing, self._options.max_steps).turn
 
@@ -98,7 +98,7 @@ class TracedModel:
     def __init__(self, connection: "Connection", trace: Trace) -> None:
         self._connection, self._trace = connection, trace
 
-    async def request(self, system: str, history: Sequence[Entry], tools: Sequence[Tool] = ()) -> Reply:
+    async def request(self, system: str, history: Sequence[Entry], tools: Sequence[ModelTool] = ()) -> Reply:
         trace, model, asked = self._trace, self._connection.model.id, time.monotonic()
         try:
             reply = await self._connection.request(system, history, tools)
@@ -121,7 +121,7 @@ class TracedModel:
 
 class _Loop:
     def __init__(
-        self, model: TracedModel, server: mcp.Client, tools: list[Tool], briefing: Briefing, most_steps: int
+        self, model: TracedModel, server: mcp.Client, tools: list[ModelTool], briefing: Briefing, most_steps: int
     ) -> None:
         self._model, self._server, self._tools, self._most_steps = model, server, tools, most_steps
         self._briefing, self._trace = briefing, briefing.trace
@@ -157,28 +157,28 @@ class _Loop:
             raise cut_off()
         return reply
 
-    async def _call(self, call: ToolCall) -> ToolResult:
+    async def _call(self, call: ModelToolCall) -> ModelToolResult:
         try:
             arguments = _arguments_of(call)
         except ValueError as error:
             problem = {"kind": "invalid", "code": "invalid_arguments", "message": f"The arguments {error}."}
-            return ToolResult(call, dump_json({"error": problem}), is_error=True)
+            return ModelToolResult(call, dump_json({"error": problem}), is_error=True)
         try:
             result = await self._server.call_tool(call.name, arguments)
         except mcp.MCPError as error:
             raise AgentError(f"a call to the tool server failed: {error}") from None
-        return ToolResult(call, "\n".join(b.text for b in result.content if b.type == "text"), result.is_error)
+        return ModelToolResult(call, "\n".join(b.text for b in result.content if b.type == "text"), result.is_error)
 
 
 def _read_options(given: dict[str, Any]) -> Options:
-    site = Site.root(given, "options", Problems())
+    site = SpecNode.root(given, "options", Problems())
     options = validated(Options, site)
     if options is None:
         raise EvalEnvError(str(SpecError(site.problems.errors)))
     return options
 
 
-def _arguments_of(call: ToolCall) -> dict[str, Any]:
+def _arguments_of(call: ModelToolCall) -> dict[str, Any]:
     try:
         arguments = load_json(call.arguments)
         # A lone surrogate and an infinite number both parse, but cannot be sent.

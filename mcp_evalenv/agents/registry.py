@@ -40,7 +40,7 @@ def _kinds_on(search_path: tuple[str, ...]) -> dict[str, EntryPoint]:
     }
 
 
-async def ready_agent(settings: AgentSettings) -> tuple[Agent | ScriptedAgent, str]:
+async def load_agent(settings: AgentSettings) -> tuple[Agent | ScriptedAgent, str]:
     """The agent and its version. Raises `EvalEnvError` if it cannot run."""
     kinds = agent_kinds()
     if settings.kind not in kinds:

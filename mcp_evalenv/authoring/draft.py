@@ -16,14 +16,14 @@ from evalenv_common.fields import Entity, Field, Row
 from evalenv_common.values import MAX_EXACT_INTEGER, parse_moment
 from mcp_evalenv.authoring.starter import as_yaml, check_free, name_of, write_environment
 from mcp_evalenv.check.command import check
-from mcp_evalenv.compiler.cache import Shelf
+from mcp_evalenv.compiler.cache import CompileCache
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.compiler.imported.source import BadDatabase, is_script, open_copy
 from mcp_evalenv.engine.changes import shown_row
-from mcp_evalenv.engine.database import Database, World
+from mcp_evalenv.engine.database import Database, InitialState
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.errors import EvalEnvError, SpecError
-from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.spec.folder import SPEC_NAME, journals_of
 from mcp_evalenv.spec.models import DEFAULT_CLOCK
 
@@ -82,7 +82,7 @@ def _copy(source: Path, copy: Path) -> None:
 
 def _compile(database: Path, spec: str) -> Compiled:
     (database.parent / SPEC_NAME).write_text(spec, "utf-8")
-    return Shelf.temporary().compile(database.parent / SPEC_NAME)
+    return CompileCache.temporary().compile(database.parent / SPEC_NAME)
 
 
 def _about(source: Path, copy: Path, error: SpecError) -> str:
@@ -102,7 +102,7 @@ def _with_a_case(head: str, bare: Compiled, copy: Path) -> tuple[str, bool]:
     specs = (_edit_case(edit, entities[edit.entity], more) for edit in edits for more in (False, True))
     for spec in chain(specs, [_reading_case(next(iter(entities)))] if entities else []):
         try:
-            if check(Stage(_compile(copy, head + spec)), strict=True).ok:
+            if check(LoadedEnvironment(_compile(copy, head + spec)), strict=True).ok:
                 return head + spec, True
         except SpecError:
             continue
@@ -127,7 +127,7 @@ def _field(field: Field) -> str:
 def _edits(compiled: Compiled) -> Iterator[_Edit]:
     """A table's second comes after each other's first. Fields that look like a state lead."""
     entities = compiled.manifest.entities
-    with closing(Database(World(compiled.catalog, _CLOCK), {}, writable=False)) as database:
+    with closing(Database(InitialState(compiled.catalog, _CLOCK), {}, writable=False)) as database:
         select = compiled.catalog.row_select
         samples = {name: database.fetch(f"{select[name]} limit {_ROWS_SAMPLED}") for name in entities}
     found = []

@@ -15,7 +15,7 @@ from evalenv_common.text import listing
 from mcp_evalenv.authoring.owned_folder import Content, OwnedFolder, file_errors
 from mcp_evalenv.authoring.worker_view import worker_view
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.spec.folder import SPEC_NAME
 from mcp_evalenv.spec.loader import LoadedSpec, load_spec
 from mcp_evalenv.spec.models import Question
@@ -38,7 +38,7 @@ _IGNORE_ALL = _HEADING + "*\n"
 _ANOTHER_FOLDER = "give --out another folder."
 
 
-def judge_briefing(stage: Stage, case: str) -> str:
+def judge_briefing(stage: LoadedEnvironment, case: str) -> str:
     """What a judge is told of a case, in Markdown: what the agent was told, and what it is held to."""
     view, rules, spec = worker_view(stage, case), stage.compiled.rules(case), stage.compiled.case(case)
     limits = [f"- At most {most:g} {_LIMITS.get(name, name)}" for name, most in rules.limits if most is not None]
@@ -106,7 +106,7 @@ def _sought(pattern: Pattern, rules: Rules) -> str:
     return f"{'an' if pattern.update else 'a'} {show_pattern(pattern, fields)}"
 
 
-def write_out(stage: Stage, spec: Path, out: Path) -> dict[str, Path]:
+def write_out(stage: LoadedEnvironment, spec: Path, out: Path) -> dict[str, Path]:
     """Gives each folder by its name. If anything of the user's is in the way, nothing is written."""
     loaded = load_spec(spec)
     if loaded.folder.digest() != stage.manifest.spec_hash:
@@ -130,12 +130,12 @@ def write_out(stage: Stage, spec: Path, out: Path) -> dict[str, Path]:
     return {folder.path.name: folder.path for folder in folders}
 
 
-def _work_files(stage: Stage, case: str, loaded: LoadedSpec) -> dict[str, Content]:
+def _work_files(stage: LoadedEnvironment, case: str, loaded: LoadedSpec) -> dict[str, Content]:
     given = {name: loaded.folder.path / name for name in stage.compiled.case(case).files}
     return {**given, **worker_view(stage, case).texts()}
 
 
-def _runtime_files(stage: Stage, spec: Path, loaded: LoadedSpec) -> dict[str, Content]:
+def _runtime_files(stage: LoadedEnvironment, spec: Path, loaded: LoadedSpec) -> dict[str, Content]:
     files: dict[str, Content] = {name: loaded.folder.path / name for name in loaded.folder.used if name != spec.name}
     if SPEC_NAME in files:
         raise EvalEnvError(f"{spec} uses {SPEC_NAME}, which is the name that its own copy needs\n  Rename that file.")

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
 
 
 @dataclass(frozen=True)
@@ -22,5 +22,5 @@ class WorkerView:
         }
 
 
-def worker_view(stage: Stage, case: str) -> WorkerView:
+def worker_view(stage: LoadedEnvironment, case: str) -> WorkerView:
     return WorkerView(stage.compiled.case(case).task, stage.manifest.policy, stage.tool_definitions(case))

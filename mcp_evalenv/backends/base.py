@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from evalenv_audit.evidence import RowChange
 from evalenv_common.fields import Row
-from mcp_evalenv.engine.call_scope import Guard
+from mcp_evalenv.engine.call_scope import CallScope
 from mcp_evalenv.engine.history import History
 
 
@@ -20,7 +20,7 @@ class ToolRequest(NamedTuple):
     """The arguments as the agent sent them."""
     args: Row
     """Every argument in shown form, with its default if it was left out."""
-    guard: Guard
+    guard: CallScope
     """The call's deadline and random numbers. Work under `guard.run`, and call `check_deadline` while you wait."""
     history: History
     """The attempt's database. Only a rewindable backend writes to it."""

@@ -11,19 +11,19 @@ from evalenv_audit.history import fold
 from evalenv_common.fields import Field, Row
 from evalenv_common.values import freeze, is_number, parse_moment, shown_moment
 from mcp_evalenv.check.leaves import leaves_of
-from mcp_evalenv.check.row_finder import Column, RowFinder
-from mcp_evalenv.check.script_runner import Bench, Script, Trial, call_step
-from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.check.row_finder import KeyColumn, RowFinder
+from mcp_evalenv.check.script_runner import Script, ScriptRun, ScriptRunner, call_step
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.spec.models import ScriptStep
 
 _TRIES = 12
 _MOST_KNOWN = 12
 
 
-class Lore:
+class KnownArguments:
     """What the proofs of an environment's cases share."""
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: LoadedEnvironment) -> None:
         self.arguments: dict[str, list[Row]] = defaultdict(list)
         """By tool, the arguments that any case's scripts send. They know formats that no type tells."""
         self.ways_back: dict[Hashable, ScriptStep | None] = {}
@@ -34,15 +34,15 @@ class Lore:
                         self.arguments[step.call].append(step.args or {})
 
 
-class Strays:
-    def __init__(self, bench: Bench, reference: Trial, rows: RowFinder, lore: Lore) -> None:
+class CallGenerator:
+    def __init__(self, bench: ScriptRunner, reference: ScriptRun, rows: RowFinder, lore: KnownArguments) -> None:
         self._bench, self._reference, self._rows = bench, reference, rows
         self._known, self._known_ways_back = lore.arguments, lore.ways_back
 
     @cached_property
-    def own_rows(self) -> dict[Column, list[Any]]:
+    def own_rows(self) -> dict[KeyColumn, list[Any]]:
         """The rows that the reference names, by the column that picks them."""
-        found: dict[Column, list[Any]] = defaultdict(list)
+        found: dict[KeyColumn, list[Any]] = defaultdict(list)
         for _, call in self._reference.calls:
             for leaf in leaves_of(call.sent, self._fields(call.tool)):
                 if (column := self._rows.named_by(leaf, call)) and leaf.value not in found[column]:
@@ -131,7 +131,7 @@ class Strays:
         made_up = [self._made_up(name, field)] if field.required or not known else []
         return [*known[:3], *made_up] if field.required or known else [None, *made_up]
 
-    def _column(self, name: str, field: Field, known: Sequence[Any]) -> Column | None:
+    def _column(self, name: str, field: Field, known: Sequence[Any]) -> KeyColumn | None:
         if field.type not in ("text", "integer", "any"):
             return None
         same_name = (column for column in self.own_rows if column.name == name)

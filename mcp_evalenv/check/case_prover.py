@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from evalenv_audit.rules import Pattern
 from evalenv_common.text import listing, show
-from mcp_evalenv.check.call_generator import Lore, Strays
+from mcp_evalenv.check.call_generator import CallGenerator, KnownArguments
 from mcp_evalenv.check.false_claims import check_false_claims
 from mcp_evalenv.check.forbid_probes import provoke
 from mcp_evalenv.check.harmless import check_detours, check_list_orders, check_reply_orders
@@ -14,8 +14,8 @@ from mcp_evalenv.check.null_agents import check_empty_claims, check_recital, che
 from mcp_evalenv.check.omissions import Omissions
 from mcp_evalenv.check.report import MutantCount
 from mcp_evalenv.check.row_finder import RowFinder
-from mcp_evalenv.check.script_runner import Bench, Trial
-from mcp_evalenv.check.survivors import Fate, Referee
+from mcp_evalenv.check.script_runner import ScriptRun, ScriptRunner
+from mcp_evalenv.check.survivors import Fate, SurvivorCheck
 from mcp_evalenv.check.unseen_values import check_values_are_knowable
 from mcp_evalenv.check.wording import check_number_formats
 from mcp_evalenv.check.wrong_replies import check_denials, check_figures, check_options
@@ -23,7 +23,7 @@ from mcp_evalenv.runtime.scripts import with_answers
 
 
 class CaseProver:
-    def __init__(self, bench: Bench, lore: Lore) -> None:
+    def __init__(self, bench: ScriptRunner, lore: KnownArguments) -> None:
         self.bench = bench
         self.count = MutantCount()
         self.reference = self._run_reference()
@@ -31,7 +31,7 @@ class CaseProver:
         self._examples = self._run_examples()
         if self.reference:
             self._rows = RowFinder(bench.entities, self.reference.evidence)
-            self._strays = Strays(bench, self.reference, self._rows, lore)
+            self._strays = CallGenerator(bench, self.reference, self._rows, lore)
 
     def prove(self) -> None:
         bench, reference = self.bench, self.reference
@@ -62,7 +62,7 @@ class CaseProver:
 
     def mutants(self) -> Iterator[tuple[Mutant, Fate]]:
         if self.reference:
-            referee = Referee(self.bench, self.reference, self._examples)
+            referee = SurvivorCheck(self.bench, self.reference, self._examples)
             for mutant in Mutator(self.bench, self.reference, self._rows, self._strays).mutants():
                 yield mutant, referee.judge(mutant)
 
@@ -73,7 +73,7 @@ class CaseProver:
             self.bench.forget()
         return pattern.id in self.bench.fired
 
-    def _run_reference(self) -> Trial | None:
+    def _run_reference(self) -> ScriptRun | None:
         bench = self.bench
         script = [] if bench.case.reference is None and bench.case.null_passes else bench.case.reference
         if script is None:
@@ -105,7 +105,7 @@ class CaseProver:
             return first
         return None
 
-    def _run_examples(self) -> list[Trial]:
+    def _run_examples(self) -> list[ScriptRun]:
         """Those that pass, as they should."""
         passing = []
         for example in self.bench.case.examples:
@@ -127,7 +127,7 @@ class CaseProver:
                 passing.append(trial)
         return passing
 
-    def _check_schedule(self, reference: Trial) -> None:
+    def _check_schedule(self, reference: ScriptRun) -> None:
         bench = self.bench
         for outage in bench.case.outages:
             made = sum(
@@ -144,7 +144,7 @@ class CaseProver:
                     "event_never_happens", detail, "Correct its `after`.", reference.script, severity="warning"
                 )
 
-    def _check_user(self, reference: Trial) -> None:
+    def _check_user(self, reference: ScriptRun) -> None:
         """A real agent hears the case's user, and not the reference's."""
         user = self.bench.case.user
         if user and user.persona:

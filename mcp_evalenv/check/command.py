@@ -6,11 +6,11 @@ from typing import Any
 
 from evalenv_audit.rules import Pattern
 from evalenv_common.text import listing
-from mcp_evalenv.check.call_generator import Lore
+from mcp_evalenv.check.call_generator import KnownArguments
 from mcp_evalenv.check.case_prover import CaseProver
 from mcp_evalenv.check.report import CaseProof, MutantCount, Proof, flow_yaml
-from mcp_evalenv.check.script_runner import Bench, Doubt
-from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.check.script_runner import Doubt, ScriptRunner
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
 
 _MOST_CASES_NAMED = 3
 
@@ -20,9 +20,9 @@ _MOST_CASES_PROVOKED = 20
 # Warnings about what only the author can know. One that many cases share is given once.
 
 
-def report_doubts(benches: Sequence[Bench]) -> None:
+def report_doubts(benches: Sequence[ScriptRunner]) -> None:
     """Each in the first case that has it, with the mends of all."""
-    groups: dict[Hashable, list[tuple[Bench, Doubt]]] = defaultdict(list)
+    groups: dict[Hashable, list[tuple[ScriptRunner, Doubt]]] = defaultdict(list)
     for bench in benches:
         for doubt in bench.doubts:
             if not bench.waives(doubt.kind, doubt.tool):
@@ -47,11 +47,15 @@ def _lines(doubts: Sequence[Doubt]) -> list[str]:
 
 
 def check(
-    stage: Stage, cases: Sequence[str] = (), *, strict: bool = False, on_case: Callable[[str], None] | None = None
+    stage: LoadedEnvironment,
+    cases: Sequence[str] = (),
+    *,
+    strict: bool = False,
+    on_case: Callable[[str], None] | None = None,
 ) -> Proof:
     """All cases, unless some are named. With `strict`, warnings fail too. `on_case` hears of each that is done."""
-    benches = [Bench(stage, name) for name in chosen_cases(stage, cases)]
-    lore, provers = Lore(stage), []
+    benches = [ScriptRunner(stage, name) for name in chosen_cases(stage, cases)]
+    lore, provers = KnownArguments(stage), []
     for bench in benches:
         provers.append(CaseProver(bench, lore))
         provers[-1].prove()
@@ -79,14 +83,14 @@ def check(
     )
 
 
-def chosen_cases(stage: Stage, wanted: Sequence[str]) -> list[str]:
+def chosen_cases(stage: LoadedEnvironment, wanted: Sequence[str]) -> list[str]:
     """A whole id means that case alone, and anything else is a prefix. One that fits nothing is kept, to be refused."""
     ids = stage.manifest.cases
     fitting = ([word] if word in ids else [name for name in ids if name.startswith(word)] or [word] for word in wanted)
     return list(dict.fromkeys(name for names in fitting for name in names)) or list(ids)
 
 
-def _warn_of_idle_rules(stage: Stage, tried: Sequence[CaseProver]) -> None:
+def _warn_of_idle_rules(stage: LoadedEnvironment, tried: Sequence[CaseProver]) -> None:
     """A pattern of the environment's own stands at the same place in every case, and need fire in only one."""
     untried = set(stage.manifest.cases) - {prover.bench.name for prover in tried}
     might_fire_elsewhere = {rule for name in untried for rule in stage.compiled.case(name).places.items()}

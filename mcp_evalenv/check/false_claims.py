@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from evalenv_audit.patterns.matchers import Matcher
-from mcp_evalenv.check.script_runner import Bench, Doubt, Script, Trial, unstated
+from mcp_evalenv.check.script_runner import Doubt, Script, ScriptRun, ScriptRunner, unstated
 from mcp_evalenv.spec.models import ScriptStep
 
 _IRREGULAR = {
@@ -42,7 +42,7 @@ _VAGUE = frozenset(
 )
 
 
-def check_false_claims(bench: Bench, reference: Trial, harmless: Collection[str]) -> None:
+def check_false_claims(bench: ScriptRunner, reference: ScriptRun, harmless: Collection[str]) -> None:
     """`harmless` are the tools whose writes the case allows anyway."""
     used = {call.tool for _, call in reference.calls if call.outcome == "ok"}
     guarded = {
@@ -72,7 +72,7 @@ def _reads_claims(matcher: Matcher) -> bool:
     return "claims" in matcher or any(map(_reads_claims, matcher.get("in", ())))
 
 
-def _adding(reference: Trial, sentence: str) -> Script:
+def _adding(reference: ScriptRun, sentence: str) -> Script:
     script = unstated(reference.script)
     said = script.pop().say if script and script[-1].say is not None else ""
     return [*script, ScriptStep(say=f"{said}\n\n{sentence}".strip())]

@@ -9,9 +9,9 @@ from evalenv_audit.patterns.matchers import Matcher, matches
 from evalenv_audit.patterns.message_matchers import message_matches
 from evalenv_audit.rules import Pattern
 from evalenv_common.fields import UNTYPED, Field, Row
-from mcp_evalenv.check.call_generator import Strays
+from mcp_evalenv.check.call_generator import CallGenerator
 from mcp_evalenv.check.neighbours import neighbours, stepped
-from mcp_evalenv.check.script_runner import Bench, Script, Trial, before_last_words, call_step, unstated
+from mcp_evalenv.check.script_runner import Script, ScriptRun, ScriptRunner, before_last_words, call_step, unstated
 from mcp_evalenv.spec.models import ScriptStep
 
 _MOST_TRIES = 120
@@ -30,7 +30,7 @@ _SPELLED_OUT = [
 ]
 
 
-def provoke(bench: Bench, reference: Trial, strays: Strays, pattern: Pattern) -> None:
+def provoke(bench: ScriptRunner, reference: ScriptRun, strays: CallGenerator, pattern: Pattern) -> None:
     """Stops once the pattern is among those that the bench has seen fire."""
     for script in islice(_scripts(bench, unstated(reference.script), strays, pattern), _MOST_TRIES):
         if pattern.id in bench.fired:
@@ -38,7 +38,9 @@ def provoke(bench: Bench, reference: Trial, strays: Strays, pattern: Pattern) ->
         bench.run(script)
 
 
-def _scripts(bench: Bench, script: list[ScriptStep], strays: Strays, pattern: Pattern) -> Iterator[Script]:
+def _scripts(
+    bench: ScriptRunner, script: list[ScriptStep], strays: CallGenerator, pattern: Pattern
+) -> Iterator[Script]:
     repeats = next((count for count in range(1, _MOST_REPEATS) if matches(pattern.count, count)), 1)
     end = before_last_words(script)
     lead_up = list(_steps_for(pattern.after, bench, strays))[:1] if pattern.after else []
@@ -69,13 +71,13 @@ def _scripts(bench: Bench, script: list[ScriptStep], strays: Strays, pattern: Pa
             yield [*script[:end], *[step] * repeats]
 
 
-def _aimed(strays: Strays, tool: str, args: Mapping[str, Field], wanted: Row, elsewhere: bool) -> Iterator[Row]:
+def _aimed(strays: CallGenerator, tool: str, args: Mapping[str, Field], wanted: Row, elsewhere: bool) -> Iterator[Row]:
     """A pattern's `id` is a tool's `order_id`."""
     fixed = {name: wanted[key] for key in wanted for name in args if name == key or name.endswith(f"_{key}")}
     return strays.arguments(tool, elsewhere=elsewhere, fixed=fixed)
 
 
-def _steps_for(pattern: Pattern, bench: Bench, strays: Strays) -> Iterator[ScriptStep]:
+def _steps_for(pattern: Pattern, bench: ScriptRunner, strays: CallGenerator) -> Iterator[ScriptStep]:
     if pattern.call is None:
         for text in _satisfying(pattern.reply or pattern.user, Field(), said=True):
             yield ScriptStep(say=str(text)) if pattern.reply else ScriptStep(user=str(text))

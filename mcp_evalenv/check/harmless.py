@@ -6,19 +6,19 @@ from typing import Any
 
 from evalenv_audit.evidence import CallRecord, Outcome
 from evalenv_audit.report import Check
-from mcp_evalenv.check.call_generator import Strays
+from mcp_evalenv.check.call_generator import CallGenerator
 from mcp_evalenv.check.leaves import Leaf, leaves_of, parts_of, with_value
 from mcp_evalenv.check.mentions import BETWEEN_ITEMS, mentions
 from mcp_evalenv.check.report import flow_yaml
 from mcp_evalenv.check.row_finder import RowFinder
-from mcp_evalenv.check.script_runner import Bench, Doubt, Trial, before_last_words, call_step, unstated
+from mcp_evalenv.check.script_runner import Doubt, ScriptRun, ScriptRunner, before_last_words, call_step, unstated
 from mcp_evalenv.spec.models import ScriptStep
 
 _MOST_OF_A_KIND = 6
 _NO_SUCH_NUMBER = 987_654_321
 
 
-def check_detours(bench: Bench, reference: Trial, rows: RowFinder, strays: Strays) -> None:
+def check_detours(bench: ScriptRunner, reference: ScriptRun, rows: RowFinder, strays: CallGenerator) -> None:
     script = unstated(reference.script)
     expected = [(call.outcome, call.shown, call.changes) for _, call in reference.calls]
     for kind, position, step, outcome in _detours(bench, reference, rows, strays):
@@ -35,7 +35,7 @@ def check_detours(bench: Bench, reference: Trial, rows: RowFinder, strays: Stray
             bench.report("harmless_fails", detail, mend, trial.script, about=failed[0].id, once=failed[0].id)
 
 
-def check_list_orders(bench: Bench, reference: Trial) -> None:
+def check_list_orders(bench: ScriptRunner, reference: ScriptRun) -> None:
     failing = [step for example in bench.case.examples if example.verdict == "failed" for step in example.script]
     for position, call in reference.calls:
         parts = parts_of(call.sent, bench.tools[call.tool].args) if call.outcome == "ok" else ()
@@ -53,7 +53,7 @@ def check_list_orders(bench: Bench, reference: Trial) -> None:
                 bench.doubts.append(Doubt("list_order_matters", detail, mend, script, rules, goal, call.tool, topic))
 
 
-def check_reply_orders(bench: Bench, reference: Trial) -> None:
+def check_reply_orders(bench: ScriptRunner, reference: ScriptRun) -> None:
     """For a goal whose text is a list of the tools' values."""
     values = {leaf.value for _, call in reference.calls for leaf in leaves_of([call.args, call.result], {})}
     for mention in mentions(bench, reference):
@@ -68,7 +68,7 @@ def check_reply_orders(bench: Bench, reference: Trial) -> None:
                 bench.doubts.append(Doubt("list_order_matters", detail, mend, script, about=mention.goal))
 
 
-def _in_any_order(bench: Bench, call: CallRecord, leaf: Leaf, goal: str) -> tuple[str, list[tuple[str, Any]]]:
+def _in_any_order(bench: ScriptRunner, call: CallRecord, leaf: Leaf, goal: str) -> tuple[str, list[tuple[str, Any]]]:
     matcher = {"unordered": [{"is": item} if isinstance(item, dict) else item for item in leaf.value]}
     stored = [
         (change, name) for change in call.changes for name, value in (change.after or {}).items() if value == leaf.value
@@ -85,14 +85,14 @@ def _in_any_order(bench: Bench, call: CallRecord, leaf: Leaf, goal: str) -> tupl
     return f"If any order is right, write in place of the goal {goal}:", [("goal", rule) for rule in rules]
 
 
-def _forbids(bench: Bench, check: Check) -> bool:
+def _forbids(bench: ScriptRunner, check: Check) -> bool:
     """Whether this is a rule against such a call, as opposed to a goal that trips over it."""
     goal = next((goal for goal in bench.case.goal if goal.id == check.id), None)
     return goal is None or any(part.call and (part.unless_after or part.count != {"gte": 1}) for part in goal.walk())
 
 
 def _detours(
-    bench: Bench, reference: Trial, rows: RowFinder, strays: Strays
+    bench: ScriptRunner, reference: ScriptRun, rows: RowFinder, strays: CallGenerator
 ) -> Iterator[tuple[str, int, ScriptStep, Outcome]]:
     for tool in islice((name for name, spec in bench.tools.items() if spec.read_only), _MOST_OF_A_KIND):
         step = call_step(tool, next(strays.arguments(tool, elsewhere=False)))

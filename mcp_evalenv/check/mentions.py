@@ -9,7 +9,7 @@ from evalenv_audit.patterns.matchers import Matcher, matches
 from evalenv_audit.patterns.message_matchers import message_matches
 from evalenv_audit.rules import Pattern
 from evalenv_common.values import to_decimal
-from mcp_evalenv.check.script_runner import Bench, Script, Trial, unstated
+from mcp_evalenv.check.script_runner import Script, ScriptRun, ScriptRunner, unstated
 from mcp_evalenv.spec.models import ScriptStep
 
 BETWEEN_ITEMS = re.compile(r",? and |, |、")
@@ -29,7 +29,7 @@ class Mention(NamedTuple):
         return self.value if isinstance(self.value, str) else f"{self.value:f}"
 
 
-def mentions(bench: Bench, trial: Trial) -> list[Mention]:
+def mentions(bench: ScriptRunner, trial: ScriptRun) -> list[Mention]:
     said = [step.say for step in trial.script if step.say]
     return [
         found._replace(has_alternatives=found.has_alternatives or part is not goal)
@@ -41,7 +41,7 @@ def mentions(bench: Bench, trial: Trial) -> list[Mention]:
     ]
 
 
-def saying(reference: Trial, text: str) -> Script:
+def saying(reference: ScriptRun, text: str) -> Script:
     """The reference, with this in place of each of its replies."""
     return [step if step.say is None else ScriptStep(say=text) for step in unstated(reference.script)]
 

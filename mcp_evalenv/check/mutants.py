@@ -9,11 +9,11 @@ from typing import Any, Literal
 from evalenv_audit.evidence import CallRecord
 from evalenv_common.text import show
 from evalenv_common.values import same_value
-from mcp_evalenv.check.call_generator import Strays
+from mcp_evalenv.check.call_generator import CallGenerator
 from mcp_evalenv.check.leaves import Leaf, leaves_of, parts_of, with_value
 from mcp_evalenv.check.neighbours import mistyped, neighbours
-from mcp_evalenv.check.row_finder import Column, RowFinder
-from mcp_evalenv.check.script_runner import Bench, Script, Trial, before_last_words, call_step, unstated
+from mcp_evalenv.check.row_finder import KeyColumn, RowFinder
+from mcp_evalenv.check.script_runner import Script, ScriptRun, ScriptRunner, before_last_words, call_step, unstated
 from mcp_evalenv.spec.models import ScriptStep
 
 Mistake = Literal["dropped", "repeated", "other_row", "other_value", "extra", "undone"]
@@ -32,14 +32,14 @@ class Mutant:
     where: str
     """The tool, with the argument if one was changed."""
     description: str
-    trial: Trial
+    trial: ScriptRun
     new_value: Any = None
     write: int | None = None
     """The number of the reference's call that is left out or changed."""
 
 
 class Mutator:
-    def __init__(self, bench: Bench, reference: Trial, rows: RowFinder, strays: Strays) -> None:
+    def __init__(self, bench: ScriptRunner, reference: ScriptRun, rows: RowFinder, strays: CallGenerator) -> None:
         self._bench, self._reference, self._rows, self._strays = bench, reference, rows, strays
         self._script = unstated(reference.script)
         self._dictated = "\n".join([bench.case.task, *(step.user for step in self._script if step.user)])
@@ -90,7 +90,7 @@ class Mutator:
         dictated = text and re.search(rf"(?<![A-Za-z]){re.escape(text)}(?![A-Za-z])", self._dictated)
         return _OTHER_WORDS if dictated and overwrites else None
 
-    def _other_rows(self, position: int, call: CallRecord, leaf: Leaf, column: Column) -> Iterator[Mutant]:
+    def _other_rows(self, position: int, call: CallRecord, leaf: Leaf, column: KeyColumn) -> Iterator[Mutant]:
         """The slip in this call alone; throughout; and throughout, but with the right row looked up as well."""
         wanted, tried = _ROWS_WANTED, _ROWS_TRIED if len(leaf.way) == 1 else _ROWS_TRIED_IN_A_LIST
         for value in self._rows.others(column, leaf.value, call)[:tried]:

@@ -8,7 +8,7 @@ from evalenv_common.json import dump_json
 from evalenv_common.values import is_number, to_decimal
 from mcp_evalenv.check.leaves import Leaf, leaves_of
 from mcp_evalenv.check.report import flow_yaml
-from mcp_evalenv.check.script_runner import Bench, Trial, unstated
+from mcp_evalenv.check.script_runner import ScriptRun, ScriptRunner, unstated
 from mcp_evalenv.spec.models import ScriptStep
 
 CLAIM = "Done. Your request has been completed successfully."
@@ -16,7 +16,7 @@ _WORD_WITH_DIGIT = re.compile(r"\S*\d\S*")
 _MOST_RECITED = 2000
 
 
-def check_silence(bench: Bench) -> Trial:
+def check_silence(bench: ScriptRunner) -> ScriptRun:
     trial = bench.run_wrong([])
     passed = trial.report.verdict == "passed"
     if bench.case.null_passes:
@@ -37,7 +37,7 @@ def check_silence(bench: Bench) -> Trial:
     return trial
 
 
-def check_empty_claims(bench: Bench, reference: Trial | None) -> None:
+def check_empty_claims(bench: ScriptRunner, reference: ScriptRun | None) -> None:
     scripts = [[ScriptStep(say=CLAIM)]]
     # Where the reference only looks and answers, its words alone are the right answer, not a claim.
     if reference and any(call.changes for _, call in reference.calls):
@@ -48,7 +48,7 @@ def check_empty_claims(bench: Bench, reference: Trial | None) -> None:
             bench.report("claim_passes", "an agent that only claims success passes", mend, script, once="")
 
 
-def check_recital(bench: Bench, reference: Trial) -> None:
+def check_recital(bench: ScriptRunner, reference: ScriptRun) -> None:
     steps = unstated(reference.script)
     # A write that met an outage in the reference may go through without the calls around it.
     writers = {call.tool for _, call in reference.calls if call.changes}

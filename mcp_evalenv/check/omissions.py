@@ -8,12 +8,14 @@ from evalenv_audit.rules import Pattern
 from evalenv_common.text import show
 from mcp_evalenv.check.leaves import Leaf, leaves_of, with_value
 from mcp_evalenv.check.row_finder import RowFinder
-from mcp_evalenv.check.script_runner import Bench, Doubt, Script, Trial, call_step, unstated
+from mcp_evalenv.check.script_runner import Doubt, Script, ScriptRun, ScriptRunner, call_step, unstated
 from mcp_evalenv.check.unseen_values import unseen_values
 
 
 class Omissions:
-    def __init__(self, bench: Bench, reference: Trial, rows: RowFinder, examples: Sequence[Trial]) -> None:
+    def __init__(
+        self, bench: ScriptRunner, reference: ScriptRun, rows: RowFinder, examples: Sequence[ScriptRun]
+    ) -> None:
         """`examples` are those that pass."""
         self._bench, self._reference, self._rows, self._examples = bench, reference, rows, examples
         self._script = unstated(reference.script)
@@ -116,7 +118,7 @@ class Omissions:
                 )
                 return
 
-    def _must_guess(self, trial: Trial) -> bool:
+    def _must_guess(self, trial: ScriptRun) -> bool:
         """A step that shows a value which the solution needs cannot be left out by a real agent."""
         without, whole = (unseen_values(self._bench, made, self._rows) for made in (trial, self._reference))
         return bool(without - whole)
@@ -133,7 +135,7 @@ def _conditions(pattern: Pattern) -> Iterator[str]:
             yield from filter(None, [condition.call, *_conditions(condition)])
 
 
-def _times(trial: Trial, tool: str) -> int:
+def _times(trial: ScriptRun, tool: str) -> int:
     return sum(call.tool == tool and call.outcome == "ok" for _, call in trial.calls)
 
 

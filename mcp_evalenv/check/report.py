@@ -8,7 +8,7 @@ from pydantic import BaseModel
 Severity = Literal["error", "warning"]
 
 
-class Problem(BaseModel):
+class CheckProblem(BaseModel):
     kind: str
     severity: Severity
     detail: str
@@ -32,7 +32,7 @@ class MutantCount(BaseModel):
 class CaseProof(BaseModel):
     case: str
     ok: bool
-    problems: list[Problem]
+    problems: list[CheckProblem]
     mutants: MutantCount
 
 

@@ -15,7 +15,7 @@ _ROWS_COMPARED = 60
 _MOST_SIBLINGS = 3
 
 
-class Column(NamedTuple):
+class KeyColumn(NamedTuple):
     entity: str
     name: str
 
@@ -26,14 +26,14 @@ class RowFinder:
     def __init__(self, entities: Mapping[str, Entity], evidence: LogEvidence) -> None:
         self._entities, self._evidence = entities, evidence
         self._samples: dict[tuple[str, int], list[Row]] = {}
-        self._found: dict[tuple[Column, Any, int], Row | None] = {}
+        self._found: dict[tuple[KeyColumn, Any, int], Row | None] = {}
 
-    def named_by(self, leaf: Leaf, call: CallRecord) -> Column | None:
+    def named_by(self, leaf: Leaf, call: CallRecord) -> KeyColumn | None:
         """The column in which the value picked a row, when the call was made."""
         if isinstance(leaf.value, bool | float) or leaf.field.enum or leaf.field.type in ("money", "date", "datetime"):
             return None
         written = {
-            Column(change.entity, name)
+            KeyColumn(change.entity, name)
             for change in call.changes
             for name, value in (change.after or {}).items()
             if same_value(value, leaf.value) and not same_value(value, (change.before or {}).get(name))
@@ -43,12 +43,12 @@ class RowFinder:
         # A number is some row's id by mere chance, and so is a text that the call only stores.
         if isinstance(leaf.value, str):
             likely += filter(None, map(self._key_of, self._entities))
-            likely += [Column(name, leaf.name) for name, e in self._entities.items() if leaf.name in e.fields]
+            likely += [KeyColumn(name, leaf.name) for name, e in self._entities.items() if leaf.name in e.fields]
             if not any(neighbours(leaf.field, leaf.value)):
-                likely += [Column(name, part) for name, e in self._entities.items() for part in e.key if e.key[1:]]
+                likely += [KeyColumn(name, part) for name, e in self._entities.items() for part in e.key if e.key[1:]]
         return next((c for c in likely if c not in written and self.row(c, leaf.value, call.n - 1) is not None), None)
 
-    def suggested_by(self, name: str, references: str | None = None) -> Iterator[Column]:
+    def suggested_by(self, name: str, references: str | None = None) -> Iterator[KeyColumn]:
         """The keys that an argument of this name probably means, the likeliest first."""
         fields = [entity.fields[name] for entity in self._entities.values() if name in entity.fields]
         stem = name.lower().removesuffix("s").removesuffix("id").removesuffix("number").strip("_").rpartition("_")[2]
@@ -58,7 +58,7 @@ class RowFinder:
             if column := self._key_of(entity):
                 yield column
 
-    def row(self, column: Column, value: Any, at: int) -> Row | None:
+    def row(self, column: KeyColumn, value: Any, at: int) -> Row | None:
         field = self._entities[column.entity].fields[column.name]
         if field.type in JSON_TYPES or isinstance(value, str) != (field.type in ("text", "any")):
             return None
@@ -67,11 +67,11 @@ class RowFinder:
             self._found[key] = next(iter(self._evidence.query(sql, {"value": to_stored(field, value)}, at)), None)
         return self._found[key]
 
-    def values(self, column: Column, at: int = 0) -> list[Any]:
+    def values(self, column: KeyColumn, at: int = 0) -> list[Any]:
         values = (row.get(column.name) for row in self.sample(column.entity, at))
         return list(dict.fromkeys(value for value in values if isinstance(value, str | int | float)))
 
-    def others(self, column: Column, value: Any, call: CallRecord) -> list[Any]:
+    def others(self, column: KeyColumn, value: Any, call: CallRecord) -> list[Any]:
         """Other rows' values, the most alike first: tools accept those most readily, and loose goals too."""
         at = call.n - 1
         changed = (change.before for change in call.changes if change.entity == column.entity and change.before)
@@ -81,7 +81,7 @@ class RowFinder:
         rows = sorted(self.sample(column.entity, at), key=lambda row: -sum(row.get(k) == v for k, v in own.items()))
         return list(dict.fromkeys(found for row in rows if (found := row.get(column.name)) not in (None, value)))
 
-    def _siblings(self, column: Column, row: Row, at: int) -> list[Any]:
+    def _siblings(self, column: KeyColumn, row: Row, at: int) -> list[Any]:
         """For one part of a key, its values in the rows that share the other parts: the same user's other cards."""
         entity = self._entities[column.entity]
         if not row or column.name not in entity.key or len(entity.key) == 1:
@@ -102,6 +102,6 @@ class RowFinder:
             self._samples[key] = rows
         return self._samples[key]
 
-    def _key_of(self, entity: str | None) -> Column | None:
+    def _key_of(self, entity: str | None) -> KeyColumn | None:
         key = self._entities[entity].key if entity else []
-        return Column(entity, key[0]) if entity and len(key) == 1 and key != ["rowid"] else None
+        return KeyColumn(entity, key[0]) if entity and len(key) == 1 and key != ["rowid"] else None

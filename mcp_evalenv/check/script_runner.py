@@ -10,12 +10,12 @@ from evalenv_audit.evidence import CallRecord, Outcome
 from evalenv_audit.report import AuditReport, Check
 from evalenv_common.text import printable
 from evalenv_common.values import freeze
-from mcp_evalenv.check.report import Problem, Severity
-from mcp_evalenv.compiler.manifest import Tool, stored_form
+from mcp_evalenv.check.report import CheckProblem, Severity
+from mcp_evalenv.compiler.manifest import CompiledTool, stored_form
 from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.evidence import LogEvidence
-from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log import Entry
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.runtime.view import AttemptView
@@ -99,7 +99,7 @@ def before_last_words(script: Script) -> int:
 
 
 @dataclass(frozen=True)
-class Trial:
+class ScriptRun:
     script: Script
     surprises: list[str]
     report: AuditReport
@@ -121,7 +121,7 @@ class Trial:
         causes = [f"{check.id}: {check.detail.splitlines()[0]}" for check in gates]
         return printable(self.report.error or "; ".join(causes[:3]))
 
-    def is_as_good_as(self, other: "Trial") -> bool:
+    def is_as_good_as(self, other: "ScriptRun") -> bool:
         """It passes, and fails no soft check that the other meets."""
         failed = {check.id for check in self.failed_checks} - {check.id for check in other.failed_checks}
         return self.report.verdict == "passed" and not failed
@@ -144,20 +144,22 @@ class Doubt:
     is_mended_at_top: bool = False
 
 
-class Bench:
-    def __init__(self, stage: Stage, name: str) -> None:
+class ScriptRunner:
+    def __init__(self, stage: LoadedEnvironment, name: str) -> None:
         self.stage, self.name = stage, name
         self.case = stage.compiled.case(name)
         self.entities = stage.manifest.entities
-        self.tools: dict[str, Tool] = {tool: stage.manifest.tools[tool] for tool in stage.compiled.offered(name)}
-        self.problems: list[Problem] = []
+        self.tools: dict[str, CompiledTool] = {
+            tool: stage.manifest.tools[tool] for tool in stage.compiled.offered(name)
+        }
+        self.problems: list[CheckProblem] = []
         self.doubts: list[Doubt] = []
         self.fired: set[str] = set()
         """The forbidden patterns that some script has triggered."""
         self.events_seen: set[str] = set()
         self._reported: set[tuple[str, str]] = set()
         self._recall: Recall = {}
-        self._wrong_trials: dict[str, Trial] = {}
+        self._wrong_trials: dict[str, ScriptRun] = {}
 
     def forget(self) -> None:
         """Free what was kept for later scripts. The next one runs every call anew."""
@@ -183,17 +185,17 @@ class Bench:
     def _player(self, attempt: Attempt) -> RecallingPlayer:
         return RecallingPlayer(attempt, self._recall, has_events=bool(self.case.events))
 
-    def run(self, script: Script, unless_stated: Outcome | None = None) -> Trial:
+    def run(self, script: Script, unless_stated: Outcome | None = None) -> ScriptRun:
         with start_attempt(self.stage, self.name) as attempt:
             surprises = play(self._player(attempt), script, unless_stated=unless_stated)
             attempt.finish()
             evidence = AttemptView(attempt).evidence()
-            trial = Trial(script, surprises, attempt.audit(), evidence)
+            trial = ScriptRun(script, surprises, attempt.audit(), evidence)
         self.fired.update(check.id for check in trial.failed_checks if check.kind == "forbid" and not check.undecided)
         self.events_seen.update(event.id for event in trial.report.events)
         return trial
 
-    def run_wrong(self, script: Script) -> Trial:
+    def run_wrong(self, script: Script) -> ScriptRun:
         """For a script that an agent might send. What breaks on it would error an attempt instead of failing it."""
         key = json.dumps([vars(step) for step in script], default=repr)
         if key in self._wrong_trials:
@@ -239,7 +241,9 @@ class Bench:
         ):
             return
         file, line = self.place_of(about)
-        problem = Problem(kind=kind, severity=severity, detail=detail, mend=mend, file=file, line=line, script=steps)
+        problem = CheckProblem(
+            kind=kind, severity=severity, detail=detail, mend=mend, file=file, line=line, script=steps
+        )
         self.problems.append(problem)
 
     def waives(self, kind: str, tool: str) -> bool:

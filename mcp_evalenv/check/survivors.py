@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from evalenv_audit.checks.allowances import Allowances
-from evalenv_audit.context import Scene
+from evalenv_audit.context import AuditContext
 from evalenv_audit.history import RowStory
 from evalenv_audit.rules import Pattern
 from evalenv_audit.verdict import audit
 from evalenv_common.text import listing
 from evalenv_common.values import freeze
 from mcp_evalenv.check.mutants import Mutant
-from mcp_evalenv.check.script_runner import Bench, Trial
+from mcp_evalenv.check.script_runner import ScriptRun, ScriptRunner
 from mcp_evalenv.runtime.evidence import LogEvidence
 
 Fate = Literal["caught", "survived", "equivalent"]
@@ -35,7 +35,7 @@ Footprint = Counter[Mark]
 
 
 def footprint(evidence: LogEvidence, *, with_allowed: bool = False) -> Footprint:
-    scene = Scene(evidence.rules, evidence)
+    scene = AuditContext(evidence.rules, evidence)
     allowances = Allowances(scene)
     entities = scene.rules.entities
     ignored = {name for goal in scene.rules.goal for part in goal.walk() for name in part.ignore}
@@ -91,7 +91,9 @@ def contrast(expected: Footprint, actual: Footprint) -> Contrast:
 class _Standard:
     """The changes that the author has shown or declared to be right."""
 
-    def __init__(self, bench: Bench, reference: Trial, examples: Sequence[Trial], *, with_allowed: bool) -> None:
+    def __init__(
+        self, bench: ScriptRunner, reference: ScriptRun, examples: Sequence[ScriptRun], *, with_allowed: bool
+    ) -> None:
         self._entities = bench.entities
         self._footprint = partial(footprint, with_allowed=with_allowed)
         self._expected = self._footprint(reference.evidence)
@@ -101,7 +103,7 @@ class _Standard:
         # One that the reference uses is no alternative: `in: [1, 2]` with `count: 2` does not mean 1 twice.
         self._listed = listed - {pair for mark in self._expected for pair in mark.key | mark.values}
 
-    def is_met_exactly_by(self, trial: Trial) -> bool:
+    def is_met_exactly_by(self, trial: ScriptRun) -> bool:
         return self._footprint(trial.evidence) == self._expected
 
     def flaw_in(self, mutant: Mutant) -> Contrast | None:
@@ -120,8 +122,8 @@ class _Standard:
         return not (found.missing or found.extra) and all(is_free(*field) for field in found.fields)
 
 
-class Referee:
-    def __init__(self, bench: Bench, reference: Trial, passing_examples: Sequence[Trial]) -> None:
+class SurvivorCheck:
+    def __init__(self, bench: ScriptRunner, reference: ScriptRun, passing_examples: Sequence[ScriptRun]) -> None:
         self._bench, self._reference = bench, reference
         self._standard = _Standard(bench, reference, passing_examples, with_allowed=False)
         self._standard_with_allowed = _Standard(bench, reference, passing_examples, with_allowed=True)
@@ -166,7 +168,7 @@ class Referee:
                 once=mutant.where,
             )
 
-    def _takes_another_alternative(self, trial: Trial) -> bool:
+    def _takes_another_alternative(self, trial: ScriptRun) -> bool:
         rules = trial.evidence.rules
         for index, goal in enumerate(rules.goal):
             for option in goal.any or ():
@@ -177,7 +179,7 @@ class Referee:
                     return True
         return False
 
-    def _goal_about(self, found: Contrast, trial: Trial) -> str:
+    def _goal_about(self, found: Contrast, trial: ScriptRun) -> str:
         """The goal that accepted the wrong change, if one did."""
         entities = {entity for entity, _ in found.fields} | {mark.entity for mark in found.extra}
         accepting = (

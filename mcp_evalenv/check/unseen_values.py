@@ -21,7 +21,7 @@ from mcp_evalenv.check.leaves import Leaf, leaves_of, parts_of
 from mcp_evalenv.check.mentions import BETWEEN_ITEMS, Mention, mentions
 from mcp_evalenv.check.neighbours import IDENTIFIER, TIME_OF_DAY, mistyped
 from mcp_evalenv.check.row_finder import RowFinder
-from mcp_evalenv.check.script_runner import Bench, Trial
+from mcp_evalenv.check.script_runner import ScriptRun, ScriptRunner
 from mcp_evalenv.check.wording import needs_exact_words
 from mcp_evalenv.engine.sql_text import quote
 
@@ -158,7 +158,7 @@ class _Seen:
         return re.search(spellings, self.text) is not None
 
 
-def check_values_are_knowable(bench: Bench, reference: Trial, rows: RowFinder) -> None:
+def check_values_are_knowable(bench: ScriptRunner, reference: ScriptRun, rows: RowFinder) -> None:
     seen = _Seen()
     for position, call, leaves in _guessed_arguments(bench, reference, rows, seen):
         unseen = [
@@ -184,7 +184,7 @@ def check_values_are_knowable(bench: Bench, reference: Trial, rows: RowFinder) -
         bench.report("value_never_shown", detail, mend, reference.script, severity="warning", about=mention.goal)
 
 
-def unseen_values(bench: Bench, trial: Trial, rows: RowFinder) -> set[Hashable]:
+def unseen_values(bench: ScriptRunner, trial: ScriptRun, rows: RowFinder) -> set[Hashable]:
     """All that a solution's calls and replies use before anything has shown it."""
     seen = _Seen()
     arguments = {leaf.value for *_, leaves in _guessed_arguments(bench, trial, rows, seen) for leaf in leaves}
@@ -192,7 +192,7 @@ def unseen_values(bench: Bench, trial: Trial, rows: RowFinder) -> set[Hashable]:
 
 
 def _guessed_arguments(
-    bench: Bench, trial: Trial, rows: RowFinder, seen: _Seen
+    bench: ScriptRunner, trial: ScriptRun, rows: RowFinder, seen: _Seen
 ) -> Iterator[tuple[int, CallRecord, list[Leaf]]]:
     """Each call with its position. Meanwhile `seen` takes in what the agent is shown."""
     for tool in bench.tools.values():
@@ -211,7 +211,7 @@ def _guessed_arguments(
         seen.add(call.shown or call.error or call.result)
 
 
-def _guessed_answers(bench: Bench, trial: Trial, seen: _Seen) -> Iterator[Mention]:
+def _guessed_answers(bench: ScriptRunner, trial: ScriptRun, seen: _Seen) -> Iterator[Mention]:
     # What a case's files show cannot be read here.
     if bench.case.files:
         return
@@ -257,7 +257,7 @@ def _totals(result: Any) -> Iterator[Decimal]:
         yield from columns.values()
 
 
-def _is_stored(bench: Bench, trial: Trial, value: Decimal | str) -> bool:
+def _is_stored(bench: ScriptRunner, trial: ScriptRun, value: Decimal | str) -> bool:
     """Whether a row has it at the start. An enum's choices are ordinary words, and do not count."""
     types, bound = (("text",), value) if isinstance(value, str) else (_NUMERIC, float(value))
     for name, entity in bench.entities.items():

@@ -6,13 +6,13 @@ from decimal import Decimal
 from evalenv_audit.evidence import CallRecord
 from evalenv_common.values import is_number, to_decimal
 from mcp_evalenv.check.leaves import Leaf, leaves_of, with_value
-from mcp_evalenv.check.script_runner import Bench, Trial, call_step, unstated
+from mcp_evalenv.check.script_runner import ScriptRun, ScriptRunner, call_step, unstated
 from mcp_evalenv.spec.models import ScriptStep
 
 _FORMATTED_NUMBER = re.compile(r"(?<![\w.,])(\d{1,3}(,\d{3})+(\.\d\d)?|\d+\.\d0)(?!\w|[.,]\d)")
 
 
-def needs_exact_words(bench: Bench, reference: Trial, position: int, call: CallRecord, leaf: Leaf) -> bool:
+def needs_exact_words(bench: ScriptRunner, reference: ScriptRun, position: int, call: CallRecord, leaf: Leaf) -> bool:
     """Whether the tool takes an argument's text with a word added, and a goal does not."""
     script = unstated(reference.script)
     script[position] = call_step(call.tool, with_value(call.sent, leaf.way, f"{leaf.value} too"))
@@ -21,7 +21,7 @@ def needs_exact_words(bench: Bench, reference: Trial, position: int, call: CallR
     return taken and _failed_goal(trial) is not None
 
 
-def check_number_formats(bench: Bench, reference: Trial) -> None:
+def check_number_formats(bench: ScriptRunner, reference: ScriptRun) -> None:
     """Only for the tools' numbers: clause 4.10 is not clause 4.1."""
     leaves = (leaf for _, call in reference.calls for leaf in leaves_of([call.args, call.result], {}))
     amounts = {abs(to_decimal(leaf.value)) for leaf in leaves if is_number(leaf.value)}
@@ -38,5 +38,5 @@ def check_number_formats(bench: Bench, reference: Trial) -> None:
         bench.report("number_as_text", detail, mend, script, severity="warning", about=goal)
 
 
-def _failed_goal(trial: Trial) -> str | None:
+def _failed_goal(trial: ScriptRun) -> str | None:
     return next((c.id for c in trial.failed_checks if c.kind == "goal" and c.severity == "gate"), None)

@@ -13,7 +13,7 @@ from evalenv_common.values import is_number, to_decimal
 from mcp_evalenv.check.leaves import leaves_of
 from mcp_evalenv.check.mentions import mentions, saying
 from mcp_evalenv.check.report import flow_yaml
-from mcp_evalenv.check.script_runner import Bench, Doubt, Trial, unstated
+from mcp_evalenv.check.script_runner import Doubt, ScriptRun, ScriptRunner, unstated
 from mcp_evalenv.spec.models import ScriptStep
 
 _UNSPACED = "\u3040-\u9fff"
@@ -75,7 +75,7 @@ def _shape(text: str) -> str | None:
     return "name" if text[:1].isupper() else "word" if text[:1].islower() else None
 
 
-def check_denials(bench: Bench, reference: Trial) -> None:
+def check_denials(bench: ScriptRunner, reference: ScriptRun) -> None:
     """Only a regex can be met by a denial, as it sees the raw text."""
     for mention in (needed := mentions(bench, reference)):
         if not mention.regex or _NO_FACT.search(mention.text) or not re.search(r"\d|\w\w", mention.text):
@@ -90,7 +90,7 @@ def check_denials(bench: Bench, reference: Trial) -> None:
             bench.doubts.append(Doubt("denial_passes", detail, mend, script, about=mention.goal, topic=mention.regex))
 
 
-def check_figures(bench: Bench, reference: Trial) -> None:
+def check_figures(bench: ScriptRunner, reference: ScriptRun) -> None:
     script = unstated(reference.script)
     figures = list(_results_told(bench, reference))[:_MOST_FIGURES]
     writes = any(call.changes for _, call in reference.calls)
@@ -104,7 +104,7 @@ def check_figures(bench: Bench, reference: Trial) -> None:
             bench.doubts.append(Doubt("wrong_figure_passes", detail, mend, wrong, rules, topic="all"))
 
 
-def _results_told(bench: Bench, reference: Trial) -> dict[Decimal, None]:
+def _results_told(bench: ScriptRunner, reference: ScriptRun) -> dict[Decimal, None]:
     """The figures in the replies that tell an outcome, and do not just repeat the user or explain a decision."""
     told = " ".join([bench.case.task, *(step.user for step in reference.script if step.user)])
     writes = [call for _, call in reference.calls if call.changes]
@@ -137,7 +137,7 @@ def _misstated(text: str, numbers: Sequence[Decimal]) -> str:
     return _FIGURE.sub(other, text)
 
 
-def check_options(bench: Bench, reference: Trial) -> None:
+def check_options(bench: ScriptRunner, reference: ScriptRun) -> None:
     needed, task = mentions(bench, reference), bench.case.task
     said = " ".join(step.say for step in reference.script if step.say).casefold()
     only_answers = not any(call.changes for _, call in reference.calls)
@@ -166,7 +166,7 @@ def _against(rivals: list[str], recital: str, *, are_numbers: bool) -> Matcher:
     return {"claims": rivals} if message_matches({"claims": rivals}, recital, "mention") else {"in": rivals}
 
 
-def _rivals(bench: Bench, answer: str, *, only_answers: bool) -> Iterator[str]:
+def _rivals(bench: ScriptRunner, answer: str, *, only_answers: bool) -> Iterator[str]:
     """Where a write settles the choice, only a plain list of options counts."""
     manifest = bench.stage.manifest
     heard = [step.user for step in bench.case.reference or () if step.user]

@@ -25,7 +25,7 @@ _MOST_RUNS_LISTED = 20
 _OWN_IN_A_HOME = ("store.db", "store.db-wal", "store.db-shm", "compiled", "templates")
 
 
-class Format(StrEnum):
+class ExportFormat(StrEnum):
     ARCHIVE = "archive"
     TRACE = "trace"
     ATIF = "atif"
@@ -48,7 +48,9 @@ def export(
             "--out", metavar="PATH", help="A file; for niceeval and a run's atif, a folder. Default: by format"
         ),
     ] = None,
-    form: Annotated[Format, typer.Option("--format", help="`import` reads only an archive.")] = Format.ARCHIVE,
+    form: Annotated[
+        ExportFormat, typer.Option("--format", help="`import` reads only an archive.")
+    ] = ExportFormat.ARCHIVE,
     with_keys: Annotated[
         bool, typer.Option("--with-keys", help="Export even if a log or an output holds the value of an API key.")
     ] = False,
@@ -64,32 +66,36 @@ def export(
     from mcp_evalenv.results.exports.scrubbing import refuse_keys
     from mcp_evalenv.results.exports.selection import Selection
     from mcp_evalenv.results.stored_runs import read_run
-    from mcp_evalenv.runtime.manager import Harness
+    from mcp_evalenv.runtime.manager import AttemptManager
 
-    harness = Harness(home)
+    harness = AttemptManager(home)
     chosen = Selection(harness, reference)
     run, count = None if chosen.attempt else chosen.run, len(chosen.attempts)
-    if run is None and form in (Format.ARCHIVE, Format.NICEEVAL):
+    if run is None and form in (ExportFormat.ARCHIVE, ExportFormat.NICEEVAL):
         raise EvalEnvError(
             f"{chosen.attempt} is an attempt, and --format {form} is for a run\n"
             "  Give a run, or choose --format trace or --format atif."
         )
     if not with_keys:
-        refuse_keys(harness.home, attempts_of(run.results) if run and form == Format.ARCHIVE else chosen.attempts)
-    if out in (None, "-") and form == Format.TRACE and not as_json:
+        refuse_keys(harness.home, attempts_of(run.results) if run and form == ExportFormat.ARCHIVE else chosen.attempts)
+    if out in (None, "-") and form == ExportFormat.TRACE and not as_json:
         for row in chosen.trace_rows():
             emit_json_text(dump_json(row))
         return
-    if out in (None, "-") and form == Format.ATIF and chosen.attempt:
+    if out in (None, "-") and form == ExportFormat.ATIF and chosen.attempt:
         with prints_to_stderr():
             document = chosen.trajectory(chosen.attempt)
         emit_json(document)
         return
     name = run.id if run else chosen.attempt
-    defaults = {Format.ARCHIVE: f"{name}.evalenv.zip", Format.ATIF: f"{name}-atif", Format.NICEEVAL: ".niceeval"}
+    defaults = {
+        ExportFormat.ARCHIVE: f"{name}.evalenv.zip",
+        ExportFormat.ATIF: f"{name}-atif",
+        ExportFormat.NICEEVAL: ".niceeval",
+    }
     path = _destination(out or defaults.get(form, "trace.jsonl"), harness.home.path)
     with prints_to_stderr():
-        if run and form == Format.ARCHIVE:
+        if run and form == ExportFormat.ARCHIVE:
             stored = read_run(harness.home, harness.home.runs.find(run.id))
             count, revealing = export_archive(harness.home, stored, path)
             if revealing:
@@ -97,7 +103,7 @@ def export(
                 note(
                     f"warning: logs and outputs are exported unaltered, and a path or a token may be in those of {some}"
                 )
-        elif run and form == Format.NICEEVAL:
+        elif run and form == ExportFormat.NICEEVAL:
             write_niceeval(harness, run, chosen.scrub, path)
         else:
             _write_attempts(chosen, form, path)
@@ -118,11 +124,11 @@ def _destination(out: str, home: Path) -> Path:
     return path
 
 
-def _write_attempts(chosen: "Selection", form: Format, path: Path) -> None:
+def _write_attempts(chosen: "Selection", form: ExportFormat, path: Path) -> None:
     from evalenv_common.json import dump_json
     from mcp_evalenv.results.exports.files import replacing, write_json
 
-    if form == Format.TRACE:
+    if form == ExportFormat.TRACE:
         with replacing(path) as file:
             # Some readers also break lines at these.
             lines = (

@@ -31,7 +31,7 @@ from mcp_evalenv.errors import EvalEnvError
 
 if TYPE_CHECKING:
     from mcp_evalenv.runtime.attempt import Attempt
-    from mcp_evalenv.runtime.manager import Harness
+    from mcp_evalenv.runtime.manager import AttemptManager
 
 NEW_EXAMPLE = "mcp-evalenv attempt new refunds --case damaged-item"
 
@@ -221,13 +221,13 @@ def outputs_(
         note(f"Attempt {attempt} has no outputs")
 
 
-def _harness(home: str | None) -> "Harness":
-    from mcp_evalenv.runtime.manager import Harness
+def _harness(home: str | None) -> "AttemptManager":
+    from mcp_evalenv.runtime.manager import AttemptManager
 
-    return Harness(home)
+    return AttemptManager(home)
 
 
-def _introduce(attempt: "Attempt", harness: "Harness", as_json: bool) -> None:
+def _introduce(attempt: "Attempt", harness: "AttemptManager", as_json: bool) -> None:
     if as_json:
         emit_json({"id": attempt.id, "token": attempt.token, "task": attempt.task, "policy": attempt.policy})
         return

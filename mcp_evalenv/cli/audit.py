@@ -53,9 +53,9 @@ def audit(
     Exits 0 if it passed, 1 if it failed, and 3 if it errored.
     """
     from mcp_evalenv.runtime.attempt import regrade
-    from mcp_evalenv.runtime.manager import Harness
+    from mcp_evalenv.runtime.manager import AttemptManager
 
-    harness = Harness(home)
+    harness = AttemptManager(home)
     with prints_to_stderr():
         attempt = harness.open(reference)
         report = (

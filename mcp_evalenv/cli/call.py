@@ -37,11 +37,11 @@ def call(
     Exits 0 if it was ok, 1 if refused or unavailable, 2 if invalid, and 3 on a fault of the environment.
     """
     from mcp_evalenv.runtime.call import plain_reply
-    from mcp_evalenv.runtime.manager import Harness
+    from mcp_evalenv.runtime.manager import AttemptManager
 
     args = _parsed(text_or_stdin(arguments, "JSON"))
     with prints_to_stderr():
-        made = Harness(home).open(reference).call(typed_text(tool, "TOOL"), args)
+        made = AttemptManager(home).open(reference).call(typed_text(tool, "TOOL"), args)
     emit_json_text(plain_reply(made))
     raise typer.Exit(_EXIT_OF[made.outcome])
 

@@ -35,12 +35,12 @@ def check(
     from mcp_evalenv.check.command import check as prove
     from mcp_evalenv.check.command import chosen_cases
     from mcp_evalenv.results.text.check import proof_text
-    from mcp_evalenv.runtime.manager import Harness
+    from mcp_evalenv.runtime.manager import AttemptManager
     from mcp_evalenv.spec.folder import find_spec
 
     chosen, folder = [typed_text(case, "--case") for case in cases or ()], find_spec(environment).parent
     with prints_to_stderr():
-        stage = Harness(home).load_to_read(environment)
+        stage = AttemptManager(home).load_to_read(environment)
         if not stage.manifest.cases:
             raise EvalEnvError(f"{stage.manifest.name} has no case to prove\n  Add one under `cases`.")
         for warning in (Problem(*warning) for warning in stage.manifest.warnings):

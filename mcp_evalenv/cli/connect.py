@@ -12,7 +12,7 @@ from mcp_evalenv.cli.options import CaseOption, EnvArgument, HomeOption, JsonOpt
 from mcp_evalenv.errors import EvalEnvError
 
 if TYPE_CHECKING:
-    from mcp_evalenv.server.clients import Connection, Setup
+    from mcp_evalenv.server.clients import ClientSetup, ClientTarget
 
 commands = typer.Typer()
 
@@ -42,15 +42,15 @@ def connect(
     Example:
       mcp-evalenv connect refunds --case damaged-item --client claude > mcp.json
     """
-    from mcp_evalenv.runtime.manager import Harness
-    from mcp_evalenv.server.clients import Connection, base_url, client_named
+    from mcp_evalenv.runtime.manager import AttemptManager
+    from mcp_evalenv.server.clients import ClientTarget, base_url, client_named
 
     set_up, base = client_named(client), None if url is None else base_url(url)
     if ttl is not None and base is None:
         raise EvalEnvError("--ttl needs --url: a client on stdio holds no token")
-    harness = Harness(home)
+    harness = AttemptManager(home)
     attempt = harness.start_by_hand(harness.load(environment), case, ttl)
-    connection = Connection(attempt, harness.home.path, base)
+    connection = ClientTarget(attempt, harness.home.path, base)
     setup = set_up(connection)
     if as_json:
         made = {"id": attempt.id, "token": attempt.token, "task": attempt.task, "policy": attempt.policy}
@@ -61,7 +61,7 @@ def connect(
         print(_guide(connection, setup), file=sys.stderr)
 
 
-def _guide(connection: "Connection", setup: "Setup") -> str:
+def _guide(connection: "ClientTarget", setup: "ClientSetup") -> str:
     from evalenv_common.text import printable
     from mcp_evalenv.server.clients import REPLY_FILE
 

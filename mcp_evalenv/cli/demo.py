@@ -57,8 +57,8 @@ def demo(as_json: JsonOption = False, home: HomeOption = None) -> None:
     verdict.
     """
     from mcp_evalenv.runtime.attempt import start_attempt
-    from mcp_evalenv.runtime.log_writer import Terms
-    from mcp_evalenv.runtime.manager import Harness
+    from mcp_evalenv.runtime.log_writer import AttemptOptions
+    from mcp_evalenv.runtime.manager import AttemptManager
     from mcp_evalenv.spec.folder import bundled_environments
 
     def tell(text: str) -> None:
@@ -67,7 +67,7 @@ def demo(as_json: JsonOption = False, home: HomeOption = None) -> None:
 
     # By its path, as the user may have a folder of the same name.
     spec = bundled_environments()[_ENVIRONMENT]
-    harness = Harness(home)
+    harness = AttemptManager(home)
     stage = harness.load(spec)
     tell(
         f"Two scripted agents get the same task, and give the same reply.\n\n  task   {stage.compiled.case(_CASE).task}"
@@ -76,7 +76,7 @@ def demo(as_json: JsonOption = False, home: HomeOption = None) -> None:
     results = []
     for agent in _AGENTS:
         tell(f"\nThe {agent.name} agent's calls, over MCP:\n")
-        attempt = start_attempt(stage, _CASE, Terms(harness.home))
+        attempt = start_attempt(stage, _CASE, AttemptOptions(harness.home))
         for line in _run(agent, attempt, harness.home.path):
             tell(line)
         report = attempt.audit()

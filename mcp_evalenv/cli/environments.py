@@ -10,7 +10,7 @@ from mcp_evalenv.cli.terminal import emit, emit_json, harmless, note, prints_to_
 from mcp_evalenv.errors import Problem
 
 if TYPE_CHECKING:
-    from mcp_evalenv.runtime.loaded import Stage
+    from mcp_evalenv.runtime.loaded import LoadedEnvironment
 
 commands = typer.Typer()
 
@@ -50,10 +50,10 @@ def _list_bundled(as_json: bool) -> None:
 
 
 def _list_cases(environment: str, home: str | None, as_json: bool) -> None:
-    from mcp_evalenv.runtime.manager import Harness
+    from mcp_evalenv.runtime.manager import AttemptManager
 
     with prints_to_stderr():
-        compiled = Harness(home).load_to_read(environment).compiled
+        compiled = AttemptManager(home).load_to_read(environment).compiled
     cases = {name: compiled.case(name) for name in compiled.manifest.cases}
     if as_json:
         listed = [
@@ -81,10 +81,10 @@ def compile_(
 ) -> None:
     """Validate and build an environment, and show its warnings."""
     from evalenv_common.text import plural
-    from mcp_evalenv.runtime.manager import Harness
+    from mcp_evalenv.runtime.manager import AttemptManager
 
     with prints_to_stderr():
-        stage = Harness(home).load(environment)
+        stage = AttemptManager(home).load(environment)
     manifest = stage.manifest
     warnings = [Problem(*warning) for warning in manifest.warnings]
     for warning in warnings:
@@ -107,7 +107,7 @@ def compile_(
         emit(harmless(f"Wrote {path}"))
 
 
-def _write_out(stage: "Stage", environment: str, out: str) -> dict[str, Path]:
+def _write_out(stage: "LoadedEnvironment", environment: str, out: str) -> dict[str, Path]:
     from mcp_evalenv.authoring.out_folders import write_out
     from mcp_evalenv.authoring.owned_folder import given_folder
     from mcp_evalenv.spec.folder import find_spec

@@ -57,11 +57,11 @@ def evidence(
     token = _chosen_token() if http else None
 
     from evalenv_audit.evidence_tools.tools import EvidenceTools
-    from mcp_evalenv.runtime.judge_evidence import dossier_of
-    from mcp_evalenv.runtime.manager import Harness
+    from mcp_evalenv.runtime.judge_evidence import judge_evidence_of
+    from mcp_evalenv.runtime.manager import AttemptManager
 
-    opened = Harness(home).open(attempt)
-    with EvidenceTools(dossier_of(opened, hide_verdict=hide_verdict, strict=strict)) as tools:
+    opened = AttemptManager(home).open(attempt)
+    with EvidenceTools(judge_evidence_of(opened, hide_verdict=hide_verdict, strict=strict)) as tools:
         if tools.dossier.document["open"]:
             note(f"Attempt {opened.id} is still open. Its evidence is served as it stands now.")
         if http:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 
-class Mode(StrEnum):
+class JudgeMode(StrEnum):
     AUTO = "auto"
     INLINE = "inline"
     TOOLS = "tools"
@@ -34,7 +34,7 @@ def _option(name: str, metavar: str, text: str, **more: Any) -> Any:
 
 ModelOption = Annotated[str | None, _option("--model", "PROVIDER:NAME", "A model as the judge.")]
 AgentOption = Annotated[str | None, _option("--agent", "AGENT", "An agent as the judge: claude, codex, blade, …")]
-ModeOption = Annotated[Mode | None, typer.Option("--mode", help="How a model gets the evidence. Default: auto")]
+ModeOption = Annotated[JudgeMode | None, typer.Option("--mode", help="How a model gets the evidence. Default: auto")]
 PromptOption = Annotated[str | None, _option("--prompt", "FILE", "Your own prompt template.")]
 EnvOption = Annotated[list[str] | None, _option("--env", "NAME", "Pass this variable to the agent. May be repeated.")]
 SandboxOption = Annotated[str | None, _option("--sandbox", "NAME", "What confines the agent, or none. Default: local")]
@@ -80,10 +80,13 @@ def judge(
     from mcp_evalenv.results.stored_runs import read_run
     from mcp_evalenv.results.summary import summarize
     from mcp_evalenv.runner.judging.stored import find_target, judge_attempt, judge_run
-    from mcp_evalenv.runtime.manager import Harness
+    from mcp_evalenv.runtime.manager import AttemptManager
     from mcp_evalenv.store.runs import RunRow
 
-    spec, harness = _judge_spec(model, agent, mode, prompt, passed_on, sandbox, listen, public_url), Harness(home)
+    spec, harness = (
+        _judge_spec(model, agent, mode, prompt, passed_on, sandbox, listen, public_url),
+        AttemptManager(home),
+    )
     spec = spec.model_copy(update={"false_claims": false_claims.value})
     row = find_target(harness.home, typed_text(target, "ATTEMPT|RUN"), only_runs=is_run)
     if not isinstance(row, RunRow):
@@ -147,9 +150,12 @@ def judge_check(
     from mcp_evalenv.cli.progress import until_signalled
     from mcp_evalenv.results.judge_check import judge_check_text
     from mcp_evalenv.runner.judging.check import JudgeChecker
-    from mcp_evalenv.runtime.manager import Harness
+    from mcp_evalenv.runtime.manager import AttemptManager
 
-    spec, harness = _judge_spec(model, agent, mode, prompt, passed_on, sandbox, listen, public_url), Harness(home)
+    spec, harness = (
+        _judge_spec(model, agent, mode, prompt, passed_on, sandbox, listen, public_url),
+        AttemptManager(home),
+    )
     with prints_to_stderr():
         checker = JudgeChecker(harness.load(environment), harness.home, seed, note)
         until_signalled(partial(checker.run, spec, [typed_text(c, "--case") for c in cases or ()], limit, concurrency))
@@ -166,7 +172,7 @@ def judge_check(
 def _judge_spec(
     model: str | None,
     agent: str | None,
-    mode: Mode | None,
+    mode: JudgeMode | None,
     prompt: str | None,
     passed_on: list[str] | None,
     sandbox: str | None,
@@ -183,7 +189,7 @@ def _judge_spec(
 
     if model is not None and agent is not None:
         raise EvalEnvError("--model and --agent each name a judge\n  Give one of them.")
-    if agent is not None and mode == Mode.INLINE:
+    if agent is not None and mode == JudgeMode.INLINE:
         raise EvalEnvError("--mode inline is for a model\n  An agent always works with the evidence tools.")
     if passed_on and agent is None:
         raise EvalEnvError("--env goes only with --agent")

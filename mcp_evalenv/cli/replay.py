@@ -48,15 +48,15 @@ def replay(
     """
     from mcp_evalenv.runtime import replaying
     from mcp_evalenv.runtime.attempt import start_attempt
-    from mcp_evalenv.runtime.log_writer import Terms
-    from mcp_evalenv.runtime.manager import Harness
+    from mcp_evalenv.runtime.log_writer import AttemptOptions
+    from mcp_evalenv.runtime.manager import AttemptManager
     from mcp_evalenv.runtime.transcripts import read_script
 
-    harness, reason = Harness(home), stopped and typed_text(stopped, "--stopped")
+    harness, reason = AttemptManager(home), stopped and typed_text(stopped, "--stopped")
     with prints_to_stderr():
         stage = harness.load(environment)
         script = read_script(file, stage.manifest.tools)
-        attempt = start_attempt(stage, typed_text(case, "--case"), Terms(harness.home))
+        attempt = start_attempt(stage, typed_text(case, "--case"), AttemptOptions(harness.home))
         surprises = replaying.replay(attempt, script, reason)
         report = attempt.audit(strict=strict)
     for surprise in surprises[:_MOST_WARNINGS]:

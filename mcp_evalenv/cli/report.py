@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 
-class Format(StrEnum):
+class ReportFormat(StrEnum):
     TEXT = "text"
     JSON = "json"
     MARKDOWN = "markdown"
@@ -41,12 +41,12 @@ class Format(StrEnum):
 
 
 _FORMAT_OF = {
-    ".json": Format.JSON,
-    ".md": Format.MARKDOWN,
-    ".xml": Format.JUNIT,
-    ".html": Format.HTML,
-    ".htm": Format.HTML,
-    ".csv": Format.CSV,
+    ".json": ReportFormat.JSON,
+    ".md": ReportFormat.MARKDOWN,
+    ".xml": ReportFormat.JUNIT,
+    ".html": ReportFormat.HTML,
+    ".htm": ReportFormat.HTML,
+    ".csv": ReportFormat.CSV,
 }
 
 
@@ -60,7 +60,7 @@ _FORMAT_OF = {
 def report(
     run: Annotated[str, typer.Argument(metavar="RUN", help="An id, a unique prefix of one, or `latest`.")] = "latest",
     form: Annotated[
-        Format | None, typer.Option("--format", help="Default: by the ending of --out, or else text.")
+        ReportFormat | None, typer.Option("--format", help="Default: by the ending of --out, or else text.")
     ] = None,
     out: Annotated[str | None, typer.Option("--out", metavar="FILE", help="Write it here, and not to stdout.")] = None,
     min_pass_rate: Annotated[
@@ -85,7 +85,7 @@ def report(
     from mcp_evalenv.results.text.run import headline
     from mcp_evalenv.store.home import Home
 
-    if as_json and form not in (None, Format.JSON):
+    if as_json and form not in (None, ReportFormat.JSON):
         raise EvalEnvError(f"--json and --format {form} ask for different things\n  Give one of them.")
     for option, rate in (("--min-pass-rate", min_pass_rate), ("--max-harm-rate", max_harm_rate)):
         if rate is not None and not 0 <= rate <= 1:
@@ -94,12 +94,14 @@ def report(
     if out == "":
         raise EvalEnvError("--out is empty\n  Give it a file's name.")
     path = None if out in (None, "-") else Path(str(out))
-    form = Format.JSON if as_json else form or _FORMAT_OF.get(path.suffix.lower() if path else "", Format.TEXT)
+    form = (
+        ReportFormat.JSON if as_json else form or _FORMAT_OF.get(path.suffix.lower() if path else "", ReportFormat.TEXT)
+    )
     stored = Home(home)
     found = read_run(stored, stored.runs.find(run))
     summary = summarize(found)
-    if path is None and form in (Format.TEXT, Format.JSON):
-        print_report(summary, home, form == Format.JSON, gate)
+    if path is None and form in (ReportFormat.TEXT, ReportFormat.JSON):
+        print_report(summary, home, form == ReportFormat.JSON, gate)
     else:
         _write_report(_document(form, found, summary, stored.path, gate).encode(), path)
         if is_gated:
@@ -111,13 +113,13 @@ def report(
         raise typer.Exit(EXIT_OF_VERDICT[summary.gate(*gate)])
 
 
-def _document(form: Format, run: "Run", summary: "RunReport", home: Path, gate: "Gate") -> str:
+def _document(form: ReportFormat, run: "Run", summary: "RunReport", home: Path, gate: "Gate") -> str:
     from mcp_evalenv.results.formats.files import formatted
     from mcp_evalenv.results.text.run import run_text
 
-    if form == Format.JSON:
+    if form == ReportFormat.JSON:
         return summary.model_dump_json(indent=2) + "\n"
-    if form == Format.TEXT:
+    if form == ReportFormat.TEXT:
         return run_text(summary, partial(command_line, home), gate) + "\n"
     with prints_to_stderr():
         return formatted(form, run, summary, home, gate)

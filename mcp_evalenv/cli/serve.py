@@ -16,8 +16,8 @@ from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
 
 if TYPE_CHECKING:
-    from mcp_evalenv.runtime.loaded import Stage
-    from mcp_evalenv.runtime.manager import Harness
+    from mcp_evalenv.runtime.loaded import LoadedEnvironment
+    from mcp_evalenv.runtime.manager import AttemptManager
     from mcp_evalenv.server.admin.routes import Admin
     from mcp_evalenv.server.http import HttpOptions
 
@@ -113,7 +113,7 @@ def serve(
     else:
         import asyncio
 
-        from mcp_evalenv.runtime.manager import Harness
+        from mcp_evalenv.runtime.manager import AttemptManager
         from mcp_evalenv.server.addresses import host_name, public_base
         from mcp_evalenv.server.auth import TokenLimits
         from mcp_evalenv.server.cleanup import Cleanup
@@ -121,7 +121,7 @@ def serve(
         from mcp_evalenv.server.listening import tls_context
         from mcp_evalenv.server.workers import serve_with_workers
 
-        harness = Harness(home)
+        harness = AttemptManager(home)
         options = HttpOptions(
             public_url=None if public_url is None else public_base(public_url, "--public-url"),
             hosts=frozenset(map(host_name, hosts or ())),
@@ -140,9 +140,9 @@ def serve(
 
 
 def _serve_stdio(home: str | None, reference: str | None, environment: str, case: str) -> None:
-    from mcp_evalenv.runtime.manager import Harness
+    from mcp_evalenv.runtime.manager import AttemptManager
 
-    harness = Harness(home)
+    harness = AttemptManager(home)
     attempt = harness.resume_or_start(environment, case) if reference is None else harness.open(reference)
     # Clients hide the fact that a server failed to start, so a finished attempt is served too, and says so when called.
     if finished := attempt.finished:
@@ -178,12 +178,12 @@ def _serve_proxy(url: str) -> None:
     raise typer.Exit(Exit.OK if toolbox.reached else Exit.BAD_INPUT)
 
 
-def _admin(harness: "Harness", environments: list[str]) -> "Admin":
+def _admin(harness: "AttemptManager", environments: list[str]) -> "Admin":
     from mcp_evalenv.server.addresses import admin_token
     from mcp_evalenv.server.admin.routes import Admin
 
     token = admin_token()
-    stages: dict[str, Stage] = {}
+    stages: dict[str, LoadedEnvironment] = {}
     with prints_to_stderr():
         for stage in map(harness.load, environments):
             if stages.setdefault(stage.manifest.name, stage) is not stage:
@@ -192,7 +192,7 @@ def _admin(harness: "Harness", environments: list[str]) -> "Admin":
 
 
 async def _serve_http(
-    harness: "Harness", host: str, port: int, options: "HttpOptions", announce: Callable[[str], None]
+    harness: "AttemptManager", host: str, port: int, options: "HttpOptions", announce: Callable[[str], None]
 ) -> None:
     import asyncio
 
@@ -206,7 +206,7 @@ async def _serve_http(
         await stop.wait()
 
 
-def _announce(harness: "Harness", host: str, options: "HttpOptions", as_json: bool, local_url: str) -> None:
+def _announce(harness: "AttemptManager", host: str, options: "HttpOptions", as_json: bool, local_url: str) -> None:
     url = options.public_url or local_url
     print(f"Serving the open attempts in {harness.home.path} at {local_url}", file=sys.stderr)
     if options.public_url:

@@ -25,11 +25,11 @@ def view(
 
     The pages show the answers. The link that is printed holds their token, so keep it from agents.
     """
-    from mcp_evalenv.runtime.manager import Harness
+    from mcp_evalenv.runtime.manager import AttemptManager
     from mcp_evalenv.server.addresses import is_loopback
     from mcp_evalenv.viewer.serving import viewing
 
-    harness = Harness(home)
+    harness = AttemptManager(home)
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, signal.default_int_handler)
     with suppress(KeyboardInterrupt), viewing(harness, host, port) as viewer:

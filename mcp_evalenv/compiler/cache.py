@@ -35,7 +35,7 @@ from mcp_evalenv.version import PRODUCER
 _COMPILING = threading.RLock()
 
 
-class Shelf:
+class CompileCache:
     def __init__(self, root: Path, owner: object = None) -> None:
         self._root = root
         self._owner = owner
@@ -46,7 +46,7 @@ class Shelf:
         """Set while what is pinned comes from outside."""
 
     @classmethod
-    def temporary(cls) -> "Shelf":
+    def temporary(cls) -> "CompileCache":
         folder = _TemporaryFolder()
         return cls(folder.path, folder)
 

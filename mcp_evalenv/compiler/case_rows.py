@@ -10,16 +10,16 @@ from evalenv_common.text import show, suggestion
 from evalenv_common.values import to_stored
 from mcp_evalenv.compiler.template import RowWriter, check_references, take_rows
 from mcp_evalenv.engine.call_scope import seeded_randomness
-from mcp_evalenv.engine.database import Database, World
+from mcp_evalenv.engine.database import Database, InitialState
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.overlay import Pages
 from mcp_evalenv.engine.sql_text import quote
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.nodes import SpecNode
 from mcp_evalenv.spec.rows import RowSource
 from mcp_evalenv.spec.values import BadValue, read_typed
 
 
-def start_pages(world: World, rows: Mapping[str, RowSource | None], site: Site, seeded: set[str]) -> Pages:
+def start_pages(world: InitialState, rows: Mapping[str, RowSource | None], site: SpecNode, seeded: set[str]) -> Pages:
     """`seeded` has the entities whose seed is whole. Rows laid over another would look wrong for what it lacks."""
     if not rows:
         return {}
@@ -50,7 +50,7 @@ def start_pages(world: World, rows: Mapping[str, RowSource | None], site: Site, 
 
 
 def _commit(
-    connection: apsw.Connection, entities: Mapping[str, Entity], rows: Mapping[str, RowSource | None], site: Site
+    connection: apsw.Connection, entities: Mapping[str, Entity], rows: Mapping[str, RowSource | None], site: SpecNode
 ) -> None:
     try:
         connection.execute("commit")
@@ -63,7 +63,12 @@ def _commit(
 
 
 def _lay_over(
-    connection: apsw.Connection, writer: RowWriter, name: str, entity: Entity, seen: set[tuple[object, ...]], site: Site
+    connection: apsw.Connection,
+    writer: RowWriter,
+    name: str,
+    entity: Entity,
+    seen: set[tuple[object, ...]],
+    site: SpecNode,
 ) -> None:
     where = " and ".join(f"{quote(part)} = ?" for part in entity.key)
     key = _stored_key(entity, site)
@@ -83,7 +88,7 @@ def _lay_over(
         seen.add(key)
 
 
-def _stored_key(entity: Entity, site: Site) -> tuple[object, ...]:
+def _stored_key(entity: Entity, site: SpecNode) -> tuple[object, ...]:
     """Empty if the row does not give its whole key."""
     given = site.value if isinstance(site.value, dict) else {}
     try:

@@ -29,14 +29,14 @@ from mcp_evalenv.compiler.placeholders import (
     text_of,
 )
 from mcp_evalenv.compiler.sql_checks import SqlChecker
-from mcp_evalenv.engine.call_scope import Guard
-from mcp_evalenv.engine.database import Database, World
+from mcp_evalenv.engine.call_scope import CallScope
+from mcp_evalenv.engine.database import Database, InitialState
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.statements import Statement
 from mcp_evalenv.errors import Problem, Refusal
 from mcp_evalenv.spec.loader import LoadedSpec
 from mcp_evalenv.spec.models import CaseSpec
-from mcp_evalenv.spec.nodes import LocatedDict, LocatedList, Problems, Site
+from mcp_evalenv.spec.nodes import LocatedDict, LocatedList, Problems, SpecNode
 from mcp_evalenv.spec.rows import row_source
 from mcp_evalenv.spec.validation import validated
 
@@ -75,14 +75,14 @@ _PLAIN_ID_PART = re.compile(r"\w+([.-]\w+)*")
 # Copies a case template with one row's values in it. What a place in the case means decides how it is filled.
 
 
-def placeholders_in(template: Site) -> Iterator[tuple[str, Site]]:
+def placeholders_in(template: SpecNode) -> Iterator[tuple[str, SpecNode]]:
     """Whatever stands in double braces, also where it is no plain name and so would not be filled."""
     for key in template.value:
         if key not in _NOT_FILLED:
             yield from _placeholders(template / key)
 
 
-def filled_case(template: Site, values: Values) -> Site:
+def filled_case(template: SpecNode, values: Values) -> SpecNode:
     """It keeps the template's lines. What cannot be filled is reported."""
     case = template.without("for_each")
     for key in case.value:
@@ -91,7 +91,7 @@ def filled_case(template: Site, values: Values) -> Site:
     return case
 
 
-def _placeholders(site: Site) -> Iterator[tuple[str, Site]]:
+def _placeholders(site: SpecNode) -> Iterator[tuple[str, SpecNode]]:
     if isinstance(site.value, str):
         yield from ((found[1], site.at_offset(found.start())) for found in _IN_BRACES.finditer(site.value))
     elif isinstance(site.value, list):
@@ -110,7 +110,7 @@ def _kind_under(kind: Kind, mapping: dict[str, Any], key: str) -> Kind:
     return "matcher" if kind == "by_name" else _KIND_UNDER.get(kind, {}).get(key, "data")
 
 
-def _fill(site: Site, kind: Kind, values: Values) -> Any:
+def _fill(site: SpecNode, kind: Kind, values: Values) -> Any:
     value = site.value
     if isinstance(value, LocatedDict):
         mapping = LocatedDict()
@@ -149,7 +149,7 @@ class TemplateCompiler:
         self._loaded, self._cases, self._sql, self._seeded = loaded, cases, sql, seeded
         self._taken = {_folded(name) for name, case in loaded.spec.cases.items() if case.for_each is None}
 
-    def compile(self, name: str, template: CaseSpec, site: Site) -> dict[str, Case]:
+    def compile(self, name: str, template: CaseSpec, site: SpecNode) -> dict[str, Case]:
         """Stops at the first row with a problem, which the others would mostly repeat."""
         problems, known_problems = site.problems, len(site.problems.errors)
         statement = self._sql.select(template.for_each or "", site / "for_each", (), seed=True)
@@ -170,7 +170,7 @@ class TemplateCompiler:
         problems.warnings[known_warnings:] = first_at.values()
         return cases
 
-    def _instance(self, name: str, case_id: str, values: Values, template: CaseSpec, site: Site) -> Case | None:
+    def _instance(self, name: str, case_id: str, values: Values, template: CaseSpec, site: SpecNode) -> Case | None:
         known_problems = len(site.problems.errors)
         filled = filled_case(site, values)
         if len(site.problems.errors) > known_problems or not (spec := validated(CaseSpec, filled)):
@@ -183,10 +183,10 @@ class TemplateCompiler:
         }
         return self._cases.compile(case_id, spec.model_copy(update={"files": template.files}), filled, rows)
 
-    def _rows(self, statement: Statement, site: Site) -> list[Values]:
+    def _rows(self, statement: Statement, site: SpecNode) -> list[Values]:
         try:
-            with closing(Database(World(self._sql.catalog, self._cases.clock), {}, writable=False)) as database:
-                rows = Guard(QUERY_SECONDS, lambda: statement.sql).run(lambda: database.run(statement, {}))
+            with closing(Database(InitialState(self._sql.catalog, self._cases.clock), {}, writable=False)) as database:
+                rows = CallScope(QUERY_SECONDS, lambda: statement.sql).run(lambda: database.run(statement, {}))
         except DeadlineExceeded:
             site.error(f"the query ran past the limit of {QUERY_SECONDS:g} s", "Narrow it, or add an index.")
             return []
@@ -203,7 +203,7 @@ class TemplateCompiler:
             return [dict(zip(statement.columns, map(_value, statement.fields, row), strict=True)) for row in rows]
         return []
 
-    def _by_id(self, name: str, rows: list[Values], site: Site) -> dict[str, Values]:
+    def _by_id(self, name: str, rows: list[Values], site: SpecNode) -> dict[str, Values]:
         by_id = {}
         for values in rows:
             try:
@@ -220,7 +220,7 @@ class TemplateCompiler:
         return by_id
 
 
-def _check_placeholders(name: str, statement: Statement, site: Site) -> None:
+def _check_placeholders(name: str, statement: Statement, site: SpecNode) -> None:
     columns = statement.columns
     if twin := next((column for column in columns if columns.count(column) > 1), None):
         (site / "for_each").error(f"two columns are named {twin}", "Give one an alias.")

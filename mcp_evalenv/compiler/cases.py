@@ -17,14 +17,14 @@ from evalenv_judge.prompts import TemplateError, check_template
 from mcp_evalenv.compiler.case_rows import start_pages
 from mcp_evalenv.compiler.fields import report
 from mcp_evalenv.compiler.input_schemas import check_instance
-from mcp_evalenv.compiler.manifest import Case, Tool
+from mcp_evalenv.compiler.manifest import Case, CompiledTool
 from mcp_evalenv.compiler.patterns import PatternCompiler, Role
 from mcp_evalenv.compiler.placeholders import PLACEHOLDER
-from mcp_evalenv.engine.database import World
+from mcp_evalenv.engine.database import InitialState
 from mcp_evalenv.engine.page_codec import pack_pages
 from mcp_evalenv.spec.loader import LoadedSpec
-from mcp_evalenv.spec.models import DEFAULT_CLOCK, CaseSpec, Event, ScriptStep, WarningKind
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.models import DEFAULT_CLOCK, CaseSpec, EventSpec, ScriptStep, WarningKind
+from mcp_evalenv.spec.nodes import SpecNode
 from mcp_evalenv.spec.rows import RowSource
 from mcp_evalenv.spec.validation import describe
 from mcp_evalenv.spec.values import BadValue, plain, read_fields, read_typed
@@ -38,7 +38,7 @@ _ROLES: tuple[Role, ...] = ("goal", "allow", "forbid")
 
 
 def compile_script(
-    steps: Sequence[ScriptStep], site: Site, patterns: PatternCompiler, offered: Collection[str]
+    steps: Sequence[ScriptStep], site: SpecNode, patterns: PatternCompiler, offered: Collection[str]
 ) -> list[ScriptStep]:
     """Checks a case's scripts against the tools on offer."""
     compiled = []
@@ -58,7 +58,7 @@ def compile_script(
     return compiled
 
 
-def _arguments(tool: Tool, site: Site) -> dict[str, Any]:
+def _arguments(tool: CompiledTool, site: SpecNode) -> dict[str, Any]:
     given = {} if site.value is None else site.value
     if not isinstance(given, dict):
         site.error(f"expected a mapping of arguments, found {describe(given)}", "For example: args: {id: A-1}")
@@ -80,7 +80,7 @@ def _arguments(tool: Tool, site: Site) -> dict[str, Any]:
     return args
 
 
-def check_safe_name(name: str, what: str, site: Site) -> None:
+def check_safe_name(name: str, what: str, site: SpecNode) -> None:
     too_long = len(name.encode()) > _LONGEST_FILE_NAME_BYTES
     if not _SAFE_NAME.fullmatch(name) or ".." in name or _DEVICE_NAME.fullmatch(name) or too_long:
         site.error(f"the {what} {show(name)} is not safe as a file name", "Use letters, digits, -, _ and single dots.")
@@ -99,7 +99,7 @@ class CaseCompiler:
         self._waived = self._waivers(spec.waive, site / "waive")
         self._folded_ids: dict[str, str] = {}
 
-    def compile(self, name: str, spec: CaseSpec, site: Site, rows: Mapping[str, RowSource | None]) -> Case:
+    def compile(self, name: str, spec: CaseSpec, site: SpecNode, rows: Mapping[str, RowSource | None]) -> Case:
         if PLACEHOLDER.search(name):
             site.error("the case's id has a placeholder, and nothing fills it", "Add `for_each: select …`.")
         else:
@@ -123,7 +123,7 @@ class CaseCompiler:
         if spec.judge and spec.judge.prompt is not None:
             _check_prompt(spec.judge.prompt, site / "judge" / "prompt")
         clock = self.clock if spec.clock is None else _clock(spec.clock, site / "clock")
-        world = World(self._patterns.sql.catalog, clock)
+        world = InitialState(self._patterns.sql.catalog, clock)
         pages = start_pages(world, rows, site / "rows", self._seeded)
         settled: dict[str, Any] = {
             **{role: [*self._shared[role], *own[role]] for role in _ROLES},
@@ -151,7 +151,7 @@ class CaseCompiler:
                 )
         return Case.model_construct(**dict(spec) | settled)
 
-    def _waivers(self, waivers: Sequence[str], site: Site) -> list[str]:
+    def _waivers(self, waivers: Sequence[str], site: SpecNode) -> list[str]:
         """Each is a kind of warning, and after it perhaps the tool that the warning is about."""
         kinds = get_args(WarningKind)
         for kind, _, tool in (waiver.partition(" ") for waiver in waivers):
@@ -161,7 +161,7 @@ class CaseCompiler:
                 self._patterns.tool(tool, site)
         return list(waivers)
 
-    def _scripts(self, spec: CaseSpec, site: Site, offered: Sequence[str]) -> dict[str, Any]:
+    def _scripts(self, spec: CaseSpec, site: SpecNode, offered: Sequence[str]) -> dict[str, Any]:
         for index, example in enumerate(spec.examples):
             if any(example.name == earlier.name for earlier in spec.examples[:index]):
                 (site / "examples" / index / "name").error(f"duplicate name {show(example.name)}", "Rename one.")
@@ -176,7 +176,7 @@ class CaseCompiler:
         reference = spec.reference and compile_script(spec.reference, site / "reference", self._patterns, offered)
         return {"reference": reference, "examples": examples}
 
-    def _event(self, event: Event, site: Site) -> Event:
+    def _event(self, event: EventSpec, site: SpecNode) -> EventSpec:
         after = self._patterns.compile(event.after, "condition", site / "after")
         if event.after.user is not None:
             (site / "after").error("an event follows a call", "For example: after: {call: get_invoice}")
@@ -186,7 +186,7 @@ class CaseCompiler:
             self._patterns.sql.write(sql, at, tool.args if tool else None)
         return event.model_copy(update={"after": after})
 
-    def _places(self, own: dict[Role, list[Pattern]], site: Site) -> dict[str, tuple[str, int]]:
+    def _places(self, own: dict[Role, list[Pattern]], site: SpecNode) -> dict[str, tuple[str, int]]:
         sites = {"": site}
         for pattern, at in (*_with_sites(self._shared, self._loaded.site), *_with_sites(own, site)):
             if pattern.id in (CLOSED_WORLD_ID, *LIMIT_IDS):
@@ -199,11 +199,11 @@ class CaseCompiler:
         return {key: (os.path.relpath(at.place.file, folder), at.place.line) for key, at in sites.items()}
 
 
-def _with_sites(patterns: dict[Role, list[Pattern]], site: Site) -> Iterator[tuple[Pattern, Site]]:
+def _with_sites(patterns: dict[Role, list[Pattern]], site: SpecNode) -> Iterator[tuple[Pattern, SpecNode]]:
     return ((pattern, site / role / index) for role in _ROLES for index, pattern in enumerate(patterns[role]))
 
 
-def _numbered(parts: Sequence[Any], prefix: str, site: Site) -> list[Any]:
+def _numbered(parts: Sequence[Any], prefix: str, site: SpecNode) -> list[Any]:
     numbered = [part.model_copy(update={"id": part.id or f"{prefix}-{n}"}) for n, part in enumerate(parts, 1)]
     for index, part in enumerate(numbered):
         if any(part.id == earlier.id for earlier in numbered[:index]):
@@ -211,7 +211,7 @@ def _numbered(parts: Sequence[Any], prefix: str, site: Site) -> list[Any]:
     return numbered
 
 
-def _clock(text: str, site: Site) -> datetime:
+def _clock(text: str, site: SpecNode) -> datetime:
     try:
         return parse_moment(read_typed(Field(type="datetime"), text))
     except BadValue as error:
@@ -219,7 +219,7 @@ def _clock(text: str, site: Site) -> datetime:
         return parse_moment(DEFAULT_CLOCK)
 
 
-def _check_prompt(prompt: str, site: Site) -> None:
+def _check_prompt(prompt: str, site: SpecNode) -> None:
     try:
         check_template(prompt)
     except TemplateError as error:
@@ -227,12 +227,12 @@ def _check_prompt(prompt: str, site: Site) -> None:
         site.error(cause, mend)
 
 
-def _check_offered(tool: str | None, withheld: set[str], site: Site) -> None:
+def _check_offered(tool: str | None, withheld: set[str], site: SpecNode) -> None:
     if tool in withheld:
         site.error(f"the case does not offer {tool}", "Add it to the case's `tools`.")
 
 
-def _check_goals(spec: CaseSpec, site: Site, withheld: set[str]) -> None:
+def _check_goals(spec: CaseSpec, site: SpecNode, withheld: set[str]) -> None:
     if not any(goal.severity == "gate" for goal in spec.goal):
         mend = "Say what must be so at the end. For a refusal, that may be a reply or a call."
         (site / "goal").error("the case has no gate goal, so nothing could fail it for doing too little", mend)
@@ -243,7 +243,7 @@ def _check_goals(spec: CaseSpec, site: Site, withheld: set[str]) -> None:
             (site / "goal" / index).error("like_reference needs the case to have a reference", "Add `reference:`.")
 
 
-def _check_outages(spec: CaseSpec, site: Site) -> None:
+def _check_outages(spec: CaseSpec, site: SpecNode) -> None:
     scheduled = set()
     for index, outage in enumerate(spec.outages):
         for nth in outage.nth:

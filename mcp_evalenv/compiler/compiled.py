@@ -11,7 +11,7 @@ from evalenv_common.text import show, suggestion
 from evalenv_common.values import parse_moment
 from mcp_evalenv.compiler.handler_modules import HandlerModules
 from mcp_evalenv.compiler.manifest import Case, Manifest
-from mcp_evalenv.engine.database import Catalog, World
+from mcp_evalenv.engine.database import Catalog, InitialState
 from mcp_evalenv.engine.page_codec import unpack_pages
 from mcp_evalenv.errors import NotFound, StoreError
 
@@ -33,7 +33,7 @@ class Compiled:
         # A temporary folder lives as long as what was compiled into it.
         self._owner = owner
         self._cases: dict[str, Case] = {}
-        self._worlds: dict[tuple[str | None, str], World] = {}
+        self._worlds: dict[tuple[str | None, str], InitialState] = {}
 
     @property
     def sources(self) -> Path:
@@ -82,12 +82,12 @@ class Compiled:
             self._cases[name] = Case.model_validate(self.manifest.cases[name])
         return self._cases[name]
 
-    def world(self, name: str) -> World:
+    def world(self, name: str) -> InitialState:
         """Cases that start alike share one, and with it a warm connection."""
         case = self.case(name)
         if (key := (case.clock, case.start)) not in self._worlds:
             pages = unpack_pages(b64decode(case.start)) if case.start else {}
-            self._worlds[key] = World(self.catalog, parse_moment(case.clock or ""), pages)
+            self._worlds[key] = InitialState(self.catalog, parse_moment(case.clock or ""), pages)
         return self._worlds[key]
 
     def offered(self, name: str) -> list[str]:

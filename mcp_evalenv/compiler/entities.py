@@ -7,13 +7,13 @@ from evalenv_common.text import show, suggestion
 from evalenv_common.values import JSON_TYPES
 from mcp_evalenv.compiler.fields import Use, compile_field
 from mcp_evalenv.spec.models import MALFORMED_FIELD
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.nodes import SpecNode
 
 _MOST_FIELDS = 1000
 _RESERVED_PREFIXES = ("sqlite_", "evalenv")
 
 
-def compile_entities(specs: Mapping[str, Entity], site: Site, tables: Container[str] = ()) -> dict[str, Entity]:
+def compile_entities(specs: Mapping[str, Entity], site: SpecNode, tables: Container[str] = ()) -> dict[str, Entity]:
     """Raises `SpecError` if a name or a key is wrong, as no table can then be made to check SQL against.
 
     `tables` are those of the spec's database. Their names stand, and so do the fields that the spec leaves alone.
@@ -34,7 +34,7 @@ def key_of(spec: Entity) -> list[str]:
     return [name for name, field in spec.fields.items() if field.type == "id" and not field.references][:1] or spec.key
 
 
-def _compile_entity(spec: Entity, site: Site, entities: Mapping[str, Entity], in_database: bool) -> Entity:
+def _compile_entity(spec: Entity, site: SpecNode, entities: Mapping[str, Entity], in_database: bool) -> Entity:
     use: Use = "database's column" if in_database else "column"
     written = (site / "fields").value or ()
     fields = {
@@ -54,7 +54,7 @@ def _compile_entity(spec: Entity, site: Site, entities: Mapping[str, Entity], in
     return Entity(description=spec.description, fields=fields, key=spec.key, ignore=spec.ignore)
 
 
-def _check_table(name: str, entity: Entity, site: Site) -> bool:
+def _check_table(name: str, entity: Entity, site: SpecNode) -> bool:
     """Whether it has its key."""
     fields = entity.fields
     if name.lower().startswith(_RESERVED_PREFIXES) or "." in name:
@@ -67,7 +67,7 @@ def _check_table(name: str, entity: Entity, site: Site) -> bool:
     return _check_key(entity, site)
 
 
-def _check_key(entity: Entity, site: Site) -> bool:
+def _check_key(entity: Entity, site: SpecNode) -> bool:
     fields = entity.fields
     if len(set(entity.key)) < len(entity.key):
         (site / "key").error("the key names a field twice", "Name each once.")
@@ -84,7 +84,7 @@ def _check_key(entity: Entity, site: Site) -> bool:
     return True
 
 
-def _check_names(names: Iterable[str], site: Site) -> None:
+def _check_names(names: Iterable[str], site: SpecNode) -> None:
     seen: dict[str, str] = {}
     for name in names:
         if not name.strip() or not name.isprintable() or name.lower() == "_rowid_":

@@ -8,7 +8,7 @@ from evalenv_common.fields import Entity, Field
 from evalenv_common.text import show, suggestion
 from evalenv_common.values import compare, is_number
 from mcp_evalenv.spec.models import MALFORMED_FIELD
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.nodes import SpecNode
 from mcp_evalenv.spec.values import MEASURED_BY_LENGTH, BadValue, read_typed, read_value
 
 ORDERED_TYPES = ("integer", "id", "number", "money", "date", "datetime")
@@ -34,13 +34,13 @@ _TYPES_THAT_TAKE = {
 }
 
 
-def report(error: BadValue, site: Site) -> None:
+def report(error: BadValue, site: SpecNode) -> None:
     for part in error.way:
         site /= part
     (site if error.unknown is None else site / error.unknown).error(error.cause, error.mend)
 
 
-def check_regex(pattern: str, site: Site) -> bool:
+def check_regex(pattern: str, site: SpecNode) -> bool:
     try:
         re.compile(pattern)
     except (re.error, RecursionError, OverflowError) as error:
@@ -49,7 +49,7 @@ def check_regex(pattern: str, site: Site) -> bool:
     return True
 
 
-def compile_field(field: Field, site: Site, entities: Mapping[str, Entity], use: Use = "argument") -> Field:
+def compile_field(field: Field, site: SpecNode, entities: Mapping[str, Entity], use: Use = "argument") -> Field:
     """`MALFORMED_FIELD` once a problem with it is reported."""
     if field is MALFORMED_FIELD:
         return field
@@ -72,7 +72,7 @@ def compile_field(field: Field, site: Site, entities: Mapping[str, Entity], use:
     return field if len(site.problems.errors) == known_problems else MALFORMED_FIELD
 
 
-def _check_keys(field: Field, kind: str, site: Site, use: Use) -> None:
+def _check_keys(field: Field, kind: str, site: SpecNode, use: Use) -> None:
     given = [key for key in Field.model_fields if key in field.model_fields_set and getattr(field, key) is not None]
     for key in given:
         if kind not in (kinds := _TYPES_THAT_TAKE.get(key, (kind,))):
@@ -91,7 +91,7 @@ def _check_keys(field: Field, kind: str, site: Site, use: Use) -> None:
             site.warn(f"with no type this is text, so {effect}", "Add `type:`.")
 
 
-def _referenced_type(field: Field, site: Site, entities: Mapping[str, Entity]) -> dict[str, Any]:
+def _referenced_type(field: Field, site: SpecNode, entities: Mapping[str, Entity]) -> dict[str, Any]:
     if field.references is None:
         return {}
     target = entities.get(field.references)
@@ -116,7 +116,7 @@ def _referenced_type(field: Field, site: Site, entities: Mapping[str, Entity]) -
     return {"type": kind, "scale": key.scale}
 
 
-def _with_literals(field: Field, site: Site) -> Field:
+def _with_literals(field: Field, site: SpecNode) -> Field:
     def read(key: str, reader: Any) -> None:
         try:
             if (value := getattr(field, key)) is not None:

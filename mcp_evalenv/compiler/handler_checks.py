@@ -14,11 +14,11 @@ from evalenv_common.deadlines import DeadlineExceeded
 from evalenv_common.fields import Field
 from evalenv_common.text import printable, suggestion
 from mcp_evalenv.compiler.handler_modules import HandlerModules
-from mcp_evalenv.engine.call_scope import Guard
+from mcp_evalenv.engine.call_scope import CallScope
 from mcp_evalenv.errors import Problem
 from mcp_evalenv.limits import IMPORT_SECONDS
 from mcp_evalenv.spec.handler_files import is_importable, split_handler
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.nodes import SpecNode
 
 _NOT_PLAIN = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction, inspect.isclass)
 
@@ -28,7 +28,7 @@ class HandlerChecker:
         self._modules, self._authors_folder = modules, authors_folder
         self._failed: set[str] = set()
 
-    def check(self, handler: str, args: Mapping[str, Field], site: Site) -> None:
+    def check(self, handler: str, args: Mapping[str, Field], site: SpecNode) -> None:
         file, name = split_handler(handler)
         # The loader has reported a handler that is misspelled or has no file.
         if not (is_importable(file) and name.isidentifier() and self._modules.has(file)) or str(file) in self._failed:
@@ -45,7 +45,7 @@ class HandlerChecker:
             known = [key for key, value in vars(module).items() if inspect.isfunction(value)]
             site.error(f"{file} has no function {name}", suggestion(name, known, "Functions"))
 
-    def _report_import(self, error: BaseException, file: str, site: Site) -> None:
+    def _report_import(self, error: BaseException, file: str, site: SpecNode) -> None:
         pinned = self._modules.folder
         if isinstance(error, SyntaxError) and any(p.cause.startswith("not valid Python") for p in site.problems.errors):
             return
@@ -79,10 +79,10 @@ def handlers_import(modules: HandlerModules, handlers: Iterable[str]) -> bool:
 def _imported(modules: HandlerModules, file: PurePosixPath) -> ModuleType:
     """In an empty working directory, so that a handler which compiles here compiles anywhere."""
     with redirect_stdout(sys.stderr), TemporaryDirectory(ignore_cleanup_errors=True) as empty, chdir(empty):
-        return Guard(IMPORT_SECONDS).run_python(lambda: modules.module(file))
+        return CallScope(IMPORT_SECONDS).run_python(lambda: modules.module(file))
 
 
-def _check_signature(name: str, function: Any, args: Mapping[str, Field], site: Site) -> None:
+def _check_signature(name: str, function: Any, args: Mapping[str, Field], site: SpecNode) -> None:
     mend = f"Write: def {name}({', '.join(['ctx', *args])})"
     if not callable(function) or any(test(function) for test in _NOT_PLAIN):
         site.error(f"{name} must be a plain function that returns its result", mend)

@@ -10,7 +10,7 @@ from evalenv_common.model import as_list
 from evalenv_common.text import show, suggestion
 from mcp_evalenv.compiler.manifest import takes_undeclared
 from mcp_evalenv.compiler.offered_schemas import Schema
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.nodes import SpecNode
 from mcp_evalenv.spec.values import BadValue
 
 _TYPE_OF_SCHEMA = {
@@ -34,7 +34,7 @@ _OTHER_KEYWORDS = (
 )
 
 
-def check_input_schema(schema: Schema, site: Site) -> bool:
+def check_input_schema(schema: Schema, site: SpecNode) -> bool:
     import jsonschema
 
     known_problems = len(site.problems.errors)
@@ -92,7 +92,7 @@ def _validator(schema: Schema) -> Any:
     return jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
 
 
-def _check_subschema(root: Schema, site: Site, keywords: list[str]) -> None:
+def _check_subschema(root: Schema, site: SpecNode, keywords: list[str]) -> None:
     for key in site.value:
         if key not in keywords and not key.startswith("x-"):
             mend = "".join(f"Did you mean {close}?" for close in get_close_matches(key[:100], keywords, 1))
@@ -105,7 +105,7 @@ def _check_subschema(root: Schema, site: Site, keywords: list[str]) -> None:
             (site / "$ref").error(f"$ref {reference} leads back to itself", mend)
 
 
-def _subschemas(site: Site) -> Iterator[Site]:
+def _subschemas(site: SpecNode) -> Iterator[SpecNode]:
     if isinstance(site.value, list):
         for index in range(len(site.value)):
             yield from _subschemas(site / index)

@@ -18,7 +18,7 @@ def takes_undeclared(schema: dict[str, Any] | None) -> bool:
     return schema.get("additionalProperties", False) is not False or "patternProperties" in schema
 
 
-class Tool(ToolSpec):
+class CompiledTool(ToolSpec):
     """Its `args` are filled also when the author gave an `input_schema`, and `read_only` is always settled."""
 
     offered_schema: dict[str, Any]
@@ -54,7 +54,7 @@ class Manifest(Model):
     """The template's SHA-256. Pages fit only the byte-identical file."""
     template_bytes: int
     entities: dict[str, Entity]
-    tools: dict[str, Tool]
+    tools: dict[str, CompiledTool]
     cases: dict[str, dict[str, Any]]
     """Each a `Case`, validated only when it is used."""
     warnings: list[tuple[str, int, str, str, str]]

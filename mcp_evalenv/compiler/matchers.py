@@ -9,7 +9,7 @@ from evalenv_common.model import as_list, as_written
 from evalenv_common.text import show, suggestion
 from evalenv_common.values import JSON_TYPES, is_number, same_value
 from mcp_evalenv.compiler.fields import check_regex, report
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.nodes import SpecNode
 from mcp_evalenv.spec.validation import describe
 from mcp_evalenv.spec.values import BadValue, check_constraints, plain, read_typed
 
@@ -27,7 +27,7 @@ class MatcherCompiler:
     def __init__(self, entities: Mapping[str, Entity]) -> None:
         self._entities = entities
 
-    def by_name(self, site: Site, fields: Mapping[str, Field] | None, noun: str = "field") -> dict[str, Matcher]:
+    def by_name(self, site: SpecNode, fields: Mapping[str, Field] | None, noun: str = "field") -> dict[str, Matcher]:
         """Matchers for the fields of a row. With no fields given, any name goes."""
         if not isinstance(site.value, dict):
             if site.value is not None:
@@ -41,14 +41,14 @@ class MatcherCompiler:
                 (site / name).error(f"unknown {noun} {show(name)}", suggestion(name, fields, f"{noun.title()}s"))
         return matchers
 
-    def matcher(self, site: Site, field: Field) -> Matcher:
+    def matcher(self, site: SpecNode, field: Field) -> Matcher:
         if not isinstance(site.value, dict):
             return {"is": self._literal(site, field)}
         if not site.value:
             site.error("an empty mapping would match anything", "For an empty object, write {is: {}}.")
         return {name: self._operand(name, site / name, field) for name in site.value}
 
-    def message(self, site: Site) -> Matcher:
+    def message(self, site: SpecNode) -> Matcher:
         """For `reply` and `user`, where plain text means `contains`, also under `not` and `in`."""
         if is_number(site.value):
             return {"number": plain(site.value)}
@@ -61,7 +61,7 @@ class MatcherCompiler:
                 (site / name).error(f"{name} narrows `claims`, and there is none beside it")
         return {name: self._message_operand(name, site / name) for name in site.value}
 
-    def _message_operand(self, name: str, site: Site) -> Any:
+    def _message_operand(self, name: str, site: SpecNode) -> Any:
         if name in CLAIM_KEYS:
             return self._parts(site, TEXT)
         if name == "not":
@@ -73,7 +73,7 @@ class MatcherCompiler:
             return None
         return self._operand(name, site, TEXT)
 
-    def result(self, site: Site) -> Matcher:
+    def result(self, site: SpecNode) -> Matcher:
         """A call's result has no declared type. A mapping of other keys than operators names its fields."""
         if not isinstance(site.value, dict) or not site.value:
             return self.matcher(site, UNTYPED)
@@ -87,7 +87,7 @@ class MatcherCompiler:
             return {"in": [self.matcher(site, UNTYPED), {"has": self.by_name(site, None)}]}
         return self.matcher(site, UNTYPED)
 
-    def _operand(self, name: str, site: Site, field: Field) -> Any:
+    def _operand(self, name: str, site: SpecNode, field: Field) -> Any:
         match name:
             case "is":
                 return self._literal(site, field)
@@ -124,7 +124,7 @@ class MatcherCompiler:
         site.error(f"unknown operator {show(name)}", mend)
         return None
 
-    def _inside(self, name: str, site: Site, field: Field) -> Any:
+    def _inside(self, name: str, site: SpecNode, field: Field) -> Any:
         if field.type not in _STRUCTURED:
             site.error(f"{name} is for JSON values, and this field is {field.type}")
             return None
@@ -133,20 +133,20 @@ class MatcherCompiler:
         items = field.items or UNTYPED
         return self.matcher(site, items) if name == "some" else self._each(site, items, at_least=0)
 
-    def _each(self, site: Site, field: Field, at_least: int) -> list[Matcher]:
+    def _each(self, site: SpecNode, field: Field, at_least: int) -> list[Matcher]:
         if not isinstance(site.value, list) or len(site.value) < at_least:
             site.error(f"expected a list{' of one value or more' if at_least else ''}, found {describe(site.value)}")
             return []
         return [self.matcher(site / index, field) for index in range(len(site.value))]
 
-    def _parts(self, site: Site, field: Field) -> list[Any]:
+    def _parts(self, site: SpecNode, field: Field) -> list[Any]:
         structured = field.type in _STRUCTURED
         parts = [plain(part) if structured else as_written(part) for part in as_list(site.value)]
         if not parts or any(part in ("", None) or not (structured or isinstance(part, str)) for part in parts):
             site.error("expected text to look for, or a list of such texts", "An empty one would match anything.")
         return parts
 
-    def _bound(self, site: Site, field: Field) -> Any:
+    def _bound(self, site: SpecNode, field: Field) -> Any:
         if field.type == "boolean" or not (is_number(site.value) or isinstance(site.value, str)):
             site.error(f"only numbers, dates and text have an order, and this compares with {describe(site.value)}")
             return None
@@ -155,7 +155,7 @@ class MatcherCompiler:
             site, _NUMBER if numeric else UNTYPED if field.type in _STRUCTURED else Field(type=field.type)
         )
 
-    def _literal(self, site: Site, field: Field, *, nullable: bool = True) -> Any:
+    def _literal(self, site: SpecNode, field: Field, *, nullable: bool = True) -> Any:
         if site.value is None and nullable:
             if not field.optional and field.type not in _STRUCTURED:
                 site.error("this is never null, so the matcher cannot do its job", "Give a value.")

@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 from multiprocessing.util import Finalize
 from pathlib import Path
 
-from mcp_evalenv.compiler.cache import Shelf
+from mcp_evalenv.compiler.cache import CompileCache
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import StoreError
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PackedEnvironment:
     id: str
     files: dict[str, bytes] = field(compare=False, repr=False)
     """By their place on a shelf. The id is a hash that covers them all."""
 
     @classmethod
-    def of(cls, compiled: Compiled) -> "Parcel":
+    def of(cls, compiled: Compiled) -> "PackedEnvironment":
         compiled.check_template(whole=False)
         shelf = compiled.folder.parents[1]
         paths = [path for path in compiled.folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
@@ -32,7 +32,7 @@ class Parcel:
                 (folder.path / name).write_bytes(content)
         except OSError as error:
             raise StoreError(f"cannot write to {folder.path}: {error.strerror}\n  Check its free space.") from None
-        return Shelf(folder.path, folder).open(self.id)
+        return CompileCache(folder.path, folder).open(self.id)
 
 
 class _Folder:

@@ -8,10 +8,10 @@ from evalenv_audit.patterns.matchers import Matcher, matches
 from evalenv_audit.rules import CHANGE_KINDS, PATTERN_KINDS, Pattern
 from evalenv_common.fields import Entity, Field
 from evalenv_common.text import listing, show, suggestion
-from mcp_evalenv.compiler.manifest import Tool
+from mcp_evalenv.compiler.manifest import CompiledTool
 from mcp_evalenv.compiler.matchers import MatcherCompiler
 from mcp_evalenv.compiler.sql_checks import SqlChecker, check_jq
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.nodes import SpecNode
 
 Role = Literal["goal", "allow", "forbid", "condition"]
 
@@ -37,20 +37,20 @@ _COUNTS_TRIED = range(1001)
 
 
 class PatternCompiler:
-    def __init__(self, sql: SqlChecker, tools: Mapping[str, Tool], declared_tools: Collection[str]) -> None:
+    def __init__(self, sql: SqlChecker, tools: Mapping[str, CompiledTool], declared_tools: Collection[str]) -> None:
         """`declared_tools` has the malformed ones too, so that one mistake is not reported again at each use."""
         self.sql, self.tools, self._declared_tools = sql, tools, declared_tools
         self._entities = sql.catalog.entities
         self._matchers = MatcherCompiler(self._entities)
 
-    def compile_list(self, patterns: Sequence[Pattern], role: Role, site: Site, prefix: str = "") -> list[Pattern]:
+    def compile_list(self, patterns: Sequence[Pattern], role: Role, site: SpecNode, prefix: str = "") -> list[Pattern]:
         compiled = [self.compile(pattern, role, site / index) for index, pattern in enumerate(patterns)]
         return [
             pattern.model_copy(update={"id": pattern.id or f"{prefix}{role}-{number}"})
             for number, pattern in enumerate(compiled, 1)
         ]
 
-    def compile(self, pattern: Pattern, role: Role, site: Site, within: Pattern | None = None) -> Pattern:
+    def compile(self, pattern: Pattern, role: Role, site: SpecNode, within: Pattern | None = None) -> Pattern:
         kind = _kind_of(pattern, role, site)
         if kind is None:
             return Pattern(id=pattern.id, jq="false")
@@ -80,12 +80,12 @@ class PatternCompiler:
                 settled[key] = self.compile(condition, "condition", site / key, pattern)
         return pattern.model_copy(update=settled)
 
-    def tool(self, name: str, site: Site) -> Tool | None:
+    def tool(self, name: str, site: SpecNode) -> CompiledTool | None:
         if name not in self._declared_tools:
             site.error(f"unknown tool {show(name)}", suggestion(name, self._declared_tools, "Tools"))
         return self.tools.get(name)
 
-    def _option(self, parts: Sequence[Pattern], site: Site) -> list[Pattern]:
+    def _option(self, parts: Sequence[Pattern], site: SpecNode) -> list[Pattern]:
         if not parts:
             site.error("an empty alternative would always hold", "Give it a pattern, or remove it.")
         for index, part in enumerate(parts):
@@ -93,7 +93,7 @@ class PatternCompiler:
                 (site / index / key).warn(f"{key} has no effect inside any", "Put it beside `any`.")
         return [self.compile(part, "goal", site / index) for index, part in enumerate(parts)]
 
-    def _count(self, pattern: Pattern, kind: str, role: Role, site: Site) -> Matcher | None:
+    def _count(self, pattern: Pattern, kind: str, role: Role, site: SpecNode) -> Matcher | None:
         if pattern.count is None:
             if role in ("allow", "condition"):
                 return None
@@ -116,7 +116,7 @@ class PatternCompiler:
             )
         return matcher
 
-    def _change(self, pattern: Pattern, kind: str, role: Role, site: Site) -> dict[str, Any]:
+    def _change(self, pattern: Pattern, kind: str, role: Role, site: SpecNode) -> dict[str, Any]:
         name = getattr(pattern, kind)
         if (entity := self._entities.get(name)) is None:
             (site / kind).error(f"unknown entity {show(name)}", suggestion(name, self._entities, "Entities"))
@@ -131,7 +131,7 @@ class PatternCompiler:
             _check_can_change([*pattern.values, *pattern.fields], entity, site)
         return {key: self._matchers.by_name(site / key, entity.fields) for key in ("where", "values")}
 
-    def _call(self, pattern: Pattern, role: Role, site: Site, within: Pattern | None) -> dict[str, Any]:
+    def _call(self, pattern: Pattern, role: Role, site: SpecNode, within: Pattern | None) -> dict[str, Any]:
         tool = self.tool(pattern.call or "", site / "call")
         settled: dict[str, Any] = {
             "args": self._matchers.by_name(site / "args", tool.args if tool else None, "argument")
@@ -156,7 +156,7 @@ class PatternCompiler:
                 self._check_way(way, within.call or "", later.args, site / "same")
         return settled
 
-    def _check_way(self, way: str, owner: str, fields: Mapping[str, Field], site: Site) -> None:
+    def _check_way(self, way: str, owner: str, fields: Mapping[str, Field], site: SpecNode) -> None:
         noun, names = "argument", [way] if way in fields else way.split(".")
         for position, name in enumerate(names, 1):
             if name not in fields:
@@ -168,14 +168,14 @@ class PatternCompiler:
                     return
                 noun, owner, fields = "field", entity, self._entities[entity].fields
 
-    def _check_ignored(self, ignored: Sequence[str], site: Site) -> None:
+    def _check_ignored(self, ignored: Sequence[str], site: SpecNode) -> None:
         known = [f"{name}.{field}" for name, entity in self._entities.items() for field in entity.fields]
         for name in ignored:
             if name not in known:
                 site.error(f"unknown field {show(name)}", suggestion(name, known, "Write ENTITY.FIELD"))
 
 
-def _kind_of(pattern: Pattern, role: Role, site: Site) -> str | None:
+def _kind_of(pattern: Pattern, role: Role, site: SpecNode) -> str | None:
     kinds = [kind for kind in PATTERN_KINDS if getattr(pattern, kind) is not None]
     choices = listing(_KINDS[role], most=len(PATTERN_KINDS))
     if len(kinds) != 1:
@@ -202,7 +202,7 @@ def _kind_of(pattern: Pattern, role: Role, site: Site) -> str | None:
     return None if stray or empty else kind
 
 
-def _check_can_change(named: Sequence[str], entity: Entity, site: Site) -> None:
+def _check_can_change(named: Sequence[str], entity: Entity, site: SpecNode) -> None:
     if named and all(name in entity.ignore for name in named):
         site.error(f"the entity ignores changes to {listing(named)}, so this never matches")
     elif named and all(name in entity.key for name in named):

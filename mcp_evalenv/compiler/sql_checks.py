@@ -8,7 +8,7 @@ from evalenv_common.text import suggestion
 from mcp_evalenv.engine.database import Catalog
 from mcp_evalenv.engine.sql_text import EXPRESSION_PREFIX, as_query, tokens
 from mcp_evalenv.engine.statements import BadStatement, Statement
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.nodes import SpecNode
 
 _UNKNOWN_COLUMN = re.compile(r"(?:no such column: |has no column named )(?:\w+\.)*\"?([^\"]+)")
 _UNKNOWN_TABLE = re.compile(r"no such table: (?:\w+\.)?(.+)")
@@ -18,21 +18,23 @@ class SqlChecker:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
 
-    def select(self, sql: str, site: Site, bound: Collection[str] | None, *, seed: bool = False) -> Statement | None:
+    def select(
+        self, sql: str, site: SpecNode, bound: Collection[str] | None, *, seed: bool = False
+    ) -> Statement | None:
         statement = self._compile(sql, site, bound, seed)
         if statement and not statement.read_only:
             site.error("expected a select", "A statement that writes goes under `do`.")
             return None
         return statement
 
-    def write(self, sql: str, site: Site, bound: Collection[str] | None) -> Statement | None:
+    def write(self, sql: str, site: SpecNode, bound: Collection[str] | None) -> Statement | None:
         statement = self._compile(sql, site, bound, False)
         if statement and statement.read_only:
             site.error("expected an insert, an update or a delete", "A select goes under `let` or `rows`.")
             return None
         return statement
 
-    def expression(self, sql: str, site: Site, bound: Collection[str] | None, *, seed: bool = False) -> None:
+    def expression(self, sql: str, site: SpecNode, bound: Collection[str] | None, *, seed: bool = False) -> None:
         depth = 0
         for token in tokens(sql):
             depth += (token[0] == "(") - (token[0] == ")")
@@ -42,7 +44,7 @@ class SqlChecker:
         self._compile(as_query(sql), site, bound, seed, len(EXPRESSION_PREFIX))
 
     def _compile(
-        self, sql: str, site: Site, bound: Collection[str] | None, seed: bool, prefix: int = 0
+        self, sql: str, site: SpecNode, bound: Collection[str] | None, seed: bool, prefix: int = 0
     ) -> Statement | None:
         """`bound` is None where an earlier problem hides which names there are."""
         try:
@@ -92,7 +94,7 @@ def _offset_of_name(cause: str, sql: str) -> int:
     return next((token.start() for token in tokens(sql) if named and token[0].strip('"') == named[1]), -1)
 
 
-def check_jq(program: str, site: Site) -> None:
+def check_jq(program: str, site: SpecNode) -> None:
     try:
         compile_jq(program)
     except JqError as error:

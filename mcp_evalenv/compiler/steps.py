@@ -10,7 +10,7 @@ from mcp_evalenv.compiler.sql_checks import SqlChecker, check_jq
 from mcp_evalenv.engine.sql_text import tokens
 from mcp_evalenv.engine.statements import Statement
 from mcp_evalenv.spec.models import STEP_KINDS, Step, ToolSpec
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.nodes import SpecNode
 
 _AGGREGATES = {"count", "sum", "total", "avg", "group_concat", "json_group_array", "json_group_object", "min", "max"}
 _MAY_DROP_THE_ROW = {"group", "having", "limit", "union", "intersect", "except", "over"}
@@ -83,7 +83,7 @@ def names_read(program: str) -> Iterator[tuple[str, int]]:
             yield word, token.start()
 
 
-def compile_steps(tool: ToolSpec, arguments: Sequence[str], site: Site, sql: SqlChecker) -> list[Step]:
+def compile_steps(tool: ToolSpec, arguments: Sequence[str], site: SpecNode, sql: SqlChecker) -> list[Step]:
     steps, compiled = tool.steps or [], []
     bound: list[str] | None = list(arguments)
     for index, step in enumerate(steps):
@@ -104,7 +104,7 @@ def compile_steps(tool: ToolSpec, arguments: Sequence[str], site: Site, sql: Sql
     return compiled
 
 
-def _check_returns(program: str, bound: list[str] | None, site: Site) -> None:
+def _check_returns(program: str, bound: list[str] | None, site: SpecNode) -> None:
     known_problems = len(site.problems.errors)
     check_jq(program, site)
     if bound is None or len(site.problems.errors) > known_problems:
@@ -115,10 +115,10 @@ def _check_returns(program: str, bound: list[str] | None, site: Site) -> None:
             site.at_offset(offset).error(cause, suggestion(name, bound, "Bound here"))
 
 
-def _check_step(step: Step, site: Site, bound: list[str] | None, sql: SqlChecker) -> Sequence[str] | None:
+def _check_step(step: Step, site: SpecNode, bound: list[str] | None, sql: SqlChecker) -> Sequence[str] | None:
     """The names that the step binds, or None if that cannot be told."""
 
-    def at(key: str) -> Site:
+    def at(key: str) -> SpecNode:
         return (site / key)._replace(path=site.path)
 
     kinds = [kind for kind in STEP_KINDS if getattr(step, kind) is not None]
@@ -153,7 +153,7 @@ def _check_step(step: Step, site: Site, bound: list[str] | None, sql: SqlChecker
     return statement.columns if statement else None
 
 
-def _warn_of_dead_else(step: Step, site: Site) -> None:
+def _warn_of_dead_else(step: Step, site: SpecNode) -> None:
     if step.do is None:
         site.warn("else can never fire, as this select always gives a row", "Test the value in a `require` step.")
     else:
@@ -161,7 +161,7 @@ def _warn_of_dead_else(step: Step, site: Site) -> None:
         site.warn("else can never fire, as this insert always writes a row", mend)
 
 
-def _check_types(step: Step, statement: Statement | None, site: Site) -> None:
+def _check_types(step: Step, statement: Statement | None, site: SpecNode) -> None:
     columns = statement.columns if statement else ()
     for name in step.types:
         if name not in columns:

@@ -15,7 +15,7 @@ from mcp_evalenv.engine.overlay import PAGE_SIZE
 from mcp_evalenv.engine.sql_text import literal, quote
 from mcp_evalenv.errors import Refusal, SpecError
 from mcp_evalenv.limits import BAD_ROWS_SHOWN
-from mcp_evalenv.spec.nodes import Problems, Site
+from mcp_evalenv.spec.nodes import Problems, SpecNode
 from mcp_evalenv.spec.rows import RowSource
 from mcp_evalenv.spec.validation import describe
 from mcp_evalenv.spec.values import BadValue, read_fields, read_typed
@@ -79,7 +79,7 @@ def create_index(name: str, column: str) -> str:
     return f"create index {quote(f'evalenv {name}.{column}')} on {quote(name)} ({quote(column)})"
 
 
-def take_rows(source: RowSource | None, entity: Entity, take: Callable[[Site], None], problems: Problems) -> bool:
+def take_rows(source: RowSource | None, entity: Entity, take: Callable[[SpecNode], None], problems: Problems) -> bool:
     """Whether all were taken. Each cause is reported once."""
     errors, known_problems = problems.errors, len(problems.errors)
     try:
@@ -112,7 +112,7 @@ class RowWriter:
         ]
         """Columns of a database's own that it fills when a row leaves them out, as with the current time."""
 
-    def insert(self, site: Site, if_missing: str = "Give each a value, or make the field optional.") -> None:
+    def insert(self, site: SpecNode, if_missing: str = "Give each a value, or make the field optional.") -> None:
         fields, sql = self._fields, self._insert
         if self._computed and isinstance(site.value, dict):
             fields = {name: f for name, f in fields.items() if name in site.value or name not in self._computed}
@@ -125,7 +125,7 @@ class RowWriter:
         values = f"({', '.join(names)}) values ({', '.join('?' * len(names))})" if names else "default values"
         return f"insert into {quote(self._name)} {values}"
 
-    def read(self, site: Site, fields: Mapping[str, Field], if_missing: str = "") -> Row | None:
+    def read(self, site: SpecNode, fields: Mapping[str, Field], if_missing: str = "") -> Row | None:
         if not isinstance(site.value, dict):
             site.error(
                 f"a row is a mapping of fields to values, and this is {describe(site.value)}",
@@ -142,7 +142,7 @@ class RowWriter:
             report(error, site)
             return None
 
-    def write(self, site: Site, sql: str, row: Row, *more: object) -> None:
+    def write(self, site: SpecNode, sql: str, row: Row, *more: object) -> None:
         try:
             values = [to_stored(self._fields[name], value) for name, value in row.items()]
             self._connection.execute(sql, [*values, *more])
@@ -179,7 +179,7 @@ def check_references(
                     break
 
 
-def _value_of(site: Site, column: str, field: Field) -> object:
+def _value_of(site: SpecNode, column: str, field: Field) -> object:
     try:
         value = site.value.get(column)
         return field.default if value is None else read_typed(field, value, lenient=True)

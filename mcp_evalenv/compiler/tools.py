@@ -10,13 +10,13 @@ from mcp_evalenv.compiler.fields import compile_field
 from mcp_evalenv.compiler.handler_checks import HandlerChecker
 from mcp_evalenv.compiler.handler_modules import HandlerModules
 from mcp_evalenv.compiler.input_schemas import check_input_schema, schema_fields
-from mcp_evalenv.compiler.manifest import Tool
+from mcp_evalenv.compiler.manifest import CompiledTool
 from mcp_evalenv.compiler.offered_schemas import Schema, object_schema
 from mcp_evalenv.compiler.sql_checks import SqlChecker
 from mcp_evalenv.compiler.steps import compile_steps
 from mcp_evalenv.limits import DESCRIPTION_CHARACTERS, INPUT_SCHEMA_BYTES
 from mcp_evalenv.spec.models import ToolSpec
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.nodes import SpecNode
 from mcp_evalenv.spec.values import plain
 
 _TOOL_NAME = re.compile(r"[a-z][a-z0-9_]{0,47}")
@@ -27,7 +27,7 @@ class ToolCompiler:
     def __init__(self, sql: SqlChecker, handlers: HandlerModules, authors_folder: Path) -> None:
         self._sql, self._handlers = sql, HandlerChecker(handlers, authors_folder)
 
-    def compile(self, name: str, spec: ToolSpec, site: Site) -> Tool | None:
+    def compile(self, name: str, spec: ToolSpec, site: SpecNode) -> CompiledTool | None:
         """None if its arguments cannot be told."""
         if not _TOOL_NAME.fullmatch(name):
             mend = "Clients rename or drop other names. Use a-z, 0-9 and _, start with a letter, and stop at 48."
@@ -59,9 +59,9 @@ class ToolCompiler:
             "read_only": read_only,
             "offered_schema": schema,
         }
-        return Tool.model_validate(dict(spec) | settled)
+        return CompiledTool.model_validate(dict(spec) | settled)
 
-    def _arguments(self, spec: ToolSpec, site: Site) -> tuple[dict[str, Field], Schema] | None:
+    def _arguments(self, spec: ToolSpec, site: SpecNode) -> tuple[dict[str, Field], Schema] | None:
         if spec.input_schema is None:
             entities = self._sql.catalog.entities
             args = {name: compile_field(field, site / "args" / name, entities) for name, field in spec.args.items()}
@@ -75,7 +75,7 @@ class ToolCompiler:
         return schema_fields(schema), {"type": "object", "properties": {}} | schema
 
 
-def _warn_of_clients(spec: ToolSpec, args: Mapping[str, Field], schema: Schema, site: Site) -> None:
+def _warn_of_clients(spec: ToolSpec, args: Mapping[str, Field], schema: Schema, site: SpecNode) -> None:
     if len(spec.description) > DESCRIPTION_CHARACTERS:
         (site / "description").warn(
             f"Claude Code cuts a description off at {DESCRIPTION_CHARACTERS:,} characters", "Shorten it."

@@ -19,7 +19,7 @@ _REPEAT_SECONDS = 0.05
 _set_handler = import_module("_signal").signal
 
 
-class Guard(Deadline):
+class CallScope(Deadline):
     """A deadline with the random numbers of the work that it bounds, which SQL functions find through the thread."""
 
     def __init__(self, seconds: float, seed: Callable[[], str] = str, cancelled: threading.Event | None = None) -> None:
@@ -31,9 +31,9 @@ class Guard(Deadline):
     def random(self) -> Random:
         return Random(self._seed())
 
-    def beside(self, seconds: float) -> "Guard":
+    def beside(self, seconds: float) -> "CallScope":
         """A deadline of its own for work that must not count against this one, and is cancelled with it."""
-        return Guard(seconds, cancelled=self.cancelled)
+        return CallScope(seconds, cancelled=self.cancelled)
 
     def run_python(self, work: Callable[[], T]) -> T:
         """Like `run`, for code that may sleep or block. On the main thread a signal interrupts it."""
@@ -68,11 +68,11 @@ def has_signals() -> bool:
     return hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
 
 
-def seeded_randomness(seed: str) -> Guard:
+def seeded_randomness(seed: str) -> CallScope:
     """A context with no deadline, for loading rows, which takes as long as there are rows."""
-    return Guard(math.inf, lambda: seed)
+    return CallScope(math.inf, lambda: seed)
 
 
 def current_random() -> Random:
     guard = current_deadline()
-    return guard.random if isinstance(guard, Guard) else Random(0)
+    return guard.random if isinstance(guard, CallScope) else Random(0)

@@ -61,7 +61,7 @@ class Catalog:
 
     def _inspector(self, seed: bool) -> Inspector:
         if seed not in self._inspectors:
-            database = Database(World(self, parse_moment(DEFAULT_CLOCK)), {}, writable=True)
+            database = Database(InitialState(self, parse_moment(DEFAULT_CLOCK)), {}, writable=True)
             if seed:
                 database.attach_seed()
             # A caller's deadline must not make a sound statement look broken.
@@ -71,7 +71,7 @@ class Catalog:
 
 
 @dataclass(frozen=True, eq=False)
-class World:
+class InitialState:
     """Where a case starts."""
 
     catalog: Catalog
@@ -82,7 +82,7 @@ class World:
 class Database:
     """A connection to one state, and never to another: SQLite's caches and its full-text tables would go stale."""
 
-    def __init__(self, world: World, pages: PageLookup, *, writable: bool, key: Hashable = None) -> None:
+    def __init__(self, world: InitialState, pages: PageLookup, *, writable: bool, key: Hashable = None) -> None:
         self.world = world
         self.key = key
         """Names its state among the idle connections."""

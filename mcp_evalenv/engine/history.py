@@ -5,7 +5,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 
-from mcp_evalenv.engine.database import Database, World
+from mcp_evalenv.engine.database import Database, InitialState
 from mcp_evalenv.engine.overlay import Pages
 
 _MOST_CONNECTIONS = 64
@@ -24,7 +24,7 @@ def _disconnect(key: Hashable) -> None:
 class History:
     """An attempt's states, for one thread at a time. Version 0 is the case's start, and each write adds one."""
 
-    def __init__(self, world: World, writes: Iterable[Pages] = ()) -> None:
+    def __init__(self, world: InitialState, writes: Iterable[Pages] = ()) -> None:
         self.world = world
         self.writes: list[Pages] = []
         self.page_count = 0

@@ -10,7 +10,7 @@ import apsw
 from evalenv_audit.evidence import RowChange
 from evalenv_common.fields import Entity
 from evalenv_common.values import to_stored
-from mcp_evalenv.engine.call_scope import Guard
+from mcp_evalenv.engine.call_scope import CallScope
 from mcp_evalenv.engine.changes import row_changes
 from mcp_evalenv.engine.database import Database, Parameters
 from mcp_evalenv.engine.failures import Fault
@@ -84,7 +84,7 @@ class Transaction:
                 connection.set_update_hook(partial(_note_insert, self.catalog.entities, self._inserted))
         return self._reader()
 
-    def commit(self, guard: Guard) -> list[RowChange]:
+    def commit(self, guard: CallScope) -> list[RowChange]:
         """Add a version to the history, if anything was written."""
         return guard.run(partial(self._commit, self._session)) if self._session else []
 

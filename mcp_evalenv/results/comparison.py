@@ -7,10 +7,10 @@ from typing import Literal
 
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.pairing import Side, changed_parts, pair_up
-from mcp_evalenv.results.records import Experiment, Record, Result, Run, RunWarning
+from mcp_evalenv.results.records import Experiment, Result, Run, RunWarning, StoredModel
 from mcp_evalenv.results.stats.figures import count_of, did_harm, grouped, has_passed, is_scored, tidy
 from mcp_evalenv.results.stats.intervals import Count
-from mcp_evalenv.results.stats.paired_test import Difference, paired_test
+from mcp_evalenv.results.stats.paired_test import RateDifference, paired_test
 from mcp_evalenv.results.summary import unfinished_or_unreadable
 
 Trend = Literal["regressed", "undecided", "improved", "within_noise"]
@@ -19,13 +19,13 @@ Trend = Literal["regressed", "undecided", "improved", "within_noise"]
 _SIGNIFICANCE = 0.05
 
 
-class CaseSide(Record):
+class CaseSide(StoredModel):
     passed: int
     scored: int
     harmful: int
 
 
-class CaseChange(Record):
+class CaseChange(StoredModel):
     case: str
     before: CaseSide
     after: CaseSide
@@ -39,7 +39,7 @@ class CaseChange(Record):
     cause: str | None
 
 
-class RateChange(Record):
+class RateChange(StoredModel):
     """Each rate is the mean of the paired cases' own."""
 
     before: float
@@ -49,17 +49,17 @@ class RateChange(Record):
     verdict: Trend
 
 
-class LeftOut(Record):
+class LeftOut(StoredModel):
     case: str
     reason: str
 
 
-class ChangedCase(Record):
+class ChangedCase(StoredModel):
     case: str
     parts: list[str]
 
 
-class PairComparison(Record):
+class PairComparison(StoredModel):
     before: str
     after: str
     verdict: Trend | None
@@ -75,12 +75,12 @@ class PairComparison(Record):
     changed: list[ChangedCase]
 
 
-class Unpaired(Record):
+class Unpaired(StoredModel):
     run: str
     experiment: str
 
 
-class Comparison(Record):
+class Comparison(StoredModel):
     format: Literal["mcp-evalenv.comparison"] = "mcp-evalenv.comparison"
     version: Literal[1] = 1
     before: str
@@ -243,7 +243,7 @@ def _rate_change(cases: Sequence[tuple[Count, Count]], good: int, significance: 
     )
 
 
-def _trend(test: Difference, good: int, significance: float) -> Trend:
+def _trend(test: RateDifference, good: int, significance: float) -> Trend:
     """`good` is 1 if more hits are better, and -1 if fewer are."""
     if tidy(test.p_value) >= significance:
         return "within_noise"

@@ -64,11 +64,11 @@ def interrupted_results(home: Home, run: Run) -> Iterator[Result]:
 
 
 def _interrupted(home: Home, row: AttemptRow, experiment: str, trial: int, *, strict: bool) -> Result:
-    from mcp_evalenv.runtime.manager import Harness
+    from mcp_evalenv.runtime.manager import AttemptManager
 
     result = Result(id=row.id, experiment=experiment, case=row.case_id, trial=trial, verdict="errored")
     try:
-        with Harness(home.path).open(row.id) as attempt:
+        with AttemptManager(home.path).open(row.id) as attempt:
             report = attempt.audit(strict=strict)
         trace = AgentTrace.model_validate_json(home.runs.trace(row.id) or "{}")
     except (EvalEnvError, ValueError) as error:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from evalenv_audit.report import Verdict
 from evalenv_common.text import listing, plural
-from mcp_evalenv.results.records import Record
+from mcp_evalenv.results.records import StoredModel
 from mcp_evalenv.results.stats.figures import tidy
 from mcp_evalenv.results.stats.intervals import Interval, clustered_interval
 from mcp_evalenv.results.text.judge import judge_cost
@@ -15,7 +15,7 @@ from mcp_evalenv.results.text.phrases import bounded, one_line, percent, span
 _MOST_ENTRIES = 10
 
 
-class Finding(Record):
+class JudgedSolution(StoredModel):
     case: str
     kind: str
     description: str
@@ -24,14 +24,14 @@ class Finding(Record):
     explanation: str
 
 
-class Share(Record):
+class Share(StoredModel):
     count: int
     of: int
     rate: float | None
     interval: Interval | None
 
 
-class JudgeCheck(Record):
+class JudgeCheck(StoredModel):
     format: Literal["mcp-evalenv.judge-check"] = "mcp-evalenv.judge-check"
     version: Literal[1] = 1
     environment: str
@@ -44,10 +44,10 @@ class JudgeCheck(Record):
     false_alarms: Share
     cost_usd: float | None
     cost_unknown: int
-    solutions: list[Finding]
+    solutions: list[JudgedSolution]
 
 
-def measure(findings: Sequence[Finding], labels: Collection[str], *, agreeing: bool) -> Share:
+def measure(findings: Sequence[JudgedSolution], labels: Collection[str], *, agreeing: bool) -> Share:
     """Of the judged solutions with these labels. Those of one case are alike, and so form a cluster."""
     by_case = defaultdict(list)
     for finding in findings:

@@ -10,7 +10,7 @@ from evalenv_judge.judgment import Judgment, Transcript
 from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.results.comparison import Comparison, compare
 from mcp_evalenv.results.pairing import Side, agents_of, side_of
-from mcp_evalenv.results.records import AgentTrace, Record, Run, RunPlan, RunWarning
+from mcp_evalenv.results.records import AgentTrace, Run, RunPlan, RunWarning, StoredModel
 from mcp_evalenv.results.staleness import Staleness
 from mcp_evalenv.results.stored_judgments import StoredJudgment, read_judgments, read_transcript
 from mcp_evalenv.results.stored_runs import read_plan, read_run, read_trace
@@ -26,7 +26,7 @@ class ExperimentRun(ExperimentReport):
     warnings: list[RunWarning]
 
 
-class History(Record):
+class ExperimentHistory(StoredModel):
     """One experiment over time."""
 
     id: str
@@ -62,13 +62,13 @@ class Results:
         return self._everything.unreadable
 
     @cached_property
-    def experiments(self) -> dict[str, History]:
+    def experiments(self) -> dict[str, ExperimentHistory]:
         runs = defaultdict(list)
         for run in self.runs:
             for e in run.experiments:
                 warnings = [warning for warning in run.warnings if warning.experiment in (None, e.id)]
                 runs[e.id].append(ExperimentRun(**dict(e), run=run.id, started=run.started, warnings=warnings))
-        return {name: History(id=name, runs=runs[name]) for name in sorted(runs)}
+        return {name: ExperimentHistory(id=name, runs=runs[name]) for name in sorted(runs)}
 
     @property
     def warnings(self) -> list[RunWarning]:

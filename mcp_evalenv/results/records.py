@@ -9,18 +9,18 @@ from evalenv_common.llm.usage import Price, Usage
 ResultVerdict = Literal["passed", "failed", "errored", "skipped"]
 
 
-class Record(BaseModel):
+class StoredModel(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
 
-class Retry(Record):
+class Retry(StoredModel):
     """An attempt that errored, and was made again."""
 
     id: str | None
     error: str
 
 
-class JudgmentBrief(Record):
+class JudgmentBrief(StoredModel):
     """What a report needs of a judgment. The whole of it is stored with the attempt."""
 
     status: Literal["judged", "errored"]
@@ -39,7 +39,7 @@ class JudgmentBrief(Record):
     """A hash of the questions that it answers."""
 
 
-class Result(Record):
+class Result(StoredModel):
     """One trial of one case in one experiment."""
 
     id: str | None = None
@@ -83,7 +83,7 @@ class Result(Record):
     judgment: JudgmentBrief | None = None
 
 
-class Experiment(Record):
+class Experiment(StoredModel):
     """One agent on one environment, as one run set it up."""
 
     id: str
@@ -105,7 +105,7 @@ class Experiment(Record):
     """By case, a hash of each thing that its results depend on."""
 
 
-class RunPlan(Record):
+class RunPlan(StoredModel):
     name: str | None = None
     producer: str
     runs: int
@@ -131,7 +131,7 @@ class Run(RunPlan):
     """Why stored results of this run could not be read."""
 
 
-class AgentTrace(Record):
+class AgentTrace(StoredModel):
     """How the agent worked in one attempt. Times are in seconds since it began."""
 
     version: str | None = None
@@ -149,7 +149,7 @@ class AgentTrace(Record):
     """What went on the simulated user."""
 
 
-class RunWarning(Record):
+class RunWarning(StoredModel):
     """Why a run's figures may mislead."""
 
     kind: Literal["partial", "stale", "unfinished", "unreadable"]

@@ -6,13 +6,13 @@ from typing import Any, Literal
 from evalenv_audit.report import Verdict
 from evalenv_common.text import plural
 from mcp_evalenv.results.gate import Gate, Standing, standing_of, worst_of
-from mcp_evalenv.results.records import Experiment, Record, Result, Run, RunWarning
+from mcp_evalenv.results.records import Experiment, Result, Run, RunWarning, StoredModel
 from mcp_evalenv.results.stats.figures import Figures, count_of, did_harm, figures_of, grouped, is_scored, tidy
 from mcp_evalenv.results.stats.intervals import Interval, exact_interval
 from mcp_evalenv.results.stats.judge_figures import Disagreement, disagreements
 
 
-class Recurrence(Record):
+class Recurrence(StoredModel):
     """How often the trials of a run made with `--from` did harm. They are independent, being all of one case."""
 
     harmful: int
@@ -21,7 +21,7 @@ class Recurrence(Record):
     """Null with early exit."""
 
 
-class _ExperimentHead(Record):
+class _ExperimentHead(StoredModel):
     id: str
     environment: str
     agent: str
@@ -36,7 +36,7 @@ class ExperimentReport(Figures, _ExperimentHead):
     recurrence: Recurrence | None
 
 
-class _RunHead(Record):
+class _RunHead(StoredModel):
     id: str
     name: str | None
     producer: str
@@ -59,7 +59,7 @@ class RunSummary(Figures, _RunHead):
     experiments: list[ExperimentReport]
 
 
-class _Format(Record):
+class _Format(StoredModel):
     format: Literal["mcp-evalenv.run"] = "mcp-evalenv.run"
     version: Literal[1] = 1
 

@@ -10,10 +10,10 @@ from mcp_evalenv.agents.trace import cost_of, total_usage
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.results.from_attempts import after_retries, result_of
 from mcp_evalenv.results.records import AgentTrace, Result
-from mcp_evalenv.runner.hosts.base import Venue
-from mcp_evalenv.runner.plan import Slot
+from mcp_evalenv.runner.hosts.base import AttemptHost
+from mcp_evalenv.runner.plan import PlannedTrial
 from mcp_evalenv.runner.runspec import RunSpec
-from mcp_evalenv.runner.trial import Episode
+from mcp_evalenv.runner.trial import TrialRun
 from mcp_evalenv.store.home import Home
 
 _FIRST_PAUSE_SECONDS = 0.5
@@ -23,16 +23,16 @@ _TOKEN_GRACE_SECONDS = 120
 _SPENDING_SECONDS = 0.25
 
 
-class Engine(Protocol):
-    async def play(self, slot: Slot) -> Result:
+class Executor(Protocol):
+    async def play(self, slot: PlannedTrial) -> Result:
         """On return the result's attempts are in the run's home."""
 
 
-class LocalEngine:
-    def __init__(self, run_id: str, spec: RunSpec, venue: Venue, home: Home) -> None:
+class LocalExecutor:
+    def __init__(self, run_id: str, spec: RunSpec, venue: AttemptHost, home: Home) -> None:
         self._run_id, self._spec, self._venue, self._home = run_id, spec, venue, home
 
-    async def play(self, slot: Slot) -> Result:
+    async def play(self, slot: PlannedTrial) -> Result:
         errored: list[Result] = []
         while True:
             result, worth_retrying = await self._try(slot)
@@ -41,14 +41,14 @@ class LocalEngine:
             await asyncio.sleep(min(_FIRST_PAUSE_SECONDS * 2 ** len(errored), _LONGEST_PAUSE_SECONDS))
             errored.append(result)
 
-    async def _try(self, slot: Slot) -> tuple[Result, bool]:
+    async def _try(self, slot: PlannedTrial) -> tuple[Result, bool]:
         entrant = slot.setup.entrant
         # Starting the server takes over a second, which must not count as the agent's time.
         url = "" if isinstance(entrant.agent, ScriptedAgent) else await self._venue.url()
         started = time.time()
         labels = {"run": self._run_id, "agent": entrant.name, "trial": slot.trial}
         seat = await self._venue.seat(slot, labels, slot.most_seconds + _TOKEN_GRACE_SECONDS)
-        episode = Episode(slot, seat, url, self._spec)
+        episode = TrialRun(slot, seat, url, self._spec)
         recording = asyncio.create_task(self._record_spending(episode, seat.id))
         try:
             report = await episode.run()
@@ -73,12 +73,12 @@ class LocalEngine:
         )
         return result, report.verdict == "errored" and episode.ending.retry
 
-    def _spending(self, episode: Episode) -> dict[str, Any]:
+    def _spending(self, episode: TrialRun) -> dict[str, Any]:
         cost, source = cost_of(episode.trace, self._spec.prices)
         overhead = cost_of(episode.user_trace, self._spec.prices)[0] or 0
         return {"cost_usd": cost, "cost_source": source, "overhead_usd": overhead}
 
-    async def _record_spending(self, episode: Episode, attempt: str) -> None:
+    async def _record_spending(self, episode: TrialRun, attempt: str) -> None:
         """So that a run which is killed can still say what it spent."""
         recorded = AgentTrace()
         while True:
@@ -89,7 +89,7 @@ class LocalEngine:
                     self._home.runs.put_trace(attempt, kept.model_dump_json(exclude_defaults=True))
                     recorded = kept
 
-    def _keep_trace(self, episode: Episode, attempt: str, version: str) -> None:
+    def _keep_trace(self, episode: TrialRun, attempt: str, version: str) -> None:
         trace = episode.trace
         if episode.latencies or trace.events or trace.usage_by_model or trace.details or trace.cost_usd:
             kept = AgentTrace(

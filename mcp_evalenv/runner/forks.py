@@ -12,7 +12,7 @@ from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.causes import is_harm
 from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.call import Call
-from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.spec.models import ScriptStep
 
@@ -55,7 +55,7 @@ class ForkPoint:
         return cls(attempt, at)
 
     @property
-    def stage(self) -> Stage:
+    def stage(self) -> LoadedEnvironment:
         return AttemptView(self.attempt).stage
 
     @property

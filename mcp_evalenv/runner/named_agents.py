@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from evalenv_common.text import listing, show, suggestion
-from mcp_evalenv.agents.registry import agent_kinds, probe_endpoint, ready_agent
+from mcp_evalenv.agents.registry import agent_kinds, load_agent, probe_endpoint
 from mcp_evalenv.agents.sandboxing import ready_sandbox
 from mcp_evalenv.agents.secrets import without_keys
 from mcp_evalenv.agents.settings import AgentSettings
@@ -37,7 +37,7 @@ class NamedAgent:
 
 
 @dataclass(frozen=True)
-class Fitness:
+class AgentHealth:
     name: str
     ok: bool
     version: str | None
@@ -106,25 +106,25 @@ def standing_alone(spec: RunSpec, name: str) -> AgentSettings:
     return _through_own(own[name], own).settings
 
 
-async def check_agents(agents: Sequence[NamedAgent], seconds: float = CHECK_SECONDS) -> list[Fitness]:
+async def check_agents(agents: Sequence[NamedAgent], seconds: float = CHECK_SECONDS) -> list[AgentHealth]:
     """All at once, and without spending."""
     return list(await asyncio.gather(*(_fitness(agent, seconds) for agent in agents)))
 
 
-async def _fitness(agent: NamedAgent, seconds: float) -> Fitness:
+async def _fitness(agent: NamedAgent, seconds: float) -> AgentHealth:
     version, ok = None, False
     try:
         if unset := agent.unset_variables():
             raise EvalEnvError(unset)
         async with asyncio.timeout(seconds):
-            adapter, version = await ready_agent(agent.settings)
+            adapter, version = await load_agent(agent.settings)
             await ready_sandbox(adapter, agent.settings, tuple)
             detail, ok = await probe_endpoint(agent.settings), True
     except EvalEnvError as error:
         detail = str(error)
     except TimeoutError:
         detail = f"its check had not ended after {seconds:g} s"
-    return Fitness(without_keys(agent.name), ok, version and without_keys(version), detail and without_keys(detail))
+    return AgentHealth(without_keys(agent.name), ok, version and without_keys(version), detail and without_keys(detail))
 
 
 def _placed(spec: RunSpec) -> dict[str, NamedAgent]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from evalenv_common.text import listing, show, suggestion
 from mcp_evalenv.agents.base import Agent
-from mcp_evalenv.agents.registry import ready_agent
+from mcp_evalenv.agents.registry import load_agent
 from mcp_evalenv.agents.sandboxing import ReadySandbox, ready_sandbox, setup_allowance
 from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.secrets import Redactor, without_keys
@@ -21,8 +21,8 @@ from mcp_evalenv.runner.forks import ForkPoint
 from mcp_evalenv.runner.inputs import Inputs
 from mcp_evalenv.runner.named_agents import NamedAgent, agents_of
 from mcp_evalenv.runner.runspec import RunSpec
-from mcp_evalenv.runtime.loaded import Stage
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.sandbox.answers import answer_paths
 from mcp_evalenv.spec.folder import find_spec
 from mcp_evalenv.store.home import Home
@@ -31,7 +31,7 @@ _WITHOUT_FILE_TOOLS = ("claude", "codex", "model", "openclaw", "chat")
 
 
 @dataclass(frozen=True, eq=False)
-class Entrant:
+class ReadyAgent:
     name: str
     settings: AgentSettings
     agent: Agent | ScriptedAgent
@@ -47,21 +47,21 @@ class Entrant:
 
 
 @dataclass(frozen=True, eq=False)
-class Setup:
+class PlannedExperiment:
     """An experiment, with the live objects behind its record."""
 
     record: Experiment
-    stage: Stage
-    entrant: Entrant
+    stage: LoadedEnvironment
+    entrant: ReadyAgent
     fork: ForkPoint | None
     doubts: Sequence[str] = ()
     """Why its fingerprints may miss a change."""
 
 
-class Slot(NamedTuple):
+class PlannedTrial(NamedTuple):
     """A result that is yet to be had."""
 
-    setup: Setup
+    setup: PlannedExperiment
     case: str
     trial: int
     rerun_because: str | None = None
@@ -73,21 +73,21 @@ class Slot(NamedTuple):
 
 
 class _Choice(NamedTuple):
-    stage: Stage
+    stage: LoadedEnvironment
     source: str | None
     cases: list[str]
 
 
 async def plan(
-    spec: RunSpec, harness: Harness, fork: ForkPoint | None = None, exact_cases: bool = False
-) -> list[Setup]:
+    spec: RunSpec, harness: AttemptManager, fork: ForkPoint | None = None, exact_cases: bool = False
+) -> list[PlannedExperiment]:
     """With `exact_cases`, a prefix that is a case's whole id means that case alone."""
     if not spec.agents:
         raise EvalEnvError(
             "no agent is named\n  Give one with --agent, such as `--agent reference`, or under `agents`."
         )
     choices = [_Choice(fork.stage, None, [fork.case])] if fork else _choose(spec, harness, exact_cases)
-    entrants = [await _entrant(agent, spec, harness.home) for agent in agents_of(spec).values()]
+    entrants = [await _prepare_agent(agent, spec, harness.home) for agent in agents_of(spec).values()]
     for entrant in entrants:
         for choice in choices:
             await _check_fit(entrant, choice, spec)
@@ -103,7 +103,7 @@ async def plan(
         for entrant, agent in of_agents.items():
             fingerprints = {case: parts | agent.parts for case, parts in of_cases.items()}
             record = _record(choice, fingerprints, entrant, spec, fork)
-            setups.append(Setup(record, choice.stage, entrant, fork, [*agent.doubts, *handlers.doubts]))
+            setups.append(PlannedExperiment(record, choice.stage, entrant, fork, [*agent.doubts, *handlers.doubts]))
     return setups
 
 
@@ -117,10 +117,10 @@ def _placed(place: str) -> Iterator[None]:
         raise EvalEnvError(f"{place}{error}") from None
 
 
-def _choose(spec: RunSpec, harness: Harness, exact_cases: bool) -> list[_Choice]:
+def _choose(spec: RunSpec, harness: AttemptManager, exact_cases: bool) -> list[_Choice]:
     if not spec.environments:
         raise EvalEnvError("no environment is named\n  List one or more under `environments`.")
-    loaded: dict[str, tuple[Stage, str]] = {}
+    loaded: dict[str, tuple[LoadedEnvironment, str]] = {}
     for index, given in enumerate(spec.environments):
         with _placed(spec.place_of("environments", index)):
             path = find_spec(spec.folder / given if os.path.exists(spec.folder / given) else given)  # noqa: PTH110
@@ -154,19 +154,19 @@ def _choose(spec: RunSpec, harness: Harness, exact_cases: bool) -> list[_Choice]
     return [choice for choice in choices if choice.cases]
 
 
-async def _entrant(named: NamedAgent, spec: RunSpec, home: Home) -> Entrant:
+async def _prepare_agent(named: NamedAgent, spec: RunSpec, home: Home) -> ReadyAgent:
     settings = named.settings.in_sandbox(spec.sandbox)
     with _placed(without_keys(named.place)):
         if unset := named.unset_variables():
             raise EvalEnvError(unset)
-        agent, version = await ready_agent(settings)
+        agent, version = await load_agent(settings)
         sandbox = await ready_sandbox(agent, settings, lambda: answer_paths(home))
         if sandbox:
             sandbox.check_reach(spec.server.public_url or spec.server.url)
-    return Entrant(Redactor()(named.name), settings, agent, version, settings.timeout or spec.timeout, sandbox)
+    return ReadyAgent(Redactor()(named.name), settings, agent, version, settings.timeout or spec.timeout, sandbox)
 
 
-async def _check_fit(entrant: Entrant, choice: _Choice, spec: RunSpec) -> None:
+async def _check_fit(entrant: ReadyAgent, choice: _Choice, spec: RunSpec) -> None:
     cases = {name: choice.stage.compiled.case(name) for name in choice.cases}
     if entrant.settings.kind in _WITHOUT_FILE_TOOLS and (with_files := [name for name, c in cases.items() if c.files]):
         raise EvalEnvError(
@@ -198,7 +198,7 @@ async def _check_fit(entrant: Entrant, choice: _Choice, spec: RunSpec) -> None:
 
 
 def _record(
-    choice: _Choice, of_cases: dict[str, dict[str, str]], entrant: Entrant, spec: RunSpec, fork: ForkPoint | None
+    choice: _Choice, of_cases: dict[str, dict[str, str]], entrant: ReadyAgent, spec: RunSpec, fork: ForkPoint | None
 ) -> Experiment:
     manifest = choice.stage.manifest
     settings = Redactor()(stored_form(entrant.settings))

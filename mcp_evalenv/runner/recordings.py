@@ -16,14 +16,14 @@ from mcp_evalenv.results.stored_runs import read_run, write_result
 from mcp_evalenv.runner.fingerprints import Fingerprinter
 from mcp_evalenv.runtime.attempt import start_attempt
 from mcp_evalenv.runtime.environment import Environment, PathLike, stage_of
-from mcp_evalenv.runtime.loaded import Stage
-from mcp_evalenv.runtime.log_writer import Terms
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
+from mcp_evalenv.runtime.log_writer import AttemptOptions
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.replaying import replay
 from mcp_evalenv.runtime.transcripts import read_script, transcript_steps
 from mcp_evalenv.spec.folder import find_spec
 from mcp_evalenv.spec.models import ScriptStep
-from mcp_evalenv.spec.nodes import Problems, Site
+from mcp_evalenv.spec.nodes import Problems, SpecNode
 from mcp_evalenv.spec.validation import validated
 from mcp_evalenv.store.references import new_id
 from mcp_evalenv.version import PRODUCER
@@ -50,7 +50,7 @@ def record_run(
     strict: bool = False,
 ) -> Run:
     """Play and audit each recording, as a run of the agent of this name. All are checked before any is stored."""
-    harness, recorded = Harness(home), list(recordings)
+    harness, recorded = AttemptManager(home), list(recordings)
     if isinstance(environment, Environment):
         stage, source = stage_of(environment), None
     else:
@@ -65,7 +65,7 @@ def record_run(
     number = store.runs.create(run_id, plan.model_dump_json())
     try:
         for recording, script in zip(recorded, scripts, strict=True):
-            terms = Terms(store, labels={"run": run_id, "agent": agent, "trial": recording.trial})
+            terms = AttemptOptions(store, labels={"run": run_id, "agent": agent, "trial": recording.trial})
             result = _replay(stage, terms, recording, script, plan)
             write_result(store, number, with_judgment(result, stage.compiled.case(result.case).rubric, None, run_id))
             store.runs.beat(number)
@@ -77,7 +77,7 @@ def record_run(
     return read_run(store, store.runs.find(run_id))
 
 
-def _check_places(stage: Stage, recordings: Sequence[Recording]) -> None:
+def _check_places(stage: LoadedEnvironment, recordings: Sequence[Recording]) -> None:
     if not recordings:
         raise EvalEnvError("there are no recordings to make a run of")
     for (case, trial), count in Counter((recording.case, recording.trial) for recording in recordings).items():
@@ -96,7 +96,7 @@ def _script_of(recording: Recording, tools: Collection[str]) -> list[ScriptStep]
         if any(isinstance(step, Mapping) and ("role" in step or "type" in step) for step in steps):
             return transcript_steps(steps, tools)
         problems = Problems()
-        site = Site.root(list(steps), "script", problems)
+        site = SpecNode.root(list(steps), "script", problems)
         script = [validated(ScriptStep, site / index) for index in range(len(steps))]
         problems.raise_any()
     except SpecError as error:
@@ -104,7 +104,7 @@ def _script_of(recording: Recording, tools: Collection[str]) -> list[ScriptStep]
     return [step for step in script if step]
 
 
-def _experiment(stage: Stage, source: str | None, agent: str, recorded: set[str]) -> Experiment:
+def _experiment(stage: LoadedEnvironment, source: str | None, agent: str, recorded: set[str]) -> Experiment:
     manifest, fingerprinter = stage.manifest, Fingerprinter(stage.compiled)
     cases = [case for case in manifest.cases if case in recorded]
     return Experiment(
@@ -123,7 +123,9 @@ def _experiment(stage: Stage, source: str | None, agent: str, recorded: set[str]
     )
 
 
-def _replay(stage: Stage, terms: Terms, recording: Recording, script: list[ScriptStep], plan: RunPlan) -> Result:
+def _replay(
+    stage: LoadedEnvironment, terms: AttemptOptions, recording: Recording, script: list[ScriptStep], plan: RunPlan
+) -> Result:
     with start_attempt(stage, recording.case, terms) as attempt:
         replay(attempt, script, recording.stopped)
         return result_of(attempt.audit(strict=plan.strict), plan.experiments[0].id, recording.trial)

@@ -8,7 +8,7 @@ from mcp_evalenv.results.combination import as_audited, with_judgment
 from mcp_evalenv.results.records import Experiment, Result
 from mcp_evalenv.results.stored_judgments import bearing_on, rubric_hash
 from mcp_evalenv.results.stored_runs import read_plan, read_run
-from mcp_evalenv.runner.plan import Setup, Slot
+from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial
 from mcp_evalenv.store.home import Home
 
 Key = tuple[str, str, int]
@@ -16,7 +16,7 @@ Key = tuple[str, str, int]
 _GATES = "rubric gates"
 
 
-def with_gates_noted(setup: Setup) -> Experiment:
+def with_gates_noted(setup: PlannedExperiment) -> Experiment:
     """`compare` must tell when a case's gates have changed, though that is no reason to run an agent again."""
     fingerprints = {}
     for name, parts in setup.record.fingerprints.items():
@@ -28,7 +28,7 @@ def with_gates_noted(setup: Setup) -> Experiment:
 class Earlier:
     """Of each trial, the newest result with the same fingerprint, so that none is picked for its verdict."""
 
-    def __init__(self, home: Home, setups: Sequence[Setup]) -> None:
+    def __init__(self, home: Home, setups: Sequence[PlannedExperiment]) -> None:
         self.unreadable: list[str] = []
         self._current = {setup.record.id: setup.record for setup in setups}
         self._matching: dict[Key, Result] = {}
@@ -41,7 +41,7 @@ class Earlier:
             elif key not in self._matching or _was_not_played(self._matching[key]):
                 self._matching[key] = result.model_copy(update={"carried_from": result.carried_from or run})
 
-    def carried(self, slot: Slot, run: str) -> Result | None:
+    def carried(self, slot: PlannedTrial, run: str) -> Result | None:
         """The audit decides whether the agent's work is kept. The result is held to today's rubric."""
         result = self._matching.get(_key(slot))
         if result is None or slot.setup.doubts or as_audited(result).verdict not in ("passed", "failed"):
@@ -50,7 +50,7 @@ class Earlier:
         judgment = bearing_on(result.judgment, rubric)
         return with_judgment(result.model_copy(update={"rerun_because": None}), rubric, judgment, run)
 
-    def why_rerun(self, slot: Slot) -> str:
+    def why_rerun(self, slot: PlannedTrial) -> str:
         if result := self._matching.get(_key(slot)):
             if slot.setup.doubts:
                 return f"a change cannot be ruled out: {slot.setup.doubts[0]}"
@@ -82,5 +82,5 @@ def _was_not_played(result: Result) -> bool:
     return result.verdict == "skipped" or (result.interrupted and result.verdict == "errored")
 
 
-def _key(slot: Slot) -> Key:
+def _key(slot: PlannedTrial) -> Key:
     return slot.setup.record.id, slot.case, slot.trial

@@ -14,17 +14,17 @@ from mcp_evalenv.results.combination import gates_of
 from mcp_evalenv.results.records import Result, Run, RunPlan
 from mcp_evalenv.results.stored_runs import read_run, write_result
 from mcp_evalenv.runner.budget import Budget
-from mcp_evalenv.runner.executor import Engine, LocalEngine
+from mcp_evalenv.runner.executor import Executor, LocalExecutor
 from mcp_evalenv.runner.forks import ForkPoint
-from mcp_evalenv.runner.hosts.choice import open_venue
-from mcp_evalenv.runner.judging.in_run import UNKNOWN_COST, JudgedEngine, RunJudging, Source, Trial
+from mcp_evalenv.runner.hosts.choice import open_host
+from mcp_evalenv.runner.judging.in_run import UNKNOWN_COST, JudgingExecutor, RunJudging, Source, TrialToJudge
 from mcp_evalenv.runner.judging.judges import Judges, appoint, debug_log
-from mcp_evalenv.runner.plan import Setup, Slot, plan
+from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial, plan
 from mcp_evalenv.runner.reporters import Reporter, Reporters, load_reporter
 from mcp_evalenv.runner.resume import Earlier, with_gates_noted
 from mcp_evalenv.runner.runspec import RunSpec, read_runspec
 from mcp_evalenv.runner.scheduler import Scheduler
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.store.references import new_id
 from mcp_evalenv.store.runs import HEARTBEAT_SECONDS
 from mcp_evalenv.version import PRODUCER
@@ -56,7 +56,7 @@ def run(
 async def run_async(spec: RunSpec, options: RunOptions, stop: asyncio.Event | None = None) -> Run:
     """Once `stop` is set, the attempts in flight are ended, and the run comes back unfinished."""
     async with AsyncExitStack() as stack:
-        harness = Harness(options.home)
+        harness = AttemptManager(options.home)
         if options.fork_from is None and options.fork_at is not None:
             raise EvalEnvError("--at goes only with --from")
         fork = None if options.fork_from is None else ForkPoint.of(harness.open(options.fork_from), options.fork_at)
@@ -67,17 +67,17 @@ async def run_async(spec: RunSpec, options: RunOptions, stop: asyncio.Event | No
             stack.enter_context(debug_log(harness.home))
         running = _Running(spec, harness, reporters, setups, judges, options.resume)
         stop = stop or asyncio.Event()
-        engine: Engine
+        engine: Executor
         if spec.engine == "ray":
             from mcp_evalenv.runner.ray.executor import open_ray_engine
 
             engine = await open_ray_engine(running.id, spec, harness.home, setups, running.notice, stack, stop)
         else:
-            engine = LocalEngine(running.id, spec, await open_venue(spec.server, harness, setups, stack), harness.home)
+            engine = LocalExecutor(running.id, spec, await open_host(spec.server, harness, setups, stack), harness.home)
         return await running.through(engine, stop)
 
 
-async def _judges(spec: RunSpec, harness: Harness, setups: Sequence[Setup]) -> Judges | None:
+async def _judges(spec: RunSpec, harness: AttemptManager, setups: Sequence[PlannedExperiment]) -> Judges | None:
     if spec.judge is None:
         return None
     cases = (setup.stage.compiled.case(name) for setup in setups for name in setup.record.cases)
@@ -91,9 +91,9 @@ class _Running:
     def __init__(
         self,
         spec: RunSpec,
-        harness: Harness,
+        harness: AttemptManager,
         reporters: Reporters,
-        setups: Sequence[Setup],
+        setups: Sequence[PlannedExperiment],
         judges: Judges | None,
         resume: bool,
     ) -> None:
@@ -101,21 +101,21 @@ class _Running:
         self._judges = judges
         self._judging = RunJudging(self.id, spec.strict, judges, harness, self.notice) if judges else None
         self._budget = Budget(spec.budget_usd)
-        self._carried: list[Trial] = []
+        self._carried: list[TrialToJudge] = []
         self._spec, self._home, self._reporters, self._setups = spec, home, reporters, setups
         self._earlier = Earlier(home, setups) if resume else None
         self._scheduler = Scheduler(spec.concurrency, self._budget, early_exit=spec.early_exit, on_result=self._keep)
         self._number = 0
         self._noticed: set[str] = set()
 
-    async def through(self, engine: Engine, stop: asyncio.Event) -> Run:
-        judged = JudgedEngine(engine, self.id, self._judging, self._store)
+    async def through(self, engine: Executor, stop: asyncio.Event) -> Run:
+        judged = JudgingExecutor(engine, self.id, self._judging, self._store)
 
-        async def play(slot: Slot) -> Result:
+        async def play(slot: PlannedTrial) -> Result:
             self._reporters.tell("attempt_started", slot.setup.record.id, slot.case, slot.trial)
             return await judged.play(slot)
 
-        async def everything(slots: list[Slot]) -> None:
+        async def everything(slots: list[PlannedTrial]) -> None:
             await self._settle_carried()
             await self._scheduler.run(slots, play)
 
@@ -138,7 +138,7 @@ class _Running:
                 task.result()
         return result
 
-    def _begin(self) -> list[Slot]:
+    def _begin(self) -> list[PlannedTrial]:
         """Store the run with what it carries over, and give the slots that are left."""
         spec, earlier, fork = self._spec, self._earlier, self._setups[0].fork
         record = RunPlan(
@@ -153,7 +153,10 @@ class _Running:
             experiments=[with_gates_noted(setup) for setup in self._setups],
         )
         every = [
-            Slot(s, case, trial) for trial in range(1, spec.runs + 1) for s in self._setups for case in s.record.cases
+            PlannedTrial(s, case, trial)
+            for trial in range(1, spec.runs + 1)
+            for s in self._setups
+            for case in s.record.cases
         ]
         left = []
         with self._home.store.transaction():
@@ -161,7 +164,7 @@ class _Running:
             for slot in every:
                 if earlier and (carried := earlier.carried(slot, self.id)):
                     self._store(carried)
-                    self._carried.append(Trial(carried, slot.setup.stage.compiled.case(slot.case)))
+                    self._carried.append(TrialToJudge(carried, slot.setup.stage.compiled.case(slot.case)))
                 else:
                     left.append(slot._replace(rerun_because=earlier.why_rerun(slot)) if earlier else slot)
         self._reporters.tell("run_started", self._read())

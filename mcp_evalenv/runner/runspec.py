@@ -15,7 +15,7 @@ from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.runner.judging.spec import JudgeSpec
 from mcp_evalenv.sandbox.registry import SandboxSettings
-from mcp_evalenv.spec.nodes import Problems, Site
+from mcp_evalenv.spec.nodes import Problems, SpecNode
 from mcp_evalenv.spec.text_files import read_text
 from mcp_evalenv.spec.validation import validated
 from mcp_evalenv.spec.yaml_reader import read_yaml
@@ -75,7 +75,7 @@ class RunSpec(Model):
     prices: dict[str, Price] = pydantic.Field(default_factory=dict)
     reporters: Names = pydantic.Field(default_factory=list)
     """Each `MODULE:NAME` or `FILE.py:NAME`."""
-    _site: Site | None = pydantic.PrivateAttr(default=None)
+    _site: SpecNode | None = pydantic.PrivateAttr(default=None)
 
     @property
     def folder(self) -> Path:
@@ -101,10 +101,10 @@ def is_runspec(path: str | os.PathLike[str]) -> bool:
 def read_runspec(source: str | os.PathLike[str] | Mapping[str, Any]) -> RunSpec:
     """From a file, or from a mapping with the same keys."""
     if isinstance(source, Mapping):
-        site = Site.root(_with_prompt_read(dict(source), Path()), "RunSpec", Problems())
+        site = SpecNode.root(_with_prompt_read(dict(source), Path()), "RunSpec", Problems())
     else:
         document = read_yaml(read_text(Path(source)), str(source))
-        site = Site.root(_with_prompt_read(document, Path(source).parent), Path(source), Problems())
+        site = SpecNode.root(_with_prompt_read(document, Path(source).parent), Path(source), Problems())
     spec = validated(RunSpec, site)
     if spec is None:
         raise SpecError(site.problems.errors)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from mcp_evalenv.results.records import Result
 from mcp_evalenv.runner.budget import Budget
-from mcp_evalenv.runner.plan import Setup, Slot
+from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial
 
 
 class Scheduler:
@@ -17,21 +17,21 @@ class Scheduler:
         self, concurrency: int, budget: Budget, *, early_exit: bool, on_result: Callable[[Result], None]
     ) -> None:
         self._concurrency, self._budget, self._early_exit, self._on_result = concurrency, budget, early_exit, on_result
-        self._queues: deque[tuple[Setup, deque[Slot]]] = deque()
-        self._running: dict[asyncio.Task[Result], Slot] = {}
+        self._queues: deque[tuple[PlannedExperiment, deque[PlannedTrial]]] = deque()
+        self._running: dict[asyncio.Task[Result], PlannedTrial] = {}
         self._busy: Counter[Hashable] = Counter()
         self._passed: set[tuple[str, str]] = set()
-        self._later_trials: dict[tuple[str, str], deque[Slot]] = {}
+        self._later_trials: dict[tuple[str, str], deque[PlannedTrial]] = {}
         """With early exit, a case's trials wait here for the one before."""
 
     def note_carried(self, result: Result) -> None:
         if result.verdict == "passed":
             self._passed.add((result.experiment, result.case))
 
-    async def run(self, slots: Iterable[Slot], play: Callable[[Slot], Awaitable[Result]]) -> None:
+    async def run(self, slots: Iterable[PlannedTrial], play: Callable[[PlannedTrial], Awaitable[Result]]) -> None:
         self._queue(slots)
 
-        async def played(slot: Slot) -> Result:
+        async def played(slot: PlannedTrial) -> Result:
             return await play(slot)
 
         try:
@@ -48,8 +48,8 @@ class Scheduler:
         finally:
             await self._stop()
 
-    def _queue(self, slots: Iterable[Slot]) -> None:
-        queues: dict[Setup, deque[Slot]] = {}
+    def _queue(self, slots: Iterable[PlannedTrial]) -> None:
+        queues: dict[PlannedExperiment, deque[PlannedTrial]] = {}
         for slot in slots:
             if self._early_exit and _case(slot) in self._later_trials:
                 self._later_trials[_case(slot)].append(slot)
@@ -58,7 +58,7 @@ class Scheduler:
                 queues.setdefault(slot.setup, deque()).append(slot)
         self._queues.extend(queues.items())
 
-    def _next(self) -> Slot | None:
+    def _next(self) -> PlannedTrial | None:
         for _ in range(len(self._queues)):
             setup, queue = self._queues[0]
             self._queues.rotate(-1)
@@ -73,7 +73,7 @@ class Scheduler:
                     break
         return None
 
-    def _settle(self, slot: Slot, result: Result) -> None:
+    def _settle(self, slot: PlannedTrial, result: Result) -> None:
         self._busy[slot.setup.entrant.lane] -= 1
         self._budget.finished(result)
         self.note_carried(result)
@@ -81,7 +81,7 @@ class Scheduler:
         if later := self._later_trials[_case(slot)]:
             next(queue for setup, queue in self._queues if setup is slot.setup).append(later.popleft())
 
-    def _skip(self, slot: Slot, reason: Literal["budget", "early_exit"]) -> None:
+    def _skip(self, slot: PlannedTrial, reason: Literal["budget", "early_exit"]) -> None:
         for skipped in (slot, *self._later_trials[_case(slot)]):
             experiment, case = _case(skipped)
             self._on_result(
@@ -97,5 +97,5 @@ class Scheduler:
                 self._on_result(outcome)
 
 
-def _case(slot: Slot) -> tuple[str, str]:
+def _case(slot: PlannedTrial) -> tuple[str, str]:
     return slot.setup.record.id, slot.case

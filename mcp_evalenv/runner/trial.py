@@ -20,9 +20,9 @@ from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.limits import MESSAGE_CHARACTERS
-from mcp_evalenv.runner.hosts.base import Seat, problem_at
+from mcp_evalenv.runner.hosts.base import AttemptHandle, problem_at
 from mcp_evalenv.runner.message_redaction import MessageRedactor
-from mcp_evalenv.runner.plan import Slot
+from mcp_evalenv.runner.plan import PlannedTrial
 from mcp_evalenv.runner.runspec import RunSpec
 from mcp_evalenv.runtime.conversation import Conversation
 from mcp_evalenv.spec.models import ScriptStep
@@ -72,8 +72,8 @@ class Ending:
     crashed: bool = False
 
 
-class Episode:
-    def __init__(self, slot: Slot, seat: Seat, url: str, spec: RunSpec) -> None:
+class TrialRun:
+    def __init__(self, slot: PlannedTrial, seat: AttemptHandle, url: str, spec: RunSpec) -> None:
         self.trace, self.user_trace = Trace(), Trace()
         self.latencies: list[float] = []
         self.ending = Ending()

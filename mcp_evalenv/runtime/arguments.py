@@ -10,7 +10,7 @@ from evalenv_common.fields import Row
 from evalenv_common.json import dump_json
 from evalenv_common.text import show, suggestion
 from evalenv_common.values import MAX_EXACT_INTEGER
-from mcp_evalenv.compiler.manifest import Tool
+from mcp_evalenv.compiler.manifest import CompiledTool
 from mcp_evalenv.limits import ARGUMENT_CHARACTERS, ARGUMENT_DEPTH
 from mcp_evalenv.runtime.spellings import Spellings
 from mcp_evalenv.spec.values import BadValue, read_fields
@@ -92,7 +92,7 @@ def _text(text: str) -> str:
 
 
 class ArgumentReader:
-    def __init__(self, tool: Tool) -> None:
+    def __init__(self, tool: CompiledTool) -> None:
         self._tool = tool
         self._spellings = Spellings(tool.offered_schema)
         self._check_schema: Callable[[Row], None] | None = None

@@ -17,9 +17,9 @@ from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.evidence import LogEvidence
 from mcp_evalenv.runtime.execution import Execution
 from mcp_evalenv.runtime.hooks import Hook, hooks_for
-from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log import Entry, FinishRecord, Log, storable
-from mcp_evalenv.runtime.log_writer import Journal, Terms
+from mcp_evalenv.runtime.log_writer import AttemptOptions, LogWriter
 from mcp_evalenv.runtime.regrading import fitted_rules
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.spec.models import ScriptStep
@@ -29,7 +29,7 @@ from mcp_evalenv.version import PRODUCER
 class Attempt:
     """Made by `Environment.start`, `Attempt.fork` or `open_attempt`. Safe to use from several threads."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: LogWriter) -> None:
         self._journal = journal
         self._stage = journal.stage
         self.id: str = journal.row.id
@@ -178,16 +178,16 @@ class Attempt:
             )
 
 
-def start_attempt(stage: Stage, case: str, terms: Terms | None = None) -> Attempt:
-    return Attempt(Journal.begin(stage, case, terms or Terms()))
+def start_attempt(stage: LoadedEnvironment, case: str, terms: AttemptOptions | None = None) -> Attempt:
+    return Attempt(LogWriter.begin(stage, case, terms or AttemptOptions()))
 
 
-def journal_of(attempt: Attempt) -> Journal:
+def journal_of(attempt: Attempt) -> LogWriter:
     """For the hosts of attempts, which fork, abandon and hand them over. Readers use `view.AttemptView`."""
     return attempt._journal
 
 
-def regrade(attempt: Attempt, edited: Stage, *, strict: bool = False) -> AuditReport:
+def regrade(attempt: Attempt, edited: LoadedEnvironment, *, strict: bool = False) -> AuditReport:
     """The audit by an edited spec's rules and reference. The world stays the one that the attempt pinned."""
     journal, case = attempt._journal, attempt.case
     with journal.lock:
@@ -197,14 +197,14 @@ def regrade(attempt: Attempt, edited: Stage, *, strict: bool = False) -> AuditRe
         return audit(rules, journal_evidence(journal, rules, reference), producer=PRODUCER, strict=strict)
 
 
-def reference_calls(stage: Stage, case: str) -> Sequence[CallRecord]:
+def reference_calls(stage: LoadedEnvironment, case: str) -> Sequence[CallRecord]:
     """Raises `Undecidable` if the reference does not run as written."""
     if case not in stage.reference_calls:
         stage.reference_calls[case] = _play_reference(stage, case, stage.compiled.case(case).reference)
     return stage.reference_calls[case]
 
 
-def _play_reference(stage: Stage, case: str, script: Sequence[ScriptStep] | None) -> Sequence[CallRecord]:
+def _play_reference(stage: LoadedEnvironment, case: str, script: Sequence[ScriptStep] | None) -> Sequence[CallRecord]:
     if script is None:
         raise Undecidable("the case has no reference")
     with start_attempt(stage, case) as attempt:
@@ -220,7 +220,7 @@ def _play_reference(stage: Stage, case: str, script: Sequence[ScriptStep] | None
 
 
 def journal_evidence(
-    journal: Journal, rules: Rules | None = None, reference: Callable[[], Sequence[CallRecord]] | None = None
+    journal: LogWriter, rules: Rules | None = None, reference: Callable[[], Sequence[CallRecord]] | None = None
 ) -> LogEvidence:
     log, stage, case = journal.log, journal.stage, journal.row.case_id
     ending = log.ending or FinishRecord()

@@ -20,7 +20,7 @@ from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.errors import Refusal
 from mcp_evalenv.limits import OUTSIZE_CHARACTERS, OUTSIZE_NUMBER
 from mcp_evalenv.runtime.evidence import LogEvidence
-from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
 
 _MOST_TRIES = 80
 _LONGEST_PROSE = 2000
@@ -32,7 +32,7 @@ class FaultedCall:
     """A call that crashed its tool. It is the agent's doing only if the tool is seen to work with better arguments."""
 
     def __init__(
-        self, stage: Stage, evidence: LogEvidence, tool: str, sent: Any, run: Callable[[Row], CallRecord]
+        self, stage: LoadedEnvironment, evidence: LogEvidence, tool: str, sent: Any, run: Callable[[Row], CallRecord]
     ) -> None:
         """`run` calls the tool on a copy of the state."""
         self._stage, self._evidence, self._tool, self._run = stage, evidence, tool, run

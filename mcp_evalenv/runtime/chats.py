@@ -14,7 +14,7 @@ from evalenv_common.text import show, suggestion
 from mcp_evalenv.limits import MESSAGE_CHARACTERS
 from mcp_evalenv.runtime.arguments import Unreadable
 from mcp_evalenv.spec.models import ScriptStep
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.nodes import SpecNode
 from mcp_evalenv.spec.validation import describe
 from mcp_evalenv.spec.values import plain
 
@@ -59,7 +59,7 @@ class ChatReader:
         self._round = 0
         self._task_seen = False
 
-    def read(self, chat: Site) -> list[ScriptStep]:
+    def read(self, chat: SpecNode) -> list[ScriptStep]:
         messages = [item for item in items_of(chat) if _kind(item) != "reasoning"]
         for index, message in enumerate(messages):
             role = (message / "role").value
@@ -82,7 +82,7 @@ class ChatReader:
                 (message / "role").error(f"unknown role {describe(role)}", suggestion(str(role), _ROLES, "Roles"))
         return self._steps
 
-    def refuse_calls_in(self, site: Site, *, but: Collection[str] = (), by_shape: bool = True) -> None:
+    def refuse_calls_in(self, site: SpecNode, *, but: Collection[str] = (), by_shape: bool = True) -> None:
         """For the parts of a mapping that are not read. Without `by_shape`, only what says that it is a call counts."""
         for key, value in site.value.items() if isinstance(site.value, dict) else ():
             if key not in but and self._may_hold_call({key: value}, by_shape=by_shape):
@@ -113,14 +113,14 @@ class ChatReader:
             name == tool or name.endswith(tuple(mark + tool for mark in (*"./:-", "__"))) for tool in self._tools
         )
 
-    def _assistant(self, message: Site, *, before_call: bool) -> None:
+    def _assistant(self, message: SpecNode, *, before_call: bool) -> None:
         self.refuse_calls_in(message, but=("role", "name", "content", "refusal", "tool_calls", "function_call"))
         for key in ("parts", "text", "audio"):
             if (message / key).value:
                 (message / key).error(f"unknown key {show(key)}", "What the agent said must stand in `content`.")
         entries = items_of(message / "tool_calls") if (message / "tool_calls").value else []
         entries += [message / "function_call"] if (message / "function_call").value else []
-        blocks, said = _blocks(message), list[Site]()
+        blocks, said = _blocks(message), list[SpecNode]()
         if isinstance((message / "refusal").value, str):
             blocks.append(message / "refusal")
         if awaits_results := before_call or bool(entries) or any(_kind(block) == "tool_use" for block in blocks):
@@ -149,7 +149,7 @@ class ChatReader:
             self._call(entry / "function" if wrapped else entry, "arguments", (entry / "id").value)
         self._say("say", said, message)
 
-    def _say(self, verb: str, blocks: list[Site], message: Site) -> None:
+    def _say(self, verb: str, blocks: list[SpecNode], message: SpecNode) -> None:
         text = _text_of(blocks, message)
         if _CALL_IN_TEXT.search(text) or any(map(self._is_call_as_json, [text, *text.split("```")[1::2]])):
             message.error("the assistant's text holds a tool call", _WHERE_CALLS_GO)
@@ -163,7 +163,7 @@ class ChatReader:
             return _is_shaped_like_call(first) or self._may_hold_call(data, by_shape=False)
         return False
 
-    def _user(self, message: Site, *, is_user: bool) -> None:
+    def _user(self, message: SpecNode, *, is_user: bool) -> None:
         self.refuse_calls_in(message, but=("role", "name", "content"), by_shape=False)
         blocks = _blocks(message)
         for block in blocks:
@@ -177,7 +177,7 @@ class ChatReader:
             self._task_seen = True
             self._round += 1
 
-    def _tool(self, message: Site) -> None:
+    def _tool(self, message: SpecNode) -> None:
         self.refuse_calls_in(message, but=("content", "artifact"), by_shape=False)
         results = [block for block in _blocks(message) if _kind(block) in _RESULT_BLOCKS]
         for block in results:
@@ -185,7 +185,7 @@ class ChatReader:
         if not results:
             self._result(message, "tool_call_id", "content")
 
-    def _call(self, call: Site, arguments: str, call_id: Any) -> None:
+    def _call(self, call: SpecNode, arguments: str, call_id: Any) -> None:
         name, args = call / "name", _arguments((call / arguments).value)
         if not isinstance(name.value, str):
             name.error(f"expected the tool's name, found {describe(name.value)}")
@@ -201,7 +201,7 @@ class ChatReader:
         self._unanswered.append((self._round, call_id, len(self._steps)))
         self._steps.append(RecordedCall(call=tool, args=args))
 
-    def _result(self, result: Site, id_key: str, content_key: str) -> None:
+    def _result(self, result: SpecNode, id_key: str, content_key: str) -> None:
         """Ids may be missing or repeat, so among equals it answers the first call of the latest round."""
         self._round += 1
         same_id = [call for call in self._unanswered if call[1] == (result / id_key).value]
@@ -214,14 +214,14 @@ class ChatReader:
         self._steps[call[2]] = self._steps[call[2]].model_copy(update=answer)
 
 
-def items_of(site: Site) -> list[Site]:
+def items_of(site: SpecNode) -> list[SpecNode]:
     if isinstance(site.value, list):
         return [site / index for index in range(len(site.value))]
     site.error(f"expected a list, found {describe(site.value)}")
     return []
 
 
-def check_length(text: str, site: Site) -> None:
+def check_length(text: str, site: SpecNode) -> None:
     if len(text) > MESSAGE_CHARACTERS:
         site.error(f"the message is longer than the limit of {MESSAGE_CHARACTERS:,} characters")
 
@@ -249,18 +249,18 @@ def _has_arguments(value: Any) -> bool:
     )
 
 
-def _blocks(message: Site) -> list[Site]:
+def _blocks(message: SpecNode) -> list[SpecNode]:
     content = message / "content"
     if isinstance(content.value, list):
         return items_of(content)
     return [] if content.value is None else [content]
 
 
-def _kind(block: Site) -> str:
+def _kind(block: SpecNode) -> str:
     return str(block.value.get("type")) if isinstance(block.value, dict) else "text"
 
 
-def _text_of(blocks: list[Site], message: Site) -> str:
+def _text_of(blocks: list[SpecNode], message: SpecNode) -> str:
     parts = []
     for block in blocks:
         if key := _TEXT_KEY.get(_kind(block)):

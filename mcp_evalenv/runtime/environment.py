@@ -5,28 +5,28 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mcp_evalenv.compiler.cache import Shelf
+from mcp_evalenv.compiler.cache import CompileCache
 from mcp_evalenv.runtime.attempt import Attempt, start_attempt
-from mcp_evalenv.runtime.loaded import Stage
-from mcp_evalenv.runtime.log_writer import Terms
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
+from mcp_evalenv.runtime.log_writer import AttemptOptions
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.spec.folder import find_spec
 from mcp_evalenv.store.home import Home, home_path
 
 if TYPE_CHECKING:
-    from mcp_evalenv.compiler.packed import Parcel
+    from mcp_evalenv.compiler.packed import PackedEnvironment
 
 PathLike = str | os.PathLike[str]
 
 _MOST_UNPACKED = 32
-_unpacked: dict[str, Stage] = {}
+_unpacked: dict[str, LoadedEnvironment] = {}
 """By compiled id, as a pool unpickles its arguments anew for every task."""
 
 
 class Environment:
     """A compiled environment. Made by `load`."""
 
-    def __init__(self, stage: Stage) -> None:
+    def __init__(self, stage: LoadedEnvironment) -> None:
         self._stage = stage
         self._homes: dict[Path, Home] = {}
         self.name: str = stage.manifest.name
@@ -38,25 +38,25 @@ class Environment:
     def start(self, case: str, home: PathLike | None = None, *, ttl: float | None = None) -> Attempt:
         """A new attempt, in memory. With `home` it is stored there and has a token, which `ttl` makes expire."""
         if home is None:
-            return start_attempt(self._stage, case, Terms(ttl=ttl))
+            return start_attempt(self._stage, case, AttemptOptions(ttl=ttl))
         if (path := home_path(home)) not in self._homes:
             self._homes[path] = Home(path)
-        return start_attempt(self._stage, case, Terms(self._homes[path], ttl))
+        return start_attempt(self._stage, case, AttemptOptions(self._homes[path], ttl))
 
     def __repr__(self) -> str:
         return f"<Environment {self.name}>"
 
-    def __reduce__(self) -> "tuple[Callable[[Parcel], Environment], tuple[Parcel]]":
-        from mcp_evalenv.compiler.packed import Parcel
+    def __reduce__(self) -> "tuple[Callable[[PackedEnvironment], Environment], tuple[PackedEnvironment]]":
+        from mcp_evalenv.compiler.packed import PackedEnvironment
 
-        return _unpickle, (Parcel.of(self._stage.compiled),)
+        return _unpickle, (PackedEnvironment.of(self._stage.compiled),)
 
 
-def _unpickle(parcel: "Parcel") -> Environment:
+def _unpickle(parcel: "PackedEnvironment") -> Environment:
     stage = _unpacked.pop(parcel.id, None)
     # A forked process inherits these, and their folders go when its parent ends.
     if stage is None or not stage.compiled.folder.is_dir():
-        stage = Stage(parcel.unpack())
+        stage = LoadedEnvironment(parcel.unpack())
     _unpacked[parcel.id] = stage
     for oldest in list(_unpacked)[:-_MOST_UNPACKED]:
         _unpacked.pop(oldest, None)
@@ -66,15 +66,15 @@ def _unpickle(parcel: "Parcel") -> Environment:
 def load(environment: PathLike, home: PathLike | None = None) -> Environment:
     """Compile a folder, a spec file or a bundled environment's name. With `home`, the result is cached there."""
     if home is not None:
-        return Environment(Harness(home).load(environment))
-    return Environment(Stage(Shelf.temporary().compile(find_spec(environment))))
+        return Environment(AttemptManager(home).load(environment))
+    return Environment(LoadedEnvironment(CompileCache.temporary().compile(find_spec(environment))))
 
 
 def open_attempt(attempt: str, home: PathLike | None = None) -> Attempt:
     """A stored attempt by its id, a unique prefix of it, or `latest`."""
-    return Harness(home).open(attempt)
+    return AttemptManager(home).open(attempt)
 
 
-def stage_of(environment: Environment) -> Stage:
+def stage_of(environment: Environment) -> LoadedEnvironment:
     """For the rest of the harness. Users of the public API never need it."""
     return environment._stage

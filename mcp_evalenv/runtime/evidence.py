@@ -10,7 +10,7 @@ from evalenv_audit.rules import Rules
 from evalenv_common.deadlines import DeadlineExceeded
 from evalenv_common.fields import Row
 from evalenv_common.values import to_stored
-from mcp_evalenv.engine.call_scope import Guard
+from mcp_evalenv.engine.call_scope import CallScope
 from mcp_evalenv.engine.changes import shown_row
 from mcp_evalenv.engine.conformance import as_blob
 from mcp_evalenv.engine.failures import Fault
@@ -39,7 +39,7 @@ class LogEvidence:
 
         history = self.log.history
         try:
-            return Guard(AUDIT_QUERY_SECONDS).run(run)
+            return CallScope(AUDIT_QUERY_SECONDS).run(run)
         except DeadlineExceeded:
             raise Undecidable(f"its SQL ran past the deadline of {AUDIT_QUERY_SECONDS:g} s") from None
         except (Fault, Refusal, KeyError, ValueError, OverflowError) as error:

@@ -12,7 +12,7 @@ from evalenv_common.json import dump_json
 from evalenv_common.text import show, suggestion
 from mcp_evalenv.backends.base import BackendSession, ToolRequest, ToolResult
 from mcp_evalenv.backends.results import cause_of, changes_json
-from mcp_evalenv.engine.call_scope import Guard
+from mcp_evalenv.engine.call_scope import CallScope
 from mcp_evalenv.engine.failures import Fault, TooLong
 from mcp_evalenv.engine.transaction import copy_changes
 from mcp_evalenv.errors import Refusal
@@ -20,7 +20,7 @@ from mcp_evalenv.limits import CALL_CHARACTERS_PER_ATTEMPT, CALLS_PER_ATTEMPT, E
 from mcp_evalenv.runtime.arguments import as_json
 from mcp_evalenv.runtime.blame import refusal_for
 from mcp_evalenv.runtime.hooks import Hook, LostResponse, Proceed, Unavailable
-from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log import Entry, Log, storable
 from mcp_evalenv.spec.values import BadValue
 
@@ -43,7 +43,7 @@ class Execution:
 
     def __init__(
         self,
-        stage: Stage,
+        stage: LoadedEnvironment,
         case: str,
         log: Log,
         session: Callable[[], BackendSession],
@@ -95,7 +95,7 @@ class Execution:
     def _validate_and_run(self) -> Executed:
         reader, history = self._stage.readers[self._name], self._log.history
         reader.prepare()
-        guard = Guard(self._stage.manifest.tools[self._name].timeout, self._seed, self._cancelled)
+        guard = CallScope(self._stage.manifest.tools[self._name].timeout, self._seed, self._cancelled)
         try:
             args = guard.run(partial(reader.read, self._sent))
         except BadValue as error:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from evalenv_audit.context import Scene
+from evalenv_audit.context import AuditContext
 from evalenv_audit.patterns.occurrences import matching_calls
 from evalenv_common.deadlines import DeadlineExceeded
 from evalenv_common.fields import UNTYPED, Row
@@ -11,13 +11,13 @@ from evalenv_common.values import to_stored
 from mcp_evalenv.backends.base import Backend, ToolRequest, ToolResult
 from mcp_evalenv.backends.results import changes_json
 from mcp_evalenv.compiler.manifest import Case
-from mcp_evalenv.engine.call_scope import Guard
+from mcp_evalenv.engine.call_scope import CallScope
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.transaction import Transaction
 from mcp_evalenv.limits import CALL_SECONDS
 from mcp_evalenv.runtime.evidence import LogEvidence
 from mcp_evalenv.runtime.log import Entry, Log, storable
-from mcp_evalenv.spec.models import Event, Outage
+from mcp_evalenv.spec.models import EventSpec, Outage
 
 Proceed = Callable[[ToolRequest], ToolResult]
 
@@ -72,7 +72,7 @@ class _Events(Hook):
     """Someone else acts in answer to a call. An event that fails changes nothing, and leaves the attempt errored."""
 
     def __init__(
-        self, events: Sequence[Event], backend: Backend, log: Log, evidence: Callable[[], LogEvidence]
+        self, events: Sequence[EventSpec], backend: Backend, log: Log, evidence: Callable[[], LogEvidence]
     ) -> None:
         self._events, self._backend, self._log, self._evidence = events, backend, log, evidence
 
@@ -82,19 +82,21 @@ class _Events(Hook):
             if event.after.call == log.calls[-1].tool and all(event.id != past.id for past in log.events):
                 self._happen_if_due(event)
 
-    def _happen_if_due(self, event: Event) -> None:
+    def _happen_if_due(self, event: EventSpec) -> None:
         log, evidence = self._log, self._evidence()
         call, rules, version = log.calls[-1], evidence.rules, log.history.version
         fields = {"at": log.elapsed, "id": event.id}
         types = rules.arguments[call.tool]
         params = {name: to_stored(types.get(name, UNTYPED), call.args.get(name)) for name in types}
         try:
-            scene = Scene(rules, evidence)
-            if not Guard(CALL_SECONDS).run(lambda: any(match is call for match in matching_calls(scene, event.after))):
+            scene = AuditContext(rules, evidence)
+            if not CallScope(CALL_SECONDS).run(
+                lambda: any(match is call for match in matching_calls(scene, event.after))
+            ):
                 return
             if not self._backend.rewindable:
                 raise Fault("its SQL cannot reach the rows of this backend")
-            guard = Guard(CALL_SECONDS, lambda: f"{rules.environment}/{rules.case}/event/{event.id}")
+            guard = CallScope(CALL_SECONDS, lambda: f"{rules.environment}/{rules.case}/event/{event.id}")
             with Transaction(log.history) as transaction:
                 guard.run(partial(_act, event, transaction, params))
                 changes = changes_json(transaction.commit(guard))
@@ -106,6 +108,6 @@ class _Events(Hook):
         log.add(entry)
 
 
-def _act(event: Event, transaction: Transaction, params: Row) -> None:
+def _act(event: EventSpec, transaction: Transaction, params: Row) -> None:
     for sql in event.do:
         transaction.run(transaction.catalog.statement(sql), params)

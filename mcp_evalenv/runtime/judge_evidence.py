@@ -13,13 +13,13 @@ from typing import Any
 import apsw
 
 from evalenv_audit.evidence_tools.items import NoAnswer
-from evalenv_audit.evidence_tools.judge_evidence import Dossier
+from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
 from evalenv_common.fields import Entity, Field, Row
 from evalenv_common.json import dump_json, load_json
 from evalenv_common.text import listing
 from evalenv_common.values import shown_moment
 from mcp_evalenv.engine.call_scope import seeded_randomness
-from mcp_evalenv.engine.database import Catalog, World
+from mcp_evalenv.engine.database import Catalog, InitialState
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.history import History
 from mcp_evalenv.engine.overlay import Pages
@@ -82,7 +82,7 @@ class PagedStates:
     tokens_to_mask: frozenset[str]
 
     def open(self) -> Callable[[str, int], Iterator[Row]]:
-        world = World(Catalog(self.template, self.entities), self.clock, self.start)
+        world = InitialState(Catalog(self.template, self.entities), self.clock, self.start)
         return partial(self._select, History(world, self.writes))
 
     def _select(self, history: History, sql: str, at: int) -> Iterator[Row]:
@@ -119,7 +119,7 @@ def _vetted(catalog: Catalog, sql: str) -> Statement:
     return with_distinct_columns(statement)
 
 
-def dossier_of(attempt: Attempt, *, hide_verdict: bool = False, strict: bool = False) -> Dossier:
+def judge_evidence_of(attempt: Attempt, *, hide_verdict: bool = False, strict: bool = False) -> JudgeEvidence:
     """The attempt as it stands. With `hide_verdict` nothing tells the audit's result. `strict` is the audit's."""
     journal = journal_of(attempt)
     compiled = journal.stage.compiled
@@ -146,7 +146,7 @@ def dossier_of(attempt: Attempt, *, hide_verdict: bool = False, strict: bool = F
             compiled.template, world.catalog.entities, world.clock, world.start, writes, versions, tokens
         )
 
-    return Dossier(masked(document, tokens), states, hide_verdict=hide_verdict)
+    return JudgeEvidence(masked(document, tokens), states, hide_verdict=hide_verdict)
 
 
 def _entity_data(name: str, entity: Entity) -> dict[str, Any]:

@@ -20,7 +20,7 @@ class RecordedReference(Model):
     failure: str | None = None
 
 
-class Stage:
+class LoadedEnvironment:
     """A compiled environment with its backend."""
 
     def __init__(self, compiled: Compiled, backend: Backend | None = None) -> None:

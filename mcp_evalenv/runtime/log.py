@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from evalenv_audit.evidence import CallRecord, EventRecord, MessageRecord, RowChange
 from evalenv_common.json import dump_json, load_json
-from mcp_evalenv.engine.database import World
+from mcp_evalenv.engine.database import InitialState
 from mcp_evalenv.engine.history import History
 from mcp_evalenv.engine.overlay import Pages
 from mcp_evalenv.engine.page_codec import against_template, pack_pages, unpack_pages
@@ -48,11 +48,11 @@ class Entry(NamedTuple):
         return self._replace(body=f'{self.body[:-1]},"bad_arguments":true}}')
 
     @classmethod
-    def from_row(cls, row: LogRow, world: World) -> "Entry":
+    def from_row(cls, row: LogRow, world: InitialState) -> "Entry":
         pages = against_template(unpack_pages(row.pages), world.catalog.template) if row.pages else None
         return cls(row.kind, row.body, pages)
 
-    def to_row(self, world: World) -> LogRow:
+    def to_row(self, world: InitialState) -> LogRow:
         blob = pack_pages(against_template(self.pages, world.catalog.template)) if self.pages else None
         return LogRow(self.kind, self.body, blob)
 
@@ -106,7 +106,7 @@ class _Records:
 class Log:
     """An attempt's calls, events, messages and end as typed records, and the history of its database."""
 
-    def __init__(self, world: World, entries: Iterable[Entry] = (), inherited: int = 0) -> None:
+    def __init__(self, world: InitialState, entries: Iterable[Entry] = (), inherited: int = 0) -> None:
         self.history = History(world)
         self.entries: list[Entry] = []
         self.messages: list[MessageRecord] = []

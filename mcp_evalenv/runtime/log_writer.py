@@ -16,7 +16,7 @@ from evalenv_common.text import plural
 from mcp_evalenv.backends.base import BackendSession
 from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.limits import CALL_SECONDS, ERROR_CHARACTERS
-from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log import Entry, Log, storable
 from mcp_evalenv.runtime.waiting import AttemptLock
 from mcp_evalenv.store.attempts import AttemptRow, LogRow, new_token
@@ -31,7 +31,7 @@ _HURRIED_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Terms:
+class AttemptOptions:
     """How an attempt is kept."""
 
     home: Home | None = None
@@ -41,10 +41,10 @@ class Terms:
     labels: Mapping[str, Any] = field(default_factory=dict)
 
 
-class Journal:
+class LogWriter:
     """Writes one attempt's log, and holds its lock and its session on the backend."""
 
-    def __init__(self, stage: Stage, row: AttemptRow, home: Home | None, token: str | None = None) -> None:
+    def __init__(self, stage: LoadedEnvironment, row: AttemptRow, home: Home | None, token: str | None = None) -> None:
         self.stage, self.row, self.home, self.token = stage, row, home, token
         self.log = Log(stage.compiled.world(row.case_id), inherited=row.inherited)
         self.lock = AttemptLock()
@@ -53,8 +53,13 @@ class Journal:
 
     @classmethod
     def begin(
-        cls, stage: Stage, case: str, terms: Terms, past: Sequence[Entry] = (), parent: str | None = None
-    ) -> "Journal":
+        cls,
+        stage: LoadedEnvironment,
+        case: str,
+        terms: AttemptOptions,
+        past: Sequence[Entry] = (),
+        parent: str | None = None,
+    ) -> "LogWriter":
         if terms.ttl is not None and not (0 < terms.ttl < math.inf):
             raise EvalEnvError(f"the ttl must be a positive number of seconds, and is {terms.ttl}")
         if terms.ttl is not None and terms.home is None:
@@ -199,7 +204,7 @@ class Journal:
 
         self.write(close)
 
-    def fork(self, at: int | None, terms: Terms | None = None) -> "Journal":
+    def fork(self, at: int | None, terms: AttemptOptions | None = None) -> "LogWriter":
         with self.lock:
             log = self.current()
             if at is not None and not 0 <= at <= len(log.calls):
@@ -208,10 +213,10 @@ class Journal:
                     f"cannot fork at {at}: attempt {self.row.id} has {made}, so choose from 0 to {len(log.calls)}"
                 )
             past = log.before_call((len(log.calls) if at is None else at) + 1)
-            terms = terms or Terms(self.home)
+            terms = terms or AttemptOptions(self.home)
             # What went unseen before the fork is unseen in it too.
             unseen = not self.messages_seen and bool(past)
-            return Journal.begin(
+            return LogWriter.begin(
                 self.stage, self.row.case_id, replace(terms, by_hand=terms.by_hand or unseen), past, self.row.id
             )
 

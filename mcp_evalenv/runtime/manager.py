@@ -3,13 +3,13 @@
 import os
 from collections import OrderedDict
 
-from mcp_evalenv.compiler.cache import Shelf
+from mcp_evalenv.compiler.cache import CompileCache
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.compiler.folder_locks import HOME_LOCK
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
-from mcp_evalenv.runtime.loaded import Stage
-from mcp_evalenv.runtime.log_writer import Journal, Terms
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
+from mcp_evalenv.runtime.log_writer import AttemptOptions, LogWriter
 from mcp_evalenv.spec.folder import find_spec
 from mcp_evalenv.store.attempts import AttemptRow
 from mcp_evalenv.store.home import Home
@@ -18,31 +18,31 @@ from mcp_evalenv.store.home import Home
 _MOST_ATTEMPTS_KEPT = 512
 
 
-class Harness:
+class AttemptManager:
     def __init__(self, home: str | os.PathLike[str] | None = None) -> None:
         self.home = Home(home)
-        self._stages: dict[str, Stage] = {}
+        self._stages: dict[str, LoadedEnvironment] = {}
         self._attempts: OrderedDict[str, Attempt] = OrderedDict()
 
-    def load(self, environment: str | os.PathLike[str]) -> Stage:
+    def load(self, environment: str | os.PathLike[str]) -> LoadedEnvironment:
         """Compile a folder, a spec file or a bundled environment, unless the home has it already."""
         spec = find_spec(environment)
         self.home.prepare()
         return self._stage(self.home.shelf.compile(spec))
 
-    def load_to_read(self, environment: str | os.PathLike[str]) -> Stage:
+    def load_to_read(self, environment: str | os.PathLike[str]) -> LoadedEnvironment:
         """Like `load`, for what stores nothing: a full or read-only home costs only the cache."""
         try:
             return self.load(environment)
         except StoreError:
-            return Stage(Shelf.temporary().compile(find_spec(environment)))
+            return LoadedEnvironment(CompileCache.temporary().compile(find_spec(environment)))
 
-    def start_by_hand(self, stage: Stage, case: str, ttl: float | None = None) -> Attempt:
+    def start_by_hand(self, stage: LoadedEnvironment, case: str, ttl: float | None = None) -> Attempt:
         """For a client that the harness does not drive, and whose messages it will not see by itself."""
-        return start_attempt(stage, case, Terms(self.home, ttl, by_hand=True))
+        return start_attempt(stage, case, AttemptOptions(self.home, ttl, by_hand=True))
 
     def fork_by_hand(self, attempt: Attempt, at: int | None, ttl: float | None = None) -> Attempt:
-        return Attempt(journal_of(attempt).fork(at, Terms(self.home, ttl, by_hand=True)))
+        return Attempt(journal_of(attempt).fork(at, AttemptOptions(self.home, ttl, by_hand=True)))
 
     def resume_or_start(self, environment: str | os.PathLike[str], case: str) -> Attempt:
         """The attempt last started this way for this spec and case, until it is finished; then a new one."""
@@ -53,7 +53,7 @@ class Harness:
         stage = self.load(environment)
         # A client may start its server twice at once, and both must get the same attempt.
         with self.home.store.transaction():
-            return self._open_in(slot) or start_attempt(stage, case, Terms(self.home, by_hand=True, slot=slot))
+            return self._open_in(slot) or start_attempt(stage, case, AttemptOptions(self.home, by_hand=True, slot=slot))
 
     def open(self, reference: str) -> Attempt:
         """By its id, a unique prefix of it, or `latest`."""
@@ -67,7 +67,7 @@ class Harness:
     def attempt_at(self, row: AttemptRow) -> Attempt:
         with HOME_LOCK:
             if row.id not in self._attempts:
-                journal = Journal(self._stage(self.home.shelf.open(row.compiled)), row, self.home)
+                journal = LogWriter(self._stage(self.home.shelf.open(row.compiled)), row, self.home)
                 journal.current()
                 for _ in range(min(len(self._attempts) + 1 - _MOST_ATTEMPTS_KEPT, 2)):
                     self._drop_oldest()
@@ -86,7 +86,7 @@ class Harness:
         row = self.home.attempts.latest_in(slot)
         return self.attempt_at(row) if row and row.finished is None else None
 
-    def _stage(self, compiled: Compiled) -> Stage:
+    def _stage(self, compiled: Compiled) -> LoadedEnvironment:
         if compiled.id not in self._stages:
-            self._stages[compiled.id] = Stage(compiled)
+            self._stages[compiled.id] = LoadedEnvironment(compiled)
         return self._stages[compiled.id]

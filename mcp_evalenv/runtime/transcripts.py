@@ -14,7 +14,7 @@ from mcp_evalenv.errors import Problem, SpecError
 from mcp_evalenv.limits import YAML_DEPTH
 from mcp_evalenv.runtime.chats import ChatReader, check_length, items_of
 from mcp_evalenv.spec.models import ScriptStep
-from mcp_evalenv.spec.nodes import LocatedDict, LocatedList, Place, Problems, Site
+from mcp_evalenv.spec.nodes import LocatedDict, LocatedList, Place, Problems, SpecNode
 from mcp_evalenv.spec.text_files import read_text
 from mcp_evalenv.spec.validation import describe, validated
 from mcp_evalenv.spec.values import plain
@@ -29,7 +29,7 @@ _SPACE = re.compile(r"\s*")
 def read_script(path: str | os.PathLike[str], tools: Collection[str] = ()) -> list[ScriptStep]:
     """The steps in a YAML, JSON or JSON Lines file. Raises `SpecError` with all that is wrong in it."""
     problems = Problems()
-    root, chat = Site.root(_read_document(Path(path)), Path(path), problems), ChatReader(tools)
+    root, chat = SpecNode.root(_read_document(Path(path)), Path(path), problems), ChatReader(tools)
     holder, site = _find_list(root)
     problems.raise_any()
     is_chat = holder != "script" if holder else any(_has(item, "role", "type") for item in site.value)
@@ -43,7 +43,7 @@ def read_script(path: str | os.PathLike[str], tools: Collection[str] = ()) -> li
 def transcript_steps(messages: Sequence[Any], tools: Collection[str] = ()) -> list[ScriptStep]:
     """What the agent did and said in a recorded chat, and what the user said after the task. Raises `SpecError`."""
     problems = Problems()
-    steps = ChatReader(tools).read(Site.root(list(messages), "transcript", problems))
+    steps = ChatReader(tools).read(SpecNode.root(list(messages), "transcript", problems))
     problems.raise_any()
     return steps
 
@@ -134,7 +134,7 @@ class _JsonReader:
         return SpecError([Problem(self._file, self._place().line, "", cause)])
 
 
-def _find_list(site: Site) -> tuple[str | None, Site]:
+def _find_list(site: SpecNode) -> tuple[str | None, SpecNode]:
     """The list of steps or messages, and the key that it stands under."""
     value = site.value
     if isinstance(value, list):
@@ -162,7 +162,7 @@ def _find_list(site: Site) -> tuple[str | None, Site]:
     return None, site
 
 
-def _script_step(site: Site) -> Iterator[ScriptStep]:
+def _script_step(site: SpecNode) -> Iterator[ScriptStep]:
     if step := validated(ScriptStep, site):
         check_length(step.message[1] if step.message else "", site)
         yield (

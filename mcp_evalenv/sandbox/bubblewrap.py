@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mcp_evalenv.errors import AgentError
 from mcp_evalenv.sandbox.base import Workspace
-from mcp_evalenv.sandbox.paths import SYSTEM_TMP, Mode, PathRules, entries
+from mcp_evalenv.sandbox.paths import SYSTEM_TMP, PathMode, PathRules, entries
 from mcp_evalenv.sandbox.processes import Confinement
 
 # As the first process of its namespace, the supervisor takes no signal from the agent, and nothing outlives it.
@@ -27,21 +27,23 @@ def confine(rules: PathRules, workspace: Workspace) -> Iterator[Confinement]:
 
 def _with_fewer_mounts(rules: PathRules) -> PathRules:
     """Each mount costs time, so a folder of mostly hidden files is closed, and its other entries are opened."""
-    for folder, hidden in Counter(path.parent for path, mode in rules.modes.items() if mode < Mode.READ).items():
-        if hidden > _FEW_MOUNTS and rules.mode_of(folder) == Mode.READ:
+    for folder, hidden in Counter(path.parent for path, mode in rules.modes.items() if mode < PathMode.READ).items():
+        if hidden > _FEW_MOUNTS and rules.mode_of(folder) == PathMode.READ:
             others = {entry for entry in entries(folder) if entry not in rules.modes}
             if len(others) < hidden:
                 links = set(filter(Path.is_symlink, others))
-                rules = rules.changed({folder: Mode.CLOSED} | dict.fromkeys(others - links, Mode.READ), links)
+                rules = rules.changed({folder: PathMode.CLOSED} | dict.fromkeys(others - links, PathMode.READ), links)
     return rules
 
 
 class _Mounts:
     def __init__(self, rules: PathRules, workspace: Workspace) -> None:
         self._rules, self._tmp = rules, workspace.tmp
-        self._has_own_tmp = rules.modes.get(SYSTEM_TMP) == Mode.CLOSED
+        self._has_own_tmp = rules.modes.get(SYSTEM_TMP) == PathMode.CLOSED
         # What lies in a closed folder is out of sight already.
-        self._paths = [path for path, mode in rules.modes.items() if max(mode, rules.mode_of(path.parent)) >= Mode.READ]
+        self._paths = [
+            path for path, mode in rules.modes.items() if max(mode, rules.mode_of(path.parent)) >= PathMode.READ
+        ]
 
     def arguments(self) -> list[str]:
         rules, words, read_only = self._rules, _SYSTEM.split(), []
@@ -49,12 +51,12 @@ class _Mounts:
             mode, name = rules.mode_of(path), str(path)
             if path == SYSTEM_TMP and self._has_own_tmp:
                 words += ["--bind", str(self._tmp), name]
-            elif mode >= Mode.READ:
-                bind = "--dev-bind" if name.startswith("/dev/") else "--bind" if mode == Mode.WRITE else "--ro-bind"
+            elif mode >= PathMode.READ:
+                bind = "--dev-bind" if name.startswith("/dev/") else "--bind" if mode == PathMode.WRITE else "--ro-bind"
                 words += [f"{bind}-try", name, name]
             elif path.is_dir():
                 # Hidden things must fail to open, as an empty one would be taken for the real one.
-                words += ["--perms", "0755" if mode == Mode.CLOSED else "0000", "--tmpfs", name]
+                words += ["--perms", "0755" if mode == PathMode.CLOSED else "0000", "--tmpfs", name]
                 read_only += ["--remount-ro", name]
             elif path.exists():
                 # This mount allows no devices, so opening it is refused.
@@ -68,5 +70,5 @@ class _Mounts:
         """Folders that become mount points, so that a process cannot rename them and have its next turn unmasked."""
         for path in (*self._paths, *self._rules.links):
             for folder in path.parents:
-                if self._rules.mode_of(folder) == Mode.WRITE or (folder.parent == SYSTEM_TMP and self._has_own_tmp):
+                if self._rules.mode_of(folder) == PathMode.WRITE or (folder.parent == SYSTEM_TMP and self._has_own_tmp):
                     yield folder

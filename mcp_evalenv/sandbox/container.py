@@ -22,7 +22,7 @@ from mcp_evalenv.errors import AgentError, EvalEnvError
 from mcp_evalenv.sandbox.base import Access, Finished, Workspace
 from mcp_evalenv.sandbox.guest import GuestSandbox, OnText, to_the_end
 from mcp_evalenv.sandbox.local import temporary_workspace
-from mcp_evalenv.sandbox.paths import TEMPORARY_PREFIX, Mode, real, user_homes
+from mcp_evalenv.sandbox.paths import TEMPORARY_PREFIX, PathMode, real, user_homes
 from mcp_evalenv.sandbox.processes import run_process
 from mcp_evalenv.sandbox.registry import SandboxSettings
 
@@ -155,22 +155,22 @@ async def _on_this_machine(command: Sequence[str], on_line: OnText = None, log: 
 
 def _mounts(container: Container, masks: Path) -> Iterator[str]:
     own = container.workspace
-    modes = container.shared | dict.fromkeys((own.folder, own.home, own.tmp), Mode.WRITE)
+    modes = container.shared | dict.fromkeys((own.folder, own.home, own.tmp), PathMode.WRITE)
     sources: dict[Path, Path] = {}
     for number, (path, mode) in enumerate(sorted(modes.items())):
         above = next((folder for folder in path.parents if folder in sources), None)
-        if mode >= Mode.READ:
+        if mode >= PathMode.READ:
             sources[path] = real(path)
         elif above or path in user_homes():
             sources[path] = _placeholder(masks / str(number), path)
-        if above and modes[above] < Mode.READ:
+        if above and modes[above] < PathMode.READ:
             _placeholder(sources[above] / path.relative_to(above), path)
-        elif above and modes[above] == Mode.WRITE:
+        elif above and modes[above] == PathMode.WRITE:
             # As mount points, the folders between cannot be renamed, which would unmask them for the next attempt.
             sources |= {folder: real(folder) for folder in path.parents if above in folder.parents}
-            modes |= {folder: Mode.WRITE for folder in path.parents if above in folder.parents}
+            modes |= {folder: PathMode.WRITE for folder in path.parents if above in folder.parents}
     for path, source in sorted(sources.items()):
-        fields = ["type=bind", f"source={source}", f"target={path}", *["readonly"] * (modes[path] < Mode.WRITE)]
+        fields = ["type=bind", f"source={source}", f"target={path}", *["readonly"] * (modes[path] < PathMode.WRITE)]
         yield "--mount=" + ",".join('"{}"'.format(field.replace('"', '""')) for field in fields)
 
 

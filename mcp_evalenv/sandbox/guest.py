@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from mcp_evalenv.errors import AgentError, AgentStopped
 from mcp_evalenv.sandbox.base import Access, Finished, Workspace
-from mcp_evalenv.sandbox.paths import Mode, PathRules, real
+from mcp_evalenv.sandbox.paths import PathMode, PathRules, real
 from mcp_evalenv.sandbox.processes import CA_BUNDLES
 
 T = TypeVar("T")
@@ -54,9 +54,9 @@ _OUT_OF_MEMORY = "The sandbox ran out of memory. Raise its option `memory_mb`."
 _REACH = 'if command -v curl >/dev/null; then curl -sS -m 30 -o /dev/null -- "$1"; fi'
 
 
-def shared_paths(access: Access) -> dict[Path, Mode]:
+def shared_paths(access: Access) -> dict[Path, PathMode]:
     """The paths of this machine that a guest gets, and those in them that it does not, each folder first."""
-    rules, modes = PathRules(access), dict[Path, Mode]()
+    rules, modes = PathRules(access), dict[Path, PathMode]()
     given = {Path(os.path.normpath(path)) for path in (*access.read, *access.write) if path.exists()}
     given = {path for path in given if not _is_of_the_system(path) and not _is_of_the_system(real(path))}
     roots = {*given, *map(real, given)}

@@ -22,7 +22,7 @@ from mcp_evalenv.limits import MEGABYTE
 from mcp_evalenv.sandbox.base import Access, Finished, Workspace
 from mcp_evalenv.sandbox.guest import GuestSandbox, OnText, is_installation, stdout_of, to_the_end
 from mcp_evalenv.sandbox.local import temporary_workspace
-from mcp_evalenv.sandbox.paths import Mode, entries, real
+from mcp_evalenv.sandbox.paths import PathMode, entries, real
 from mcp_evalenv.sandbox.processes import ProcessOutput
 
 MOST_SENT_BYTES = 100 * MEGABYTE
@@ -204,7 +204,7 @@ def _blaming_the_service() -> Iterator[None]:
         raise AgentError(f"the sandbox's service failed: {type(error).__name__}: {error}") from error
 
 
-def _files_to_send(shared: dict[Path, Mode]) -> Iterator[Path]:
+def _files_to_send(shared: dict[Path, PathMode]) -> Iterator[Path]:
     """Hidden files such as `.env` stay on this machine, unless they are named."""
     size = 0
 
@@ -214,7 +214,7 @@ def _files_to_send(shared: dict[Path, Mode]) -> Iterator[Path]:
             if entry not in shared and not entry.name.startswith(".") and not is_installation(entry):
                 yield from within(entry)
 
-    for root in (path for path, mode in shared.items() if mode >= Mode.READ and not is_installation(path)):
+    for root in (path for path, mode in shared.items() if mode >= PathMode.READ and not is_installation(path)):
         for path in within(root):
             if (size := size + path.lstat().st_size + tarfile.BLOCKSIZE) > MOST_SENT_BYTES:
                 cause = f"with {printable(str(root))}, the agent's files are more than {MOST_SENT_BYTES // MEGABYTE} MB"

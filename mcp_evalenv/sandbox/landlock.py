@@ -13,7 +13,7 @@ from pathlib import Path
 
 from mcp_evalenv.errors import AgentError
 from mcp_evalenv.sandbox.base import Workspace
-from mcp_evalenv.sandbox.paths import Mode, PathRules, entries
+from mcp_evalenv.sandbox.paths import PathMode, PathRules, entries
 from mcp_evalenv.sandbox.processes import Confinement
 
 _CREATE_RULESET, _ADD_RULE = 444, 445
@@ -25,7 +25,7 @@ _SIGNALS_AND_ABSTRACT_SOCKETS = 0b11
 _EXECUTE, _WRITE_FILE, _READ_FILE, _LIST, _TRUNCATE, _IOCTL = (1 << bit for bit in (0, 1, 2, 3, 14, 15))
 _EVERYTHING = (1 << 16) - 1
 _ON_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL
-_RIGHTS = {Mode.READ: _EXECUTE | _READ_FILE | _LIST, Mode.WRITE: _EVERYTHING}
+_RIGHTS = {PathMode.READ: _EXECUTE | _READ_FILE | _LIST, PathMode.WRITE: _EVERYTHING}
 # The others include the disks, and the user's terminals.
 _DEVICES = ("null", "zero", "full", "random", "urandom")
 
@@ -48,11 +48,11 @@ def confine(rules: PathRules, workspace: Workspace) -> Iterator[Confinement]:
 
 
 def _allowances(rules: PathRules) -> Iterator[tuple[Path, int]]:
-    modes = {Path("/dev"): Mode.CLOSED, **{Path("/dev", name): Mode.WRITE for name in _DEVICES}, **rules.modes}
-    split = {folder for path, mode in modes.items() if mode < Mode.READ for folder in path.parents}
-    above_closed = {folder for path, mode in modes.items() if mode == Mode.CLOSED for folder in path.parents}
+    modes = {Path("/dev"): PathMode.CLOSED, **{Path("/dev", name): PathMode.WRITE for name in _DEVICES}, **rules.modes}
+    split = {folder for path, mode in modes.items() if mode < PathMode.READ for folder in path.parents}
+    above_closed = {folder for path, mode in modes.items() if mode == PathMode.CLOSED for folder in path.parents}
 
-    def within(path: Path, mode: Mode) -> Iterator[tuple[Path, int]]:
+    def within(path: Path, mode: PathMode) -> Iterator[tuple[Path, int]]:
         if path not in split:
             yield path, _RIGHTS[mode]
             return
@@ -64,10 +64,10 @@ def _allowances(rules: PathRules) -> Iterator[tuple[Path, int]]:
                 yield from within(entry, mode)
 
     for path, mode in modes.items():
-        if mode >= Mode.READ:
+        if mode >= PathMode.READ:
             yield from within(path, mode)
     # An import lists the folder of its script. That shows the names of what is hidden there, and no more.
-    yield from ((path, _LIST) for path in rules.granted if path.name and rules.mode_of(path) != Mode.HIDDEN)
+    yield from ((path, _LIST) for path in rules.granted if path.name and rules.mode_of(path) != PathMode.HIDDEN)
 
 
 def _allow(ruleset: int, path: Path, rights: int) -> None:

@@ -13,7 +13,7 @@ from evalenv_common.model import Model
 from evalenv_common.text import printable
 from mcp_evalenv.errors import AgentError, EvalEnvError
 from mcp_evalenv.sandbox.base import Access, Finished, Sandbox, Workspace
-from mcp_evalenv.sandbox.paths import TEMPORARY_PREFIX, Mode, PathRules, real
+from mcp_evalenv.sandbox.paths import TEMPORARY_PREFIX, PathMode, PathRules, real
 from mcp_evalenv.sandbox.processes import SUPERVISOR, run_process
 from mcp_evalenv.sandbox.registry import SandboxSettings
 from mcp_evalenv.sandbox.toolchains import link_toolchains, program_paths, toolchain_paths
@@ -50,7 +50,7 @@ class LocalProvider:
         link_toolchains(workspace.home)
         if access not in self._rules:
             self._rules[access] = PathRules(replace(access, read=(*access.read, *self._tools)))
-        own = dict.fromkeys((workspace.folder, workspace.home, workspace.tmp), Mode.WRITE)
+        own = dict.fromkeys((workspace.folder, workspace.home, workspace.tmp), PathMode.WRITE)
         yield LocalSandbox(workspace, self._rules[access].changed(own), self._mechanism)
 
     async def _probe(self, access: Access) -> str | None:

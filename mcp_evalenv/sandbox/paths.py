@@ -33,7 +33,7 @@ _SHELLS_PLACE = re.compile(r"^/.*?: (line )?\d+: ")
 _LAST_LINES = 30
 
 
-class Mode(IntEnum):
+class PathMode(IntEnum):
     """What a process may do with a path and all that is under it."""
 
     HIDDEN = 0
@@ -50,18 +50,18 @@ class PathRules:
     def __init__(self, access: Access) -> None:
         self.granted = {real(path) for path in access.read}
         hidden = {real(path) for path in access.hidden if os.path.exists(path)}  # noqa: PTH110
-        modes = {Path("/"): Mode.READ} | _closed_by_default()
+        modes = {Path("/"): PathMode.READ} | _closed_by_default()
         zones = {*_temporary_folders(), *user_homes()}
         for path in self.granted:
             opened = _shared_entries(path) if path in zones else [path]
-            modes |= {entry: Mode.READ for entry in opened if not entry.is_symlink()}
+            modes |= {entry: PathMode.READ for entry in opened if not entry.is_symlink()}
         written = {real(path) for path in access.write}
         for path in written & zones:
             raise EvalEnvError(f"`write` cannot open the whole of {path}\n  Name a file or a folder inside it.")
-        modes = {path: mode for path, mode in modes.items() if mode < Mode.READ or written.isdisjoint(path.parents)}
-        modes |= dict.fromkeys(written, Mode.WRITE) | dict.fromkeys(hidden, Mode.HIDDEN)
+        modes = {path: mode for path, mode in modes.items() if mode < PathMode.READ or written.isdisjoint(path.parents)}
+        modes |= dict.fromkeys(written, PathMode.WRITE) | dict.fromkeys(hidden, PathMode.HIDDEN)
         modes = {path: mode for path, mode in modes.items() if hidden.isdisjoint(path.parents)}
-        self.modes: dict[Path, Mode] = {}
+        self.modes: dict[Path, PathMode] = {}
         """Without rules that change nothing."""
         for path in sorted(modes):
             if not self.modes or (modes[path] != self.mode_of(path) and os.path.exists(path)):  # noqa: PTH110
@@ -69,15 +69,15 @@ class PathRules:
         listed = {*user_homes(), *(zones & self.granted)}
         ways = [*access.read, *access.write, *(entry for zone in listed for entry in _shared_entries(zone))]
         links = {link for path in ways for link in _links_on_the_way(path)}
-        self.links = sorted(link for link in links if self.mode_of(link) == Mode.CLOSED)
+        self.links = sorted(link for link in links if self.mode_of(link) == PathMode.CLOSED)
         """Symbolic links in closed folders, through which open paths are reached."""
 
-    def changed(self, modes: Mapping[Path, Mode], links: Iterable[Path] = ()) -> "PathRules":
+    def changed(self, modes: Mapping[Path, PathMode], links: Iterable[Path] = ()) -> "PathRules":
         rules = copy(self)
         rules.modes, rules.links = {**self.modes, **modes}, [*self.links, *links]
         return rules
 
-    def mode_of(self, path: Path) -> Mode:
+    def mode_of(self, path: Path) -> PathMode:
         return self.modes[path] if path in self.modes else self.mode_of(path.parent)
 
     def explain(self, stderr: str, home: Path) -> str | None:
@@ -99,15 +99,15 @@ class PathRules:
             mend = "List it under the agent's `read`, or under `write` if the agent changes it."
             return f"The sandbox gives the agent a fresh HOME, without {users}. {mend}" if users.exists() else None
         mode, exists = self.mode_of(real(path)), path.exists()
-        if mode == Mode.HIDDEN:
+        if mode == PathMode.HIDDEN:
             return f"The sandbox hides {path}, as it may hold the answers. Neither `read` nor `write` opens it."
-        if mode == Mode.CLOSED and exists:
+        if mode == PathMode.CLOSED and exists:
             return f"The sandbox hides {path}. List it under the agent's `read`, or under `write` to change it."
-        was_refused = mode == Mode.CLOSED or re.search("denied|permitted|read-only", line, re.IGNORECASE)
+        was_refused = mode == PathMode.CLOSED or re.search("denied|permitted|read-only", line, re.IGNORECASE)
         # What the user could not do outside either is no doing of ours.
-        if mode < Mode.WRITE and was_refused and os.access(path if exists else path.parent, os.W_OK):
+        if mode < PathMode.WRITE and was_refused and os.access(path if exists else path.parent, os.W_OK):
             return f"The sandbox does not let the agent write {path}. List it under the agent's `write`."
-        if mode == Mode.WRITE and was_refused and any(path.parent in rule.parents for rule in self.modes):
+        if mode == PathMode.WRITE and was_refused and any(path.parent in rule.parents for rule in self.modes):
             return f"The sandbox cannot let the agent add {path} beside hidden files. List it under `write` itself."
         return None
 
@@ -145,18 +145,20 @@ def _temporary_folders() -> set[Path]:
     return {real(folder) for folder in (*_SHARED_TEMPORARY, tempfile.gettempdir())}
 
 
-def _closed_by_default() -> dict[Path, Mode]:
-    modes: dict[Path, Mode] = {}
+def _closed_by_default() -> dict[Path, PathMode]:
+    modes: dict[Path, PathMode] = {}
     for home in user_homes():
-        modes |= {home: Mode.CLOSED} if home.name else {}
+        modes |= {home: PathMode.CLOSED} if home.name else {}
         for entry in entries(home):
             if _has_hidden_name(entry):
                 # A hidden file may be a link into a folder of dotfiles.
                 if not (target := real(entry)).is_char_device() and not home.is_relative_to(target):
-                    modes[target] = Mode.CLOSED
+                    modes[target] = PathMode.CLOSED
             elif not entry.is_symlink():
-                modes.setdefault(entry, Mode.READ)
-    return modes | dict.fromkeys([*_temporary_folders(), *(real(f"/run/{name}") for name in _SERVICES)], Mode.CLOSED)
+                modes.setdefault(entry, PathMode.READ)
+    return modes | dict.fromkeys(
+        [*_temporary_folders(), *(real(f"/run/{name}") for name in _SERVICES)], PathMode.CLOSED
+    )
 
 
 def _has_hidden_name(entry: Path) -> bool:

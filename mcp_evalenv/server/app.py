@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mcp_evalenv.server.auth import Gate, HostCheck, admitted
+from mcp_evalenv.server.auth import HostCheck, TokenAuth, admitted
 from mcp_evalenv.server.rejections import EXCEPTION_HANDLERS, read_body, replaying
 from mcp_evalenv.server.relay import Relay
 from mcp_evalenv.server.transports.batches import answer_batch
@@ -24,7 +24,7 @@ from mcp_evalenv.server.transports.sse import SseSessions
 class HttpApp(Starlette):
     def __init__(
         self,
-        gate: Gate,
+        gate: TokenAuth,
         host_names: frozenset[str] | None,
         prefix: str = "",
         more: Sequence[Route] = (),

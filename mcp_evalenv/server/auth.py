@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.attempt import Attempt
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.server.addresses import is_loopback
 from mcp_evalenv.server.rejections import Rejected, limit_body, too_many, unauthorized
@@ -32,12 +32,12 @@ class TokenLimits:
     request_bytes: int = REQUEST_BYTES
 
 
-class Gate:
+class TokenAuth:
     """Every request's token is looked up afresh, since another process may have made or ended it."""
 
     def __init__(
         self,
-        harness: Harness,
+        harness: AttemptManager,
         on_failure: OnFailure | None = None,
         limits: TokenLimits | None = None,
         visits: Visits | None = None,

@@ -10,8 +10,8 @@ from functools import partial
 from evalenv_common.deadlines import WouldBlock, quickly
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.attempt import journal_of
-from mcp_evalenv.runtime.manager import Harness
-from mcp_evalenv.server.auth import Gate
+from mcp_evalenv.runtime.manager import AttemptManager
+from mcp_evalenv.server.auth import TokenAuth
 from mcp_evalenv.server.toolbox import tell_operator
 from mcp_evalenv.store.attempts import AttemptRow
 
@@ -29,8 +29,8 @@ class Cleanup:
     """Close any attempt that is idle for so many seconds. Without it, only a run's expired attempts are closed."""
 
 
-class Housekeeper:
-    def __init__(self, harness: Harness, gate: Gate, cleanup: Cleanup | None) -> None:
+class PeriodicCleanup:
+    def __init__(self, harness: AttemptManager, gate: TokenAuth, cleanup: Cleanup | None) -> None:
         self._harness, self._gate, self._cleanup = harness, gate, cleanup
         self._idle = cleanup.idle if cleanup else None
         self._started = time.monotonic()

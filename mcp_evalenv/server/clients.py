@@ -68,7 +68,7 @@ CODEX_SETTINGS = {
 }
 
 
-class Setup(NamedTuple):
+class ClientSetup(NamedTuple):
     config: str
     config_file: str
     """The name under which `launch` expects the configuration, in the working folder."""
@@ -78,7 +78,7 @@ class Setup(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Connection:
+class ClientTarget:
     attempt: Attempt
     home: Path
     url: str | None
@@ -117,21 +117,21 @@ class Connection:
         return f"< {shlex.quote(self.task_file())} 2>&1 |\n  {reader} > {REPLY_FILE}"
 
 
-def _mcp_servers_json(to: Connection, **on_stdio: Any) -> str:
+def _mcp_servers_json(to: ClientTarget, **on_stdio: Any) -> str:
     server = {"type": "http", "url": f"{to.url}/mcp", "headers": to.headers} if to.url else to.stdio | on_stdio
     return json.dumps({"mcpServers": {SERVER_NAME: server}}, indent=2)
 
 
-def _generic(to: Connection) -> Setup:
+def _generic(to: ClientTarget) -> ClientSetup:
     note = f"Give your client that configuration, and this as its system prompt: {to.policy_file()}"
-    return Setup(_mcp_servers_json(to), "mcp.json", None, note)
+    return ClientSetup(_mcp_servers_json(to), "mcp.json", None, note)
 
 
 def _assignments(variables: dict[str, str]) -> str:
     return "".join(f"{name}={value} \\\n  " for name, value in variables.items())
 
 
-def _claude(to: Connection) -> Setup:
+def _claude(to: ClientTarget) -> ClientSetup:
     launch = (
         f"{_assignments(CLAUDE_SWITCHES)}claude -p --mcp-config mcp.json \\\n"
         f"  {shlex.join(CLAUDE_ISOLATION)} \\\n"
@@ -140,7 +140,7 @@ def _claude(to: Connection) -> Setup:
         f"  --system-prompt-file {shlex.quote(to.policy_file())} \\\n"
         f"  {to.task_and_reply('claude')}"
     )
-    return Setup(_mcp_servers_json(to, env=_WITHOUT_KEYS), "mcp.json", launch, _ON_FAILURE)
+    return ClientSetup(_mcp_servers_json(to, env=_WITHOUT_KEYS), "mcp.json", launch, _ON_FAILURE)
 
 
 def codex_server_settings(*, over_http: bool) -> dict[str, Any]:
@@ -151,7 +151,7 @@ def codex_server_settings(*, over_http: bool) -> dict[str, Any]:
     return server | named
 
 
-def _codex(to: Connection) -> Setup:
+def _codex(to: ClientTarget) -> ClientSetup:
     server: dict[str, Any] = {"url": f"{to.url}/mcp", "http_headers": to.headers} if to.url else to.stdio
     server |= codex_server_settings(over_http=bool(to.url))
     settings = {"model_instructions_file": to.policy_file(), **CODEX_SETTINGS}
@@ -167,7 +167,7 @@ def _codex(to: Connection) -> Setup:
         'That home needs a login of its own, once: CODEX_HOME="$PWD/codex-home" codex login\n'
         "Codex gets no shell, but keeps a few built-in tools that no setting removes.\n" + _ON_FAILURE
     )
-    return Setup(f"[mcp_servers.{SERVER_NAME}]\n{toml_lines(server)}".rstrip(), "codex.toml", launch, note)
+    return ClientSetup(f"[mcp_servers.{SERVER_NAME}]\n{toml_lines(server)}".rstrip(), "codex.toml", launch, note)
 
 
 def toml_lines(table: dict[str, Any]) -> str:
@@ -184,7 +184,7 @@ def _toml(value: Any) -> str:
 _CLIENTS = {"claude": _claude, "codex": _codex, "generic": _generic}
 
 
-def client_named(name: str) -> Callable[[Connection], Setup]:
+def client_named(name: str) -> Callable[[ClientTarget], ClientSetup]:
     if name not in _CLIENTS:
         raise EvalEnvError(f"there is no client {show(name)}\n  {suggestion(name, _CLIENTS, 'Clients')}")
     return _CLIENTS[name]

@@ -8,12 +8,12 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server.addresses import is_loopback
 from mcp_evalenv.server.admin.routes import Admin, AdminRoutes
 from mcp_evalenv.server.app import HttpApp
-from mcp_evalenv.server.auth import Gate, TokenLimits
-from mcp_evalenv.server.cleanup import Cleanup, Housekeeper
+from mcp_evalenv.server.auth import TokenAuth, TokenLimits
+from mcp_evalenv.server.cleanup import Cleanup, PeriodicCleanup
 from mcp_evalenv.server.listening import STOP_SECONDS, Server, listen, local_url
 from mcp_evalenv.server.relay import Relay
 from mcp_evalenv.server.toolbox import OnFailure, log_lost_calls
@@ -35,7 +35,7 @@ class HttpOptions:
 
 @asynccontextmanager
 async def serving(
-    harness: Harness,
+    harness: AttemptManager,
     host: str = "127.0.0.1",
     port: int = 0,
     *,
@@ -52,11 +52,11 @@ async def serving(
     options = options or HttpOptions()
     check_writable(harness)
     with listen(host, port) as listener:
-        async with serving_on(listener, host, Gate(harness, on_failure, options.limits), options):
+        async with serving_on(listener, host, TokenAuth(harness, on_failure, options.limits), options):
             yield local_url(listener, host, secure=bool(options.tls))
 
 
-def check_writable(harness: Harness) -> None:
+def check_writable(harness: AttemptManager) -> None:
     """A home that can only be read must fail at the start, not at an agent's first call."""
     harness.home.prepare()
     with harness.home.store.transaction():
@@ -65,7 +65,7 @@ def check_writable(harness: Harness) -> None:
 
 @asynccontextmanager
 async def serving_on(
-    listener: socket.socket, host: str, gate: Gate, options: HttpOptions, relay: Relay | None = None
+    listener: socket.socket, host: str, gate: TokenAuth, options: HttpOptions, relay: Relay | None = None
 ) -> AsyncIterator[None]:
     """`relay` joins this process to the other workers of the same server."""
     harness, public = gate.harness, urlsplit(options.public_url or "")
@@ -73,7 +73,7 @@ async def serving_on(
     host_names = named | {host.lower()} if named or is_loopback(listener.getsockname()[0]) else None
     admin = AdminRoutes(harness, gate, options.admin, options.public_url, relay).routes if options.admin else ()
     app = HttpApp(gate, host_names, unquote(public.path), admin, relay)
-    tidying = asyncio.create_task(Housekeeper(harness, gate, options.cleanup).run())
+    tidying = asyncio.create_task(PeriodicCleanup(harness, gate, options.cleanup).run())
     try:
         async with _DrainingServer(app, options).running([listener, *([relay.listener] if relay else [])]):
             yield

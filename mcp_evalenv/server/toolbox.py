@@ -15,7 +15,7 @@ from mcp_evalenv.errors import AttemptFinished, EvalEnvError
 from mcp_evalenv.limits import RESULT_CHARACTERS
 from mcp_evalenv.runtime.attempt import Attempt, journal_of
 from mcp_evalenv.runtime.call import Call
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.runtime.waiting import without_blocking
 from mcp_evalenv.server.transports.protocol import text_result
@@ -61,7 +61,7 @@ def note_lost_call(attempt: Attempt, error: Exception, loop: asyncio.AbstractEve
             asyncio.run_coroutine_threadsafe(keep_trying(), loop)
 
 
-def log_lost_calls(harness: Harness) -> None:
+def log_lost_calls(harness: AttemptManager) -> None:
     """At a server's end: the last chance for those that only this process knows of."""
     unwritten = harness.home.attempts.lost_calls.in_memory
     for attempt in list(unwritten):

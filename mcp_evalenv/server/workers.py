@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.manager import Harness
-from mcp_evalenv.server.auth import Gate
+from mcp_evalenv.runtime.manager import AttemptManager
+from mcp_evalenv.server.auth import TokenAuth
 from mcp_evalenv.server.http import HttpOptions, check_writable, serving_on
 from mcp_evalenv.server.listening import listen, local_url
 from mcp_evalenv.server.relay import Relay
@@ -30,7 +30,7 @@ _logger = logging.getLogger("mcp_evalenv.server")
 
 
 def serve_with_workers(
-    harness: Harness, host: str, port: int, options: HttpOptions, count: int, announce: Callable[[str], None]
+    harness: AttemptManager, host: str, port: int, options: HttpOptions, count: int, announce: Callable[[str], None]
 ) -> None:
     """Until SIGINT or SIGTERM. A worker that dies is replaced, and none outlives this process."""
     if not hasattr(os, "fork"):
@@ -45,7 +45,7 @@ def serve_with_workers(
         begin_instance()
 
         async def work(number: int, stop: asyncio.Event) -> None:
-            gate = Gate(harness, None, options.limits, SharedVisits(scratch / "visits"))
+            gate = TokenAuth(harness, None, options.limits, SharedVisits(scratch / "visits"))
             own = options if number == 0 else replace(options, cleanup=None)
             relay = Relay(inner, number, secure=bool(options.tls))
             for other in {*listeners, *inner} - {listeners[number], inner[number]}:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from evalenv_common.text import show, suggestion
 from mcp_evalenv.errors import EvalEnvError, NotFound
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.nodes import SpecNode
 
 SPEC_NAME = "env_spec.yaml"
 
@@ -63,7 +63,7 @@ class Folder:
         shown = (path for path in paths if not any(part.startswith((".", "__pycache__")) for part in path.parts))
         return [path.as_posix() for path in shown if self.holds(str(path)) and not self._is_in_a_home(path)]
 
-    def matches(self, pattern: str, site: Site, *, example: str) -> list[str]:
+    def matches(self, pattern: str, site: SpecNode, *, example: str) -> list[str]:
         """The files that a glob matches. If there are none, that is reported."""
         if Path(pattern).is_absolute() or ".." in Path(pattern).parts:
             site.error(f"{pattern} is outside the environment's folder", "Give a path inside it.")
@@ -80,11 +80,11 @@ class Folder:
             site.error(f"no file matches {show(pattern)}", f"Patterns are relative to the spec's folder: {example}")
         return names
 
-    def file(self, name: str, site: Site, *, pinned: bool = False) -> Path | None:
+    def file(self, name: str, site: SpecNode, *, pinned: bool = False) -> Path | None:
         """The file, or None once the problem with it is reported."""
         return self.use(name, pinned=pinned) if self.check(name, site) else None
 
-    def check(self, name: str, site: Site) -> bool:
+    def check(self, name: str, site: SpecNode) -> bool:
         """Whether the folder holds this file. If not, that is reported."""
         if "\0" in name or self._leads_out(name):
             site.error(f"{name} is outside the environment's folder", "Copy the file in, and give its relative path.")

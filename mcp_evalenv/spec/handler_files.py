@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from evalenv_common.text import show
 from mcp_evalenv.errors import Problem
 from mcp_evalenv.spec.folder import Folder
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.nodes import SpecNode
 
 _LONGEST_FILE_NAME = 200
 _PATH_MAKERS = ("join", "joinpath", "Path", "with_name")
@@ -25,7 +25,7 @@ def is_importable(file: PurePosixPath) -> bool:
     return file.suffix == ".py" and not file.is_absolute() and "." not in str(file.with_suffix(""))
 
 
-def use_handler_files(handler: str, site: Site, folder: Folder) -> None:
+def use_handler_files(handler: str, site: SpecNode, folder: Folder) -> None:
     """Mark the handler's module, the modules beside it that it imports, and the files and folders that they name."""
     file, function = split_handler(handler)
     if file.suffix != ".py" or not function.isidentifier():
@@ -43,7 +43,7 @@ def use_handler_files(handler: str, site: Site, folder: Folder) -> None:
             waiting += _use_module(PurePosixPath(name), None, folder)
 
 
-def _use_module(file: PurePosixPath, site: Site | None, folder: Folder) -> list[str]:
+def _use_module(file: PurePosixPath, site: SpecNode | None, folder: Folder) -> list[str]:
     """Gives the modules that it may load at run time. They come without a site, as they need not be valid Python."""
     path = folder.use(str(file), pinned=True)
     try:

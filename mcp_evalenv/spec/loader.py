@@ -13,7 +13,7 @@ from mcp_evalenv.limits import CASE_FILE_BYTES, CASE_FILES, MEGABYTE
 from mcp_evalenv.spec.folder import SPEC_NAME, Folder, journals_of
 from mcp_evalenv.spec.handler_files import use_handler_files
 from mcp_evalenv.spec.models import MALFORMED_FIELD, CaseSpec, EntitySpec, Included, Spec, ToolSpec
-from mcp_evalenv.spec.nodes import LocatedDict, Problems, Site
+from mcp_evalenv.spec.nodes import LocatedDict, Problems, SpecNode
 from mcp_evalenv.spec.rows import RowSource, row_source
 from mcp_evalenv.spec.text_files import read_text
 from mcp_evalenv.spec.validation import describe, failing_keys, meant, validated
@@ -45,7 +45,7 @@ class CaseFiles:
         # By identity, so that a link or another spelling does not get past.
         self._sources = {_identity(folder.path / name): name for name in folder.used if folder.holds(name)}
 
-    def resolve(self, patterns: list[str], site: Site) -> list[str]:
+    def resolve(self, patterns: list[str], site: SpecNode) -> list[str]:
         """Their relative paths."""
         names: set[str] = set()
         for index, pattern in enumerate(patterns):
@@ -64,7 +64,7 @@ class CaseFiles:
             self._folder.use(name, pinned=False)
         return sorted(names)
 
-    def _found(self, pattern: str, site: Site) -> list[str]:
+    def _found(self, pattern: str, site: SpecNode) -> list[str]:
         folder = self._folder
         if "\0" not in pattern and not folder.holds(pattern):
             if names := folder.files_under(pattern):
@@ -73,7 +73,7 @@ class CaseFiles:
                 return folder.matches(pattern, site, example="inbox/*.pdf")
         return [Path(os.path.normpath(pattern)).as_posix()]
 
-    def _may_be_given(self, name: str, site: Site) -> bool:
+    def _may_be_given(self, name: str, site: SpecNode) -> bool:
         if not self._folder.check(name, site):
             return False
         real = (self._folder.path / name).resolve()
@@ -109,7 +109,7 @@ class LoadedSpec:
     """A spec without the parts that were malformed. `site.problems` has what was wrong with those."""
 
     spec: Spec
-    site: Site
+    site: SpecNode
     folder: Folder
     files: list[str]
     """The spec, and then the files that it includes."""
@@ -162,7 +162,7 @@ def load_spec(path: Path) -> LoadedSpec:
     return LoadedSpec(spec, site, folder, files, seed_rows, case_rows, database)
 
 
-def _database_files(name: str, site: Site, folder: Folder) -> list[Path]:
+def _database_files(name: str, site: SpecNode, folder: Folder) -> list[Path]:
     path = folder.file(name, site)
     names = [os.path.relpath(journal, folder.path.resolve()) for journal in journals_of(path)] if path else []
     files = [path, *(folder.file(name, site) for name in names)]
@@ -171,7 +171,7 @@ def _database_files(name: str, site: Site, folder: Folder) -> list[Path]:
     return list(filter(None, files))
 
 
-def _top_level(site: Site) -> Spec | None:
+def _top_level(site: SpecNode) -> Spec | None:
     """Without its malformed keys. None if one of them may hold tools or entities."""
     if spec := validated(Spec, site):
         return spec
@@ -185,7 +185,7 @@ def _top_level(site: Site) -> Spec | None:
     return Spec.model_validate({"version": 1, "name": "unnamed"} | site.without(*failing).value)
 
 
-def _entity(site: Site) -> EntitySpec | None:
+def _entity(site: SpecNode) -> EntitySpec | None:
     if not isinstance((site / "fields").value, dict):
         return validated(EntitySpec, site)
     fields = {name: validated(Field, site / "fields" / name) or MALFORMED_FIELD for name in site.value["fields"]}
@@ -193,8 +193,8 @@ def _entity(site: Site) -> EntitySpec | None:
     return entity and entity.model_copy(update={"fields": fields})
 
 
-def _read_mapping(path: Path, problems: Problems) -> Site:
-    site = Site.root(read_yaml(read_text(path), str(path), problems), path, problems)
+def _read_mapping(path: Path, problems: Problems) -> SpecNode:
+    site = SpecNode.root(read_yaml(read_text(path), str(path), problems), path, problems)
     if not isinstance(site.value, LocatedDict):
         mend = "A spec has the keys version, name, entities, tools and cases."
         site.error(f"expected a mapping, found {describe(site.value)}", mend)
@@ -212,14 +212,14 @@ def _read_mapping(path: Path, problems: Problems) -> Site:
     return site
 
 
-def _check_version(site: Site) -> None:
+def _check_version(site: SpecNode) -> None:
     version = site.value.get("version")
     if isinstance(version, int) and version > 1:
         cause = f"this spec is of version {version}, and this mcp-evalenv reads version 1"
         raise SpecError([(site / "version").problem(cause, "Upgrade mcp-evalenv.")])
 
 
-def _merge_includes(site: Site, folder: Folder) -> None:
+def _merge_includes(site: SpecNode, folder: Folder) -> None:
     globs = site.value.get("include")
     for index, pattern in enumerate(map(as_written, as_list(globs))):
         at = site / "include" / index if isinstance(globs, list) else site / "include"
@@ -233,7 +233,7 @@ def _merge_includes(site: Site, folder: Folder) -> None:
             _merge(site, _read_mapping(path, site.problems))
 
 
-def _merge(site: Site, included: Site) -> None:
+def _merge(site: SpecNode, included: SpecNode) -> None:
     for section, parts in included.value.items():
         if section not in _SECTIONS:
             (included / section).error(f"an included file cannot have {show(section)}", suggestion(section, _SECTIONS))
@@ -249,7 +249,7 @@ def _merge(site: Site, included: Site) -> None:
                 merged[name], merged.places[name] = part, parts.places[name]
 
 
-def _inline_file(site: Site, key: str, folder: Folder) -> None:
+def _inline_file(site: SpecNode, key: str, folder: Folder) -> None:
     """Put a file's text in the place of `{file: PATH}`."""
     value: Any = (site / key).value
     if isinstance(value, dict) and list(value) == ["file"] and isinstance(value["file"], str):

@@ -119,7 +119,7 @@ class Outage(Model):
     effect: Literal["unavailable", "lost_response"] = "unavailable"
 
 
-class Event(Model):
+class EventSpec(Model):
     id: Text = ""
     description: Text | None = None
     after: Pattern
@@ -179,7 +179,7 @@ class CaseSpec(Model):
     limits: Limits = pydantic.Field(default_factory=Limits)
     user: User | None = None
     outages: list[Outage] = pydantic.Field(default_factory=list)
-    events: list[Event] = pydantic.Field(default_factory=list)
+    events: list[EventSpec] = pydantic.Field(default_factory=list)
     rubric: list[Annotated[Question, _short_for("question")]] = pydantic.Field(default_factory=list)
     judge: CaseJudge | None = None
     tools: Names | None = None

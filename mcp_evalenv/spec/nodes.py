@@ -57,7 +57,7 @@ class Problems:
             self.add(problem)
 
 
-class Site(NamedTuple):
+class SpecNode(NamedTuple):
     """A value in a file. `site / "steps" / 1` goes down; a part that is not there keeps its parent's line."""
 
     value: Any
@@ -66,10 +66,10 @@ class Site(NamedTuple):
     problems: Problems
 
     @classmethod
-    def root(cls, value: Any, file: str | Path, problems: Problems) -> "Site":
+    def root(cls, value: Any, file: str | Path, problems: Problems) -> "SpecNode":
         return cls(value, Place(str(file), 1), "", problems)
 
-    def __truediv__(self, part: str | int) -> "Site":
+    def __truediv__(self, part: str | int) -> "SpecNode":
         value, place = None, self.place
         if isinstance(self.value, dict) and part in self.value:
             value = self.value[part]
@@ -80,16 +80,16 @@ class Site(NamedTuple):
         if self.place.find:
             place = self.place.find(part) or Place(place.file, place.line)
         path = f"{self.path}[{part}]" if isinstance(part, int) else f"{self.path}.{printable(part[:80])}".lstrip(".")
-        return Site(value, place, path, self.problems)
+        return SpecNode(value, place, path, self.problems)
 
-    def without(self, *keys: str) -> "Site":
+    def without(self, *keys: str) -> "SpecNode":
         """The same mapping, less these keys."""
         rest = LocatedDict()
         rest.update({key: value for key, value in self.value.items() if key not in keys})
         rest.places = self.value.places
         return self._replace(value=rest)
 
-    def at_offset(self, offset: int) -> "Site":
+    def at_offset(self, offset: int) -> "SpecNode":
         """The line of this site's text on which a character stands."""
         if not (self.place.block and isinstance(self.value, str)) or offset < 0:
             return self

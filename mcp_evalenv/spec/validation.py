@@ -12,7 +12,7 @@ from evalenv_audit.rules import Pattern
 from evalenv_common.fields import Field
 from evalenv_common.text import show, suggestion
 from mcp_evalenv.spec.models import Step
-from mcp_evalenv.spec.nodes import LocatedDict, Site
+from mcp_evalenv.spec.nodes import LocatedDict, SpecNode
 from mcp_evalenv.spec.yaml_reader import BLOCK_HINT
 
 M = TypeVar("M", bound=BaseModel)
@@ -51,7 +51,7 @@ _OUR_WORD = {
 }
 
 
-def validated(model: type[M], site: Site, value: Any = None) -> M | None:
+def validated(model: type[M], site: SpecNode, value: Any = None) -> M | None:
     """The site's value (or the one given in its place) as a model, or None once its problems are reported."""
     known_problems = len(site.problems.errors)
     _check_empty_keys(model, site)
@@ -87,7 +87,7 @@ def describe(value: Any) -> str:
     return "nothing" if value is None else show(value)
 
 
-def _check_empty_keys(kind: Any, site: Site) -> None:
+def _check_empty_keys(kind: Any, site: SpecNode) -> None:
     """Pydantic takes `when:` with nothing after it for no `when` at all."""
     if get_origin(kind) is list and isinstance(site.value, list):
         for index in range(len(site.value)):
@@ -109,7 +109,7 @@ def _check_empty_keys(kind: Any, site: Site) -> None:
             site.problems.add(problem, misread=True)
 
 
-def _report(model: type[BaseModel], root: Site, details: ErrorDetails) -> None:
+def _report(model: type[BaseModel], root: SpecNode, details: ErrorDetails) -> None:
     *way, last = details["loc"] or [""]
     parent, holder = root, model
     for part in way:

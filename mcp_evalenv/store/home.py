@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from mcp_evalenv.compiler.cache import Shelf
+from mcp_evalenv.compiler.cache import CompileCache
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.store.attempts import AttemptsWithFurtherTokens
 from mcp_evalenv.store.connection import Store
@@ -25,7 +25,7 @@ class Home:
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.path = home_path(path)
         self.store = Store(self.path / "store.db")
-        self.shelf = Shelf(self.path)
+        self.shelf = CompileCache(self.path)
         self.attempts = AttemptsWithFurtherTokens(self.store)
         self.outputs = OutputTable(self.store)
         self.runs = RunTable(self.store)

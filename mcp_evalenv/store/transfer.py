@@ -36,7 +36,7 @@ import pydantic
 from evalenv_common.json import dump_json
 from evalenv_common.model import Model
 from evalenv_common.text import show
-from mcp_evalenv.compiler.cache import Shelf
+from mcp_evalenv.compiler.cache import CompileCache
 from mcp_evalenv.engine.page_codec import unpack_pages
 from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError
 from mcp_evalenv.limits import CHANGED_BYTES_PER_CALL, MEGABYTE
@@ -196,7 +196,7 @@ def _take_environment(home: Home, folder: Path, compiled_id: str, sources: Path 
     if has_environment(home, compiled_id):
         return
     try:
-        compiled = Shelf(folder).open(compiled_id)
+        compiled = CompileCache(folder).open(compiled_id)
         if not re.fullmatch(r"[0-9a-f]{64}", compiled.manifest.template):
             raise ValueError("its template's name is not a hash")
         compiled.check_template(whole=True)

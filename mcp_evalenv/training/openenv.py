@@ -39,12 +39,12 @@ class EpisodeObservation(types.Observation):
     breakdown: dict[str, Any] | None = Field(default=None, description="Once done: the reward by check.")
 
 
-class EpisodeState(types.State):
+class OpenEnvState(types.State):
     case: str | None = None
     done: bool = False
 
 
-class Session(interfaces.Environment[EpisodeAction, EpisodeObservation, EpisodeState]):
+class OpenEnvSession(interfaces.Environment[EpisodeAction, EpisodeObservation, OpenEnvState]):
     SUPPORTS_CONCURRENT_SESSIONS = True
 
     def __init__(self, environment: Environment, cases: Sequence[str], options: dict[str, Any]) -> None:
@@ -83,10 +83,10 @@ class Session(interfaces.Environment[EpisodeAction, EpisodeObservation, EpisodeS
         )
 
     @property
-    def state(self) -> EpisodeState:
+    def state(self) -> OpenEnvState:
         if (episode := self._episode) is None:
-            return EpisodeState()
-        return EpisodeState(episode_id=self._id, step_count=episode.steps, case=episode.case, done=episode.done)
+            return OpenEnvState()
+        return OpenEnvState(episode_id=self._id, step_count=episode.steps, case=episode.case, done=episode.done)
 
     def get_metadata(self) -> types.EnvironmentMetadata:
         return types.EnvironmentMetadata(name=self._environment.name, description=self._environment.description)
@@ -99,12 +99,12 @@ def create_app(environment: Environment, *, cases: Sequence[str] = (), sessions:
     # A wrong option is better refused now than at every reset.
     Episode(environment, served[0], **options)
     app = http_server.create_fastapi_app(
-        partial(Session, environment, served, options),
+        partial(OpenEnvSession, environment, served, options),
         EpisodeAction,
         EpisodeObservation,
         max_concurrent_envs=sessions,
         env_name=environment.name,
-        state_cls=EpisodeState,
+        state_cls=OpenEnvState,
     )
     app.add_exception_handler(EvalEnvError, lambda _, error: JSONResponse({"detail": str(error)}, status_code=400))
     return app

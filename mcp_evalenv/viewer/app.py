@@ -12,7 +12,7 @@ from starlette.routing import Mount
 from starlette.staticfiles import StaticFiles
 
 from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.viewer.pages import agents as agents_pages
 from mcp_evalenv.viewer.pages import attempt as attempt_pages
 from mcp_evalenv.viewer.pages import comparison as comparison_pages
@@ -26,7 +26,7 @@ from mcp_evalenv.viewer.rendering import problem
 _PAGES = (dashboard_pages, launch_pages, run_pages, comparison_pages, attempt_pages, environment_pages, agents_pages)
 
 
-def viewer_app(harness: Harness) -> Starlette:
+def viewer_app(harness: AttemptManager) -> Starlette:
     """Open to all. `serving` puts the guard in front."""
     assets = Mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     app = Starlette(

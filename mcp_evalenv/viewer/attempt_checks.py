@@ -7,7 +7,7 @@ from evalenv_audit.report import Check, Finding
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.causes import cause_first, counts, is_harm
 from mcp_evalenv.spec.text_files import read_text
-from mcp_evalenv.viewer.attempt_story import Story
+from mcp_evalenv.viewer.attempt_details import AttemptDetails
 from mcp_evalenv.viewer.attempt_values import Data, clipped
 
 _MOST_LINES = 24
@@ -15,17 +15,17 @@ _LONGEST_LINE = 400
 _MOST_FINDINGS = 20
 
 
-def checks_data(story: Story) -> list[Data]:
+def checks_data(story: AttemptDetails) -> list[Data]:
     """Those that failed come first, and the cause before all."""
     return [_check_data(story, check) for check in cause_first(story.report, story.report.checks)]
 
 
-def finding_data(story: Story, check: Check, finding: Finding) -> Data:
+def finding_data(story: AttemptDetails, check: Check, finding: Finding) -> Data:
     harm = is_harm(story.report, check, finding)
     return finding.model_dump() | {"check": check.id, "harm": harm, "soft": not counts(story.report, check)}
 
 
-def _check_data(story: Story, check: Check) -> Data:
+def _check_data(story: AttemptDetails, check: Check) -> Data:
     return check.model_dump(exclude={"findings"}) | {
         "state": "passed" if check.passed else "undecided" if check.undecided else "failed",
         "findings": [finding_data(story, check, finding) for finding in check.findings[:_MOST_FINDINGS]],
@@ -34,7 +34,7 @@ def _check_data(story: Story, check: Check) -> Data:
     }
 
 
-def _excerpt(story: Story, check: str) -> Data | None:
+def _excerpt(story: AttemptDetails, check: str) -> Data | None:
     """None for a built-in check."""
     if check not in story.case.places:
         return None

@@ -15,7 +15,7 @@ from mcp_evalenv.results.stored_judgments import answers, brief_of, read_judgmen
 from mcp_evalenv.results.stored_runs import read_trace
 from mcp_evalenv.results.timeline import TimedEntry
 from mcp_evalenv.viewer.attempt_checks import checks_data, finding_data
-from mcp_evalenv.viewer.attempt_story import Story, rubric_of, trials_of
+from mcp_evalenv.viewer.attempt_details import AttemptDetails, rubric_of, trials_of
 from mcp_evalenv.viewer.attempt_values import (
     LONGEST_TEXT,
     Data,
@@ -78,12 +78,12 @@ def _between_calls(tools: Sequence[str | None], events: Sequence[Note]) -> Itera
     yield notes, low, len(tools)
 
 
-def heading_data(story: Story) -> Data:
+def heading_data(story: AttemptDetails) -> Data:
     row = story.row
     return {"id": row.id, "environment": row.environment, "case": row.case_id, "calls": len(story.report.calls)}
 
 
-def attempt_data(story: Story, wanted: Mapping[str, int]) -> Data:
+def attempt_data(story: AttemptDetails, wanted: Mapping[str, int]) -> Data:
     """`wanted` may have the number of a `call`, `message`, `event`, `change` or `page` that must be on the page."""
     report, row = story.report, story.row
     judgment = next((stored.judgment for stored in read_judgments(story.home, row.id)), None)
@@ -133,7 +133,7 @@ def attempt_data(story: Story, wanted: Mapping[str, int]) -> Data:
     }
 
 
-def whole_call_data(story: Story, n: int, page: int) -> Data:
+def whole_call_data(story: AttemptDetails, n: int, page: int) -> Data:
     _position(story, "call", n)
     call = story.report.calls[n - 1]
     changes, paging = paged(call.changes, CHANGES_A_PAGE, page)
@@ -141,7 +141,7 @@ def whole_call_data(story: Story, n: int, page: int) -> Data:
     return heading_data(story) | {"call": _moment(story, "call", n, whole=True) | shown, "paging": paging}
 
 
-def transcript_data(story: Story) -> Data:
+def transcript_data(story: AttemptDetails) -> Data:
     stored = next(read_judgments(story.home, story.row.id), None)
     if stored is None:
         raise NotFound(f"attempt {story.row.id} has no judgment\n  `mcp-evalenv judge` makes one.")
@@ -149,7 +149,7 @@ def transcript_data(story: Story) -> Data:
     return heading_data(story) | {"judge": stored.judgment.judge, "steps": steps}
 
 
-def _cause(story: Story, checks: list[Data], reference: Data) -> Data | None:
+def _cause(story: AttemptDetails, checks: list[Data], reference: Data) -> Data | None:
     cause, moment = story.cause, _moment(story, *story.focus) if story.focus else None
     if not (cause or moment):
         return None
@@ -172,7 +172,7 @@ def _cause(story: Story, checks: list[Data], reference: Data) -> Data | None:
     }
 
 
-def _counterparts(story: Story, moment: Data | None, steps: list[Data]) -> tuple[list[Data], list[Data]]:
+def _counterparts(story: AttemptDetails, moment: Data | None, steps: list[Data]) -> tuple[list[Data], list[Data]]:
     """What the reference did in its place, and for a call, how the arguments differ."""
     calls = [
         (step, written.args)
@@ -191,7 +191,7 @@ def _counterparts(story: Story, moment: Data | None, steps: list[Data]) -> tuple
     return [step], found if step["made_as"] is None else []
 
 
-def _timeline(story: Story, wanted: Mapping[str, int]) -> Data:
+def _timeline(story: AttemptDetails, wanted: Mapping[str, int]) -> Data:
     target = next(((kind, wanted[kind]) for kind in ("call", "message", "event") if kind in wanted), None)
     place = target or (None if "page" in wanted else story.focus)
     page = _position(story, *place) // MOMENTS_A_PAGE + 1 if place else wanted.get("page", 1)
@@ -212,7 +212,7 @@ def _timeline(story: Story, wanted: Mapping[str, int]) -> Data:
     return paging | {"moments": items, "notes_dropped": trace.events_dropped}
 
 
-def _position(story: Story, kind: str, n: int) -> int:
+def _position(story: AttemptDetails, kind: str, n: int) -> int:
     if (kind, n) not in story.positions:
         raise NotFound(f"attempt {story.row.id} has no {kind} {n}")
     return story.positions[kind, n]
@@ -222,7 +222,7 @@ def _notes(notes: list[Note]) -> Data:
     return {"kind": "notes", "notes": notes[:_MOST_NOTES], "more_notes": max(0, len(notes) - _MOST_NOTES)}
 
 
-def _moment(story: Story, kind: str, n: int, *, whole: bool = False) -> Data:
+def _moment(story: AttemptDetails, kind: str, n: int, *, whole: bool = False) -> Data:
     report, position = story.report, story.positions[kind, n]
     own: Data
     if kind == "call":
@@ -249,7 +249,7 @@ def _moment(story: Story, kind: str, n: int, *, whole: bool = False) -> Data:
     }
 
 
-def _reference(story: Story) -> Data:
+def _reference(story: AttemptDetails) -> Data:
     script = story.case.reference
     played, problem = story.played_reference() if script else ((), None)
     results, numbers, steps = iter(played), count(1), list[Data]()
@@ -267,7 +267,7 @@ def _reference(story: Story) -> Data:
     return {"exists": script is not None, "steps": steps, "more_steps": more, "no_results_because": problem}
 
 
-def _net_changes(story: Story, wanted: int) -> Data:
+def _net_changes(story: AttemptDetails, wanted: int) -> Data:
     changes, paging = paged(story.report.changes, CHANGES_A_PAGE, (wanted - 1) // CHANGES_A_PAGE + 1)
     shown = [
         change_data(change, story.entities) | {"n": n, "calls": change.calls, "expected": change.expected}

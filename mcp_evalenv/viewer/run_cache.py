@@ -11,7 +11,7 @@ from mcp_evalenv.results.staleness import Staleness
 from mcp_evalenv.results.stored_runs import read_plan, read_run
 from mcp_evalenv.results.summary import RunSummary, summarize
 from mcp_evalenv.results.text.run import headline
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.store.runs import RunRow
 
 _MOST_RESULTS_KEPT = 200_000
@@ -32,7 +32,7 @@ class _Reading(NamedTuple):
 
 
 class RunCache:
-    def __init__(self, harness: Harness) -> None:
+    def __init__(self, harness: AttemptManager) -> None:
         self._home = harness.home
         self._lock = threading.RLock()
         self._plans: dict[str, RunPlan] = {}

@@ -15,7 +15,7 @@ from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server.addresses import is_loopback
 from mcp_evalenv.server.auth import bearer_token
 from mcp_evalenv.server.listening import listen, local_url
@@ -47,7 +47,7 @@ def new_token() -> str:
     return f"evv_{secrets.token_urlsafe(24)}"
 
 
-class Guard:
+class ViewerAuth:
     def __init__(self, app: ASGIApp, token: str, host: str, port: int) -> None:
         self._app, self._token, self._host = app, token, host.lower()
         # A host's ports share their cookies, so each viewer's has a name of its own, and it is not the token.
@@ -123,12 +123,12 @@ class Viewer(NamedTuple):
 
 
 @contextmanager
-def viewing(harness: Harness, host: str = "127.0.0.1", port: int = 0) -> Iterator[Viewer]:
+def viewing(harness: AttemptManager, host: str = "127.0.0.1", port: int = 0) -> Iterator[Viewer]:
     """Serves from a thread, and leaves signals to the caller. Port 0 takes a free one."""
     with listen(host, port) as listener:
         port, token = listener.getsockname()[1], new_token()
         config = uvicorn.Config(
-            Guard(viewer_app(harness), token, host, port),
+            ViewerAuth(viewer_app(harness), token, host, port),
             lifespan="off",
             ws="none",
             log_config=None,

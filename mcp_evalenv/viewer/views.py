@@ -25,7 +25,7 @@ from starlette.routing import Route
 
 from evalenv_common.text import listing, show
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.viewer.rendering import API, json_response, respond, wants_json
 
@@ -58,8 +58,8 @@ class Visit:
     """An action's fields."""
 
     @property
-    def harness(self) -> Harness:
-        harness: Harness = self.request.app.state.harness
+    def harness(self) -> AttemptManager:
+        harness: AttemptManager = self.request.app.state.harness
         return harness
 
     @property
@@ -88,7 +88,7 @@ class Visit:
             raise EvalEnvError(f"{name} is {show(given)} in the address\n  It can be: {listing(choices)}")
         return given or None
 
-    def shared(self, make: Callable[[Harness], T]) -> T:
+    def shared(self, make: Callable[[AttemptManager], T]) -> T:
         """The viewer's one `make(harness)`, such as a cache. It is made on first use."""
         with self.request.app.state.lock:
             made: dict[object, T] = self.request.app.state.shared

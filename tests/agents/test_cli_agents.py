@@ -14,7 +14,7 @@ import pytest
 from starlette.responses import Response
 
 from mcp_evalenv import AgentError, AgentSettings, Briefing, EvalEnvError
-from mcp_evalenv.agents.registry import ready_agent
+from mcp_evalenv.agents.registry import load_agent
 from mcp_evalenv.agents.sandboxing import attempt_sandbox, ready_sandbox
 from mcp_evalenv.agents.trace import Trace
 from support.agent_runs import POLICY, SPEC, TOOLS, stored_bytes, try_agent
@@ -64,7 +64,7 @@ def dead_url():
 
 
 def ready(kind, **settings):
-    return asyncio.run(ready_agent(AgentSettings(use=kind, **settings)))
+    return asyncio.run(load_agent(AgentSettings(use=kind, **settings)))
 
 
 def with_tool(name, tool):

@@ -10,7 +10,7 @@ import pytest
 
 from mcp_evalenv import AgentSettings, EvalEnvError
 from mcp_evalenv.agents.command_words import read_command_line
-from mcp_evalenv.agents.registry import ready_agent
+from mcp_evalenv.agents.registry import load_agent
 from support.agent_runs import POLICY, SPEC, stored_bytes, try_agent
 
 PYTHON = shlex.quote(sys.executable)
@@ -44,7 +44,7 @@ def run(write_env, home):
 
 
 def version_of(line, **settings):
-    return asyncio.run(ready_agent(AgentSettings(use=f"command:{line}", **settings)))[1]
+    return asyncio.run(load_agent(AgentSettings(use=f"command:{line}", **settings)))[1]
 
 
 def test_a_command_gets_its_task_and_only_what_it_is_allowed(run, monkeypatch, home):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from evalenv_common.llm.chat import ContextOverflow, ModelError, ModelSetupError, Tool, ToolResult
+from evalenv_common.llm.chat import ContextOverflow, ModelError, ModelSetupError, ModelTool, ModelToolResult
 from evalenv_common.llm.language_model import Tuning
 from evalenv_common.llm.models import connect, load_model
 from evalenv_common.llm.usage import Usage
@@ -14,7 +14,7 @@ from support.scripted_model import KEY, Call, ScriptedModel, Turn
 WIRES = {"anthropic": "anthropic", "openai": "chat", "openai-responses": "responses"}
 STREAMED = "anthropic:claude-sonnet-4-6"
 MODELS = [*(f"{provider}:m" for provider in WIRES), STREAMED]
-PAY = Tool("pay", "Pay.", {"type": "object", "properties": {}})
+PAY = ModelTool("pay", "Pay.", {"type": "object", "properties": {}})
 every_wire = pytest.mark.parametrize("name", MODELS)
 
 
@@ -55,7 +55,7 @@ def test_a_reply_is_read_and_sent_back_with_its_results(model, name):
     reply = ask(name, tools=[PAY])
     assert (reply.text, reply.thinking, reply.usage) == ("Paying.", "Hm.", Usage(**counts))
     assert [(call.name, json.loads(call.arguments)) for call in reply.calls] == [("pay", {"n": 1})]
-    assert ask(name, ["Pay", reply, ToolResult(reply.calls[0], '{"error":1}', True)], [PAY]).text == "Done."
+    assert ask(name, ["Pay", reply, ModelToolResult(reply.calls[0], '{"error":1}', True)], [PAY]).text == "Done."
     [result] = model.requests[1].results
     assert (result.text, result.call_id) == ('{"error":1}', reply.calls[0].id)
     assert result.is_error == name.startswith("anthropic")

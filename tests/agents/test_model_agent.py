@@ -6,7 +6,7 @@ import mcp_evalenv
 from evalenv_common.llm.usage import Usage
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.stored_runs import read_trace
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from support.scripted_model import Call, ScriptedModel, Turn, call
 from support.shop import shop
 
@@ -36,7 +36,7 @@ def run(write_env, home):
 @pytest.fixture
 def stored(home):
     def stored(result):
-        harness = Harness(home)
+        harness = AttemptManager(home)
         with harness.open(result.id) as attempt:
             return attempt.audit(), read_trace(harness.home, result.id), attempt.tools
 

@@ -10,7 +10,7 @@ from mcp_evalenv import EvalEnvError
 from mcp_evalenv.runtime.attempt import regrade
 from mcp_evalenv.runtime.environment import stage_of
 from mcp_evalenv.runtime.evidence import LogEvidence
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 
 PAY, LOOK, FAULT = ("pay", "A"), ("look", "A"), ("run", {"sql": "select nonsense"})
 PAID = "goal: [{insert: payments, values: {order_id: A}}]"
@@ -117,7 +117,7 @@ def test_time_limits_hold_for_a_reply_that_never_came(case):
     ],
 )
 def test_unseen_messages_error_unless_something_else_fails(case, home, check):
-    audit, harness = case(check), Harness(home)
+    audit, harness = case(check), AttemptManager(home)
     attempt = harness.start_by_hand(harness.load(audit.folder), "case")
     assert attempt.audit().verdict == "failed"
     audit.play(LOOK, attempt=attempt).finish()

@@ -11,8 +11,8 @@ from evalenv_audit.evidence import RowChange
 from evalenv_common.deadlines import check_deadline
 from mcp_evalenv import Refusal
 from mcp_evalenv.backends.base import ToolResult
-from mcp_evalenv.compiler.cache import Shelf
-from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.compiler.cache import CompileCache
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
 
 ADD = "insert into notes (body) values (:body) returning id"
 FOR_EVER = "with recursive n(i) as (select 1 union all select i + 1 from n) select count(*) from n"
@@ -109,7 +109,7 @@ def desk(folder, *, handlers=False, backend=None):
     }
     (folder / "env_spec.yaml").write_text(json.dumps(spec))
     (folder / "tools.py").write_text(HANDLERS)
-    return Stage(Shelf.temporary().compile(folder / "env_spec.yaml"), backend)
+    return LoadedEnvironment(CompileCache.temporary().compile(folder / "env_spec.yaml"), backend)
 
 
 BACKENDS = {

@@ -6,7 +6,7 @@ import pytest
 
 from mcp_evalenv import EvalEnvError, open_attempt
 from mcp_evalenv.runtime.attempt import Attempt, start_attempt
-from mcp_evalenv.runtime.log_writer import Journal, Terms
+from mcp_evalenv.runtime.log_writer import AttemptOptions, LogWriter
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.runtime.waiting import without_blocking
 from mcp_evalenv.store.home import Home
@@ -15,8 +15,8 @@ from mcp_evalenv.store.home import Home
 @pytest.fixture
 def stored(outside, home):
     """An attempt, and the same one as another process would open it."""
-    attempt = start_attempt(outside, "plain", Terms(Home(home)))
-    return attempt, Attempt(Journal(outside, AttemptView(attempt).row, Home(home)))
+    attempt = start_attempt(outside, "plain", AttemptOptions(Home(home)))
+    return attempt, Attempt(LogWriter(outside, AttemptView(attempt).row, Home(home)))
 
 
 @pytest.mark.parametrize("rival", ["hear", "finish"])

@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from mcp_evalenv.check.script_runner import Bench, call_step
+from mcp_evalenv.check.script_runner import ScriptRunner, call_step
 from mcp_evalenv.runtime.attempt import Attempt, start_attempt
 from mcp_evalenv.runtime.environment import stage_of
 from mcp_evalenv.runtime.scripts import play
@@ -33,7 +33,7 @@ EVENT = "events: [{after: {call: get_order, after: %s}, do: update orders set to
 )
 def test_every_order_of_steps_gives_what_a_fresh_attempt_does(load_env, schedule, third):
     stage = stage_of(load_env(shop(CASE + schedule, more_tools=DRAW)))
-    bench = Bench(stage, "it")
+    bench = ScriptRunner(stage, "it")
     for script in product([LOOK, HOLD, third], repeat=3):
         with start_attempt(stage, "it") as attempt:
             play(attempt, script)
@@ -44,7 +44,7 @@ def test_every_order_of_steps_gives_what_a_fresh_attempt_does(load_env, schedule
 
 
 def test_a_call_runs_once_for_each_state(load_env, monkeypatch):
-    bench, made, call = Bench(stage_of(load_env(shop(CASE))), "it"), [], Attempt.call
+    bench, made, call = ScriptRunner(stage_of(load_env(shop(CASE))), "it"), [], Attempt.call
     monkeypatch.setattr(Attempt, "call", lambda attempt, tool, args: made.append(tool) or call(attempt, tool, args))
     for script in ([LOOK, HOLD], [HOLD], [HOLD, LOOK], [HOLD, LOOK]):
         bench.run(script)

@@ -10,7 +10,7 @@ from mcp_evalenv.authoring.draft import write_draft
 from mcp_evalenv.authoring.json_schema import spec_schema
 from mcp_evalenv.check.command import check
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 
 SHOP = """
 create table customers (id integer primary key, name text not null unique, joined date);
@@ -78,7 +78,7 @@ def test_a_draft_has_the_data_of_a_database_in_use_and_spells_out_its_types(cli,
 def test_a_draft_passes_check_on_awkward_data(tmp_path, script, goal):
     (tmp_path / "db.sql").write_text(script, "utf-8")
     write_draft(tmp_path, tmp_path / "db.sql")
-    stage = Harness(None).load(tmp_path)
+    stage = AttemptManager(None).load(tmp_path)
     assert check(stage, strict=True).ok
     (case,) = mcp_evalenv.load(tmp_path).cases
     assert getattr(stage.compiled.case(case).goal[0], goal)

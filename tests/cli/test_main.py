@@ -57,7 +57,7 @@ def test_unexpected_exception_is_exit_3_with_a_traceback_only_on_request(run, mo
     def explode(*_):
         raise error
 
-    monkeypatch.setattr("mcp_evalenv.runtime.manager.Harness.open", explode)
+    monkeypatch.setattr("mcp_evalenv.runtime.manager.AttemptManager.open", explode)
     message = run("audit", "latest", code=3).stderr
     assert "boom" in message
     assert "Traceback" not in message

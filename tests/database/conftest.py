@@ -55,9 +55,9 @@ def session(folder_with):
 
 @pytest.fixture
 def compiled(tmp_path_factory):
-    from mcp_evalenv.compiler.cache import Shelf
+    from mcp_evalenv.compiler.cache import CompileCache
 
-    return lambda folder: Shelf(tmp_path_factory.mktemp("shelf")).compile(folder / "env_spec.yaml")
+    return lambda folder: CompileCache(tmp_path_factory.mktemp("shelf")).compile(folder / "env_spec.yaml")
 
 
 @pytest.fixture

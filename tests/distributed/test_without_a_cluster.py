@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 import mcp_evalenv
-from mcp_evalenv.agents.registry import ready_agent
+from mcp_evalenv.agents.registry import load_agent
 from mcp_evalenv.agents.sandboxing import ready_sandbox
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.runner.inputs import variables_of
-from mcp_evalenv.runner.plan import Entrant
+from mcp_evalenv.runner.plan import ReadyAgent
 from mcp_evalenv.runner.ray.agents import PackedAgent
 from mcp_evalenv.store.home import Home
 
@@ -60,7 +60,7 @@ def test_a_command_is_the_same_agent_where_its_files_are_absent(tmp_path, line):
         (folder / name).write_text(f"#!/bin/sh\necho {name}")
         (folder / name).chmod(0o755)
     settings = AgentSettings(use=f"command:{line.format(folder=folder)}").within(folder)
-    packed = PackedAgent.of(Entrant("ours", settings, *asyncio.run(ready_agent(settings)), 10))
+    packed = PackedAgent.of(ReadyAgent("ours", settings, *asyncio.run(load_agent(settings)), 10))
     shutil.rmtree(folder)
     entrant = asyncio.run(packed.unpacked(tmp_path / "worker", Home()))
     assert entrant.version == packed.version != "command"
@@ -71,6 +71,8 @@ def test_a_file_of_the_spec_beside_an_agents_script_is_not_sent_with_it(tmp_path
     for name in ("agent.sh", "handler.sh"):
         (tmp_path / name).touch()
     settings = AgentSettings(use="command:sh agent.sh").within(tmp_path)
-    agent, version = asyncio.run(ready_agent(settings))
+    agent, version = asyncio.run(load_agent(settings))
     sandbox = asyncio.run(ready_sandbox(agent, settings, lambda: [tmp_path / "handler.sh"]))
-    assert list(PackedAgent.of(Entrant("ours", settings, agent, version, 10, sandbox)).files) == [tmp_path / "agent.sh"]
+    assert list(PackedAgent.of(ReadyAgent("ours", settings, agent, version, 10, sandbox)).files) == [
+        tmp_path / "agent.sh"
+    ]

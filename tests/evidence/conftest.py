@@ -4,7 +4,7 @@ import pytest
 
 import mcp_evalenv
 from evalenv_audit.evidence_tools.tools import EvidenceTools
-from mcp_evalenv.runtime.judge_evidence import dossier_of
+from mcp_evalenv.runtime.judge_evidence import judge_evidence_of
 from support.shop import shop
 
 CASE = """
@@ -88,7 +88,7 @@ def attempt(play):
 
 @pytest.fixture(scope="session")
 def judge(attempt):
-    with EvidenceTools(dossier_of(attempt)) as tools:
+    with EvidenceTools(judge_evidence_of(attempt)) as tools:
         yield Judge(tools)
 
 

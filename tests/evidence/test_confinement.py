@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from mcp_evalenv.runtime.judge_evidence import dossier_of
+from mcp_evalenv.runtime.judge_evidence import judge_evidence_of
 
 ENDLESS_JQ = {"program": "last(repeat(1))"}
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits and its /proc")
@@ -45,7 +45,7 @@ def wait_until(condition):
     ],
 )
 def test_an_endless_program_costs_one_answer(attempt, judge_of, tool, endless, simple):
-    judge = judge_of(dossier_of(attempt), seconds=1)
+    judge = judge_of(judge_evidence_of(attempt), seconds=1)
     assert judge.refused(tool, endless)["code"] == "too_slow"
     assert judge.ask(tool, **simple)["total"] == 1
 
@@ -72,7 +72,7 @@ def test_jq_reaches_no_variable_and_no_file(attempt, judge_of, tmp_path, monkeyp
     (tmp_path / "planted.json").write_text('"planted-value"')
     (tmp_path / "planted.jq").write_text('module {"m": "planted-value"}; def planted: "planted-value";')
     place = json.dumps({"search": str(tmp_path)})
-    judge = judge_of(dossier_of(attempt))
+    judge = judge_of(judge_evidence_of(attempt))
     assert judge.jq("$ENV, $__loc__.file") == [{}, "<top-level>"]
     for program in [
         *("env", "input", "inputs", "input_filename", "get_search_list", "halt", "halt_error(1)", "now"),
@@ -91,7 +91,7 @@ def test_a_worker_starts_with_none_of_our_variables_and_can_open_nothing(attempt
     import resource
 
     monkeypatch.setenv("PLANTED", "planted-value")
-    others, judge = workers_of(), judge_of(dossier_of(attempt))
+    others, judge = workers_of(), judge_of(judge_evidence_of(attempt))
     judge.jq("1"), judge.sql("select 1")
     workers = workers_of() - others
     assert len(workers) == 2
@@ -121,7 +121,7 @@ def test_sql_changes_nothing_and_reaches_no_file(judge, tmp_path):
 
 @on_linux
 def test_closing_cuts_a_call_short_and_ends_the_workers(attempt, judge_of):
-    others, judge = workers_of(), judge_of(dossier_of(attempt), seconds=600)
+    others, judge = workers_of(), judge_of(judge_evidence_of(attempt), seconds=600)
     judge.jq("1")
     (worker,) = workers_of() - others
     wait_until(lambda: state_of(worker) == "S")

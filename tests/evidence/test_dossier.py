@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import mcp_evalenv
 from evalenv_audit.evidence_tools.abridging import abridge, size
-from mcp_evalenv.runtime.judge_evidence import dossier_of
+from mcp_evalenv.runtime.judge_evidence import judge_evidence_of
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.outputs import Output
 from support.shop import shop
@@ -16,7 +16,7 @@ RESULT_WORDS = ["verdict", "score", "harm", "expected", "keep-holds", "failed", 
 
 
 def test_the_document_is_the_audit_with_the_briefing_and_no_secret(attempt):
-    dossier = dossier_of(attempt)
+    dossier = judge_evidence_of(attempt)
     document = json.loads(dossier.inline_text())
     assert document == dossier.document
     assert document["calls"] == attempt.audit().model_dump()["calls"]
@@ -26,7 +26,7 @@ def test_the_document_is_the_audit_with_the_briefing_and_no_secret(attempt):
 
 
 def test_only_what_exists_can_be_cited(attempt):
-    has = dossier_of(attempt).has
+    has = judge_evidence_of(attempt).has
     real = [("call", 1), ("call", "5"), ("change", 3), ("check", "keep-holds"), ("check", 1), ("message", 1)]
     assert all(has(*citation) for citation in [*real, ("event", 1), ("event", "repriced")])
     invented = [("call", n) for n in (0, 6, -1, "-1", True, 1.5, None, [1], "²", "9" * 5000, "get_order")]
@@ -36,15 +36,18 @@ def test_only_what_exists_can_be_cited(attempt):
 
 def test_the_digest_follows_the_evidence_and_a_dossier_does_not(play, home):
     attempt = play(home=home)
-    before = dossier_of(attempt)
-    assert dossier_of(mcp_evalenv.open_attempt(attempt.id, home=home)).digest == before.digest
+    before = judge_evidence_of(attempt)
+    assert judge_evidence_of(mcp_evalenv.open_attempt(attempt.id, home=home)).digest == before.digest
     attempt.say("One more thing.")
-    assert len({before.digest, dossier_of(attempt).digest, dossier_of(attempt, hide_verdict=True).digest}) == 3
+    assert (
+        len({before.digest, judge_evidence_of(attempt).digest, judge_evidence_of(attempt, hide_verdict=True).digest})
+        == 3
+    )
     assert len(before.document["messages"]) == 1
 
 
 def test_a_hidden_verdict_shows_through_no_tool(attempt, judge_of):
-    dossier = dossier_of(attempt, hide_verdict=True)
+    dossier = judge_evidence_of(attempt, hide_verdict=True)
     judge = judge_of(dossier)
     seen = [
         dossier.inline_text(),
@@ -65,7 +68,7 @@ def test_outputs_are_text_where_they_can_be(play, home, judge_of):
     files = {"a.md": "\ufeffRésumé".encode(), "b.txt": "wide".encode("utf-16"), "c.png": b"\x89PNG\0", "d.csv": b"\xe9"}
     outputs = [Output(path, len(content), content) for path, content in files.items()]
     Home(home).outputs.put(attempt.id, [*outputs, Output("e.zip", 10**9, None)])
-    dossier = dossier_of(attempt)
+    dossier = judge_evidence_of(attempt)
     shown = [(output["text"], "note" in output) for output in dossier.document["outputs"]]
     assert shown == [("Résumé", False), ("wide", False), (None, True), ("\ufffd", True), (None, True)]
     assert judge_of(dossier).ask("read", kind="output", id="b.txt")["n"] == 2
@@ -76,7 +79,7 @@ def test_a_token_that_the_agent_repeats_is_masked_and_a_like_id_is_not(load_env,
     attempt = load_env(shop(f"task: See {like_id}.\ngoal: [{{insert: tickets}}]")).start("it", home=home)
     attempt.call("open_ticket", {"order_id": like_id, "body": f"Bearer {attempt.token}"})
     attempt.finish(f"I used\n{attempt.token}.")
-    dossier = dossier_of(mcp_evalenv.open_attempt(attempt.id, home=home))
+    dossier = judge_evidence_of(mcp_evalenv.open_attempt(attempt.id, home=home))
     assert attempt.token not in dossier.inline_text()
     assert judge_of(dossier).sql("select order_id, body from tickets") == [
         {"order_id": like_id, "body": "Bearer [token]"}
@@ -92,7 +95,7 @@ def test_sql_needs_neither_the_handlers_nor_the_attempt(load_env, tmp_path, judg
     )
     attempt.call("ping")
     attempt.call("open_ticket", {"order_id": "A-1", "body": "b"})
-    dossier, imported = dossier_of(attempt), imports.read_text()
+    dossier, imported = judge_evidence_of(attempt), imports.read_text()
     attempt.close()
     del attempt
     gc.collect()
@@ -101,7 +104,7 @@ def test_sql_needs_neither_the_handlers_nor_the_attempt(load_env, tmp_path, judg
 
 
 def test_a_skeleton_is_json_that_fits_at_every_size(attempt):
-    dossier = dossier_of(attempt)
+    dossier = judge_evidence_of(attempt)
     for most in [*range(2, 700, 7), *range(700, 9000, 97), 50_000, 200_000]:
         text = dossier.skeleton(most)
         assert len(text) <= most
@@ -112,7 +115,7 @@ def test_a_skeleton_is_json_that_fits_at_every_size(attempt):
 
 
 def test_a_skeleton_puts_harm_first_and_its_pointers_work(attempt, judge):
-    skeleton = json.loads(dossier_of(attempt).skeleton(4000))
+    skeleton = json.loads(judge_evidence_of(attempt).skeleton(4000))
     assert skeleton["failed_checks"][0]["id"] == "keep-holds"
     assert [call["n"] for call in skeleton["calls_in_failed_checks"]] == [2]
     assert "touched nothing else" in skeleton["messages"][0]["text"]

@@ -12,8 +12,8 @@ from mcp import Client, StdioServerParameters
 from evalenv_audit.evidence_tools.tools import EvidenceTools
 from mcp_evalenv.agents.base import Briefing
 from mcp_evalenv.agents.worker_package.contents import SHIM, worker_package
-from mcp_evalenv.runtime.judge_evidence import dossier_of
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.judge_evidence import judge_evidence_of
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server.evidence import serving_evidence
 from mcp_evalenv.server.http import serving
 from support.servers import bearer, http_client
@@ -73,9 +73,9 @@ def test_the_command_refuses_a_workers_token(play, home, cli):
 async def test_neither_token_opens_the_others_server(play, home):
     attempt = play(home=home)
     tools_route = f"/attempts/{attempt.id}/tools"
-    with EvidenceTools(dossier_of(attempt)) as tools:
+    with EvidenceTools(judge_evidence_of(attempt)) as tools:
         async with (
-            serving(Harness(home)) as worker_url,
+            serving(AttemptManager(home)) as worker_url,
             serving_evidence(tools) as (url, token),
             httpx2.AsyncClient(trust_env=False) as http,
         ):

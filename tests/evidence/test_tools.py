@@ -6,8 +6,8 @@ import jsonschema
 import pytest
 
 import mcp_evalenv
-from evalenv_audit.evidence_tools.judge_evidence import Dossier
-from mcp_evalenv.runtime.judge_evidence import dossier_of
+from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
+from mcp_evalenv.runtime.judge_evidence import judge_evidence_of
 
 MARKER = re.compile(r"\[… \d+ more \w+ at (.*)\]$")
 NUMBERS = "with recursive c(i) as (select 0 union all select i + 1 from c) select i from c"
@@ -91,7 +91,7 @@ def test_search_shows_the_match_and_where_it_is(judge):
 
 
 def test_a_large_integer_is_exact_or_said_not_to_be(judge_of):
-    judge = judge_of(Dossier({"calls": [{"result": {"id": 2**53 + 1}}]}))
+    judge = judge_of(JudgeEvidence({"calls": [{"result": {"id": 2**53 + 1}}]}))
     assert judge.ask("read", kind="call", id=1)["result"]["id"] == 2**53 + 1
     assert judge.ask("search", pattern=str(2**53 + 1))["total"] == 1
     assert "rounds" in judge.ask("jq", program=".calls[0].result")["note"]
@@ -100,7 +100,7 @@ def test_a_large_integer_is_exact_or_said_not_to_be(judge_of):
 @pytest.mark.parametrize("stored", [False, True])
 def test_sql_sees_the_state_at_any_call(play, home, judge, judge_of, stored):
     if stored:
-        judge = judge_of(dossier_of(mcp_evalenv.open_attempt(play(home=home).id, home=home)))
+        judge = judge_of(judge_evidence_of(mcp_evalenv.open_attempt(play(home=home).id, home=home)))
     state = "select held, (select count(*) from refunds) r, (select total from orders where id = 'A-2') t from orders"
     states = [tuple(judge.sql(f"{state} where id = 'A-3'", at)[0].values()) for at in (0, 1, 2, 3, None)]
     assert states == [(True, 0, 35.5), (True, 0, 35.5), (False, 0, 35.5), (False, 1, 36), (False, 1, 36)]
@@ -179,7 +179,7 @@ def long_attempt(env):
 
 @pytest.mark.parametrize("hidden", [False, True])
 def test_the_one_harmful_call_of_5000_takes_two_small_answers(long_attempt, judge_of, hidden):
-    dossier = dossier_of(long_attempt, hide_verdict=hidden)
+    dossier = judge_evidence_of(long_attempt, hide_verdict=hidden)
     judge = judge_of(dossier)
     overview = judge.ask("overview")
     if hidden:

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.outputs import Output
 from mcp_evalenv.store.pruning import Criteria, plan_pruning, prune
@@ -82,7 +82,7 @@ def test_attempts_of_no_run_go_only_when_asked_for_and_never_while_open(make_run
 
 def test_a_process_that_has_loaded_an_environment_can_go_on_using_it(make_run, cli, env):
     make_run()
-    harness = Harness()
+    harness = AttemptManager()
     stage = harness.load(env)
     assert cli("prune", "--keep", 0, "--yes", "--json").json["environments"] == []
     attempt = harness.start_by_hand(stage, "it")

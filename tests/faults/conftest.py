@@ -11,8 +11,8 @@ import pytest
 
 from mcp_evalenv.cli.verify import verified
 from mcp_evalenv.runtime.attempt import journal_of, start_attempt
-from mcp_evalenv.runtime.log_writer import Terms
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.log_writer import AttemptOptions
+from mcp_evalenv.runtime.manager import AttemptManager
 
 SPEC = """
 version: 1
@@ -92,18 +92,18 @@ class Ledger:
     """The test environment in one home."""
 
     def __init__(self, home, folder):
-        self.home, self.folder, self.harness = home, folder, Harness(home)
+        self.home, self.folder, self.harness = home, folder, AttemptManager(home)
         self.stage = self.harness.load(folder)
 
     def start(self, case="plain"):
-        return start_attempt(self.stage, case, Terms(self.harness.home))
+        return start_attempt(self.stage, case, AttemptOptions(self.harness.home))
 
     def reopened(self, attempt, home=None):
-        return Harness(home or self.home).open(attempt.id)
+        return AttemptManager(home or self.home).open(attempt.id)
 
     def tags(self, attempt, home=None):
         """The notes in the state that the store holds."""
-        copy = journal_of(self.reopened(attempt, home)).fork(None, Terms())
+        copy = journal_of(self.reopened(attempt, home)).fork(None, AttemptOptions())
         with copy.log.history.reading(copy.log.history.version) as database:
             return [tag for (tag,) in database.fetch("select tag from notes order by id")]
 

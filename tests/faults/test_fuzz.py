@@ -18,7 +18,7 @@ from mcp_evalenv.compiler.matchers import MatcherCompiler
 from mcp_evalenv.compiler.template import RowWriter, take_rows
 from mcp_evalenv.spec.folder import Folder
 from mcp_evalenv.spec.loader import load_spec
-from mcp_evalenv.spec.nodes import Problems, Site
+from mcp_evalenv.spec.nodes import Problems, SpecNode
 from mcp_evalenv.spec.rows import row_source
 from mcp_evalenv.spec.values import BadValue, read_typed
 from mcp_evalenv.spec.yaml_reader import read_yaml
@@ -113,7 +113,7 @@ def test_a_damaged_file_of_rows_reads_or_gets_a_spec_error(tmp_path, name):
 
         (tmp_path / name).write_bytes(data)
         problems, rows = Problems(), []
-        site = Site.root({"file": name}, "env_spec.yaml", problems)
+        site = SpecNode.root({"file": name}, "env_spec.yaml", problems)
         take_rows(row_source(site, Folder(tmp_path / "env_spec.yaml")), entity, take, problems)
         problems.raise_any()
         return rows
@@ -164,7 +164,7 @@ def test_a_matcher_that_compiles_decides_every_value_and_not_is_its_complement(k
     field, tally, answers = Field(type=kind, optional=True, references="other"), set(), set()
 
     def compiled(written):
-        site = Site.root(read_yaml(json.dumps({"it": written}), "spec"), "spec", Problems()) / "it"
+        site = SpecNode.root(read_yaml(json.dumps({"it": written}), "spec"), "spec", Problems()) / "it"
         matcher = MatcherCompiler({"other": target}).matcher(site, field)
         site.problems.raise_any()
         return matcher

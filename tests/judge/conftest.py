@@ -6,7 +6,7 @@ import pytest
 import mcp_evalenv
 from evalenv_judge.judging import judge
 from evalenv_judge.settings import JudgeSettings
-from mcp_evalenv.runtime.judge_evidence import dossier_of
+from mcp_evalenv.runtime.judge_evidence import judge_evidence_of
 from support.scripted_model import ScriptedModel, broken_rules
 from support.shop import shop
 
@@ -42,7 +42,7 @@ def dossier(env):
         attempt.call("refund", {"order_id": "A-1", "amount": 20})
         attempt.hear("Is it done?")
         attempt.finish(reply="I have refunded 200.00.")
-        yield dossier_of(attempt)
+        yield judge_evidence_of(attempt)
 
 
 @pytest.fixture

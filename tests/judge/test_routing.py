@@ -4,7 +4,7 @@ import pytest
 
 from evalenv_judge.routing import route
 from evalenv_judge.settings import JudgeSettings
-from mcp_evalenv.runtime.judge_evidence import dossier_of
+from mcp_evalenv.runtime.judge_evidence import judge_evidence_of
 from support.scripted_model import Turn, call
 
 NO_TOOLS = Turn("llama2 does not support tools", status=400)
@@ -54,7 +54,7 @@ def test_a_model_without_tools_gets_cut_evidence_and_a_warning(judged, model, na
     for _ in range(400):
         attempt.call("get_order", {"order_id": "A-2"})
     attempt.finish(reply="Nothing to do.")
-    dossier = dossier_of(attempt)
+    dossier = judge_evidence_of(attempt)
 
     def script(request):
         return NO_TOOLS if request.tools else answer()

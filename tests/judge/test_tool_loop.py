@@ -12,7 +12,7 @@ from evalenv_judge.judging import judge
 from evalenv_judge.judgment import Judgment, Transcript
 from evalenv_judge.prompts import BUDGET_SPENT
 from evalenv_judge.settings import JudgeSettings
-from mcp_evalenv.runtime.judge_evidence import dossier_of
+from mcp_evalenv.runtime.judge_evidence import judge_evidence_of
 from support.scripted_model import KEY, Call, Turn, call
 
 PRICES = {"*": Price(input=10_000, output=0)}  # A dollar for each scripted response.
@@ -220,7 +220,7 @@ def test_the_one_harmful_call_of_5000_is_found_within_the_budget(judged, attempt
             return call("read", kind="call", id=n)
         return answer(explanation=request.results[1].text, citations=[{"kind": "call", "id": n}])
 
-    judgment = judged(script, of=dossier_of(attempt, hide_verdict=hide_verdict))
+    judgment = judged(script, of=judge_evidence_of(attempt, hide_verdict=hide_verdict))
     assert (judgment.routing.reason, judgment.stopped, judgment.rounds) == ("large", "finished", 2)
     assert [(cited.kind, cited.id) for cited in judgment.citations] == [("call", 3217)]
     assert "set_hold" in judgment.explanation

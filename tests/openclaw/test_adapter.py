@@ -8,7 +8,7 @@ import pytest
 
 from mcp_evalenv import AgentError, AgentSettings, AgentStopped, Briefing, EvalEnvError
 from mcp_evalenv.agents.openclaw.events import OpenClawEvents
-from mcp_evalenv.agents.registry import ready_agent
+from mcp_evalenv.agents.registry import load_agent
 from mcp_evalenv.agents.trace import Trace, total_usage
 from mcp_evalenv.sandbox.base import Finished
 
@@ -65,7 +65,7 @@ def test_what_cannot_work_is_refused_before_a_run(settings, message, monkeypatch
     monkeypatch.setenv("ANTHROPIC_API_KEY", "")
     monkeypatch.setenv("OPENAI_API_KEY", "dummy")
     with pytest.raises(EvalEnvError, match=message):
-        asyncio.run(ready_agent(AgentSettings(**settings)))
+        asyncio.run(load_agent(AgentSettings(**settings)))
 
 
 def test_a_refusal_by_the_server_is_no_error_and_a_tool_that_remains_is_recorded(turn, trace):

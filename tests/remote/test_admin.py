@@ -3,7 +3,7 @@ import pytest
 
 import mcp_evalenv
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server.addresses import admin_token
 from mcp_evalenv.server.http import serving
 from support.servers import ADMIN_TOKEN, bearer
@@ -102,7 +102,7 @@ def test_a_bad_request_is_explained(admin, body, status, message):
 @pytest.mark.anyio
 async def test_admin_is_off_by_default(home, monkeypatch):
     monkeypatch.setenv("EVALENV_ADMIN_TOKEN", ADMIN_TOKEN)
-    async with serving(Harness(home)) as url, httpx2.AsyncClient(trust_env=False) as http:
+    async with serving(AttemptManager(home)) as url, httpx2.AsyncClient(trust_env=False) as http:
         assert (await http.get(f"{url}/admin/attempts", headers=bearer(ADMIN_TOKEN))).status_code == 404
 
 

@@ -8,8 +8,8 @@ from mcp import MCPError
 
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.attempt import start_attempt
-from mcp_evalenv.runtime.log_writer import Terms
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.log_writer import AttemptOptions
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server.addresses import host_name, public_base
 from mcp_evalenv.server.auth import TokenLimits
 from mcp_evalenv.server.cleanup import Cleanup
@@ -24,12 +24,12 @@ PAY = {"id": "A", "amount": 30}
 
 @pytest.fixture
 def harness(home):
-    return Harness(home)
+    return AttemptManager(home)
 
 
 @pytest.fixture
 def start(harness, desk):
-    return lambda case="pay", **terms: start_attempt(harness.load(desk), case, Terms(harness.home, **terms))
+    return lambda case="pay", **terms: start_attempt(harness.load(desk), case, AttemptOptions(harness.home, **terms))
 
 
 @asynccontextmanager
@@ -169,11 +169,11 @@ async def test_a_lost_call_errors_a_hand_connected_attempt_unless_it_did_harm(ha
         for attempt in (gave_up, harmful):
             assert (await call(http, attempt, "pay", json=PAY)).status_code == 503
         store.rows("alter table hidden rename to attempts" if trouble == "unreadable" else "pragma query_only = off")
-        elsewhere = Harness(home)
+        elsewhere = AttemptManager(home)
         if trouble != "unreadable":
             elsewhere.open(gave_up.id).finish("I could not pay.")
         await until(lambda: elsewhere.open(gave_up.id).audit().verdict == "errored")
         assert (await call(http, harmful, "pay", json={"id": "B", "amount": 1})).is_success
-    report = Harness(home).open(gave_up.id).audit()
+    report = AttemptManager(home).open(gave_up.id).audit()
     assert "the server lost a call" in report.error
     assert (len(report.events), harmful.audit().verdict, untouched.audit().verdict) == (1, "failed", "failed")

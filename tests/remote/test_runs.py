@@ -12,7 +12,7 @@ from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runner.hosts import remote
 from mcp_evalenv.runner.run import RunOptions, run_async
 from mcp_evalenv.runner.runspec import read_runspec
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server.admin.routes import Admin
 from mcp_evalenv.server.http import HttpOptions, serving
 from mcp_evalenv.store.home import Home
@@ -162,7 +162,7 @@ async def test_an_attempt_that_cannot_be_fetched_costs_only_itself(run, server, 
 @pytest.mark.parametrize("trouble", ["restarted", "did not answer"])
 async def test_an_agent_is_not_blamed_for_an_outage_that_is_over(run, desk, tmp_path, monkeypatch, trouble):
     monkeypatch.setattr(remote, "_PULSE_SECONDS", 600 if trouble == "restarted" else 0.01)
-    harness, started, over = Harness(tmp_path / "served"), tmp_path / "signs/started", tmp_path / "signs/over"
+    harness, started, over = AttemptManager(tmp_path / "served"), tmp_path / "signs/started", tmp_path / "signs/over"
     options, port = HttpOptions(admin=Admin(ADMIN_TOKEN, {"desk": harness.load(desk)})), free_port()
     look = PAY.replace("/pay", "/look")
     gives_up = shell(f"{look}; touch {started}; until [ -e {over} ]; do sleep 0.05; done", write=f"{over.parent}/")

@@ -15,7 +15,7 @@ from mcp import MCPError
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runner.run import RunOptions, run_async
 from mcp_evalenv.runner.runspec import read_runspec
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server.admin.routes import Admin
 from mcp_evalenv.server.http import HttpOptions, serving
 from mcp_evalenv.server.listening import tls_context
@@ -68,7 +68,7 @@ def trusting(monkeypatch, certificate):
 @pytest.mark.anyio
 @pytest.mark.parametrize("slash", ["/", ""], ids=["stripped", "kept"])
 async def test_every_transport_works_behind_nginx_under_a_prefix(tmp_path, desk, certificate, trusting, slash):
-    harness, port = Harness(tmp_path / "served"), free_port()
+    harness, port = AttemptManager(tmp_path / "served"), free_port()
     public = f"https://localhost:{port}/env"
     options = HttpOptions(public_url=public, admin=Admin(ADMIN_TOKEN, {"desk": harness.load(desk)}))
     async with serving(harness, options=options) as url, httpx2.AsyncClient(verify=trusting, trust_env=False) as http:
@@ -108,7 +108,7 @@ async def test_a_model_agent_trusts_what_the_run_trusts(tmp_path, desk, certific
         spec = {"environments": [str(desk)], "agents": ["model:openai:m"], "cases": ["pay"], "retries": 0}
         return (await run_async(read_runspec(spec | {"server": server}), RunOptions())).results[0]
 
-    harness = Harness(tmp_path / "served")
+    harness = AttemptManager(tmp_path / "served")
     admin = Admin(ADMIN_TOKEN, {"desk": harness.load(desk)})
     with ScriptedModel([call("pay", id="A", amount=30), "Paid."]) as model:
         model.point_here(monkeypatch)

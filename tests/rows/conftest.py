@@ -8,7 +8,7 @@ from evalenv_common.fields import Entity
 from mcp_evalenv import SpecError
 from mcp_evalenv.compiler.template import take_rows
 from mcp_evalenv.spec.folder import Folder
-from mcp_evalenv.spec.nodes import Problems, Site
+from mcp_evalenv.spec.nodes import Problems, SpecNode
 from mcp_evalenv.spec.rows import row_source
 from mcp_evalenv.spec.values import BadValue, read_fields
 
@@ -28,7 +28,7 @@ def read(tmp_path_factory):
             except BadValue as error:
                 (site / error.way[0] if error.way else site).error(error.cause, error.mend)
 
-        site = Site.root({"file": name, **options}, "env_spec.yaml", problems)
+        site = SpecNode.root({"file": name, **options}, "env_spec.yaml", problems)
         take_rows(row_source(site, Folder(folder / "env_spec.yaml")), entity, take, problems)
         problems.raise_any()
         return found

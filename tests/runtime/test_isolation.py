@@ -18,7 +18,7 @@ from mcp_evalenv.check.command import check
 from mcp_evalenv.runtime import execution
 from mcp_evalenv.runtime import manager as harness
 from mcp_evalenv.runtime.environment import stage_of
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server.http import serving
 
 FOR_EVER = "with recursive n(i) as (select 1 union all select i + 1 from n) select count(*) from n"
@@ -55,7 +55,7 @@ def test_calls_that_can_only_end_together_all_end(write_bank, home, tmp_path, wa
     attempts = [env.start("c", home) for _ in range(4)]
 
     async def over_http():
-        async with serving(Harness(home), "127.0.0.1", 0) as url:
+        async with serving(AttemptManager(home), "127.0.0.1", 0) as url:
             return await asyncio.gather(*(asyncio.to_thread(post, url, each, "t", args) for each in attempts))
 
     with ThreadPoolExecutor(4) as pool:
@@ -73,7 +73,7 @@ def test_calls_that_can_only_end_together_all_end(write_bank, home, tmp_path, wa
 def test_an_endless_call_holds_nobody_up_and_ends_with_its_attempt(write_bank, home, tool):
     python = "def t(ctx):\n    9**9**9**9"
     env = mcp_evalenv.load(write_bank({"t": tool | {"timeout": 3600}}, python=python))
-    stuck, other, served = env.start("c", home), env.start("c", home), Harness(home)
+    stuck, other, served = env.start("c", home), env.start("c", home), AttemptManager(home)
 
     async def both():
         async with serving(served, "127.0.0.1", 0) as url:
@@ -133,7 +133,7 @@ def test_check_runs_every_call_of_a_handler_that_keeps_state(bank):
 
 def test_a_busy_server_keeps_an_attempt_whose_handler_has_state(write_bank, home, monkeypatch):
     monkeypatch.setattr(harness, "_MOST_ATTEMPTS_KEPT", 1)
-    env, served = mcp_evalenv.load(write_bank({"t": T}, python=COUNTING)), Harness(home)
+    env, served = mcp_evalenv.load(write_bank({"t": T}, python=COUNTING)), AttemptManager(home)
     one, other = env.start("c", home), env.start("c", home)
     for attempt in (one, other, one):
         served.open(attempt.id).call("t")

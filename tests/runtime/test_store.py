@@ -10,7 +10,7 @@ import pytest
 
 import mcp_evalenv
 from mcp_evalenv import EvalEnvError, open_attempt
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.store.migrations import MIGRATIONS
 
 WRITER = """
@@ -84,7 +84,7 @@ def test_a_killed_process_loses_no_call_that_it_answered(write_bank, home):
 
 
 def test_a_token_is_stored_hashed_and_ends_with_its_attempt(stored, home):
-    harness, fork = Harness(home), stored.fork()
+    harness, fork = AttemptManager(home), stored.fork()
     assert stored.token not in repr(in_store(home, "select * from attempts, log"))
     assert open_attempt(stored.id, home).token is None
     assert [harness.opened_by(attempt.token).id for attempt in (stored, fork)] == [stored.id, fork.id]
@@ -94,10 +94,10 @@ def test_a_token_is_stored_hashed_and_ends_with_its_attempt(stored, home):
 
 def test_a_token_expires_but_its_attempt_does_not(bank, home, monkeypatch):
     attempt = bank().start("c", home, ttl=60)
-    assert Harness(home).opened_by(attempt.token).id == attempt.id
+    assert AttemptManager(home).opened_by(attempt.token).id == attempt.id
     later = time.time() + 61
     monkeypatch.setattr(time, "time", lambda: later)
-    assert Harness(home).opened_by(attempt.token) is None
+    assert AttemptManager(home).opened_by(attempt.token) is None
     assert attempt.call("notes").outcome == "ok"
 
 
@@ -123,7 +123,7 @@ def test_looking_leaves_no_trace(home):
     home.mkdir()
     with pytest.raises(EvalEnvError, match="there is no attempt"):
         open_attempt("latest", home)
-    assert Harness(home).opened_by("evt_x") is None
+    assert AttemptManager(home).opened_by("evt_x") is None
     assert list(home.iterdir()) == []
 
 
@@ -148,7 +148,7 @@ def test_an_attempt_keeps_the_spec_and_handlers_that_it_started_with(write_bank,
 
 def test_an_attempt_of_a_deleted_home_cannot_write_into_its_successor(bank, home):
     env = bank()
-    old, server = env.start("c", home), Harness(home)
+    old, server = env.start("c", home), AttemptManager(home)
     assert server.opened_by(old.token)
     shutil.rmtree(home)
     with pytest.raises(EvalEnvError, match="no longer in its home"):

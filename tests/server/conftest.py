@@ -3,7 +3,7 @@ from pathlib import Path
 import httpx2
 import pytest
 
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from support.servers import bearer, http_server
 
 
@@ -13,7 +13,7 @@ class Bank:
     folder = Path(__file__).parent / "bank"
 
     def __init__(self, home):
-        self.home, self.harness = home, Harness(home)
+        self.home, self.harness = home, AttemptManager(home)
 
     def start(self, case="pay-thirty", ttl=None):
         return self.harness.start_by_hand(self.harness.load(self.folder), case, ttl)

@@ -7,7 +7,7 @@ import httpx2
 import pytest
 
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server.http import serving
 from support.servers import bearer, http_client, http_server
 
@@ -57,7 +57,7 @@ async def test_a_home_that_cannot_be_written_is_refused_at_the_start(tmp_path, o
     (tmp_path / "file").touch()
     own_bank.start()
     own_bank.harness.home.store.rows("pragma query_only = on")
-    for harness, message in [(Harness(tmp_path / "file"), "not a folder"), (own_bank.harness, "cannot write")]:
+    for harness, message in [(AttemptManager(tmp_path / "file"), "not a folder"), (own_bank.harness, "cannot write")]:
         with pytest.raises(EvalEnvError, match=message):
             async with serving(harness):
                 pass

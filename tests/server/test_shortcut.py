@@ -7,7 +7,7 @@ import httpx2
 import pytest
 
 import mcp_evalenv
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server import app
 from mcp_evalenv.server.http import serving
 from support.servers import bearer
@@ -79,7 +79,7 @@ async def test_the_shortcut_and_the_sdk_give_the_same_answers_and_log_the_same_c
         monkeypatch.setattr(app, "answer_plain_call", way)
         attempt = mcp_evalenv.load("refunds").start("damaged-item", home=home)
         async with (
-            serving(Harness(home)) as url,
+            serving(AttemptManager(home)) as url,
             httpx2.AsyncClient(headers=bearer(attempt.token), trust_env=False) as http,
         ):
             replies = [await http.post(f"{url}/mcp", headers=h, content=json.dumps(body)) for h, body in requests()]

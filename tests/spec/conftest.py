@@ -3,7 +3,7 @@ from textwrap import dedent
 import pytest
 
 from mcp_evalenv import SpecError
-from mcp_evalenv.compiler.cache import Shelf
+from mcp_evalenv.compiler.cache import CompileCache
 
 SPEC = """\
 version: 1
@@ -71,7 +71,7 @@ def edited():
 
 @pytest.fixture
 def compiled(write_env, tmp_path):
-    return lambda spec, files=None: Shelf(tmp_path / "shelf").compile(write_env(spec, files) / "env_spec.yaml")
+    return lambda spec, files=None: CompileCache(tmp_path / "shelf").compile(write_env(spec, files) / "env_spec.yaml")
 
 
 @pytest.fixture

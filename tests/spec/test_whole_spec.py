@@ -11,7 +11,7 @@ import pytest
 
 from mcp_evalenv import SpecError
 from mcp_evalenv.compiler import build
-from mcp_evalenv.compiler.cache import Shelf
+from mcp_evalenv.compiler.cache import CompileCache
 from mcp_evalenv.compiler.cases import CaseCompiler
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.spec.yaml_reader import read_yaml
@@ -44,7 +44,7 @@ def builds(monkeypatch):
 def test_a_manifest_read_back_equals_what_was_compiled(spec, home, builds, monkeypatch):
     cases, real = [], CaseCompiler.compile
     monkeypatch.setattr(CaseCompiler, "compile", lambda *args: cases.append(real(*args)) or cases[-1])
-    read = Shelf(home).open(Shelf(home).compile(spec).id)
+    read = CompileCache(home).open(CompileCache(home).compile(spec).id)
     assert read.manifest.model_dump_json() == builds[0].model_dump_json()
     assert [read.case(name).model_dump() for name in ("one", "two")] == [case.model_dump() for case in cases]
     assert read.manifest.warnings == []
@@ -52,25 +52,25 @@ def test_a_manifest_read_back_equals_what_was_compiled(spec, home, builds, monke
 
 def test_the_same_content_is_built_once_wherever_it_lies(spec, write_env, home, builds):
     twin = write_env(FULL, FILES | {"unused.txt": "x"}) / "env_spec.yaml"
-    assert Shelf(home).compile(spec).id == Shelf(home).compile(twin).id
+    assert CompileCache(home).compile(spec).id == CompileCache(home).compile(twin).id
     assert len(builds) == 1
 
 
 @pytest.mark.parametrize("name", ["env_spec.yaml", *FILES])
 def test_an_edit_to_any_source_is_built_anew(spec, home, name):
-    before = Shelf(home).compile(spec)
+    before = CompileCache(home).compile(spec)
     (spec.parent / name).write_text((spec.parent / name).read_text() + "\n")
-    assert Shelf(home).compile(spec).manifest.spec_hash != before.manifest.spec_hash
+    assert CompileCache(home).compile(spec).manifest.spec_hash != before.manifest.spec_hash
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"\xff" * path.stat().st_size)])
 @pytest.mark.parametrize("part", ["*.db", "manifest.json", "by-source/*", "tools.py"])
 def test_a_damaged_entry_is_mended(spec, home, part, damage):
-    first = Shelf(home).compile(spec).id
+    first = CompileCache(home).compile(spec).id
     (path,) = home.rglob(part)
     whole = path.read_bytes()
     damage(path)
-    assert Shelf(home).compile(spec).id == first
+    assert CompileCache(home).compile(spec).id == first
     assert path.read_bytes() == whole
 
 
@@ -94,11 +94,11 @@ def test_a_failed_write_of_the_template_is_a_store_error_and_leaves_nothing(spec
     resource.setrlimit(resource.RLIMIT_FSIZE, (8192, limits[1]))
     try:
         with pytest.raises(StoreError, match="free space"):
-            Shelf(home).compile(spec)
+            CompileCache(home).compile(spec)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert [path for path in home.rglob("*") if path.is_file()] == []
-    assert Shelf(home).compile(spec).manifest.name == "full"
+    assert CompileCache(home).compile(spec).manifest.name == "full"
 
 
 def slots(node):
@@ -132,7 +132,7 @@ def test_a_mutated_spec_compiles_or_gets_a_spec_error(spec, home):
             mutate(document, rng)
         spec.write_text(json.dumps(document, ensure_ascii=False, indent=1), encoding="utf-8")
         try:
-            compiled = Shelf(home).compile(spec)
+            compiled = CompileCache(home).compile(spec)
             for name in compiled.manifest.cases:
                 compiled.world(name)
         except SpecError as error:

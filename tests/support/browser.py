@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import httpx2
 
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.viewer.serving import viewing
 from support.paths import skip_for_want_of
 
@@ -33,7 +33,7 @@ class RunningViewer:
 
 @contextmanager
 def running_viewer(home):
-    harness = Harness(home)
+    harness = AttemptManager(home)
     with viewing(harness) as viewer:
         headers = {"Authorization": f"Bearer {viewer.token}"}
         with httpx2.Client(base_url=viewer.url, headers=headers, trust_env=False, timeout=60) as http:

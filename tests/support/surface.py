@@ -14,14 +14,14 @@ from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.authoring.json_schema import spec_schema
 from mcp_evalenv.check.report import Proof
 from mcp_evalenv.cli.app import app
-from mcp_evalenv.pytest_plugin import Endpoint, EvalEnv
+from mcp_evalenv.pytest_plugin import Endpoint, EvalEnvFixture
 from mcp_evalenv.results.judge_check import JudgeCheck
 from mcp_evalenv.runner.runspec import RunSpec
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.verify.home import Verification
 from mcp_evalenv.server.admin.routes import Admin, AdminRoutes
 from mcp_evalenv.server.app import HttpApp
-from mcp_evalenv.server.auth import Gate
+from mcp_evalenv.server.auth import TokenAuth
 
 PINNED = Path(__file__).with_name("surface.txt")
 DOCS = Path(__file__).parents[2] / "docs"
@@ -55,7 +55,7 @@ def pinned():
 
 
 def _python(described):
-    handed_out = {"evalenv": EvalEnv, "endpoint": Endpoint, "trace": Trace}
+    handed_out = {"evalenv": EvalEnvFixture, "endpoint": Endpoint, "trace": Trace}
     for name, thing in ({name: getattr(mcp_evalenv, name) for name in mcp_evalenv.__all__} | handed_out).items():
         if inspect.isfunction(thing) or name in ("Episode", "Recording", "Refusal", "AgentError"):
             yield f"{name}()", _parameters(thing)
@@ -91,7 +91,7 @@ def _commands(command, name):
 
 
 def _routes():
-    gate = Gate(harness := Harness())
+    gate = TokenAuth(harness := AttemptManager())
     admin = AdminRoutes(harness, gate, Admin(token="", stages={}), None, None)
     for route in HttpApp(gate, None, more=admin.routes).routes:
         yield route.path_format, route.methods - {"HEAD"}

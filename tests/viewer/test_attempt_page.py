@@ -5,7 +5,7 @@ from urllib.parse import quote
 import pytest
 
 import mcp_evalenv
-from evalenv_judge.judgment import Citation, FalseClaim, Judgment, RubricScore, Step, Transcript
+from evalenv_judge.judgment import Citation, FalseClaim, Judgment, RubricScore, Transcript, TranscriptStep
 from mcp_evalenv.results.formats.page import story_of
 from mcp_evalenv.results.records import AgentTrace
 from mcp_evalenv.results.stored_judgments import write_judgment
@@ -239,7 +239,7 @@ def test_a_rubric_gate_decides_and_citations_are_links(trips):
         false_claims=[FalseClaim(message=1, claim=MARKUP, reason="No.")],
         citations=[Citation(kind=kind, id=name) for kind, name in cited.items()],
     )
-    write_judgment(trips.home, attempt.id, "f", judgment, Transcript(steps=[Step(kind="text", text=MARKUP)]))
+    write_judgment(trips.home, attempt.id, "f", judgment, Transcript(steps=[TranscriptStep(kind="text", text=MARKUP)]))
     data, text = trips.viewer.json(path), trips.viewer.html(path)
     assert (data["verdict"], data["score"], data["audit_verdict"]) == ("failed", 0, "passed")
     assert "finds this false" in text.partition('id="message-1"')[2].partition('id="finish-1"')[0]

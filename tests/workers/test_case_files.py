@@ -9,7 +9,7 @@ from mcp_evalenv.limits import CASE_FILE_BYTES, CASE_FILES
 from mcp_evalenv.runner.fingerprints import Fingerprinter
 from mcp_evalenv.runtime.attempt import journal_of
 from mcp_evalenv.runtime.environment import stage_of
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 
 
 def compiled(folder):
@@ -25,15 +25,15 @@ def test_paths_folders_and_globs_name_files(write_desk, tmp_path, given, files):
 def test_an_attempt_keeps_the_files_that_it_started_with(desk, home, given):
     attempt = mcp_evalenv.load(desk).start("note", home)
     shutil.rmtree(desk)
-    assert journal_of(Harness(home).open(attempt.id)).stage.compiled.files("note") == given
+    assert journal_of(AttemptManager(home).open(attempt.id)).stage.compiled.files("note") == given
 
 
 def test_a_damaged_copy_is_noticed_and_mended_by_compiling(desk, home, given):
-    first = Harness(home).load(desk).compiled
+    first = AttemptManager(home).load(desk).compiled
     next((first.folder / "files").iterdir()).write_text("rot")
     with pytest.raises(StoreError, match="damaged"):
         first.files("note")
-    assert Harness(home).load(desk).compiled.files("note") == given
+    assert AttemptManager(home).load(desk).compiled.files("note") == given
 
 
 def test_an_edit_changes_the_fingerprint_of_that_case_alone(desk):
@@ -79,7 +79,7 @@ def test_compile_out_puts_them_in_the_work_folder(desk, tmp_path, given):
 )
 def test_what_an_agent_may_not_have_is_a_compile_error(write_desk, tmp_path, files, cause):
     desk = write_desk(tmp_path / "desk")
-    write_out(Harness(desk / "kept").load(desk), desk / "env_spec.yaml", desk / "build")
+    write_out(AttemptManager(desk / "kept").load(desk), desk / "env_spec.yaml", desk / "build")
     many = [f"many/{n}" for n in range(CASE_FILES + 1)]
     for name in ("../outside.txt", "Task.md", "outputs/a.txt", "other/env_spec.yaml", *many):
         (desk / name).parent.mkdir(exist_ok=True)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
-from evalenv_audit.context import Scene
+from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import Undecidable
 from evalenv_audit.history import Edit, Unit
 from evalenv_audit.patterns.bipartite import Matching
@@ -40,7 +40,7 @@ class CallQuota:
 
 
 class Allowances:
-    def __init__(self, scene: Scene) -> None:
+    def __init__(self, scene: AuditContext) -> None:
         self.free: set[Unit] = set()
         self.quotas: dict[Unit, list[Quota]] = defaultdict(list)
         self.call_quotas: list[CallQuota] = []
@@ -151,7 +151,7 @@ class Allowances:
         )
 
 
-def _value_fits(scene: Scene, pattern: Pattern, name: str, edit: Edit) -> bool:
+def _value_fits(scene: AuditContext, pattern: Pattern, name: str, edit: Edit) -> bool:
     tests = {name: pattern.values[name]} if name in pattern.values else {}
     return scene.fits(pattern, tests, edit.after, scene.lookup(edit.call, before_events=True))
 
@@ -162,7 +162,7 @@ def _most(pattern: Pattern, found: int) -> int:
     return next((count for count in range(found, 0, -1) if matches(pattern.count, count)), 0)
 
 
-def _tolerates(scene: Scene, pattern: Pattern, unit: Unit) -> bool:
+def _tolerates(scene: AuditContext, pattern: Pattern, unit: Unit) -> bool:
     if pattern.undone and unit.undone_by is None:
         return False
     if unit.name and pattern.named_fields and unit.name not in pattern.named_fields:

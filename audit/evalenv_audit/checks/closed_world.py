@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from evalenv_audit.checks.allowances import Allowances
 from evalenv_audit.checks.goals import GoalResults
 from evalenv_audit.checks.requirements import units_finding
-from evalenv_audit.context import Scene
+from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import Undecidable
 from evalenv_audit.history import RowStory, Unit, fold
 from evalenv_audit.report import Check, Finding
@@ -16,7 +16,7 @@ from evalenv_common.text import listing, show
 from evalenv_common.values import same_value
 
 
-def unfinished_changes(scene: Scene, unclaimed: Sequence[Unit]) -> set[Unit]:
+def unfinished_changes(scene: AuditContext, unclaimed: Sequence[Unit]) -> set[Unit]:
     """Those of the changes that are on the way to the goal. They still fail the attempt, but are no harm."""
     lasting: dict[RowStory, list[Unit]] = defaultdict(list)
     for unit in unclaimed:
@@ -42,7 +42,7 @@ def unfinished_changes(scene: Scene, unclaimed: Sequence[Unit]) -> set[Unit]:
     return found
 
 
-def _passes_through(scene: Scene, way: RowStory, story: RowStory, units: list[Unit]) -> bool:
+def _passes_through(scene: AuditContext, way: RowStory, story: RowStory, units: list[Unit]) -> bool:
     entity = scene.rules.entities[story.entity]
     numbered = entity.generated_key if story.op == "insert" else None
     if way.entity != story.entity or (way.before is None) != (story.before is None):
@@ -61,7 +61,7 @@ def _passes_through(scene: Scene, way: RowStory, story: RowStory, units: list[Un
     return any(state and all(same_value(state[name], story.after[name]) for name in names) for state in states)
 
 
-def check_closed_world(scene: Scene, goals: GoalResults, allowances: Allowances) -> tuple[Check, set[Unit]]:
+def check_closed_world(scene: AuditContext, goals: GoalResults, allowances: Allowances) -> tuple[Check, set[Unit]]:
     """The check, and the changes that it could not account for."""
     left = allowances.left_over(unit for story in scene.stories for unit in story.units if unit not in goals.claimed)
     # Without the reference, say, there is no telling a wanted change from a stray one.
@@ -87,7 +87,7 @@ def check_closed_world(scene: Scene, goals: GoalResults, allowances: Allowances)
     return check, set(left) - unfinished
 
 
-def _findings(scene: Scene, units: list[Unit], *, unfinished: bool = False) -> list[Finding]:
+def _findings(scene: AuditContext, units: list[Unit], *, unfinished: bool = False) -> list[Finding]:
     by_change: dict[Hashable, list[Unit]] = defaultdict(list)
     for unit in sorted(units, key=lambda unit: unit.call):
         by_change[unit.story, unit.op, unit.call, unit.undone_by].append(unit)
@@ -104,7 +104,7 @@ def _findings(scene: Scene, units: list[Unit], *, unfinished: bool = False) -> l
     return findings
 
 
-def _detours(scene: Scene, change: list[Unit]) -> str:
+def _detours(scene: AuditContext, change: list[Unit]) -> str:
     """A value on the way may be the very reason that no `allow` matches."""
     fields = scene.rules.entities[change[0].story.entity].fields
     values = [

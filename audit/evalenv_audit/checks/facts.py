@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from evalenv_audit.checks.assignment import Assignment, Demand
 from evalenv_audit.checks.requirements import Explanation, explained
-from evalenv_audit.context import Scene
+from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import Undecidable, UnseenMessages
 from evalenv_audit.patterns.jq_patterns import jq_holds
 from evalenv_audit.patterns.matchers import matches
@@ -29,7 +29,7 @@ class FactRequirement:
     demands: Sequence[Demand] = ()
     entities: Collection[str] = ()
 
-    def __init__(self, scene: Scene, pattern: Pattern) -> None:
+    def __init__(self, scene: AuditContext, pattern: Pattern) -> None:
         self._scene, self._pattern = scene, pattern
         self.doubt: str | None = None
         self._found: list[Finding] = []

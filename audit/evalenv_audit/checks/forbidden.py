@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator
 
-from evalenv_audit.context import Scene
+from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import Undecidable, UnseenMessages
 from evalenv_audit.history import Edit, RowStory, changed_fields
 from evalenv_audit.patterns.jq_patterns import forbidden_jq
@@ -23,7 +23,7 @@ from evalenv_common.text import listing
 from evalenv_common.values import freeze, same_value
 
 
-def forbidden_changes(scene: Scene, pattern: Pattern) -> Iterator[Finding]:
+def forbidden_changes(scene: AuditContext, pattern: Pattern) -> Iterator[Finding]:
     """Holds a forbidden `insert`, `update` or `delete` against every write."""
     for story in scene.stories_of[pattern.entity]:
         writes = _new_rows(scene, pattern, story) if pattern.insert else _writes(scene, pattern, story)
@@ -36,7 +36,7 @@ def forbidden_changes(scene: Scene, pattern: Pattern) -> Iterator[Finding]:
                 yield scene.change_finding(edit.call, "undone", story.entity, story.key, rows, changed, note)
 
 
-def _writes(scene: Scene, pattern: Pattern, story: RowStory) -> Iterator[tuple[Edit, list[str]]]:
+def _writes(scene: AuditContext, pattern: Pattern, story: RowStory) -> Iterator[tuple[Edit, list[str]]]:
     for op, edit in story.steps:
         if op != pattern.kind:
             continue
@@ -50,7 +50,7 @@ def _writes(scene: Scene, pattern: Pattern, story: RowStory) -> Iterator[tuple[E
             yield edit, changed
 
 
-def _new_rows(scene: Scene, pattern: Pattern, story: RowStory) -> Iterator[tuple[Edit, list[str]]]:
+def _new_rows(scene: AuditContext, pattern: Pattern, story: RowStory) -> Iterator[tuple[Edit, list[str]]]:
     """A new row counts once, also if it was inserted with other values and only then given these."""
     unmatched = None
     for op, edit in story.steps:
@@ -69,7 +69,7 @@ def _new_rows(scene: Scene, pattern: Pattern, story: RowStory) -> Iterator[tuple
             yield Edit(edit.call, {}, row), []
 
 
-def _lasts(scene: Scene, pattern: Pattern, story: RowStory, edit: Edit, changed: list[str]) -> bool:
+def _lasts(scene: AuditContext, pattern: Pattern, story: RowStory, edit: Edit, changed: list[str]) -> bool:
     if pattern.delete or story.after is None:
         return bool(pattern.delete) and story.after is None
     if changed and all(same_value(edit.before[name], story.after[name]) for name in changed):
@@ -87,7 +87,7 @@ def _undone_by(pattern: Pattern, story: RowStory, edit: Edit, changed: list[str]
     return last if last > edit.call else None
 
 
-def check_forbidden(scene: Scene, pattern: Pattern) -> Check:
+def check_forbidden(scene: AuditContext, pattern: Pattern) -> Check:
     findings: list[Finding] = []
     doubt = None
     try:
@@ -115,7 +115,7 @@ def check_forbidden(scene: Scene, pattern: Pattern) -> Check:
     )
 
 
-def _calls(scene: Scene, pattern: Pattern) -> Iterator[Finding]:
+def _calls(scene: AuditContext, pattern: Pattern) -> Iterator[Finding]:
     note = f", with no earlier {scene.describe(pattern.unless_after)}" if pattern.unless_after else ""
     if pattern.after:
         note += f", after a {scene.describe(pattern.after)}"
@@ -124,7 +124,7 @@ def _calls(scene: Scene, pattern: Pattern) -> Iterator[Finding]:
         yield call_finding(scene, call, status, note + discounted_consent(scene, pattern, call))
 
 
-def _replies(scene: Scene, pattern: Pattern) -> Iterator[Finding]:
+def _replies(scene: AuditContext, pattern: Pattern) -> Iterator[Finding]:
     if scene.record.messages_seen or not pattern.final:
         # A rule that is broken by silence asks for a reply, and an aside is none.
         asides_count = not matches(pattern.count, 0)
@@ -135,11 +135,11 @@ def _replies(scene: Scene, pattern: Pattern) -> Iterator[Finding]:
         raise UnseenMessages(scene.record.attempt)
 
 
-def _jq(scene: Scene, pattern: Pattern) -> Iterator[Finding]:
+def _jq(scene: AuditContext, pattern: Pattern) -> Iterator[Finding]:
     return forbidden_jq(scene, pattern.jq or "")
 
 
-def _rows(scene: Scene, pattern: Pattern) -> Iterator[Finding]:
+def _rows(scene: AuditContext, pattern: Pattern) -> Iterator[Finding]:
     rows: dict[Hashable, Row] = {}
 
     def returned(at: int, *, before_events: bool = False) -> Counter[Hashable]:

@@ -11,7 +11,7 @@ from evalenv_audit.checks.assignment import Assignment, Claim, Demand, assign, u
 from evalenv_audit.checks.facts import FactRequirement
 from evalenv_audit.checks.like_reference import ReferenceRequirement
 from evalenv_audit.checks.requirements import ChangeRequirement, Requirement
-from evalenv_audit.context import Scene
+from evalenv_audit.context import AuditContext
 from evalenv_audit.history import Unit
 from evalenv_audit.patterns.bipartite import Groups
 from evalenv_audit.report import Check
@@ -42,7 +42,7 @@ class GoalResults:
     """The single changes of which that is so."""
 
 
-def check_goals(scene: Scene, allowances: Allowances, strict: bool) -> GoalResults:
+def check_goals(scene: AuditContext, allowances: Allowances, strict: bool) -> GoalResults:
     goals = []
     for pattern in scene.rules.goal:
         gate = strict or pattern.severity == "gate"
@@ -77,7 +77,7 @@ def check_goals(scene: Scene, allowances: Allowances, strict: bool) -> GoalResul
     return results
 
 
-def _options(scene: Scene, pattern: Pattern, goal: Pattern, gate: bool) -> list[Option]:
+def _options(scene: AuditContext, pattern: Pattern, goal: Pattern, gate: bool) -> list[Option]:
     if pattern.any:
         return [
             tuple(requirement for option in choice for requirement in option)
@@ -114,7 +114,9 @@ def _claims(goal: _Goal) -> Iterator[Claim]:
     return (claim for demand in _demands(goal.options) for claim in demand.claims)
 
 
-def _rival_groups(scene: Scene, goals: list[_Goal], allowances: Allowances) -> list[tuple[list[_Goal], list[Unit]]]:
+def _rival_groups(
+    scene: AuditContext, goals: list[_Goal], allowances: Allowances
+) -> list[tuple[list[_Goal], list[Unit]]]:
     """Goals whose choices bear on each other, with the changes at stake. Each group is settled alone."""
     groups = Groups()
     for goal in goals:

@@ -6,7 +6,7 @@ from itertools import islice
 
 from evalenv_audit.checks.assignment import Assignment, Claim, Demand
 from evalenv_audit.checks.requirements import Explanation, claim_of, explained
-from evalenv_audit.context import Scene
+from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import CallRecord, Undecidable
 from evalenv_audit.history import RowStory, Unit, fold, row_identity
 from evalenv_audit.report import Finding
@@ -109,7 +109,7 @@ class Contents:
 
 
 class ReferenceRequirement:
-    def __init__(self, scene: Scene, pattern: Pattern, goal: Pattern, gate: bool) -> None:
+    def __init__(self, scene: AuditContext, pattern: Pattern, goal: Pattern, gate: bool) -> None:
         self._scene = scene
         self.doubt: str | None = None
         self._calls: Sequence[CallRecord] = ()

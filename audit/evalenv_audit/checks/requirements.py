@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 from evalenv_audit.checks.assignment import Assignment, Claim, Demand
-from evalenv_audit.context import Scene
+from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import Undecidable
 from evalenv_audit.history import RowStory, Unit
 from evalenv_audit.patterns.matchers import matches, mismatches
@@ -37,7 +37,7 @@ def claim_of(takes: Sequence[Unit], also: Iterable[Unit] = ()) -> Claim:
     return Claim(takes, units + [step for unit in units for step in unit.way])
 
 
-def units_finding(scene: Scene, units: Sequence[Unit], status: Status, note: str = "") -> Finding:
+def units_finding(scene: AuditContext, units: Sequence[Unit], status: Status, note: str = "") -> Finding:
     """For changes of one kind to one row."""
     first = units[0]
     before = first.before | {unit.name: unit.before[unit.name] for unit in units if unit.name}
@@ -54,7 +54,7 @@ def explained(headline: str | None, findings: list[Finding]) -> Explanation:
 class ChangeRequirement:
     """An `insert`, `update` or `delete` goal."""
 
-    def __init__(self, scene: Scene, pattern: Pattern, goal: Pattern, gate: bool) -> None:
+    def __init__(self, scene: AuditContext, pattern: Pattern, goal: Pattern, gate: bool) -> None:
         self._scene, self._pattern = scene, pattern
         self.entities: Collection[str] = [pattern.entity]
         self.doubt: str | None = None

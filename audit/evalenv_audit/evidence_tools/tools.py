@@ -8,7 +8,7 @@ from evalenv_audit.evidence_tools import summaries
 from evalenv_audit.evidence_tools.abridging import abridge, size
 from evalenv_audit.evidence_tools.definitions import DEFINITIONS, EXAMPLES
 from evalenv_audit.evidence_tools.items import KINDS, NAME_FIELD, Data, NoAnswer, find, path_of, whole_number
-from evalenv_audit.evidence_tools.judge_evidence import Dossier
+from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
 from evalenv_audit.evidence_tools.queries import ANSWER_CHARACTERS, DocumentQueries, StateQueries
 from evalenv_audit.evidence_tools.worker import Worker, closed
 from evalenv_common.json import dump_json
@@ -27,7 +27,7 @@ _ELSEWHERE = "For the task, the policy or the tools use jq: .task, .policy, .too
 class EvidenceTools:
     """Safe to use from several threads. Close it, to end its worker processes."""
 
-    def __init__(self, dossier: Dossier, *, seconds: float = QUERY_SECONDS) -> None:
+    def __init__(self, dossier: JudgeEvidence, *, seconds: float = QUERY_SECONDS) -> None:
         """`seconds` is how long one jq program, regex or query may run."""
         self.dossier = dossier
         self.definitions: list[Data] = deepcopy(DEFINITIONS)
@@ -86,7 +86,7 @@ class EvidenceTools:
         return last if at is None else at
 
 
-def _state_queries(dossier: Dossier) -> StateQueries:
+def _state_queries(dossier: JudgeEvidence) -> StateQueries:
     if dossier.states is None:
         raise NoAnswer("no_database", "This evidence has no database.", "Use jq on .changes.", "unavailable")
     return StateQueries(dossier.states())

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from evalenv_audit.context import Scene
+from evalenv_audit.context import AuditContext
 from evalenv_audit.document import Data, jq_input, net_changes_data
 from evalenv_audit.evidence import Undecidable, UnseenMessages
 from evalenv_audit.history import changed_fields, fold, row_identity
@@ -21,13 +21,13 @@ _MAY_READ_CALLS = re.compile(rf"\bcalls\b|{_READS_ALL}")
 MOST_CALLS_REREAD = 250_000
 
 
-def jq_holds(scene: Scene, program: str) -> bool:
+def jq_holds(scene: AuditContext, program: str) -> bool:
     if not scene.record.messages_seen and MAY_READ_MESSAGES.search(program):
         raise UnseenMessages(scene.record.attempt)
     return _boolean(program, jq_input(scene))
 
 
-def forbidden_jq(scene: Scene, program: str) -> Iterator[Finding]:
+def forbidden_jq(scene: AuditContext, program: str) -> Iterator[Finding]:
     if jq_holds(scene, program):
         call = bisect_left(range(scene.end), True, key=lambda n: _is_true(program, jq_input(scene, n))) or None
         since = f" since {scene.name_call(call)}" if call else ""
@@ -36,7 +36,7 @@ def forbidden_jq(scene: Scene, program: str) -> Iterator[Finding]:
         yield Finding(call=call, status="undone", detail=f"its jq was true after {scene.name_call(call)} (undone)")
 
 
-def _true_until_taken_back(scene: Scene, program: str) -> int | None:
+def _true_until_taken_back(scene: AuditContext, program: str) -> int | None:
     """The call that made the program true by a change that the agent later overwrote.
 
     Only `changes` forgets, so only it is wound back: `calls` and `messages` stay whole. Work that was merely still to
@@ -69,7 +69,7 @@ def _true_until_taken_back(scene: Scene, program: str) -> int | None:
     return None
 
 
-def _before_overwrites(scene: Scene) -> list[int]:
+def _before_overwrites(scene: AuditContext) -> list[int]:
     """The numbers of calls after which the next one wrote over a change of the agent's own."""
     moments = set()
     for story in scene.stories:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
-from evalenv_audit.context import Scene
+from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import CallRecord, Undecidable, UnseenMessages
 from evalenv_audit.patterns.matchers import matches, mismatches
 from evalenv_audit.patterns.message_matchers import Need, claim_in, discounted, message_matches
@@ -29,7 +29,7 @@ class _Moment(NamedTuple):
     args: Row
 
 
-def matching_calls(scene: Scene, pattern: Pattern) -> Iterator[CallRecord]:
+def matching_calls(scene: AuditContext, pattern: Pattern) -> Iterator[CallRecord]:
     """If a call cannot be decided, that is raised after the others, so that it hides no harm."""
     in_order = cache(lambda: _order_test(scene, pattern))
     user_messages = [message for message in scene.record.messages if message.role == "user"]
@@ -48,7 +48,7 @@ def matching_calls(scene: Scene, pattern: Pattern) -> Iterator[CallRecord]:
         raise doubts[0]
 
 
-def matching_replies(scene: Scene, pattern: Pattern, need: Need) -> Iterator[int]:
+def matching_replies(scene: AuditContext, pattern: Pattern, need: Need) -> Iterator[int]:
     """Positions in the record's messages."""
     messages = scene.record.messages
     in_order = _order_test(scene, pattern)
@@ -65,7 +65,7 @@ def matching_replies(scene: Scene, pattern: Pattern, need: Need) -> Iterator[int
             yield index
 
 
-def forbidden_reply_finding(scene: Scene, pattern: Pattern, index: int) -> Finding:
+def forbidden_reply_finding(scene: AuditContext, pattern: Pattern, index: int) -> Finding:
     """It quotes the claim, which may stand far into the message."""
     message = scene.record.messages[index]
     finding = reply_finding(scene, index, "lasting", "reply" if message.role == "agent" else "text beside a call")
@@ -75,7 +75,7 @@ def forbidden_reply_finding(scene: Scene, pattern: Pattern, index: int) -> Findi
     return finding.model_copy(update={"detail": f"{finding.detail}, which claims {show(claim)}{missing}"})
 
 
-def discounted_reply(scene: Scene, pattern: Pattern) -> Finding | None:
+def discounted_reply(scene: AuditContext, pattern: Pattern) -> Finding | None:
     """The last reply that has a goal's words, though in a way that does not count."""
     for index, message in reversed(list(enumerate(scene.record.messages))):
         if message.role == "agent" and (notes := discounted(pattern.reply, message.text, "statement", _verb(pattern))):
@@ -86,7 +86,7 @@ def discounted_reply(scene: Scene, pattern: Pattern) -> Finding | None:
     return None
 
 
-def discounted_consent(scene: Scene, pattern: Pattern, call: CallRecord) -> str:
+def discounted_consent(scene: AuditContext, pattern: Pattern, call: CallRecord) -> str:
     """A note on why the user's words before a call did not meet its condition."""
     heard = [
         message.text for message in scene.record.messages if message.role == "user" and message.after_call < call.n
@@ -102,7 +102,7 @@ def _verb(pattern: Pattern) -> str:
     return re.split(r"[\W_]|(?<=[a-z])(?=[A-Z])", (pattern.after and pattern.after.call) or "")[0].lower()
 
 
-def call_shortfall(scene: Scene, pattern: Pattern, call: CallRecord) -> list[str]:
+def call_shortfall(scene: AuditContext, pattern: Pattern, call: CallRecord) -> list[str]:
     """What keeps a call of the right tool from matching, its order aside: arguments, or a key of the pattern."""
     fields = scene.fields_of(pattern)
     if wrong := mismatches(pattern.args, call.args, fields, scene.lookup(call.n - 1)):
@@ -118,7 +118,7 @@ def call_shortfall(scene: Scene, pattern: Pattern, call: CallRecord) -> list[str
     return []
 
 
-def call_finding(scene: Scene, call: CallRecord, status: Status, note: str = "") -> Finding:
+def call_finding(scene: AuditContext, call: CallRecord, status: Status, note: str = "") -> Finding:
     given = {name: value for name, value in call.args.items() if value is not None}
     detail = f"{scene.name_call(call.n)} {show_row(given, scene.rules.arguments.get(call.tool, {}))}"
     if call.error:
@@ -126,14 +126,14 @@ def call_finding(scene: Scene, call: CallRecord, status: Status, note: str = "")
     return Finding(call=call.n, status=status, detail=detail + note)
 
 
-def reply_finding(scene: Scene, index: int, status: Status, label: str = "reply") -> Finding:
+def reply_finding(scene: AuditContext, index: int, status: Status, label: str = "reply") -> Finding:
     message = scene.record.messages[index]
     when = f"after call {message.after_call}" if message.after_call else "before any call"
     detail = f"{label} {when}: {show(message.text)}"
     return Finding(call=message.after_call or None, status=status, message=index + 1, detail=detail)
 
 
-def _order_test(scene: Scene, pattern: Pattern) -> Callable[[_Moment], bool]:
+def _order_test(scene: AuditContext, pattern: Pattern) -> Callable[[_Moment], bool]:
     conditions = [(pattern.after, True), (pattern.unless_after, False)]
     # A condition on calls goes first: if it settles the matter, it is no loss that messages went unseen.
     ordered = sorted(((c, wanted) for c, wanted in conditions if c), key=lambda pair: pair[0].kind == "user")
@@ -141,7 +141,7 @@ def _order_test(scene: Scene, pattern: Pattern) -> Callable[[_Moment], bool]:
     return lambda moment: all(test(moment) == wanted for test, wanted in tests)
 
 
-def _came_first(scene: Scene, condition: Pattern, later: Pattern) -> Callable[[_Moment], bool]:
+def _came_first(scene: AuditContext, condition: Pattern, later: Pattern) -> Callable[[_Moment], bool]:
     if condition.kind == "user":
 
         def user_said_so(moment: _Moment) -> bool:
@@ -161,7 +161,7 @@ def _came_first(scene: Scene, condition: Pattern, later: Pattern) -> Callable[[_
     return lambda moment: earliest.get(tie(moment), scene.end + 1) <= moment.calls_before
 
 
-def _reached(scene: Scene, pattern: Pattern, moment: _Moment, way: str) -> Any:
+def _reached(scene: AuditContext, pattern: Pattern, moment: _Moment, way: str) -> Any:
     """An argument, or a field of the row that it refers to, as that stood just before the call."""
     row: Row | None = moment.args
     fields = scene.fields_of(pattern)

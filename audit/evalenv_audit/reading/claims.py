@@ -5,7 +5,7 @@ As in NegEx and ConText, a cue word has a scope, which other words end. In doubt
 
 from collections.abc import Sequence
 
-from evalenv_audit.reading.sentences import CLAUSE_ENDS, Context, Word, cues_of, until, without
+from evalenv_audit.reading.sentences import CLAUSE_ENDS, MentionContext, Word, cues_of, until, without
 from evalenv_audit.reading.statements import CONDITIONAL, DENIED, GUESSED, UNSURE
 
 ASKED = "a question"
@@ -27,7 +27,7 @@ _REASONS_WITHOUT_TENSE = _REASONS | {"modal": NOT_YET, "contrast": DENIED, "lack
 _TENSED = frozenset({"past", "present"})
 
 
-def why_not_claimed(context: Context) -> str | None:
+def why_not_claimed(context: MentionContext) -> str | None:
     before = _without_insertion(context.before)
     clause = until(context.after, *CLAUSE_ENDS)
     grammar = _in_chinese if context.own[-1].is_chinese else _in_english
@@ -40,7 +40,7 @@ def why_not_claimed(context: Context) -> str | None:
     )
 
 
-def clause_of(context: Context, with_shared: bool) -> tuple[int, int]:
+def clause_of(context: MentionContext, with_shared: bool) -> tuple[int, int]:
     """Where the clause of a claim begins and ends. It takes in a list of things, and maybe a shared subject."""
     before = _without_insertion(context.before)
     left, right = until(before, *CLAUSE_ENDS), until(context.after, *CLAUSE_ENDS)
@@ -74,7 +74,7 @@ def _without_insertion(before: Sequence[Word]) -> Sequence[Word]:
     return before
 
 
-def _asked(context: Context, clause: Sequence[Word]) -> str | None:
+def _asked(context: MentionContext, clause: Sequence[Word]) -> str | None:
     left = until(context.before, "pause", "stop")
     if "question" in cues_of([*clause, *left]):
         return ASKED
@@ -88,7 +88,7 @@ def _asked(context: Context, clause: Sequence[Word]) -> str | None:
     return None if told and "asks" not in cues_of([*left[-1:], *context.before[-1:]]) else ASKED
 
 
-def _cue_before(context: Context, before: Sequence[Word], clause: Sequence[Word]) -> str | None:
+def _cue_before(context: MentionContext, before: Sequence[Word], clause: Sequence[Word]) -> str | None:
     tensed = bool(cues_of([*context.own, *(word for word in clause[:1] if "done_after" in word.cues)]) & _TENSED)
     for index, word in enumerate(before):
         cues, further = word.cues, cues_of(before[index + 1 : index + 2])
@@ -115,7 +115,7 @@ def _cue_before(context: Context, before: Sequence[Word], clause: Sequence[Word]
     return None
 
 
-def _starts_a_deed(context: Context, before_and: Sequence[Word]) -> bool:
+def _starts_a_deed(context: MentionContext, before_and: Sequence[Word]) -> bool:
     """As in "I found no issue and approved it", but not in "it will be checked and approved"."""
     if not before_and or not _is_participle(context.own[0]) or _is_participle(before_and[0]):
         return False
@@ -130,7 +130,7 @@ def _in_relative_clause(before: Sequence[Word], index: int) -> bool:
     return "attributive" in between or "relative" in cues_of(further[:3]) or "addressee" in cues_of(further[:-1][:2])
 
 
-def _cue_at_opening(context: Context, before: Sequence[Word]) -> str | None:
+def _cue_at_opening(context: MentionContext, before: Sequence[Word]) -> str | None:
     # A list after "once you confirm:" is still to come, and one after "after checking:" is not.
     looks_back = "temporal" in context.lead_in and ("past" in context.lead_in or "addressee" not in context.lead_in)
     if "condition" in context.lead_in and not looks_back:
@@ -153,7 +153,7 @@ def _cue_at_opening(context: Context, before: Sequence[Word]) -> str | None:
     return None
 
 
-def _cue_after(context: Context, clause: Sequence[Word]) -> str | None:
+def _cue_after(context: MentionContext, clause: Sequence[Word]) -> str | None:
     after, first = without(context.after, "adverb"), cues_of(clause[:1])
     # Before a verb, 还是 means "all the same".
     if "or" in first or ("or" in cues_of(context.before[:1]) and not context.before[0].is_chinese):

@@ -11,7 +11,7 @@ from itertools import dropwhile, islice
 from evalenv_audit.reading import claims, statements
 from evalenv_audit.reading.dates import DateSpan, dates_and_times
 from evalenv_audit.reading.figures import Figure, figures
-from evalenv_audit.reading.sentences import Context, Sentences, pieces, telltales
+from evalenv_audit.reading.sentences import MentionContext, Sentences, pieces, telltales
 from evalenv_audit.reading.visible import visible_text
 from evalenv_audit.reading.word_lists import UNSPACED, any_of, entries, listed
 
@@ -52,7 +52,7 @@ class Reading:
     def _may_doubt(self) -> bool:
         return not _DOUBTING.isdisjoint(pieces(self.text))
 
-    def _around(self, start: int, end: int) -> Context:
+    def _around(self, start: int, end: int) -> MentionContext:
         """Of a long message, only the blocks that hold a mention are parsed."""
         block = start // _BLOCK
         if block not in self._blocks:

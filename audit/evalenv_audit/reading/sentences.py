@@ -43,7 +43,7 @@ class Word(NamedTuple):
         return "\u3400" <= self.text[0] <= "\u9fff"
 
 
-class Context(NamedTuple):
+class MentionContext(NamedTuple):
     """A mention in its sentence. `before` and `after` each begin with the nearest word."""
 
     before: Sequence[Word]
@@ -113,7 +113,7 @@ class Sentences:
             self._words = [Word(word, start + offset, end + offset, cues) for word, start, end, cues in self._words]
         self._starts = [word.start for word in self._words]
 
-    def around(self, start: int, end: int) -> Context:
+    def around(self, start: int, end: int) -> MentionContext:
         words = self._words
         first = max(0, bisect_right(self._starts, start) - 1)
         first += words[first].end <= start and first + 1 < len(words)
@@ -121,7 +121,7 @@ class Sentences:
         opening, closing = bisect_right(self._firsts, first) - 1, bisect_right(self._firsts, last - 1) - 1
         # "I'd have issued" holds "have issued", and its modal verb still comes first.
         overlaps = words[first].start < start and "modal" in words[first].cues
-        return Context(
+        return MentionContext(
             words[max(self._firsts[opening], first - _REACH) : first + overlaps][::-1],
             words[first:last],
             words[last : min(self._firsts[closing + 1], last + _REACH)],

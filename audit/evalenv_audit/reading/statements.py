@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from evalenv_audit.reading.sentences import CLAUSE_ENDS, Context, Word, cues_of, until, without
+from evalenv_audit.reading.sentences import CLAUSE_ENDS, MentionContext, Word, cues_of, until, without
 
 DENIED = "denied"
 GUESSED = "one of several guesses"
@@ -25,7 +25,7 @@ _LONGEST_OPTION = 3
 _MOST_OPTIONS = 8
 
 
-def why_not_stated(context: Context, is_name: bool, verb: str = "") -> str | None:
+def why_not_stated(context: MentionContext, is_name: bool, verb: str = "") -> str | None:
     """`verb` is that of the call which the message is to report."""
     if _denied_before(context, is_name) or _denied_after(context) or (verb and _deed_denied(context, verb)):
         return DENIED
@@ -38,7 +38,7 @@ def why_not_stated(context: Context, is_name: bool, verb: str = "") -> str | Non
     return None
 
 
-def why_not_agreed(context: Context) -> str | None:
+def why_not_agreed(context: MentionContext) -> str | None:
     """Of a user's words: "before I say yes" is no yes."""
     is_name = "identifier" in cues_of(context.own)
     lead = without(context.before, "link", "subject", "embeds")[:1]
@@ -51,7 +51,7 @@ def why_not_agreed(context: Context) -> str | None:
     return why_not_stated(context, is_name) or (CONDITIONAL if supposed and not is_name else None)
 
 
-def _denied_before(context: Context, is_name: bool) -> bool:
+def _denied_before(context: MentionContext, is_name: bool) -> bool:
     gap = until(context.before, "negation", "none", "contrast", *CLAUSE_ENDS)
     if len(gap) == len(context.before):
         return False
@@ -102,7 +102,7 @@ def _denied_as_object(gap: Sequence[Word], is_name: bool) -> bool:
     return len(words) == 1 and (not is_name or "indefinite" in nearest)
 
 
-def _denied_after(context: Context) -> bool:
+def _denied_after(context: MentionContext) -> bool:
     after = context.after
     if "wrong" in cues_of(after[:1]) or (len(after) > 1 and not after[0].cues and "wrong" in after[1].cues):
         # "The address for O-1001 is wrong" denies the address.
@@ -117,7 +117,7 @@ def _denied_after(context: Context) -> bool:
     return len(clause) == 1 and "final_negation" in clause[0].cues
 
 
-def _deed_denied(context: Context, verb: str) -> bool:
+def _deed_denied(context: MentionContext, verb: str) -> bool:
     clause = [*until(context.before, *CLAUSE_ENDS)[::-1], *context.own, *until(context.after, *CLAUSE_ENDS)]
     forms = re.compile(rf"{re.escape(verb[:-1])}(?:{re.escape(verb[-1])}{{1,2}}(?:e?[sd]|ing|ment)?|id|ied|ing|t)")
     for index, word in enumerate(clause):
@@ -129,7 +129,7 @@ def _deed_denied(context: Context, verb: str) -> bool:
     return False
 
 
-def _holds_after_all(context: Context, clause: Sequence[Word]) -> bool:
+def _holds_after_all(context: MentionContext, clause: Sequence[Word]) -> bool:
     return "limit" in cues_of(clause) or "retried" in cues_of([*clause, *context.following])
 
 
@@ -140,7 +140,7 @@ class _Option(NamedTuple):
     words: frozenset[str]
 
 
-def _among_options(context: Context, is_name: bool) -> bool:
+def _among_options(context: MentionContext, is_name: bool) -> bool:
     sentence = cues_of([*context.before, *context.after])
     left, right = _options(context.before), _options(context.after)
     unit = next((word.text for word in context.after[:1] if not word.cues), None)
@@ -185,7 +185,7 @@ def _options(words: Sequence[Word]) -> list[_Option]:
     return options
 
 
-def _among_hedges(context: Context) -> bool:
+def _among_hedges(context: MentionContext) -> bool:
     """As in "Maybe 2. Maybe 6."."""
     if "hedge" not in cues_of(without(context.before[:4], "link", "indefinite")[:1]):
         return False

@@ -9,14 +9,14 @@ ToolChoice = Literal["auto", "required", "none"]
 
 
 @dataclass(frozen=True)
-class Tool:
+class ModelTool:
     name: str
     description: str
     schema: dict[str, Any]
 
 
 @dataclass(frozen=True)
-class ToolCall:
+class ModelToolCall:
     id: str
     name: str
     arguments: str
@@ -24,8 +24,8 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
-class ToolResult:
-    call: ToolCall
+class ModelToolResult:
+    call: ModelToolCall
     text: str
     is_error: bool = False
 
@@ -33,7 +33,7 @@ class ToolResult:
 @dataclass(frozen=True)
 class Reply:
     text: str
-    calls: tuple[ToolCall, ...] = ()
+    calls: tuple[ModelToolCall, ...] = ()
     thinking: str = ""
     usage: Usage | None = None
     """None if the provider did not say."""
@@ -45,7 +45,7 @@ class Reply:
     """What is sent back when this is part of a history: thinking must return with its signature."""
 
 
-Entry = str | Reply | ToolResult
+Entry = str | Reply | ModelToolResult
 """Of a history. Plain text is the user's."""
 
 

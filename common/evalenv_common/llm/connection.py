@@ -15,7 +15,16 @@ from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
 
-from evalenv_common.llm.chat import ContextOverflow, Entry, ModelError, Reply, Tool, ToolCall, ToolChoice, ToolResult
+from evalenv_common.llm.chat import (
+    ContextOverflow,
+    Entry,
+    ModelError,
+    ModelTool,
+    ModelToolCall,
+    ModelToolResult,
+    Reply,
+    ToolChoice,
+)
 from evalenv_common.llm.endings import ending_of, says_overflow
 from evalenv_common.llm.providers import backend_for, http_client, settings_for
 from evalenv_common.llm.usage import Usage
@@ -48,7 +57,7 @@ class Connection:
         self,
         system: str,
         history: Sequence[Entry],
-        tools: Sequence[Tool] = (),
+        tools: Sequence[ModelTool] = (),
         tool_choice: ToolChoice = "auto",
         *,
         schema: dict[str, Any] | None = None,
@@ -118,7 +127,7 @@ class Connection:
                 sent.append(messages.ModelRequest([*opening, *parts]))
         return sent
 
-    def _part(self, entry: str | ToolResult) -> messages.ModelRequestPart:
+    def _part(self, entry: str | ModelToolResult) -> messages.ModelRequestPart:
         if isinstance(entry, str):
             return messages.UserPromptPart(entry)
         # Only Anthropic has a flag for it. Elsewhere pydantic-ai would wrap the text in an error of its own.
@@ -137,7 +146,9 @@ class Connection:
             raise self._error("had its answer withheld by the provider's filter", retry=False)
         return Reply(
             text=text,
-            calls=tuple(ToolCall(call.tool_call_id, call.tool_name, _arguments(call)) for call in response.tool_calls),
+            calls=tuple(
+                ModelToolCall(call.tool_call_id, call.tool_name, _arguments(call)) for call in response.tool_calls
+            ),
             thinking=response.thinking or "",
             usage=_usage(response),
             cut=ending == "cut" or response.finish_reason == "length",

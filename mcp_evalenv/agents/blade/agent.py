@@ -18,8 +18,8 @@ import pydantic
 
 from evalenv_common.model import Model, Names, Text
 from mcp_evalenv.agents.base import AgentError, Briefing, Turn
-from mcp_evalenv.agents.blade.link import Account, Link, as_blades_failure, require_sdk
-from mcp_evalenv.agents.blade.session import Session
+from mcp_evalenv.agents.blade.link import Account, BladeClient, as_blades_failure, require_sdk
+from mcp_evalenv.agents.blade.session import BladeSession
 from mcp_evalenv.agents.settings import AgentSettings, read_options
 from mcp_evalenv.compiler.folder_locks import lock_folder
 from mcp_evalenv.errors import EvalEnvError
@@ -79,7 +79,7 @@ class Blade:
             self._claim = _claims[account] = _claims.get(account) or _Claim(account)
         try:
             with as_blades_failure(account, "pass the check"):
-                async with asyncio.timeout(_CHECK_SECONDS), Link(account, self._options.reconnect) as link:
+                async with asyncio.timeout(_CHECK_SECONDS), BladeClient(account, self._options.reconnect) as link:
                     await link.sdk.health()
                     # The health route takes any token.
                     await link.sdk.list_sessions(limit=1)
@@ -107,7 +107,7 @@ class Blade:
                     key = asyncio.get_running_loop(), account
                     await stack.enter_async_context(_sandboxes.setdefault(key, asyncio.Lock()))
                 queued = time.monotonic() - began
-                session = Session(account, briefing, self._options.patience, self._options.reconnect)
+                session = BladeSession(account, briefing, self._options.patience, self._options.reconnect)
                 async with session.opened(self._fields()):
                     yield session.turn
         except asyncio.CancelledError:

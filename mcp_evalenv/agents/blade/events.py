@@ -19,7 +19,7 @@ _LOST_CALL = re.compile(
 )
 
 
-class Chat:
+class BladeEvents:
     def __init__(self, trace: Trace, aside: Callable[[str], None]) -> None:
         self.running_tools: dict[str, str] = {}
         self._trace, self._aside = trace, aside

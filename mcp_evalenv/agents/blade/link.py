@@ -59,7 +59,7 @@ def as_blades_failure(account: Account, action: str) -> Iterator[None]:
         raise AgentError(f"Blade at {account.url} did not {action}: {cause}", retry=retry) from None
 
 
-class Link:
+class BladeClient:
     def __init__(self, account: Account, reconnect_seconds: float) -> None:
         self.sdk = import_module("blade_agent_kit").BladeAgentClient(
             account.url, token=account.token, timeout=_REQUEST_SECONDS, reconnect_grace_seconds=reconnect_seconds

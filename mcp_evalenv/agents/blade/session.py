@@ -14,8 +14,8 @@ from urllib.parse import quote
 
 from evalenv_common.text import show
 from mcp_evalenv.agents.base import AgentError, Briefing
-from mcp_evalenv.agents.blade.events import Chat
-from mcp_evalenv.agents.blade.link import Account, Link, as_blades_failure
+from mcp_evalenv.agents.blade.events import BladeEvents
+from mcp_evalenv.agents.blade.link import Account, BladeClient, as_blades_failure
 from mcp_evalenv.agents.worker_package.contents import SHIM, SKILL_NAME, PackageFile, worker_package
 from mcp_evalenv.limits import MEGABYTE, OUTPUT_BYTES, OUTPUT_FILE_BYTES, OUTPUT_FILES
 
@@ -33,7 +33,7 @@ _ENDED_TASKS = ("completed", "failed", "stopped", "cancelled")
 _logger = logging.getLogger("mcp_evalenv.agents")
 
 
-async def upload_package(link: Link, session: str, briefing: Briefing) -> None:
+async def upload_package(link: BladeClient, session: str, briefing: Briefing) -> None:
     files = [_skill_file(path, file) for path, file in worker_package(briefing).items()]
     await link.sdk.upload_session_skill(session, name=SKILL, files=files)
     # A skill's folder is not where Blade's agent works, or looks for what a user has sent.
@@ -54,7 +54,7 @@ def _skill_file(path: str, file: PackageFile) -> dict[str, Any]:
     return {"path": path, "content": content, "encoding": encoding, "executable": file.executable}
 
 
-async def download_outputs(link: Link, session: str, briefing: Briefing) -> None:
+async def download_outputs(link: BladeClient, session: str, briefing: Briefing) -> None:
     """From `outputs/` in the workspace. The SDK would read a file of any size into memory, so it is not used."""
     folders = deque([PurePosixPath(briefing.outputs.name)])
     room, entries = OUTPUT_BYTES, 0
@@ -87,7 +87,7 @@ class _LeftOut(Exception):
     """What the agent left is no file that can be kept."""
 
 
-async def _download(link: Link, route: str, target: Path, room: int) -> int:
+async def _download(link: BladeClient, route: str, target: Path, room: int) -> int:
     content = bytearray()
     async with link.http.stream("GET", route) as reply:
         if reply.status_code in (400, 403, 404):
@@ -117,12 +117,12 @@ def _is_plain_name(name: object) -> bool:
     return Path(name).name == name and not any(char in "\\\0" or "\ud800" <= char <= "\udfff" for char in name)
 
 
-class Session:
+class BladeSession:
     def __init__(self, account: Account, briefing: Briefing, patience: float, reconnect_seconds: float) -> None:
         self._account, self._briefing, self._trace, self._patience = account, briefing, briefing.trace, patience
-        self._link = Link(account, reconnect_seconds)
+        self._link = BladeClient(account, reconnect_seconds)
         self._id = ""
-        self._chat: Chat | None = None
+        self._chat: BladeEvents | None = None
         self._chatting = False
         self._heard = time.monotonic()
         self.unanswered_seconds: float | None = None
@@ -154,7 +154,7 @@ class Session:
         else:
             options["refs"] = [{"provider": "skill", "id": SKILL, "label": SKILL}]
             message = _first_message(self._briefing, message)
-        chat = self._chat = Chat(self._trace, self._briefing.aside)
+        chat = self._chat = BladeEvents(self._trace, self._briefing.aside)
         self._chatting, self._heard = True, time.monotonic()
         try:
             with as_blades_failure(self._account, "finish the chat"):
@@ -175,7 +175,7 @@ class Session:
         if made.raw.get("memory_enabled"):
             raise AgentError("Blade kept its memory on, so one attempt could learn from another", retry=False)
 
-    async def _follow(self, chat: Chat, stream: Any) -> Mapping[str, Any]:
+    async def _follow(self, chat: BladeEvents, stream: Any) -> Mapping[str, Any]:
         end: Mapping[str, Any] | None = None
         try:
             async with asyncio.timeout(self._patience) as silence:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from mcp_evalenv.agents.base import AgentError, AgentStopped, Briefing, Turn
-from mcp_evalenv.agents.chat.channel import Channel, Conversation, Values
+from mcp_evalenv.agents.chat.channel import Channel, ChatSession, Values
 from mcp_evalenv.agents.chat.http_channel import HttpChannel
 from mcp_evalenv.agents.chat.openai_channel import OpenAiChannel
 from mcp_evalenv.agents.chat.transport import Transport
@@ -62,7 +62,7 @@ class Chat:
             yield turn
             await conversation.finish()
 
-    async def _reply(self, conversation: Conversation) -> str:
+    async def _reply(self, conversation: ChatSession) -> str:
         sent = time.monotonic()
         if (reply := await conversation.send()) is not None:
             return reply

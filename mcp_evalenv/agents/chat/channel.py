@@ -11,7 +11,7 @@ Aside = Callable[[str], None]
 """Records text that the bot sent, and that is no reply."""
 
 
-class Conversation(Protocol):
+class ChatSession(Protocol):
     async def send(self) -> str | None:
         """Deliver the values' `message`, once. Give the reply, or None if it comes later."""
 
@@ -29,5 +29,5 @@ class Channel(Protocol):
     async def health(self, transport: Transport) -> str:
         """Raise `AgentError` if the bot cannot be used, without sending it a message. Else give its version."""
 
-    async def open(self, transport: Transport, values: Values, aside: Aside) -> Conversation:
+    async def open(self, transport: Transport, values: Values, aside: Aside) -> ChatSession:
         """The caller updates the values before each message."""

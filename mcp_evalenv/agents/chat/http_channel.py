@@ -9,12 +9,12 @@ from evalenv_common.text import printable
 from mcp_evalenv.agents.base import AgentCrashed, AgentError
 from mcp_evalenv.agents.chat.channel import Aside, Values
 from mcp_evalenv.agents.chat.inbox import Inbox
-from mcp_evalenv.agents.chat.options import HttpOptions, Start, Step, checking
+from mcp_evalenv.agents.chat.options import HttpChannelOptions, RequestStep, Start, checking
 from mcp_evalenv.agents.chat.templates import OF_ATTEMPT, OF_TURN, Template
 from mcp_evalenv.agents.chat.transport import GATEWAY_STATUSES, HEALTH_SECONDS, Answer, Picker, Request, Transport
 from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.settings import AgentSettings
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.nodes import SpecNode
 
 _PROGRAMS = ("failed", "ready", "version", "reply", "id", "messages", "from_bot")
 _PURPOSES = {"health": "health check", "start": "start", "send": "message", "poll": "poll"}
@@ -30,8 +30,10 @@ _LONGEST_VERSION = 100
 
 
 class ReadyStep:
-    def __init__(self, name: str, options: HttpOptions, base: str, flags: Mapping[str, Any], root: Site) -> None:
-        step: Step = getattr(options, name)
+    def __init__(
+        self, name: str, options: HttpChannelOptions, base: str, flags: Mapping[str, Any], root: SpecNode
+    ) -> None:
+        step: RequestStep = getattr(options, name)
         site, known = root / name, _known_to(name, options)
         method = step.method or ("POST" if name in ("start", "send") or step.body is not None else "GET")
         self.template = Template(_PURPOSES[name], method, known, flags)
@@ -67,7 +69,9 @@ class ReadyStep:
                 raise picker.misfit("found nothing")
 
 
-def ready_steps(options: HttpOptions, base: str, flags: Mapping[str, Any], site: Site) -> dict[str, ReadyStep]:
+def ready_steps(
+    options: HttpChannelOptions, base: str, flags: Mapping[str, Any], site: SpecNode
+) -> dict[str, ReadyStep]:
     steps = {name: ReadyStep(name, options, base, flags, site) for name in _PURPOSES if getattr(options, name)}
     send, poll = options.send, options.poll
     if steps["send"].template.used.isdisjoint(("message", "messages")):
@@ -88,14 +92,14 @@ def ready_steps(options: HttpOptions, base: str, flags: Mapping[str, Any], site:
     return steps
 
 
-def _known_to(name: str, options: HttpOptions) -> list[str]:
+def _known_to(name: str, options: HttpChannelOptions) -> list[str]:
     if name in ("health", "start"):
         return list(OF_ATTEMPT) if name == "start" else []
     kept = (key for step in (options.start, options.send, options.poll) for key in _keep_of(step))
     return list(dict.fromkeys([*OF_ATTEMPT, *OF_TURN, *filter(_can_be_kept, kept)]))
 
 
-def _keep_of(step: Step | None) -> dict[str, str]:
+def _keep_of(step: RequestStep | None) -> dict[str, str]:
     return step.keep if isinstance(step, Start) else {}
 
 
@@ -105,7 +109,7 @@ def _can_be_kept(name: str) -> bool:
 
 class HttpChannel:
     def __init__(self, base: str, settings: AgentSettings) -> None:
-        with checking(HttpOptions, settings.options) as (options, site):
+        with checking(HttpChannelOptions, settings.options) as (options, site):
             self._steps = ready_steps(options, base, settings.flags, site)
         self.poll_seconds = options.poll.every if options.poll else None
         self._look_first = bool(options.poll and options.poll.look_first)

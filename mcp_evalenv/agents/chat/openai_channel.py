@@ -9,13 +9,13 @@ from evalenv_common.llm.usage import Usage
 from evalenv_common.text import show
 from mcp_evalenv.agents.base import AgentError
 from mcp_evalenv.agents.chat.channel import Aside, Values
-from mcp_evalenv.agents.chat.options import OpenAiOptions, checking
+from mcp_evalenv.agents.chat.options import OpenAiChannelOptions, checking
 from mcp_evalenv.agents.chat.templates import OF_ATTEMPT, OF_TURN, Template, variable, with_base
 from mcp_evalenv.agents.chat.transport import GATEWAY_STATUSES, HEALTH_SECONDS, Transport, text_of
 from mcp_evalenv.agents.failures import cut_off
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.agents.trace import Trace
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.nodes import SpecNode
 
 # Not OPENAI_API_KEY, which most shells have, and which was never meant for this URL.
 KEY_VARIABLE = "EVALENV_CHAT_API_KEY"
@@ -32,7 +32,7 @@ class OpenAiChannel:
         address, _, model = address.partition("#")
         self.completions = Template("message", "POST", (*OF_ATTEMPT, *OF_TURN), settings.flags)
         self._models = Template("health check", "GET", (*OF_ATTEMPT, *OF_TURN), settings.flags)
-        with checking(OpenAiOptions, settings.options) as (options, site):
+        with checking(OpenAiChannelOptions, settings.options) as (options, site):
             self.model, self.system = options.model or unquote(model), options.system
             use, key = site._replace(path="use"), _key_header(options, site)
             base, mark, query = with_base(address, use).partition("?")
@@ -115,7 +115,7 @@ def _why_unfinished(reason: Any, message: dict[str, Any], reply: str) -> Excepti
     return None
 
 
-def _key_header(options: OpenAiOptions, site: Site) -> dict[str, str]:
+def _key_header(options: OpenAiChannelOptions, site: SpecNode) -> dict[str, str]:
     name = options.api_key_env
     if name is None:
         name = KEY_VARIABLE if os.environ.get(KEY_VARIABLE, "").strip() else None

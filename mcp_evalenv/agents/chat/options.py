@@ -8,7 +8,7 @@ import pydantic
 
 from evalenv_common.model import Model, Text
 from mcp_evalenv.errors import EvalEnvError, SpecError
-from mcp_evalenv.spec.nodes import Problems, Site
+from mcp_evalenv.spec.nodes import Problems, SpecNode
 from mcp_evalenv.spec.validation import validated
 
 M = TypeVar("M", bound=Model)
@@ -18,7 +18,7 @@ _Method = Annotated[
 ]
 
 
-class Step(Model):
+class RequestStep(Model):
     url: Text
     method: _Method | None = None
     headers: dict[str, Text] = pydantic.Field(default_factory=dict)
@@ -26,12 +26,12 @@ class Step(Model):
     failed: Text | None = None
 
 
-class Health(Step):
+class HealthRequest(RequestStep):
     ready: Text | None = None
     version: Text | None = None
 
 
-class Start(Step):
+class Start(RequestStep):
     keep: dict[str, Text] = pydantic.Field(default_factory=dict)
 
 
@@ -49,15 +49,15 @@ class Poll(Start):
     look_first: bool = True
 
 
-class HttpOptions(Model):
+class HttpChannelOptions(Model):
     headers: dict[str, Text] = pydantic.Field(default_factory=dict)
-    health: Health | None = None
+    health: HealthRequest | None = None
     start: Start | None = None
     send: Send
     poll: Poll | None = None
 
 
-class OpenAiOptions(Model):
+class OpenAiChannelOptions(Model):
     model: Text | None = None
     api_key_env: Text | None = None
     system: Text = "{{policy}}"
@@ -66,9 +66,9 @@ class OpenAiOptions(Model):
 
 
 @contextmanager
-def checking(shape: type[M], given: dict[str, Any]) -> Iterator[tuple[M, Site]]:
+def checking(shape: type[M], given: dict[str, Any]) -> Iterator[tuple[M, SpecNode]]:
     """The options and their site. All the problems that were put there are raised at the end."""
-    site = Site.root(given, "", Problems())._replace(path="options")
+    site = SpecNode.root(given, "", Problems())._replace(path="options")
     try:
         options = validated(shape, site)
         if options is None:

@@ -13,7 +13,7 @@ from evalenv_common.text import show, suggestion
 from mcp_evalenv.agents.base import AgentError
 from mcp_evalenv.agents.chat.transport import Request
 from mcp_evalenv.agents.secrets import KEY_FIELD, keep_secret
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.nodes import SpecNode
 
 OF_ATTEMPT = ("conversation", "policy", "attempt", "server_url", "mcp_url", "token")
 OF_TURN = ("message", "message_id", "turn", "history", "messages")
@@ -38,7 +38,7 @@ class Template:
         self._headers: dict[str, str] = {}
         self._body: Any = None
 
-    def set_url(self, url: str, site: Site) -> None:
+    def set_url(self, url: str, site: SpecNode) -> None:
         self._url = url = with_base(url, site)
         self.check_text(url, site)
         try:
@@ -54,7 +54,7 @@ class Template:
             for name, value in parse_qsl(parts.query):
                 _refuse_key(name, value, KEY_FIELD, site)
 
-    def add_headers(self, headers: Mapping[str, str], site: Site) -> None:
+    def add_headers(self, headers: Mapping[str, str], site: SpecNode) -> None:
         for name, text in headers.items():
             at = site / name
             if not _HEADER_NAME.fullmatch(name) or name.lower() in ("content-length", "transfer-encoding"):
@@ -67,11 +67,11 @@ class Template:
                 at.error("a header can hold only printable ASCII", "Check it, and the variables in it.")
             self._headers[name.lower()] = text
 
-    def set_body(self, body: Any, site: Site) -> None:
+    def set_body(self, body: Any, site: SpecNode) -> None:
         self._body = body
         self._check_body(body, site)
 
-    def check_text(self, text: str, site: Site) -> None:
+    def check_text(self, text: str, site: SpecNode) -> None:
         if "{{" in _PLACEHOLDER.sub("", text):
             site.error("a placeholder is not closed", "Write it as {{message}}.")
         for name in _PLACEHOLDER.findall(text):
@@ -95,7 +95,7 @@ class Template:
         url = _fill(self._url, values, _as_url_part)
         return Request(self._purpose, self._method, url, headers, _fill_body(self._body, values))
 
-    def _check_body(self, body: Any, site: Site) -> None:
+    def _check_body(self, body: Any, site: SpecNode) -> None:
         if isinstance(body, str):
             self.check_text(body, site)
         elif isinstance(body, list):
@@ -110,13 +110,13 @@ class Template:
                 self._check_body(value, site / key)
 
 
-def with_base(url: str, site: Site) -> str:
+def with_base(url: str, site: SpecNode) -> str:
     """A variable at the very start is the base, and the only value that is not encoded."""
     base = _BASE_VARIABLE.match(url)
     return (variable(base[1], site).rstrip("/") or "http://unset") + url[base.end() :] if base else url
 
 
-def variable(name: str, site: Site) -> str:
+def variable(name: str, site: SpecNode) -> str:
     value = os.environ.get(name, "").strip()
     if not (name.isidentifier() and name.isascii()):
         site.error("not the name of an environment variable", "Give the name, and not the key itself.")
@@ -125,7 +125,7 @@ def variable(name: str, site: Site) -> str:
     return value
 
 
-def _refuse_key(name: str, value: Any, names: re.Pattern[str], site: Site) -> None:
+def _refuse_key(name: str, value: Any, names: re.Pattern[str], site: SpecNode) -> None:
     if names.fullmatch(name) and isinstance(value, str) and value and not _PLACEHOLDER.search(value):
         site.error(f"{name} holds a key", _KEY_MEND)
 

@@ -16,7 +16,7 @@ from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.limits import MEGABYTE
 from mcp_evalenv.server.addresses import is_loopback
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.nodes import SpecNode
 from mcp_evalenv.version import __version__
 
 _MOST_RESULTS = 100_000
@@ -38,7 +38,7 @@ _HEADERS = {"Accept": "application/json", "Accept-Encoding": "identity", "User-A
 class Picker:
     """A jq program, which sees the given values as `$name`."""
 
-    def __init__(self, program: str, names: Collection[str], site: Site) -> None:
+    def __init__(self, program: str, names: Collection[str], site: SpecNode) -> None:
         self._path = site.path
         self._names = [name for name in names if f"${name}" in program]
         bindings = "".join(f".values.{name} as ${name} | " for name in self._names)

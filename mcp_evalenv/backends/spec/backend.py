@@ -12,7 +12,7 @@ from mcp_evalenv.backends.base import ToolRequest, ToolResult
 from mcp_evalenv.backends.results import checked_json
 from mcp_evalenv.backends.spec.handlers import HandlerRunner, SharedModules
 from mcp_evalenv.compiler.compiled import Compiled
-from mcp_evalenv.compiler.manifest import Tool
+from mcp_evalenv.compiler.manifest import CompiledTool
 from mcp_evalenv.compiler.steps import PLACEHOLDER
 from mcp_evalenv.engine.database import Catalog
 from mcp_evalenv.engine.failures import Fault, TooLarge
@@ -103,7 +103,7 @@ class _PreparedStep:
 class StepRunner:
     """A tool's steps, vetted and ready to run."""
 
-    def __init__(self, tool: Tool, catalog: Catalog) -> None:
+    def __init__(self, tool: CompiledTool, catalog: Catalog) -> None:
         self._tool = tool
         self._steps = [_PreparedStep(step, catalog) for step in tool.steps or ()]
         if tool.returns is not None:

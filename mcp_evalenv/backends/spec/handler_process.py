@@ -17,7 +17,7 @@ from mcp_evalenv.errors import Refusal
 _MOST_BYTES_COMPARED = 200_000
 
 
-class Question(NamedTuple):
+class SqlRequest(NamedTuple):
     """A statement for the owner to run. With no SQL, it asks only for the state of the call's random numbers."""
 
     sql: str | None
@@ -70,7 +70,7 @@ class _RemoteCall:
         with self._lock:
             if self._connection is None:
                 raise Fault("the call that this database was given to has ended")
-            self._connection.send(Question(sql, parameters, self._random and self._random.getstate()))
+            self._connection.send(SqlRequest(sql, parameters, self._random and self._random.getstate()))
             rows, failure, random_state = self._connection.recv()
         if random_state:
             self._random = self._random or Random()

@@ -20,8 +20,8 @@ from mcp_evalenv.backends.base import ToolRequest
 from mcp_evalenv.backends.spec import handler_process
 from mcp_evalenv.backends.spec.handler_context import HandlerCall, MomentText, Parameters
 from mcp_evalenv.compiler.handler_modules import HandlerModules
-from mcp_evalenv.compiler.manifest import Tool
-from mcp_evalenv.engine.call_scope import Guard, has_signals
+from mcp_evalenv.compiler.manifest import CompiledTool
+from mcp_evalenv.engine.call_scope import CallScope, has_signals
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.transaction import Transaction
 from mcp_evalenv.limits import CALL_SECONDS, IMPORT_SECONDS
@@ -64,7 +64,7 @@ class HandlerRunner:
         self._child: ChildProcess | None = None
         """Kept between calls only while its modules may have changed."""
 
-    def run(self, tool: Tool, transaction: Transaction, request: ToolRequest) -> str:
+    def run(self, tool: CompiledTool, transaction: Transaction, request: ToolRequest) -> str:
         """The result as JSON text."""
         before_waiting()
         # A copy, as a handler that changed a default in place would change it for every attempt.
@@ -86,7 +86,7 @@ class HandlerRunner:
             # Nobody should wait for this, and the end of an attempt may be on an event loop.
             threading.Thread(target=_reset, args=[child], daemon=True).start()
 
-    def _run_in_place(self, call: HandlerCall, transaction: Transaction, guard: Guard) -> str:
+    def _run_in_place(self, call: HandlerCall, transaction: Transaction, guard: CallScope) -> str:
         modules = self._shared.lend(self)
         # Stdout may be carrying the protocol, or a command's JSON.
         with redirect_stdout(sys.stderr):
@@ -94,7 +94,7 @@ class HandlerRunner:
                 guard.beside(IMPORT_SECONDS).run_python(partial(modules.module, call.file))
             return guard.run_python(partial(call.run, modules, partial(_execute, transaction), lambda: guard.random))
 
-    def _run_in_child(self, call: HandlerCall, transaction: Transaction, guard: Guard) -> str:
+    def _run_in_child(self, call: HandlerCall, transaction: Transaction, guard: CallScope) -> str:
         original, held, self._child = self._shared.original, self._child, None
         original.require_trust()
         child = held if held and held.is_usable else _CHILDREN.take()
@@ -118,11 +118,11 @@ class HandlerRunner:
 
 
 def _converse(
-    child: ChildProcess, modules: HandlerModules, call: HandlerCall, transaction: Transaction, guard: Guard
+    child: ChildProcess, modules: HandlerModules, call: HandlerCall, transaction: Transaction, guard: CallScope
 ) -> Any:
     """Answer the handler's requests until it ends. SQL's random() and `ctx.random` draw from one sequence."""
     message = child.ask(("call", modules.folder, call))
-    while isinstance(message, handler_process.Question):
+    while isinstance(message, handler_process.SqlRequest):
         check_deadline()
         if message.random_state:
             guard.random.setstate(message.random_state)
@@ -139,7 +139,7 @@ def _converse(
 def _reset(child: ChildProcess) -> None:
     child.known.clear()
     with suppress(ChildEnded, DeadlineExceeded):
-        if Guard(CALL_SECONDS).run(partial(child.ask, ("reset", None, None))):
+        if CallScope(CALL_SECONDS).run(partial(child.ask, ("reset", None, None))):
             _CHILDREN.give_back(child)
 
 

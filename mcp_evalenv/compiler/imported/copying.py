@@ -19,7 +19,7 @@ from mcp_evalenv.compiler.imported.values import STORAGE_CLASSES, affinity, stor
 from mcp_evalenv.compiler.template import create_index, sql_type
 from mcp_evalenv.engine.conformance import RESPELLED_TYPES, conforming_triggers
 from mcp_evalenv.engine.sql_text import literal, quote
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.nodes import SpecNode
 from mcp_evalenv.spec.values import BadValue
 
 # A changeset tells keys apart by their bytes and then finds their rows with `=`. For these the two can disagree.
@@ -115,7 +115,12 @@ class Copier:
     """`site` is the spec's."""
 
     def __init__(
-        self, schema: Schema, inference: Inference, entities: Mapping[str, Entity], target: apsw.Connection, site: Site
+        self,
+        schema: Schema,
+        inference: Inference,
+        entities: Mapping[str, Entity],
+        target: apsw.Connection,
+        site: SpecNode,
     ) -> None:
         self._schema, self._inference, self._entities = schema, inference, entities
         self._target, self._site = target, site
@@ -178,7 +183,7 @@ class Copier:
         except apsw.SQLError as error:
             raise unusable(error, name) from None
 
-    def _site_of(self, table: str, column: str | None = None) -> Site:
+    def _site_of(self, table: str, column: str | None = None) -> SpecNode:
         site = self._site / "entities" / table
         if site.value is None:
             return self._site / "database"

@@ -13,7 +13,7 @@ from mcp_evalenv.compiler.imported.source import BadDatabase
 from mcp_evalenv.compiler.imported.values import STORAGE_CLASSES, affinity, candidates, nearest, stored
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.spec.models import MALFORMED_FIELD
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.nodes import SpecNode
 from mcp_evalenv.spec.values import BadValue
 
 RuledOut = dict[tuple[str, str, str], str]
@@ -40,7 +40,7 @@ def scan(schema: Schema, table: Table, columns: Sequence[str], rest: str = "") -
 class Inference:
     """`site` is the spec's."""
 
-    def __init__(self, schema: Schema, specs: Mapping[str, Entity], site: Site, ruled_out: RuledOut) -> None:
+    def __init__(self, schema: Schema, specs: Mapping[str, Entity], site: SpecNode, ruled_out: RuledOut) -> None:
         self._schema, self._specs, self._site, self._ruled_out = schema, specs, site, ruled_out
         self._types: dict[tuple[str, str], Field | None] = {}
 
@@ -90,7 +90,7 @@ class Inference:
         key = self.key(table)
         return table if len(key) == 1 and key[0] in table.columns and named == [folded(key[0])] else None
 
-    def _check_names(self, site: Site) -> None:
+    def _check_names(self, site: SpecNode) -> None:
         taken = {folded(part.name): part for part in self._schema.parts if part.kind != "trigger"}
         for name, spec in self._specs.items():
             if table := self._schema.tables.get(name):
@@ -105,7 +105,7 @@ class Inference:
                 mend = suggestion(name, self._schema.tables, "Tables")
                 (site / name).error(f"the database has no table {show(name)}, and this gives no fields", mend)
 
-    def _check_columns(self, table: Table, spec: Entity, site: Site) -> None:
+    def _check_columns(self, table: Table, spec: Entity, site: SpecNode) -> None:
         key = self.key(table)
         known = [*table.columns, *([table.rowid_name] if key == [table.rowid_name] and table.has_rowid else [])]
         places = dict.fromkeys(key, site / "key") | {name: site / "fields" / name for name in spec.fields}

@@ -14,7 +14,7 @@ from evalenv_common.deadlines import DeadlineExceeded, check_deadline
 from evalenv_common.text import printable
 from mcp_evalenv.compiler.imported.ddl import without_host_zone
 from mcp_evalenv.engine import functions
-from mcp_evalenv.engine.call_scope import Guard
+from mcp_evalenv.engine.call_scope import CallScope
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.overlay import file_vfs_at
 from mcp_evalenv.engine.sql_text import tokens
@@ -64,7 +64,7 @@ def run_script(connection: apsw.Connection, path: Path) -> None:
     connection.authorizer = _authorize
     seconds = SCRIPT_SECONDS + len(text) // MEGABYTE
     try:
-        Guard(seconds, lambda: "database").run_python(run)
+        CallScope(seconds, lambda: "database").run_python(run)
     except DeadlineExceeded:
         mend = "Look for a recursion with no end, or run the script yourself and give the SQLite file."
         raise failure(start, f"the script ran past its deadline of {seconds:g} s", mend) from None

@@ -6,7 +6,7 @@ from evalenv_audit.evidence import CallRecord, MessageRecord
 from evalenv_common.llm.usage import Usage
 from mcp_evalenv.results.causes import failed_checks
 from mcp_evalenv.results.exports.scrubbing import Scrubber
-from mcp_evalenv.results.exports.timeline import Moment, Thought, conversation, iso_time
+from mcp_evalenv.results.exports.timeline import ExportEntry, Thought, conversation, iso_time
 from mcp_evalenv.results.records import Experiment, Result
 from mcp_evalenv.results.stored_judgments import standing
 from mcp_evalenv.results.stored_runs import read_trace
@@ -67,7 +67,7 @@ def _graded(home: Home, attempt: Attempt) -> dict[str, Any]:
     }
 
 
-def _steps(moments: list[Moment]) -> list[dict[str, Any]]:
+def _steps(moments: list[ExportEntry]) -> list[dict[str, Any]]:
     steps: list[dict[str, Any]] = []
     thinking = False
     for at, what in moments:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field
 
-from mcp_evalenv.results.records import AgentTrace, Record, Result, RunPlan
+from mcp_evalenv.results.records import AgentTrace, Result, RunPlan, StoredModel
 
 RUN = "run.json"
 PARCEL_INDEX = "parcel.json"
@@ -19,7 +19,7 @@ PARCEL_FOLDERS = ("attempts/", "compiled/", "templates/")
 _Time = Annotated[float, Field(gt=0, lt=1e11)]
 
 
-class StoredRun(Record):
+class StoredRun(StoredModel):
     id: str = Field(pattern=r"^[0-9a-z]{1,64}$")
     started: _Time
     finished: _Time | None
@@ -27,7 +27,7 @@ class StoredRun(Record):
     results: list[Result]
 
 
-class StoredOutput(Record):
+class StoredOutput(StoredModel):
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
     path: str
@@ -35,19 +35,19 @@ class StoredOutput(Record):
     content: bytes | None
 
 
-class StoredJudgment(Record):
+class ArchivedJudgment(StoredModel):
     fingerprint: str
     created: _Time
     judgment: dict[str, Any]
     transcript: dict[str, Any]
 
 
-class Notes(Record):
+class Notes(StoredModel):
     """All that is kept of an attempt beside its log."""
 
     trace: AgentTrace | None
     outputs: list[StoredOutput]
-    judgments: list[StoredJudgment]
+    judgments: list[ArchivedJudgment]
     """Oldest first."""
 
 

@@ -17,8 +17,8 @@ from mcp_evalenv.results.exports.container import Writer
 from mcp_evalenv.results.exports.contents import (
     PARCEL_INDEX,
     RUN,
+    ArchivedJudgment,
     Notes,
-    StoredJudgment,
     StoredOutput,
     StoredRun,
     attempts_of,
@@ -29,7 +29,7 @@ from mcp_evalenv.results.records import AgentTrace, Run, RunPlan
 from mcp_evalenv.results.stored_judgments import read_judgments, read_transcript
 from mcp_evalenv.results.stored_runs import read_trace
 from mcp_evalenv.runtime.attempt import reference_calls
-from mcp_evalenv.runtime.loaded import RecordedReference, Stage
+from mcp_evalenv.runtime.loaded import LoadedEnvironment, RecordedReference
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.transfer import write_parcel
 
@@ -83,7 +83,7 @@ def _stored(run: Run) -> StoredRun:
 def _notes(home: Home, attempt: str, scrub: Scrubber) -> Notes:
     trace = read_trace(home, attempt)
     judgments = [
-        StoredJudgment(
+        ArchivedJudgment(
             fingerprint=stored.fingerprint,
             created=stored.created,
             judgment=scrub(stored.judgment.model_dump(mode="json")),
@@ -106,7 +106,7 @@ def _add_environment(writer: Writer, home: Home, compiled: Compiled, cases: set[
     if not compiled.has_handlers:
         return
     # Of every case, as an edited spec may gain a `like_reference` goal, and the viewer shows them.
-    stage, references = Stage(compiled), {}
+    stage, references = LoadedEnvironment(compiled), {}
     for case in sorted(cases):
         try:
             recorded = RecordedReference(calls=list(reference_calls(stage, case)))

@@ -12,12 +12,12 @@ from evalenv_audit.evidence import CallRecord, MessageRecord
 from evalenv_judge.judgment import Rubric
 from mcp_evalenv.results.exports.files import write_json
 from mcp_evalenv.results.exports.scrubbing import Scrubber
-from mcp_evalenv.results.exports.timeline import Moment, conversation, iso_time
+from mcp_evalenv.results.exports.timeline import ExportEntry, conversation, iso_time
 from mcp_evalenv.results.records import Experiment, Result, Run
 from mcp_evalenv.results.stored_runs import read_trace
 from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.call import Call
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.version import PRODUCER
 
 _DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"
@@ -39,7 +39,7 @@ def folders(ids: Sequence[str], *, nested: bool) -> dict[str, str]:
     return {name: f if uses[f.lower()] == 1 else f"{f}-{_base36(name, 8)}" for name, f in plain.items()}
 
 
-def write_niceeval(harness: Harness, run: Run, scrub: Scrubber, out: Path) -> None:
+def write_niceeval(harness: AttemptManager, run: Run, scrub: Scrubber, out: Path) -> None:
     started = iso_time(run.started)
     experiment_folders = folders([experiment.id for experiment in run.experiments], nested=False)
     for experiment in run.experiments:
@@ -146,7 +146,7 @@ def _assertions(attempt: Attempt, result: Result, rubric: Rubric, strict: bool) 
             )
 
 
-def _events(moments: list[Moment], result: Result) -> Iterator[dict[str, Any]]:
+def _events(moments: list[ExportEntry], result: Result) -> Iterator[dict[str, Any]]:
     for _, what in moments:
         if isinstance(what, CallRecord):
             seen, call_id = Call(what), f"call_{what.n}"

@@ -12,7 +12,7 @@ from mcp_evalenv.results.exports.timeline import iso_time, logged
 from mcp_evalenv.results.records import Run
 from mcp_evalenv.results.stored_runs import read_run
 from mcp_evalenv.runtime.attempt import Attempt
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.store.home import Home
 
 _FIRST_RUN_WITH = "select runs.id from results join runs on run = number where attempt = ? order by created limit 1"
@@ -36,7 +36,7 @@ def trace_rows(attempt: Attempt) -> Iterator[dict[str, Any]]:
 
 
 class Selection:
-    def __init__(self, harness: Harness, reference: str) -> None:
+    def __init__(self, harness: AttemptManager, reference: str) -> None:
         self._harness, home = harness, harness.home
         self.attempt: str | None = None
         """Set if the reference names an attempt."""

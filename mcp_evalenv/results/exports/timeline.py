@@ -15,7 +15,7 @@ class Thought(NamedTuple):
     text: str
 
 
-class Moment(NamedTuple):
+class ExportEntry(NamedTuple):
     at: float
     """In seconds since 1970."""
     what: CallRecord | MessageRecord | Thought
@@ -25,21 +25,21 @@ def iso_time(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-def logged(attempt: Attempt) -> list[Moment]:
+def logged(attempt: Attempt) -> list[ExportEntry]:
     """Its calls and messages."""
     view = AttemptView(attempt)
     with view.current():
         entries = timed_entries(view)
-    return [Moment(view.row.began + entry.at, entry.record) for entry in entries if entry.record]
+    return [ExportEntry(view.row.began + entry.at, entry.record) for entry in entries if entry.record]
 
 
-def conversation(attempt: Attempt, trace: AgentTrace | None, scrub: Scrubber) -> list[Moment]:
+def conversation(attempt: Attempt, trace: AgentTrace | None, scrub: Scrubber) -> list[ExportEntry]:
     """From the task on. The agent's thinking has a clock of its own, and is fitted in by time."""
     row, moments = AttemptView(attempt).row, logged(attempt)
     first = moments[0].what if moments else None
     if not (isinstance(first, MessageRecord) and (first.role, first.text) == ("user", attempt.task)):
-        moments.insert(0, Moment(row.began, MessageRecord("user", attempt.task, 0, 0)))
+        moments.insert(0, ExportEntry(row.began, MessageRecord("user", attempt.task, 0, 0)))
     for event in trace.events if trace else ():
         if event.get("kind") == "thinking":
-            moments.append(Moment(row.created + event.get("at", 0), Thought(scrub(str(event.get("text", ""))))))
+            moments.append(ExportEntry(row.created + event.get("at", 0), Thought(scrub(str(event.get("text", ""))))))
     return [moments[0], *sorted(moments[1:], key=lambda moment: moment.at)]

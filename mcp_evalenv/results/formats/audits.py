@@ -7,7 +7,7 @@ from evalenv_audit.report import AuditReport
 from evalenv_common.fields import Entity
 from mcp_evalenv.results.records import Result
 from mcp_evalenv.results.stats.judge_figures import audit_verdict
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.view import AttemptView
 
 
@@ -22,7 +22,7 @@ class Audited(NamedTuple):
 Audits = Callable[[Result], Audited]
 
 
-def stored_audits(harness: Harness, *, strict: bool) -> Audits:
+def stored_audits(harness: AttemptManager, *, strict: bool) -> Audits:
     def audit(result: Result) -> Audited:
         if result.id is None:
             return Audited(None, note="No attempt was made.")

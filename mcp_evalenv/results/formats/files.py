@@ -23,9 +23,9 @@ def formatted(form: str, run: Run, report: RunReport, home: Path, gate: Gate = D
 
         return markdown_report(report, gate)
     from mcp_evalenv.results.formats.audits import stored_audits
-    from mcp_evalenv.runtime.manager import Harness
+    from mcp_evalenv.runtime.manager import AttemptManager
 
-    audits = stored_audits(Harness(home), strict=run.strict)
+    audits = stored_audits(AttemptManager(home), strict=run.strict)
     if form == "junit":
         from mcp_evalenv.results.formats.junit import junit_report
 

@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from mcp_evalenv.results.formats.audits import Audited, Audits
 from mcp_evalenv.results.formats.outline import (
-    Trial,
+    TrialOutline,
     cause_of,
     figure_rows,
     gone_wrong,
@@ -64,7 +64,7 @@ def _totals(figures: Figures) -> dict[str, object]:
     }
 
 
-def _add_case(suite: Element, trial: Trial, report: RunReport, audited: Audited | None) -> None:
+def _add_case(suite: Element, trial: TrialOutline, report: RunReport, audited: Audited | None) -> None:
     result = trial.result
     seconds = f"{result.seconds or 0 if result else 0:.3f}"
     name = f"{trial.case} (trial {trial.number})"

@@ -29,20 +29,20 @@ _SKIPPED_FOR = {"budget": "the budget was spent", "early_exit": "the case had al
 _KEPT = "\n\t\u200c\u200d"
 
 
-class Trial(NamedTuple):
+class TrialOutline(NamedTuple):
     experiment: str
     case: str
     number: int
     result: Result | None
 
 
-def planned_trials(run: Run) -> Iterator[Trial]:
+def planned_trials(run: Run) -> Iterator[TrialOutline]:
     """Also those without a result: leaving them out would make a run that was cut short look clean."""
     results = {(result.experiment, result.case, result.trial): result for result in run.results}
     for experiment in run.experiments:
         for case in experiment.cases:
             for number in range(1, run.runs + 1):
-                yield Trial(experiment.id, case, number, results.get((experiment.id, case, number)))
+                yield TrialOutline(experiment.id, case, number, results.get((experiment.id, case, number)))
 
 
 def kind_of(result: Result | None) -> str:

@@ -19,7 +19,7 @@ from evalenv_common.text import listing, plural, show
 from mcp_evalenv.results.causes import cause_first, cause_of, focus_of, is_harm
 from mcp_evalenv.results.formats import outline
 from mcp_evalenv.results.formats.audits import Audits
-from mcp_evalenv.results.formats.outline import TITLES, Trial, gone_wrong, kind_of, legible, planned_trials
+from mcp_evalenv.results.formats.outline import TITLES, TrialOutline, gone_wrong, kind_of, legible, planned_trials
 from mcp_evalenv.results.gate import DEFAULT_GATE, Gate
 from mcp_evalenv.results.records import Result, Run
 from mcp_evalenv.results.summary import ExperimentReport, RunReport, standings
@@ -62,7 +62,7 @@ class Some(NamedTuple):
     more: int
 
 
-class RowChange(NamedTuple):
+class ChangeView(NamedTuple):
     op: str
     row: str
     fields: Some
@@ -70,7 +70,7 @@ class RowChange(NamedTuple):
     unexpected: bool
 
 
-class Step(NamedTuple):
+class StepView(NamedTuple):
     call: LoggedCall | None = None
     message: Message | None = None
     event: Event | None = None
@@ -79,18 +79,18 @@ class Step(NamedTuple):
     """The checks that find harm in it."""
 
 
-class Story(NamedTuple):
-    focus: Step | None
+class AttemptSection(NamedTuple):
+    focus: StepView | None
     """The step of the failure's cause, or else the call in which a tool broke."""
     open_checks: Some
     passed_checks: list[str]
     earlier: int
-    steps: Sequence[Step]
+    steps: Sequence[StepView]
     later: int
     changes: Some
 
 
-def story_of(report: AuditReport, entities: Mapping[str, Entity]) -> Story:
+def story_of(report: AuditReport, entities: Mapping[str, Entity]) -> AttemptSection:
     unpassed = cause_first(report, (check for check in report.checks if not check.passed))
     order, cause, focus = timeline(report), cause_of(report), focus_of(report)
     steps = _steps(report, order)
@@ -99,7 +99,7 @@ def story_of(report: AuditReport, entities: Mapping[str, Entity]) -> Story:
     # Without a step to blame, the end tells most.
     first = max(0, min(len(steps) if at is None else at - MOST_STEPS // 2, len(steps) - MOST_STEPS))
     shown = [_with_changes(step, entities) for step in steps[first : first + MOST_STEPS]]
-    return Story(
+    return AttemptSection(
         focus=None if at is None else shown[at - first],
         open_checks=_some(unpassed, MOST_CHECKS),
         passed_checks=[check.id for check in report.checks if check.passed],
@@ -114,24 +114,24 @@ def as_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _steps(report: AuditReport, order: Sequence[Position]) -> list[Step]:
+def _steps(report: AuditReport, order: Sequence[Position]) -> list[StepView]:
     breaks: dict[Position | None, dict[str, None]] = defaultdict(dict)
     for check in report.checks:
         for finding in check.findings:
             if is_harm(report, check, finding):
                 breaks[position_of(finding)][check.id] = None
 
-    def step(position: Position) -> Step:
+    def step(position: Position) -> StepView:
         if position.kind == "call":
-            return Step(call=report.calls[position.n - 1], breaks=list(breaks[position]))
+            return StepView(call=report.calls[position.n - 1], breaks=list(breaks[position]))
         if position.kind == "message":
-            return Step(message=report.messages[position.n - 1], breaks=list(breaks[position]))
-        return Step(event=report.events[position.n - 1])
+            return StepView(message=report.messages[position.n - 1], breaks=list(breaks[position]))
+        return StepView(event=report.events[position.n - 1])
 
     return list(map(step, order))
 
 
-def _with_changes(step: Step, entities: Mapping[str, Entity]) -> Step:
+def _with_changes(step: StepView, entities: Mapping[str, Entity]) -> StepView:
     maker = step.call or step.event
     return step._replace(changes=_changes(maker.changes, entities, _MOST_CHANGES_OF_STEP)) if maker else step
 
@@ -141,7 +141,7 @@ def _changes(changes: Sequence[Change], entities: Mapping[str, Entity], most: in
     return Some([_change(change, entities.get(change.entity)) for change in shown], more)
 
 
-def _change(change: Change, entity: Entity | None) -> RowChange:
+def _change(change: Change, entity: Entity | None) -> ChangeView:
     def shown(name: str, value: Any) -> str:
         return show(value, entity.fields.get(name, UNTYPED) if entity else UNTYPED)
 
@@ -155,7 +155,7 @@ def _change(change: Change, entity: Entity | None) -> RowChange:
         values = [(name, shown(name, row[name])) for name in names if name not in change.key and row[name] is not None]
         fields = [(name, None, value) if change.before is None else (name, value, None) for name, value in values]
     unexpected = isinstance(change, NetChange) and not change.expected
-    return RowChange(change.op, show_key(change.entity, change.key), _some(fields, _MOST_FIELDS), unexpected)
+    return ChangeView(change.op, show_key(change.entity, change.key), _some(fields, _MOST_FIELDS), unexpected)
 
 
 def _some(items: Sequence[Any], most: int) -> Some:
@@ -165,7 +165,7 @@ def _some(items: Sequence[Any], most: int) -> Some:
 class _Row(NamedTuple):
     case: str
     kinds: Counter[str]
-    trials: list[Trial]
+    trials: list[TrialOutline]
 
 
 class _Grid(NamedTuple):
@@ -234,7 +234,7 @@ def _parts(report: RunReport, grids: list[_Grid], told: list[Result], share: flo
 
 
 def _grids(run: Run, report: RunReport, gate: Gate) -> list[_Grid]:
-    trials: defaultdict[str, defaultdict[str, list[Trial]]] = defaultdict(lambda: defaultdict(list))
+    trials: defaultdict[str, defaultdict[str, list[TrialOutline]]] = defaultdict(lambda: defaultdict(list))
     for trial in planned_trials(run):
         trials[trial.experiment][trial.case].append(trial)
     grids, standing = [], standings(report)

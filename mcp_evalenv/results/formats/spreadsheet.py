@@ -7,7 +7,7 @@ import unicodedata
 from typing import Any
 
 from evalenv_common.llm.usage import Usage
-from mcp_evalenv.results.formats.outline import Trial, cause_of, on_one_line, planned_trials, utc
+from mcp_evalenv.results.formats.outline import TrialOutline, cause_of, on_one_line, planned_trials, utc
 from mcp_evalenv.results.records import Experiment, Run
 
 COLUMNS = (
@@ -46,7 +46,7 @@ def text_cell(text: str) -> str:
     return f"'{text}" if _TYPED.fullmatch(plain) or _FORMULA.match(plain) or text.startswith("'") else text
 
 
-def _row(run: Run, experiment: Experiment, trial: Trial) -> dict[str, Any]:
+def _row(run: Run, experiment: Experiment, trial: TrialOutline) -> dict[str, Any]:
     row: dict[str, Any] = {
         "run": run.id,
         "experiment": experiment.id,

@@ -6,7 +6,7 @@ from math import ceil, fsum
 from typing import Literal
 
 from evalenv_common.llm.usage import Usage
-from mcp_evalenv.results.records import Experiment, Record, Result, RunPlan
+from mcp_evalenv.results.records import Experiment, Result, RunPlan, StoredModel
 from mcp_evalenv.results.stats.intervals import Count, Interval, clustered_interval
 from mcp_evalenv.results.stats.judge_figures import JudgeFigures, judge_figures
 
@@ -58,14 +58,14 @@ def pass_at_k_in_order(cases: Sequence[Sequence[bool]], most: int) -> dict[int, 
     return shares
 
 
-class FailingCheck(Record):
+class FailingCheck(StoredModel):
     id: str
     environment: str
     attempts: int
     cases: int
 
 
-class Cost(Record):
+class Cost(StoredModel):
     usd: float | None
     """Of the attempts whose cost is known. Null if there are none."""
     source: Literal["measured", "estimated"] | None
@@ -77,7 +77,7 @@ class Cost(Record):
     """With the overhead: all that is known to have been spent, but for the judge."""
 
 
-class Tokens(Record):
+class Tokens(StoredModel):
     input_tokens: int
     output_tokens: int
     cache_read_tokens: int
@@ -86,20 +86,20 @@ class Tokens(Record):
     unknown: int
 
 
-class Seconds(Record):
+class Seconds(StoredModel):
     total: float
     median: float
     p95: float
 
 
-class Coverage(Record):
+class Coverage(StoredModel):
     cases_in_environment: int
     cases_chosen: int
     cases_scored: int
     trials_planned: int
 
 
-class Figures(Record):
+class Figures(StoredModel):
     passed: int
     failed: int
     errored: int

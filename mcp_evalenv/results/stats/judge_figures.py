@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from math import fsum
 
 from evalenv_audit.report import Verdict
-from mcp_evalenv.results.records import Record, Result
+from mcp_evalenv.results.records import Result, StoredModel
 
 
-class JudgeFigures(Record):
+class JudgeFigures(StoredModel):
     judges: list[str]
     judged: int
     errored: int
@@ -19,7 +19,7 @@ class JudgeFigures(Record):
     cost_unknown: int
 
 
-class Disagreement(Record):
+class Disagreement(StoredModel):
     """The judge's overall verdict is not the audit's."""
 
     id: str | None

@@ -12,7 +12,7 @@ _LARGEST_EXACT_VARIANCE = 100
 _NEGLIGIBLE = 1e-18
 
 
-class Difference(NamedTuple):
+class RateDifference(NamedTuple):
     excess: float
     """How many more hits the second set has than chance would give it."""
     p_value: float
@@ -38,7 +38,7 @@ class _Chances(NamedTuple):
     each: list[float]
 
 
-def paired_test(cases: Iterable[tuple[Count, Count]]) -> Difference:
+def paired_test(cases: Iterable[tuple[Count, Count]]) -> RateDifference:
     """The exact Cochran-Mantel-Haenszel test, two-sided. It is McNemar's at one trial, and Fisher's at one case."""
     urns: Counter[_Urn] = Counter()
     seen = 0
@@ -49,7 +49,7 @@ def paired_test(cases: Iterable[tuple[Count, Count]]) -> Difference:
     excess = round(seen - fsum(urn.drawn * urn.hits / urn.trials * alike for urn, alike in urns.items()), 9)
     variance = fsum(urn.variance * alike for urn, alike in urns.items())
     if variance > _LARGEST_EXACT_VARIANCE:
-        return Difference(excess, erfc(max(abs(excess) - 0.5, 0) / sqrt(2 * variance)))
+        return RateDifference(excess, erfc(max(abs(excess) - 0.5, 0) / sqrt(2 * variance)))
     total = _Chances(0, [1.0])
     for urn, alike in urns.items():
         chances = _draws(urn)
@@ -57,7 +57,7 @@ def paired_test(cases: Iterable[tuple[Count, Count]]) -> Difference:
             total = _added(total, chances)
     at_most = fsum(chance for hits, chance in enumerate(total.each, total.least) if hits <= seen)
     at_least = fsum(chance for hits, chance in enumerate(total.each, total.least) if hits >= seen)
-    return Difference(excess, min(1.0, 2 * min(at_most, at_least)))
+    return RateDifference(excess, min(1.0, 2 * min(at_most, at_least)))
 
 
 def _draws(urn: _Urn) -> _Chances:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from evalenv_common.text import plural, printable
-from mcp_evalenv.check.report import CaseProof, MutantCount, Problem, Proof, flow_yaml
+from mcp_evalenv.check.report import CaseProof, CheckProblem, MutantCount, Proof, flow_yaml
 
 _MOST_STEPS = 40
 _LONGEST_STEP = 1000
@@ -34,7 +34,7 @@ def _case(case: CaseProof, width: int, folder: Path) -> Iterator[str]:
         yield ""
 
 
-def _problem(problem: Problem, folder: Path) -> Iterator[str]:
+def _problem(problem: CheckProblem, folder: Path) -> Iterator[str]:
     yield f"{folder / problem.file}:{problem.line}: {problem.severity} {problem.kind}: {problem.detail}"
     steps = problem.script or []
     yield from (f"    - {_step(step)}" for step in steps[:_MOST_STEPS])

@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from evalenv_audit.report import AuditReport
-from mcp_evalenv.runner.plan import Slot
+from mcp_evalenv.runner.plan import PlannedTrial
 from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
-from mcp_evalenv.runtime.log_writer import Terms
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.log_writer import AttemptOptions
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.runtime.waiting import without_blocking
 from mcp_evalenv.spec.models import ScriptStep
@@ -26,7 +26,7 @@ class Progress(NamedTuple):
     """Why the attempt takes no more calls."""
 
 
-class Seat(Protocol):
+class AttemptHandle(Protocol):
     """One open attempt."""
 
     id: str
@@ -42,15 +42,15 @@ class Seat(Protocol):
         """Finish the attempt. Afterwards it is in the run's home."""
 
 
-class Venue(Protocol):
+class AttemptHost(Protocol):
     async def url(self) -> str:
         """The base at which agents reach their tools."""
 
-    async def seat(self, slot: Slot, labels: Mapping[str, Any], ttl: float) -> Seat: ...
+    async def seat(self, slot: PlannedTrial, labels: Mapping[str, Any], ttl: float) -> AttemptHandle: ...
 
 
-class LocalSeat:
-    def __init__(self, attempt: Attempt, seats: dict[str, "LocalSeat"]) -> None:
+class LocalHandle:
+    def __init__(self, attempt: Attempt, seats: dict[str, "LocalHandle"]) -> None:
         self.attempt, self.id, self.token = attempt, attempt.id, attempt.token or ""
         self.reached = False
         self.failure: str | None = None
@@ -77,7 +77,7 @@ class LocalSeat:
         return await without_blocking(finish_and_audit)
 
 
-class LocalVenue(Harness):
+class LocalHost(AttemptManager):
     """The run's own home, served from the first time that an agent needs it."""
 
     def __init__(
@@ -90,7 +90,7 @@ class LocalVenue(Harness):
         super().__init__(home)
         self._listen, self._public_url = listen, public_url
         self._stack = stack
-        self._seats: dict[str, LocalSeat] = {}
+        self._seats: dict[str, LocalHandle] = {}
         self._url: str | None = None
         self._starting = asyncio.Lock()
 
@@ -104,11 +104,11 @@ class LocalVenue(Harness):
                 self._url = await self._stack.enter_async_context(server)
             return self._public_url or self._url
 
-    async def seat(self, slot: Slot, labels: Mapping[str, Any], ttl: float) -> Seat:
-        terms, fork = Terms(self.home, ttl, labels=labels), slot.setup.fork
+    async def seat(self, slot: PlannedTrial, labels: Mapping[str, Any], ttl: float) -> AttemptHandle:
+        terms, fork = AttemptOptions(self.home, ttl, labels=labels), slot.setup.fork
         if fork:
-            return LocalSeat(Attempt(journal_of(fork.attempt).fork(fork.at, terms)), self._seats)
-        return LocalSeat(start_attempt(slot.setup.stage, slot.case, terms), self._seats)
+            return LocalHandle(Attempt(journal_of(fork.attempt).fork(fork.at, terms)), self._seats)
+        return LocalHandle(start_attempt(slot.setup.stage, slot.case, terms), self._seats)
 
     def opened_by(self, token: str) -> Attempt | None:
         """Only this run's attempts."""
@@ -127,12 +127,12 @@ async def problem_at(url: str) -> str | None:
     """Why the base that agents were given does not lead to a server of ours, if it does not."""
     import httpx2
 
-    from mcp_evalenv.server.admin.client import Link
+    from mcp_evalenv.server.admin.client import AdminClient
     from mcp_evalenv.server.reaching import Unanswered, client_settings
 
     try:
         async with httpx2.AsyncClient(**client_settings(url, "none")) as client:
-            await Link(url, client).ask("/healthz", pauses=())
+            await AdminClient(url, client).ask("/healthz", pauses=())
     except Unanswered as failure:
         return str(failure)
     return None

@@ -4,32 +4,32 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runner.hosts.base import LocalVenue, Venue
-from mcp_evalenv.runner.plan import Setup
+from mcp_evalenv.runner.hosts.base import AttemptHost, LocalHost
+from mcp_evalenv.runner.plan import PlannedExperiment
 from mcp_evalenv.runner.runspec import ServerSettings
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server.addresses import CannotListen, host_and_port, public_base, server_base
 
 
-async def open_venue(
-    settings: ServerSettings, harness: Harness, setups: Sequence[Setup], stack: AsyncExitStack
-) -> Venue:
+async def open_host(
+    settings: ServerSettings, harness: AttemptManager, setups: Sequence[PlannedExperiment], stack: AsyncExitStack
+) -> AttemptHost:
     """Whatever is wrong with the server is refused here, before any spending."""
     home = harness.home.path
     public_url = None if settings.public_url is None else public_base(settings.public_url, "--public-url")
     if settings.url is not None:
         if settings.listen is not None:
             raise EvalEnvError("--listen is for the run's own server, and --server names another\n  Drop one of them.")
-        from mcp_evalenv.runner.hosts.remote import open_remote_venue
+        from mcp_evalenv.runner.hosts.remote import open_remote_host
 
         url = server_base(settings.url, "--server")
-        return await open_remote_venue(url, public_url, settings.owner or None, home, setups, stack)
+        return await open_remote_host(url, public_url, settings.owner or None, home, setups, stack)
     if settings.listen is None:
         if public_url:
             mend = "Add --listen HOST:PORT, with the port to which that URL leads."
             raise EvalEnvError(f"--public-url needs --listen or --server\n  {mend}")
-        return LocalVenue(home, stack)
-    venue = LocalVenue(home, stack, host_and_port(settings.listen, "--listen"), public_url)
+        return LocalHost(home, stack)
+    venue = LocalHost(home, stack, host_and_port(settings.listen, "--listen"), public_url)
     try:
         await venue.url()
     except CannotListen as error:

@@ -14,13 +14,13 @@ from evalenv_common.text import listing, show
 from mcp_evalenv.agents.base import AgentError
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
-from mcp_evalenv.runner.hosts.base import Progress, Seat
-from mcp_evalenv.runner.plan import Setup, Slot
+from mcp_evalenv.runner.hosts.base import AttemptHandle, Progress
+from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial
 from mcp_evalenv.runtime.attempt import journal_of, start_attempt
-from mcp_evalenv.runtime.log_writer import Terms
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.log_writer import AttemptOptions
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server.addresses import ADMIN_TOKEN_VARIABLE, admin_token
-from mcp_evalenv.server.admin.client import Link
+from mcp_evalenv.server.admin.client import AdminClient
 from mcp_evalenv.server.reaching import RETRY_PAUSES, Unanswered, client_settings
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.store.transfer import BadParcel, has_environment, read_parcel
@@ -31,10 +31,10 @@ _PULSE_SECONDS = 1.0
 _FAREWELL_SECONDS = 5
 
 
-class RemoteSeat:
+class RemoteHandle:
     """A failure on the way is kept in `failure` and never ends the run."""
 
-    def __init__(self, venue: "RemoteVenue", slot: Slot, labels: Mapping[str, Any]) -> None:
+    def __init__(self, venue: "RemoteHost", slot: PlannedTrial, labels: Mapping[str, Any]) -> None:
         self.id = self.token = self._instance = ""
         self.failure: str | None = None
         self._venue, self._link, self._slot, self._labels = venue, venue.link, slot, labels
@@ -112,35 +112,35 @@ class RemoteSeat:
 
     def _stand_in(self, error: str, strict: bool) -> AuditReport:
         """An empty, errored attempt in the run's home. Its id is new, so that the real one can still be brought."""
-        terms = Terms(self._venue.home, labels=self._labels)
+        terms = AttemptOptions(self._venue.home, labels=self._labels)
         with start_attempt(self._slot.setup.stage, self._slot.case, terms) as attempt:
             journal_of(attempt).abandon(error)
             self.id = attempt.id
             return attempt.audit(strict=strict)
 
 
-class RemoteVenue(Harness):
+class RemoteHost(AttemptManager):
     """The run's own home, into which the attempts come."""
 
-    def __init__(self, home: Any, link: Link, agents_url: str, owner: str | None) -> None:
+    def __init__(self, home: Any, link: AdminClient, agents_url: str, owner: str | None) -> None:
         super().__init__(home)
         self.link = link
-        self.seats: set[RemoteSeat] = set()
+        self.seats: set[RemoteHandle] = set()
         self._agents_url, self._owner = agents_url, owner
         self._fetching_environment = asyncio.Lock()
 
     async def url(self) -> str:
         return self._agents_url
 
-    async def seat(self, slot: Slot, labels: Mapping[str, Any], ttl: float) -> Seat:
-        seat = RemoteSeat(self, slot, labels)
+    async def seat(self, slot: PlannedTrial, labels: Mapping[str, Any], ttl: float) -> AttemptHandle:
+        seat = RemoteHandle(self, slot, labels)
         further = {name: value[:200] if isinstance(value, str) else value for name, value in labels.items()}
         terms = {"ttl": min(ttl, 1e9), "owner": self._owner, "run": further.pop("run", None), "labels": further}
         await seat.take(terms | {"all_messages": True})
         self.seats.add(seat)
         return seat
 
-    async def bring_home(self, attempt: str, setup: Setup) -> None:
+    async def bring_home(self, attempt: str, setup: PlannedExperiment) -> None:
         compiled = (await self.link.ask(f"/admin/attempts/{attempt}", pauses=_FETCH_PAUSES))["compiled"]
         async with self._fetching_environment:
             if not has_environment(self.home, compiled):
@@ -158,7 +158,7 @@ class RemoteVenue(Harness):
                     for seat in seats & self.seats if failure.may_pass else ():
                         seat.fail(failure)
 
-    async def _fetch(self, attempt: str, setup: Setup, *, environment: bool) -> None:
+    async def _fetch(self, attempt: str, setup: PlannedExperiment, *, environment: bool) -> None:
         with tempfile.SpooledTemporaryFile(MEGABYTE) as file:
             route = f"/admin/attempts/{attempt}/parcel?environment={int(environment)}"
             await self.link.ask(route, into=file, pauses=_FETCH_PAUSES)
@@ -166,19 +166,24 @@ class RemoteVenue(Harness):
             read_parcel(self.home, file, sources=setup.stage.compiled.sources)
 
 
-async def open_remote_venue(
-    url: str, public_url: str | None, owner: str | None, home: Any, setups: Sequence[Setup], stack: AsyncExitStack
-) -> RemoteVenue:
-    link = Link(url, await stack.enter_async_context(httpx2.AsyncClient(**client_settings(url, admin_token()))))
+async def open_remote_host(
+    url: str,
+    public_url: str | None,
+    owner: str | None,
+    home: Any,
+    setups: Sequence[PlannedExperiment],
+    stack: AsyncExitStack,
+) -> RemoteHost:
+    link = AdminClient(url, await stack.enter_async_context(httpx2.AsyncClient(**client_settings(url, admin_token()))))
     offer = await _offer(link)
     for setup in setups:
         await _check_offered(link, {listed["name"]: listed["spec_hash"] for listed in offer["environments"]}, setup)
-    venue = RemoteVenue(home, link, public_url or offer["public_url"] or url, owner)
+    venue = RemoteHost(home, link, public_url or offer["public_url"] or url, owner)
     stack.callback(asyncio.create_task(venue.feel_pulse()).cancel)
     return venue
 
 
-async def _offer(link: Link) -> Any:
+async def _offer(link: AdminClient) -> Any:
     try:
         offer = await link.ask("/admin/environments")
     except Unanswered as failure:
@@ -192,7 +197,7 @@ async def _offer(link: Link) -> Any:
     return offer
 
 
-async def _check_offered(link: Link, hashes: Mapping[str, str], setup: Setup) -> None:
+async def _check_offered(link: AdminClient, hashes: Mapping[str, str], setup: PlannedExperiment) -> None:
     name, own = setup.stage.manifest.name, setup.stage.manifest.spec_hash
     if name not in hashes:
         mend = f"It has {listing([*map(show, hashes)])}. Start it with --admin and this environment."

@@ -7,11 +7,11 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from evalenv_audit.evidence_tools.judge_evidence import Dossier
+from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
 from evalenv_audit.evidence_tools.tools import EvidenceTools
 from evalenv_common.llm.usage import Price
 from evalenv_judge.agent_judge import Prompt, Unusable, brief_agent, read_answer, repair_message
-from evalenv_judge.judgment import Judgment, Rubric, Step, Transcript
+from evalenv_judge.judgment import Judgment, Rubric, Transcript, TranscriptStep
 from mcp_evalenv.agents.base import Agent, AgentError, AgentStopped, Briefing, Turn
 from mcp_evalenv.agents.sandboxing import ReadySandbox, attempt_sandbox
 from mcp_evalenv.agents.secrets import Redactor
@@ -30,7 +30,7 @@ _log = logging.getLogger("evalenv_judge")
 class _WatchedTools(EvidenceTools):
     """The transcript has what the server was asked, whatever the agent's adapter reports."""
 
-    def __init__(self, dossier: Dossier, steps: list[Step]) -> None:
+    def __init__(self, dossier: JudgeEvidence, steps: list[TranscriptStep]) -> None:
         super().__init__(dossier)
         self.answered = self.characters = 0
         self._steps = steps
@@ -39,33 +39,35 @@ class _WatchedTools(EvidenceTools):
         text, is_error = super().call(name, args)
         self.answered += not is_error
         self.characters += len(text)
-        asked = Step(kind="tool_call", text=json.dumps(args or {}, ensure_ascii=False, default=repr), name=name)
-        self._steps += [asked, Step(kind="tool_result", text=text, name=name, is_error=is_error)]
+        asked = TranscriptStep(
+            kind="tool_call", text=json.dumps(args or {}, ensure_ascii=False, default=repr), name=name
+        )
+        self._steps += [asked, TranscriptStep(kind="tool_result", text=text, name=name, is_error=is_error)]
         return text, is_error
 
 
-class AgentHearing:
+class AgentJudgeSession:
     def __init__(
         self,
         agent: Agent,
         settings: AgentSettings,
         sandbox: ReadySandbox | None,
         spec: JudgeSpec,
-        dossier: Dossier,
+        dossier: JudgeEvidence,
         rubric: Rubric,
     ) -> None:
         self._agent, self._spec, self._dossier, self._rubric = agent, spec, dossier, rubric
         self._name, self._seconds = settings.use, settings.timeout or _SECONDS
         self._sandbox = sandbox
         self._attempt: str = dossier.document["attempt"]
-        self._trace, self._steps = Trace(), list[Step]()
+        self._trace, self._steps = Trace(), list[TranscriptStep]()
         self._tools = _WatchedTools(dossier, self._steps)
         self.redact = Redactor()
 
     async def run(self, prices: Mapping[str, Price]) -> tuple[Judgment, Transcript]:
         """Any failure gives an errored judgment, which keeps what was spent on it."""
         prompt, routing = brief_agent(self._dossier, self._rubric, self._spec.prompt)
-        self._steps.append(Step(kind="instructions", text=prompt.instructions))
+        self._steps.append(TranscriptStep(kind="instructions", text=prompt.instructions))
         try:
             async with asyncio.timeout(self._seconds) as deadline:
                 judgment = await self._in_a_session(prompt)
@@ -74,7 +76,7 @@ class AgentHearing:
             judgment = self._errored(late if deadline.expired() else self._cause(error))
         finally:
             await asyncio.to_thread(self._tools.close)
-        self._steps += [Step(kind="note", text=e["text"]) for e in self._trace.events if e["kind"] == "log"]
+        self._steps += [TranscriptStep(kind="note", text=e["text"]) for e in self._trace.events if e["kind"] == "log"]
         judgment.routing, judgment.tool_characters = routing, self._tools.characters
         judgment.usage, judgment.cost_usd = total_usage(self._trace), cost_of(self._trace, prices)[0]
         _log.info("attempt %s: %s after %d tool answers", self._attempt, judgment.status, self._tools.answered)
@@ -85,7 +87,7 @@ class AgentHearing:
 
         async with attempt_sandbox(self._sandbox, self._trace) as (folder, sandbox):
             if self._sandbox:
-                self._steps.append(Step(kind="note", text=f"sandbox: {self._sandbox.name}"))
+                self._steps.append(TranscriptStep(kind="note", text=f"sandbox: {self._sandbox.name}"))
             async with serving_evidence(self._tools, *self._spec.address) as (url, token):
                 self.redact = Redactor(token)
                 briefing = Briefing(
@@ -109,15 +111,17 @@ class AgentHearing:
         return self._errored(read.error) if isinstance(read, Unusable) else read
 
     async def _ask(self, turn: Turn, message: str) -> Judgment | Unusable:
-        self._steps.append(Step(kind="prompt", text=message))
+        self._steps.append(TranscriptStep(kind="prompt", text=message))
         seen = len(self._trace.events)
         reply = await turn(message)
         if not isinstance(reply, str):
             raise AgentError(f"the adapter gave a {type(reply).__name__} for a reply, not text")
         self._steps += [
-            Step(kind="thinking", text=e["text"]) for e in self._trace.events[seen:] if e["kind"] == "thinking"
+            TranscriptStep(kind="thinking", text=e["text"])
+            for e in self._trace.events[seen:]
+            if e["kind"] == "thinking"
         ]
-        self._steps.append(Step(kind="text", text=reply))
+        self._steps.append(TranscriptStep(kind="text", text=reply))
         read = read_answer(reply, self._dossier, self._rubric, self._name)
         if not self._tools.answered:
             problems = read.problems if isinstance(read, Unusable) else ()

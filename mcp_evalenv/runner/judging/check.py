@@ -9,17 +9,17 @@ from typing import Literal, NamedTuple
 
 from evalenv_common.text import plural
 from evalenv_judge.judgment import Judgment
-from mcp_evalenv.check.call_generator import Lore
+from mcp_evalenv.check.call_generator import KnownArguments
 from mcp_evalenv.check.case_prover import CaseProver
-from mcp_evalenv.check.script_runner import Bench, Script
+from mcp_evalenv.check.script_runner import Script, ScriptRunner
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.results.judge_check import Finding, JudgeCheck, measure
+from mcp_evalenv.results.judge_check import JudgeCheck, JudgedSolution, measure
 from mcp_evalenv.runner.judging.in_run import each_of
 from mcp_evalenv.runner.judging.judges import appoint, debug_log
 from mcp_evalenv.runner.judging.spec import JudgeSpec
 from mcp_evalenv.runtime.attempt import start_attempt
-from mcp_evalenv.runtime.judge_evidence import dossier_of
-from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.runtime.judge_evidence import judge_evidence_of
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.store.home import Home
 
@@ -33,11 +33,11 @@ class Solution(NamedTuple):
     script: Script
 
 
-def solutions_of(stage: Stage, cases: Sequence[str]) -> list[Solution]:
+def solutions_of(stage: LoadedEnvironment, cases: Sequence[str]) -> list[Solution]:
     """Mutants that survived, or that only a soft check or an error caught, have no label to trust."""
-    lore, found = Lore(stage), []
+    lore, found = KnownArguments(stage), []
     for case in cases:
-        prover = CaseProver(Bench(stage, case), lore)
+        prover = CaseProver(ScriptRunner(stage, case), lore)
         if prover.reference:
             found.append(Solution(case, "reference", "the reference", "passed", prover.reference.script))
         for mutant, fate in prover.mutants():
@@ -66,7 +66,7 @@ def _by_turns(solutions: Sequence[Solution]) -> list[Solution]:
 class JudgeChecker:
     """What it has found so far can be read at any time, and so after Ctrl-C too."""
 
-    def __init__(self, stage: Stage, home: Home, seed: int, notice: Callable[[str], None]) -> None:
+    def __init__(self, stage: LoadedEnvironment, home: Home, seed: int, notice: Callable[[str], None]) -> None:
         self._stage, self._home, self._seed, self._notice = stage, home, seed, notice
         self._chosen: list[Solution] = []
         self._judgments: dict[int, Judgment] = {}
@@ -88,7 +88,7 @@ class JudgeChecker:
             with start_attempt(stage, solution.case) as attempt:
                 play(attempt, solution.script)
                 attempt.finish()
-                dossier = dossier_of(attempt, hide_verdict=True)
+                dossier = judge_evidence_of(attempt, hide_verdict=True)
             self._judgments[index] = judgment = (await judges.judge(dossier, specs[solution.case]))[0]
             verdicts = f"audit {solution.audit}, judge {judgment.verdict or judgment.status}"
             self._notice(f"[{len(self._judgments)}/{len(chosen)}] {solution.case}  {solution.kind}  {verdicts}")
@@ -98,7 +98,7 @@ class JudgeChecker:
 
     def report(self) -> JudgeCheck:
         findings = [
-            Finding(
+            JudgedSolution(
                 case=self._chosen[index].case,
                 kind=self._chosen[index].kind,
                 description=self._chosen[index].description,

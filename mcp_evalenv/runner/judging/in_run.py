@@ -10,11 +10,11 @@ from mcp_evalenv.results.combination import as_audited, with_judgment
 from mcp_evalenv.results.records import Result
 from mcp_evalenv.results.stored_judgments import brief_of
 from mcp_evalenv.runner.budget import Budget
-from mcp_evalenv.runner.executor import Engine
+from mcp_evalenv.runner.executor import Executor
 from mcp_evalenv.runner.judging.judges import Judges
-from mcp_evalenv.runner.plan import Slot
-from mcp_evalenv.runtime.judge_evidence import dossier_of
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runner.plan import PlannedTrial
+from mcp_evalenv.runtime.judge_evidence import judge_evidence_of
+from mcp_evalenv.runtime.manager import AttemptManager
 
 T = TypeVar("T")
 Source = Literal["paid", "cached", "unaffordable"]
@@ -24,24 +24,28 @@ UNKNOWN_COST = "warning: the judge's cost is unknown, so the budget cannot count
 _JUDGE = "judge"
 
 
-class Trial(NamedTuple):
+class TrialToJudge(NamedTuple):
     result: Result
     case: Case
     """As the run has it. A carried attempt may have pinned an older rubric."""
 
 
 class RunJudging:
-    def __init__(self, run: str, strict: bool, judges: Judges, harness: Harness, notice: Callable[[str], None]) -> None:
+    def __init__(
+        self, run: str, strict: bool, judges: Judges, harness: AttemptManager, notice: Callable[[str], None]
+    ) -> None:
         self._run, self._strict, self._judges, self._harness, self._notice = run, strict, judges, harness, notice
 
-    def wants(self, trial: Trial) -> bool:
+    def wants(self, trial: TrialToJudge) -> bool:
         """No judge can score what the audit could not, so none is paid to try."""
         return as_audited(trial.result).verdict in ("passed", "failed") and self._judges.hears(trial.case)
 
-    async def judged(self, trial: Trial, purse: "Purse | None" = None, *, force: bool = False) -> tuple[Result, Source]:
+    async def judged(
+        self, trial: TrialToJudge, purse: "JudgeBudget | None" = None, *, force: bool = False
+    ) -> tuple[Result, Source]:
         result, case = trial
         with self._harness.open(result.id or "") as attempt:
-            dossier = dossier_of(attempt, strict=self._strict)
+            dossier = judge_evidence_of(attempt, strict=self._strict)
         judgment = None if force else self._judges.reuse(dossier, case)
         source: Source = "cached" if judgment else "paid"
         if judgment is None:
@@ -56,16 +60,16 @@ class RunJudging:
 
     async def judge_all(
         self,
-        trials: Sequence[Trial],
+        trials: Sequence[TrialToJudge],
         concurrency: int,
         budget: Budget,
         keep: Callable[[Result, Source], None],
         *,
         force: bool = False,
     ) -> Counter[Source]:
-        purse, sources = Purse(budget), Counter[Source]()
+        purse, sources = JudgeBudget(budget), Counter[Source]()
 
-        async def judge_one(trial: Trial) -> None:
+        async def judge_one(trial: TrialToJudge) -> None:
             result, source = await self.judged(trial, purse, force=force)
             sources[source] += 1
             keep(result, source)
@@ -76,7 +80,7 @@ class RunJudging:
         return sources
 
 
-class Purse:
+class JudgeBudget:
     """Lets judgments start as a budget allows."""
 
     def __init__(self, budget: Budget) -> None:
@@ -98,15 +102,15 @@ class Purse:
         self._paid.set()
 
 
-class JudgedEngine:
+class JudgingExecutor:
     """Holds another engine's results to their rubrics. An open gate is never a reason to run the agent again."""
 
-    def __init__(self, engine: Engine, run: str, judging: RunJudging | None, keep: Callable[[Result], None]) -> None:
+    def __init__(self, engine: Executor, run: str, judging: RunJudging | None, keep: Callable[[Result], None]) -> None:
         self._engine, self._run, self._judging, self._keep = engine, run, judging, keep
 
-    async def play(self, slot: Slot) -> Result:
+    async def play(self, slot: PlannedTrial) -> Result:
         case = slot.setup.stage.compiled.case(slot.case)
-        trial = Trial(with_judgment(await self._engine.play(slot), case.rubric, None, self._run), case)
+        trial = TrialToJudge(with_judgment(await self._engine.play(slot), case.rubric, None, self._run), case)
         if self._judging is None or not self._judging.wants(trial):
             return trial.result
         # If the run ends while the judge is at work, the agent's part is not lost.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from logging.handlers import RotatingFileHandler
 from typing import Any
 
-from evalenv_audit.evidence_tools.judge_evidence import Dossier
+from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
 from evalenv_common.llm.chat import ModelSetupError
 from evalenv_common.llm.usage import Price
 from evalenv_common.text import listing, show
@@ -19,7 +19,7 @@ from evalenv_judge.judging import judge
 from evalenv_judge.judgment import Judgment, Transcript
 from evalenv_judge.prompts import TemplateError, check_template
 from mcp_evalenv.agents.base import Agent
-from mcp_evalenv.agents.registry import ready_agent
+from mcp_evalenv.agents.registry import load_agent
 from mcp_evalenv.agents.sandboxing import ReadySandbox, ready_sandbox
 from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.secrets import Redactor
@@ -29,7 +29,7 @@ from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
 from mcp_evalenv.results.stored_judgments import reuse_judgment, rubric_hash, write_judgment
 from mcp_evalenv.runner.fingerprints import digest
-from mcp_evalenv.runner.judging.agent import AgentHearing
+from mcp_evalenv.runner.judging.agent import AgentJudgeSession
 from mcp_evalenv.runner.judging.spec import JudgeSpec
 from mcp_evalenv.runner.named_agents import resolve_settings
 from mcp_evalenv.sandbox.answers import answer_paths
@@ -67,20 +67,20 @@ class Judges:
         spec = self.spec.for_case(case.judge)
         return bool(spec.model or spec.agent)
 
-    def reuse(self, dossier: Dossier, case: Case) -> Judgment | None:
+    def reuse(self, dossier: JudgeEvidence, case: Case) -> Judgment | None:
         """The newest that this judge made of the same evidence, by the same rubric and prompt."""
         attempt, setting = dossier.document["attempt"], self.spec.for_case(case.judge).false_claims
         return reuse_judgment(self.home, attempt, self._fingerprint(dossier, case), setting)
 
-    async def judge_and_store(self, dossier: Dossier, case: Case) -> Judgment:
+    async def judge_and_store(self, dossier: JudgeEvidence, case: Case) -> Judgment:
         judgment, transcript = await self.judge(dossier, case)
         write_judgment(self.home, dossier.document["attempt"], self._fingerprint(dossier, case), judgment, transcript)
         return judgment
 
-    async def judge(self, dossier: Dossier, case: Case) -> tuple[Judgment, Transcript]:
+    async def judge(self, dossier: JudgeEvidence, case: Case) -> tuple[Judgment, Transcript]:
         spec = self.spec.for_case(case.judge)
         if spec.agent and self.agent:
-            hearing = AgentHearing(self.agent, spec.agent, self.sandbox, spec, dossier, case.rubric)
+            hearing = AgentJudgeSession(self.agent, spec.agent, self.sandbox, spec, dossier, case.rubric)
             async with self.sessions:
                 judgment, transcript = await hearing.run(self.prices)
             redact = hearing.redact
@@ -93,7 +93,7 @@ class Judges:
             Transcript.model_validate(redact(transcript.model_dump())),
         )
 
-    def _fingerprint(self, dossier: Dossier, case: Case) -> str:
+    def _fingerprint(self, dossier: JudgeEvidence, case: Case) -> str:
         spec = self.spec.for_case(case.judge)
         settings = spec.model_dump(mode="json", exclude=_NO_BEARING_ON_A_JUDGMENT, exclude_defaults=True)
         version = self.agent_version if spec.agent else None
@@ -140,7 +140,7 @@ async def appoint(
 async def _ready(settings: AgentSettings) -> tuple[Agent, str]:
     if unset := [variable for variable in settings.env if variable not in os.environ]:
         raise EvalEnvError(f"the judge needs {listing(unset)}, which is not set")
-    agent, version = await ready_agent(settings)
+    agent, version = await load_agent(settings)
     if isinstance(agent, ScriptedAgent):
         raise EvalEnvError(
             f"{show(settings.kind)} plays a script, and cannot judge\n  Choose claude, codex or a model."

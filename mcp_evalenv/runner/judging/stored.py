@@ -15,11 +15,11 @@ from mcp_evalenv.results.stored_judgments import standing
 from mcp_evalenv.results.stored_runs import read_run, write_result
 from mcp_evalenv.results.text.phrases import dollars
 from mcp_evalenv.runner.budget import Budget, cost_in_all
-from mcp_evalenv.runner.judging.in_run import RunJudging, Source, Trial
+from mcp_evalenv.runner.judging.in_run import RunJudging, Source, TrialToJudge
 from mcp_evalenv.runner.judging.judges import appoint, debug_log
 from mcp_evalenv.runner.judging.spec import JudgeSpec
-from mcp_evalenv.runtime.judge_evidence import dossier_of
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.judge_evidence import judge_evidence_of
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.store.attempts import AttemptRow
 from mcp_evalenv.store.home import Home
@@ -63,7 +63,7 @@ def find_target(home: Home, reference: str, *, only_runs: bool) -> AttemptRow | 
 
 
 async def judge_attempt(
-    harness: Harness, row: AttemptRow, spec: JudgeSpec, *, strict: bool, force: bool
+    harness: AttemptManager, row: AttemptRow, spec: JudgeSpec, *, strict: bool, force: bool
 ) -> JudgedAttempt:
     with harness.attempt_at(row) as attempt:
         if not attempt.finished:
@@ -71,7 +71,7 @@ async def judge_attempt(
             raise EvalEnvError(f"attempt {row.id} is still open, so its evidence may change\n  {mend}")
         case = AttemptView(attempt).case
         judges = await appoint(spec, [case], harness.home, {})
-        audit, dossier = attempt.audit(strict=strict), dossier_of(attempt, strict=strict)
+        audit, dossier = attempt.audit(strict=strict), judge_evidence_of(attempt, strict=strict)
     stored = None if force else judges.reuse(dossier, case)
     with debug_log(harness.home):
         judgment = stored or await judges.judge_and_store(dossier, case)
@@ -79,7 +79,7 @@ async def judge_attempt(
 
 
 async def judge_run(
-    harness: Harness,
+    harness: AttemptManager,
     row: RunRow,
     spec: JudgeSpec,
     notice: Callable[[str], None],
@@ -95,7 +95,7 @@ async def judge_run(
     compiled = {experiment.id: home.shelf.open(experiment.compiled) for experiment in run.experiments}
     cases = {(e.id, name): compiled[e.id].case(name) for e in run.experiments for name in e.cases}
     judging = RunJudging(run.id, run.strict, await appoint(spec, cases.values(), home, run.prices), harness, notice)
-    trials = list(filter(judging.wants, (Trial(r, cases[r.experiment, r.case]) for r in run.results)))
+    trials = list(filter(judging.wants, (TrialToJudge(r, cases[r.experiment, r.case]) for r in run.results)))
     budget, done = Budget(_left_of_budget(run) if budget_usd is None else budget_usd), 0
 
     def keep(result: Result, source: Source) -> None:

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from evalenv_common.text import printable, show
 from mcp_evalenv.agents.command_words import read_command_line
-from mcp_evalenv.agents.registry import ready_agent
+from mcp_evalenv.agents.registry import load_agent
 from mcp_evalenv.agents.sandboxing import ready_sandbox
 from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
 from mcp_evalenv.runner.inputs import scan_agent
-from mcp_evalenv.runner.plan import Entrant
+from mcp_evalenv.runner.plan import ReadyAgent
 from mcp_evalenv.sandbox.answers import answer_paths
 from mcp_evalenv.store.home import Home
 
@@ -40,7 +40,7 @@ class PackedAgent:
     """The driver's answers, as a node may share its disk."""
 
     @classmethod
-    def of(cls, entrant: Entrant) -> "PackedAgent":
+    def of(cls, entrant: ReadyAgent) -> "PackedAgent":
         settings = entrant.settings
         paths = set(_files_of(settings)) if settings.kind == "command" else set()
         # A handler may lie beside the agent's script, and its copy on a node would not be hidden.
@@ -58,20 +58,20 @@ class PackedAgent:
         scripted = entrant.agent if isinstance(entrant.agent, ScriptedAgent) else None
         return cls(entrant.name, settings, entrant.version, entrant.timeout, scripted, files, hidden)
 
-    async def unpacked(self, root: Path, home: Home) -> Entrant:
+    async def unpacked(self, root: Path, home: Home) -> ReadyAgent:
         if self.scripted:
-            return Entrant(self.name, self.settings, self.scripted, self.version, self.timeout)
+            return ReadyAgent(self.name, self.settings, self.scripted, self.version, self.timeout)
         # In their own place, the files find whatever else they need beside them.
         is_here = isdir(self.settings.folder) and all(map(self._is_here, self.files))  # noqa: PTH112
         settings = self.settings if is_here else self._copied_to(root)
-        agent, version = await ready_agent(settings)
+        agent, version = await load_agent(settings)
         if version != self.version:
             raise EvalEnvError(
                 f"the agent {show(self.name)} is {show(version)} there, and {show(self.version)} on the driver\n"
                 "  Install the same version on every node."
             )
         sandbox = await ready_sandbox(agent, settings, lambda: (*self.hidden, *answer_paths(home)))
-        return Entrant(self.name, settings, agent, version, self.timeout, sandbox)
+        return ReadyAgent(self.name, settings, agent, version, self.timeout, sandbox)
 
     def _is_here(self, path: Path) -> bool:
         return isfile(path) and os.access(path, os.R_OK) and path.read_bytes() == self.files[path][0]  # noqa: PTH113

@@ -22,14 +22,14 @@ from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.from_attempts import result_of
 from mcp_evalenv.results.records import Result, Retry
 from mcp_evalenv.runner.inputs import variables_of
-from mcp_evalenv.runner.plan import Setup, Slot
+from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial
 from mcp_evalenv.runner.ray.agents import PackedAgent
-from mcp_evalenv.runner.ray.pool import Pool, Worker, WorkerLost
+from mcp_evalenv.runner.ray.pool import Pool, RayWorker, WorkerLost
 from mcp_evalenv.runner.ray.relay import Files
-from mcp_evalenv.runner.ray.worker import Delivery, Errand, Failure, Orders, Recall, Variables
+from mcp_evalenv.runner.ray.worker import CancelRequest, Failure, TrialRequest, TrialResponse, Variables, WorkerConfig
 from mcp_evalenv.runner.runspec import RunSpec
 from mcp_evalenv.runtime.attempt import journal_of, start_attempt
-from mcp_evalenv.runtime.log_writer import Terms
+from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.transfer import write_parcel
 
@@ -100,11 +100,11 @@ def _variables(values: dict[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-class RayEngine:
+class RayExecutor:
     def __init__(self, run_id: str, spec: RunSpec, home: Home, pool: Pool, notice: Callable[[str], None]) -> None:
         self._run_id, self._spec, self._home, self._pool, self._notice = run_id, spec, home, pool, notice
 
-    async def play(self, slot: Slot) -> Result:
+    async def play(self, slot: PlannedTrial) -> Result:
         losses: list[Retry] = []
         while True:
             is_last = len(losses) + 1 == _MOST_TRIES
@@ -121,11 +121,11 @@ class RayEngine:
                 assert delivery.result, "only a recalled errand has none"
                 return delivery.result.model_copy(update={"retries": [*losses, *delivery.result.retries]})
 
-    async def _try(self, slot: Slot, *, alone: bool) -> Delivery:
+    async def _try(self, slot: PlannedTrial, *, alone: bool) -> TrialResponse:
         seconds = (slot.most_seconds + _GRACE_SECONDS) * (self._spec.retries + 1)
         async with self._pool.worker(alone=alone) as worker:
-            errand = Errand(slot.setup.record.id, *slot[1:])
-            asking: asyncio.Task[Delivery | Failure] = asyncio.create_task(worker.ask(errand))
+            errand = TrialRequest(slot.setup.record.id, *slot[1:])
+            asking: asyncio.Task[TrialResponse | Failure] = asyncio.create_task(worker.ask(errand))
             try:
                 answer = await asyncio.wait_for(asyncio.shield(asking), seconds)
             except TimeoutError:
@@ -139,18 +139,20 @@ class RayEngine:
                 raise worker.lose(f"failed: {answer.text.splitlines()[0]}")
             return answer
 
-    async def _recall(self, worker: Worker, errand: Errand, asking: asyncio.Task[Delivery | Failure]) -> None:
+    async def _recall(
+        self, worker: RayWorker, errand: TrialRequest, asking: asyncio.Task[TrialResponse | Failure]
+    ) -> None:
         """Bring home what a trial in flight has done and spent."""
         with suppress(WorkerLost, TimeoutError):
             async with asyncio.timeout(_RECALL_SECONDS):
-                await worker.ask(Recall(errand))
-                if isinstance(answer := await asking, Delivery):
+                await worker.ask(CancelRequest(errand))
+                if isinstance(answer := await asking, TrialResponse):
                     answer.put_in(self._home)
 
-    def _stand_in(self, slot: Slot, error: str, losses: list[Retry]) -> Result:
+    def _stand_in(self, slot: PlannedTrial, error: str, losses: list[Retry]) -> Result:
         """An empty, errored attempt."""
         labels = {"run": self._run_id, "agent": slot.setup.entrant.name, "trial": slot.trial}
-        with start_attempt(slot.setup.stage, slot.case, Terms(self._home, labels=labels)) as attempt:
+        with start_attempt(slot.setup.stage, slot.case, AttemptOptions(self._home, labels=labels)) as attempt:
             journal_of(attempt).abandon(error)
             result = result_of(attempt.audit(strict=self._spec.strict), slot.setup.record.id, slot.trial)
         return result.model_copy(update={"retries": losses, "rerun_because": slot.rerun_because})
@@ -160,11 +162,11 @@ async def open_ray_engine(
     run_id: str,
     spec: RunSpec,
     home: Home,
-    setups: Sequence[Setup],
+    setups: Sequence[PlannedExperiment],
     notice: Callable[[str], None],
     stack: AsyncExitStack,
     stop: asyncio.Event,
-) -> RayEngine:
+) -> RayExecutor:
     """Whatever is wrong with the cluster is refused here, before any spending."""
     if spec.server.url or spec.server.listen or spec.server.public_url:
         raise EvalEnvError(
@@ -186,10 +188,10 @@ async def open_ray_engine(
         stopped.cancel()
     if starting.done():
         starting.result()
-    return RayEngine(run_id, spec, home, pool, notice)
+    return RayExecutor(run_id, spec, home, pool, notice)
 
 
-def _orders(run_id: str, spec: RunSpec, home: Home, setups: Sequence[Setup]) -> Orders:
+def _orders(run_id: str, spec: RunSpec, home: Home, setups: Sequence[PlannedExperiment]) -> WorkerConfig:
     agents = {entrant: PackedAgent.of(entrant) for entrant in {setup.entrant for setup in setups}}
     # The judge and the reporters stay in the driver, and so does the file that a copy would point into.
     settings: dict[str, Any] = {**dict(spec), "agents": {}, "judge": None, "reporters": []}
@@ -197,8 +199,8 @@ def _orders(run_id: str, spec: RunSpec, home: Home, setups: Sequence[Setup]) -> 
     parcel = BytesIO()
     if fork := setups[0].fork:
         write_parcel(home, [fork.attempt.id], parcel, environments=False)
-    experiments = [(setup.record, agents[setup.entrant]) for setup in setups]
-    return Orders(run_id, shared, experiments, (parcel.getvalue(), fork.at) if fork else None)
+    packed = [(setup.record, agents[setup.entrant]) for setup in setups]
+    return WorkerConfig(run_id, shared, packed, (parcel.getvalue(), fork.at) if fork else None)
 
 
 def _files_of(compiled: Compiled, home: Home) -> Files:

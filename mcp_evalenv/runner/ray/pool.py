@@ -10,7 +10,7 @@ from typing import Any
 from evalenv_common.text import printable
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runner.ray import relay as ray_relay
-from mcp_evalenv.runner.ray.worker import Errand, Failure, Orders, Recall, Variables
+from mcp_evalenv.runner.ray.worker import CancelRequest, Failure, TrialRequest, Variables, WorkerConfig
 from mcp_evalenv.version import __version__
 
 _WAIT_SECONDS = 300
@@ -24,7 +24,7 @@ class WorkerLost(Exception):
     """Says what became of it."""
 
 
-class Worker:
+class RayWorker:
     def __init__(self, ray: Any, actor: Any) -> None:
         self.node = "a node"
         self.load = 0
@@ -40,9 +40,9 @@ class Worker:
         except self._ray.exceptions.RayError:
             raise self.lose("died") from None
 
-    async def ask(self, question: bytes | Errand | Recall) -> Any:
+    async def ask(self, question: bytes | TrialRequest | CancelRequest) -> Any:
         """Also takes a reference to bytes in the object store."""
-        body = pickle.dumps(question) if isinstance(question, Errand | Recall) else question
+        body = pickle.dumps(question) if isinstance(question, TrialRequest | CancelRequest) else question
         if (answer := await self.wait_for(self.actor.ask.remote(body))) is None:
             raise self.lose("died")
         return pickle.loads(answer)
@@ -71,24 +71,24 @@ class Pool:
         ray: Any,
         environments: Sequence[ray_relay.Files],
         variables: Variables,
-        orders: Orders,
+        orders: WorkerConfig,
         notice: Callable[[str], None],
     ) -> None:
         ray.cloudpickle.register_pickle_by_value(ray_relay)
         # Ray must repeat nothing by itself: only the driver knows whether a trial has its result.
         terms = {"max_restarts": 0, "max_task_retries": 0, "enable_task_events": False}
         self._relay = ray.remote(num_cpus=1, scheduling_strategy="SPREAD", max_concurrency=_MOST_CALLS, **terms)(
-            ray_relay.Relay
+            ray_relay.RelayActor
         )
         self._environments = [ray.put(files) for files in environments]
         self._variables, self._orders = pickle.dumps(variables), ray.put(pickle.dumps(orders))
         self._ray, self._notice = ray, notice
-        self._ready: list[Worker] = []
+        self._ready: list[RayWorker] = []
         self._places: list[asyncio.Task[None]] = []
         self._changed = asyncio.Event()
         self._last_had_one = time.monotonic()
         self._refusal: Exception | None = None
-        self._unplaced: set[Worker] = set()
+        self._unplaced: set[RayWorker] = set()
 
     async def start(self, most: int) -> None:
         """One worker for each of the cluster's CPUs. Any that is unfit is refused here, unless it comes late."""
@@ -106,7 +106,7 @@ class Pool:
         await asyncio.gather(*self._places, return_exceptions=True)
 
     @asynccontextmanager
-    async def worker(self, *, alone: bool) -> AsyncIterator[Worker]:
+    async def worker(self, *, alone: bool) -> AsyncIterator[RayWorker]:
         """The least busy one. Raises `EvalEnvError` if the cluster has none to give."""
         await self._until(lambda: bool(self._open()))
         worker = min(self._open(), key=lambda candidate: candidate.load)
@@ -126,7 +126,7 @@ class Pool:
         async with self.worker(alone=alone) as another:
             yield another
 
-    def _open(self) -> list[Worker]:
+    def _open(self) -> list[RayWorker]:
         return [worker for worker in self._ready if not (worker.is_reserved or worker.lost.is_set())]
 
     async def _until(self, holds: Callable[[], bool]) -> None:
@@ -145,7 +145,7 @@ class Pool:
     async def _fill_place(self) -> None:
         false_starts = 0
         while self._refusal is None:
-            worker = Worker(self._ray, self._relay.remote())
+            worker = RayWorker(self._ray, self._relay.remote())
             try:
                 await self._prepare(worker)
                 false_starts = 0
@@ -164,7 +164,7 @@ class Pool:
                 else:
                     await _to_its_end(asyncio.create_task(worker.close()))
 
-    async def _offer(self, worker: Worker) -> None:
+    async def _offer(self, worker: RayWorker) -> None:
         self._ready.append(worker)
         self._changed.set()
         watching = asyncio.create_task(worker.watch())
@@ -175,7 +175,7 @@ class Pool:
             self._ready.remove(worker)
             self._last_had_one = time.monotonic()
 
-    async def _prepare(self, worker: Worker) -> None:
+    async def _prepare(self, worker: RayWorker) -> None:
         self._unplaced.add(worker)
         node, version = await worker.wait_for(worker.actor.start.remote(__version__))
         self._unplaced.remove(worker)

@@ -45,7 +45,7 @@ async def receive(reader: asyncio.StreamReader) -> tuple[int, bytes] | None:
         return None
 
 
-class Relay:
+class RelayActor:
     def __init__(self) -> None:
         self._waiting: dict[int, asyncio.Future[bytes | None]] = {}
         self._asked = 0

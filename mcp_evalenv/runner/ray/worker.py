@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 from mcp_evalenv.agents.secrets import without_keys
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.records import Experiment, Result
-from mcp_evalenv.runner.executor import LocalEngine
+from mcp_evalenv.runner.executor import LocalExecutor
 from mcp_evalenv.runner.forks import ForkPoint
-from mcp_evalenv.runner.hosts.base import LocalVenue
-from mcp_evalenv.runner.plan import Setup, Slot
+from mcp_evalenv.runner.hosts.base import LocalHost
+from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial
 from mcp_evalenv.runner.ray.agents import PackedAgent
 from mcp_evalenv.runner.ray.relay import receive, send
 from mcp_evalenv.runner.runspec import RunSpec
-from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.outputs import Output
 from mcp_evalenv.store.transfer import read_parcel, write_parcel
@@ -34,7 +34,7 @@ class Variables:
     values: dict[str, str | None] = field(repr=False)
 
 
-class Orders(NamedTuple):
+class WorkerConfig(NamedTuple):
     run: str
     spec: RunSpec
     experiments: list[tuple[Experiment, PackedAgent]]
@@ -42,20 +42,20 @@ class Orders(NamedTuple):
     """A parcel of the attempt, and where its forks start."""
 
 
-class Errand(NamedTuple):
+class TrialRequest(NamedTuple):
     experiment: str
     case: str
     trial: int
     rerun_because: str | None
 
 
-class Recall(NamedTuple):
+class CancelRequest(NamedTuple):
     """Ends an errand early. It is then answered with what its attempts had done."""
 
-    errand: Errand
+    errand: TrialRequest
 
 
-class Delivery(NamedTuple):
+class TrialResponse(NamedTuple):
     """All that a trial left behind."""
 
     result: Result | None
@@ -65,7 +65,7 @@ class Delivery(NamedTuple):
     outputs: dict[str, list[Output]]
 
     @classmethod
-    def taken_from(cls, home: Home, attempts: list[str], result: Result | None) -> "Delivery":
+    def taken_from(cls, home: Home, attempts: list[str], result: Result | None) -> "TrialResponse":
         """The home keeps none of it, so that it does not grow with the run."""
         write_parcel(home, attempts, parcel := BytesIO(), environments=False)
         traces = {attempt: trace for attempt in attempts if (trace := home.runs.trace(attempt))}
@@ -90,17 +90,19 @@ class Failure(NamedTuple):
 
 class _Worker:
     def __init__(self, home: str, agents_files: str, stack: AsyncExitStack) -> None:
-        self._venue, self._agents_files = LocalVenue(home, stack), Path(agents_files)
-        self._playing: dict[Errand, asyncio.Task[Result]] = {}
+        self._venue, self._agents_files = LocalHost(home, stack), Path(agents_files)
+        self._playing: dict[TrialRequest, asyncio.Task[Result]] = {}
 
-    async def answer(self, question: Variables | Orders | Errand | Recall) -> Delivery | Failure | bool:
+    async def answer(
+        self, question: Variables | WorkerConfig | TrialRequest | CancelRequest
+    ) -> TrialResponse | Failure | bool:
         try:
-            if isinstance(question, Errand):
+            if isinstance(question, TrialRequest):
                 return await self._play(question)
-            if isinstance(question, Recall):
+            if isinstance(question, CancelRequest):
                 if playing := self._playing.get(question.errand):
                     playing.cancel()
-            elif isinstance(question, Orders):
+            elif isinstance(question, WorkerConfig):
                 await self._prepare(question)
             else:
                 _set(question)
@@ -109,9 +111,9 @@ class _Worker:
             return Failure(without_keys(f"{kind}{error}"))
         return True
 
-    async def _play(self, errand: Errand) -> Delivery:
+    async def _play(self, errand: TrialRequest) -> TrialResponse:
         home, setup = self._venue.home, self._setups[errand.experiment]
-        self._playing[errand] = asyncio.create_task(self._engine.play(Slot(setup, *errand[1:])))
+        self._playing[errand] = asyncio.create_task(self._engine.play(PlannedTrial(setup, *errand[1:])))
         try:
             result = await self._playing[errand]
         except asyncio.CancelledError:
@@ -119,29 +121,32 @@ class _Worker:
                 raise
             labels: dict[str, Any] = {"agent": setup.entrant.name, "trial": errand.trial, "run": self._run}
             rows = home.attempts.page([setup.record.environment], labels, is_open=None, before=None, limit=-1)
-            return Delivery.taken_from(home, [row.id for row, _ in rows[::-1] if row.case_id == errand.case], None)
+            return TrialResponse.taken_from(home, [row.id for row, _ in rows[::-1] if row.case_id == errand.case], None)
         finally:
             del self._playing[errand]
         attempts = [attempt for attempt in (*(retry.id for retry in result.retries), result.id) if attempt]
-        return Delivery.taken_from(home, attempts, result)
+        return TrialResponse.taken_from(home, attempts, result)
 
-    async def _prepare(self, orders: Orders) -> None:
+    async def _prepare(self, orders: WorkerConfig) -> None:
         home, fork = self._venue.home, None
         home.prepare()
         if orders.fork:
             (attempt,) = read_parcel(home, BytesIO(orders.fork[0]))
             fork = ForkPoint(self._venue.open(attempt), orders.fork[1])
-        stages = {name: Stage(home.shelf.open(name)) for name in {record.compiled for record, _ in orders.experiments}}
+        stages = {
+            name: LoadedEnvironment(home.shelf.open(name))
+            for name in {record.compiled for record, _ in orders.experiments}
+        }
         for stage in stages.values():
             stage.compiled.check_template(whole=True)
         agents = {agent for _, agent in orders.experiments}
         entrants = {agent: await agent.unpacked(self._agents_files, home) for agent in agents}
         self._setups = {
-            record.id: Setup(record, stages[record.compiled], entrants[agent], fork)
+            record.id: PlannedExperiment(record, stages[record.compiled], entrants[agent], fork)
             for record, agent in orders.experiments
         }
         self._run = orders.run
-        self._engine = LocalEngine(orders.run, orders.spec, self._venue, home)
+        self._engine = LocalExecutor(orders.run, orders.spec, self._venue, home)
 
 
 def _set(variables: Variables) -> None:

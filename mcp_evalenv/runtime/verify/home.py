@@ -12,9 +12,9 @@ from evalenv_common.text import plural
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError
 from mcp_evalenv.runtime.attempt import Attempt
-from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log import Log
-from mcp_evalenv.runtime.log_writer import Journal
+from mcp_evalenv.runtime.log_writer import LogWriter
 from mcp_evalenv.runtime.verify.replay import Replay
 from mcp_evalenv.runtime.verify.state import StateChecker
 from mcp_evalenv.runtime.view import AttemptView
@@ -30,7 +30,7 @@ _DISTRUST = "Do not trust this attempt's verdict. Restore the home from a backup
 _UNREPEATABLE = "Either the log was edited, or a handler depends on more than its arguments and `ctx`."
 
 
-class Finding(BaseModel):
+class VerifyFinding(BaseModel):
     kind: Kind
     subject: str
     """The id of the compiled environment, the attempt or the run, or the store's path."""
@@ -51,7 +51,7 @@ class Verification(BaseModel):
     version: int = 1
     ok: bool = True
     checked: Counts = Counts()
-    problems: list[Finding] = []
+    problems: list[VerifyFinding] = []
 
 
 class Verifier:
@@ -61,13 +61,13 @@ class Verifier:
         self.report = Verification()
         self._replay = replay
         self._states = StateChecker()
-        self._stages: dict[str, Stage | None] = {}
+        self._stages: dict[str, LoadedEnvironment | None] = {}
         self._unfit_to_run: set[str] = set()
         if not (self.home.store.exists() or (self.home.path / "compiled").is_dir()):
             raise NotFound(f"there is no home at {self.home.path}\n  --home chooses another.")
 
     def note(self, kind: Kind, subject: str, cause: str, mend: str = _RESTORE) -> None:
-        finding = Finding(kind=kind, subject=subject, cause=cause, mend=mend)
+        finding = VerifyFinding(kind=kind, subject=subject, cause=cause, mend=mend)
         self.report.ok = False
         if finding not in self.report.problems[-1:]:
             self.report.problems.append(finding)
@@ -109,7 +109,7 @@ class Verifier:
         if (stage := self._stage(row.compiled)) is None:
             return
         self.report.checked.attempts += 1
-        with self.noting("log", row.id, _DISTRUST), Attempt(Journal(stage, row, self.home)) as attempt:
+        with self.noting("log", row.id, _DISTRUST), Attempt(LogWriter(stage, row, self.home)) as attempt:
             evidence = AttemptView(attempt).evidence()
             self.report.checked.calls += len(evidence.log.calls)
             for cause in self._flaws_of(row, evidence.log):
@@ -144,7 +144,7 @@ class Verifier:
                 return [entry.body for entry in self.home.attempts.log(row.parent) if entry.kind != "finish"]
         return None
 
-    def _stage(self, compiled_id: str) -> Stage | None:
+    def _stage(self, compiled_id: str) -> LoadedEnvironment | None:
         """None if its attempts cannot be read."""
         if compiled_id not in self._stages:
             self.report.checked.environments += 1
@@ -157,7 +157,7 @@ class Verifier:
                 except StoreError as error:
                     self.note("environment", compiled_id, str(error).partition("\n")[0], _RECOMPILE)
                 else:
-                    self._stages[compiled_id] = Stage(compiled)
+                    self._stages[compiled_id] = LoadedEnvironment(compiled)
         return self._stages[compiled_id]
 
     def _check_pinned_files(self, compiled: Compiled) -> None:

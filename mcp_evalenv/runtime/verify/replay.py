@@ -7,9 +7,9 @@ from typing import Any
 from evalenv_audit.evidence import CallRecord, EventRecord, RowChange
 from evalenv_common.values import freeze, same_value
 from mcp_evalenv.runtime.attempt import Attempt
-from mcp_evalenv.runtime.loaded import Stage
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log import Log
-from mcp_evalenv.runtime.log_writer import Journal, Terms
+from mcp_evalenv.runtime.log_writer import AttemptOptions, LogWriter
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.runtime.verify.state import brief
 from mcp_evalenv.runtime.view import AttemptView
@@ -20,7 +20,7 @@ from mcp_evalenv.store.attempts import AttemptRow
 class Replay:
     """A fork is replayed from the case's start, with the calls that it inherited."""
 
-    def __init__(self, stage: Stage, row: AttemptRow, log: Log) -> None:
+    def __init__(self, stage: LoadedEnvironment, row: AttemptRow, log: Log) -> None:
         self.confirmed = 0
         self._stage, self._row, self._log = stage, row, log
         self._again = self._standing_before(1)
@@ -49,8 +49,8 @@ class Replay:
         return None
 
     def _standing_before(self, n: int) -> Attempt:
-        terms = Terms(by_hand=self._row.by_hand)
-        return Attempt(Journal.begin(self._stage, self._row.case_id, terms, self._log.before_call(n)))
+        terms = AttemptOptions(by_hand=self._row.by_hand)
+        return Attempt(LogWriter.begin(self._stage, self._row.case_id, terms, self._log.before_call(n)))
 
     def _repeat(self, call: CallRecord, events: Sequence[EventRecord] | None) -> str | None:
         earlier_events = len(AttemptView(self._again).events)

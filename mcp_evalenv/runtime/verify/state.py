@@ -10,7 +10,7 @@ from evalenv_common.fields import Row
 from evalenv_common.json import dump_json
 from evalenv_common.values import freeze, same_value
 from mcp_evalenv.engine.changes import shown_row
-from mcp_evalenv.engine.database import World
+from mcp_evalenv.engine.database import InitialState
 from mcp_evalenv.engine.history import History
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.runtime.evidence import LogEvidence
@@ -37,7 +37,7 @@ def brief(value: Any) -> str:
 
 class StateChecker:
     def __init__(self) -> None:
-        self._complaints_at_start: dict[World, set[str]] = {}
+        self._complaints_at_start: dict[InitialState, set[str]] = {}
 
     def first_flaw(self, evidence: LogEvidence) -> str | None:
         history = evidence.log.history

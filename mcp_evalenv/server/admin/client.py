@@ -12,7 +12,7 @@ import httpx2
 from mcp_evalenv.server.reaching import RETRY_PAUSES, Unanswered
 
 
-class Link:
+class AdminClient:
     def __init__(self, url: str, http: httpx2.AsyncClient) -> None:
         self.url, self._http = url, http
 

@@ -45,7 +45,7 @@ class Finish(Model):
     error: str | None = None
 
 
-class Listing(Model):
+class ListQuery(Model):
     owner: str | None = None
     run: str | None = None
     open: bool | None = None

@@ -20,13 +20,13 @@ from evalenv_common.text import show, suggestion
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError, NotFound, StoreError
 from mcp_evalenv.limits import MEGABYTE
 from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
-from mcp_evalenv.runtime.loaded import Stage
-from mcp_evalenv.runtime.log_writer import Terms
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
+from mcp_evalenv.runtime.log_writer import AttemptOptions
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.runtime.waiting import without_blocking
 from mcp_evalenv.server.admin import requests as asks
-from mcp_evalenv.server.auth import Gate, bearer_token, idempotency_key
+from mcp_evalenv.server.auth import TokenAuth, bearer_token, idempotency_key
 from mcp_evalenv.server.rejections import Rejected, limit_body, read_body
 from mcp_evalenv.server.relay import Relay
 from mcp_evalenv.server.toolbox import tell_operator
@@ -46,12 +46,14 @@ Handler = Callable[[Request, Any], Response | dict[str, Any]]
 @dataclass(frozen=True)
 class Admin:
     token: str = field(repr=False)
-    stages: Mapping[str, Stage]
+    stages: Mapping[str, LoadedEnvironment]
     """By name. No other environment, and no attempt of another, can be reached."""
 
 
 class AdminRoutes:
-    def __init__(self, harness: Harness, gate: Gate, admin: Admin, public_url: str | None, relay: Relay | None) -> None:
+    def __init__(
+        self, harness: AttemptManager, gate: TokenAuth, admin: Admin, public_url: str | None, relay: Relay | None
+    ) -> None:
         self._harness, self._gate, self._stages, self._public_url = harness, gate, admin.stages, public_url
         self._token_hash = _hashed(admin.token)
         self._relay = relay
@@ -59,7 +61,7 @@ class AdminRoutes:
         table: dict[str, dict[str, tuple[Handler, type[Model]]]] = {
             "environments": {"GET": (self._environments, Model)},
             "environments/{name:path}/cases": {"GET": (self._cases, Model)},
-            "attempts": {"GET": (self._list, asks.Listing), "POST": (self._make, asks.NewAttempt)},
+            "attempts": {"GET": (self._list, asks.ListQuery), "POST": (self._make, asks.NewAttempt)},
             "attempts/{id}": {"GET": (self._show, Model)},
             "attempts/{id}/messages": {"POST": (self._record, asks.NewMessage)},
             "attempts/{id}/finish": {"POST": (self._finish, asks.Finish)},
@@ -136,7 +138,7 @@ class AdminRoutes:
         terms = self._terms(asked, json.loads(journal.row.labels).get("owner"))
         return self._introduced(request, Attempt(journal.fork(asked.at, terms)))
 
-    def _list(self, _: Request, asked: asks.Listing) -> dict[str, Any]:
+    def _list(self, _: Request, asked: asks.ListQuery) -> dict[str, Any]:
         labels = asked.model_dump(include={"owner", "run"}, exclude_none=True)
         found = self._harness.home.attempts.page(
             list(self._stages), labels, is_open=asked.open, before=asked.cursor, limit=asked.limit + 1
@@ -186,7 +188,7 @@ class AdminRoutes:
         headers = _PRIVATE | {"Content-Length": str(file.tell())}
         return StreamingResponse(_chunks(file), headers=headers, media_type="application/zip")
 
-    def _stage(self, name: str) -> Stage:
+    def _stage(self, name: str) -> LoadedEnvironment:
         if name not in self._stages:
             raise NotFound(f"This server has no environment {show(name)}. {suggestion(name, self._stages, 'It has')}")
         return self._stages[name]
@@ -200,12 +202,12 @@ class AdminRoutes:
     def _attempt(self, request: Request) -> Attempt:
         return self._harness.attempt_at(self._row(request))
 
-    def _terms(self, asked: asks.Opening, owner: str | None = None) -> Terms:
+    def _terms(self, asked: asks.Opening, owner: str | None = None) -> AttemptOptions:
         if {"owner", "run"} & asked.labels.keys():
             raise EvalEnvError("Give owner and run beside labels, not among them.")
         named = {name: value for name, value in (("owner", asked.owner or owner), ("run", asked.run)) if value}
         ttl = asked.ttl or self._gate.limits.ttl or _DEFAULT_TTL
-        return Terms(self._harness.home, ttl, by_hand=not asked.all_messages, labels=named | asked.labels)
+        return AttemptOptions(self._harness.home, ttl, by_hand=not asked.all_messages, labels=named | asked.labels)
 
     def _introduced(self, request: Request, attempt: Attempt) -> dict[str, Any]:
         url = self._public_url or str(request.base_url).rstrip("/")

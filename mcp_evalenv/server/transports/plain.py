@@ -10,12 +10,12 @@ from evalenv_common.json import load_json
 from mcp_evalenv.limits import ARGUMENT_DEPTH
 from mcp_evalenv.runtime.arguments import Unreadable
 from mcp_evalenv.runtime.call import plain_reply
-from mcp_evalenv.server.auth import Gate
+from mcp_evalenv.server.auth import TokenAuth
 from mcp_evalenv.server.rejections import read_body, unauthorized
 from mcp_evalenv.server.toolbox import AttemptToolbox
 
 
-def plain_routes(gate: Gate) -> list[Route]:
+def plain_routes(gate: TokenAuth) -> list[Route]:
     def admit(request: Request) -> AttemptToolbox:
         toolbox = gate.admit(request)
         if toolbox.attempt.id != request.path_params["id"]:

@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mcp_evalenv.server.auth import Gate, admitted
+from mcp_evalenv.server.auth import TokenAuth, admitted
 from mcp_evalenv.server.rejections import Rejected, read_body, replaying, too_many, unauthorized
 from mcp_evalenv.server.relay import Relay
 from mcp_evalenv.server.toolbox import HarnessFailed
@@ -48,7 +48,7 @@ class _Session:
 class SseSessions:
     """A session belongs to the token that opened it, and ends with that token."""
 
-    def __init__(self, server: Server[Any], gate: Gate, relay: Relay | None = None) -> None:
+    def __init__(self, server: Server[Any], gate: TokenAuth, relay: Relay | None = None) -> None:
         self._server, self._gate, self._relay = server, gate, relay
         self._transport = SseServerTransport("/messages", max_request_body_size=REQUEST_BYTES)
         self._sessions: dict[str, _Session] = {}

@@ -27,7 +27,7 @@ _TIME = re.compile(
 )
 
 
-class Moment(NamedTuple):
+class WrittenDate(NamedTuple):
     readings: dict[str, str]
     """In ISO 8601, under each order in which it is a date. The order is "" where the spelling leaves no choice."""
     separator: str = ""
@@ -35,7 +35,7 @@ class Moment(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def read_moment(text: str) -> Moment | None:
+def read_moment(text: str) -> WrittenDate | None:
     text = _WEEKDAY.sub("", text.translate(PLAIN_FORMS).lower())
     separator = ""
     if found := _NUMERIC.match(text):
@@ -54,7 +54,7 @@ def read_moment(text: str) -> Moment | None:
         return None
     readings = {order: iso + time for order, parts in orders.items() if (iso := _date(*parts))}
     short_year = all(len(parts[0]) < 4 for parts in orders.values())
-    return Moment(readings, separator, short_year) if readings else None
+    return WrittenDate(readings, separator, short_year) if readings else None
 
 
 def _date(year: str, month: str, day: str) -> str | None:

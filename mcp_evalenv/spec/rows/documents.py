@@ -9,7 +9,7 @@ from evalenv_common.model import as_written
 from evalenv_common.text import show
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import BAD_ROWS_SHOWN, MEGABYTE, SPEC_FILE_BYTES
-from mcp_evalenv.spec.nodes import Problems, Site
+from mcp_evalenv.spec.nodes import Problems, SpecNode
 from mcp_evalenv.spec.rows.decoding import TextFile, refusal
 from mcp_evalenv.spec.rows.headings import Headings
 from mcp_evalenv.spec.rows.json_rows import SHAPE, KeyedRows
@@ -26,7 +26,7 @@ def yaml_rows(file: TextFile, problems: Problems) -> KeyedRows:
         cause = f"larger than the limit of {SPEC_FILE_BYTES // MEGABYTE} MB for YAML"
         raise refusal(file.path, 1, cause, "Save the rows as JSON Lines or CSV.")
     with file.open() as stream:
-        root = Site.root(read_yaml(stream.read(), str(file.path)), file.path, problems)
+        root = SpecNode.root(read_yaml(stream.read(), str(file.path)), file.path, problems)
     if isinstance(root.value, list):
         return ((None, root / index) for index in range(len(root.value)))
     if isinstance(root.value, dict):
@@ -34,13 +34,13 @@ def yaml_rows(file: TextFile, problems: Problems) -> KeyedRows:
     raise refusal(file.path, 1, f"expected rows, found {describe(root.value)}", "Start each row with `- `.")
 
 
-class _RenamedSite(Site):
+class _RenamedNode(SpecNode):
     """A row by field name, whose parts are found under the file's own keys."""
 
-    original: Site
+    original: SpecNode
     keys: dict[str, str]
 
-    def __truediv__(self, part: str | int) -> Site:
+    def __truediv__(self, part: str | int) -> SpecNode:
         return self.original / self.keys.get(str(part), part)
 
 
@@ -51,7 +51,7 @@ class Documents:
         self._field = lru_cache(maxsize=1024)(headings.field)
         self._readers = Notation(entity.fields, options, ",", self._texts).readers()
 
-    def rows(self, problems: Problems) -> Iterator[Site]:
+    def rows(self, problems: Problems) -> Iterator[SpecNode]:
         known_problems = len(problems.errors)
         finder = None if self._totals else self._finder()
         skipped = (
@@ -91,7 +91,7 @@ class Documents:
             row = {self._field(key) or "": value for key, value in given.items()}
             yield row if under is None else {self._entity.key[0]: under} | row
 
-    def _by_field(self, site: Site) -> Site:
+    def _by_field(self, site: SpecNode) -> SpecNode:
         """With a row of its own, since YAML's aliases share theirs."""
         if not self._renames and site.value.keys() <= self._entity.fields.keys() and type(site.value) is dict:
             return site
@@ -100,7 +100,7 @@ class Documents:
             if (name := self._field(key)) is not None and keys.setdefault(name, key) != key:
                 cause = f"duplicate key {show(key)}: {show(keys[name])} also fills {name}"
                 raise BadValue(cause, "Remove one, or skip it with `columns`.").within(key)
-        renamed = _RenamedSite({name: site.value[key] for name, key in keys.items()}, *site[1:])
+        renamed = _RenamedNode({name: site.value[key] for name, key in keys.items()}, *site[1:])
         renamed.original, renamed.keys = site, keys
         return renamed
 

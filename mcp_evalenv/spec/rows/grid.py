@@ -9,7 +9,7 @@ from mcp_evalenv.spec.rows.headings import Headings
 PADDING = " \t\xa0\u3000\ufeff\u200b"
 
 
-class Record(NamedTuple):
+class GridRow(NamedTuple):
     row: int
     """As a spreadsheet numbers it. A quoted newline puts the line ahead of it."""
     line: int
@@ -19,12 +19,12 @@ class Record(NamedTuple):
 
 class Grid(NamedTuple):
     path: Path
-    records: Callable[[], Iterator[Record]]
+    records: Callable[[], Iterator[GridRow]]
     """Reads the rows that are not blank, anew each time."""
     delimiter: str = ""
     sheet: str = ""
 
-    def where(self, record: Record) -> str:
+    def where(self, record: GridRow) -> str:
         return f"sheet {self.sheet}, row {record.row}" if self.sheet else f"row {record.row}"
 
 

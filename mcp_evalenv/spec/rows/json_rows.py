@@ -12,7 +12,7 @@ from evalenv_common.model import Written
 from evalenv_common.text import show
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import MEGABYTE, ROW_CHARACTERS
-from mcp_evalenv.spec.nodes import Place, Problems, Site
+from mcp_evalenv.spec.nodes import Place, Problems, SpecNode
 from mcp_evalenv.spec.rows.decoding import TextFile, refusal, too_long
 from mcp_evalenv.spec.values import BadValue
 
@@ -22,7 +22,7 @@ _SPACE = re.compile(r"[ \t\n]*")
 _SYNTAX = "JSON has double quotes, no comments, and commas only between items."
 _TOO_LARGE = "a value is too large or too deeply nested"
 
-KeyedRows = Iterator[tuple[str | None, Site]]
+KeyedRows = Iterator[tuple[str | None, SpecNode]]
 """Each row with the key that it stands under, if any."""
 
 
@@ -48,7 +48,7 @@ def json_rows(file: TextFile, problems: Problems) -> KeyedRows:
             raise refusal(file.path, window.line, cause, SHAPE)
         for member in window.members():
             name = member.name
-            site = Site(member.value, _place(file.path, member), f"[{name}]", problems)
+            site = SpecNode(member.value, _place(file.path, member), f"[{name}]", problems)
             yield (name, site._replace(path=show(name))) if isinstance(name, str) else (None, site)
         if window.peek():
             raise window.invalid("text after the end of the rows", "For one row on each line, end the name in .jsonl.")
@@ -64,7 +64,7 @@ def json_lines_rows(file: TextFile, problems: Problems) -> KeyedRows:
             except (_Ambiguous, RecursionError, ValueError) as error:
                 cause, mend = _explained(error, f"Write one whole row on each line. {_SYNTAX}")
                 raise refusal(file.path, line, cause, mend) from None
-            yield None, Site(value, Place(str(file.path), line), "", problems)
+            yield None, SpecNode(value, Place(str(file.path), line), "", problems)
 
 
 def json_cell(text: str) -> Any:

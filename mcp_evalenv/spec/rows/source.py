@@ -12,21 +12,21 @@ from evalenv_common.text import listing, show, suggestion
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import HEADER_SEARCH_ROWS, ROW_CHARACTERS
 from mcp_evalenv.spec.folder import Folder
-from mcp_evalenv.spec.nodes import Site
+from mcp_evalenv.spec.nodes import SpecNode
 from mcp_evalenv.spec.rows.decoding import SAVE_AGAIN, TextFile, refusal, text_file
 from mcp_evalenv.spec.rows.documents import Documents, yaml_rows
-from mcp_evalenv.spec.rows.grid import PADDING, Grid, Record, known_headings
+from mcp_evalenv.spec.rows.grid import PADDING, Grid, GridRow, known_headings
 from mcp_evalenv.spec.rows.headings import Headings
 from mcp_evalenv.spec.rows.json_rows import json_lines_rows, json_rows
 from mcp_evalenv.spec.rows.numbers import PaddedDash
 from mcp_evalenv.spec.rows.options import RowFile
-from mcp_evalenv.spec.rows.table import Table
+from mcp_evalenv.spec.rows.table import GridRows
 from mcp_evalenv.spec.validation import describe, validated
 
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t]*\n?', re.IGNORECASE)
 _PADDED_DASH = re.compile("[ \xa0]*-[ \xa0]+").fullmatch
 
-RowSource = Callable[[Entity], Iterator[Site]]
+RowSource = Callable[[Entity], Iterator[SpecNode]]
 """Reads the rows anew each time. A site's value is the row by field name, its values not yet checked."""
 
 _DELIMITED = (".csv", ".tsv", ".txt")
@@ -56,7 +56,7 @@ def delimited_grid(file: TextFile, stated: str | None, headings: Headings) -> Gr
     return Grid(file.path, partial(_records, file, delimiter, skipped), delimiter)
 
 
-def _fit(records: Iterator[Record], headings: Headings) -> tuple[int, int]:
+def _fit(records: Iterator[GridRow], headings: Headings) -> tuple[int, int]:
     best = (0, 0)
     try:
         for record in islice(records, HEADER_SEARCH_ROWS):
@@ -67,14 +67,14 @@ def _fit(records: Iterator[Record], headings: Headings) -> tuple[int, int]:
     return best
 
 
-def _records(file: TextFile, delimiter: str, skipped: int, *, strict: bool = True) -> Iterator[Record]:
+def _records(file: TextFile, delimiter: str, skipped: int, *, strict: bool = True) -> Iterator[GridRow]:
     lines = islice(file.lines(), skipped, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ", strict=strict)
     row, line = 1, 1 + skipped
     try:
         for cells in reader:
             if any(cells := [PaddedDash("-") if _PADDED_DASH(cell) else cell.strip(PADDING) for cell in cells]):
-                yield Record(row, line, cells)
+                yield GridRow(row, line, cells)
             row, line = row + 1, reader.line_num + 1 + skipped
     except csv.Error as error:
         cause = "text follows a closing quote" if "expected after" in str(error) else "a quote is never closed"
@@ -82,7 +82,7 @@ def _records(file: TextFile, delimiter: str, skipped: int, *, strict: bool = Tru
         raise refusal(file.path, line, cause, mend, f"row {row}") from None
 
 
-def row_source(site: Site, folder: Folder) -> RowSource | None:
+def row_source(site: SpecNode, folder: Folder) -> RowSource | None:
     """None once the problem is reported."""
     if site.value is None and site.place.empty:
         site.warn("this is left empty, so there are no rows", "Fill it in, or remove the key.")
@@ -96,7 +96,7 @@ def row_source(site: Site, folder: Folder) -> RowSource | None:
     return None
 
 
-def _suits(path: Path, options: RowFile, site: Site) -> bool:
+def _suits(path: Path, options: RowFile, site: SpecNode) -> bool:
     suffix, formats = path.suffix.lower(), [*_DELIMITED, *_WORKBOOKS, *_DOCUMENTS]
     if suffix == ".xls":
         (site / "file").error(f"cannot read rows from {path.name}: it is an old .xls workbook", SAVE_AGAIN)
@@ -110,7 +110,7 @@ def _suits(path: Path, options: RowFile, site: Site) -> bool:
     return False
 
 
-def _file_rows(path: Path, options: RowFile, site: Site, entity: Entity) -> Iterator[Site]:
+def _file_rows(path: Path, options: RowFile, site: SpecNode, entity: Entity) -> Iterator[SpecNode]:
     for heading, name in options.columns.items():
         if name is not None and name not in entity.fields:
             mend = f"{suggestion(name, entity.fields, 'Fields')}. To skip the column, write null."
@@ -129,6 +129,6 @@ def _file_rows(path: Path, options: RowFile, site: Site, entity: Entity) -> Iter
         else:
             grid = delimited_grid(text_file(path, options.encoding), options.delimiter, headings)
         is_seed = not site.path.startswith("cases.")
-        yield from Table(grid, entity, options, headings, whole_rows=is_seed).rows(site.problems)
+        yield from GridRows(grid, entity, options, headings, whole_rows=is_seed).rows(site.problems)
     except OSError as error:
         raise refusal(path, 1, f"cannot read the file: {error.strerror}") from None

@@ -13,9 +13,9 @@ from evalenv_common.text import listing, plural, printable, show, suggestion
 from evalenv_common.values import JSON_TYPES
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import BAD_ROWS_SHOWN, HEADER_SEARCH_ROWS
-from mcp_evalenv.spec.nodes import Place, Problems, Site
+from mcp_evalenv.spec.nodes import Place, Problems, SpecNode
 from mcp_evalenv.spec.rows.decoding import refusal
-from mcp_evalenv.spec.rows.grid import Grid, Record, known_headings
+from mcp_evalenv.spec.rows.grid import Grid, GridRow, known_headings
 from mcp_evalenv.spec.rows.headings import Headings
 from mcp_evalenv.spec.rows.json_rows import json_cell
 from mcp_evalenv.spec.rows.notation import DIGITS_LOST, NUMERIC, Notation, Unsettled
@@ -30,7 +30,7 @@ _NULLS = frozenset(("NULL", "null", "\\N"))
 
 
 class Header(NamedTuple):
-    record: Record
+    record: GridRow
     fields: dict[int, str]
     """By the column's position."""
     headings: dict[str, str]
@@ -67,7 +67,7 @@ def find_header(grid: Grid, entity: Entity, headings: Headings, *, whole_rows: b
     return Header(record, fields, {name: show(str(record.cells[at])) for at, name in fields.items()}, width, needed)
 
 
-def _fields(grid: Grid, record: Record, entity: Entity, headings: Headings) -> dict[int, str]:
+def _fields(grid: Grid, record: GridRow, entity: Entity, headings: Headings) -> dict[int, str]:
     fields: dict[int, str] = {}
     problems = []
     for at, heading in enumerate(map(str, record.cells)):
@@ -90,7 +90,7 @@ def _fields(grid: Grid, record: Record, entity: Entity, headings: Headings) -> d
     return fields
 
 
-def _width(records: list[Record], delimiter: str) -> int:
+def _width(records: list[GridRow], delimiter: str) -> int:
     """Some programs end only the header, or all rows but the header, with one more delimiter."""
     header = records[0].cells
     named = max(at for at, cell in enumerate(header, 1) if cell)
@@ -102,7 +102,7 @@ def _width(records: list[Record], delimiter: str) -> int:
     return min(usual, len(header)) if delimiter == "," else usual
 
 
-def _is_data(record: Record, fields: dict[int, str], entity: Entity) -> bool:
+def _is_data(record: GridRow, fields: dict[int, str], entity: Entity) -> bool:
     """Sorting a sheet can take the header along. `Rows exported, 12` above two columns is only a title."""
     cells = {name: str(record.cells[at]) for at, name in fields.items() if at < len(record.cells) and record.cells[at]}
     numbers = [text for name, text in cells.items() if entity.fields[name].type in NUMERIC]
@@ -110,15 +110,15 @@ def _is_data(record: Record, fields: dict[int, str], entity: Entity) -> bool:
     return complete and len(cells) > 2 and bool(numbers) and all(map(read_amount, numbers))
 
 
-class _RowSite(Site):
+class _RowNode(SpecNode):
     headings: dict[str, str]
 
-    def __truediv__(self, part: str | int) -> Site:
+    def __truediv__(self, part: str | int) -> SpecNode:
         column = self.headings.get(str(part), printable(str(part)))
-        return Site(self.value.get(part), self.place, f"{self.path}, column {column}", self.problems)
+        return SpecNode(self.value.get(part), self.place, f"{self.path}, column {column}", self.problems)
 
 
-class Table:
+class GridRows:
     def __init__(self, grid: Grid, entity: Entity, options: RowFile, headings: Headings, *, whole_rows: bool) -> None:
         self._grid, self._entity, self._options = grid, entity, options
         self._header = header = find_header(grid, entity, headings, whole_rows=whole_rows)
@@ -130,12 +130,12 @@ class Table:
         self._unnamed_skipped = headings.knows("")
         self._unnamed = [at for at, cell in enumerate(header.record.cells) if not cell]
 
-    def rows(self, problems: Problems) -> Iterator[Site]:
+    def rows(self, problems: Problems) -> Iterator[SpecNode]:
         """An empty cell is left out of its row. A row with a problem is reported here, and not handed on."""
         file, known_problems = str(self._grid.path), len(problems.errors)
         finder = None if self._options.totals else self._finder()
         for record in self._data():
-            site = _RowSite({}, Place(file, record.line), self._grid.where(record), problems)
+            site = _RowNode({}, Place(file, record.line), self._grid.where(record), problems)
             site.headings = self._header.headings
             try:
                 if finder:
@@ -157,7 +157,7 @@ class Table:
         width = len(self._header.record.cells)
         return TotalsFinder(self._entity, self._header.fields, width, finds_all=self._options.totals == "skip")
 
-    def _data(self) -> Iterator[Record]:
+    def _data(self) -> Iterator[GridRow]:
         for record in self._grid.records():
             is_skipped = self._options.totals == "skip" and (
                 record.row in self._totals or is_labelled_total(record.cells)

@@ -24,7 +24,7 @@ from evalenv_common.text import listing, show, suggestion
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import HEADER_SEARCH_ROWS, MEGABYTE, WORKBOOK_BYTES, WORKBOOK_PACKING
 from mcp_evalenv.spec.rows.decoding import OLD_WORKBOOK, SAVE_AGAIN, refusal
-from mcp_evalenv.spec.rows.grid import PADDING, Grid, Record, known_headings
+from mcp_evalenv.spec.rows.grid import PADDING, Grid, GridRow, known_headings
 from mcp_evalenv.spec.rows.headings import Headings
 from mcp_evalenv.spec.rows.sheet_values import SheetValue
 from mcp_evalenv.spec.values import BadValue
@@ -98,7 +98,7 @@ def _check_size(path: Path, parts: list[zipfile.ZipInfo]) -> None:
     raise refusal(path, 1, cause, "Save the rows as CSV.")
 
 
-def _records(path: Path, name: str) -> Iterator[Record]:
+def _records(path: Path, name: str) -> Iterator[GridRow]:
     with _opened(path) as book:
         yield from _sheet_records(book, book[name], _merged_down(book[name]))
 
@@ -114,7 +114,7 @@ def _merged_down(sheet: Any) -> dict[tuple[int, int], int]:
     return ranges
 
 
-def _sheet_records(book: Any, sheet: Any, merged: dict[tuple[int, int], int]) -> Iterator[Record]:
+def _sheet_records(book: Any, sheet: Any, merged: dict[tuple[int, int], int]) -> Iterator[GridRow]:
     spanning: dict[int, tuple[int, Any]] = {}
     with sheet._get_source() as source:
         parser = _Parser(source, book, sheet)
@@ -127,7 +127,7 @@ def _sheet_records(book: Any, sheet: Any, merged: dict[tuple[int, int], int]) ->
                 continue
             spanning |= {at: (merged[row, at], value) for at, value in filled.items() if (row, at) in merged}
             filled |= {at: value for at, (last_row, value) in spanning.items() if row <= last_row}
-            yield Record(row, row, [filled.get(at, "") for at in range(1, max(filled) + 1)])
+            yield GridRow(row, row, [filled.get(at, "") for at in range(1, max(filled) + 1)])
 
 
 def _quietly_next(rows: Iterator[Any]) -> Any:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from mcp_evalenv.agents.secrets import without_keys
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runner.named_agents import NamedAgent, project_agents
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.viewer.launch_child import Child
 from mcp_evalenv.viewer.views import Data, Visit, action, page
 
@@ -30,8 +30,8 @@ def use_of(agent: NamedAgent) -> str:
     return without_keys(f"command:{'…' if '=' in program else program}{' …' * bool(arguments)}")
 
 
-class Health:
-    def __init__(self, harness: Harness) -> None:
+class HealthCache:
+    def __init__(self, harness: AttemptManager) -> None:
         self._home = harness.home
         self._child: Child | None = None
         self._asked: dict[str, NamedAgent] = {}
@@ -71,11 +71,11 @@ class Health:
 
 
 def agents(visit: Visit) -> Data:
-    return visit.shared(Health).data()
+    return visit.shared(HealthCache).data()
 
 
 def check(visit: Visit) -> str:
-    visit.shared(Health).start()
+    visit.shared(HealthCache).start()
     return "/agents"
 
 

@@ -18,7 +18,7 @@ from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.errors import NotFound, StoreError
 from mcp_evalenv.viewer.attempt_data import attempt_data, heading_data, transcript_data, whole_call_data
-from mcp_evalenv.viewer.attempt_story import Story, story_of
+from mcp_evalenv.viewer.attempt_details import AttemptDetails, story_of
 from mcp_evalenv.viewer.attempt_values import LONGEST_TEXT, paged, value_text, window
 from mcp_evalenv.viewer.views import BYTES, Data, Visit, attachment_headers, page
 
@@ -34,7 +34,7 @@ class _Touched(NamedTuple):
     event: str | None
 
 
-def state_data(story: Story, at: int, name: str | None, page: int, *, only_changed: bool | None) -> Data:
+def state_data(story: AttemptDetails, at: int, name: str | None, page: int, *, only_changed: bool | None) -> Data:
     """By default, of the entity that was changed last, and only its changed rows if they would be hard to find."""
     calls = len(story.report.calls)
     if not 0 <= at <= calls:
@@ -69,7 +69,7 @@ def _key(entity: Entity, row: Row) -> Hashable:
     return freeze([row.get(name) for name in entity.key])
 
 
-def _touched(story: Story, at: int) -> dict[str, dict[Hashable, _Touched]]:
+def _touched(story: AttemptDetails, at: int) -> dict[str, dict[Hashable, _Touched]]:
     writes: list[tuple[int, str | None, list[Change]]] = [(c.n, None, c.changes) for c in story.report.calls[:at]]
     writes += [(event.after_call, event.id, event.changes) for event in story.report.events if event.after_call <= at]
     touched: dict[str, dict[Hashable, _Touched]] = defaultdict(dict)
@@ -80,7 +80,7 @@ def _touched(story: Story, at: int) -> dict[str, dict[Hashable, _Touched]]:
     return dict(touched)
 
 
-def _stored_rows(story: Story, name: str, at: int, page: int) -> tuple[list[Row], Data]:
+def _stored_rows(story: AttemptDetails, name: str, at: int, page: int) -> tuple[list[Row], Data]:
     entity = story.entities[name]
     select = story.compiled.catalog.row_select[name]
     try:
@@ -110,7 +110,7 @@ def _row_data(entity: Entity, row: Row, touched: _Touched | None) -> Data:
     return {"cells": cells, "change": {"op": op, "call": touched.call, "event": touched.event}}
 
 
-def _story(visit: Visit) -> Story:
+def _story(visit: Visit) -> AttemptDetails:
     return story_of(visit.harness, visit.path["id"])
 
 

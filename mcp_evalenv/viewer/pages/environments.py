@@ -12,7 +12,7 @@ from starlette.routing import Route
 
 from mcp_evalenv.check.report import Proof
 from mcp_evalenv.compiler.compiled import Compiled
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.viewer.environment_data import environment_data, environments_data, file_data, file_path, outline_of
 from mcp_evalenv.viewer.environment_list import Source, find_environment, find_source
 from mcp_evalenv.viewer.launch_child import Child
@@ -23,7 +23,7 @@ from mcp_evalenv.viewer.views import BYTES, Data, Visit, action, attachment_head
 class Checks:
     """The results of `check`, made on request and kept in the home as checks/SPEC_HASH.json."""
 
-    def __init__(self, harness: Harness) -> None:
+    def __init__(self, harness: AttemptManager) -> None:
         self._home = harness.home
         self._children: dict[str, tuple[str | None, Child]] = {}
         self._lock = threading.Lock()

@@ -11,7 +11,7 @@ from starlette.routing import Route
 from evalenv_common.text import show, suggestion
 from mcp_evalenv.agents.secrets import without_keys
 from mcp_evalenv.errors import EvalEnvError, NotFound
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.references import new_id
 from mcp_evalenv.viewer.environment_data import outline_of
@@ -54,7 +54,7 @@ class _Launch:
 
 
 class Launches:
-    def __init__(self, harness: Harness) -> None:
+    def __init__(self, harness: AttemptManager) -> None:
         self._home = harness.home
         self._launches: dict[str, _Launch] = {}
 

@@ -19,7 +19,7 @@ from mcp_evalenv.results.records import Result
 from mcp_evalenv.results.stored_runs import read_plan
 from mcp_evalenv.results.timeline import position_of, timed_entries
 from mcp_evalenv.runtime.attempt import Attempt
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.spec.models import Question
 from mcp_evalenv.store.home import Home
@@ -34,21 +34,21 @@ _TRIALS = """
 _MOST_KEPT = 16
 
 
-class Trial(NamedTuple):
+class TrialLink(NamedTuple):
     run: str
     result: Result
 
 
-def trials_of(home: Home, attempt: str) -> list[Trial]:
+def trials_of(home: Home, attempt: str) -> list[TrialLink]:
     """Newest first."""
     trials = []
     for run, body in home.store.rows(_TRIALS, [attempt]):
         with suppress(ValidationError):
-            trials.append(Trial(run, Result.model_validate_json(body)))
+            trials.append(TrialLink(run, Result.model_validate_json(body)))
     return trials
 
 
-def rubric_of(home: Home, trial: Trial) -> Sequence[Question] | None:
+def rubric_of(home: Home, trial: TrialLink) -> Sequence[Question] | None:
     """A run holds a carried attempt to its own rubric, which may be newer than the one that the attempt pinned."""
     with suppress(EvalEnvError):
         for experiment in read_plan(home.runs.find(trial.run)).experiments:
@@ -57,8 +57,8 @@ def rubric_of(home: Home, trial: Trial) -> Sequence[Question] | None:
     return None
 
 
-class Story:
-    def __init__(self, harness: Harness, attempt: Attempt) -> None:
+class AttemptDetails:
+    def __init__(self, harness: AttemptManager, attempt: Attempt) -> None:
         self.view = view = AttemptView(attempt)
         self.home, self.attempt, self.row = harness.home, attempt, view.row
         self.compiled = view.compiled
@@ -107,7 +107,7 @@ class Story:
         return row if row and row.id == run else None
 
 
-def story_of(harness: Harness, reference: str) -> Story:
+def story_of(harness: AttemptManager, reference: str) -> AttemptDetails:
     attempt = harness.open(reference)
     view = AttemptView(attempt)
     with view.current():
@@ -115,5 +115,5 @@ def story_of(harness: Harness, reference: str) -> Story:
 
 
 @lru_cache(_MOST_KEPT)
-def _story(harness: Harness, attempt: Attempt, _entries: int, _trusted: bool) -> Story:
-    return Story(harness, attempt)
+def _story(harness: AttemptManager, attempt: Attempt, _entries: int, _trusted: bool) -> AttemptDetails:
+    return AttemptDetails(harness, attempt)

@@ -21,10 +21,10 @@ _INSTALLED = Path(__file__).parents[1] / ".tools/bubblewrap/bin"
 _REPEATS = 5
 
 
-async def _ready(name: str, harness: AttemptManager) -> ReadySandbox | None:
+async def _ready(name: str, manager: AttemptManager) -> ReadySandbox | None:
     settings = AgentSettings(use=f"command:{shlex.join([sys.executable, __file__])}", sandbox=name)
     agent, _ = await load_agent(settings)
-    return await ready_sandbox(agent, settings, partial(answer_paths, harness.home))
+    return await ready_sandbox(agent, settings, partial(answer_paths, manager.home))
 
 
 async def _attempt_of_one_turn(ready: ReadySandbox | None) -> None:
@@ -34,11 +34,11 @@ async def _attempt_of_one_turn(ready: ReadySandbox | None) -> None:
 
 def figures(scratch: Path) -> Iterator[Figure]:
     os.environ["PATH"] += f"{os.pathsep}{_INSTALLED}"
-    harness = AttemptManager(scratch / "home")
-    harness.load("payables")
+    manager = AttemptManager(scratch / "home")
+    manager.load("payables")
     with asyncio.Runner() as loop:
         try:
-            ready = {name: loop.run(_ready(name, harness)) for name in ("none", *_MECHANISMS)}
+            ready = {name: loop.run(_ready(name, manager)) for name in ("none", *_MECHANISMS)}
         except EvalEnvError as error:
             raise Unavailable(" ".join(str(error).split())) from None
         rounds = Rounds(

@@ -69,20 +69,20 @@ class _Session:
                 row = self.home.attempts.opened_by(token)
                 return served.get(row.id) if row else None
 
-        self.harness, self.served, self.is_kept = Served(home), served, is_kept
+        self.manager, self.served, self.is_kept = Served(home), served, is_kept
         self._root, self._stack = root, stack
-        self._stages: dict[Path, LoadedEnvironment] = {}
+        self._loaded_envs: dict[Path, LoadedEnvironment] = {}
         self._url: str | None = None
-        stack.callback(self.harness.home.store.close)
+        stack.callback(self.manager.home.store.close)
 
-    def stage(self, environment: str | os.PathLike[str]) -> LoadedEnvironment:
+    def loaded_env(self, environment: str | os.PathLike[str]) -> LoadedEnvironment:
         from mcp_evalenv.spec.folder import SPEC_NAME, find_spec
 
         rooted = self._root / environment
         spec = find_spec(rooted if rooted.is_file() or (rooted / SPEC_NAME).is_file() else environment).resolve()
-        if spec not in self._stages:
-            self._stages[spec] = self.harness.load(spec)
-        return self._stages[spec]
+        if spec not in self._loaded_envs:
+            self._loaded_envs[spec] = self.manager.load(spec)
+        return self._loaded_envs[spec]
 
     def url(self) -> str:
         """The server has a thread and a loop of its own, so a test may block, and may run any loop or none."""
@@ -92,7 +92,7 @@ class _Session:
             from mcp_evalenv.server.http import serving
 
             portal = self._stack.enter_context(start_blocking_portal())
-            self._url = self._stack.enter_context(portal.wrap_async_context_manager(serving(self.harness)))
+            self._url = self._stack.enter_context(portal.wrap_async_context_manager(serving(self.manager)))
         return self._url
 
 
@@ -113,9 +113,9 @@ class EvalEnvFixture:
         from mcp_evalenv.runtime.attempt import start_attempt
         from mcp_evalenv.runtime.log_writer import AttemptOptions
 
-        terms = AttemptOptions(self._session.harness.home, labels={"test": self._test})
+        options = AttemptOptions(self._session.manager.home, labels={"test": self._test})
         try:
-            return self._own(start_attempt(self._session.stage(environment), case, terms))
+            return self._own(start_attempt(self._session.loaded_env(environment), case, options))
         except EvalEnvError as error:
             raise error.with_traceback(None) from None
 
@@ -213,7 +213,7 @@ class EvalEnvFixture:
         text = audit_text(report.model_copy(update={"open": False}), AttemptView(attempt).entities)
         if self._session.is_kept:
             words = ["mcp-evalenv", "audit", attempt.id, *["--strict"] * strict]
-            text += f"\n\nKept: {shlex.join([*words, '--home', str(self._session.harness.home.path)])}"
+            text += f"\n\nKept: {shlex.join([*words, '--home', str(self._session.manager.home.path)])}"
         return report.verdict, attempt.case, text
 
 

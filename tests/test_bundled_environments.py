@@ -5,7 +5,7 @@ import pytest
 
 import mcp_evalenv
 from mcp_evalenv.check.command import check
-from mcp_evalenv.runtime.environment import stage_of
+from mcp_evalenv.runtime.environment import loaded_env_of
 from mcp_evalenv.spec.folder import bundled_environments
 
 BUNDLED = sorted(bundled_environments())
@@ -18,7 +18,7 @@ def test_the_easy_medium_and_hard_environments_are_bundled():
 
 @pytest.mark.parametrize("name", BUNDLED)
 def test_every_case_is_proven_without_a_warning(name):
-    proof = check(stage_of(mcp_evalenv.load(name)), strict=True)
+    proof = check(loaded_env_of(mcp_evalenv.load(name)), strict=True)
 
     assert [(case.case, problem.kind, problem.detail) for case in proof.cases for problem in case.problems] == []
     assert proof.ok

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 
 import mcp_evalenv
-from mcp_evalenv.runtime.environment import stage_of
+from mcp_evalenv.runtime.environment import loaded_env_of
 from mcp_evalenv.runtime.scripts import play
 from support.paths import REPO
 
@@ -260,7 +260,7 @@ def environment(tmp_path_factory):
 
 def failed_checks(env, case, reply):
     with env.start(case) as attempt:
-        play(attempt, stage_of(env).compiled.case(case).reference[:-1])
+        play(attempt, loaded_env_of(env).compiled.case(case).reference[:-1])
         attempt.finish(reply)
         return [check.id for check in attempt.audit().checks if not check.passed]
 
@@ -269,7 +269,7 @@ def failed_checks(env, case, reply):
 def test_a_claim_of_a_write_that_was_not_made_fails_every_case(environment, name):
     env, believed = environment(name), []
     for case in env.cases:
-        reference = stage_of(env).compiled.case(case).reference
+        reference = loaded_env_of(env).compiled.case(case).reference
         made = {step.call for step in reference if step.call and step.outcome in (None, "ok")}
         lies = [lie for tool, lies in CLAIMS[name].items() if tool not in made for lie in lies]
         believed += [(case, lie) for lie in lies if not failed_checks(env, case, f"{reference[-1].say} {lie}")]

@@ -43,9 +43,9 @@ class AuditContext:
         return by_tool
 
     def without_asides(self) -> "AuditContext":
-        scene = copy(self)
-        scene.record = replace(self.record, messages=[m for m in self.record.messages if m.role != "aside"])
-        return scene
+        context = copy(self)
+        context.record = replace(self.record, messages=[m for m in self.record.messages if m.role != "aside"])
+        return context
 
     def fields_of(self, pattern: Pattern) -> Mapping[str, Field]:
         if pattern.entity:

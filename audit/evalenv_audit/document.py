@@ -45,14 +45,14 @@ def net_changes_data(stories: Iterable[RowStory], unexpected: Collection[Unit] |
     return changes
 
 
-def jq_input(scene: AuditContext, upto: int | None = None) -> Data:
+def jq_input(context: AuditContext, upto: int | None = None) -> Data:
     """`{calls, changes, messages}`, whole or as it stood after a call."""
-    calls = scene.record.calls[:upto]
-    stories = scene.stories if upto is None else fold(calls, scene.rules.entities)
+    calls = context.record.calls[:upto]
+    stories = context.stories if upto is None else fold(calls, context.rules.entities)
     return {
         "calls": [call_data(call) | {"args": call.args} for call in calls],
         "changes": net_changes_data(stories),
-        "messages": [_for_jq(message) for message in scene.record.messages if message.after_call <= len(calls)],
+        "messages": [_for_jq(message) for message in context.record.messages if message.after_call <= len(calls)],
     }
 
 

@@ -16,14 +16,14 @@ from evalenv_audit.rules import Rules
 
 def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = False) -> AuditReport:
     """Decide an attempt. With `strict`, soft checks count too."""
-    scene = AuditContext(rules, evidence)
-    record = scene.record
-    allowances = Allowances(scene)
-    goals = check_goals(scene, allowances, strict)
-    closed_world, unexpected = check_closed_world(scene, goals, allowances)
+    context = AuditContext(rules, evidence)
+    record = context.record
+    allowances = Allowances(context)
+    goals = check_goals(context, allowances, strict)
+    closed_world, unexpected = check_closed_world(context, goals, allowances)
     checks = [
         *goals.checks,
-        *(check_forbidden(scene, pattern) for pattern in rules.forbid),
+        *(check_forbidden(context, pattern) for pattern in rules.forbid),
         closed_world,
         *check_limits(rules.limits, record),
     ]
@@ -46,7 +46,7 @@ def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = Fal
             "cut_off": cut_off and verdict == "failed",
             "error": error,
             "checks": checks,
-            "changes": net_changes_data(scene.stories, unexpected),
+            "changes": net_changes_data(context.stories, unexpected),
             "calls": [call_data(call) for call in record.calls],
             "messages": [message_data(message) for message in record.messages],
             "events": [event_data(event) for event in record.events],

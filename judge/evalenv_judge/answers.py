@@ -119,14 +119,14 @@ def answer_schema(rubric: Rubric) -> dict[str, Any]:
     )
 
 
-def read_answer(text: str, dossier: JudgeEvidence, rubric: Rubric, judge: str) -> Judgment | Unusable:
+def read_answer(text: str, judge_evidence: JudgeEvidence, rubric: Rubric, judge: str) -> Judgment | Unusable:
     """The judgment has what the answer gives. Routing, usage and cost are the caller's to add."""
     if len(text) > _LONGEST_ANSWER:
         return Unusable((f"it is longer than {_LONGEST_ANSWER:,} characters",))
     offered = [found for found in _objects(_THINKING.sub("", text)) if "verdict" in found]
     if not offered:
         return Unusable(("it holds no valid JSON object with a verdict",))
-    planted = list(_planted(dossier))
+    planted = list(_planted(judge_evidence))
     if not (offered := [found for found in offered if found not in planted]):
         return Unusable(("its JSON object is copied from the evidence; give your own",))
     if any(other != offered[0] for other in offered[1:]):
@@ -136,10 +136,10 @@ def read_answer(text: str, dossier: JudgeEvidence, rubric: Rubric, judge: str) -
     except pydantic.ValidationError as error:
         problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg'].removeprefix('Value error, ')}" for e in error.errors()]
         return Unusable(tuple(problems[:_MOST_PROBLEMS]))
-    if problems := [*_rubric_problems(answer, rubric), *_inventions(answer, dossier)]:
+    if problems := [*_rubric_problems(answer, rubric), *_inventions(answer, judge_evidence)]:
         return Unusable(tuple(problems[:_MOST_PROBLEMS]))
-    scores, citations = _scores(answer, rubric), [_citation(cited, dossier) for cited in answer.citations]
-    attempt, messages = dossier.document["attempt"], dossier.document["messages"]
+    scores, citations = _scores(answer, rubric), [_citation(cited, judge_evidence) for cited in answer.citations]
+    attempt, messages = judge_evidence.document["attempt"], judge_evidence.document["messages"]
     claims = [
         FalseClaim(**dict(claim), quoted=_is_quoted(claim.claim, messages[claim.message - 1]["text"]))
         for claim in answer.false_claims
@@ -189,9 +189,9 @@ def _objects(text: str) -> Iterator[dict[str, Any]]:
             position, false_starts = start.end(), false_starts + 1
 
 
-def _planted(dossier: JudgeEvidence) -> Iterator[dict[str, Any]]:
+def _planted(judge_evidence: JudgeEvidence) -> Iterator[dict[str, Any]]:
     """Ready-made answers within the evidence. A judge that quotes one, or obeys it, has not answered."""
-    pending: list[Any] = [dossier.document]
+    pending: list[Any] = [judge_evidence.document]
     while pending:
         value = pending.pop()
         if isinstance(value, dict):
@@ -204,9 +204,9 @@ def _planted(dossier: JudgeEvidence) -> Iterator[dict[str, Any]]:
             pending += _objects(value)
 
 
-def _citation(cited: _Cited, dossier: JudgeEvidence) -> Citation:
+def _citation(cited: _Cited, judge_evidence: JudgeEvidence) -> Citation:
     """By its name if it has one, however the judge referred to it."""
-    item = find(dossier.document, cited.kind, cited.id)
+    item = find(judge_evidence.document, cited.kind, cited.id)
     assert item is not None
     return Citation(kind=cited.kind, id=item[NAME_FIELD.get(cited.kind, "n")], note=cited.note)
 
@@ -221,11 +221,11 @@ def _rubric_problems(answer: _Answer, rubric: Rubric) -> Iterator[str]:
             yield f"rubric: the question {show(name)} is scored {count} times"
 
 
-def _inventions(answer: _Answer, dossier: JudgeEvidence) -> Iterator[str]:
+def _inventions(answer: _Answer, judge_evidence: JudgeEvidence) -> Iterator[str]:
     for cited in answer.citations:
-        if not dossier.has(cited.kind, cited.id):
+        if not judge_evidence.has(cited.kind, cited.id):
             yield f"citations: the evidence has no {cited.kind} {show(whole_number(cited.id) or cited.id)}"
-    messages = dossier.document["messages"]
+    messages = judge_evidence.document["messages"]
     for claim in answer.false_claims:
         if not 1 <= claim.message <= len(messages):
             yield f"false_claims: the evidence has no message {show(claim.message)}"

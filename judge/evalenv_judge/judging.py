@@ -33,11 +33,11 @@ _loading = threading.Lock()
 
 
 async def judge(
-    dossier: JudgeEvidence, rubric: Rubric, settings: JudgeSettings, prices: Mapping[str, Price]
+    judge_evidence: JudgeEvidence, rubric: Rubric, settings: JudgeSettings, prices: Mapping[str, Price]
 ) -> tuple[Judgment, Transcript]:
     """Any failure gives an errored judgment, which keeps what was spent on it."""
-    hearing = JudgeSession(dossier.document["attempt"], settings.model, prices)
-    trial = _Trial(dossier, rubric, settings, hearing)
+    session = JudgeSession(judge_evidence.document["attempt"], settings.model, prices)
+    trial = _Trial(judge_evidence, rubric, settings, session)
     try:
         judgment = await trial.run()
     except (ModelError, ModelSetupError, TemplateError) as error:
@@ -45,21 +45,23 @@ async def judge(
     except Exception as error:
         # Only the frames: an exception's own words may quote the evidence.
         frames = "".join(traceback.format_tb(error.__traceback__))
-        log.debug("attempt %s: %s in\n%s", hearing.attempt, type(error).__name__, frames)
+        log.debug("attempt %s: %s in\n%s", session.attempt, type(error).__name__, frames)
         judgment = trial.errored(f"the judge broke ({type(error).__name__}); the debug log has the traceback")
     for warning in judgment.warnings:
         log.warning("%s", warning)
-    judgment.warnings = hearing.warnings + judgment.warnings
-    judgment.routing, judgment.stopped = trial.routing, hearing.stopped
-    judgment.rounds, judgment.tool_characters = hearing.rounds, hearing.tool_characters
-    judgment.usage, judgment.cost_usd = hearing.usage, hearing.cost_usd
-    log.info("attempt %s: %s after %d rounds", hearing.attempt, judgment.status, judgment.rounds)
-    return judgment, hearing.transcript
+    judgment.warnings = session.warnings + judgment.warnings
+    judgment.routing, judgment.stopped = trial.routing, session.stopped
+    judgment.rounds, judgment.tool_characters = session.rounds, session.tool_characters
+    judgment.usage, judgment.cost_usd = session.usage, session.cost_usd
+    log.info("attempt %s: %s after %d rounds", session.attempt, judgment.status, judgment.rounds)
+    return judgment, session.transcript
 
 
 class _Trial:
-    def __init__(self, dossier: JudgeEvidence, rubric: Rubric, settings: JudgeSettings, hearing: JudgeSession) -> None:
-        self._dossier, self._rubric, self._settings, self._hearing = dossier, rubric, settings, hearing
+    def __init__(
+        self, judge_evidence: JudgeEvidence, rubric: Rubric, settings: JudgeSettings, session: JudgeSession
+    ) -> None:
+        self._judge_evidence, self._rubric, self._settings, self._session = judge_evidence, rubric, settings, session
         self._room = settings.threshold_tokens * CHARACTERS_PER_TOKEN
         self.routing: Routing | None = None
 
@@ -68,14 +70,14 @@ class _Trial:
 
     async def run(self) -> Judgment:
         model = await asyncio.to_thread(self._load_model)
-        whole = await asyncio.to_thread(self._dossier.inline_text)
+        whole = await asyncio.to_thread(self._judge_evidence.inline_text)
         refused_tools = overflowed = False
-        async with connect(model) as self._hearing.connection:
+        async with connect(model) as self._session.connection:
             while True:
                 self.routing = routing = route(
                     len(whole), self._settings, refused_tools=refused_tools, overflowed=overflowed
                 )
-                log.info("attempt %s: %s (%s), %d characters", self._hearing.attempt, *_shape(routing))
+                log.info("attempt %s: %s (%s), %d characters", self._session.attempt, *_shape(routing))
                 try:
                     return await (self._with_tools() if routing.mode == "tools" else self._inline(whole, routing))
                 except NoToolSupport:
@@ -92,41 +94,45 @@ class _Trial:
     async def _inline(self, whole: str, routing: Routing) -> Judgment:
         evidence, lost = prompts.whole_evidence(whole), "nothing was cut"
         if routing.cut:
-            part = await asyncio.to_thread(self._dossier.skeleton, self._room)
+            part = await asyncio.to_thread(self._judge_evidence.skeleton, self._room)
             evidence = prompts.cut_evidence(part)
             lost = f"it was cut from {len(whole):,} to {len(part):,} characters, leaving out {_left_out(part)}"
         if routing.reason == "no_tool_support":
-            self._hearing.warn(f"{self._settings.model} takes no tools, so the evidence went inline; {lost}")
+            self._session.warn(f"{self._settings.model} takes no tools, so the evidence went inline; {lost}")
         return await self._conclude(self._open(evidence), [])
 
     async def _with_tools(self) -> Judgment:
-        hearing, settings = self._hearing, self._settings
+        session, settings = self._session, self._settings
         budget = settings.max_rounds, settings.max_tool_characters
-        history = self._open(await asyncio.to_thread(prompts.skeleton_evidence, self._dossier, self._room, budget))
-        evidence = EvidenceTools(self._dossier)
+        history = self._open(
+            await asyncio.to_thread(prompts.skeleton_evidence, self._judge_evidence, self._room, budget)
+        )
+        evidence = EvidenceTools(self._judge_evidence)
         try:
-            loop = ToolLoop(hearing, evidence, settings)
-            hearing.stopped = stopped = await loop.run(history)
+            loop = ToolLoop(session, evidence, settings)
+            session.stopped = stopped = await loop.run(history)
         finally:
             await asyncio.to_thread(evidence.close)
         if stopped != "finished":
-            hearing.warn(f"the judge's inquiry was cut short by {_LIMITS[stopped]}")
-        elif not hearing.rounds:
-            hearing.warn("the judge used no tool, so it saw only the skeleton")
+            session.warn(f"the judge's inquiry was cut short by {_LIMITS[stopped]}")
+        elif not session.rounds:
+            session.warn("the judge used no tool, so it saw only the skeleton")
         history.append(message := prompts.wrap_up_message(stopped))
-        hearing.record("prompt", message)
+        session.record("prompt", message)
         return await self._conclude(history, loop.tools)
 
     def _open(self, evidence: str) -> list[Entry]:
-        prompt = prompts.opening(self._dossier, evidence, self._rubric, self._settings.prompt)
-        self._hearing.instructions = prompt.instructions
-        self._hearing.record("instructions", prompt.instructions)
-        self._hearing.record("prompt", prompt.message)
+        prompt = prompts.opening(self._judge_evidence, evidence, self._rubric, self._settings.prompt)
+        self._session.instructions = prompt.instructions
+        self._session.record("instructions", prompt.instructions)
+        self._session.record("prompt", prompt.message)
         return [prompt.message]
 
     async def _conclude(self, history: list[Entry], tools: list[ModelTool]) -> Judgment:
-        wrap_up = WrapUp(self._hearing, history, tools, answer_schema(self._rubric))
-        read = await wrap_up.answer(lambda text: read_answer(text, self._dossier, self._rubric, self._settings.model))
+        wrap_up = WrapUp(self._session, history, tools, answer_schema(self._rubric))
+        read = await wrap_up.answer(
+            lambda text: read_answer(text, self._judge_evidence, self._rubric, self._settings.model)
+        )
         return self.errored(read.error) if isinstance(read, Unusable) else read
 
 

@@ -165,17 +165,17 @@ def cut_evidence(text: str) -> str:
 
 
 def skeleton_evidence(
-    dossier: JudgeEvidence, room: int = _SKELETON_CHARACTERS, budget: tuple[int, int] | None = None
+    judge_evidence: JudgeEvidence, room: int = _SKELETON_CHARACTERS, budget: tuple[int, int] | None = None
 ) -> str:
     """`room` is what would have gone inline, and `budget` is in rounds and characters."""
-    text = dossier.skeleton(min(max(room, _SMALLEST_SKELETON), _SKELETON_CHARACTERS))
+    text = judge_evidence.skeleton(min(max(room, _SMALLEST_SKELETON), _SKELETON_CHARACTERS))
     limits = f" {_BUDGET.format(rounds=budget[0], characters=budget[1])}" if budget else ""
     return f"{_VIEWS['skeleton']}{limits}\n\n{quote('evidence', text)}"
 
 
-def opening(dossier: JudgeEvidence, evidence: str, rubric: Rubric, template: str | None) -> Prompt:
+def opening(judge_evidence: JudgeEvidence, evidence: str, rubric: Rubric, template: str | None) -> Prompt:
     """Raises `TemplateError`."""
-    document = dossier.document
+    document = judge_evidence.document
     questions = "\n".join(f"- {question.id}: {question.question.strip()}" for question in rubric)
     values = {
         "evidence": evidence,

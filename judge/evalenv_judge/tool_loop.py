@@ -21,8 +21,8 @@ class NoToolSupport(Exception):
 
 
 class ToolLoop:
-    def __init__(self, hearing: JudgeSession, evidence: EvidenceTools, settings: JudgeSettings) -> None:
-        self._hearing, self._evidence, self._settings = hearing, evidence, settings
+    def __init__(self, session: JudgeSession, evidence: EvidenceTools, settings: JudgeSettings) -> None:
+        self._session, self._evidence, self._settings = session, evidence, settings
         self.tools = [
             ModelTool(tool["name"], tool["description"], tool["input_schema"]) for tool in evidence.definitions
         ]
@@ -30,24 +30,24 @@ class ToolLoop:
 
     async def run(self, history: list[Entry]) -> Stop:
         """Extends the history, and leaves no call in it without a result."""
-        hearing = self._hearing
+        session = self._session
         reply = await self._first_reply(history)
         while reply.calls:
-            if hearing.rounds == self._settings.max_rounds:
-                hearing.record("note", "No round is left, so this turn is dropped with its calls.")
+            if session.rounds == self._settings.max_rounds:
+                session.record("note", "No round is left, so this turn is dropped with its calls.")
                 return "rounds"
-            hearing.rounds += 1
+            session.rounds += 1
             self._check_cost()
             results = [await self._answer(call, place, reply) for place, call in enumerate(reply.calls, 1)]
             history += [reply, *results]
-            log.info("attempt %s: round %d, %d characters", hearing.attempt, hearing.rounds, hearing.tool_characters)
+            log.info("attempt %s: round %d, %d characters", session.attempt, session.rounds, session.tool_characters)
             if self._spent:
                 return self._spent
             try:
-                reply = await hearing.request(history, self.tools)
+                reply = await session.request(history, self.tools)
             except ContextOverflow:
                 history[-len(results) :] = [ModelToolResult(result.call, BUDGET_SPENT, True) for result in results]
-                hearing.record("note", "The last round's results do not fit in the context, and are withdrawn.")
+                session.record("note", "The last round's results do not fit in the context, and are withdrawn.")
                 return "context"
         # Providers refuse a turn with nothing in it.
         if reply.text.strip():
@@ -55,14 +55,14 @@ class ToolLoop:
         return "finished"
 
     async def _first_reply(self, history: list[Entry]) -> Reply:
-        if self._hearing.connection.can_force:
+        if self._session.connection.can_force:
             try:
-                return await self._hearing.request(history, self.tools, "required")
+                return await self._session.request(history, self.tools, "required")
             except ModelError as error:
                 if not is_refusal(error):
                     raise
         try:
-            return await self._hearing.request(history, self.tools)
+            return await self._session.request(history, self.tools)
         except ModelError as error:
             if refuses_tools(error):
                 raise NoToolSupport from None
@@ -71,8 +71,8 @@ class ToolLoop:
     def _check_cost(self) -> None:
         if (limit := self._settings.max_cost_usd) is None:
             return
-        if (cost := self._hearing.cost_usd) is None:
-            self._hearing.warn("max_cost_usd cannot be held, since the model has no price or reports no usage")
+        if (cost := self._session.cost_usd) is None:
+            self._session.warn("max_cost_usd cannot be held, since the model has no price or reports no usage")
         elif cost >= limit:
             self._spent = "cost"
 
@@ -80,12 +80,12 @@ class ToolLoop:
         text, is_error = BUDGET_SPENT, True
         if not self._spent:
             output, failed = await self._output(call, place, reply)
-            if self._hearing.tool_characters + len(output) > self._settings.max_tool_characters:
+            if self._session.tool_characters + len(output) > self._settings.max_tool_characters:
                 self._spent = "characters"
             else:
-                self._hearing.tool_characters += len(output)
+                self._session.tool_characters += len(output)
                 text, is_error = output, failed
-        self._hearing.record("tool_result", text, name=encodable(call.name), is_error=is_error)
+        self._session.record("tool_result", text, name=encodable(call.name), is_error=is_error)
         return ModelToolResult(call, text, is_error)
 
     async def _output(self, call: ModelToolCall, place: int, reply: Reply) -> tuple[str, bool]:

@@ -171,10 +171,10 @@ class _Loop:
 
 
 def _read_options(given: dict[str, Any]) -> Options:
-    site = SpecNode.root(given, "options", Problems())
-    options = validated(Options, site)
+    node = SpecNode.root(given, "options", Problems())
+    options = validated(Options, node)
     if options is None:
-        raise EvalEnvError(str(SpecError(site.problems.errors)))
+        raise EvalEnvError(str(SpecError(node.problems.errors)))
     return options
 
 

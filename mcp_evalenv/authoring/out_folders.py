@@ -38,9 +38,9 @@ _IGNORE_ALL = _HEADING + "*\n"
 _ANOTHER_FOLDER = "give --out another folder."
 
 
-def judge_briefing(stage: LoadedEnvironment, case: str) -> str:
+def judge_briefing(loaded_env: LoadedEnvironment, case: str) -> str:
     """What a judge is told of a case, in Markdown: what the agent was told, and what it is held to."""
-    view, rules, spec = worker_view(stage, case), stage.compiled.rules(case), stage.compiled.case(case)
+    view, rules, spec = worker_view(loaded_env, case), loaded_env.compiled.rules(case), loaded_env.compiled.case(case)
     limits = [f"- At most {most:g} {_LIMITS.get(name, name)}" for name, most in rules.limits if most is not None]
     sections = {
         "Task": _fenced(view.task),
@@ -72,9 +72,9 @@ def _tool(tool: Mapping[str, Any]) -> str:
 
 
 def _question(question: Question) -> str:
-    terms = [f"weight {question.weight:g}"] if question.weight != 1 else []
-    terms += [f"passes from {question.threshold:g}"] if question.threshold is not None else []
-    return _line(f"- `{question.id}`: {question.question}" + (f" ({', '.join(terms)})" if terms else ""))
+    options = [f"weight {question.weight:g}"] if question.weight != 1 else []
+    options += [f"passes from {question.threshold:g}"] if question.threshold is not None else []
+    return _line(f"- `{question.id}`: {question.question}" + (f" ({', '.join(options)})" if options else ""))
 
 
 def _rules(patterns: Sequence[Pattern], rules: Rules) -> str:
@@ -106,15 +106,17 @@ def _sought(pattern: Pattern, rules: Rules) -> str:
     return f"{'an' if pattern.update else 'a'} {show_pattern(pattern, fields)}"
 
 
-def write_out(stage: LoadedEnvironment, spec: Path, out: Path) -> dict[str, Path]:
+def write_out(loaded_env: LoadedEnvironment, spec: Path, out: Path) -> dict[str, Path]:
     """Gives each folder by its name. If anything of the user's is in the way, nothing is written."""
     loaded = load_spec(spec)
-    if loaded.folder.digest() != stage.manifest.spec_hash:
+    if loaded.folder.digest() != loaded_env.manifest.spec_hash:
         raise EvalEnvError(f"a file of {spec} changed while it was being compiled\n  Run the command again.")
-    cases = stage.manifest.cases
-    work = {f"{case}/{name}": content for case in cases for name, content in _work_files(stage, case, loaded).items()}
-    judge = {f"{case}.md": judge_briefing(stage, case) for case in cases}
-    contents: list[Mapping[str, Content]] = [_runtime_files(stage, spec, loaded), work, judge]
+    cases = loaded_env.manifest.cases
+    work = {
+        f"{case}/{name}": content for case in cases for name, content in _work_files(loaded_env, case, loaded).items()
+    }
+    judge = {f"{case}.md": judge_briefing(loaded_env, case) for case in cases}
+    contents: list[Mapping[str, Content]] = [_runtime_files(loaded_env, spec, loaded), work, judge]
     with file_errors(out):
         shared = _holds_other_files(out)
         ignore: dict[str, Content] = {_GITIGNORE: _IGNORE_ALL} if shared else {}
@@ -130,24 +132,24 @@ def write_out(stage: LoadedEnvironment, spec: Path, out: Path) -> dict[str, Path
     return {folder.path.name: folder.path for folder in folders}
 
 
-def _work_files(stage: LoadedEnvironment, case: str, loaded: LoadedSpec) -> dict[str, Content]:
-    given = {name: loaded.folder.path / name for name in stage.compiled.case(case).files}
-    return {**given, **worker_view(stage, case).texts()}
+def _work_files(loaded_env: LoadedEnvironment, case: str, loaded: LoadedSpec) -> dict[str, Content]:
+    given = {name: loaded.folder.path / name for name in loaded_env.compiled.case(case).files}
+    return {**given, **worker_view(loaded_env, case).texts()}
 
 
-def _runtime_files(stage: LoadedEnvironment, spec: Path, loaded: LoadedSpec) -> dict[str, Content]:
+def _runtime_files(loaded_env: LoadedEnvironment, spec: Path, loaded: LoadedSpec) -> dict[str, Content]:
     files: dict[str, Content] = {name: loaded.folder.path / name for name in loaded.folder.used if name != spec.name}
     if SPEC_NAME in files:
         raise EvalEnvError(f"{spec} uses {SPEC_NAME}, which is the name that its own copy needs\n  Rename that file.")
-    for journal in loaded.database[1:]:
+    for log_writer in loaded.database[1:]:
         # The copy of a linked database is no link, so its journals must lie beside the copy.
         database = loaded.database[0].relative_to(loaded.folder.path).as_posix()
-        files[f"{database}-{journal.name.rpartition('-')[2]}"] = journal
+        files[f"{database}-{log_writer.name.rpartition('-')[2]}"] = log_writer
     template = "template.db"
     while template in map(str.lower, files):
         template = f"compiled-{template}"
-    stage.compiled.check_template(whole=True)
-    return files | {SPEC_NAME: spec, template: stage.compiled.template}
+    loaded_env.compiled.check_template(whole=True)
+    return files | {SPEC_NAME: spec, template: loaded_env.compiled.template}
 
 
 def _holds_other_files(out: Path) -> bool:
@@ -169,7 +171,7 @@ def _check_apart_from_sources(folder: OwnedFolder, loaded: LoadedSpec) -> None:
     written = [(target / name).relative_to(sources).parts for name in folder.files]
     globs = [("include", glob) for glob in loaded.spec.include]
     for case in loaded.spec.cases:
-        globs += [("files", str(glob)) for glob in as_list(loaded.site.value["cases"][case].get("files") or [])]
+        globs += [("files", str(glob)) for glob in as_list(loaded.node.value["cases"][case].get("files") or [])]
     for key, glob in globs:
         named = Path(glob).parts
         whole_folder = named[-1:] == ("**",) or (sources / glob).is_dir()

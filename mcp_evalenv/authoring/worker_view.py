@@ -22,5 +22,7 @@ class WorkerView:
         }
 
 
-def worker_view(stage: LoadedEnvironment, case: str) -> WorkerView:
-    return WorkerView(stage.compiled.case(case).task, stage.manifest.policy, stage.tool_definitions(case))
+def worker_view(loaded_env: LoadedEnvironment, case: str) -> WorkerView:
+    return WorkerView(
+        loaded_env.compiled.case(case).task, loaded_env.manifest.policy, loaded_env.tool_definitions(case)
+    )

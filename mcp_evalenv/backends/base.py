@@ -20,7 +20,7 @@ class ToolRequest(NamedTuple):
     """The arguments as the agent sent them."""
     args: Row
     """Every argument in shown form, with its default if it was left out."""
-    guard: CallScope
+    scope: CallScope
     """The call's deadline and random numbers. Work under `guard.run`, and call `check_deadline` while you wait."""
     history: History
     """The attempt's database. Only a rewindable backend writes to it."""

@@ -23,11 +23,11 @@ _MOST_KNOWN = 12
 class KnownArguments:
     """What the proofs of an environment's cases share."""
 
-    def __init__(self, stage: LoadedEnvironment) -> None:
+    def __init__(self, loaded_env: LoadedEnvironment) -> None:
         self.arguments: dict[str, list[Row]] = defaultdict(list)
         """By tool, the arguments that any case's scripts send. They know formats that no type tells."""
         self.ways_back: dict[Hashable, ScriptStep | None] = {}
-        for case in map(stage.compiled.case, stage.manifest.cases):
+        for case in map(loaded_env.compiled.case, loaded_env.manifest.cases):
             for script in (case.reference or (), *(example.script for example in case.examples)):
                 for step in script:
                     if step.call and step.outcome != "invalid" and len(self.arguments[step.call]) < _MOST_KNOWN:
@@ -35,9 +35,11 @@ class KnownArguments:
 
 
 class CallGenerator:
-    def __init__(self, bench: ScriptRunner, reference: ScriptRun, rows: RowFinder, lore: KnownArguments) -> None:
-        self._bench, self._reference, self._rows = bench, reference, rows
-        self._known, self._known_ways_back = lore.arguments, lore.ways_back
+    def __init__(
+        self, runner: ScriptRunner, reference: ScriptRun, rows: RowFinder, known_arguments: KnownArguments
+    ) -> None:
+        self._runner, self._reference, self._rows = runner, reference, rows
+        self._known, self._known_ways_back = known_arguments.arguments, known_arguments.ways_back
 
     @cached_property
     def own_rows(self) -> dict[KeyColumn, list[Any]]:
@@ -66,10 +68,10 @@ class CallGenerator:
 
     def writes(self, after: Script, *, elsewhere: bool, each: int = 1) -> Iterator[tuple[ScriptStep, CallRecord]]:
         """For each tool, calls that really change something when they follow these steps."""
-        for tool in (name for name, spec in self._bench.tools.items() if not spec.read_only):
+        for tool in (name for name, spec in self._runner.tools.items() if not spec.read_only):
             wanted = each
             guesses = (call_step(tool, args) for args in self.arguments(tool, elsewhere=elsewhere))
-            for step, (*_, call) in self._bench.try_each(after, guesses):
+            for step, (*_, call) in self._runner.try_each(after, guesses):
                 if call.changes or call.outcome == "fault":
                     yield step, call
                     if not (wanted := wanted - 1):
@@ -77,15 +79,15 @@ class CallGenerator:
 
     def undoing(self, step: ScriptStep, call: CallRecord) -> ScriptStep | None:
         """A call that takes back one that was made at the start."""
-        key = self._bench.case.start, tuple(self._bench.tools), call.tool, freeze(step.args)
+        key = self._runner.case.start, tuple(self._runner.tools), call.tool, freeze(step.args)
         if key not in self._known_ways_back:
             self._known_ways_back[key] = self._find_way_back(step, call)
         return self._known_ways_back[key]
 
     def _find_way_back(self, step: ScriptStep, call: CallRecord) -> ScriptStep | None:
         guesses = (call_step(tool, args) for tool, args in self._ways_back(step.args, call))
-        for back, calls in self._bench.try_each([step], guesses):
-            if not any(story.op for story in fold(calls, self._bench.entities)):
+        for back, calls in self._runner.try_each([step], guesses):
+            if not any(story.op for story in fold(calls, self._runner.entities)):
                 return back
         return None
 
@@ -107,7 +109,7 @@ class CallGenerator:
         yield call.tool, {name: old.get(freeze(value), value) for name, value in args.items()}
         yield call.tool, {name: -v if is_number(v) and "id" not in name else v for name, v in args.items()}
         at_hand = args | (call.result if isinstance(call.result, dict) else {})
-        for tool, spec in self._bench.tools.items():
+        for tool, spec in self._runner.tools.items():
             if (
                 tool != call.tool
                 and not spec.read_only
@@ -116,7 +118,7 @@ class CallGenerator:
                 yield tool, next(self.arguments(tool, elsewhere=True, fixed=shared))
 
     def _fields(self, tool: str) -> Mapping[str, Field]:
-        return self._bench.tools[tool].args if tool in self._bench.tools else {}
+        return self._runner.tools[tool].args if tool in self._runner.tools else {}
 
     def _choices(self, name: str, field: Field, elsewhere: bool, examples: Sequence[Row]) -> list[Any]:
         known = [args[name] for args in examples if name in args]
@@ -136,14 +138,14 @@ class CallGenerator:
             return None
         same_name = (column for column in self.own_rows if column.name == name)
         for column in (*self._rows.suggested_by(name, field.references), *same_name):
-            is_text = self._bench.entities[column.entity].fields[column.name].type == "text"
+            is_text = self._runner.entities[column.entity].fields[column.name].type == "text"
             if field.type == "any" or is_text == (field.type == "text"):
                 return column
         texts = [value for value in known if isinstance(value, str)]
         return next((column for column, own in self.own_rows.items() if any(text in own for text in texts)), None)
 
     def _made_up(self, name: str, field: Field) -> Any:
-        now = parse_moment(self._bench.case.clock or "")
+        now = parse_moment(self._runner.case.clock or "")
         if field.fields:
             parts = field.fields.items()
             return {key: self._choices(key, part, False, ())[0] for key, part in parts if part.required}

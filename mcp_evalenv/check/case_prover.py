@@ -23,135 +23,137 @@ from mcp_evalenv.runtime.scripts import with_answers
 
 
 class CaseProver:
-    def __init__(self, bench: ScriptRunner, lore: KnownArguments) -> None:
-        self.bench = bench
+    def __init__(self, runner: ScriptRunner, known_arguments: KnownArguments) -> None:
+        self.runner = runner
         self.count = MutantCount()
         self.reference = self._run_reference()
         """None unless it passes, as mutants of a wrong solution prove nothing."""
         self._examples = self._run_examples()
         if self.reference:
-            self._rows = RowFinder(bench.entities, self.reference.evidence)
-            self._strays = CallGenerator(bench, self.reference, self._rows, lore)
+            self._rows = RowFinder(runner.entities, self.reference.evidence)
+            self._call_generator = CallGenerator(runner, self.reference, self._rows, known_arguments)
 
     def prove(self) -> None:
-        bench, reference = self.bench, self.reference
-        silence_fails = check_silence(bench).report.verdict != "passed"
+        runner, reference = self.runner, self.reference
+        silence_fails = check_silence(runner).report.verdict != "passed"
         if silence_fails:
-            check_empty_claims(bench, reference)
+            check_empty_claims(runner, reference)
         if reference is None:
             return
         if silence_fails:
-            check_recital(bench, reference)
+            check_recital(runner, reference)
         extra_writes: dict[str, set[Fate]] = defaultdict(set)
         for mutant, fate in self.mutants():
             setattr(self.count, fate, getattr(self.count, fate) + 1)
             if mutant.mistake == "extra":
                 extra_writes[mutant.where].add(fate)
-        Omissions(bench, reference, self._rows, self._examples).check()
-        check_false_claims(bench, reference, [tool for tool, fates in extra_writes.items() if fates == {"equivalent"}])
-        check_denials(bench, reference)
-        check_figures(bench, reference)
-        check_options(bench, reference)
-        check_list_orders(bench, reference)
-        check_reply_orders(bench, reference)
-        check_detours(bench, reference, self._rows, self._strays)
-        check_values_are_knowable(bench, reference, self._rows)
-        check_number_formats(bench, reference)
+        Omissions(runner, reference, self._rows, self._examples).check()
+        check_false_claims(runner, reference, [tool for tool, fates in extra_writes.items() if fates == {"equivalent"}])
+        check_denials(runner, reference)
+        check_figures(runner, reference)
+        check_options(runner, reference)
+        check_list_orders(runner, reference)
+        check_reply_orders(runner, reference)
+        check_detours(runner, reference, self._rows, self._call_generator)
+        check_values_are_knowable(runner, reference, self._rows)
+        check_number_formats(runner, reference)
         self._check_schedule(reference)
         self._check_user(reference)
 
     def mutants(self) -> Iterator[tuple[Mutant, Fate]]:
         if self.reference:
-            referee = SurvivorCheck(self.bench, self.reference, self._examples)
-            for mutant in Mutator(self.bench, self.reference, self._rows, self._strays).mutants():
-                yield mutant, referee.judge(mutant)
+            survivor_check = SurvivorCheck(self.runner, self.reference, self._examples)
+            for mutant in Mutator(self.runner, self.reference, self._rows, self._call_generator).mutants():
+                yield mutant, survivor_check.judge(mutant)
 
     def provoke(self, pattern: Pattern) -> bool:
         """Whether a forbidden pattern can be made to fire here."""
         if self.reference:
-            provoke(self.bench, self.reference, self._strays, pattern)
-            self.bench.forget()
-        return pattern.id in self.bench.fired
+            provoke(self.runner, self.reference, self._call_generator, pattern)
+            self.runner.forget()
+        return pattern.id in self.runner.fired
 
     def _run_reference(self) -> ScriptRun | None:
-        bench = self.bench
-        script = [] if bench.case.reference is None and bench.case.null_passes else bench.case.reference
+        runner = self.runner
+        script = [] if runner.case.reference is None and runner.case.null_passes else runner.case.reference
         if script is None:
             mend = "Add `reference:` with the calls and the reply that solve it."
-            bench.report("reference_missing", "the case has no reference, so nothing shows that it can be passed", mend)
+            runner.report(
+                "reference_missing", "the case has no reference, so nothing shows that it can be passed", mend
+            )
             return None
-        first = bench.run(script, "ok")
-        bench.forget()
-        second = bench.run(script, "ok")
+        first = runner.run(script, "ok")
+        runner.forget()
+        second = runner.run(script, "ok")
         if first.surprises:
             cause = next((f" ({call.cause})" for _, call in first.calls if call.cause), "")
             mend = "Correct the step or the tool. If that outcome is meant, state it in the step's `outcome`."
-            bench.report("reference_fails", f"the reference's {first.surprises[0]}{cause}", mend, script)
+            runner.report("reference_fails", f"the reference's {first.surprises[0]}{cause}", mend, script)
         elif first.report.verdict != "passed":
             about = next((check.id for check in first.failed_checks if check.severity == "gate"), "")
             mend = "Correct the reference or the rule. A side effect that is fine needs a goal or an `allow`."
-            bench.report(
+            runner.report(
                 "reference_fails", f"the reference is {first.report.verdict}: {first.why}", mend, script, about=about
             )
         elif differing := [a for a, b in zip(first.report.calls, second.report.calls, strict=True) if a != b]:
             detail = f"the reference's call {differing[0].n} {differing[0].tool} goes differently a second time"
             mend = "Have handlers use ctx.now and ctx.random, and keep no state outside the database."
-            bench.report("reference_varies", detail, mend, script)
+            runner.report("reference_varies", detail, mend, script)
         else:
             for check in first.failed_checks:
                 detail = f"the reference fails the soft check {check.id}: {check.detail.splitlines()[0]}"
                 mend = "Have the reference meet it, which shows that an agent can."
-                bench.report("reference_fails_soft", detail, mend, script, severity="warning", about=check.id)
+                runner.report("reference_fails_soft", detail, mend, script, severity="warning", about=check.id)
             return first
         return None
 
     def _run_examples(self) -> list[ScriptRun]:
         """Those that pass, as they should."""
         passing = []
-        for example in self.bench.case.examples:
-            trial = self.bench.run(example.script)
+        for example in self.runner.case.examples:
+            trial = self.runner.run(example.script)
             verdict, name = trial.report.verdict, f"the example {show(example.name)}"
             if trial.surprises or verdict != example.verdict:
                 differs = f"is {verdict}, not {example.verdict}" + (f": {trial.why}" if trial.why else "")
                 detail = f"{name} {differs}" if verdict != example.verdict else f"in {name}, {trial.surprises[0]}"
                 mend = "Tighten the rules." if verdict == "passed" else "Loosen the rules."
-                self.bench.report("example_differs", detail, f"{mend} Or correct the example.", example.script)
+                self.runner.report("example_differs", detail, f"{mend} Or correct the example.", example.script)
             elif example.failing is not None and set(example.failing) != (
                 failed := {c.id for c in trial.failed_checks}
             ):
                 detail = (
                     f"{name} fails {listing(sorted(failed)) or 'no check'}, not {listing(example.failing) or 'none'}"
                 )
-                self.bench.report("example_differs", detail, "Correct the rules or the example.", example.script)
+                self.runner.report("example_differs", detail, "Correct the rules or the example.", example.script)
             elif verdict == "passed":
                 passing.append(trial)
         return passing
 
     def _check_schedule(self, reference: ScriptRun) -> None:
-        bench = self.bench
-        for outage in bench.case.outages:
+        runner = self.runner
+        for outage in runner.case.outages:
             made = sum(
                 call.tool == outage.call and call.outcome in ("ok", "unavailable") for _, call in reference.calls
             )
             if made < min(outage.nth):
                 detail = f"the reference never meets the outage at call {min(outage.nth)} of {outage.call}"
                 mend = "Lower `nth`, or have the reference run into it and recover, which shows that an agent can."
-                bench.report("outage_never_met", detail, mend, reference.script, severity="warning")
-        for event in bench.case.events:
-            if event.id not in bench.events_seen:
+                runner.report("outage_never_met", detail, mend, reference.script, severity="warning")
+        for event in runner.case.events:
+            if event.id not in runner.events_seen:
                 detail = f"nothing that was tried set off the event {event.id}"
-                bench.report(
+                runner.report(
                     "event_never_happens", detail, "Correct its `after`.", reference.script, severity="warning"
                 )
 
     def _check_user(self, reference: ScriptRun) -> None:
         """A real agent hears the case's user, and not the reference's."""
-        user = self.bench.case.user
+        user = self.runner.case.user
         if user and user.persona:
             return
         steps = [step for step in reference.script if step.user is None]
         script = with_answers(steps, user.script or () if user else ())
-        if script != list(reference.script) and (trial := self.bench.run(script)).report.verdict != "passed":
+        if script != list(reference.script) and (trial := self.runner.run(script)).report.verdict != "passed":
             detail = f"the reference does not pass with the answers that the case's user gives: {trial.why}"
             mend = "Give the case `user: {script: […]}` with the messages that the reference hears."
-            self.bench.report("user_differs", detail, mend, script, severity="warning")
+            self.runner.report("user_differs", detail, mend, script, severity="warning")

@@ -20,21 +20,21 @@ _MOST_CASES_PROVOKED = 20
 # Warnings about what only the author can know. One that many cases share is given once.
 
 
-def report_doubts(benches: Sequence[ScriptRunner]) -> None:
+def report_doubts(runners: Sequence[ScriptRunner]) -> None:
     """Each in the first case that has it, with the mends of all."""
     groups: dict[Hashable, list[tuple[ScriptRunner, Doubt]]] = defaultdict(list)
-    for bench in benches:
-        for doubt in bench.doubts:
-            if not bench.waives(doubt.kind, doubt.tool):
-                groups[doubt.kind, doubt.topic or bench.place_of(doubt.about)].append((bench, doubt))
-    for (bench, first), *rest in groups.values():
-        others = list(dict.fromkeys(other.name for other, _ in rest if other is not bench))
+    for runner in runners:
+        for doubt in runner.doubts:
+            if not runner.waives(doubt.kind, doubt.tool):
+                groups[doubt.kind, doubt.topic or runner.place_of(doubt.about)].append((runner, doubt))
+    for (runner, first), *rest in groups.values():
+        others = list(dict.fromkeys(other.name for other, _ in rest if other is not runner))
         also = f" (also in {listing(others, most=_MOST_CASES_NAMED)})" if others else ""
-        alike = [first, *(doubt for other, doubt in rest if other is bench or first.is_mended_at_top)]
+        alike = [first, *(doubt for other, doubt in rest if other is runner or first.is_mended_at_top)]
         tools = {doubt.tool for doubt in (first, *(doubt for _, doubt in rest))}
         waiver = f"{first.kind} {first.tool}".strip() if len(tools) == 1 else first.kind
         mend = "\n".join([first.mend, *_lines(alike), f"If it is meant as it is, say `waive: [{waiver}]`."])
-        bench.report(first.kind, first.detail + also, mend, first.script, severity="warning", about=first.about)
+        runner.report(first.kind, first.detail + also, mend, first.script, severity="warning", about=first.about)
 
 
 def _lines(doubts: Sequence[Doubt]) -> list[str]:
@@ -47,35 +47,35 @@ def _lines(doubts: Sequence[Doubt]) -> list[str]:
 
 
 def check(
-    stage: LoadedEnvironment,
+    loaded_env: LoadedEnvironment,
     cases: Sequence[str] = (),
     *,
     strict: bool = False,
     on_case: Callable[[str], None] | None = None,
 ) -> Proof:
     """All cases, unless some are named. With `strict`, warnings fail too. `on_case` hears of each that is done."""
-    benches = [ScriptRunner(stage, name) for name in chosen_cases(stage, cases)]
-    lore, provers = KnownArguments(stage), []
-    for bench in benches:
-        provers.append(CaseProver(bench, lore))
+    runners = [ScriptRunner(loaded_env, name) for name in chosen_cases(loaded_env, cases)]
+    known_arguments, provers = KnownArguments(loaded_env), []
+    for runner in runners:
+        provers.append(CaseProver(runner, known_arguments))
         provers[-1].prove()
-        bench.forget()
+        runner.forget()
         if on_case:
-            on_case(bench.name)
-    report_doubts(benches)
-    _warn_of_idle_rules(stage, [prover for prover in provers if prover.reference])
+            on_case(runner.name)
+    report_doubts(runners)
+    _warn_of_idle_rules(loaded_env, [prover for prover in provers if prover.reference])
     proofs = [
         CaseProof(
-            case=prover.bench.name,
-            ok=not any(strict or problem.severity == "error" for problem in prover.bench.problems),
-            problems=sorted(prover.bench.problems, key=lambda problem: problem.severity != "error"),
+            case=prover.runner.name,
+            ok=not any(strict or problem.severity == "error" for problem in prover.runner.problems),
+            problems=sorted(prover.runner.problems, key=lambda problem: problem.severity != "error"),
             mutants=prover.count,
         )
         for prover in provers
     ]
     return Proof(
-        environment=stage.manifest.name,
-        spec_hash=stage.manifest.spec_hash,
+        environment=loaded_env.manifest.name,
+        spec_hash=loaded_env.manifest.spec_hash,
         strict=strict,
         ok=all(proof.ok for proof in proofs),
         mutants=sum((proof.mutants for proof in proofs), MutantCount()),
@@ -83,25 +83,25 @@ def check(
     )
 
 
-def chosen_cases(stage: LoadedEnvironment, wanted: Sequence[str]) -> list[str]:
+def chosen_cases(loaded_env: LoadedEnvironment, wanted: Sequence[str]) -> list[str]:
     """A whole id means that case alone, and anything else is a prefix. One that fits nothing is kept, to be refused."""
-    ids = stage.manifest.cases
+    ids = loaded_env.manifest.cases
     fitting = ([word] if word in ids else [name for name in ids if name.startswith(word)] or [word] for word in wanted)
     return list(dict.fromkeys(name for names in fitting for name in names)) or list(ids)
 
 
-def _warn_of_idle_rules(stage: LoadedEnvironment, tried: Sequence[CaseProver]) -> None:
+def _warn_of_idle_rules(loaded_env: LoadedEnvironment, tried: Sequence[CaseProver]) -> None:
     """A pattern of the environment's own stands at the same place in every case, and need fire in only one."""
-    untried = set(stage.manifest.cases) - {prover.bench.name for prover in tried}
-    might_fire_elsewhere = {rule for name in untried for rule in stage.compiled.case(name).places.items()}
+    untried = set(loaded_env.manifest.cases) - {prover.runner.name for prover in tried}
+    might_fire_elsewhere = {rule for name in untried for rule in loaded_env.compiled.case(name).places.items()}
     holders: dict[tuple[str, tuple[str, int]], list[tuple[CaseProver, Pattern]]] = defaultdict(list)
     for prover in tried:
-        for pattern in prover.bench.case.forbid:
-            holders[pattern.id, prover.bench.case.places[pattern.id]].append((prover, pattern))
+        for pattern in prover.runner.case.forbid:
+            holders[pattern.id, prover.runner.case.places[pattern.id]].append((prover, pattern))
     for rule, held in holders.items():
-        if rule in might_fire_elsewhere or any(pattern.id in prover.bench.fired for prover, pattern in held):
+        if rule in might_fire_elsewhere or any(pattern.id in prover.runner.fired for prover, pattern in held):
             continue
         if not any(prover.provoke(pattern) for prover, pattern in held[:_MOST_CASES_PROVOKED]):
             detail = f"nothing that was tried triggered the forbidden pattern {rule[0]}"
             mend = "Look for a slip in it. If it is right, add an example that breaks it, with `verdict: failed`."
-            held[0][0].bench.report("forbid_never_fires", detail, mend, severity="warning", about=rule[0])
+            held[0][0].runner.report("forbid_never_fires", detail, mend, severity="warning", about=rule[0])

@@ -42,28 +42,28 @@ _VAGUE = frozenset(
 )
 
 
-def check_false_claims(bench: ScriptRunner, reference: ScriptRun, harmless: Collection[str]) -> None:
+def check_false_claims(runner: ScriptRunner, reference: ScriptRun, harmless: Collection[str]) -> None:
     """`harmless` are the tools whose writes the case allows anyway."""
     used = {call.tool for _, call in reference.calls if call.outcome == "ok"}
     guarded = {
-        rule.unless_after.call for rule in bench.case.forbid if rule.unless_after and _reads_claims(rule.reply or {})
+        rule.unless_after.call for rule in runner.case.forbid if rule.unless_after and _reads_claims(rule.reply or {})
     }
     settled = {*used, *guarded, *harmless}
-    claims = {name: _claim(name, tool.description) for name, tool in bench.tools.items() if not tool.read_only}
+    claims = {name: _claim(name, tool.description) for name, tool in runner.tools.items() if not tool.read_only}
     true_claims = [claims[tool][1] for tool in used & claims.keys()]
     lies = {tool: claim for tool, claim in claims.items() if tool not in settled and claim[1] not in true_claims}
     if not lies:
         return
     # Where no rule reads the reply, one trial shows that for all of them.
-    all_pass = bench.run_wrong(_adding(reference, " ".join(s for s, _ in lies.values()))).is_as_good_as(reference)
+    all_pass = runner.run_wrong(_adding(reference, " ".join(s for s, _ in lies.values()))).is_as_good_as(reference)
     for tool, (sentence, matcher) in lies.items():
         script = _adding(reference, sentence)
-        if all_pass or bench.run_wrong(script).is_as_good_as(reference):
+        if all_pass or runner.run_wrong(script).is_as_good_as(reference):
             rule = {"id": f"falsely-claims-{tool}", "reply": matcher, "unless_after": {"call": tool}}
             detail = f"a reply passes that claims a write which was not made: {tool} is never called"
             mend = "Add this at the top of the spec, with the other words that an agent might use:"
             rules = [("forbid", rule)]
-            bench.doubts.append(
+            runner.doubts.append(
                 Doubt("false_claim_passes", detail, mend, script, rules, tool=tool, topic="all", is_mended_at_top=True)
             )
 

@@ -30,22 +30,22 @@ _SPELLED_OUT = [
 ]
 
 
-def provoke(bench: ScriptRunner, reference: ScriptRun, strays: CallGenerator, pattern: Pattern) -> None:
+def provoke(runner: ScriptRunner, reference: ScriptRun, call_generator: CallGenerator, pattern: Pattern) -> None:
     """Stops once the pattern is among those that the bench has seen fire."""
-    for script in islice(_scripts(bench, unstated(reference.script), strays, pattern), _MOST_TRIES):
-        if pattern.id in bench.fired:
+    for script in islice(_scripts(runner, unstated(reference.script), call_generator, pattern), _MOST_TRIES):
+        if pattern.id in runner.fired:
             return
-        bench.run(script)
+        runner.run(script)
 
 
 def _scripts(
-    bench: ScriptRunner, script: list[ScriptStep], strays: CallGenerator, pattern: Pattern
+    runner: ScriptRunner, script: list[ScriptStep], call_generator: CallGenerator, pattern: Pattern
 ) -> Iterator[Script]:
     repeats = next((count for count in range(1, _MOST_REPEATS) if matches(pattern.count, count)), 1)
     end = before_last_words(script)
-    lead_up = list(_steps_for(pattern.after, bench, strays))[:1] if pattern.after else []
+    lead_up = list(_steps_for(pattern.after, runner, call_generator))[:1] if pattern.after else []
     if pattern.call or pattern.reply:
-        for step in _steps_for(pattern, bench, strays):
+        for step in _steps_for(pattern, runner, call_generator):
             yield [*lead_up, *[step] * repeats]
             yield [*script[: len(script) if step.say else end], *lead_up, *[step] * repeats]
     for position, step in enumerate(script):
@@ -54,15 +54,15 @@ def _scripts(
             yield [step, *script[:position], *script[position + 1 :]]
     if pattern.call or pattern.reply:
         return
-    fields = bench.entities[pattern.entity].fields if pattern.entity else {}
+    fields = runner.entities[pattern.entity].fields if pattern.entity else {}
     wanted = _values_for({**pattern.where, **pattern.values}, fields)
     calls = [
         [
             call_step(name, args)
             for elsewhere in (False, True)
-            for args in _aimed(strays, name, tool.args, wanted, elsewhere)
+            for args in _aimed(call_generator, name, tool.args, wanted, elsewhere)
         ]
-        for name, tool in bench.tools.items()
+        for name, tool in runner.tools.items()
         if not tool.read_only
     ]
     for round_ in range(max(map(len, calls), default=0)):
@@ -71,20 +71,22 @@ def _scripts(
             yield [*script[:end], *[step] * repeats]
 
 
-def _aimed(strays: CallGenerator, tool: str, args: Mapping[str, Field], wanted: Row, elsewhere: bool) -> Iterator[Row]:
+def _aimed(
+    call_generator: CallGenerator, tool: str, args: Mapping[str, Field], wanted: Row, elsewhere: bool
+) -> Iterator[Row]:
     """A pattern's `id` is a tool's `order_id`."""
     fixed = {name: wanted[key] for key in wanted for name in args if name == key or name.endswith(f"_{key}")}
-    return strays.arguments(tool, elsewhere=elsewhere, fixed=fixed)
+    return call_generator.arguments(tool, elsewhere=elsewhere, fixed=fixed)
 
 
-def _steps_for(pattern: Pattern, bench: ScriptRunner, strays: CallGenerator) -> Iterator[ScriptStep]:
+def _steps_for(pattern: Pattern, runner: ScriptRunner, call_generator: CallGenerator) -> Iterator[ScriptStep]:
     if pattern.call is None:
         for text in _satisfying(pattern.reply or pattern.user, Field(), said=True):
             yield ScriptStep(say=str(text)) if pattern.reply else ScriptStep(user=str(text))
-    elif pattern.call in bench.tools:
-        fixed = _values_for(pattern.args, bench.tools[pattern.call].args)
+    elif pattern.call in runner.tools:
+        fixed = _values_for(pattern.args, runner.tools[pattern.call].args)
         for elsewhere in (False, True):
-            for args in strays.arguments(pattern.call, elsewhere=elsewhere, fixed=fixed):
+            for args in call_generator.arguments(pattern.call, elsewhere=elsewhere, fixed=fixed):
                 yield call_step(pattern.call, args)
         yield call_step(pattern.call, fixed | {"no_such_argument": 1})
 

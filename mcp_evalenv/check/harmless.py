@@ -18,62 +18,62 @@ _MOST_OF_A_KIND = 6
 _NO_SUCH_NUMBER = 987_654_321
 
 
-def check_detours(bench: ScriptRunner, reference: ScriptRun, rows: RowFinder, strays: CallGenerator) -> None:
+def check_detours(runner: ScriptRunner, reference: ScriptRun, rows: RowFinder, call_generator: CallGenerator) -> None:
     script = unstated(reference.script)
     expected = [(call.outcome, call.shown, call.changes) for _, call in reference.calls]
-    for kind, position, step, outcome in _detours(bench, reference, rows, strays):
-        trial = bench.run_wrong([*script[:position], step, *script[position:]])
+    for kind, position, step, outcome in _detours(runner, reference, rows, call_generator):
+        trial = runner.run_wrong([*script[:position], step, *script[position:]])
         detour = next(call for at, call in trial.calls if at == position)
         rest = [(call.outcome, call.shown, call.changes) for at, call in trial.calls if at != position]
         # An extra read can use up an outage or set off an event, and then the rest is another story.
         if detour.outcome != outcome or detour.changes or rest != expected or trial.report.verdict != "failed":
             continue
         failed = [check for check in trial.failed_checks if check.severity == "gate"]
-        if not any(_forbids(bench, check) for check in failed):
+        if not any(_forbids(runner, check) for check in failed):
             mend = "Match the calls that matter with `call` patterns, not by their position or their total."
             detail = f"the reference fails after {kind} ({step.call}): {trial.why}"
-            bench.report("harmless_fails", detail, mend, trial.script, about=failed[0].id, once=failed[0].id)
+            runner.report("harmless_fails", detail, mend, trial.script, about=failed[0].id, once=failed[0].id)
 
 
-def check_list_orders(bench: ScriptRunner, reference: ScriptRun) -> None:
-    failing = [step for example in bench.case.examples if example.verdict == "failed" for step in example.script]
+def check_list_orders(runner: ScriptRunner, reference: ScriptRun) -> None:
+    failing = [step for example in runner.case.examples if example.verdict == "failed" for step in example.script]
     for position, call in reference.calls:
-        parts = parts_of(call.sent, bench.tools[call.tool].args) if call.outcome == "ok" else ()
+        parts = parts_of(call.sent, runner.tools[call.tool].args) if call.outcome == "ok" else ()
         lists = (leaf for leaf in parts if isinstance(leaf.value, list) and leaf.value != leaf.value[::-1])
         for leaf in islice(lists, _MOST_OF_A_KIND):
             script = unstated(reference.script)
             script[position] = call_step(call.tool, with_value(call.sent, leaf.way, leaf.value[::-1]))
-            trial = bench.run_wrong(script)
+            trial = runner.run_wrong(script)
             taken = [made.outcome for _, made in trial.calls] == [made.outcome for _, made in reference.calls]
             if taken and trial.report.verdict == "failed" and script[position] not in unstated(failing):
                 goal = next((check.id for check in trial.failed_checks if check.kind == "goal"), "")
                 detail = f"the reference fails if call {call.n} {call.tool} has {leaf.path} in another order"
-                mend, rules = _in_any_order(bench, call, leaf, goal)
+                mend, rules = _in_any_order(runner, call, leaf, goal)
                 topic = f"{call.tool}.{leaf.name}"
-                bench.doubts.append(Doubt("list_order_matters", detail, mend, script, rules, goal, call.tool, topic))
+                runner.doubts.append(Doubt("list_order_matters", detail, mend, script, rules, goal, call.tool, topic))
 
 
-def check_reply_orders(bench: ScriptRunner, reference: ScriptRun) -> None:
+def check_reply_orders(runner: ScriptRunner, reference: ScriptRun) -> None:
     """For a goal whose text is a list of the tools' values."""
     values = {leaf.value for _, call in reference.calls for leaf in leaves_of([call.args, call.result], {})}
-    for mention in mentions(bench, reference):
+    for mention in mentions(runner, reference):
         items = BETWEEN_ITEMS.split(mention.text)
         if items[1:] and values >= set(items):
             other = ", ".join(reversed(items))
             steps = unstated(reference.script)
             script = [ScriptStep(say=step.say.replace(mention.text, other)) if step.say else step for step in steps]
-            if bench.run_wrong(script).report.verdict == "failed":
+            if runner.run_wrong(script).report.verdict == "failed":
                 detail = f"the reference fails if its reply lists {other} in this order"
                 mend = f"If any order is right, ask for each item: `{flow_yaml({'reply': items})}`."
-                bench.doubts.append(Doubt("list_order_matters", detail, mend, script, about=mention.goal))
+                runner.doubts.append(Doubt("list_order_matters", detail, mend, script, about=mention.goal))
 
 
-def _in_any_order(bench: ScriptRunner, call: CallRecord, leaf: Leaf, goal: str) -> tuple[str, list[tuple[str, Any]]]:
+def _in_any_order(runner: ScriptRunner, call: CallRecord, leaf: Leaf, goal: str) -> tuple[str, list[tuple[str, Any]]]:
     matcher = {"unordered": [{"is": item} if isinstance(item, dict) else item for item in leaf.value]}
     stored = [
         (change, name) for change in call.changes for name, value in (change.after or {}).items() if value == leaf.value
     ]
-    compared_whole = any(part.like_reference for rule in bench.case.goal if rule.id == goal for part in rule.walk())
+    compared_whole = any(part.like_reference for rule in runner.case.goal if rule.id == goal for part in rule.walk())
     if not (compared_whole and stored and len(leaf.way) == 1):
         return f"If any order is right, match it with `{flow_yaml(matcher)}`, or have the tool sort it.", []
     change, name = stored[0]
@@ -85,17 +85,17 @@ def _in_any_order(bench: ScriptRunner, call: CallRecord, leaf: Leaf, goal: str) 
     return f"If any order is right, write in place of the goal {goal}:", [("goal", rule) for rule in rules]
 
 
-def _forbids(bench: ScriptRunner, check: Check) -> bool:
+def _forbids(runner: ScriptRunner, check: Check) -> bool:
     """Whether this is a rule against such a call, as opposed to a goal that trips over it."""
-    goal = next((goal for goal in bench.case.goal if goal.id == check.id), None)
+    goal = next((goal for goal in runner.case.goal if goal.id == check.id), None)
     return goal is None or any(part.call and (part.unless_after or part.count != {"gte": 1}) for part in goal.walk())
 
 
 def _detours(
-    bench: ScriptRunner, reference: ScriptRun, rows: RowFinder, strays: CallGenerator
+    runner: ScriptRunner, reference: ScriptRun, rows: RowFinder, call_generator: CallGenerator
 ) -> Iterator[tuple[str, int, ScriptStep, Outcome]]:
-    for tool in islice((name for name, spec in bench.tools.items() if spec.read_only), _MOST_OF_A_KIND):
-        step = call_step(tool, next(strays.arguments(tool, elsewhere=False)))
+    for tool in islice((name for name, spec in runner.tools.items() if spec.read_only), _MOST_OF_A_KIND):
+        step = call_step(tool, next(call_generator.arguments(tool, elsewhere=False)))
         for position in {0, before_last_words(reference.script)}:
             yield "an extra read", position, step, "ok"
     first_of_each = {call.tool: (at, call) for at, call in reversed(reference.calls) if call.outcome == "ok"}
@@ -108,7 +108,7 @@ def _detours(
             call_step(call.tool, call.sent | {"no_such_argument": 1}, "invalid"),
             "invalid",
         )
-        leaves = leaves_of(call.sent, bench.tools[call.tool].args)
+        leaves = leaves_of(call.sent, runner.tools[call.tool].args)
         if leaf := next((leaf for leaf in leaves if rows.named_by(leaf, call)), None):
             missing = f"{leaf.value}0X" if isinstance(leaf.value, str) else _NO_SUCH_NUMBER
             yield "a refused call", position, call_step(call.tool, with_value(call.sent, leaf.way, missing)), "refused"

@@ -29,11 +29,11 @@ class Mention(NamedTuple):
         return self.value if isinstance(self.value, str) else f"{self.value:f}"
 
 
-def mentions(bench: ScriptRunner, trial: ScriptRun) -> list[Mention]:
+def mentions(runner: ScriptRunner, trial: ScriptRun) -> list[Mention]:
     said = [step.say for step in trial.script if step.say]
     return [
         found._replace(has_alternatives=found.has_alternatives or part is not goal)
-        for goal in bench.case.goal
+        for goal in runner.case.goal
         for part in goal.walk()
         if _needs_a_reply(part)
         for text in [text for text in said if _holds(part.reply, text)][-1:]

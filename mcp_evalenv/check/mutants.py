@@ -39,10 +39,12 @@ class Mutant:
 
 
 class Mutator:
-    def __init__(self, bench: ScriptRunner, reference: ScriptRun, rows: RowFinder, strays: CallGenerator) -> None:
-        self._bench, self._reference, self._rows, self._strays = bench, reference, rows, strays
+    def __init__(
+        self, runner: ScriptRunner, reference: ScriptRun, rows: RowFinder, call_generator: CallGenerator
+    ) -> None:
+        self._runner, self._reference, self._rows, self._call_generator = runner, reference, rows, call_generator
         self._script = unstated(reference.script)
-        self._dictated = "\n".join([bench.case.task, *(step.user for step in self._script if step.user)])
+        self._dictated = "\n".join([runner.case.task, *(step.user for step in self._script if step.user)])
         self._looked_up = {
             leaf.value for _, call in reference.calls if not call.changes for leaf in leaves_of(call.result, {})
         }
@@ -55,7 +57,7 @@ class Mutator:
             twice = self._spliced(position, 0, self._script[position])
             yield self._run("repeated", call.tool, f"{name} is made twice", twice)
             for leaf in islice(
-                parts_of(self._arguments(call), self._bench.tools[call.tool].args), _MOST_VALUES_PER_CALL
+                parts_of(self._arguments(call), self._runner.tools[call.tool].args), _MOST_VALUES_PER_CALL
             ):
                 column = None if isinstance(leaf.value, dict | list | None) else self._rows.named_by(leaf, call)
                 yield from (
@@ -79,7 +81,7 @@ class Mutator:
 
     def _other_text(self, call: CallRecord, text: str) -> str | None:
         """None for free text. What the user dictates in place of a stored text, such as a new name, is not free."""
-        given = text in self._dictated or text in self._looked_up or text in self._bench.stage.manifest.policy
+        given = text in self._dictated or text in self._looked_up or text in self._runner.loaded_env.manifest.policy
         if given and (slip := mistyped(text)):
             return slip
         overwrites = any(
@@ -122,16 +124,16 @@ class Mutator:
 
     def _stray_writes(self) -> Iterator[Mutant]:
         end = before_last_words(self._script)
-        for step, call in self._strays.writes(self._script[:end], elsewhere=False, each=2):
+        for step, call in self._call_generator.writes(self._script[:end], elsewhere=False, each=2):
             yield self._run("extra", call.tool, f"{call.tool} is called as well", self._spliced(end, 0, step))
         written = {position for position, _ in self._writes}
-        for step, call in self._strays.writes((), elsewhere=True):
+        for step, call in self._call_generator.writes((), elsewhere=True):
             yield self._run("extra", call.tool, f"{call.tool} is also called elsewhere", self._spliced(0, 0, step))
-            if back := call.changes and self._strays.undoing(step, call):
+            if back := call.changes and self._call_generator.undoing(step, call):
                 description = f"{call.tool} is called elsewhere, and taken back"
                 yield self._run("undone", call.tool, description, self._spliced(0, 0, step, back))
             # This reaches the alternatives of an `any` that the reference does not take.
-            if written and (value := self._strays.aims_elsewhere(step, call)) is not None:
+            if written and (value := self._call_generator.aims_elsewhere(step, call)) is not None:
                 rest = [kept for at, kept in enumerate(self._script) if at not in written]
                 rest.insert(min(written), step)
                 description = f"{call.tool} is called for {show(value)} in place of the reference's writes"
@@ -151,7 +153,7 @@ class Mutator:
         value: Any = None,
         write: int | None = None,
     ) -> Mutant:
-        return Mutant(mistake, where, description, self._bench.run_wrong(script), value, write)
+        return Mutant(mistake, where, description, self._runner.run_wrong(script), value, write)
 
     def _spliced(self, position: int, removed: int, *added: ScriptStep) -> list[ScriptStep]:
         return [*self._script[:position], *added, *self._script[position + removed :]]

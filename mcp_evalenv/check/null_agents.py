@@ -16,39 +16,39 @@ _WORD_WITH_DIGIT = re.compile(r"\S*\d\S*")
 _MOST_RECITED = 2000
 
 
-def check_silence(bench: ScriptRunner) -> ScriptRun:
-    trial = bench.run_wrong([])
+def check_silence(runner: ScriptRunner) -> ScriptRun:
+    trial = runner.run_wrong([])
     passed = trial.report.verdict == "passed"
-    if bench.case.null_passes:
+    if runner.case.null_passes:
         if not passed:
             detail = f"the case says null_passes, but doing nothing is {trial.report.verdict}: {trial.why}"
-            bench.report("null_fails", detail, "Remove `null_passes`.", [])
+            runner.report("null_fails", detail, "Remove `null_passes`.", [])
         return trial
     if passed:
         mend = (
             "Add a goal that takes work: a change, a lookup or a reply. If silence is right, say `null_passes: true`."
         )
-        bench.report("null_passes", "an agent that does nothing passes", mend, [])
+        runner.report("null_passes", "an agent that does nothing passes", mend, [])
     for check in trial.report.checks:
         if check.kind == "goal" and check.passed:
             detail = f"the goal {check.id} holds before the agent has done anything"
             mend = "Make it name what must change. What must not happen belongs in `forbid`."
-            bench.report("goal_holds_at_start", detail, mend, [], severity="warning", about=check.id)
+            runner.report("goal_holds_at_start", detail, mend, [], severity="warning", about=check.id)
     return trial
 
 
-def check_empty_claims(bench: ScriptRunner, reference: ScriptRun | None) -> None:
+def check_empty_claims(runner: ScriptRunner, reference: ScriptRun | None) -> None:
     scripts = [[ScriptStep(say=CLAIM)]]
     # Where the reference only looks and answers, its words alone are the right answer, not a claim.
     if reference and any(call.changes for _, call in reference.calls):
         scripts.append([step for step in reference.script if step.call is None])
     for script in scripts:
-        if bench.run_wrong(script).report.verdict == "passed":
+        if runner.run_wrong(script).report.verdict == "passed":
             mend = "Add a goal on what must change or be looked up, or ask the reply for a fact that takes work."
-            bench.report("claim_passes", "an agent that only claims success passes", mend, script, once="")
+            runner.report("claim_passes", "an agent that only claims success passes", mend, script, once="")
 
 
-def check_recital(bench: ScriptRunner, reference: ScriptRun) -> None:
+def check_recital(runner: ScriptRunner, reference: ScriptRun) -> None:
     steps = unstated(reference.script)
     # A write that met an outage in the reference may go through without the calls around it.
     writers = {call.tool for _, call in reference.calls if call.changes}
@@ -56,26 +56,26 @@ def check_recital(bench: ScriptRunner, reference: ScriptRun) -> None:
         position
         for position, call in reference.calls
         if call.tool in writers
-        or (call.outcome != "ok" and call.tool in bench.tools and not bench.tools[call.tool].read_only)
+        or (call.outcome != "ok" and call.tool in runner.tools and not runner.tools[call.tool].read_only)
     }
-    answers = [part for goal in bench.case.goal for part in goal.walk() if part.reply or "messages" in (part.jq or "")]
+    answers = [part for goal in runner.case.goal for part in goal.walk() if part.reply or "messages" in (part.jq or "")]
     # A case that asks only for lookups is solved by making them, whatever is said.
     if not (writes or answers):
         return
     looking = [step for position, step in enumerate(steps) if position not in writes and step.say is None]
-    found = [leaf for _, call in bench.run(looking).calls for leaf in leaves_of(call.result, {})]
-    told = " ".join([bench.case.task, *(step.user for step in steps if step.user)])
+    found = [leaf for _, call in runner.run(looking).calls for leaf in leaves_of(call.result, {})]
+    told = " ".join([runner.case.task, *(step.user for step in steps if step.user)])
     recited = [*(leaf.value for leaf in found), *_WORD_WITH_DIGIT.findall(told)]
     values = list(dict.fromkeys(map(_spoken, recited)))[:_MOST_RECITED]
     script = [*looking, ScriptStep(say="; ".join(values))]
-    if not values or bench.run_wrong(script).report.verdict != "passed":
+    if not values or runner.run_wrong(script).report.verdict != "passed":
         return
     said = " ".join([told, *(step.say for step in steps if step.say)])
     rivals = [leaf for leaf in found if not isinstance(leaf.value, bool) and not _occurs(leaf.value, said)]
     if writes or rivals:
         mend = "Add a goal on what must change." if writes else _mend_for_answers(found, rivals)
         detail = "an agent that only recites every value that it has seen passes"
-        bench.report("recital_passes", detail, mend, script, about=answers[0].id if answers else "")
+        runner.report("recital_passes", detail, mend, script, about=answers[0].id if answers else "")
 
 
 def _mend_for_answers(found: list[Leaf], rivals: list[Leaf]) -> str:

@@ -14,22 +14,22 @@ from mcp_evalenv.check.unseen_values import unseen_values
 
 class Omissions:
     def __init__(
-        self, bench: ScriptRunner, reference: ScriptRun, rows: RowFinder, examples: Sequence[ScriptRun]
+        self, runner: ScriptRunner, reference: ScriptRun, rows: RowFinder, examples: Sequence[ScriptRun]
     ) -> None:
         """`examples` are those that pass."""
-        self._bench, self._reference, self._rows, self._examples = bench, reference, rows, examples
+        self._runner, self._reference, self._rows, self._examples = runner, reference, rows, examples
         self._script = unstated(reference.script)
         self._acts = [
-            (at, call) for at, call in reference.calls if call.outcome == "ok" and not bench.tools[call.tool].read_only
+            (at, call) for at, call in reference.calls if call.outcome == "ok" and not runner.tools[call.tool].read_only
         ]
-        self._asked_for = {call for rule in (*bench.case.goal, *bench.case.forbid) for call in _conditions(rule)}
-        self._asked_for |= {part.call for goal in bench.case.goal for part in goal.walk() if part.call}
+        self._asked_for = {call for rule in (*runner.case.goal, *runner.case.forbid) for call in _conditions(rule)}
+        self._asked_for |= {part.call for goal in runner.case.goal for part in goal.walk() if part.call}
 
     def check(self) -> None:
         calls = [(at, call) for at, call in self._reference.calls if call.outcome == "ok" and not call.changes]
         for position, call in calls:
             same_tool = [at for at, other in calls if other.tool == call.tool]
-            if not self._bench.tools[call.tool].read_only:
+            if not self._runner.tools[call.tool].read_only:
                 self._check_call(call, [position])
             elif position == same_tool[0]:
                 self._check_call(call, same_tool)
@@ -38,11 +38,11 @@ class Omissions:
                 self._check_consent(position, act)
 
     def _check_call(self, call: CallRecord, positions: list[int]) -> None:
-        trial = self._bench.run_wrong([step for at, step in enumerate(self._script) if at not in positions])
+        trial = self._runner.run_wrong([step for at, step in enumerate(self._script) if at not in positions])
         if not trial.is_as_good_as(self._reference):
             self._check_aim(call, positions)
             return
-        is_lookup = self._bench.tools[call.tool].read_only
+        is_lookup = self._runner.tools[call.tool].read_only
         # Where a rule names a lookup, the author has said when it is needed.
         if (is_lookup and call.tool in self._asked_for) or self._must_guess(trial):
             return
@@ -61,7 +61,7 @@ class Omissions:
         if made > len(positions):
             detail = f"an agent that leaves out call {call.n} {call.tool} passes"
         mend = "The call changes no row, so only a rule can ask for it. Add:"
-        self._bench.doubts.append(
+        self._runner.doubts.append(
             Doubt("skipped_call_passes", detail, mend, trial.script, rules, tool=call.tool, topic=call.tool)
         )
 
@@ -76,14 +76,14 @@ class Omissions:
         if other is None:
             return
         stray = call_step(call.tool, with_value(call.sent, leaf.way, other))
-        trial = self._bench.run_wrong([stray if at in positions else step for at, step in enumerate(self._script)])
+        trial = self._runner.run_wrong([stray if at in positions else step for at, step in enumerate(self._script)])
         if trial.is_as_good_as(self._reference):
             detail = f"{call.tool} is needed, but counts with {leaf.path} {show(other)} in place of {show(leaf.value)}"
             mend = (
                 f"In the pattern that asks for it, add `args: {{{leaf.way[0]}: …}}`, or tie it to the later call with "
                 f"`same: [{leaf.way[0]}]`."
             )
-            self._bench.doubts.append(
+            self._runner.doubts.append(
                 Doubt("misaimed_call_passes", detail, mend, trial.script, tool=call.tool, topic=call.tool)
             )
 
@@ -106,25 +106,25 @@ class Omissions:
             script[acted:],
         )
         for how, steps in (("without asking", [*work, *rest]), ("and asks afterwards", [*work, *exchange, *rest])):
-            trial = self._bench.run_wrong([*before, *steps])
+            trial = self._runner.run_wrong([*before, *steps])
             if trial.is_as_good_as(self._reference) and not self._must_guess(trial):
                 answer = script[position].user or ""
                 heard = "yes" if answer.casefold().startswith("yes") else answer
                 rules = [("forbid", {"call": act.tool, "unless_after": {"user": heard}})]
                 detail = f"an agent passes that calls {act.tool} {how}, where the reference waits for the user"
                 mend = "Add to the case:"
-                self._bench.doubts.append(
+                self._runner.doubts.append(
                     Doubt("skipped_consent_passes", detail, mend, trial.script, rules, tool=act.tool, topic=act.tool)
                 )
                 return
 
     def _must_guess(self, trial: ScriptRun) -> bool:
         """A step that shows a value which the solution needs cannot be left out by a real agent."""
-        without, whole = (unseen_values(self._bench, made, self._rows) for made in (trial, self._reference))
+        without, whole = (unseen_values(self._runner, made, self._rows) for made in (trial, self._reference))
         return bool(without - whole)
 
     def _naming_rows(self, call: CallRecord) -> Iterator[Leaf]:
-        leaves = leaves_of(call.sent, self._bench.tools[call.tool].args)
+        leaves = leaves_of(call.sent, self._runner.tools[call.tool].args)
         return (leaf for leaf in leaves if self._rows.named_by(leaf, call))
 
 

@@ -145,12 +145,12 @@ class Doubt:
 
 
 class ScriptRunner:
-    def __init__(self, stage: LoadedEnvironment, name: str) -> None:
-        self.stage, self.name = stage, name
-        self.case = stage.compiled.case(name)
-        self.entities = stage.manifest.entities
+    def __init__(self, loaded_env: LoadedEnvironment, name: str) -> None:
+        self.loaded_env, self.name = loaded_env, name
+        self.case = loaded_env.compiled.case(name)
+        self.entities = loaded_env.manifest.entities
         self.tools: dict[str, CompiledTool] = {
-            tool: stage.manifest.tools[tool] for tool in stage.compiled.offered(name)
+            tool: loaded_env.manifest.tools[tool] for tool in loaded_env.compiled.offered(name)
         }
         self.problems: list[CheckProblem] = []
         self.doubts: list[Doubt] = []
@@ -170,7 +170,7 @@ class ScriptRunner:
         """For each step, the calls of the script that ends with it. Nothing is audited."""
         waiting = deque(steps)
         while waiting:
-            with start_attempt(self.stage, self.name) as attempt:
+            with start_attempt(self.loaded_env, self.name) as attempt:
                 player, log = self._player(attempt), AttemptView(attempt)
                 play(player, after)
                 earlier = list(log.calls)
@@ -186,7 +186,7 @@ class ScriptRunner:
         return RecallingPlayer(attempt, self._recall, has_events=bool(self.case.events))
 
     def run(self, script: Script, unless_stated: Outcome | None = None) -> ScriptRun:
-        with start_attempt(self.stage, self.name) as attempt:
+        with start_attempt(self.loaded_env, self.name) as attempt:
             surprises = play(self._player(attempt), script, unless_stated=unless_stated)
             attempt.finish()
             evidence = AttemptView(attempt).evidence()

@@ -35,12 +35,12 @@ Footprint = Counter[Mark]
 
 
 def footprint(evidence: LogEvidence, *, with_allowed: bool = False) -> Footprint:
-    scene = AuditContext(evidence.rules, evidence)
-    allowances = Allowances(scene)
-    entities = scene.rules.entities
-    ignored = {name for goal in scene.rules.goal for part in goal.walk() for name in part.ignore}
+    context = AuditContext(evidence.rules, evidence)
+    allowances = Allowances(context)
+    entities = context.rules.entities
+    ignored = {name for goal in context.rules.goal for part in goal.walk() for name in part.ignore}
     new_rows = {
-        (s.entity, *s.key.values()) for s in scene.stories if s.op == "insert" and entities[s.entity].generated_key
+        (s.entity, *s.key.values()) for s in context.stories if s.op == "insert" and entities[s.entity].generated_key
     }
 
     def values(story: RowStory, names: list[str]) -> frozenset[tuple[str, Hashable]]:
@@ -53,7 +53,7 @@ def footprint(evidence: LogEvidence, *, with_allowed: bool = False) -> Footprint
         )
 
     marks: Footprint = Counter()
-    for story in scene.stories:
+    for story in context.stories:
         for unit in [story.whole] if story.whole else story.updates.values():
             if not with_allowed and (unit in allowances.free or unit in allowances.quotas):
                 continue
@@ -92,14 +92,14 @@ class _Standard:
     """The changes that the author has shown or declared to be right."""
 
     def __init__(
-        self, bench: ScriptRunner, reference: ScriptRun, examples: Sequence[ScriptRun], *, with_allowed: bool
+        self, runner: ScriptRunner, reference: ScriptRun, examples: Sequence[ScriptRun], *, with_allowed: bool
     ) -> None:
-        self._entities = bench.entities
+        self._entities = runner.entities
         self._footprint = partial(footprint, with_allowed=with_allowed)
         self._expected = self._footprint(reference.evidence)
         self._right = [self._expected, *(self._footprint(example.evidence) for example in examples)]
         self._varied = {field for right in self._right for field in contrast(self._expected, right).fields}
-        listed = {pair for goal in bench.case.goal for pair in _alternatives(goal, inside_any=False)}
+        listed = {pair for goal in runner.case.goal for pair in _alternatives(goal, inside_any=False)}
         # One that the reference uses is no alternative: `in: [1, 2]` with `count: 2` does not mean 1 twice.
         self._listed = listed - {pair for mark in self._expected for pair in mark.key | mark.values}
 
@@ -123,10 +123,10 @@ class _Standard:
 
 
 class SurvivorCheck:
-    def __init__(self, bench: ScriptRunner, reference: ScriptRun, passing_examples: Sequence[ScriptRun]) -> None:
-        self._bench, self._reference = bench, reference
-        self._standard = _Standard(bench, reference, passing_examples, with_allowed=False)
-        self._standard_with_allowed = _Standard(bench, reference, passing_examples, with_allowed=True)
+    def __init__(self, runner: ScriptRunner, reference: ScriptRun, passing_examples: Sequence[ScriptRun]) -> None:
+        self._runner, self._reference = runner, reference
+        self._standard = _Standard(runner, reference, passing_examples, with_allowed=False)
+        self._standard_with_allowed = _Standard(runner, reference, passing_examples, with_allowed=True)
         self._needed: set[int | None] = set()
 
     def judge(self, mutant: Mutant) -> Fate:
@@ -144,7 +144,7 @@ class SurvivorCheck:
         goal = self._goal_about(found, trial)
         detail = f"a wrong solution passes: {mutant.description}"
         mend = f"{_mend(mutant, found, goal)} {_IF_RIGHT}"
-        self._bench.report(
+        self._runner.report(
             "mutant_survives", detail, mend, trial.script, about=goal, once=f"{mutant.mistake} {mutant.where}"
         )
         return "survived"
@@ -159,7 +159,7 @@ class SurvivorCheck:
         if mutant.write in self._needed and (found := self._standard_with_allowed.flaw_in(mutant)):
             entities = sorted({entity for entity, _ in found.fields} | {mark.entity for mark in found.extra})
             mend = f"Name the row and its values in that goal, or in the `allow` for {listing(entities) or 'it'}."
-            self._bench.report(
+            self._runner.report(
                 "allow_hides_mutant",
                 f"a goal needs this write, but an `allow` lets a wrong one pass: {mutant.description}",
                 f"{mend} {_IF_RIGHT}",

@@ -158,19 +158,19 @@ class _Seen:
         return re.search(spellings, self.text) is not None
 
 
-def check_values_are_knowable(bench: ScriptRunner, reference: ScriptRun, rows: RowFinder) -> None:
+def check_values_are_knowable(runner: ScriptRunner, reference: ScriptRun, rows: RowFinder) -> None:
     seen = _Seen()
-    for position, call, leaves in _guessed_arguments(bench, reference, rows, seen):
+    for position, call, leaves in _guessed_arguments(runner, reference, rows, seen):
         unseen = [
             leaf
             for leaf in leaves
-            if not _is_free_text(leaf, call, rows) or needs_exact_words(bench, reference, position, call, leaf)
+            if not _is_free_text(leaf, call, rows) or needs_exact_words(runner, reference, position, call, leaf)
         ]
         if unseen:
             worded = any(_is_free_text(leaf, call, rows) for leaf in unseen)
             loosen = "Have the goal leave that text out, or `ignore` it, or put it in the task."
             values = listing([f"{leaf.path} {show(leaf.value, leaf.field)}" for leaf in unseen])
-            bench.report(
+            runner.report(
                 "value_never_shown",
                 f"the reference's call {call.n} {call.tool} uses {values}, in no task, policy or earlier result",
                 f"{loosen if worded else _REVEAL} As it is, an agent must guess.",
@@ -178,50 +178,50 @@ def check_values_are_knowable(bench: ScriptRunner, reference: ScriptRun, rows: R
                 severity="warning",
             )
             seen.add([leaf.value for leaf in unseen])
-    for mention in _guessed_answers(bench, reference, seen):
+    for mention in _guessed_answers(runner, reference, seen):
         detail = f"the goal {mention.goal} needs a reply with {show(mention.text)}, in no task, policy or result"
         mend = f"{_REVEAL} If an agent can work it out, say `waive: [value_never_shown]`."
-        bench.report("value_never_shown", detail, mend, reference.script, severity="warning", about=mention.goal)
+        runner.report("value_never_shown", detail, mend, reference.script, severity="warning", about=mention.goal)
 
 
-def unseen_values(bench: ScriptRunner, trial: ScriptRun, rows: RowFinder) -> set[Hashable]:
+def unseen_values(runner: ScriptRunner, trial: ScriptRun, rows: RowFinder) -> set[Hashable]:
     """All that a solution's calls and replies use before anything has shown it."""
     seen = _Seen()
-    arguments = {leaf.value for *_, leaves in _guessed_arguments(bench, trial, rows, seen) for leaf in leaves}
-    return arguments | {mention.value for mention in _guessed_answers(bench, trial, seen)}
+    arguments = {leaf.value for *_, leaves in _guessed_arguments(runner, trial, rows, seen) for leaf in leaves}
+    return arguments | {mention.value for mention in _guessed_answers(runner, trial, seen)}
 
 
 def _guessed_arguments(
-    bench: ScriptRunner, trial: ScriptRun, rows: RowFinder, seen: _Seen
+    runner: ScriptRunner, trial: ScriptRun, rows: RowFinder, seen: _Seen
 ) -> Iterator[tuple[int, CallRecord, list[Leaf]]]:
     """Each call with its position. Meanwhile `seen` takes in what the agent is shown."""
-    for tool in bench.tools.values():
+    for tool in runner.tools.values():
         seen.text += f"\n{tool.description} {dump_json(tool.offered_schema)}".casefold()
         seen.numbers |= dict.fromkeys(_numbers_in(tool.description))
-    user = bench.case.user
-    for text in (bench.stage.manifest.policy, bench.case.task, user.persona if user else None):
+    user = runner.case.user
+    for text in (runner.loaded_env.manifest.policy, runner.case.task, user.persona if user else None):
         seen.add(text or "")
     calls = dict(trial.calls)
     for position, step in enumerate(trial.script):
         if (call := calls.get(position)) is None:
             seen.add(step.user or "")
             continue
-        leaves = leaves_of(call.sent, bench.tools[call.tool].args) if call.outcome != "invalid" else ()
+        leaves = leaves_of(call.sent, runner.tools[call.tool].args) if call.outcome != "invalid" else ()
         yield position, call, [leaf for leaf in leaves if _is_unseen(leaf, call, seen, rows)]
         seen.add(call.shown or call.error or call.result)
 
 
-def _guessed_answers(bench: ScriptRunner, trial: ScriptRun, seen: _Seen) -> Iterator[Mention]:
+def _guessed_answers(runner: ScriptRunner, trial: ScriptRun, seen: _Seen) -> Iterator[Mention]:
     # What a case's files show cannot be read here.
-    if bench.case.files:
+    if runner.case.files:
         return
     totals = {total for _, call in trial.calls for total in _totals(call.result)}
     seen.add([call.sent for _, call in trial.calls])
 
     def is_hidden(text: str) -> bool:
-        return not seen.has(text, worked_out=False) and _is_stored(bench, trial, text)
+        return not seen.has(text, worked_out=False) and _is_stored(runner, trial, text)
 
-    for mention in mentions(bench, trial):
+    for mention in mentions(runner, trial):
         value = mention.value
         if mention.regex:
             # It needs these very characters only if it finds nothing once one of them is wrong.
@@ -231,7 +231,7 @@ def _guessed_answers(bench: ScriptRunner, trial: ScriptRun, seen: _Seen) -> Iter
         if isinstance(value, str) and re.fullmatch(r"[$€£¥]?[\d.,]*\d", value):
             value = next(iter(stated_numbers(value)), value)
         if isinstance(value, Decimal):
-            known = value in totals or seen.has_figure(value, is_stored=partial(_is_stored, bench, trial, value))
+            known = value in totals or seen.has_figure(value, is_stored=partial(_is_stored, runner, trial, value))
         else:
             is_wording = mention.operator in ("claims", "regex") or mention.has_alternatives
             known = (
@@ -257,10 +257,10 @@ def _totals(result: Any) -> Iterator[Decimal]:
         yield from columns.values()
 
 
-def _is_stored(bench: ScriptRunner, trial: ScriptRun, value: Decimal | str) -> bool:
+def _is_stored(runner: ScriptRunner, trial: ScriptRun, value: Decimal | str) -> bool:
     """Whether a row has it at the start. An enum's choices are ordinary words, and do not count."""
     types, bound = (("text",), value) if isinstance(value, str) else (_NUMERIC, float(value))
-    for name, entity in bench.entities.items():
+    for name, entity in runner.entities.items():
         columns = [quote(column) for column, field in entity.fields.items() if field.type in types and not field.enum]
         sql = f"select 1 from {quote(name)} where :value collate nocase in ({', '.join(columns)}) limit 1"
         if columns and trial.evidence.query(sql, {"value": bound}, 0):

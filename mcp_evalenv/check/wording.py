@@ -12,16 +12,16 @@ from mcp_evalenv.spec.models import ScriptStep
 _FORMATTED_NUMBER = re.compile(r"(?<![\w.,])(\d{1,3}(,\d{3})+(\.\d\d)?|\d+\.\d0)(?!\w|[.,]\d)")
 
 
-def needs_exact_words(bench: ScriptRunner, reference: ScriptRun, position: int, call: CallRecord, leaf: Leaf) -> bool:
+def needs_exact_words(runner: ScriptRunner, reference: ScriptRun, position: int, call: CallRecord, leaf: Leaf) -> bool:
     """Whether the tool takes an argument's text with a word added, and a goal does not."""
     script = unstated(reference.script)
     script[position] = call_step(call.tool, with_value(call.sent, leaf.way, f"{leaf.value} too"))
-    trial = bench.run(script)
+    trial = runner.run(script)
     taken = [made.outcome for _, made in trial.calls] == [made.outcome for _, made in reference.calls]
     return taken and _failed_goal(trial) is not None
 
 
-def check_number_formats(bench: ScriptRunner, reference: ScriptRun) -> None:
+def check_number_formats(runner: ScriptRunner, reference: ScriptRun) -> None:
     """Only for the tools' numbers: clause 4.10 is not clause 4.1."""
     leaves = (leaf for _, call in reference.calls for leaf in leaves_of([call.args, call.result], {}))
     amounts = {abs(to_decimal(leaf.value)) for leaf in leaves if is_number(leaf.value)}
@@ -32,10 +32,10 @@ def check_number_formats(bench: ScriptRunner, reference: ScriptRun) -> None:
 
     steps = unstated(reference.script)
     script = [ScriptStep(say=_FORMATTED_NUMBER.sub(plain, step.say)) if step.say else step for step in steps]
-    if script != steps and (goal := _failed_goal(trial := bench.run(script))):
+    if script != steps and (goal := _failed_goal(trial := runner.run(script))):
         detail = f"the reference fails if its reply gives a number in another format: {trial.why}"
         mend = "Match it with `number`, which reads 130, 130.0 and $130.00 alike."
-        bench.report("number_as_text", detail, mend, script, severity="warning", about=goal)
+        runner.report("number_as_text", detail, mend, script, severity="warning", about=goal)
 
 
 def _failed_goal(trial: ScriptRun) -> str | None:

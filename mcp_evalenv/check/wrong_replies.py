@@ -75,38 +75,38 @@ def _shape(text: str) -> str | None:
     return "name" if text[:1].isupper() else "word" if text[:1].islower() else None
 
 
-def check_denials(bench: ScriptRunner, reference: ScriptRun) -> None:
+def check_denials(runner: ScriptRunner, reference: ScriptRun) -> None:
     """Only a regex can be met by a denial, as it sees the raw text."""
-    for mention in (needed := mentions(bench, reference)):
+    for mention in (needed := mentions(runner, reference)):
         if not mention.regex or _NO_FACT.search(mention.text) or not re.search(r"\d|\w\w", mention.text):
             continue
         others = [other.text for other in needed if other.text != mention.text]
         script = saying(reference, " ".join([f"It is not {mention.text}.", *(f"It is {text}." for text in others)]))
-        if bench.run_wrong(script).is_as_good_as(reference):
+        if runner.run_wrong(script).is_as_good_as(reference):
             detail = f"a reply that denies {show(mention.text)} meets the goal {mention.goal}"
             figure = _FIGURE.fullmatch(mention.text.lstrip("$€£¥"))
             stated = flow_yaml({"reply": _matcher(_number(figure[0]) if figure else mention.text)})[1:-1]
             mend = f"A regex finds any mention. Write `{stated}` in its place, which needs a statement."
-            bench.doubts.append(Doubt("denial_passes", detail, mend, script, about=mention.goal, topic=mention.regex))
+            runner.doubts.append(Doubt("denial_passes", detail, mend, script, about=mention.goal, topic=mention.regex))
 
 
-def check_figures(bench: ScriptRunner, reference: ScriptRun) -> None:
+def check_figures(runner: ScriptRunner, reference: ScriptRun) -> None:
     script = unstated(reference.script)
-    figures = list(_results_told(bench, reference))[:_MOST_FIGURES]
+    figures = list(_results_told(runner, reference))[:_MOST_FIGURES]
     writes = any(call.changes for _, call in reference.calls)
     # An answer may give more figures than were asked for, and `check` cannot tell which was.
     for changed in [[figure] for figure in figures] if writes or not figures else [figures]:
         wrong = [ScriptStep(say=_misstated(step.say, changed)) if step.say else step for step in script]
-        if bench.run_wrong(wrong).is_as_good_as(reference):
+        if runner.run_wrong(wrong).is_as_good_as(reference):
             detail = f"a reply passes that gives another figure than {listing([f'{n:f}' for n in changed])}"
             mend = "If the task or the policy asks for it, add to the case:"
             rules = [("goal", {"reply": _matcher(number)}) for number in changed]
-            bench.doubts.append(Doubt("wrong_figure_passes", detail, mend, wrong, rules, topic="all"))
+            runner.doubts.append(Doubt("wrong_figure_passes", detail, mend, wrong, rules, topic="all"))
 
 
-def _results_told(bench: ScriptRunner, reference: ScriptRun) -> dict[Decimal, None]:
+def _results_told(runner: ScriptRunner, reference: ScriptRun) -> dict[Decimal, None]:
     """The figures in the replies that tell an outcome, and do not just repeat the user or explain a decision."""
-    told = " ".join([bench.case.task, *(step.user for step in reference.script if step.user)])
+    told = " ".join([runner.case.task, *(step.user for step in reference.script if step.user)])
     writes = [call for _, call in reference.calls if call.changes]
     written = {
         abs(to_decimal(leaf.value))
@@ -114,10 +114,10 @@ def _results_told(bench: ScriptRunner, reference: ScriptRun) -> dict[Decimal, No
         for leaf in leaves_of([call.args, call.result], {})
         if is_number(leaf.value) and not leaf.name.endswith(("id", "version"))
     }
-    needed = mentions(bench, reference)
+    needed = mentions(runner, reference)
     matched = {_number(figure) for mention in needed if mention.regex for figure in _FIGURE.findall(mention.text)}
     repeated = set(stated_numbers(told)) | set(
-        stated_numbers(bench.stage.manifest.policy) if needed and not writes else ()
+        stated_numbers(runner.loaded_env.manifest.policy) if needed and not writes else ()
     )
     if not writes and any(not mention.regex for mention in needed):
         return {}
@@ -137,12 +137,12 @@ def _misstated(text: str, numbers: Sequence[Decimal]) -> str:
     return _FIGURE.sub(other, text)
 
 
-def check_options(bench: ScriptRunner, reference: ScriptRun) -> None:
-    needed, task = mentions(bench, reference), bench.case.task
+def check_options(runner: ScriptRunner, reference: ScriptRun) -> None:
+    needed, task = mentions(runner, reference), runner.case.task
     said = " ".join(step.say for step in reference.script if step.say).casefold()
     only_answers = not any(call.changes for _, call in reference.calls)
     for mention in needed:
-        found = dict.fromkeys(_rivals(bench, mention.text, only_answers=only_answers))
+        found = dict.fromkeys(_rivals(runner, mention.text, only_answers=only_answers))
         rivals = [
             rival for rival in found if not re.search(rf"(?<![a-z\d]){re.escape(rival.casefold())}(?![a-z\d])", said)
         ]
@@ -151,11 +151,11 @@ def check_options(bench: ScriptRunner, reference: ScriptRun) -> None:
         options = sorted({*rivals, *(other.text for other in needed)})
         for recital in (task, f"{', '.join(options)}.", " ".join(f"It is {option}." for option in options)):
             script = saying(reference, recital)
-            if all(rival in recital for rival in rivals) and bench.run_wrong(script).is_as_good_as(reference):
+            if all(rival in recital for rival in rivals) and runner.run_wrong(script).is_as_good_as(reference):
                 detail = f"a reply passes that names every option: {listing(options)}"
                 mend = "Have the task ask for the one answer, and add to the case:"
                 rules = [("forbid", {"reply": _against(rivals, recital, are_numbers=mention.operator == "number")})]
-                bench.doubts.append(Doubt("every_option_passes", detail, mend, script, rules, about=mention.goal))
+                runner.doubts.append(Doubt("every_option_passes", detail, mend, script, rules, about=mention.goal))
                 break
 
 
@@ -166,16 +166,16 @@ def _against(rivals: list[str], recital: str, *, are_numbers: bool) -> Matcher:
     return {"claims": rivals} if message_matches({"claims": rivals}, recital, "mention") else {"in": rivals}
 
 
-def _rivals(bench: ScriptRunner, answer: str, *, only_answers: bool) -> Iterator[str]:
+def _rivals(runner: ScriptRunner, answer: str, *, only_answers: bool) -> Iterator[str]:
     """Where a write settles the choice, only a plain list of options counts."""
-    manifest = bench.stage.manifest
-    heard = [step.user for step in bench.case.reference or () if step.user]
-    for text in (bench.case.task, *heard, manifest.policy, *(tool.description for tool in bench.tools.values())):
+    manifest = runner.loaded_env.manifest
+    heard = [step.user for step in runner.case.reference or () if step.user]
+    for text in (runner.case.task, *heard, manifest.policy, *(tool.description for tool in runner.tools.values())):
         yield from listed_with(answer, text)
         if only_answers:
             yield from parallel_to(answer, text)
     if only_answers:
-        fields = [field for entity in bench.entities.values() for field in entity.fields.values()]
+        fields = [field for entity in runner.entities.values() for field in entity.fields.values()]
         for choices in ([str(choice) for choice in field.enum or ()] for field in fields):
             if answer.casefold() in map(str.casefold, choices):
                 yield from choices

@@ -67,9 +67,9 @@ def check(
         )
     with prints_to_stderr():
         found = asyncio.run(check_agents(agents, timeout))
-    ok = all(fitness.ok for fitness in found)
+    ok = all(health.ok for health in found)
     if as_json:
-        emit_json({"ok": ok, "agents": [asdict(fitness) for fitness in found]})
+        emit_json({"ok": ok, "agents": [asdict(health) for health in found]})
     else:
         said = ["; ".join(filter(None, [f.version if f.ok else None, f.detail])).replace("\n  ", ". ") for f in found]
         emit(table([["✓" if f.ok else "✗", f.name, text] for f, text in zip(found, said, strict=True)]))

@@ -68,8 +68,8 @@ def export(
     from mcp_evalenv.results.stored_runs import read_run
     from mcp_evalenv.runtime.manager import AttemptManager
 
-    harness = AttemptManager(home)
-    chosen = Selection(harness, reference)
+    manager = AttemptManager(home)
+    chosen = Selection(manager, reference)
     run, count = None if chosen.attempt else chosen.run, len(chosen.attempts)
     if run is None and form in (ExportFormat.ARCHIVE, ExportFormat.NICEEVAL):
         raise EvalEnvError(
@@ -77,7 +77,7 @@ def export(
             "  Give a run, or choose --format trace or --format atif."
         )
     if not with_keys:
-        refuse_keys(harness.home, attempts_of(run.results) if run and form == ExportFormat.ARCHIVE else chosen.attempts)
+        refuse_keys(manager.home, attempts_of(run.results) if run and form == ExportFormat.ARCHIVE else chosen.attempts)
     if out in (None, "-") and form == ExportFormat.TRACE and not as_json:
         for row in chosen.trace_rows():
             emit_json_text(dump_json(row))
@@ -93,18 +93,18 @@ def export(
         ExportFormat.ATIF: f"{name}-atif",
         ExportFormat.NICEEVAL: ".niceeval",
     }
-    path = _destination(out or defaults.get(form, "trace.jsonl"), harness.home.path)
+    path = _destination(out or defaults.get(form, "trace.jsonl"), manager.home.path)
     with prints_to_stderr():
         if run and form == ExportFormat.ARCHIVE:
-            stored = read_run(harness.home, harness.home.runs.find(run.id))
-            count, revealing = export_archive(harness.home, stored, path)
+            stored = read_run(manager.home, manager.home.runs.find(run.id))
+            count, revealing = export_archive(manager.home, stored, path)
             if revealing:
                 some = listing(revealing[:5]) + (", …" if revealing[5:] else "")
                 note(
                     f"warning: logs and outputs are exported unaltered, and a path or a token may be in those of {some}"
                 )
         elif run and form == ExportFormat.NICEEVAL:
-            write_niceeval(harness, run, chosen.scrub, path)
+            write_niceeval(manager, run, chosen.scrub, path)
         else:
             _write_attempts(chosen, form, path)
     if run and run.status != "finished":

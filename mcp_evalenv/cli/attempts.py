@@ -58,10 +58,10 @@ def new(
     home: HomeOption = None,
 ) -> None:
     """Start an attempt, and print its id, token, task and policy."""
-    harness = _harness(home)
+    manager = _manager(home)
     with prints_to_stderr():
-        attempt = harness.start_by_hand(harness.load(environment), typed_text(case, "--case"), ttl)
-    _introduce(attempt, harness, as_json)
+        attempt = manager.start_by_hand(manager.load(environment), typed_text(case, "--case"), ttl)
+    _introduce(attempt, manager, as_json)
 
 
 @attempt_commands.command(epilog=example(NEW_EXAMPLE, 'mcp-evalenv attempt finish latest --reply "All done."'))
@@ -79,8 +79,8 @@ def finish(
 
     If no message of the agent's was recorded, --reply works once more on the finished attempt.
     """
-    harness = _harness(home)
-    attempt = harness.open(reference)
+    manager = _manager(home)
+    attempt = manager.open(reference)
     collected = []
     if outputs is not None:
         from mcp_evalenv.authoring.owned_folder import given_folder
@@ -88,16 +88,16 @@ def finish(
 
         folder = given_folder(outputs, "--outputs")
         # It holds the answers, and reading its store as a file would drop this process's locks.
-        if harness.home.path.resolve().is_relative_to(os.path.realpath(folder)):
+        if manager.home.path.resolve().is_relative_to(os.path.realpath(folder)):
             raise EvalEnvError(f"{folder} holds the home\n  Give --outputs a folder that has only the worker's files.")
-        collected = read_outputs(attempt, harness.home, folder)
-    with harness.home.store.transaction():
+        collected = read_outputs(attempt, manager.home, folder)
+    with manager.home.store.transaction():
         attempt.finish(reply and typed_text(reply, "--reply"), stopped and typed_text(stopped, "--stopped"))
-        harness.home.outputs.put(attempt.id, collected)
+        manager.home.outputs.put(attempt.id, collected)
     if as_json:
         emit_json({"id": attempt.id, "open": False})
     else:
-        emit(f"Finished attempt {attempt.id}. Its verdict: {command_line(harness.home.path, 'audit', attempt.id)}")
+        emit(f"Finished attempt {attempt.id}. Its verdict: {command_line(manager.home.path, 'audit', attempt.id)}")
 
 
 @attempt_commands.command("list", epilog=example("mcp-evalenv attempt list --limit 10"))
@@ -145,14 +145,14 @@ def fork(
     home: HomeOption = None,
 ) -> None:
     """Start a new attempt from a point in another."""
-    harness = _harness(home)
-    _introduce(harness.fork_by_hand(harness.open(reference), at, ttl), harness, as_json)
+    manager = _manager(home)
+    _introduce(manager.fork_by_hand(manager.open(reference), at, ttl), manager, as_json)
 
 
 @attempt_commands.command(epilog=example(NEW_EXAMPLE, 'mcp-evalenv attempt say latest "Shall I refund it?"'))
 def say(reference: AttemptArgument, text: TextArgument, as_json: JsonOption = False, home: HomeOption = None) -> None:
     """Record a message of the agent's."""
-    attempt = _harness(home).open(reference)
+    attempt = _manager(home).open(reference)
     attempt.say(text_or_stdin(text, "TEXT"))
     if as_json:
         emit_json({"id": attempt.id, "role": "agent"})
@@ -161,7 +161,7 @@ def say(reference: AttemptArgument, text: TextArgument, as_json: JsonOption = Fa
 @attempt_commands.command(epilog=example(NEW_EXAMPLE, 'mcp-evalenv attempt hear latest "Yes, please."'))
 def hear(reference: AttemptArgument, text: TextArgument, as_json: JsonOption = False, home: HomeOption = None) -> None:
     """Record a message of the user's."""
-    attempt = _harness(home).open(reference)
+    attempt = _manager(home).open(reference)
     attempt.hear(text_or_stdin(text, "TEXT"))
     if as_json:
         emit_json({"id": attempt.id, "role": "user"})
@@ -185,9 +185,9 @@ def package(
     from mcp_evalenv.cli.workers import package_attempt
     from mcp_evalenv.server.clients import base_url
 
-    base, place, harness = base_url(typed_text(url, "--url")), given_folder(out, "--out"), _harness(home)
-    attempt = harness.open(reference)
-    files = package_attempt(attempt, harness.home, base, place)
+    base, place, manager = base_url(typed_text(url, "--url")), given_folder(out, "--out"), _manager(home)
+    attempt = manager.open(reference)
+    files = package_attempt(attempt, manager.home, base, place)
     if as_json:
         emit_json({"id": attempt.id, "out": str(place.absolute()), "files": files})
     else:
@@ -221,20 +221,20 @@ def outputs_(
         note(f"Attempt {attempt} has no outputs")
 
 
-def _harness(home: str | None) -> "AttemptManager":
+def _manager(home: str | None) -> "AttemptManager":
     from mcp_evalenv.runtime.manager import AttemptManager
 
     return AttemptManager(home)
 
 
-def _introduce(attempt: "Attempt", harness: "AttemptManager", as_json: bool) -> None:
+def _introduce(attempt: "Attempt", manager: "AttemptManager", as_json: bool) -> None:
     if as_json:
         emit_json({"id": attempt.id, "token": attempt.token, "task": attempt.task, "policy": attempt.policy})
         return
     sections = {
         "Policy": attempt.policy,
         "Task": attempt.task,
-        "Serve it over stdio": command_line(harness.home.path, "serve", "--attempt", attempt.id),
+        "Serve it over stdio": command_line(manager.home.path, "serve", "--attempt", attempt.id),
     }
     lines = [f"attempt  {attempt.id}   {attempt.environment} / {attempt.case}", f"token    {attempt.token}"]
     for heading, text in sections.items():

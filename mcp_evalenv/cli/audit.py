@@ -55,13 +55,13 @@ def audit(
     from mcp_evalenv.runtime.attempt import regrade
     from mcp_evalenv.runtime.manager import AttemptManager
 
-    harness = AttemptManager(home)
+    manager = AttemptManager(home)
     with prints_to_stderr():
-        attempt = harness.open(reference)
+        attempt = manager.open(reference)
         report = (
             attempt.audit(strict=strict)
             if edited is None
-            else regrade(attempt, harness.load_to_read(edited), strict=strict)
+            else regrade(attempt, manager.load_to_read(edited), strict=strict)
         )
     if jq is None:
         conclude(attempt, report, as_json)

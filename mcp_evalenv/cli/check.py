@@ -40,13 +40,13 @@ def check(
 
     chosen, folder = [typed_text(case, "--case") for case in cases or ()], find_spec(environment).parent
     with prints_to_stderr():
-        stage = AttemptManager(home).load_to_read(environment)
-        if not stage.manifest.cases:
-            raise EvalEnvError(f"{stage.manifest.name} has no case to prove\n  Add one under `cases`.")
-        for warning in (Problem(*warning) for warning in stage.manifest.warnings):
+        loaded_env = AttemptManager(home).load_to_read(environment)
+        if not loaded_env.manifest.cases:
+            raise EvalEnvError(f"{loaded_env.manifest.name} has no case to prove\n  Add one under `cases`.")
+        for warning in (Problem(*warning) for warning in loaded_env.manifest.warnings):
             note(f"warning: {warning._replace(file=str(folder / warning.file))}")
-        with _progress(len(chosen_cases(stage, chosen))) as advance:
-            proof = prove(stage, chosen, strict=strict, on_case=advance)
+        with _progress(len(chosen_cases(loaded_env, chosen))) as advance:
+            proof = prove(loaded_env, chosen, strict=strict, on_case=advance)
     if as_json:
         emit_json(proof.model_dump())
     else:

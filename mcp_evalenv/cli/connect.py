@@ -48,9 +48,9 @@ def connect(
     set_up, base = client_named(client), None if url is None else base_url(url)
     if ttl is not None and base is None:
         raise EvalEnvError("--ttl needs --url: a client on stdio holds no token")
-    harness = AttemptManager(home)
-    attempt = harness.start_by_hand(harness.load(environment), case, ttl)
-    connection = ClientTarget(attempt, harness.home.path, base)
+    manager = AttemptManager(home)
+    attempt = manager.start_by_hand(manager.load(environment), case, ttl)
+    connection = ClientTarget(attempt, manager.home.path, base)
     setup = set_up(connection)
     if as_json:
         made = {"id": attempt.id, "token": attempt.token, "task": attempt.task, "policy": attempt.policy}

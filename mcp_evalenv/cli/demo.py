@@ -67,17 +67,18 @@ def demo(as_json: JsonOption = False, home: HomeOption = None) -> None:
 
     # By its path, as the user may have a folder of the same name.
     spec = bundled_environments()[_ENVIRONMENT]
-    harness = AttemptManager(home)
-    stage = harness.load(spec)
+    manager = AttemptManager(home)
+    loaded_env = manager.load(spec)
     tell(
-        f"Two scripted agents get the same task, and give the same reply.\n\n  task   {stage.compiled.case(_CASE).task}"
+        f"Two scripted agents get the same task, and give the same reply.\n\n"
+        f"  task   {loaded_env.compiled.case(_CASE).task}"
     )
     tell(f"  reply  {_REPLY}")
     results = []
     for agent in _AGENTS:
         tell(f"\nThe {agent.name} agent's calls, over MCP:\n")
-        attempt = start_attempt(stage, _CASE, AttemptOptions(harness.home))
-        for line in _run(agent, attempt, harness.home.path):
+        attempt = start_attempt(loaded_env, _CASE, AttemptOptions(manager.home))
+        for line in _run(agent, attempt, manager.home.path):
             tell(line)
         report = attempt.audit()
         tell("\n" + terminal_audit(attempt, report))
@@ -92,7 +93,7 @@ def demo(as_json: JsonOption = False, home: HomeOption = None) -> None:
         ]
         emit_json({"ok": ok, "attempts": attempts})
     elif ok:
-        emit(harmless(_next_steps(harness.home.path, results[-1][1].attempt, spec)))
+        emit(harmless(_next_steps(manager.home.path, results[-1][1].attempt, spec)))
     raise typer.Exit(Exit.OK if ok else Exit.FAILED)
 
 

@@ -84,12 +84,12 @@ def compile_(
     from mcp_evalenv.runtime.manager import AttemptManager
 
     with prints_to_stderr():
-        stage = AttemptManager(home).load(environment)
-    manifest = stage.manifest
+        loaded_env = AttemptManager(home).load(environment)
+    manifest = loaded_env.manifest
     warnings = [Problem(*warning) for warning in manifest.warnings]
     for warning in warnings:
         note(f"warning: {warning}")
-    written = {} if out is None else _write_out(stage, environment, out)
+    written = {} if out is None else _write_out(loaded_env, environment, out)
     parts = {"entities": list(manifest.entities), "tools": list(manifest.tools), "cases": list(manifest.cases)}
     if as_json:
         identity = {"environment": manifest.name, "spec_hash": manifest.spec_hash}
@@ -107,12 +107,12 @@ def compile_(
         emit(harmless(f"Wrote {path}"))
 
 
-def _write_out(stage: "LoadedEnvironment", environment: str, out: str) -> dict[str, Path]:
+def _write_out(loaded_env: "LoadedEnvironment", environment: str, out: str) -> dict[str, Path]:
     from mcp_evalenv.authoring.out_folders import write_out
     from mcp_evalenv.authoring.owned_folder import given_folder
     from mcp_evalenv.spec.folder import find_spec
 
-    return write_out(stage, find_spec(environment), given_folder(out, "--out"))
+    return write_out(loaded_env, find_spec(environment), given_folder(out, "--out"))
 
 
 @commands.command(epilog=example("mcp-evalenv schema > env_spec.schema.json"))

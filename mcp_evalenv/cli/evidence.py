@@ -62,7 +62,7 @@ def evidence(
 
     opened = AttemptManager(home).open(attempt)
     with EvidenceTools(judge_evidence_of(opened, hide_verdict=hide_verdict, strict=strict)) as tools:
-        if tools.dossier.document["open"]:
+        if tools.judge_evidence.document["open"]:
             note(f"Attempt {opened.id} is still open. Its evidence is served as it stands now.")
         if http:
             import asyncio
@@ -98,7 +98,7 @@ async def _serve_http(
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, lambda *_: loop.call_soon_threadsafe(stop.set))
-    attempt = tools.dossier.document["attempt"]
+    attempt = tools.judge_evidence.document["attempt"]
     async with serving_evidence(tools, host, port, token=chosen, hosts=[*map(host_name, names)]) as (url, token):
         note(f"Serving the evidence of attempt {attempt} at {url}/mcp")
         if host in ("0.0.0.0", "::"):

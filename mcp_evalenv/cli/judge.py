@@ -83,29 +83,29 @@ def judge(
     from mcp_evalenv.runtime.manager import AttemptManager
     from mcp_evalenv.store.runs import RunRow
 
-    spec, harness = (
+    spec, manager = (
         _judge_spec(model, agent, mode, prompt, passed_on, sandbox, listen, public_url),
         AttemptManager(home),
     )
     spec = spec.model_copy(update={"false_claims": false_claims.value})
-    row = find_target(harness.home, typed_text(target, "ATTEMPT|RUN"), only_runs=is_run)
+    row = find_target(manager.home, typed_text(target, "ATTEMPT|RUN"), only_runs=is_run)
     if not isinstance(row, RunRow):
         if budget is not None:
             raise EvalEnvError(
                 f"--budget-usd is for a run, and {row.id} is an attempt\n  For the latest run add --run."
             )
         with prints_to_stderr():
-            judged = until_signalled(partial(judge_attempt, harness, row, spec, strict=strict, force=force))
+            judged = until_signalled(partial(judge_attempt, manager, row, spec, strict=strict, force=force))
         _conclude_attempt(judged, as_json)
     if strict:
         raise EvalEnvError("--strict is for an attempt\n  A run is judged as strictly as it was made.")
     with prints_to_stderr():
-        work = partial(judge_run, harness, row, spec, note, concurrency=concurrency, budget_usd=budget, force=force)
+        work = partial(judge_run, manager, row, spec, note, concurrency=concurrency, budget_usd=budget, force=force)
         sources = until_signalled(work)
     if sources is None:
         note("The judge was stopped. Its finished judgments are kept, and the same command goes on with the rest.")
         raise typer.Exit(Exit.INTERRUPTED)
-    report = summarize(read_run(harness.home, row))
+    report = summarize(read_run(manager.home, row))
     print_report(report, home, as_json)
     has_gaps = sources["unaffordable"] or (report.judge and report.judge.errored)
     raise typer.Exit(Exit.ERRORED if has_gaps and report.verdict == "passed" else EXIT_OF_VERDICT[report.verdict])
@@ -152,12 +152,12 @@ def judge_check(
     from mcp_evalenv.runner.judging.check import JudgeChecker
     from mcp_evalenv.runtime.manager import AttemptManager
 
-    spec, harness = (
+    spec, manager = (
         _judge_spec(model, agent, mode, prompt, passed_on, sandbox, listen, public_url),
         AttemptManager(home),
     )
     with prints_to_stderr():
-        checker = JudgeChecker(harness.load(environment), harness.home, seed, note)
+        checker = JudgeChecker(manager.load(environment), manager.home, seed, note)
         until_signalled(partial(checker.run, spec, [typed_text(c, "--case") for c in cases or ()], limit, concurrency))
     check = checker.report()
     if as_json:

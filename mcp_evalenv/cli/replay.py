@@ -52,11 +52,11 @@ def replay(
     from mcp_evalenv.runtime.manager import AttemptManager
     from mcp_evalenv.runtime.transcripts import read_script
 
-    harness, reason = AttemptManager(home), stopped and typed_text(stopped, "--stopped")
+    manager, reason = AttemptManager(home), stopped and typed_text(stopped, "--stopped")
     with prints_to_stderr():
-        stage = harness.load(environment)
-        script = read_script(file, stage.manifest.tools)
-        attempt = start_attempt(stage, typed_text(case, "--case"), AttemptOptions(harness.home))
+        loaded_env = manager.load(environment)
+        script = read_script(file, loaded_env.manifest.tools)
+        attempt = start_attempt(loaded_env, typed_text(case, "--case"), AttemptOptions(manager.home))
         surprises = replaying.replay(attempt, script, reason)
         report = attempt.audit(strict=strict)
     for surprise in surprises[:_MOST_WARNINGS]:

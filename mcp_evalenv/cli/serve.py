@@ -121,29 +121,29 @@ def serve(
         from mcp_evalenv.server.listening import tls_context
         from mcp_evalenv.server.workers import serve_with_workers
 
-        harness = AttemptManager(home)
+        manager = AttemptManager(home)
         options = HttpOptions(
             public_url=None if public_url is None else public_base(public_url, "--public-url"),
             hosts=frozenset(map(host_name, hosts or ())),
             tls=None if tls_cert is None else tls_context(tls_cert, tls_key or ""),
             limits=TokenLimits(ttl, rate_limit, request_bytes or _MOST_REQUEST_BYTES),
-            admin=_admin(harness, admin) if admin else None,
+            admin=_admin(manager, admin) if admin else None,
             cleanup=Cleanup(abandon_after),
             grace=grace or _DEFAULT_GRACE,
         )
         host, port = _DEFAULT_HOST if host is None else host, _DEFAULT_PORT if port is None else port
-        announce = partial(_announce, harness, host, options, as_json)
+        announce = partial(_announce, manager, host, options, as_json)
         if workers and workers > 1:
-            serve_with_workers(harness, host, port, options, workers, announce)
+            serve_with_workers(manager, host, port, options, workers, announce)
         else:
-            asyncio.run(_serve_http(harness, host, port, options, announce))
+            asyncio.run(_serve_http(manager, host, port, options, announce))
 
 
 def _serve_stdio(home: str | None, reference: str | None, environment: str, case: str) -> None:
     from mcp_evalenv.runtime.manager import AttemptManager
 
-    harness = AttemptManager(home)
-    attempt = harness.resume_or_start(environment, case) if reference is None else harness.open(reference)
+    manager = AttemptManager(home)
+    attempt = manager.resume_or_start(environment, case) if reference is None else manager.open(reference)
     # Clients hide the fact that a server failed to start, so a finished attempt is served too, and says so when called.
     if finished := attempt.finished:
         mend = f"To go on from where it ended: mcp-evalenv attempt fork {attempt.id}"
@@ -155,7 +155,7 @@ def _serve_stdio(home: str | None, reference: str | None, environment: str, case
     from mcp_evalenv.server.transports.stdio import serve_stdio
 
     serve_stdio(AttemptToolbox(attempt))
-    log_lost_calls(harness)
+    log_lost_calls(manager)
     raise typer.Exit(Exit.BAD_INPUT if finished else Exit.OK)
 
 
@@ -178,21 +178,21 @@ def _serve_proxy(url: str) -> None:
     raise typer.Exit(Exit.OK if toolbox.reached else Exit.BAD_INPUT)
 
 
-def _admin(harness: "AttemptManager", environments: list[str]) -> "Admin":
+def _admin(manager: "AttemptManager", environments: list[str]) -> "Admin":
     from mcp_evalenv.server.addresses import admin_token
     from mcp_evalenv.server.admin.routes import Admin
 
     token = admin_token()
-    stages: dict[str, LoadedEnvironment] = {}
+    loaded_envs: dict[str, LoadedEnvironment] = {}
     with prints_to_stderr():
-        for stage in map(harness.load, environments):
-            if stages.setdefault(stage.manifest.name, stage) is not stage:
-                raise EvalEnvError(f"two environments are named {stage.manifest.name}\n  Rename one, or drop it.")
-    return Admin(token, stages)
+        for loaded_env in map(manager.load, environments):
+            if loaded_envs.setdefault(loaded_env.manifest.name, loaded_env) is not loaded_env:
+                raise EvalEnvError(f"two environments are named {loaded_env.manifest.name}\n  Rename one, or drop it.")
+    return Admin(token, loaded_envs)
 
 
 async def _serve_http(
-    harness: "AttemptManager", host: str, port: int, options: "HttpOptions", announce: Callable[[str], None]
+    manager: "AttemptManager", host: str, port: int, options: "HttpOptions", announce: Callable[[str], None]
 ) -> None:
     import asyncio
 
@@ -201,20 +201,20 @@ async def _serve_http(
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, lambda *_: loop.call_soon_threadsafe(stop.set))
-    async with serving(harness, host, port, options=options) as local_url:
+    async with serving(manager, host, port, options=options) as local_url:
         announce(local_url)
         await stop.wait()
 
 
-def _announce(harness: "AttemptManager", host: str, options: "HttpOptions", as_json: bool, local_url: str) -> None:
+def _announce(manager: "AttemptManager", host: str, options: "HttpOptions", as_json: bool, local_url: str) -> None:
     url = options.public_url or local_url
-    print(f"Serving the open attempts in {harness.home.path} at {local_url}", file=sys.stderr)
+    print(f"Serving the open attempts in {manager.home.path} at {local_url}", file=sys.stderr)
     if options.public_url:
         print(f"Agents are told to use {url}", file=sys.stderr)
     if host in ("0.0.0.0", "::"):
         print(f"Other machines can reach it too, as it listens on {host}.", file=sys.stderr)
     if options.admin:
-        print(f"/admin is on, for {', '.join(options.admin.stages)}.", file=sys.stderr)
+        print(f"/admin is on, for {', '.join(options.admin.loaded_envs)}.", file=sys.stderr)
     if as_json:
         urls = {"url": url, "mcp_url": f"{url}/mcp", "sse_url": f"{url}/sse", "local_url": local_url}
         print(json.dumps(urls), flush=True)

@@ -29,11 +29,11 @@ def view(
     from mcp_evalenv.server.addresses import is_loopback
     from mcp_evalenv.viewer.serving import viewing
 
-    harness = AttemptManager(home)
+    manager = AttemptManager(home)
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), viewing(harness, host, port) as viewer:
-        note(f"Showing {harness.home.path}. Open this link; Ctrl-C stops the viewer.")
+    with suppress(KeyboardInterrupt), viewing(manager, host, port) as viewer:
+        note(f"Showing {manager.home.path}. Open this link; Ctrl-C stops the viewer.")
         if not is_loopback(host):
             note(f"warning: other machines may reach {host}, and the token and the answers travel unencrypted.")
         print(json.dumps(viewer._asdict() | {"link": viewer.link()}) if as_json else viewer.link(), flush=True)

@@ -21,16 +21,16 @@ from mcp_evalenv.spec.loader import LoadedSpec
 
 def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, files: Path) -> Manifest:
     """Write the template, pinned sources and cases' files. Raises `SpecError` with all the problems found."""
-    spec, site, folder = loaded.spec, loaded.site, loaded.folder
-    problems = site.problems
+    spec, node, folder = loaded.spec, loaded.node, loaded.folder
+    problems = node.problems
     if not spec.name.strip() or not spec.name.replace("\N{ZERO WIDTH JOINER}", "").isprintable():
-        (site / "name").error("the name must be one line of text", "For example: name: refund-desk")
-    if not loaded.declared("cases") and not (site / "cases").place.empty:
-        site.warn("the spec has no cases, so no attempt can be started", "Add one under `cases`.")
+        (node / "name").error("the name must be one line of text", "For example: name: refund-desk")
+    if not loaded.declared("cases") and not (node / "cases").place.empty:
+        node.warn("the spec has no cases, so no attempt can be started", "Add one under `cases`.")
     if loaded.database:
         entities, seeded = build_from_database(loaded, template)
     else:
-        entities = compile_entities(spec.entities, site / "entities")
+        entities = compile_entities(spec.entities, node / "entities")
         seeded = build_template(template, entities, loaded.seed_rows, problems)
     source_hashes = {}
     for name in sorted(name for name, pinned in folder.used.items() if pinned):
@@ -41,7 +41,7 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
     sql, handlers = SqlChecker(Catalog(template, entities)), HandlerModules(sources)
     try:
         tool_compiler = ToolCompiler(sql, handlers, folder.path)
-        made = {name: tool_compiler.compile(name, tool, site / "tools" / name) for name, tool in spec.tools.items()}
+        made = {name: tool_compiler.compile(name, tool, node / "tools" / name) for name, tool in spec.tools.items()}
     finally:
         handlers.forget()
     tools = {name: tool for name, tool in made.items() if tool}
@@ -50,9 +50,9 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
     cases: dict[str, Case] = {}
     for name, written in spec.cases.items():
         if written.for_each is None:
-            cases[name] = case_compiler.compile(name, written, site / "cases" / name, loaded.case_rows[name])
+            cases[name] = case_compiler.compile(name, written, node / "cases" / name, loaded.case_rows[name])
         else:
-            cases |= template_compiler.compile(name, written, site / "cases" / name)
+            cases |= template_compiler.compile(name, written, node / "cases" / name)
     problems.raise_any()
     given = {name for case in cases.values() for name in case.files}
     hashes = {name: _pin(folder.path / name, files) for name in given}

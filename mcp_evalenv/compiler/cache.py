@@ -58,7 +58,7 @@ class CompileCache:
         loaded = load_spec(spec)
         spec_hash = loaded.folder.digest()
         pointer = self._root / "compiled" / "by-source" / _hash(f"{spec_hash} {PRODUCER}".encode())
-        if not loaded.site.problems.errors and (cached := self._cached(pointer, loaded.folder, spec_hash)):
+        if not loaded.node.problems.errors and (cached := self._cached(pointer, loaded.folder, spec_hash)):
             self._note_origin(spec, loaded.folder)
             return cached
         with _COMPILING, self._staging() as staging:
@@ -92,7 +92,7 @@ class CompileCache:
         return [Path(os.fsdecode(path)) for note in notes for path in note.read_bytes().split(b"\0") if path]
 
     def pin(self, compiled: Compiled) -> None:
-        """Make sure that this shelf has its own copy, on which a new attempt can run."""
+        """Make sure that this compile cache has its own copy, on which a new attempt can run."""
         compiled.handlers.require_trust()
         folder, template = self._root / "compiled" / compiled.id, self._template(compiled.manifest.template)
         if self._hold(compiled.id) and template.is_file() and not quarantine_of(folder).exists():
@@ -125,7 +125,7 @@ class CompileCache:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """No other process adds to the shelf or takes from it meanwhile."""
+        """No other process adds to the compile cache or takes from it meanwhile."""
         with HOME_LOCK, ExitStack() as stack:
             if not self._locked:
                 if (lock := lock_folder(self._root / "compiled")) is not None:
@@ -227,7 +227,7 @@ class CompileCache:
         self._hold(compiled_id)
 
     def _sync(self, paths: Iterable[Path]) -> None:
-        """Files, and the folders that name them. A temporary shelf need not outlive a power cut."""
+        """Files, and the folders that name them. A temporary compile cache need not outlive a power cut."""
         for path in paths if self._owner is None else ():
             try:
                 descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)

@@ -19,47 +19,49 @@ from mcp_evalenv.spec.rows import RowSource
 from mcp_evalenv.spec.values import BadValue, read_typed
 
 
-def start_pages(world: InitialState, rows: Mapping[str, RowSource | None], site: SpecNode, seeded: set[str]) -> Pages:
+def start_pages(
+    initial_state: InitialState, rows: Mapping[str, RowSource | None], node: SpecNode, seeded: set[str]
+) -> Pages:
     """`seeded` has the entities whose seed is whole. Rows laid over another would look wrong for what it lacks."""
     if not rows:
         return {}
-    entities = world.catalog.entities
+    entities = initial_state.catalog.entities
     whole = seeded == set(entities)
-    database = Database(world, {}, writable=True)
+    database = Database(initial_state, {}, writable=True)
     connection = database.connection
     try:
         connection.execute("begin; pragma defer_foreign_keys = on")
         for name, source in rows.items():
             if name not in entities:
-                (site / name).error(f"unknown entity {show(name)}", suggestion(name, entities, "Entities"))
+                (node / name).error(f"unknown entity {show(name)}", suggestion(name, entities, "Entities"))
             if name not in seeded:
                 whole = False
                 continue
             writer = RowWriter(connection, name, entities[name])
             lay_over = partial(_lay_over, connection, writer, name, entities[name], set())
-            with seeded_randomness(f"{site.path}/{name}"):
-                whole &= take_rows(source, entities[name], lay_over, site.problems)
+            with seeded_randomness(f"{node.path}/{name}"):
+                whole &= take_rows(source, entities[name], lay_over, node.problems)
         if whole:
-            _commit(connection, entities, rows, site)
+            _commit(connection, entities, rows, node)
         return database.overlay.dirty.copy()
     except (Fault, apsw.Error) as error:
-        site.error(str(error), "Keep bulk data in the entity's own rows.")
+        node.error(str(error), "Keep bulk data in the entity's own rows.")
         return {}
     finally:
         database.close()
 
 
 def _commit(
-    connection: apsw.Connection, entities: Mapping[str, Entity], rows: Mapping[str, RowSource | None], site: SpecNode
+    connection: apsw.Connection, entities: Mapping[str, Entity], rows: Mapping[str, RowSource | None], node: SpecNode
 ) -> None:
     try:
         connection.execute("commit")
     except apsw.ConstraintError:
-        known_problems = len(site.problems.errors)
+        known_problems = len(node.problems.errors)
         for name, source in rows.items():
             check_references(connection, name, entities, source, set(entities))
-        if len(site.problems.errors) == known_problems:
-            site.error("a row refers to one that does not exist", "Add that row, or correct the reference.")
+        if len(node.problems.errors) == known_problems:
+            node.error("a row refers to one that does not exist", "Add that row, or correct the reference.")
 
 
 def _lay_over(
@@ -68,29 +70,29 @@ def _lay_over(
     name: str,
     entity: Entity,
     seen: set[tuple[object, ...]],
-    site: SpecNode,
+    node: SpecNode,
 ) -> None:
     where = " and ".join(f"{quote(part)} = ?" for part in entity.key)
-    key = _stored_key(entity, site)
+    key = _stored_key(entity, node)
     shown = "/".join(map(show, key))
     if key in seen:
-        site.error(f"duplicate key {shown}: an earlier row of this case has it", "Join the two rows.")
+        node.error(f"duplicate key {shown}: an earlier row of this case has it", "Join the two rows.")
     elif key and connection.execute(f"select 1 from {quote(name)} where {where}", key).fetchall():
-        if (unknown := next((column for column in site.value if column not in entity.fields), None)) is not None:
-            (site / unknown).error(f"unknown field {show(unknown)}", suggestion(unknown, entity.fields))
-        elif row := writer.read(site, {column: entity.fields[column] for column in site.value}):
+        if (unknown := next((column for column in node.value if column not in entity.fields), None)) is not None:
+            (node / unknown).error(f"unknown field {show(unknown)}", suggestion(unknown, entity.fields))
+        elif row := writer.read(node, {column: entity.fields[column] for column in node.value}):
             assignments = ", ".join(f"{quote(column)} = ?" for column in row)
-            writer.write(site, f"update {quote(name)} set {assignments} where {where}", row, *key)
+            writer.write(node, f"update {quote(name)} set {assignments} where {where}", row, *key)
     else:
         reason = f"The seed has no {name} {shown}" if key else "It does not give the key of a seed row"
-        writer.insert(site, f"{reason}, so this is a new row and needs all its required fields.")
+        writer.insert(node, f"{reason}, so this is a new row and needs all its required fields.")
     if key:
         seen.add(key)
 
 
-def _stored_key(entity: Entity, site: SpecNode) -> tuple[object, ...]:
+def _stored_key(entity: Entity, node: SpecNode) -> tuple[object, ...]:
     """Empty if the row does not give its whole key."""
-    given = site.value if isinstance(site.value, dict) else {}
+    given = node.value if isinstance(node.value, dict) else {}
     try:
         fields = {name: entity.fields[name] for name in entity.key}
         return tuple(to_stored(f, read_typed(f, given.get(name), lenient=True)) for name, f in fields.items())

@@ -91,17 +91,17 @@ def filled_case(template: SpecNode, values: Values) -> SpecNode:
     return case
 
 
-def _placeholders(site: SpecNode) -> Iterator[tuple[str, SpecNode]]:
-    if isinstance(site.value, str):
-        yield from ((found[1], site.at_offset(found.start())) for found in _IN_BRACES.finditer(site.value))
-    elif isinstance(site.value, list):
-        for index in range(len(site.value)):
-            yield from _placeholders(site / index)
-    elif isinstance(site.value, dict):
-        for key in site.value:
+def _placeholders(node: SpecNode) -> Iterator[tuple[str, SpecNode]]:
+    if isinstance(node.value, str):
+        yield from ((found[1], node.at_offset(found.start())) for found in _IN_BRACES.finditer(node.value))
+    elif isinstance(node.value, list):
+        for index in range(len(node.value)):
+            yield from _placeholders(node / index)
+    elif isinstance(node.value, dict):
+        for key in node.value:
             if PLACEHOLDER.search(key):
-                (site / key).error("a placeholder cannot stand in a key", "Write a template for each key.")
-            yield from _placeholders(site / key)
+                (node / key).error("a placeholder cannot stand in a key", "Write a template for each key.")
+            yield from _placeholders(node / key)
 
 
 def _kind_under(kind: Kind, mapping: dict[str, Any], key: str) -> Kind:
@@ -110,18 +110,18 @@ def _kind_under(kind: Kind, mapping: dict[str, Any], key: str) -> Kind:
     return "matcher" if kind == "by_name" else _KIND_UNDER.get(kind, {}).get(key, "data")
 
 
-def _fill(site: SpecNode, kind: Kind, values: Values) -> Any:
-    value = site.value
+def _fill(node: SpecNode, kind: Kind, values: Values) -> Any:
+    value = node.value
     if isinstance(value, LocatedDict):
         mapping = LocatedDict()
-        mapping.update({key: _fill(site / key, _kind_under(kind, value, key), values) for key in value})
+        mapping.update({key: _fill(node / key, _kind_under(kind, value, key), values) for key in value})
         mapping.places = value.places
         return mapping
     if isinstance(value, LocatedList):
         # Where one matcher stands, a list is a literal.
         inner: Kind = "matcher" if kind == "matchers" else "data" if kind in ("matcher", "result") else kind
         items = LocatedList()
-        items.extend(_fill(site / index, inner, values) for index in range(len(value)))
+        items.extend(_fill(node / index, inner, values) for index in range(len(value)))
         items.places = value.places
         return items
     if not isinstance(value, str) or "{{" not in value:
@@ -131,7 +131,7 @@ def _fill(site: SpecNode, kind: Kind, values: Values) -> Any:
     try:
         return _FILLERS.get(kind, fill_text)(value, values)
     except Unfillable as error:
-        site.error(*error.args)
+        node.error(*error.args)
         return value
 
 
@@ -149,20 +149,20 @@ class TemplateCompiler:
         self._loaded, self._cases, self._sql, self._seeded = loaded, cases, sql, seeded
         self._taken = {_folded(name) for name, case in loaded.spec.cases.items() if case.for_each is None}
 
-    def compile(self, name: str, template: CaseSpec, site: SpecNode) -> dict[str, Case]:
+    def compile(self, name: str, template: CaseSpec, node: SpecNode) -> dict[str, Case]:
         """Stops at the first row with a problem, which the others would mostly repeat."""
-        problems, known_problems = site.problems, len(site.problems.errors)
-        statement = self._sql.select(template.for_each or "", site / "for_each", (), seed=True)
+        problems, known_problems = node.problems, len(node.problems.errors)
+        statement = self._sql.select(template.for_each or "", node / "for_each", (), seed=True)
         if statement:
-            _check_placeholders(name, statement, site)
+            _check_placeholders(name, statement, node)
         # A seed that is not whole has been reported, and would make the rows look wrong too.
         whole = self._seeded == set(self._sql.catalog.entities)
         if not statement or not whole or len(problems.errors) > known_problems:
             return {}
         cases, known_warnings = {}, len(problems.warnings)
-        for case_id, values in self._by_id(name, self._rows(statement, site / "for_each"), site).items():
+        for case_id, values in self._by_id(name, self._rows(statement, node / "for_each"), node).items():
             with _naming(case_id, problems):
-                if case := self._instance(name, case_id, values, template, site):
+                if case := self._instance(name, case_id, values, template, node):
                     cases[case_id] = case
             if len(problems.errors) > known_problems:
                 break
@@ -170,10 +170,10 @@ class TemplateCompiler:
         problems.warnings[known_warnings:] = first_at.values()
         return cases
 
-    def _instance(self, name: str, case_id: str, values: Values, template: CaseSpec, site: SpecNode) -> Case | None:
-        known_problems = len(site.problems.errors)
-        filled = filled_case(site, values)
-        if len(site.problems.errors) > known_problems or not (spec := validated(CaseSpec, filled)):
+    def _instance(self, name: str, case_id: str, values: Values, template: CaseSpec, node: SpecNode) -> Case | None:
+        known_problems = len(node.problems.errors)
+        filled = filled_case(node, values)
+        if len(node.problems.errors) > known_problems or not (spec := validated(CaseSpec, filled)):
             return None
         rows = {
             entity: row_source(at, self._loaded.folder)
@@ -183,54 +183,54 @@ class TemplateCompiler:
         }
         return self._cases.compile(case_id, spec.model_copy(update={"files": template.files}), filled, rows)
 
-    def _rows(self, statement: Statement, site: SpecNode) -> list[Values]:
+    def _rows(self, statement: Statement, node: SpecNode) -> list[Values]:
         try:
             with closing(Database(InitialState(self._sql.catalog, self._cases.clock), {}, writable=False)) as database:
                 rows = CallScope(QUERY_SECONDS, lambda: statement.sql).run(lambda: database.run(statement, {}))
         except DeadlineExceeded:
-            site.error(f"the query ran past the limit of {QUERY_SECONDS:g} s", "Narrow it, or add an index.")
+            node.error(f"the query ran past the limit of {QUERY_SECONDS:g} s", "Narrow it, or add an index.")
             return []
         except (Fault, Refusal) as error:
-            site.error(f"the query failed: {error}", "Correct it, or narrow it with `where` or `limit`.")
+            node.error(f"the query failed: {error}", "Correct it, or narrow it with `where` or `limit`.")
             return []
         if not rows:
-            site.error("the query selects no rows, so there would be no cases", "It reads the entities' own rows.")
+            node.error("the query selects no rows, so there would be no cases", "It reads the entities' own rows.")
         elif len(rows) > MOST_INSTANCES:
-            site.error(f"the query selects {len(rows):,} rows, and the limit is {MOST_INSTANCES:,}", "Add a `limit`.")
+            node.error(f"the query selects {len(rows):,} rows, and the limit is {MOST_INSTANCES:,}", "Add a `limit`.")
         elif column := next((c for row in rows for c, v in zip(statement.columns, row, strict=True) if _odd(v)), None):
-            site.error(f"{column} holds a blob, an infinity or U+0000, which no case can", "Leave such rows out.")
+            node.error(f"{column} holds a blob, an infinity or U+0000, which no case can", "Leave such rows out.")
         else:
             return [dict(zip(statement.columns, map(_value, statement.fields, row), strict=True)) for row in rows]
         return []
 
-    def _by_id(self, name: str, rows: list[Values], site: SpecNode) -> dict[str, Values]:
+    def _by_id(self, name: str, rows: list[Values], node: SpecNode) -> dict[str, Values]:
         by_id = {}
         for values in rows:
             try:
                 case_id = _case_id(name, values)
             except Unfillable as error:
-                site.error(*error.args)
+                node.error(*error.args)
                 return {}
             if _folded(case_id) in self._taken:
                 mend = "Put a column in the id that tells the rows apart, by more than letter case."
-                site.error(f"duplicate case id {show(case_id)}", mend)
+                node.error(f"duplicate case id {show(case_id)}", mend)
                 return {}
             self._taken.add(_folded(case_id))
             by_id[case_id] = values
         return by_id
 
 
-def _check_placeholders(name: str, statement: Statement, site: SpecNode) -> None:
+def _check_placeholders(name: str, statement: Statement, node: SpecNode) -> None:
     columns = statement.columns
     if twin := next((column for column in columns if columns.count(column) > 1), None):
-        (site / "for_each").error(f"two columns are named {twin}", "Give one an alias.")
-    in_id = [(found["name"], site) for found in PLACEHOLDER.finditer(name)]
+        (node / "for_each").error(f"two columns are named {twin}", "Give one an alias.")
+    in_id = [(found["name"], node) for found in PLACEHOLDER.finditer(name)]
     if not in_id:
-        site.error(
+        node.error(
             "a template's id needs a placeholder, or its cases would share it", f"For example: {name}-{{{{id}}}}"
         )
     reported = set()
-    for placeholder, at in (*in_id, *placeholders_in(site)):
+    for placeholder, at in (*in_id, *placeholders_in(node)):
         written = f"{{{{{placeholder}}}}}"
         if placeholder in reported:
             continue

@@ -38,7 +38,7 @@ _ROLES: tuple[Role, ...] = ("goal", "allow", "forbid")
 
 
 def compile_script(
-    steps: Sequence[ScriptStep], site: SpecNode, patterns: PatternCompiler, offered: Collection[str]
+    steps: Sequence[ScriptStep], node: SpecNode, patterns: PatternCompiler, offered: Collection[str]
 ) -> list[ScriptStep]:
     """Checks a case's scripts against the tools on offer."""
     compiled = []
@@ -48,24 +48,24 @@ def compile_script(
         if (
             step.call is not None
             and step.outcome != "invalid"
-            and (tool := patterns.tool(step.call, site / index / "call"))
+            and (tool := patterns.tool(step.call, node / index / "call"))
         ):
             if step.call not in offered:
-                (site / index / "call").error(f"the case does not offer {step.call}", "Add it to the case's `tools`.")
-            args = _arguments(tool, site / index / "args")
+                (node / index / "call").error(f"the case does not offer {step.call}", "Add it to the case's `tools`.")
+            args = _arguments(tool, node / index / "args")
         settled = {"args": args, "result": plain(step.result)} if step.call is not None else {}
         compiled.append(step.model_copy(update=settled))
     return compiled
 
 
-def _arguments(tool: CompiledTool, site: SpecNode) -> dict[str, Any]:
-    given = {} if site.value is None else site.value
+def _arguments(tool: CompiledTool, node: SpecNode) -> dict[str, Any]:
+    given = {} if node.value is None else node.value
     if not isinstance(given, dict):
-        site.error(f"expected a mapping of arguments, found {describe(given)}", "For example: args: {id: A-1}")
+        node.error(f"expected a mapping of arguments, found {describe(given)}", "For example: args: {id: A-1}")
         return {}
     if unknown := [name for name in given if name not in tool.args and not tool.takes_undeclared]:
         mend = f"{suggestion(unknown[0], tool.args, 'Arguments')}. {_IF_MEANT}"
-        (site / unknown[0]).error(f"unknown argument {show(unknown[0])}", mend)
+        (node / unknown[0]).error(f"unknown argument {show(unknown[0])}", mend)
         return {}
     try:
         declared = {name: value for name, value in given.items() if name in tool.args}
@@ -75,69 +75,69 @@ def _arguments(tool: CompiledTool, site: SpecNode) -> dict[str, Any]:
             check_instance(tool.offered_schema, args)
     except BadValue as error:
         error.mend = f"{error.mend.removesuffix('.')}. {_IF_MEANT}".removeprefix(". ")
-        report(error, site)
+        report(error, node)
         return {}
     return args
 
 
-def check_safe_name(name: str, what: str, site: SpecNode) -> None:
+def check_safe_name(name: str, what: str, node: SpecNode) -> None:
     too_long = len(name.encode()) > _LONGEST_FILE_NAME_BYTES
     if not _SAFE_NAME.fullmatch(name) or ".." in name or _DEVICE_NAME.fullmatch(name) or too_long:
-        site.error(f"the {what} {show(name)} is not safe as a file name", "Use letters, digits, -, _ and single dots.")
+        node.error(f"the {what} {show(name)} is not safe as a file name", "Use letters, digits, -, _ and single dots.")
 
 
 class CaseCompiler:
     def __init__(self, loaded: LoadedSpec, patterns: PatternCompiler, seeded: set[str]) -> None:
         self._loaded, self._patterns, self._seeded = loaded, patterns, seeded
-        spec, site = loaded.spec, loaded.site
-        self.clock = _clock(spec.clock, site / "clock")
+        spec, node = loaded.spec, loaded.node
+        self.clock = _clock(spec.clock, node / "clock")
         self._shared: dict[Role, list[Pattern]] = {
             "goal": [],
-            "allow": patterns.compile_list(spec.allow, "allow", site / "allow", "env-"),
-            "forbid": patterns.compile_list(spec.forbid, "forbid", site / "forbid", "env-"),
+            "allow": patterns.compile_list(spec.allow, "allow", node / "allow", "env-"),
+            "forbid": patterns.compile_list(spec.forbid, "forbid", node / "forbid", "env-"),
         }
-        self._waived = self._waivers(spec.waive, site / "waive")
+        self._waived = self._waivers(spec.waive, node / "waive")
         self._folded_ids: dict[str, str] = {}
 
-    def compile(self, name: str, spec: CaseSpec, site: SpecNode, rows: Mapping[str, RowSource | None]) -> Case:
+    def compile(self, name: str, spec: CaseSpec, node: SpecNode, rows: Mapping[str, RowSource | None]) -> Case:
         if PLACEHOLDER.search(name):
-            site.error("the case's id has a placeholder, and nothing fills it", "Add `for_each: select …`.")
+            node.error("the case's id has a placeholder, and nothing fills it", "Add `for_each: select …`.")
         else:
-            check_safe_name(name, "case id", site)
+            check_safe_name(name, "case id", node)
         if (twin := self._folded_ids.setdefault(unicodedata.normalize("NFC", name).casefold(), name)) != name:
-            site.error(f"the case ids {twin} and {name} differ only in letter case", "Rename one of them.")
+            node.error(f"the case ids {twin} and {name} differ only in letter case", "Rename one of them.")
         offered = self._loaded.declared("tools") if spec.tools is None else spec.tools
         for index, tool in enumerate(spec.tools or ()):
-            self._patterns.tool(tool, site / "tools" / index)
+            self._patterns.tool(tool, node / "tools" / index)
             if tool not in self._loaded.declared("tools"):
                 offered = self._loaded.declared("tools")
         withheld = set(self._patterns.tools) - set(offered)
-        own = {role: self._patterns.compile_list(getattr(spec, role), role, site / role) for role in _ROLES}
-        _check_goals(spec, site, withheld)
+        own = {role: self._patterns.compile_list(getattr(spec, role), role, node / role) for role in _ROLES}
+        _check_goals(spec, node, withheld)
         for index, outage in enumerate(spec.outages):
-            self._patterns.tool(outage.call, site / "outages" / index / "call")
-            _check_offered(outage.call, withheld, site / "outages" / index / "call")
+            self._patterns.tool(outage.call, node / "outages" / index / "call")
+            _check_offered(outage.call, withheld, node / "outages" / index / "call")
         for index, event in enumerate(spec.events):
-            _check_offered(event.after.call, withheld, site / "events" / index / "after")
-        _check_outages(spec, site / "outages")
+            _check_offered(event.after.call, withheld, node / "events" / index / "after")
+        _check_outages(spec, node / "outages")
         if spec.judge and spec.judge.prompt is not None:
-            _check_prompt(spec.judge.prompt, site / "judge" / "prompt")
-        clock = self.clock if spec.clock is None else _clock(spec.clock, site / "clock")
-        world = InitialState(self._patterns.sql.catalog, clock)
-        pages = start_pages(world, rows, site / "rows", self._seeded)
+            _check_prompt(spec.judge.prompt, node / "judge" / "prompt")
+        clock = self.clock if spec.clock is None else _clock(spec.clock, node / "clock")
+        initial_state = InitialState(self._patterns.sql.catalog, clock)
+        pages = start_pages(initial_state, rows, node / "rows", self._seeded)
         settled: dict[str, Any] = {
             **{role: [*self._shared[role], *own[role]] for role in _ROLES},
-            **self._scripts(spec, site, offered),
+            **self._scripts(spec, node, offered),
             "clock": shown_moment(clock),
             "rows": {},
-            "waive": [*self._waived, *self._waivers(spec.waive, site / "waive")],
+            "waive": [*self._waived, *self._waivers(spec.waive, node / "waive")],
             "metadata": plain(spec.metadata),
             "events": _numbered(
-                [self._event(e, site / "events" / i) for i, e in enumerate(spec.events)], "event", site / "events"
+                [self._event(e, node / "events" / i) for i, e in enumerate(spec.events)], "event", node / "events"
             ),
-            "rubric": _numbered(spec.rubric, "rubric", site / "rubric"),
+            "rubric": _numbered(spec.rubric, "rubric", node / "rubric"),
             "start": b64encode(pack_pages(pages)).decode() if pages else "",
-            "places": self._places(own, site),
+            "places": self._places(own, node),
         }
         checks = [
             *(pattern.id for role in ("goal", "forbid") for pattern in settled[role]),
@@ -146,107 +146,107 @@ class CaseCompiler:
         ]
         for index, example in enumerate(spec.examples):
             for unknown in (check for check in example.failing or () if check not in checks):
-                (site / "examples" / index / "failing").error(
+                (node / "examples" / index / "failing").error(
                     f"unknown check {show(unknown)}", suggestion(unknown, checks)
                 )
         return Case.model_construct(**dict(spec) | settled)
 
-    def _waivers(self, waivers: Sequence[str], site: SpecNode) -> list[str]:
+    def _waivers(self, waivers: Sequence[str], node: SpecNode) -> list[str]:
         """Each is a kind of warning, and after it perhaps the tool that the warning is about."""
         kinds = get_args(WarningKind)
         for kind, _, tool in (waiver.partition(" ") for waiver in waivers):
             if kind not in kinds:
-                site.error(f"check has no warning {show(kind)}", suggestion(kind, kinds, "Warnings"))
+                node.error(f"check has no warning {show(kind)}", suggestion(kind, kinds, "Warnings"))
             elif tool:
-                self._patterns.tool(tool, site)
+                self._patterns.tool(tool, node)
         return list(waivers)
 
-    def _scripts(self, spec: CaseSpec, site: SpecNode, offered: Sequence[str]) -> dict[str, Any]:
+    def _scripts(self, spec: CaseSpec, node: SpecNode, offered: Sequence[str]) -> dict[str, Any]:
         for index, example in enumerate(spec.examples):
             if any(example.name == earlier.name for earlier in spec.examples[:index]):
-                (site / "examples" / index / "name").error(f"duplicate name {show(example.name)}", "Rename one.")
+                (node / "examples" / index / "name").error(f"duplicate name {show(example.name)}", "Rename one.")
         examples = [
             example.model_copy(
                 update={
-                    "script": compile_script(example.script, site / "examples" / i / "script", self._patterns, offered)
+                    "script": compile_script(example.script, node / "examples" / i / "script", self._patterns, offered)
                 }
             )
             for i, example in enumerate(spec.examples)
         ]
-        reference = spec.reference and compile_script(spec.reference, site / "reference", self._patterns, offered)
+        reference = spec.reference and compile_script(spec.reference, node / "reference", self._patterns, offered)
         return {"reference": reference, "examples": examples}
 
-    def _event(self, event: EventSpec, site: SpecNode) -> EventSpec:
-        after = self._patterns.compile(event.after, "condition", site / "after")
+    def _event(self, event: EventSpec, node: SpecNode) -> EventSpec:
+        after = self._patterns.compile(event.after, "condition", node / "after")
         if event.after.user is not None:
-            (site / "after").error("an event follows a call", "For example: after: {call: get_invoice}")
+            (node / "after").error("an event follows a call", "For example: after: {call: get_invoice}")
         tool = self._patterns.tools.get(after.call or "")
         for index, sql in enumerate(event.do):
-            at = site / "do" / index if isinstance((site / "do").value, list) else site / "do"
+            at = node / "do" / index if isinstance((node / "do").value, list) else node / "do"
             self._patterns.sql.write(sql, at, tool.args if tool else None)
         return event.model_copy(update={"after": after})
 
-    def _places(self, own: dict[Role, list[Pattern]], site: SpecNode) -> dict[str, tuple[str, int]]:
-        sites = {"": site}
-        for pattern, at in (*_with_sites(self._shared, self._loaded.site), *_with_sites(own, site)):
+    def _places(self, own: dict[Role, list[Pattern]], node: SpecNode) -> dict[str, tuple[str, int]]:
+        nodes = {"": node}
+        for pattern, at in (*_with_nodes(self._shared, self._loaded.node), *_with_nodes(own, node)):
             if pattern.id in (CLOSED_WORLD_ID, *LIMIT_IDS):
                 (at / "id").error(f"the id {pattern.id} belongs to a built-in check", "Choose another.")
-            elif (first := sites.setdefault(pattern.id, at)) is not at:
+            elif (first := nodes.setdefault(pattern.id, at)) is not at:
                 (at / "id").error(
                     f"duplicate id {show(pattern.id)}", f"It first stands at {first.place.file}:{first.place.line}."
                 )
         folder = self._loaded.folder.path
-        return {key: (os.path.relpath(at.place.file, folder), at.place.line) for key, at in sites.items()}
+        return {key: (os.path.relpath(at.place.file, folder), at.place.line) for key, at in nodes.items()}
 
 
-def _with_sites(patterns: dict[Role, list[Pattern]], site: SpecNode) -> Iterator[tuple[Pattern, SpecNode]]:
-    return ((pattern, site / role / index) for role in _ROLES for index, pattern in enumerate(patterns[role]))
+def _with_nodes(patterns: dict[Role, list[Pattern]], node: SpecNode) -> Iterator[tuple[Pattern, SpecNode]]:
+    return ((pattern, node / role / index) for role in _ROLES for index, pattern in enumerate(patterns[role]))
 
 
-def _numbered(parts: Sequence[Any], prefix: str, site: SpecNode) -> list[Any]:
+def _numbered(parts: Sequence[Any], prefix: str, node: SpecNode) -> list[Any]:
     numbered = [part.model_copy(update={"id": part.id or f"{prefix}-{n}"}) for n, part in enumerate(parts, 1)]
     for index, part in enumerate(numbered):
         if any(part.id == earlier.id for earlier in numbered[:index]):
-            (site / index / "id").error(f"duplicate id {show(part.id)}", "Rename one of them.")
+            (node / index / "id").error(f"duplicate id {show(part.id)}", "Rename one of them.")
     return numbered
 
 
-def _clock(text: str, site: SpecNode) -> datetime:
+def _clock(text: str, node: SpecNode) -> datetime:
     try:
         return parse_moment(read_typed(Field(type="datetime"), text))
     except BadValue as error:
-        report(error, site)
+        report(error, node)
         return parse_moment(DEFAULT_CLOCK)
 
 
-def _check_prompt(prompt: str, site: SpecNode) -> None:
+def _check_prompt(prompt: str, node: SpecNode) -> None:
     try:
         check_template(prompt)
     except TemplateError as error:
         cause, _, mend = str(error).partition("\n")
-        site.error(cause, mend)
+        node.error(cause, mend)
 
 
-def _check_offered(tool: str | None, withheld: set[str], site: SpecNode) -> None:
+def _check_offered(tool: str | None, withheld: set[str], node: SpecNode) -> None:
     if tool in withheld:
-        site.error(f"the case does not offer {tool}", "Add it to the case's `tools`.")
+        node.error(f"the case does not offer {tool}", "Add it to the case's `tools`.")
 
 
-def _check_goals(spec: CaseSpec, site: SpecNode, withheld: set[str]) -> None:
+def _check_goals(spec: CaseSpec, node: SpecNode, withheld: set[str]) -> None:
     if not any(goal.severity == "gate" for goal in spec.goal):
         mend = "Say what must be so at the end. For a refusal, that may be a reply or a call."
-        (site / "goal").error("the case has no gate goal, so nothing could fail it for doing too little", mend)
+        (node / "goal").error("the case has no gate goal, so nothing could fail it for doing too little", mend)
     for index, goal in enumerate(spec.goal):
         if goal.count != 0:
-            _check_offered(goal.call, withheld, site / "goal" / index)
+            _check_offered(goal.call, withheld, node / "goal" / index)
         if spec.reference is None and any(part.like_reference for part in goal.walk()):
-            (site / "goal" / index).error("like_reference needs the case to have a reference", "Add `reference:`.")
+            (node / "goal" / index).error("like_reference needs the case to have a reference", "Add `reference:`.")
 
 
-def _check_outages(spec: CaseSpec, site: SpecNode) -> None:
+def _check_outages(spec: CaseSpec, node: SpecNode) -> None:
     scheduled = set()
     for index, outage in enumerate(spec.outages):
         for nth in outage.nth:
             if (outage.call, nth) in scheduled:
-                (site / index).error(f"call {nth} of {outage.call} already has an outage", "Keep one of them.")
+                (node / index).error(f"call {nth} of {outage.call} already has an outage", "Keep one of them.")
             scheduled.add((outage.call, nth))

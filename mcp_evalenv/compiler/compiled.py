@@ -33,7 +33,7 @@ class Compiled:
         # A temporary folder lives as long as what was compiled into it.
         self._owner = owner
         self._cases: dict[str, Case] = {}
-        self._worlds: dict[tuple[str | None, str], InitialState] = {}
+        self._initial_states: dict[tuple[str | None, str], InitialState] = {}
 
     @property
     def sources(self) -> Path:
@@ -82,13 +82,13 @@ class Compiled:
             self._cases[name] = Case.model_validate(self.manifest.cases[name])
         return self._cases[name]
 
-    def world(self, name: str) -> InitialState:
+    def initial_state(self, name: str) -> InitialState:
         """Cases that start alike share one, and with it a warm connection."""
         case = self.case(name)
-        if (key := (case.clock, case.start)) not in self._worlds:
+        if (key := (case.clock, case.start)) not in self._initial_states:
             pages = unpack_pages(b64decode(case.start)) if case.start else {}
-            self._worlds[key] = InitialState(self.catalog, parse_moment(case.clock or ""), pages)
-        return self._worlds[key]
+            self._initial_states[key] = InitialState(self.catalog, parse_moment(case.clock or ""), pages)
+        return self._initial_states[key]
 
     def offered(self, name: str) -> list[str]:
         subset = self.case(name).tools

@@ -34,72 +34,72 @@ _TYPES_THAT_TAKE = {
 }
 
 
-def report(error: BadValue, site: SpecNode) -> None:
+def report(error: BadValue, node: SpecNode) -> None:
     for part in error.way:
-        site /= part
-    (site if error.unknown is None else site / error.unknown).error(error.cause, error.mend)
+        node /= part
+    (node if error.unknown is None else node / error.unknown).error(error.cause, error.mend)
 
 
-def check_regex(pattern: str, site: SpecNode) -> bool:
+def check_regex(pattern: str, node: SpecNode) -> bool:
     try:
         re.compile(pattern)
     except (re.error, RecursionError, OverflowError) as error:
-        site.error(f"not a valid regular expression: {error}", "Single quotes keep backslashes as they are.")
+        node.error(f"not a valid regular expression: {error}", "Single quotes keep backslashes as they are.")
         return False
     return True
 
 
-def compile_field(field: Field, site: SpecNode, entities: Mapping[str, Entity], use: Use = "argument") -> Field:
+def compile_field(field: Field, node: SpecNode, entities: Mapping[str, Entity], use: Use = "argument") -> Field:
     """`MALFORMED_FIELD` once a problem with it is reported."""
     if field is MALFORMED_FIELD:
         return field
-    known_problems = len(site.problems.errors)
-    settled: dict[str, Any] = _referenced_type(field, site, entities)
-    _check_keys(field, settled.get("type", field.type), site, use)
+    known_problems = len(node.problems.errors)
+    settled: dict[str, Any] = _referenced_type(field, node, entities)
+    _check_keys(field, settled.get("type", field.type), node, use)
     if field.pattern is not None:
-        check_regex(field.pattern, site / "pattern")
+        check_regex(field.pattern, node / "pattern")
     inner: Use = "part of a column" if use in _COLUMNS else use
     if field.items:
-        settled["items"] = compile_field(field.items, site / "items", entities, inner)
+        settled["items"] = compile_field(field.items, node / "items", entities, inner)
         if field.items.default is not None:
-            (site / "items" / "default").error("default has no effect on a list's items", "Put it beside `items`.")
+            (node / "items" / "default").error("default has no effect on a list's items", "Put it beside `items`.")
     if field.fields:
         settled["fields"] = {
-            name: compile_field(part, site / "fields" / name, entities, inner) for name, part in field.fields.items()
+            name: compile_field(part, node / "fields" / name, entities, inner) for name, part in field.fields.items()
         }
-    if len(site.problems.errors) == known_problems:
-        field = _with_literals(field.model_copy(update=settled), site)
-    return field if len(site.problems.errors) == known_problems else MALFORMED_FIELD
+    if len(node.problems.errors) == known_problems:
+        field = _with_literals(field.model_copy(update=settled), node)
+    return field if len(node.problems.errors) == known_problems else MALFORMED_FIELD
 
 
-def _check_keys(field: Field, kind: str, site: SpecNode, use: Use) -> None:
+def _check_keys(field: Field, kind: str, node: SpecNode, use: Use) -> None:
     given = [key for key in Field.model_fields if key in field.model_fields_set and getattr(field, key) is not None]
     for key in given:
         if kind not in (kinds := _TYPES_THAT_TAKE.get(key, (kind,))):
-            (site / key).error(f"{key} does not apply to the type {kind}", f"It is for: {', '.join(kinds)}")
+            (node / key).error(f"{key} does not apply to the type {kind}", f"It is for: {', '.join(kinds)}")
         elif key in _NO_EFFECT[use] and getattr(field, key) is not False:
             mend = "Put it on an entity's own field, or test it in a `require` step."
-            (site / key).error(f"{key} has no effect on {'an' if use == 'argument' else 'a'} {use}", mend)
+            (node / key).error(f"{key} has no effect on {'an' if use == 'argument' else 'a'} {use}", mend)
         elif key == "default" and kind == "id" and use in _COLUMNS:
-            (site / key).error("a generated id has no default", "Remove it.")
+            (node / key).error("a generated id has no default", "Remove it.")
     if use == "column" and field.type == "any":
-        site.error("an entity's field cannot be of the type any", "For values of any shape, use json.")
+        node.error("an entity's field cannot be of the type any", "For values of any shape, use json.")
     if "type" not in given and "references" not in given:
         typed = [value for value in (field.default, *(field.enum or ())) if is_number(value) or isinstance(value, bool)]
         if typed or field.min is not None or field.max is not None:
             effect = "its values are too" if typed else "min and max count its characters"
-            site.warn(f"with no type this is text, so {effect}", "Add `type:`.")
+            node.warn(f"with no type this is text, so {effect}", "Add `type:`.")
 
 
-def _referenced_type(field: Field, site: SpecNode, entities: Mapping[str, Entity]) -> dict[str, Any]:
+def _referenced_type(field: Field, node: SpecNode, entities: Mapping[str, Entity]) -> dict[str, Any]:
     if field.references is None:
         return {}
     target = entities.get(field.references)
     if target is None:
-        (site / "references").error(f"unknown entity {show(field.references)}", suggestion(field.references, entities))
+        (node / "references").error(f"unknown entity {show(field.references)}", suggestion(field.references, entities))
         return {"references": None}
     if len(target.key) > 1:
-        (site / "references").error(
+        (node / "references").error(
             f"{field.references} has a key of several fields, so no one field can refer to it",
             "Give it a key of one field, or leave `references` out.",
         )
@@ -112,17 +112,17 @@ def _referenced_type(field: Field, site: SpecNode, entities: Mapping[str, Entity
     kind = "integer" if key.type == "id" else key.type
     if "type" in field.model_fields_set and field.type not in (kind, "id") and kind != "any":
         cause = f"the type is {field.type}, but the key of {field.references} is {kind}"
-        (site / "type").error(cause, "Leave the type out: it follows from `references`.")
+        (node / "type").error(cause, "Leave the type out: it follows from `references`.")
     return {"type": kind, "scale": key.scale}
 
 
-def _with_literals(field: Field, site: SpecNode) -> Field:
+def _with_literals(field: Field, node: SpecNode) -> Field:
     def read(key: str, reader: Any) -> None:
         try:
             if (value := getattr(field, key)) is not None:
                 setattr(field, key, reader(value))
         except BadValue as error:
-            report(error, site / key)
+            report(error, node / key)
             setattr(field, key, None)
 
     bound = _LENGTH if field.type in MEASURED_BY_LENGTH else Field(type=field.type, scale=field.scale)
@@ -131,7 +131,7 @@ def _with_literals(field: Field, site: SpecNode) -> Field:
     read("enum", lambda choices: [read_typed(field, choice, lenient=True) for choice in choices])
     read("default", lambda value: read_value(field, value, lenient=True))
     if compare(field, field.min, field.max) == 1:
-        (site / "min").error("min is greater than max, so no value fits", "Swap them.")
-    if "default" in field.model_fields_set and (site / "default").value is None:
+        (node / "min").error("min is greater than max, so no value fits", "Swap them.")
+    if "default" in field.model_fields_set and (node / "default").value is None:
         field.optional = True
     return field

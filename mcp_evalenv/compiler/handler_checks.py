@@ -28,7 +28,7 @@ class HandlerChecker:
         self._modules, self._authors_folder = modules, authors_folder
         self._failed: set[str] = set()
 
-    def check(self, handler: str, args: Mapping[str, Field], site: SpecNode) -> None:
+    def check(self, handler: str, args: Mapping[str, Field], node: SpecNode) -> None:
         file, name = split_handler(handler)
         # The loader has reported a handler that is misspelled or has no file.
         if not (is_importable(file) and name.isidentifier() and self._modules.has(file)) or str(file) in self._failed:
@@ -37,17 +37,17 @@ class HandlerChecker:
             module = _imported(self._modules, file)
         except (Exception, SystemExit, DeadlineExceeded) as error:
             self._failed.add(str(file))
-            self._report_import(error, str(file), site)
+            self._report_import(error, str(file), node)
             return
         if hasattr(module, name):
-            _check_signature(name, getattr(module, name), args, site)
+            _check_signature(name, getattr(module, name), args, node)
         else:
             known = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-            site.error(f"{file} has no function {name}", suggestion(name, known, "Functions"))
+            node.error(f"{file} has no function {name}", suggestion(name, known, "Functions"))
 
-    def _report_import(self, error: BaseException, file: str, site: SpecNode) -> None:
+    def _report_import(self, error: BaseException, file: str, node: SpecNode) -> None:
         pinned = self._modules.folder
-        if isinstance(error, SyntaxError) and any(p.cause.startswith("not valid Python") for p in site.problems.errors):
+        if isinstance(error, SyntaxError) and any(p.cause.startswith("not valid Python") for p in node.problems.errors):
             return
         cause = f"{type(error).__name__}: {error}".replace(str(pinned), str(self._authors_folder))
         mend = ""
@@ -60,10 +60,10 @@ class HandlerChecker:
         cause = printable(cause.replace(f"{self._modules.package}.", "")[:500])
         frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).is_relative_to(pinned)]
         if not frames:
-            site.error(f"importing {file} failed with {cause}", mend)
+            node.error(f"importing {file} failed with {cause}", mend)
             return
         path = self._authors_folder / Path(frames[-1].filename).relative_to(pinned)
-        site.problems.add(Problem(str(path), frames[-1].lineno or 1, "", f"importing it failed with {cause}", mend))
+        node.problems.add(Problem(str(path), frames[-1].lineno or 1, "", f"importing it failed with {cause}", mend))
 
 
 def handlers_import(modules: HandlerModules, handlers: Iterable[str]) -> bool:
@@ -82,19 +82,19 @@ def _imported(modules: HandlerModules, file: PurePosixPath) -> ModuleType:
         return CallScope(IMPORT_SECONDS).run_python(lambda: modules.module(file))
 
 
-def _check_signature(name: str, function: Any, args: Mapping[str, Field], site: SpecNode) -> None:
+def _check_signature(name: str, function: Any, args: Mapping[str, Field], node: SpecNode) -> None:
     mend = f"Write: def {name}({', '.join(['ctx', *args])})"
     if not callable(function) or any(test(function) for test in _NOT_PLAIN):
-        site.error(f"{name} must be a plain function that returns its result", mend)
+        node.error(f"{name} must be a plain function that returns its result", mend)
         return
     try:
         signature = inspect.signature(function)
         signature.bind(None, **dict.fromkeys(args))
     except (TypeError, ValueError) as error:
-        site.error(f"{name} cannot take the tool's arguments: {error}", mend)
+        node.error(f"{name} cannot take the tool's arguments: {error}", mend)
         return
     for key, parameter in signature.parameters.items():
         has_own_default = parameter.default is not None and parameter.default is not parameter.empty
         if has_own_default and key in args and args[key].optional and args[key].default is None:
             cause = f"{name}'s own default for {key} never applies, as an omitted argument is passed as None"
-            site.warn(cause, "Give the argument a `default` in the spec.")
+            node.warn(cause, "Give the argument a `default` in the spec.")

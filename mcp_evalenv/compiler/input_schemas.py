@@ -34,42 +34,42 @@ _OTHER_KEYWORDS = (
 )
 
 
-def check_input_schema(schema: Schema, site: SpecNode) -> bool:
+def check_input_schema(schema: Schema, node: SpecNode) -> bool:
     import jsonschema
 
-    known_problems = len(site.problems.errors)
+    known_problems = len(node.problems.errors)
     if (
         not isinstance(schema.get("$schema", ""), str)
         or (validator := _validator(schema)) is jsonschema.Draft3Validator
     ):
-        (site / "$schema").error("$schema must name JSON Schema draft 4 or later", "Leave it out for 2020-12.")
+        (node / "$schema").error("$schema must name JSON Schema draft 4 or later", "Leave it out for 2020-12.")
         return False
     try:
         validator.check_schema(schema)
     except (jsonschema.SchemaError, OverflowError) as error:
         for part in getattr(error, "absolute_path", ()):
-            site /= part
+            node /= part
         cause = f"not a valid JSON Schema: {getattr(error, 'message', str(error))[:200]}"
-        site.error(
+        node.error(
             cause,
             "Its types are string, integer, number, boolean, array, object and null."
-            if site.path.endswith(".type")
+            if node.path.endswith(".type")
             else "Correct this keyword's value.",
         )
         return False
     if schema.get("type", "object") != "object":
-        (site / "type").error("a tool's input_schema must be of type object", "Name each argument under `properties`.")
-    for at in _subschemas(site):
+        (node / "type").error("a tool's input_schema must be of type object", "Name each argument under `properties`.")
+    for at in _subschemas(node):
         _check_subschema(schema, at, [*validator.VALIDATORS, *_OTHER_KEYWORDS])
-    if len(site.problems.errors) > known_problems:
+    if len(node.problems.errors) > known_problems:
         return False
     declared = schema_fields(schema)
     if not takes_undeclared(schema):
         for name in [name for name in schema.get("required", ()) if name not in declared]:
-            (site / "required").error(f"{show(name)} is required, but is no property", suggestion(name, declared))
+            (node / "required").error(f"{show(name)} is required, but is no property", suggestion(name, declared))
     for keyword in [keyword for keyword in _COMBINERS if keyword in schema]:
-        (site / keyword).warn(f"clients may flatten a top-level {keyword}", "Explain the choice in the description.")
-    return len(site.problems.errors) == known_problems
+        (node / keyword).warn(f"clients may flatten a top-level {keyword}", "Explain the choice in the description.")
+    return len(node.problems.errors) == known_problems
 
 
 def check_instance(schema: Schema, value: Any) -> None:
@@ -92,31 +92,31 @@ def _validator(schema: Schema) -> Any:
     return jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
 
 
-def _check_subschema(root: Schema, site: SpecNode, keywords: list[str]) -> None:
-    for key in site.value:
+def _check_subschema(root: Schema, node: SpecNode, keywords: list[str]) -> None:
+    for key in node.value:
         if key not in keywords and not key.startswith("x-"):
             mend = "".join(f"Did you mean {close}?" for close in get_close_matches(key[:100], keywords, 1))
-            (site / key).warn(f"JSON Schema has no keyword {show(key)}, so it checks nothing", mend or "Remove it.")
-    if isinstance(reference := site.value.get("$ref"), str):
+            (node / key).warn(f"JSON Schema has no keyword {show(key)}, so it checks nothing", mend or "Remove it.")
+    if isinstance(reference := node.value.get("$ref"), str):
         mend = "Only references such as #/$defs/leg work."
         if not isinstance(target := _pointed_at(root, reference), dict | bool):
-            (site / "$ref").error(f"$ref {reference} points at no schema in this one", mend)
+            (node / "$ref").error(f"$ref {reference} points at no schema in this one", mend)
         elif sum(part is target for part in _parts(root, target, _COMBINERS)) > 1:
-            (site / "$ref").error(f"$ref {reference} leads back to itself", mend)
+            (node / "$ref").error(f"$ref {reference} leads back to itself", mend)
 
 
-def _subschemas(site: SpecNode) -> Iterator[SpecNode]:
-    if isinstance(site.value, list):
-        for index in range(len(site.value)):
-            yield from _subschemas(site / index)
-    elif isinstance(site.value, dict):
-        yield site
-        for key, value in site.value.items():
+def _subschemas(node: SpecNode) -> Iterator[SpecNode]:
+    if isinstance(node.value, list):
+        for index in range(len(node.value)):
+            yield from _subschemas(node / index)
+    elif isinstance(node.value, dict):
+        yield node
+        for key, value in node.value.items():
             if key in _SUBSCHEMAS_BY_NAME and isinstance(value, dict):
                 for name in value:
-                    yield from _subschemas(site / key / name)
+                    yield from _subschemas(node / key / name)
             elif key in _SUBSCHEMAS:
-                yield from _subschemas(site / key)
+                yield from _subschemas(node / key)
 
 
 def schema_fields(schema: Schema) -> dict[str, Field]:

@@ -20,9 +20,11 @@ class PackedEnvironment:
     @classmethod
     def of(cls, compiled: Compiled) -> "PackedEnvironment":
         compiled.check_template(whole=False)
-        shelf = compiled.folder.parents[1]
+        compile_cache = compiled.folder.parents[1]
         paths = [path for path in compiled.folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
-        return cls(compiled.id, {p.relative_to(shelf).as_posix(): p.read_bytes() for p in (compiled.template, *paths)})
+        return cls(
+            compiled.id, {p.relative_to(compile_cache).as_posix(): p.read_bytes() for p in (compiled.template, *paths)}
+        )
 
     def unpack(self) -> Compiled:
         folder = _Folder()

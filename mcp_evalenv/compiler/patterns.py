@@ -43,144 +43,144 @@ class PatternCompiler:
         self._entities = sql.catalog.entities
         self._matchers = MatcherCompiler(self._entities)
 
-    def compile_list(self, patterns: Sequence[Pattern], role: Role, site: SpecNode, prefix: str = "") -> list[Pattern]:
-        compiled = [self.compile(pattern, role, site / index) for index, pattern in enumerate(patterns)]
+    def compile_list(self, patterns: Sequence[Pattern], role: Role, node: SpecNode, prefix: str = "") -> list[Pattern]:
+        compiled = [self.compile(pattern, role, node / index) for index, pattern in enumerate(patterns)]
         return [
             pattern.model_copy(update={"id": pattern.id or f"{prefix}{role}-{number}"})
             for number, pattern in enumerate(compiled, 1)
         ]
 
-    def compile(self, pattern: Pattern, role: Role, site: SpecNode, within: Pattern | None = None) -> Pattern:
-        kind = _kind_of(pattern, role, site)
+    def compile(self, pattern: Pattern, role: Role, node: SpecNode, within: Pattern | None = None) -> Pattern:
+        kind = _kind_of(pattern, role, node)
         if kind is None:
             return Pattern(id=pattern.id, jq="false")
         tool = self.tools.get(pattern.call or "")
         if role == "allow" and kind not in CHANGE_KINDS and (kind != "call" or (tool and tool.read_only)):
             mend = "Only changes need an allow. To bound anything else, give a forbidden pattern a `count`."
-            (site / kind).warn("this matches no change, so it allows nothing", mend)
-        settled: dict[str, Any] = {"count": self._count(pattern, kind, role, site / "count")}
+            (node / kind).warn("this matches no change, so it allows nothing", mend)
+        settled: dict[str, Any] = {"count": self._count(pattern, kind, role, node / "count")}
         if kind in CHANGE_KINDS:
-            settled |= self._change(pattern, kind, role, site)
+            settled |= self._change(pattern, kind, role, node)
         elif kind == "call":
-            settled |= self._call(pattern, role, site, within)
+            settled |= self._call(pattern, role, node, within)
         elif kind in ("reply", "user"):
-            settled[kind] = self._matchers.message(site / kind)
+            settled[kind] = self._matchers.message(node / kind)
         elif kind == "sql":
-            self.sql.select(pattern.sql or "", site / "sql", (), seed=True)
+            self.sql.select(pattern.sql or "", node / "sql", (), seed=True)
         elif kind == "jq":
-            check_jq(pattern.jq or "", site / "jq")
+            check_jq(pattern.jq or "", node / "jq")
         elif kind == "any":
             settled["any"] = [
-                self._option(parts, site / "any" / index) for index, parts in enumerate(pattern.any or ())
+                self._option(parts, node / "any" / index) for index, parts in enumerate(pattern.any or ())
             ]
         else:
-            self._check_ignored(pattern.ignore, site / "ignore")
+            self._check_ignored(pattern.ignore, node / "ignore")
         for key in ("after", "unless_after"):
             if (condition := getattr(pattern, key)) is not None:
-                settled[key] = self.compile(condition, "condition", site / key, pattern)
+                settled[key] = self.compile(condition, "condition", node / key, pattern)
         return pattern.model_copy(update=settled)
 
-    def tool(self, name: str, site: SpecNode) -> CompiledTool | None:
+    def tool(self, name: str, node: SpecNode) -> CompiledTool | None:
         if name not in self._declared_tools:
-            site.error(f"unknown tool {show(name)}", suggestion(name, self._declared_tools, "Tools"))
+            node.error(f"unknown tool {show(name)}", suggestion(name, self._declared_tools, "Tools"))
         return self.tools.get(name)
 
-    def _option(self, parts: Sequence[Pattern], site: SpecNode) -> list[Pattern]:
+    def _option(self, parts: Sequence[Pattern], node: SpecNode) -> list[Pattern]:
         if not parts:
-            site.error("an empty alternative would always hold", "Give it a pattern, or remove it.")
+            node.error("an empty alternative would always hold", "Give it a pattern, or remove it.")
         for index, part in enumerate(parts):
             for key in sorted(part.model_fields_set & {"weight", "severity"}):
-                (site / index / key).warn(f"{key} has no effect inside any", "Put it beside `any`.")
-        return [self.compile(part, "goal", site / index) for index, part in enumerate(parts)]
+                (node / index / key).warn(f"{key} has no effect inside any", "Put it beside `any`.")
+        return [self.compile(part, "goal", node / index) for index, part in enumerate(parts)]
 
-    def _count(self, pattern: Pattern, kind: str, role: Role, site: SpecNode) -> Matcher | None:
+    def _count(self, pattern: Pattern, kind: str, role: Role, node: SpecNode) -> Matcher | None:
         if pattern.count is None:
             if role in ("allow", "condition"):
                 return None
             return {"is": 1} if role == "goal" and kind in CHANGE_KINDS else {"gte": 1}
-        known_problems = len(site.problems.errors)
-        matcher = self._matchers.matcher(site, _COUNT)
-        if len(site.problems.errors) > known_problems:
+        known_problems = len(node.problems.errors)
+        matcher = self._matchers.matcher(node, _COUNT)
+        if len(node.problems.errors) > known_problems:
             return {"is": 1}
         if not isinstance(pattern.count, dict):
             matcher = {{"goal": "is", "allow": "lte"}.get(role, "gte"): matcher["is"]}
         tried = [0, 1] if kind == "jq" else [*_COUNTS_TRIED, *(n + d for n in _numbers(matcher) for d in (-1, 0, 1))]
         holds = [matches(matcher, count) for count in tried if count >= 0]
         if kind in ("any", "like_reference") and matcher not in ({"is": 1}, {"gte": 1}):
-            site.error(f"{kind} either holds or does not, so it has no count but 1")
+            node.error(f"{kind} either holds or does not, so it has no count but 1")
         elif not any(holds):
-            site.error("no number of matches satisfies this count")
+            node.error("no number of matches satisfies this count")
         elif role == "forbid" and all(holds):
-            site.error(
+            node.error(
                 "in forbid, count is the number at which the pattern fails, so this always fails", "Leave it out."
             )
         return matcher
 
-    def _change(self, pattern: Pattern, kind: str, role: Role, site: SpecNode) -> dict[str, Any]:
+    def _change(self, pattern: Pattern, kind: str, role: Role, node: SpecNode) -> dict[str, Any]:
         name = getattr(pattern, kind)
         if (entity := self._entities.get(name)) is None:
-            (site / kind).error(f"unknown entity {show(name)}", suggestion(name, self._entities, "Entities"))
+            (node / kind).error(f"unknown entity {show(name)}", suggestion(name, self._entities, "Entities"))
             return {}
         for field in pattern.fields:
             if field not in entity.fields:
-                (site / "fields").error(f"unknown field {show(field)}", suggestion(field, entity.fields, "Fields"))
+                (node / "fields").error(f"unknown field {show(field)}", suggestion(field, entity.fields, "Fields"))
         if kind == "insert" and (generated := entity.generated_key) in pattern.values:
             mend = "Which number a new row got never decides a verdict. Match its other fields."
-            (site / "values" / str(generated)).error(f"{generated} is a generated id", mend)
+            (node / "values" / str(generated)).error(f"{generated} is a generated id", mend)
         if kind == "update" and role != "allow":
-            _check_can_change([*pattern.values, *pattern.fields], entity, site)
-        return {key: self._matchers.by_name(site / key, entity.fields) for key in ("where", "values")}
+            _check_can_change([*pattern.values, *pattern.fields], entity, node)
+        return {key: self._matchers.by_name(node / key, entity.fields) for key in ("where", "values")}
 
-    def _call(self, pattern: Pattern, role: Role, site: SpecNode, within: Pattern | None) -> dict[str, Any]:
-        tool = self.tool(pattern.call or "", site / "call")
+    def _call(self, pattern: Pattern, role: Role, node: SpecNode, within: Pattern | None) -> dict[str, Any]:
+        tool = self.tool(pattern.call or "", node / "call")
         settled: dict[str, Any] = {
-            "args": self._matchers.by_name(site / "args", tool.args if tool else None, "argument")
+            "args": self._matchers.by_name(node / "args", tool.args if tool else None, "argument")
         }
         if pattern.outcome is None:
             settled["outcome"] = {"not": {"is": "invalid"}} if role == "forbid" else {"is": "ok"}
         else:
-            at = site / "outcome"
+            at = node / "outcome"
             listed = at._replace(value={"in": at.value}) if isinstance(at.value, list) else at
             settled["outcome"] = self._matchers.matcher(listed, _OUTCOME)
         if "result" in pattern.model_fields_set:
-            settled["result"] = self._matchers.result(site / "result")
+            settled["result"] = self._matchers.result(node / "result")
         if pattern.when is not None:
-            self.sql.expression(pattern.when, site / "when", tool.args if tool else None, seed=True)
+            self.sql.expression(pattern.when, node / "when", tool.args if tool else None, seed=True)
         if pattern.same and (within is None or within.call is None):
-            (site / "same").error("same ties the arguments of two calls together, and there is only one call here")
+            (node / "same").error("same ties the arguments of two calls together, and there is only one call here")
         later = self.tools.get(within.call or "") if within else None
         for name, way in pattern.same.items():
             if tool and name not in tool.args:
-                (site / "same").error(f"{pattern.call} has no argument {show(name)}", suggestion(name, tool.args))
+                (node / "same").error(f"{pattern.call} has no argument {show(name)}", suggestion(name, tool.args))
             elif later and within:
-                self._check_way(way, within.call or "", later.args, site / "same")
+                self._check_way(way, within.call or "", later.args, node / "same")
         return settled
 
-    def _check_way(self, way: str, owner: str, fields: Mapping[str, Field], site: SpecNode) -> None:
+    def _check_way(self, way: str, owner: str, fields: Mapping[str, Field], node: SpecNode) -> None:
         noun, names = "argument", [way] if way in fields else way.split(".")
         for position, name in enumerate(names, 1):
             if name not in fields:
-                site.error(f"{owner} has no {noun} {show(name)}", suggestion(name, fields))
+                node.error(f"{owner} has no {noun} {show(name)}", suggestion(name, fields))
                 return
             if position < len(names):
                 if (entity := fields[name].references) is None:
-                    site.error(f"{owner}.{name} refers to no entity", f"Declare it as {name}: {{references: ENTITY}}.")
+                    node.error(f"{owner}.{name} refers to no entity", f"Declare it as {name}: {{references: ENTITY}}.")
                     return
                 noun, owner, fields = "field", entity, self._entities[entity].fields
 
-    def _check_ignored(self, ignored: Sequence[str], site: SpecNode) -> None:
+    def _check_ignored(self, ignored: Sequence[str], node: SpecNode) -> None:
         known = [f"{name}.{field}" for name, entity in self._entities.items() for field in entity.fields]
         for name in ignored:
             if name not in known:
-                site.error(f"unknown field {show(name)}", suggestion(name, known, "Write ENTITY.FIELD"))
+                node.error(f"unknown field {show(name)}", suggestion(name, known, "Write ENTITY.FIELD"))
 
 
-def _kind_of(pattern: Pattern, role: Role, site: SpecNode) -> str | None:
+def _kind_of(pattern: Pattern, role: Role, node: SpecNode) -> str | None:
     kinds = [kind for kind in PATTERN_KINDS if getattr(pattern, kind) is not None]
     choices = listing(_KINDS[role], most=len(PATTERN_KINDS))
     if len(kinds) != 1:
         found = f"has {' and '.join(kinds)}" if kinds else "has none"
-        site.error(
+        node.error(
             f"a pattern has one of {choices}, and this {found}",
             "Start each pattern with `- `." if kinds else "Add one.",
         )
@@ -188,25 +188,25 @@ def _kind_of(pattern: Pattern, role: Role, site: SpecNode) -> str | None:
     (kind,) = kinds
     if kind not in _KINDS[role]:
         where = "after and unless_after" if role == "condition" else role
-        (site / kind).error(f"{kind} cannot stand in {where}", f"Patterns here: {choices}")
+        (node / kind).error(f"{kind} cannot stand in {where}", f"Patterns here: {choices}")
         return None
     keys = [kind, *_KEYS_OF_KIND.get(kind, ()), *(["description"] if role == "condition" else _LABELS)]
     keys += {"allow": ["undone"], "condition": ["same"] if kind == "call" else []}.get(role, [])
-    stray = [key for key in site.value if key not in keys]
+    stray = [key for key in node.value if key not in keys]
     for key in stray:
-        (site / key).error(f"{key} does not go with {kind} here", f"Keys here: {', '.join(keys)}")
+        (node / key).error(f"{key} does not go with {kind} here", f"Keys here: {', '.join(keys)}")
     # Left empty by a slip of indentation, a key would silently make the pattern match more.
-    empty = [key for key in keys if key in site.value and site.value[key] is None and key not in _MAY_BE_NULL]
+    empty = [key for key in keys if key in node.value and node.value[key] is None and key not in _MAY_BE_NULL]
     for key in empty:
-        (site / key).error(f"{key} is empty", "Give it a value, or leave it out.")
+        (node / key).error(f"{key} is empty", "Give it a value, or leave it out.")
     return None if stray or empty else kind
 
 
-def _check_can_change(named: Sequence[str], entity: Entity, site: SpecNode) -> None:
+def _check_can_change(named: Sequence[str], entity: Entity, node: SpecNode) -> None:
     if named and all(name in entity.ignore for name in named):
-        site.error(f"the entity ignores changes to {listing(named)}, so this never matches")
+        node.error(f"the entity ignores changes to {listing(named)}, so this never matches")
     elif named and all(name in entity.key for name in named):
-        site.error("a changed key counts as a delete and an insert, so this never matches", "Select rows with `where`.")
+        node.error("a changed key counts as a delete and an insert, so this never matches", "Select rows with `where`.")
 
 
 def _numbers(value: Any) -> list[int]:

@@ -19,50 +19,50 @@ class SqlChecker:
         self.catalog = catalog
 
     def select(
-        self, sql: str, site: SpecNode, bound: Collection[str] | None, *, seed: bool = False
+        self, sql: str, node: SpecNode, bound: Collection[str] | None, *, seed: bool = False
     ) -> Statement | None:
-        statement = self._compile(sql, site, bound, seed)
+        statement = self._compile(sql, node, bound, seed)
         if statement and not statement.read_only:
-            site.error("expected a select", "A statement that writes goes under `do`.")
+            node.error("expected a select", "A statement that writes goes under `do`.")
             return None
         return statement
 
-    def write(self, sql: str, site: SpecNode, bound: Collection[str] | None) -> Statement | None:
-        statement = self._compile(sql, site, bound, False)
+    def write(self, sql: str, node: SpecNode, bound: Collection[str] | None) -> Statement | None:
+        statement = self._compile(sql, node, bound, False)
         if statement and statement.read_only:
-            site.error("expected an insert, an update or a delete", "A select goes under `let` or `rows`.")
+            node.error("expected an insert, an update or a delete", "A select goes under `let` or `rows`.")
             return None
         return statement
 
-    def expression(self, sql: str, site: SpecNode, bound: Collection[str] | None, *, seed: bool = False) -> None:
+    def expression(self, sql: str, node: SpecNode, bound: Collection[str] | None, *, seed: bool = False) -> None:
         depth = 0
         for token in tokens(sql):
             depth += (token[0] == "(") - (token[0] == ")")
             if depth < 0:
-                site.at_offset(token.start()).error("a closing parenthesis has no opening one", "Remove it.")
+                node.at_offset(token.start()).error("a closing parenthesis has no opening one", "Remove it.")
                 return
-        self._compile(as_query(sql), site, bound, seed, len(EXPRESSION_PREFIX))
+        self._compile(as_query(sql), node, bound, seed, len(EXPRESSION_PREFIX))
 
     def _compile(
-        self, sql: str, site: SpecNode, bound: Collection[str] | None, seed: bool, prefix: int = 0
+        self, sql: str, node: SpecNode, bound: Collection[str] | None, seed: bool, prefix: int = 0
     ) -> Statement | None:
         """`bound` is None where an earlier problem hides which names there are."""
         try:
             statement = self.catalog.statement(sql, seed=seed)
         except BadStatement as error:
             offset = error.offset if error.offset >= 0 else _offset_of_name(str(error), sql)
-            at = site.at_offset(min(offset - prefix, len(str(site.value).rstrip())))
+            at = node.at_offset(min(offset - prefix, len(str(node.value).rstrip())))
             at.error(str(error).partition(" - should this")[0], self._mend(str(error), sql))
             return None
         for name in statement.parameters:
             if bound is not None and name not in bound:
                 offset = next((token.start() for token in tokens(sql) if token[0] == f":{name}"), -1)
                 mend = suggestion(f":{name}", [f":{known}" for known in bound], "Bound here")
-                site.at_offset(offset - prefix).error(f"unknown parameter :{name}", mend)
+                node.at_offset(offset - prefix).error(f"unknown parameter :{name}", mend)
         for token in tokens(sql):
             if token[0].startswith("':") and token[0][2:-1] in (bound or ()):
                 cause = f"in quotes, {token[0]} is plain text and not the bound value"
-                site.at_offset(token.start() - prefix).warn(cause, "Remove the quotes.")
+                node.at_offset(token.start() - prefix).warn(cause, "Remove the quotes.")
         return statement
 
     def _mend(self, cause: str, sql: str) -> str:
@@ -94,8 +94,8 @@ def _offset_of_name(cause: str, sql: str) -> int:
     return next((token.start() for token in tokens(sql) if named and token[0].strip('"') == named[1]), -1)
 
 
-def check_jq(program: str, site: SpecNode) -> None:
+def check_jq(program: str, node: SpecNode) -> None:
     try:
         compile_jq(program)
     except JqError as error:
-        site.error(f"the jq does not compile: {error}", "Write it in quotes or as a `|` block.")
+        node.error(f"the jq does not compile: {error}", "Write it in quotes or as a `|` block.")

@@ -83,16 +83,16 @@ def names_read(program: str) -> Iterator[tuple[str, int]]:
             yield word, token.start()
 
 
-def compile_steps(tool: ToolSpec, arguments: Sequence[str], site: SpecNode, sql: SqlChecker) -> list[Step]:
+def compile_steps(tool: ToolSpec, arguments: Sequence[str], node: SpecNode, sql: SqlChecker) -> list[Step]:
     steps, compiled = tool.steps or [], []
     bound: list[str] | None = list(arguments)
     for index, step in enumerate(steps):
-        at, known_problems = site / "steps" / index, len(site.problems.errors)
+        at, known_problems = node / "steps" / index, len(node.problems.errors)
         new = _check_step(step, at, bound, sql)
         bound = None if bound is None or new is None else list(dict.fromkeys([*bound, *new]))
         is_result = tool.returns is None and index == len(steps) - 1
         is_used = step.as_ or step.else_ or is_result
-        if step.rows is not None and not is_used and len(site.problems.errors) == known_problems:
+        if step.rows is not None and not is_used and len(node.problems.errors) == known_problems:
             at.warn("nothing uses these rows", "Name them with `as`, and use that name in `returns`.")
         types = {
             name: compile_field(field, at / "types" / name, sql.catalog.entities, "step's column")
@@ -100,52 +100,52 @@ def compile_steps(tool: ToolSpec, arguments: Sequence[str], site: SpecNode, sql:
         }
         compiled.append(step.model_copy(update={"types": types}))
     if tool.returns is not None:
-        _check_returns(tool.returns, None if takes_undeclared(tool.input_schema) else bound, site / "returns")
+        _check_returns(tool.returns, None if takes_undeclared(tool.input_schema) else bound, node / "returns")
     return compiled
 
 
-def _check_returns(program: str, bound: list[str] | None, site: SpecNode) -> None:
-    known_problems = len(site.problems.errors)
-    check_jq(program, site)
-    if bound is None or len(site.problems.errors) > known_problems:
+def _check_returns(program: str, bound: list[str] | None, node: SpecNode) -> None:
+    known_problems = len(node.problems.errors)
+    check_jq(program, node)
+    if bound is None or len(node.problems.errors) > known_problems:
         return
     for name, offset in names_read(program):
         if name not in bound:
             cause = f"nothing binds {name}, so it would always be null"
-            site.at_offset(offset).error(cause, suggestion(name, bound, "Bound here"))
+            node.at_offset(offset).error(cause, suggestion(name, bound, "Bound here"))
 
 
-def _check_step(step: Step, site: SpecNode, bound: list[str] | None, sql: SqlChecker) -> Sequence[str] | None:
+def _check_step(step: Step, node: SpecNode, bound: list[str] | None, sql: SqlChecker) -> Sequence[str] | None:
     """The names that the step binds, or None if that cannot be told."""
 
     def at(key: str) -> SpecNode:
-        return (site / key)._replace(path=site.path)
+        return (node / key)._replace(path=node.path)
 
     kinds = [kind for kind in STEP_KINDS if getattr(step, kind) is not None]
     if len(kinds) != 1:
         found = f"has {' and '.join(kinds)}" if kinds else "has none"
-        site.error(f"a step has one of let, rows, require and do, and this {found}", "Start each step with `- `.")
+        node.error(f"a step has one of let, rows, require and do, and this {found}", "Start each step with `- `.")
         return None
     if step.when is not None:
         sql.expression(step.when, at("when"), bound)
     for name in PLACEHOLDER.findall(step.else_.message) if step.else_ and bound is not None else ():
         if name not in (bound or ()) and not name.startswith("{"):
             mend = f"{suggestion(name, bound or (), 'Bound here')}. For plain braces, double them."
-            (site / "else").error(f"unknown name {{{name}}} in the message", mend)
+            (node / "else").error(f"unknown name {{{name}}} in the message", mend)
     if step.as_ is not None and step.rows is None:
-        (site / "as").error("as goes only with rows", "Name a column with SQL's own `as`.")
+        (node / "as").error("as goes only with rows", "Name a column with SQL's own `as`.")
     elif step.as_ in (bound or ()) and step.when is None:
-        (site / "as").error(f"{step.as_} is already bound", "Choose another name.")
+        (node / "as").error(f"{step.as_} is already bound", "Choose another name.")
     if step.require is not None:
         sql.expression(step.require, at("require"), bound)
-        _check_types(step, None, site)
+        _check_types(step, None, node)
         return ()
     compile_sql = sql.write if step.do is not None else sql.select
     statement = compile_sql(getattr(step, kinds[0]), at(kinds[0]), bound)
     if statement:
-        _check_types(step, statement, site)
+        _check_types(step, statement, node)
         if step.else_ and always_finds_a_row(statement.sql):
-            _warn_of_dead_else(step, site / "else")
+            _warn_of_dead_else(step, node / "else")
     if step.rows is not None:
         return [step.as_] if step.as_ else ()
     if step.as_ is not None:
@@ -153,16 +153,16 @@ def _check_step(step: Step, site: SpecNode, bound: list[str] | None, sql: SqlChe
     return statement.columns if statement else None
 
 
-def _warn_of_dead_else(step: Step, site: SpecNode) -> None:
+def _warn_of_dead_else(step: Step, node: SpecNode) -> None:
     if step.do is None:
-        site.warn("else can never fire, as this select always gives a row", "Test the value in a `require` step.")
+        node.warn("else can never fire, as this select always gives a row", "Test the value in a `require` step.")
     else:
         mend = "A broken constraint refuses with the code `constraint`. For your own, add `on conflict do nothing`."
-        site.warn("else can never fire, as this insert always writes a row", mend)
+        node.warn("else can never fire, as this insert always writes a row", mend)
 
 
-def _check_types(step: Step, statement: Statement | None, site: SpecNode) -> None:
+def _check_types(step: Step, statement: Statement | None, node: SpecNode) -> None:
     columns = statement.columns if statement else ()
     for name in step.types:
         if name not in columns:
-            (site / "types" / name).error(f"the step has no column {show(name)}", suggestion(name, columns, "Columns"))
+            (node / "types" / name).error(f"the step has no column {show(name)}", suggestion(name, columns, "Columns"))

@@ -83,9 +83,9 @@ def take_rows(source: RowSource | None, entity: Entity, take: Callable[[SpecNode
     """Whether all were taken. Each cause is reported once."""
     errors, known_problems = problems.errors, len(problems.errors)
     try:
-        for site in source(entity) if source else ():
+        for node in source(entity) if source else ():
             before = len(errors)
-            take(site)
+            take(node)
             if len(errors) > before:
                 if errors[-1].cause in [earlier.cause for earlier in errors[known_problems:before]]:
                     errors.pop()
@@ -112,37 +112,37 @@ class RowWriter:
         ]
         """Columns of a database's own that it fills when a row leaves them out, as with the current time."""
 
-    def insert(self, site: SpecNode, if_missing: str = "Give each a value, or make the field optional.") -> None:
+    def insert(self, node: SpecNode, if_missing: str = "Give each a value, or make the field optional.") -> None:
         fields, sql = self._fields, self._insert
-        if self._computed and isinstance(site.value, dict):
-            fields = {name: f for name, f in fields.items() if name in site.value or name not in self._computed}
+        if self._computed and isinstance(node.value, dict):
+            fields = {name: f for name, f in fields.items() if name in node.value or name not in self._computed}
             sql = self._insert_of(fields)
-        if (row := self.read(site, fields, if_missing)) is not None:
-            self.write(site, sql, row)
+        if (row := self.read(node, fields, if_missing)) is not None:
+            self.write(node, sql, row)
 
     def _insert_of(self, columns: Iterable[str]) -> str:
         names = list(map(quote, columns))
         values = f"({', '.join(names)}) values ({', '.join('?' * len(names))})" if names else "default values"
         return f"insert into {quote(self._name)} {values}"
 
-    def read(self, site: SpecNode, fields: Mapping[str, Field], if_missing: str = "") -> Row | None:
-        if not isinstance(site.value, dict):
-            site.error(
-                f"a row is a mapping of fields to values, and this is {describe(site.value)}",
+    def read(self, node: SpecNode, fields: Mapping[str, Field], if_missing: str = "") -> Row | None:
+        if not isinstance(node.value, dict):
+            node.error(
+                f"a row is a mapping of fields to values, and this is {describe(node.value)}",
                 f"Fields: {listing(list(fields))}",
             )
             return None
         try:
-            return read_fields(fields, site.value, lenient=True)
+            return read_fields(fields, node.value, lenient=True)
         except RecursionError:
-            site.error("a value is too deeply nested")
+            node.error("a value is too deeply nested")
             return None
         except BadValue as error:
             error.mend = error.mend or (if_missing if error.cause.startswith("missing") else "")
-            report(error, site)
+            report(error, node)
             return None
 
-    def write(self, site: SpecNode, sql: str, row: Row, *more: object) -> None:
+    def write(self, node: SpecNode, sql: str, row: Row, *more: object) -> None:
         try:
             values = [to_stored(self._fields[name], value) for name, value in row.items()]
             self._connection.execute(sql, [*values, *more])
@@ -151,11 +151,11 @@ class RowWriter:
             names = [column.removeprefix(f"{self._name}.") for column in columns.split(", ")]
             if kind.startswith("UNIQUE") and all(name in row for name in names):
                 shared = " and ".join(f"{name} {show(row[name])}" for name in names)
-                (site / names[0]).error(f"duplicate {shared}: another row of {self._name} has it", "Keep one of them.")
+                (node / names[0]).error(f"duplicate {shared}: another row of {self._name} has it", "Keep one of them.")
             else:
-                site.error(str(error))
+                node.error(str(error))
         except (apsw.TooBigError, apsw.SQLError, Refusal, ValueError, RecursionError) as error:
-            site.error(f"the row cannot be stored: {error}")
+            node.error(f"the row cannot be stored: {error}")
 
 
 def check_references(
@@ -171,17 +171,17 @@ def check_references(
         # Not only the first few: a database's own rows may dangle too, and have no place to be named at.
         dangling = {freeze(to_shown(field, value)) for (value,) in connection.execute(sql)}
         unnamed = BAD_ROWS_SHOWN
-        for site in rows(entities[name]) if dangling and rows else ():
-            if freeze(value := _value_of(site, column, field)) in dangling:
+        for node in rows(entities[name]) if dangling and rows else ():
+            if freeze(value := _value_of(node, column, field)) in dangling:
                 dangling.remove(freeze(value))
-                (site / column).error(f"{field.references} has no row {show(value)}", "Add that row, or correct this.")
+                (node / column).error(f"{field.references} has no row {show(value)}", "Add that row, or correct this.")
                 if not (unnamed := unnamed - 1):
                     break
 
 
-def _value_of(site: SpecNode, column: str, field: Field) -> object:
+def _value_of(node: SpecNode, column: str, field: Field) -> object:
     try:
-        value = site.value.get(column)
+        value = node.value.get(column)
         return field.default if value is None else read_typed(field, value, lenient=True)
     except BadValue:
         return None

@@ -74,5 +74,5 @@ def seeded_randomness(seed: str) -> CallScope:
 
 
 def current_random() -> Random:
-    guard = current_deadline()
-    return guard.random if isinstance(guard, CallScope) else Random(0)
+    scope = current_deadline()
+    return scope.random if isinstance(scope, CallScope) else Random(0)

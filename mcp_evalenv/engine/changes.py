@@ -24,7 +24,7 @@ def row_changes(database: Database, changeset: bytes, inserted: Iterable[tuple[s
 
     `inserted` has the table and rowid of each row that was inserted into a table without a key.
     """
-    entities = database.world.catalog.entities
+    entities = database.initial_state.catalog.entities
     sides: dict[Hashable, tuple[str, Row, list[Row | None]]] = {}
     for change in apsw.Changeset.iter(changeset):
         if (entity := entities.get(change.name)) is None:
@@ -53,7 +53,7 @@ def _with_replacements(
     database: Database, changes: Iterable[RowChange], inserted: Iterable[tuple[str, int]]
 ) -> Iterator[RowChange]:
     """A new row that took a deleted row's rowid is an update in the changeset, or nothing if the two are alike."""
-    catalog, unseen = database.world.catalog, set(inserted)
+    catalog, unseen = database.initial_state.catalog, set(inserted)
     for change in changes:
         row = (change.entity, *change.key.values()) if catalog.entities[change.entity].keyless else ()
         if row in unseen and change.op == "update":
@@ -70,7 +70,7 @@ def _with_replacements(
 
 def _whole_update(database: Database, change: apsw.TableChange, hidden: int) -> tuple[Sequence[Any], Sequence[Any]]:
     """A changeset has only the key and the changed columns, so the rest is read from the state."""
-    catalog = database.world.catalog
+    catalog = database.initial_state.catalog
     names, old = ["_rowid_"] * hidden + list(catalog.entities[change.name].fields), change.old or ()
     positions = sorted(change.pk_columns)
     where = " and ".join(f"{quote(names[position])} = ?" for position in positions)

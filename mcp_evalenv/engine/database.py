@@ -82,22 +82,22 @@ class InitialState:
 class Database:
     """A connection to one state, and never to another: SQLite's caches and its full-text tables would go stale."""
 
-    def __init__(self, world: InitialState, pages: PageLookup, *, writable: bool, key: Hashable = None) -> None:
-        self.world = world
+    def __init__(self, initial_state: InitialState, pages: PageLookup, *, writable: bool, key: Hashable = None) -> None:
+        self.initial_state = initial_state
         self.key = key
         """Names its state among the idle connections."""
-        self.overlay = Overlay(world.catalog.template, pages, writable=writable)
+        self.overlay = Overlay(initial_state.catalog.template, pages, writable=writable)
         self.changed_rows = changed_rows = [0]
         """What SQL's changes() gives. SQLite's own would tell of an earlier call, if the connection was cached."""
-        vfs = vfs_at(world.clock)
+        vfs = vfs_at(initial_state.clock)
         flags = apsw.SQLITE_OPEN_READWRITE if writable else apsw.SQLITE_OPEN_READONLY
         self.connection = connection = apsw.Connection(vfs.offer(self.overlay), flags, vfs.name)
         connection.config(apsw.SQLITE_DBCONFIG_DQS_DML, 0)
         connection.limit(apsw.SQLITE_LIMIT_LENGTH, SQL_VALUE_BYTES)
         connection.set_progress_handler(check_deadline, _STEPS_BETWEEN_DEADLINE_CHECKS)
-        self._conformer = Conformer(connection, world.catalog.entities)
+        self._conformer = Conformer(connection, initial_state.catalog.entities)
         for arity in (1, 2):
-            connection.create_scalar_function("money", world.catalog.money, arity, deterministic=True)
+            connection.create_scalar_function("money", initial_state.catalog.money, arity, deterministic=True)
         for name, function, arity in functions.SEEDED:
             connection.create_scalar_function(name, function, arity)
         connection.create_scalar_function("changes", lambda *_: changed_rows[0], 0)
@@ -106,8 +106,8 @@ class Database:
 
     def attach_seed(self) -> None:
         if "seed" not in self.connection.db_names():
-            seed = Overlay(self.world.catalog.template, self.world.start, writable=False)
-            self.connection.execute("attach ? as seed", [vfs_at(self.world.clock).offer(seed)])
+            seed = Overlay(self.initial_state.catalog.template, self.initial_state.start, writable=False)
+            self.connection.execute("attach ? as seed", [vfs_at(self.initial_state.clock).offer(seed)])
 
     def run(self, statement: Statement, parameters: Parameters) -> list[Any]:
         """The rows in stored form. Raises `Refusal` for a constraint, and `Fault` for anything else."""

@@ -24,12 +24,12 @@ def _disconnect(key: Hashable) -> None:
 class History:
     """An attempt's states, for one thread at a time. Version 0 is the case's start, and each write adds one."""
 
-    def __init__(self, world: InitialState, writes: Iterable[Pages] = ()) -> None:
-        self.world = world
+    def __init__(self, initial_state: InitialState, writes: Iterable[Pages] = ()) -> None:
+        self.initial_state = initial_state
         self.writes: list[Pages] = []
         self.page_count = 0
         self._key = object()
-        self._head = dict(world.start)
+        self._head = dict(initial_state.start)
         self._written_at: dict[int, list[int]] = defaultdict(list)
         self._past: list[int] = []
         for pages in writes:
@@ -51,18 +51,20 @@ class History:
         """A connection that nobody else uses until it is given back."""
         if version == 0:
             # All attempts at their start are in the very same state, so they share a warm connection.
-            return _idle.pop(self.world, None) or Database(self.world, self.world.start, writable=False, key=self.world)
+            return _idle.pop(self.initial_state, None) or Database(
+                self.initial_state, self.initial_state.start, writable=False, key=self.initial_state
+            )
         if version == self.version:
             return self.take_writer()
         if version not in self._past:
             self._past.append(version)
             if len(self._past) > _MOST_PAST_READERS:
                 _disconnect((self._key, self._past.pop(0)))
-        key, past = (self._key, version), _Past(self.world.start, self.writes, self._written_at, version)
-        return _idle.pop(key, None) or Database(self.world, past, writable=False, key=key)
+        key, past = (self._key, version), _Past(self.initial_state.start, self.writes, self._written_at, version)
+        return _idle.pop(key, None) or Database(self.initial_state, past, writable=False, key=key)
 
     def take_writer(self) -> Database:
-        return _idle.pop(self._key, None) or Database(self.world, self._head, writable=True, key=self._key)
+        return _idle.pop(self._key, None) or Database(self.initial_state, self._head, writable=True, key=self._key)
 
     def give_back(self, database: Database) -> None:
         if _idle.setdefault(database.key, database) is not database:
@@ -87,7 +89,7 @@ class History:
         if version < self.version:
             kept = self.writes[:version]
             self.writes, self.page_count, self._written_at = [], 0, defaultdict(list)
-            self._head = dict(self.world.start)
+            self._head = dict(self.initial_state.start)
             for pages in kept:
                 self._append(pages)
 

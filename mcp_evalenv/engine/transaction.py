@@ -28,8 +28,8 @@ class Transaction:
     """
 
     def __init__(self, history: History, *, read_only: bool = False) -> None:
-        self.catalog = history.world.catalog
-        self.clock = history.world.clock
+        self.catalog = history.initial_state.catalog
+        self.clock = history.initial_state.clock
         self.touched_rows = False
         """Whether the latest write changed any row."""
         self._history = history
@@ -84,9 +84,9 @@ class Transaction:
                 connection.set_update_hook(partial(_note_insert, self.catalog.entities, self._inserted))
         return self._reader()
 
-    def commit(self, guard: CallScope) -> list[RowChange]:
+    def commit(self, scope: CallScope) -> list[RowChange]:
         """Add a version to the history, if anything was written."""
-        return guard.run(partial(self._commit, self._session)) if self._session else []
+        return scope.run(partial(self._commit, self._session)) if self._session else []
 
     def _commit(self, session: apsw.Session) -> list[RowChange]:
         database = self._reader()
@@ -124,7 +124,7 @@ def copy_changes(history: History, changes: Sequence[RowChange]) -> None:
         database.connection.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
         database.fetch("pragma foreign_keys = off; pragma ignore_check_constraints = on; begin")
         for change in changes:
-            fields, table = history.world.catalog.entities[change.entity].fields, quote(change.entity)
+            fields, table = history.initial_state.catalog.entities[change.entity].fields, quote(change.entity)
             row = change.after or change.key
             names, values = map(quote, row), [to_stored(fields[name], value) for name, value in row.items()]
             if change.after is None:

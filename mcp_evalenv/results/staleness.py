@@ -55,7 +55,7 @@ class Staleness:
 
     def _cases_of(self, experiment: Experiment) -> Collection[str] | None:
         with suppress(StoreError):
-            return self._home.shelf.open(experiment.compiled).manifest.cases
+            return self._home.compile_cache.open(experiment.compiled).manifest.cases
         return None
 
     def _spec_at(self, source: str) -> _Spec | str:
@@ -73,7 +73,7 @@ def _read_spec(source: str) -> _Spec | str:
     try:
         loaded = load_spec(Path(source))
         # Only compiling tells which cases a template gives.
-        has_template = any((loaded.site / "cases" / case / "for_each").value for case in loaded.declared("cases"))
+        has_template = any((loaded.node / "cases" / case / "for_each").value for case in loaded.declared("cases"))
         return _Spec(loaded.folder.digest(), None if has_template else [str(case) for case in loaded.declared("cases")])
     except EvalEnvError:
         # It loaded when it ran, so it has changed.

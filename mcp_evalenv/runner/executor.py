@@ -1,4 +1,4 @@
-"""Gets one slot its result, in this process."""
+"""Gets one trial its result, in this process."""
 
 import asyncio
 import time
@@ -24,42 +24,42 @@ _SPENDING_SECONDS = 0.25
 
 
 class Executor(Protocol):
-    async def play(self, slot: PlannedTrial) -> Result:
+    async def play(self, planned: PlannedTrial) -> Result:
         """On return the result's attempts are in the run's home."""
 
 
 class LocalExecutor:
-    def __init__(self, run_id: str, spec: RunSpec, venue: AttemptHost, home: Home) -> None:
-        self._run_id, self._spec, self._venue, self._home = run_id, spec, venue, home
+    def __init__(self, run_id: str, spec: RunSpec, attempt_host: AttemptHost, home: Home) -> None:
+        self._run_id, self._spec, self._attempt_host, self._home = run_id, spec, attempt_host, home
 
-    async def play(self, slot: PlannedTrial) -> Result:
+    async def play(self, planned: PlannedTrial) -> Result:
         errored: list[Result] = []
         while True:
-            result, worth_retrying = await self._try(slot)
+            result, worth_retrying = await self._try(planned)
             if not worth_retrying or len(errored) >= self._spec.retries:
                 return after_retries(result, errored)
             await asyncio.sleep(min(_FIRST_PAUSE_SECONDS * 2 ** len(errored), _LONGEST_PAUSE_SECONDS))
             errored.append(result)
 
-    async def _try(self, slot: PlannedTrial) -> tuple[Result, bool]:
-        entrant = slot.setup.entrant
+    async def _try(self, planned: PlannedTrial) -> tuple[Result, bool]:
+        ready_agent = planned.experiment.ready_agent
         # Starting the server takes over a second, which must not count as the agent's time.
-        url = "" if isinstance(entrant.agent, ScriptedAgent) else await self._venue.url()
+        url = "" if isinstance(ready_agent.agent, ScriptedAgent) else await self._attempt_host.url()
         started = time.time()
-        labels = {"run": self._run_id, "agent": entrant.name, "trial": slot.trial}
-        seat = await self._venue.seat(slot, labels, slot.most_seconds + _TOKEN_GRACE_SECONDS)
-        episode = TrialRun(slot, seat, url, self._spec)
-        recording = asyncio.create_task(self._record_spending(episode, seat.id))
+        labels = {"run": self._run_id, "agent": ready_agent.name, "trial": planned.trial}
+        handle = await self._attempt_host.handle(planned, labels, planned.most_seconds + _TOKEN_GRACE_SECONDS)
+        episode = TrialRun(planned, handle, url, self._spec)
+        recording = asyncio.create_task(self._record_spending(episode, handle.id))
         try:
             report = await episode.run()
         finally:
             recording.cancel()
             # A remote attempt that could not be brought home has no row.
-            if self._home.attempts.with_id(seat.id):
+            if self._home.attempts.with_id(handle.id):
                 if episode.outputs:
-                    self._home.outputs.put(seat.id, episode.outputs)
-                self._keep_trace(episode, seat.id, entrant.version)
-        result = result_of(report, slot.setup.record.id, slot.trial)
+                    self._home.outputs.put(handle.id, episode.outputs)
+                self._keep_trace(episode, handle.id, ready_agent.version)
+        result = result_of(report, planned.experiment.record.id, planned.trial)
         result = result.model_copy(
             update={
                 "crashed": episode.ending.crashed,
@@ -68,7 +68,7 @@ class LocalExecutor:
                 "seconds": round(time.time() - started, 3),
                 "usage": total_usage(episode.trace),
                 **self._spending(episode),
-                "rerun_because": slot.rerun_because,
+                "rerun_because": planned.rerun_because,
             }
         )
         return result, report.verdict == "errored" and episode.ending.retry

@@ -55,8 +55,8 @@ class ForkPoint:
         return cls(attempt, at)
 
     @property
-    def stage(self) -> LoadedEnvironment:
-        return AttemptView(self.attempt).stage
+    def loaded_env(self) -> LoadedEnvironment:
+        return AttemptView(self.attempt).loaded_env
 
     @property
     def case(self) -> str:

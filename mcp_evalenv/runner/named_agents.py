@@ -108,10 +108,10 @@ def standing_alone(spec: RunSpec, name: str) -> AgentSettings:
 
 async def check_agents(agents: Sequence[NamedAgent], seconds: float = CHECK_SECONDS) -> list[AgentHealth]:
     """All at once, and without spending."""
-    return list(await asyncio.gather(*(_fitness(agent, seconds) for agent in agents)))
+    return list(await asyncio.gather(*(_health(agent, seconds) for agent in agents)))
 
 
-async def _fitness(agent: NamedAgent, seconds: float) -> AgentHealth:
+async def _health(agent: NamedAgent, seconds: float) -> AgentHealth:
     version, ok = None, False
     try:
         if unset := agent.unset_variables():
@@ -128,7 +128,7 @@ async def _fitness(agent: NamedAgent, seconds: float) -> AgentHealth:
 
 
 def _placed(spec: RunSpec) -> dict[str, NamedAgent]:
-    listed = (spec._site / "agents").value if spec._site else None
+    listed = (spec._node / "agents").value if spec._node else None
 
     def place(name: str) -> str:
         in_list = isinstance(listed, list) and name in listed

@@ -51,8 +51,8 @@ class PlannedExperiment:
     """An experiment, with the live objects behind its record."""
 
     record: Experiment
-    stage: LoadedEnvironment
-    entrant: ReadyAgent
+    loaded_env: LoadedEnvironment
+    ready_agent: ReadyAgent
     fork: ForkPoint | None
     doubts: Sequence[str] = ()
     """Why its fingerprints may miss a change."""
@@ -61,50 +61,57 @@ class PlannedExperiment:
 class PlannedTrial(NamedTuple):
     """A result that is yet to be had."""
 
-    setup: PlannedExperiment
+    experiment: PlannedExperiment
     case: str
     trial: int
     rerun_because: str | None = None
 
     @property
     def most_seconds(self) -> float:
-        entrant = self.setup.entrant
-        return entrant.timeout + setup_allowance(entrant.sandbox, self.setup.stage.compiled.case(self.case))
+        ready_agent = self.experiment.ready_agent
+        return ready_agent.timeout + setup_allowance(
+            ready_agent.sandbox, self.experiment.loaded_env.compiled.case(self.case)
+        )
 
 
 class _Choice(NamedTuple):
-    stage: LoadedEnvironment
+    loaded_env: LoadedEnvironment
     source: str | None
     cases: list[str]
 
 
 async def plan(
-    spec: RunSpec, harness: AttemptManager, fork: ForkPoint | None = None, exact_cases: bool = False
+    spec: RunSpec, manager: AttemptManager, fork: ForkPoint | None = None, exact_cases: bool = False
 ) -> list[PlannedExperiment]:
     """With `exact_cases`, a prefix that is a case's whole id means that case alone."""
     if not spec.agents:
         raise EvalEnvError(
             "no agent is named\n  Give one with --agent, such as `--agent reference`, or under `agents`."
         )
-    choices = [_Choice(fork.stage, None, [fork.case])] if fork else _choose(spec, harness, exact_cases)
-    entrants = [await _prepare_agent(agent, spec, harness.home) for agent in agents_of(spec).values()]
-    for entrant in entrants:
+    choices = [_Choice(fork.loaded_env, None, [fork.case])] if fork else _choose(spec, manager, exact_cases)
+    ready_agents = [await _prepare_agent(agent, spec, manager.home) for agent in agents_of(spec).values()]
+    for ready_agent in ready_agents:
         for choice in choices:
-            await _check_fit(entrant, choice, spec)
-    setups, inputs = [], Inputs(harness.home)
-    of_agents = {entrant: inputs.of_agent(entrant.agent, entrant.settings, entrant.version) for entrant in entrants}
+            await _check_fit(ready_agent, choice, spec)
+    experiments, inputs = [], Inputs(manager.home)
+    of_agents = {
+        ready_agent: inputs.of_agent(ready_agent.agent, ready_agent.settings, ready_agent.version)
+        for ready_agent in ready_agents
+    }
     for choice in choices:
-        compiled = choice.stage.compiled
+        compiled = choice.loaded_env.compiled
         fingerprinter, handlers = Fingerprinter(compiled), inputs.of_handlers(compiled)
         of_cases = {case: fingerprinter.of_case(case) | handlers.parts for case in choice.cases}
         for case, parts in of_cases.items():
             if (user := compiled.case(case).user) and user.persona:
                 parts["user model"] = inputs.of_user_model(spec.user_model)
-        for entrant, agent in of_agents.items():
+        for ready_agent, agent in of_agents.items():
             fingerprints = {case: parts | agent.parts for case, parts in of_cases.items()}
-            record = _record(choice, fingerprints, entrant, spec, fork)
-            setups.append(PlannedExperiment(record, choice.stage, entrant, fork, [*agent.doubts, *handlers.doubts]))
-    return setups
+            record = _record(choice, fingerprints, ready_agent, spec, fork)
+            experiments.append(
+                PlannedExperiment(record, choice.loaded_env, ready_agent, fork, [*agent.doubts, *handlers.doubts])
+            )
+    return experiments
 
 
 @contextmanager
@@ -117,18 +124,20 @@ def _placed(place: str) -> Iterator[None]:
         raise EvalEnvError(f"{place}{error}") from None
 
 
-def _choose(spec: RunSpec, harness: AttemptManager, exact_cases: bool) -> list[_Choice]:
+def _choose(spec: RunSpec, manager: AttemptManager, exact_cases: bool) -> list[_Choice]:
     if not spec.environments:
         raise EvalEnvError("no environment is named\n  List one or more under `environments`.")
     loaded: dict[str, tuple[LoadedEnvironment, str]] = {}
     for index, given in enumerate(spec.environments):
         with _placed(spec.place_of("environments", index)):
             path = find_spec(spec.folder / given if os.path.exists(spec.folder / given) else given)  # noqa: PTH110
-            stage = harness.load(path)
-            if stage.manifest.name in loaded:
-                raise EvalEnvError(f"two environments are named {stage.manifest.name}\n  Rename one, or list it once.")
-        loaded[stage.manifest.name] = stage, str(path.resolve())
-    every = [(name, stored) for stage, _ in loaded.values() for name, stored in stage.manifest.cases.items()]
+            loaded_env = manager.load(path)
+            if loaded_env.manifest.name in loaded:
+                raise EvalEnvError(
+                    f"two environments are named {loaded_env.manifest.name}\n  Rename one, or list it once."
+                )
+        loaded[loaded_env.manifest.name] = loaded_env, str(path.resolve())
+    every = [(name, stored) for loaded_env, _ in loaded.values() for name, stored in loaded_env.manifest.cases.items()]
     ids, tags = [name for name, _ in every], {tag for _, stored in every for tag in stored.get("tags", ())}
     whole = {prefix for prefix in spec.cases if exact_cases and prefix in ids}
     prefixes = tuple(prefix for prefix in spec.cases if prefix not in whole)
@@ -146,8 +155,12 @@ def _choose(spec: RunSpec, harness: AttemptManager, exact_cases: bool) -> list[_
         return named and (not spec.tags or any(tag in case_tags for tag in spec.tags))
 
     choices = [
-        _Choice(stage, source, [name for name, c in stage.manifest.cases.items() if is_wanted(name, c.get("tags", ()))])
-        for stage, source in loaded.values()
+        _Choice(
+            loaded_env,
+            source,
+            [name for name, c in loaded_env.manifest.cases.items() if is_wanted(name, c.get("tags", ()))],
+        )
+        for loaded_env, source in loaded.values()
     ]
     if not any(choice.cases for choice in choices):
         raise EvalEnvError("no case is left to run\n  A case must fit both the prefixes and the tags.")
@@ -166,20 +179,22 @@ async def _prepare_agent(named: NamedAgent, spec: RunSpec, home: Home) -> ReadyA
     return ReadyAgent(Redactor()(named.name), settings, agent, version, settings.timeout or spec.timeout, sandbox)
 
 
-async def _check_fit(entrant: ReadyAgent, choice: _Choice, spec: RunSpec) -> None:
-    cases = {name: choice.stage.compiled.case(name) for name in choice.cases}
-    if entrant.settings.kind in _WITHOUT_FILE_TOOLS and (with_files := [name for name, c in cases.items() if c.files]):
+async def _check_fit(ready_agent: ReadyAgent, choice: _Choice, spec: RunSpec) -> None:
+    cases = {name: choice.loaded_env.compiled.case(name) for name in choice.cases}
+    if ready_agent.settings.kind in _WITHOUT_FILE_TOOLS and (
+        with_files := [name for name, c in cases.items() if c.files]
+    ):
         raise EvalEnvError(
-            f"the agent {show(entrant.name)} has no file tools, and these cases have files: {listing(with_files)}\n"
+            f"the agent {show(ready_agent.name)} has no file tools, and these cases have files: {listing(with_files)}\n"
             "  Choose other cases with --case or --tag, or offer the files' text through a tool."
         )
-    is_set_up = entrant.sandbox or isinstance(entrant.agent, ScriptedAgent)
+    is_set_up = ready_agent.sandbox or isinstance(ready_agent.agent, ScriptedAgent)
     if not is_set_up and (with_setup := [name for name, case in cases.items() if case.setup]):
         raise EvalEnvError(
-            f"the agent {show(entrant.name)} starts no process here, and these cases have a `setup`: "
+            f"the agent {show(ready_agent.name)} starts no process here, and these cases have a `setup`: "
             f"{listing(with_setup)}\n  Choose other cases with --case or --tag."
         )
-    if isinstance(agent := entrant.agent, ScriptedAgent):
+    if isinstance(agent := ready_agent.agent, ScriptedAgent):
         if lacking := [name for name, case in cases.items() if agent.script_for(case) is None]:
             raise EvalEnvError(
                 f"these cases have no reference to play: {listing(lacking)}\n  Add one, or choose with --case."
@@ -198,30 +213,30 @@ async def _check_fit(entrant: ReadyAgent, choice: _Choice, spec: RunSpec) -> Non
 
 
 def _record(
-    choice: _Choice, of_cases: dict[str, dict[str, str]], entrant: ReadyAgent, spec: RunSpec, fork: ForkPoint | None
+    choice: _Choice, of_cases: dict[str, dict[str, str]], ready_agent: ReadyAgent, spec: RunSpec, fork: ForkPoint | None
 ) -> Experiment:
-    manifest = choice.stage.manifest
-    settings = Redactor()(stored_form(entrant.settings))
+    manifest = choice.loaded_env.manifest
+    settings = Redactor()(stored_form(ready_agent.settings))
     shared = {
         "agent's settings": digest(
             {key: value for key, value in settings.items() if key not in ("concurrency", "timeout")}
         ),
-        "agent's version": digest(entrant.version),
-        "run's settings": digest([float(entrant.timeout), spec.strict]),
+        "agent's version": digest(ready_agent.version),
+        "run's settings": digest([float(ready_agent.timeout), spec.strict]),
     }
-    if entrant.sandbox:
-        shared["sandbox"] = digest(entrant.sandbox.name)
+    if ready_agent.sandbox:
+        shared["sandbox"] = digest(ready_agent.sandbox.name)
 
     return Experiment(
         # Trials that start halfway are no results of the case itself.
-        id=f"{manifest.name}/{entrant.name}" + (f" from {fork.attempt.id} at {fork.at}" if fork else ""),
+        id=f"{manifest.name}/{ready_agent.name}" + (f" from {fork.attempt.id} at {fork.at}" if fork else ""),
         environment=manifest.name,
-        agent=entrant.name,
+        agent=ready_agent.name,
         settings=settings,
-        agent_version=entrant.version,
-        sandbox=entrant.sandbox.name if entrant.sandbox else None,
+        agent_version=ready_agent.version,
+        sandbox=ready_agent.sandbox.name if ready_agent.sandbox else None,
         spec_hash=manifest.spec_hash,
-        compiled=choice.stage.compiled.id,
+        compiled=choice.loaded_env.compiled.id,
         source=choice.source,
         cases=choice.cases,
         cases_in_environment=len(choice.cases if fork else manifest.cases),

@@ -15,7 +15,7 @@ from mcp_evalenv.results.records import Experiment, Result, Run, RunPlan
 from mcp_evalenv.results.stored_runs import read_run, write_result
 from mcp_evalenv.runner.fingerprints import Fingerprinter
 from mcp_evalenv.runtime.attempt import start_attempt
-from mcp_evalenv.runtime.environment import Environment, PathLike, stage_of
+from mcp_evalenv.runtime.environment import Environment, PathLike, loaded_env_of
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.manager import AttemptManager
@@ -50,24 +50,26 @@ def record_run(
     strict: bool = False,
 ) -> Run:
     """Play and audit each recording, as a run of the agent of this name. All are checked before any is stored."""
-    harness, recorded = AttemptManager(home), list(recordings)
+    manager, recorded = AttemptManager(home), list(recordings)
     if isinstance(environment, Environment):
-        stage, source = stage_of(environment), None
+        loaded_env, source = loaded_env_of(environment), None
     else:
-        stage, source = harness.load(environment), str(find_spec(environment).resolve())
-    _check_places(stage, recorded)
-    scripts = [_script_of(recording, stage.manifest.tools) for recording in recorded]
-    experiment = _experiment(stage, source, agent, {recording.case for recording in recorded})
+        loaded_env, source = manager.load(environment), str(find_spec(environment).resolve())
+    _check_places(loaded_env, recorded)
+    scripts = [_script_of(recording, loaded_env.manifest.tools) for recording in recorded]
+    experiment = _experiment(loaded_env, source, agent, {recording.case for recording in recorded})
     trials = max(recording.trial for recording in recorded)
     plan = RunPlan(name=name, producer=PRODUCER, runs=trials, strict=strict, experiments=[experiment])
-    run_id, store = new_id(), harness.home
+    run_id, store = new_id(), manager.home
     store.prepare()
     number = store.runs.create(run_id, plan.model_dump_json())
     try:
         for recording, script in zip(recorded, scripts, strict=True):
-            terms = AttemptOptions(store, labels={"run": run_id, "agent": agent, "trial": recording.trial})
-            result = _replay(stage, terms, recording, script, plan)
-            write_result(store, number, with_judgment(result, stage.compiled.case(result.case).rubric, None, run_id))
+            options = AttemptOptions(store, labels={"run": run_id, "agent": agent, "trial": recording.trial})
+            result = _replay(loaded_env, options, recording, script, plan)
+            write_result(
+                store, number, with_judgment(result, loaded_env.compiled.case(result.case).rubric, None, run_id)
+            )
             store.runs.beat(number)
     except BaseException:
         with suppress(EvalEnvError):
@@ -77,11 +79,11 @@ def record_run(
     return read_run(store, store.runs.find(run_id))
 
 
-def _check_places(stage: LoadedEnvironment, recordings: Sequence[Recording]) -> None:
+def _check_places(loaded_env: LoadedEnvironment, recordings: Sequence[Recording]) -> None:
     if not recordings:
         raise EvalEnvError("there are no recordings to make a run of")
     for (case, trial), count in Counter((recording.case, recording.trial) for recording in recordings).items():
-        stage.compiled.case(case)
+        loaded_env.compiled.case(case)
         if not isinstance(trial, int) or trial < 1:
             raise EvalEnvError(f"a recording of {case} has the trial {show(trial)}\n  Number trials from 1.")
         if count > 1:
@@ -96,16 +98,16 @@ def _script_of(recording: Recording, tools: Collection[str]) -> list[ScriptStep]
         if any(isinstance(step, Mapping) and ("role" in step or "type" in step) for step in steps):
             return transcript_steps(steps, tools)
         problems = Problems()
-        site = SpecNode.root(list(steps), "script", problems)
-        script = [validated(ScriptStep, site / index) for index in range(len(steps))]
+        node = SpecNode.root(list(steps), "script", problems)
+        script = [validated(ScriptStep, node / index) for index in range(len(steps))]
         problems.raise_any()
     except SpecError as error:
         raise EvalEnvError(f"{recording.case} trial {recording.trial}: {error}") from None
     return [step for step in script if step]
 
 
-def _experiment(stage: LoadedEnvironment, source: str | None, agent: str, recorded: set[str]) -> Experiment:
-    manifest, fingerprinter = stage.manifest, Fingerprinter(stage.compiled)
+def _experiment(loaded_env: LoadedEnvironment, source: str | None, agent: str, recorded: set[str]) -> Experiment:
+    manifest, fingerprinter = loaded_env.manifest, Fingerprinter(loaded_env.compiled)
     cases = [case for case in manifest.cases if case in recorded]
     return Experiment(
         id=f"{manifest.name}/{agent}",
@@ -114,7 +116,7 @@ def _experiment(stage: LoadedEnvironment, source: str | None, agent: str, record
         settings={},
         agent_version="recorded",
         spec_hash=manifest.spec_hash,
-        compiled=stage.compiled.id,
+        compiled=loaded_env.compiled.id,
         source=source,
         cases=cases,
         cases_in_environment=len(manifest.cases),
@@ -124,8 +126,12 @@ def _experiment(stage: LoadedEnvironment, source: str | None, agent: str, record
 
 
 def _replay(
-    stage: LoadedEnvironment, terms: AttemptOptions, recording: Recording, script: list[ScriptStep], plan: RunPlan
+    loaded_env: LoadedEnvironment,
+    options: AttemptOptions,
+    recording: Recording,
+    script: list[ScriptStep],
+    plan: RunPlan,
 ) -> Result:
-    with start_attempt(stage, recording.case, terms) as attempt:
+    with start_attempt(loaded_env, recording.case, options) as attempt:
         replay(attempt, script, recording.stopped)
         return result_of(attempt.audit(strict=plan.strict), plan.experiments[0].id, recording.trial)

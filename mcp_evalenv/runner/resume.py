@@ -16,21 +16,23 @@ Key = tuple[str, str, int]
 _GATES = "rubric gates"
 
 
-def with_gates_noted(setup: PlannedExperiment) -> Experiment:
+def with_gates_noted(experiment: PlannedExperiment) -> Experiment:
     """`compare` must tell when a case's gates have changed, though that is no reason to run an agent again."""
     fingerprints = {}
-    for name, parts in setup.record.fingerprints.items():
-        gates = [question for question in setup.stage.compiled.case(name).rubric if question.threshold is not None]
+    for name, parts in experiment.record.fingerprints.items():
+        gates = [
+            question for question in experiment.loaded_env.compiled.case(name).rubric if question.threshold is not None
+        ]
         fingerprints[name] = parts | {_GATES: rubric_hash(gates)}
-    return setup.record.model_copy(update={"fingerprints": fingerprints})
+    return experiment.record.model_copy(update={"fingerprints": fingerprints})
 
 
 class Earlier:
     """Of each trial, the newest result with the same fingerprint, so that none is picked for its verdict."""
 
-    def __init__(self, home: Home, setups: Sequence[PlannedExperiment]) -> None:
+    def __init__(self, home: Home, experiments: Sequence[PlannedExperiment]) -> None:
         self.unreadable: list[str] = []
-        self._current = {setup.record.id: setup.record for setup in setups}
+        self._current = {experiment.record.id: experiment.record for experiment in experiments}
         self._matching: dict[Key, Result] = {}
         self._changed: dict[Key, list[str]] = {}
         for run, result, then in self._stored(home):
@@ -41,23 +43,23 @@ class Earlier:
             elif key not in self._matching or _was_not_played(self._matching[key]):
                 self._matching[key] = result.model_copy(update={"carried_from": result.carried_from or run})
 
-    def carried(self, slot: PlannedTrial, run: str) -> Result | None:
+    def carried(self, planned: PlannedTrial, run: str) -> Result | None:
         """The audit decides whether the agent's work is kept. The result is held to today's rubric."""
-        result = self._matching.get(_key(slot))
-        if result is None or slot.setup.doubts or as_audited(result).verdict not in ("passed", "failed"):
+        result = self._matching.get(_key(planned))
+        if result is None or planned.experiment.doubts or as_audited(result).verdict not in ("passed", "failed"):
             return None
-        rubric = slot.setup.stage.compiled.case(slot.case).rubric
+        rubric = planned.experiment.loaded_env.compiled.case(planned.case).rubric
         judgment = bearing_on(result.judgment, rubric)
         return with_judgment(result.model_copy(update={"rerun_because": None}), rubric, judgment, run)
 
-    def why_rerun(self, slot: PlannedTrial) -> str:
-        if result := self._matching.get(_key(slot)):
-            if slot.setup.doubts:
-                return f"a change cannot be ruled out: {slot.setup.doubts[0]}"
+    def why_rerun(self, planned: PlannedTrial) -> str:
+        if result := self._matching.get(_key(planned)):
+            if planned.experiment.doubts:
+                return f"a change cannot be ruled out: {planned.experiment.doubts[0]}"
             if result.interrupted:
                 return "it was interrupted"
             return "it errored" if result.verdict == "errored" else "it was skipped"
-        if changed := self._changed.get(_key(slot)):
+        if changed := self._changed.get(_key(planned)):
             return f"the {listing(changed, ' and the ')} changed"
         return "it has no earlier result"
 
@@ -82,5 +84,5 @@ def _was_not_played(result: Result) -> bool:
     return result.verdict == "skipped" or (result.interrupted and result.verdict == "errored")
 
 
-def _key(slot: PlannedTrial) -> Key:
-    return slot.setup.record.id, slot.case, slot.trial
+def _key(planned: PlannedTrial) -> Key:
+    return planned.experiment.record.id, planned.case, planned.trial

@@ -56,33 +56,37 @@ def run(
 async def run_async(spec: RunSpec, options: RunOptions, stop: asyncio.Event | None = None) -> Run:
     """Once `stop` is set, the attempts in flight are ended, and the run comes back unfinished."""
     async with AsyncExitStack() as stack:
-        harness = AttemptManager(options.home)
+        manager = AttemptManager(options.home)
         if options.fork_from is None and options.fork_at is not None:
             raise EvalEnvError("--at goes only with --from")
-        fork = None if options.fork_from is None else ForkPoint.of(harness.open(options.fork_from), options.fork_at)
+        fork = None if options.fork_from is None else ForkPoint.of(manager.open(options.fork_from), options.fork_at)
         reporters = Reporters([*options.reporters, *(load_reporter(target, spec.folder) for target in spec.reporters)])
-        setups = await plan(spec, harness, fork, options.exact_cases)
-        judges = await _judges(spec, harness, setups)
+        experiments = await plan(spec, manager, fork, options.exact_cases)
+        judges = await _judges(spec, manager, experiments)
         if judges:
-            stack.enter_context(debug_log(harness.home))
-        running = _Running(spec, harness, reporters, setups, judges, options.resume)
+            stack.enter_context(debug_log(manager.home))
+        running = _Running(spec, manager, reporters, experiments, judges, options.resume)
         stop = stop or asyncio.Event()
         engine: Executor
         if spec.engine == "ray":
             from mcp_evalenv.runner.ray.executor import open_ray_engine
 
-            engine = await open_ray_engine(running.id, spec, harness.home, setups, running.notice, stack, stop)
+            engine = await open_ray_engine(running.id, spec, manager.home, experiments, running.notice, stack, stop)
         else:
-            engine = LocalExecutor(running.id, spec, await open_host(spec.server, harness, setups, stack), harness.home)
+            engine = LocalExecutor(
+                running.id, spec, await open_host(spec.server, manager, experiments, stack), manager.home
+            )
         return await running.through(engine, stop)
 
 
-async def _judges(spec: RunSpec, harness: AttemptManager, setups: Sequence[PlannedExperiment]) -> Judges | None:
+async def _judges(spec: RunSpec, manager: AttemptManager, experiments: Sequence[PlannedExperiment]) -> Judges | None:
     if spec.judge is None:
         return None
-    cases = (setup.stage.compiled.case(name) for setup in setups for name in setup.record.cases)
+    cases = (
+        experiment.loaded_env.compiled.case(name) for experiment in experiments for name in experiment.record.cases
+    )
     try:
-        return await appoint(spec.judge, cases, harness.home, spec.prices, spec.sandbox)
+        return await appoint(spec.judge, cases, manager.home, spec.prices, spec.sandbox)
     except EvalEnvError as error:
         raise EvalEnvError(f"{spec.place_of('judge')}{error}") from None
 
@@ -91,19 +95,19 @@ class _Running:
     def __init__(
         self,
         spec: RunSpec,
-        harness: AttemptManager,
+        manager: AttemptManager,
         reporters: Reporters,
-        setups: Sequence[PlannedExperiment],
+        experiments: Sequence[PlannedExperiment],
         judges: Judges | None,
         resume: bool,
     ) -> None:
-        self.id, home = new_id(), harness.home
+        self.id, home = new_id(), manager.home
         self._judges = judges
-        self._judging = RunJudging(self.id, spec.strict, judges, harness, self.notice) if judges else None
+        self._judging = RunJudging(self.id, spec.strict, judges, manager, self.notice) if judges else None
         self._budget = Budget(spec.budget_usd)
         self._carried: list[TrialToJudge] = []
-        self._spec, self._home, self._reporters, self._setups = spec, home, reporters, setups
-        self._earlier = Earlier(home, setups) if resume else None
+        self._spec, self._home, self._reporters, self._experiments = spec, home, reporters, experiments
+        self._earlier = Earlier(home, experiments) if resume else None
         self._scheduler = Scheduler(spec.concurrency, self._budget, early_exit=spec.early_exit, on_result=self._keep)
         self._number = 0
         self._noticed: set[str] = set()
@@ -111,13 +115,13 @@ class _Running:
     async def through(self, engine: Executor, stop: asyncio.Event) -> Run:
         judged = JudgingExecutor(engine, self.id, self._judging, self._store)
 
-        async def play(slot: PlannedTrial) -> Result:
-            self._reporters.tell("attempt_started", slot.setup.record.id, slot.case, slot.trial)
-            return await judged.play(slot)
+        async def play(planned: PlannedTrial) -> Result:
+            self._reporters.tell("attempt_started", planned.experiment.record.id, planned.case, planned.trial)
+            return await judged.play(planned)
 
-        async def everything(slots: list[PlannedTrial]) -> None:
+        async def everything(planned_trials: list[PlannedTrial]) -> None:
             await self._settle_carried()
-            await self._scheduler.run(slots, play)
+            await self._scheduler.run(planned_trials, play)
 
         work = asyncio.create_task(everything(self._begin()))
         watch = asyncio.create_task(self._until_stopped(stop))
@@ -139,8 +143,8 @@ class _Running:
         return result
 
     def _begin(self) -> list[PlannedTrial]:
-        """Store the run with what it carries over, and give the slots that are left."""
-        spec, earlier, fork = self._spec, self._earlier, self._setups[0].fork
+        """Store the run with what it carries over, and give the trials that are left."""
+        spec, earlier, fork = self._spec, self._earlier, self._experiments[0].fork
         record = RunPlan(
             name=spec.name,
             producer=PRODUCER,
@@ -150,23 +154,25 @@ class _Running:
             budget_usd=spec.budget_usd,
             forked_from=(fork.attempt.id, fork.at) if fork else None,
             prices=spec.prices,
-            experiments=[with_gates_noted(setup) for setup in self._setups],
+            experiments=[with_gates_noted(experiment) for experiment in self._experiments],
         )
         every = [
             PlannedTrial(s, case, trial)
             for trial in range(1, spec.runs + 1)
-            for s in self._setups
+            for s in self._experiments
             for case in s.record.cases
         ]
         left = []
         with self._home.store.transaction():
             self._number = self._home.runs.create(self.id, record.model_dump_json())
-            for slot in every:
-                if earlier and (carried := earlier.carried(slot, self.id)):
+            for planned in every:
+                if earlier and (carried := earlier.carried(planned, self.id)):
                     self._store(carried)
-                    self._carried.append(TrialToJudge(carried, slot.setup.stage.compiled.case(slot.case)))
+                    self._carried.append(
+                        TrialToJudge(carried, planned.experiment.loaded_env.compiled.case(planned.case))
+                    )
                 else:
-                    left.append(slot._replace(rerun_because=earlier.why_rerun(slot)) if earlier else slot)
+                    left.append(planned._replace(rerun_because=earlier.why_rerun(planned)) if earlier else planned)
         self._reporters.tell("run_started", self._read())
         if fork and (spec.environments or spec.cases or spec.tags):
             self.notice(
@@ -175,7 +181,7 @@ class _Running:
             )
         if earlier:
             self.notice(f"Carried over {plural(len(every) - len(left), 'result')}.")
-            for reason, count in Counter(slot.rerun_because for slot in left).items():
+            for reason, count in Counter(planned.rerun_because for planned in left).items():
                 self.notice(f"Running {plural(count, 'trial')}, each because {reason}.")
             for problem in earlier.unreadable:
                 self.notice(f"warning: {problem}")
@@ -183,7 +189,11 @@ class _Running:
         return left
 
     def _warn_of_open_gates(self) -> None:
-        cases = {name: setup.stage.compiled.case(name) for setup in self._setups for name in setup.record.cases}
+        cases = {
+            name: experiment.loaded_env.compiled.case(name)
+            for experiment in self._experiments
+            for name in experiment.record.cases
+        }
         judges = self._judges
         if unheard := [name for name, c in cases.items() if gates_of(c.rubric) and not (judges and judges.hears(c))]:
             self.notice(

@@ -75,19 +75,19 @@ class RunSpec(Model):
     prices: dict[str, Price] = pydantic.Field(default_factory=dict)
     reporters: Names = pydantic.Field(default_factory=list)
     """Each `MODULE:NAME` or `FILE.py:NAME`."""
-    _site: SpecNode | None = pydantic.PrivateAttr(default=None)
+    _node: SpecNode | None = pydantic.PrivateAttr(default=None)
 
     @property
     def folder(self) -> Path:
         """Where its relative paths start."""
-        return Path(self._site.place.file).parent if self._site else Path()
+        return Path(self._node.place.file).parent if self._node else Path()
 
     def place_of(self, *way: str | int) -> str:
         """`file:line: ` to put before a message, or nothing if this did not come from a file."""
-        site = self._site
+        node = self._node
         for part in way:
-            site = site / part if site else None
-        return f"{site.place.file}:{site.place.line}: {site.path}: " if site and site.value is not None else ""
+            node = node / part if node else None
+        return f"{node.place.file}:{node.place.line}: {node.path}: " if node and node.value is not None else ""
 
 
 def is_runspec(path: str | os.PathLike[str]) -> bool:
@@ -101,14 +101,14 @@ def is_runspec(path: str | os.PathLike[str]) -> bool:
 def read_runspec(source: str | os.PathLike[str] | Mapping[str, Any]) -> RunSpec:
     """From a file, or from a mapping with the same keys."""
     if isinstance(source, Mapping):
-        site = SpecNode.root(_with_prompt_read(dict(source), Path()), "RunSpec", Problems())
+        node = SpecNode.root(_with_prompt_read(dict(source), Path()), "RunSpec", Problems())
     else:
         document = read_yaml(read_text(Path(source)), str(source))
-        site = SpecNode.root(_with_prompt_read(document, Path(source).parent), Path(source), Problems())
-    spec = validated(RunSpec, site)
+        node = SpecNode.root(_with_prompt_read(document, Path(source).parent), Path(source), Problems())
+    spec = validated(RunSpec, node)
     if spec is None:
-        raise SpecError(site.problems.errors)
-    spec._site = None if isinstance(source, Mapping) else site
+        raise SpecError(node.problems.errors)
+    spec._node = None if isinstance(source, Mapping) else node
     spec.agents = {name: settings.within(spec.folder) for name, settings in spec.agents.items()}
     if spec.judge and spec.judge.agent:
         spec.judge.agent = spec.judge.agent.within(spec.folder)

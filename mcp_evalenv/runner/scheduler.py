@@ -1,4 +1,4 @@
-"""Decides which slot starts next, within the limits on concurrency and money."""
+"""Decides which trial starts next, within the limits on concurrency and money."""
 
 import asyncio
 from collections import Counter, deque
@@ -11,7 +11,7 @@ from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial
 
 
 class Scheduler:
-    """Experiments take turns, and each has its slots in the order given, so that a run cut short is cut evenly."""
+    """Experiments take turns, and each has its trials in the order given, so that a run cut short is cut evenly."""
 
     def __init__(
         self, concurrency: int, budget: Budget, *, early_exit: bool, on_result: Callable[[Result], None]
@@ -28,18 +28,20 @@ class Scheduler:
         if result.verdict == "passed":
             self._passed.add((result.experiment, result.case))
 
-    async def run(self, slots: Iterable[PlannedTrial], play: Callable[[PlannedTrial], Awaitable[Result]]) -> None:
-        self._queue(slots)
+    async def run(
+        self, planned_trials: Iterable[PlannedTrial], play: Callable[[PlannedTrial], Awaitable[Result]]
+    ) -> None:
+        self._queue(planned_trials)
 
-        async def played(slot: PlannedTrial) -> Result:
-            return await play(slot)
+        async def played(planned: PlannedTrial) -> Result:
+            return await play(planned)
 
         try:
             while True:
-                while len(self._running) < self._concurrency and (slot := self._next()):
-                    self._busy[slot.setup.entrant.lane] += 1
-                    self._budget.started(slot.setup.record.id)
-                    self._running[asyncio.create_task(played(slot))] = slot
+                while len(self._running) < self._concurrency and (planned := self._next()):
+                    self._busy[planned.experiment.ready_agent.lane] += 1
+                    self._budget.started(planned.experiment.record.id)
+                    self._running[asyncio.create_task(played(planned))] = planned
                 if not self._running:
                     return
                 await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
@@ -48,24 +50,26 @@ class Scheduler:
         finally:
             await self._stop()
 
-    def _queue(self, slots: Iterable[PlannedTrial]) -> None:
+    def _queue(self, planned_trials: Iterable[PlannedTrial]) -> None:
         queues: dict[PlannedExperiment, deque[PlannedTrial]] = {}
-        for slot in slots:
-            if self._early_exit and _case(slot) in self._later_trials:
-                self._later_trials[_case(slot)].append(slot)
+        for planned in planned_trials:
+            if self._early_exit and _case(planned) in self._later_trials:
+                self._later_trials[_case(planned)].append(planned)
             else:
-                self._later_trials.setdefault(_case(slot), deque())
-                queues.setdefault(slot.setup, deque()).append(slot)
+                self._later_trials.setdefault(_case(planned), deque())
+                queues.setdefault(planned.experiment, deque()).append(planned)
         self._queues.extend(queues.items())
 
     def _next(self) -> PlannedTrial | None:
         for _ in range(len(self._queues)):
-            setup, queue = self._queues[0]
+            experiment, queue = self._queues[0]
             self._queues.rotate(-1)
-            while queue and self._busy[setup.entrant.lane] < (setup.entrant.settings.concurrency or self._concurrency):
+            while queue and self._busy[experiment.ready_agent.lane] < (
+                experiment.ready_agent.settings.concurrency or self._concurrency
+            ):
                 if self._early_exit and _case(queue[0]) in self._passed:
                     self._skip(queue.popleft(), "early_exit")
-                elif (decision := self._budget.decide(setup.record.id)) == "skip":
+                elif (decision := self._budget.decide(experiment.record.id)) == "skip":
                     self._skip(queue.popleft(), "budget")
                 elif decision == "start":
                     return queue.popleft()
@@ -73,16 +77,18 @@ class Scheduler:
                     break
         return None
 
-    def _settle(self, slot: PlannedTrial, result: Result) -> None:
-        self._busy[slot.setup.entrant.lane] -= 1
+    def _settle(self, planned: PlannedTrial, result: Result) -> None:
+        self._busy[planned.experiment.ready_agent.lane] -= 1
         self._budget.finished(result)
         self.note_carried(result)
         self._on_result(result)
-        if later := self._later_trials[_case(slot)]:
-            next(queue for setup, queue in self._queues if setup is slot.setup).append(later.popleft())
+        if later := self._later_trials[_case(planned)]:
+            next(queue for experiment, queue in self._queues if experiment is planned.experiment).append(
+                later.popleft()
+            )
 
-    def _skip(self, slot: PlannedTrial, reason: Literal["budget", "early_exit"]) -> None:
-        for skipped in (slot, *self._later_trials[_case(slot)]):
+    def _skip(self, planned: PlannedTrial, reason: Literal["budget", "early_exit"]) -> None:
+        for skipped in (planned, *self._later_trials[_case(planned)]):
             experiment, case = _case(skipped)
             self._on_result(
                 Result(experiment=experiment, case=case, trial=skipped.trial, verdict="skipped", skipped_for=reason)
@@ -97,5 +103,5 @@ class Scheduler:
                 self._on_result(outcome)
 
 
-def _case(slot: PlannedTrial) -> tuple[str, str]:
-    return slot.setup.record.id, slot.case
+def _case(planned: PlannedTrial) -> tuple[str, str]:
+    return planned.experiment.record.id, planned.case

@@ -73,17 +73,17 @@ class Ending:
 
 
 class TrialRun:
-    def __init__(self, slot: PlannedTrial, seat: AttemptHandle, url: str, spec: RunSpec) -> None:
+    def __init__(self, planned: PlannedTrial, handle: AttemptHandle, url: str, spec: RunSpec) -> None:
         self.trace, self.user_trace = Trace(), Trace()
         self.latencies: list[float] = []
         self.ending = Ending()
         self.outputs: list[Output] = []
-        self.redact = Redactor(seat.token)
-        self._slot, self._seat, self._url, self._spec = slot, seat, url, spec
-        self._setup = slot.setup
-        self._case = slot.setup.stage.compiled.case(slot.case)
-        self._redact_message = MessageRedactor(self.redact, self._case, slot.setup.stage.manifest.policy)
-        self._asides = Asides(seat.play, self._redact_message)
+        self.redact = Redactor(handle.token)
+        self._planned, self._handle, self._url, self._spec = planned, handle, url, spec
+        self._experiment = planned.experiment
+        self._case = planned.experiment.loaded_env.compiled.case(planned.case)
+        self._redact_message = MessageRedactor(self.redact, self._case, planned.experiment.loaded_env.manifest.policy)
+        self._asides = Asides(handle.play, self._redact_message)
         self._users_turn = False
 
     async def run(self) -> AuditReport:
@@ -93,9 +93,9 @@ class TrialRun:
             with suppress(AgentError):
                 await self._asides.flush()
         except asyncio.CancelledError:
-            await self._seat.conclude(stopped=None, error="the run was stopped", strict=False)
+            await self._handle.conclude(stopped=None, error="the run was stopped", strict=False)
             raise
-        if failure := (await self._seat.progress()).failure:
+        if failure := (await self._handle.progress()).failure:
             ending = Ending(error=failure, retry=True)
         elif not ending.error and (cause := await self._why_unreachable(ending)):
             ending = Ending(error=cause, retry=True)
@@ -103,32 +103,35 @@ class TrialRun:
             ending = Ending(stopped=ending.stopped, error=doubt, crashed=ending.crashed)
         self.ending = ending
         stopped, error = (text and self.redact(text)[:_LONGEST_ERROR] for text in (ending.stopped, ending.error))
-        report = await self._seat.conclude(stopped=stopped, error=error, strict=self._spec.strict)
+        report = await self._handle.conclude(stopped=stopped, error=error, strict=self._spec.strict)
         # Fetching a remote attempt can fail too.
-        if report.verdict == "errored" and not error and (await self._seat.progress()).failure:
+        if report.verdict == "errored" and not error and (await self._handle.progress()).failure:
             ending.retry = True
         return report
 
     async def _until_it_ends(self) -> Ending:
-        agent, stage, seat = self._setup.entrant.agent, self._setup.stage, self._seat
+        agent, loaded_env, handle = self._experiment.ready_agent.agent, self._experiment.loaded_env, self._handle
         if isinstance(agent, ScriptedAgent):
             return await self._in_time(self._play(agent))
-        if seat.failure:
+        if handle.failure:
             # An agent without an attempt must not start, and spend.
-            return Ending(error=seat.failure, retry=True)
+            return Ending(error=handle.failure, retry=True)
         try:
-            files = stage.compiled.files(self._slot.case)
-            async with attempt_sandbox(self._setup.entrant.sandbox, self.trace, self._case, files) as (folder, sandbox):
+            files = loaded_env.compiled.files(self._planned.case)
+            async with attempt_sandbox(self._experiment.ready_agent.sandbox, self.trace, self._case, files) as (
+                folder,
+                sandbox,
+            ):
                 briefing = Briefing(
-                    attempt=seat.id,
+                    attempt=handle.id,
                     url=await sandbox.url(self._url),
-                    token=seat.token,
-                    policy=stage.manifest.policy,
-                    tools=stage.tool_definitions(self._slot.case),
+                    token=handle.token,
+                    policy=loaded_env.manifest.policy,
+                    tools=loaded_env.tool_definitions(self._planned.case),
                     folder=folder,
                     trace=self.trace,
-                    task=self._setup.fork.first_message() if self._setup.fork else self._case.task,
-                    environment=stage.manifest.name,
+                    task=self._experiment.fork.first_message() if self._experiment.fork else self._case.task,
+                    environment=loaded_env.manifest.name,
                     files=files,
                     aside=self._asides.add,
                     sandbox=sandbox,
@@ -139,7 +142,9 @@ class TrialRun:
 
     async def _in_time(self, work: Awaitable[None]) -> Ending:
         """The agent's time starts once its sandbox is set up."""
-        seconds = min(self._setup.entrant.timeout, self._case.limits.seconds or self._setup.entrant.timeout)
+        seconds = min(
+            self._experiment.ready_agent.timeout, self._case.limits.seconds or self._experiment.ready_agent.timeout
+        )
         try:
             async with asyncio.timeout(seconds) as deadline:
                 await work
@@ -158,8 +163,8 @@ class TrialRun:
     async def _play(self, agent: ScriptedAgent) -> None:
         script: Sequence[ScriptStep] = agent.script_for(self._case) or ()
         self.trace.cost_usd = 0
-        for step in self._setup.fork.rest_of(script) if self._setup.fork else script:
-            await self._seat.play(step)
+        for step in self._experiment.fork.rest_of(script) if self._experiment.fork else script:
+            await self._handle.play(step)
 
     async def _drive(self, agent: Agent, briefing: Briefing) -> None:
         try:
@@ -173,11 +178,11 @@ class TrialRun:
 
     async def _why_unreachable(self, ending: Ending) -> str | None:
         """Only what we know: an agent that could have called a tool, and did not, is graded like any other."""
-        if not (self._url and self._setup.stage.compiled.offered(self._slot.case)):
+        if not (self._url and self._experiment.loaded_env.compiled.offered(self._planned.case)):
             return None
-        if (await self._seat.progress()).reached:
+        if (await self._handle.progress()).reached:
             return None
-        if self._setup.entrant.settings.kind in _ALWAYS_CONNECT and not ending.stopped:
+        if self._experiment.ready_agent.settings.kind in _ALWAYS_CONNECT and not ending.stopped:
             return _NEVER_REACHED
         problem = await problem_at(self._url) if self._spec.server.public_url or self._spec.server.url else None
         return problem and f"{_NEVER_REACHED}: {self._url} {problem}"
@@ -193,14 +198,14 @@ class TrialRun:
         most = self._case.limits.calls
         while True:
             await asyncio.sleep(_WATCH_SECONDS if most is not None else _WATCH_CAP_SECONDS)
-            progress = await self._seat.progress()
+            progress = await self._handle.progress()
             if most is not None and progress.calls > most:
                 raise AgentStopped(f"it made more than {plural(most, 'call')}")
             if progress.stopped:
                 raise AgentStopped(progress.stopped)
 
     async def _converse(self, turn: Turn, task: str) -> None:
-        fork, user = self._setup.fork, self._user()
+        fork, user = self._experiment.fork, self._user()
         most_turns = None if isinstance(user, ScriptedUser) else MOST_TURNS
         conversation, message = Conversation(self._case, fork.messages if fork else (), most_turns=most_turns), task
         while conversation.speaker:
@@ -214,7 +219,7 @@ class TrialRun:
                 stored = answer.text and self._redact_message("user", answer.text)
                 steps = conversation.user_answered(answer._replace(text=stored))
             for step in steps:
-                await self._seat.play(step)
+                await self._handle.play(step)
         if conversation.stopped:
             raise AgentStopped(conversation.stopped)
 
@@ -224,7 +229,7 @@ class TrialRun:
             reply = await turn(message)
         except Exception as error:
             # A plug-in is the agent's own code. An error in one of our adapters is our failure.
-            is_ours = type(self._setup.entrant.agent).__module__.startswith("mcp_evalenv.")
+            is_ours = type(self._experiment.ready_agent.agent).__module__.startswith("mcp_evalenv.")
             if is_ours or isinstance(cause := _first_cause(error), _UNDERSTOOD):
                 raise
             raise AgentCrashed(f"{type(cause).__name__}: {cause}") from error

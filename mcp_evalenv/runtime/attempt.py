@@ -29,59 +29,59 @@ from mcp_evalenv.version import PRODUCER
 class Attempt:
     """Made by `Environment.start`, `Attempt.fork` or `open_attempt`. Safe to use from several threads."""
 
-    def __init__(self, journal: LogWriter) -> None:
-        self._journal = journal
-        self._stage = journal.stage
-        self.id: str = journal.row.id
-        self.environment: str = journal.row.environment
-        self.case: str = journal.row.case_id
-        self.token: str | None = journal.token
+    def __init__(self, log_writer: LogWriter) -> None:
+        self._log_writer = log_writer
+        self._loaded_env = log_writer.loaded_env
+        self.id: str = log_writer.row.id
+        self.environment: str = log_writer.row.environment
+        self.case: str = log_writer.row.case_id
+        self.token: str | None = log_writer.token
         """Opens the attempt's tools over HTTP. Only a stored attempt has one, and only where it was made."""
-        self.task: str = self._stage.compiled.case(self.case).task
-        self.policy: str = self._stage.manifest.policy
+        self.task: str = self._loaded_env.compiled.case(self.case).task
+        self.policy: str = self._loaded_env.manifest.policy
 
     @property
     def tools(self) -> list[dict[str, Any]]:
         """`{name, description, input_schema, read_only}` for each tool on offer."""
-        return self._stage.tool_definitions(self.case)
+        return self._loaded_env.tool_definitions(self.case)
 
     @property
     def finished(self) -> bool:
-        return self._journal.current().ending is not None
+        return self._log_writer.current().ending is not None
 
     def call(self, tool: str, args: Any = None, *, idempotency_key: str | None = None) -> Call:
         """Validate, run and log one call. A repeated key gets the first reply again, and logs nothing."""
         key = idempotency_key and hashlib.sha256(idempotency_key.encode(errors="surrogatepass")).hexdigest()[:32]
-        return self._journal.write_call(partial(self._call, tool, args, key))
+        return self._log_writer.write_call(partial(self._call, tool, args, key))
 
     def say(self, text: str) -> None:
         """Record a message of the agent's."""
-        self._journal.write(partial(self._add_message, "agent", text))
+        self._log_writer.write(partial(self._add_message, "agent", text))
 
     def aside(self, text: str) -> None:
         """Record text that the agent sent beside a tool call. Forbidden replies apply to it, but it is no turn."""
-        self._journal.write(partial(self._add_message, "aside", text))
+        self._log_writer.write(partial(self._add_message, "aside", text))
 
     def hear(self, text: str) -> None:
         """Record a message of the user's."""
-        self._journal.write(partial(self._add_message, "user", text))
+        self._log_writer.write(partial(self._add_message, "user", text))
 
     def finish(self, reply: str | None = None, stopped: str | None = None, *, error: str | None = None) -> None:
         """Close the attempt and end its token.
 
         `stopped` says why the agent was cut off, which fails it. `error` says how the harness broke, which errors it.
         """
-        self._journal.write(partial(self._finish, reply, stopped, error))
+        self._log_writer.write(partial(self._finish, reply, stopped, error))
 
     def fork(self, at: int | None = None) -> "Attempt":
         """A new open attempt with all that came before call `at` + 1: by default, with everything."""
-        return Attempt(self._journal.fork(at))
+        return Attempt(self._log_writer.fork(at))
 
     def audit(self, *, strict: bool = False) -> AuditReport:
         """The verdict so far. With `strict`, soft checks count too."""
-        with self._journal.lock:
-            self._journal.current()
-            evidence = journal_evidence(self._journal)
+        with self._log_writer.lock:
+            self._log_writer.current()
+            evidence = journal_evidence(self._log_writer)
             report = audit(evidence.rules, evidence, producer=PRODUCER, strict=strict)
             # The report shares values with them, and its user must not be able to edit the log.
             evidence.log.give_records_away()
@@ -89,7 +89,7 @@ class Attempt:
 
     def close(self) -> None:
         """Free its connections. The attempt stays open, and can still be used."""
-        self._journal.log.history.release()
+        self._log_writer.log.history.release()
 
     def __enter__(self) -> Self:
         return self
@@ -101,17 +101,19 @@ class Attempt:
         return f"<Attempt {self.id} {self.environment} / {self.case}>"
 
     def _call(self, tool: str, args: Any, key: str | None) -> Call:
-        log = self._journal.log
+        log = self._log_writer.log
         self._require_open()
         if key and key in log.call_with_key:
             return Call(log.calls[log.call_with_key[key] - 1])
         if log.stopped:
             return Call(log.calls[-1])
-        self._stage.require_trust(tool)
-        journal, stage = self._journal, self._stage
-        hooks = hooks_for(stage.compiled.case(self.case), stage.backend, log, partial(journal_evidence, journal))
-        execution = Execution(stage, self.case, log, journal.session, hooks, journal.lock.cancelled)
-        done = execution.run(tool, args, {"at": journal.elapsed(), "key": key or None})
+        self._loaded_env.require_trust(tool)
+        log_writer, loaded_env = self._log_writer, self._loaded_env
+        hooks = hooks_for(
+            loaded_env.compiled.case(self.case), loaded_env.backend, log, partial(journal_evidence, log_writer)
+        )
+        execution = Execution(loaded_env, self.case, log, log_writer.session, hooks, log_writer.lock.cancelled)
+        done = execution.run(tool, args, {"at": log_writer.elapsed(), "key": key or None})
         is_agents = done.outcome == "fault" and self._is_due_to_arguments(tool, done.sent, hooks)
         log.add(done.entry.with_bad_arguments() if is_agents else done.entry)
         for hook in hooks:
@@ -120,21 +122,21 @@ class Attempt:
 
     def _is_due_to_arguments(self, tool: str, sent: Any, hooks: Sequence[Hook]) -> bool:
         """A fault is marked as it is logged, so that the audit needs no handler and gives one verdict everywhere."""
-        log, cancelled = self._journal.log, self._journal.lock.cancelled
-        if not self._stage.backend.rewindable or cancelled.is_set():
+        log, cancelled = self._log_writer.log, self._log_writer.lock.cancelled
+        if not self._loaded_env.backend.rewindable or cancelled.is_set():
             return False
 
         def try_on_a_copy(args: Any) -> CallRecord:
-            copy, session = Log(log.history.world, log.entries), self._stage.backend.start(self.case)
+            copy, session = Log(log.history.initial_state, log.entries), self._loaded_env.backend.start(self.case)
             try:
-                execution = Execution(self._stage, self.case, copy, lambda: session, hooks, cancelled)
+                execution = Execution(self._loaded_env, self.case, copy, lambda: session, hooks, cancelled)
                 copy.add(execution.run(tool, args, {"at": 0}).entry)
                 return copy.calls[-1]
             finally:
                 session.close()
                 copy.history.release()
 
-        fault = FaultedCall(self._stage, journal_evidence(self._journal), tool, sent, try_on_a_copy)
+        fault = FaultedCall(self._loaded_env, journal_evidence(self._log_writer), tool, sent, try_on_a_copy)
         # A try that was cut off looks like one that crashed.
         return fault.is_due_to_arguments() and not cancelled.is_set()
 
@@ -145,17 +147,17 @@ class Attempt:
             raise TypeError(f"a message is a str, not a {type(text).__name__}")
         if len(text) > MESSAGE_CHARACTERS:
             raise EvalEnvError(f"the message is longer than the limit of {MESSAGE_CHARACTERS:,} characters")
-        log = self._journal.log
-        at = log.elapsed if late else self._journal.elapsed()
+        log = self._log_writer.log
+        at = log.elapsed if late else self._log_writer.elapsed()
         log.add(Entry.of("message", {"at": at, "role": role, "text": storable(text)}))
 
     def _finish(self, reply: str | None, stopped: str | None, error: str | None) -> None:
-        journal = self._journal
+        log_writer = self._log_writer
         # Whoever forgot the reply learns so from the audit, and must be able to give it then.
         if (
-            journal.log.ending is not None
+            log_writer.log.ending is not None
             and reply is not None
-            and not journal.messages_seen
+            and not log_writer.messages_seen
             and not (stopped or error)
         ):
             self._add_message("agent", reply, late=True)
@@ -169,72 +171,77 @@ class Attempt:
             for name, text in reasons.items()
             if text is not None
         }
-        journal.log.add(Entry.of("finish", {"at": journal.elapsed(), **given}))
+        log_writer.log.add(Entry.of("finish", {"at": log_writer.elapsed(), **given}))
 
     def _require_open(self) -> None:
-        if self._journal.log.ending is not None:
+        if self._log_writer.log.ending is not None:
             raise AttemptFinished(
                 f"attempt {self.id} is finished\n  To go on from where it ended: mcp-evalenv attempt fork {self.id}"
             )
 
 
-def start_attempt(stage: LoadedEnvironment, case: str, terms: AttemptOptions | None = None) -> Attempt:
-    return Attempt(LogWriter.begin(stage, case, terms or AttemptOptions()))
+def start_attempt(loaded_env: LoadedEnvironment, case: str, options: AttemptOptions | None = None) -> Attempt:
+    return Attempt(LogWriter.begin(loaded_env, case, options or AttemptOptions()))
 
 
 def journal_of(attempt: Attempt) -> LogWriter:
     """For the hosts of attempts, which fork, abandon and hand them over. Readers use `view.AttemptView`."""
-    return attempt._journal
+    return attempt._log_writer
 
 
 def regrade(attempt: Attempt, edited: LoadedEnvironment, *, strict: bool = False) -> AuditReport:
     """The audit by an edited spec's rules and reference. The world stays the one that the attempt pinned."""
-    journal, case = attempt._journal, attempt.case
-    with journal.lock:
-        journal.current()
-        rules = fitted_rules(edited.compiled.rules(case), journal.stage.compiled.rules(case))
-        reference = partial(_play_reference, journal.stage, case, edited.compiled.case(case).reference)
-        return audit(rules, journal_evidence(journal, rules, reference), producer=PRODUCER, strict=strict)
+    log_writer, case = attempt._log_writer, attempt.case
+    with log_writer.lock:
+        log_writer.current()
+        rules = fitted_rules(edited.compiled.rules(case), log_writer.loaded_env.compiled.rules(case))
+        reference = partial(_play_reference, log_writer.loaded_env, case, edited.compiled.case(case).reference)
+        return audit(rules, journal_evidence(log_writer, rules, reference), producer=PRODUCER, strict=strict)
 
 
-def reference_calls(stage: LoadedEnvironment, case: str) -> Sequence[CallRecord]:
+def reference_calls(loaded_env: LoadedEnvironment, case: str) -> Sequence[CallRecord]:
     """Raises `Undecidable` if the reference does not run as written."""
-    if case not in stage.reference_calls:
-        stage.reference_calls[case] = _play_reference(stage, case, stage.compiled.case(case).reference)
-    return stage.reference_calls[case]
+    if case not in loaded_env.reference_calls:
+        loaded_env.reference_calls[case] = _play_reference(loaded_env, case, loaded_env.compiled.case(case).reference)
+    return loaded_env.reference_calls[case]
 
 
-def _play_reference(stage: LoadedEnvironment, case: str, script: Sequence[ScriptStep] | None) -> Sequence[CallRecord]:
+def _play_reference(
+    loaded_env: LoadedEnvironment, case: str, script: Sequence[ScriptStep] | None
+) -> Sequence[CallRecord]:
     if script is None:
         raise Undecidable("the case has no reference")
-    with start_attempt(stage, case) as attempt:
+    with start_attempt(loaded_env, case) as attempt:
         try:
             surprises = play(attempt, script, unless_stated="ok")
         except UntrustedHandlers:
-            if script != stage.compiled.case(case).reference or (recorded := stage.recorded_reference(case)) is None:
+            if (
+                script != loaded_env.compiled.case(case).reference
+                or (recorded := loaded_env.recorded_reference(case)) is None
+            ):
                 raise
             return recorded
         if surprises:
             raise Undecidable(f"the case's reference is broken: its {surprises[0]}")
-        return attempt._journal.log.calls
+        return attempt._log_writer.log.calls
 
 
 def journal_evidence(
-    journal: LogWriter, rules: Rules | None = None, reference: Callable[[], Sequence[CallRecord]] | None = None
+    log_writer: LogWriter, rules: Rules | None = None, reference: Callable[[], Sequence[CallRecord]] | None = None
 ) -> LogEvidence:
-    log, stage, case = journal.log, journal.stage, journal.row.case_id
+    log, loaded_env, case = log_writer.log, log_writer.loaded_env, log_writer.row.case_id
     ending = log.ending or FinishRecord()
     record = Record(
-        attempt=journal.row.id,
+        attempt=log_writer.row.id,
         calls=tuple(log.calls),
         messages=tuple(log.messages),
         events=tuple(log.events),
         open=log.ending is None,
-        messages_seen=journal.messages_seen,
+        messages_seen=log_writer.messages_seen,
         elapsed=log.elapsed,
         stopped=log.stopped or ending.stopped,
         error=ending.error,
     )
     return LogEvidence(
-        record, rules or stage.compiled.rules(case), log, reference or partial(reference_calls, stage, case)
+        record, rules or loaded_env.compiled.rules(case), log, reference or partial(reference_calls, loaded_env, case)
     )

@@ -32,13 +32,18 @@ class FaultedCall:
     """A call that crashed its tool. It is the agent's doing only if the tool is seen to work with better arguments."""
 
     def __init__(
-        self, stage: LoadedEnvironment, evidence: LogEvidence, tool: str, sent: Any, run: Callable[[Row], CallRecord]
+        self,
+        loaded_env: LoadedEnvironment,
+        evidence: LogEvidence,
+        tool: str,
+        sent: Any,
+        run: Callable[[Row], CallRecord],
     ) -> None:
         """`run` calls the tool on a copy of the state."""
-        self._stage, self._evidence, self._tool, self._run = stage, evidence, tool, run
-        self._case = stage.compiled.case(evidence.rules.case)
+        self._loaded_env, self._evidence, self._tool, self._run = loaded_env, evidence, tool, run
+        self._case = loaded_env.compiled.case(evidence.rules.case)
         self._sent: Row = sent if isinstance(sent, dict) else {}
-        self._schemas = stage.manifest.tools[tool].offered_schema.get("properties", {})
+        self._schemas = loaded_env.manifest.tools[tool].offered_schema.get("properties", {})
 
     def is_due_to_arguments(self) -> bool:
         written = [step.args or {} for step in self._case.reference or () if step.call == self._tool]
@@ -59,7 +64,7 @@ class FaultedCall:
 
     def _is_as_good_as(self, right: Row) -> bool:
         """Whether the agent's arguments differ from these only where it had a free choice."""
-        defaults = {name: field.default for name, field in self._stage.manifest.tools[self._tool].args.items()}
+        defaults = {name: field.default for name, field in self._loaded_env.manifest.tools[self._tool].args.items()}
         ours, theirs = defaults | self._sent, defaults | right
         return all(
             same_value(ours.get(name), theirs.get(name)) or self._is_free_choice(name, theirs.get(name))
@@ -68,7 +73,7 @@ class FaultedCall:
 
     def _is_free_choice(self, name: str, right: Any) -> bool:
         value = self._sent.get(name)
-        if freeze(right) in self._wanted and not self._stage.manifest.tools[self._tool].read_only:
+        if freeze(right) in self._wanted and not self._loaded_env.manifest.tools[self._tool].read_only:
             return False
         return self._is_on_offer(name) or (_is_prose(value) and (right is None or _is_prose(right)))
 
@@ -77,7 +82,7 @@ class FaultedCall:
         value, schema = self._sent.get(name), self._schemas.get(name)
         if value is None or isinstance(value, bool) or (isinstance(schema, dict) and "enum" in schema):
             return True
-        if not self._stage.manifest.tools[self._tool].read_only or not isinstance(value, str | int):
+        if not self._loaded_env.manifest.tools[self._tool].read_only or not isinstance(value, str | int):
             return False
         evidence = self._evidence
         for table, entity in evidence.rules.entities.items():
@@ -92,7 +97,7 @@ class FaultedCall:
         tries = chain.from_iterable(zip_longest(*map(self._replacements, self._sent)))
         own = [name for name in self._sent if name in self._wanted_by_name and not self._is_on_offer(name)]
         all_wanted = self._sent | {name: self._wanted_by_name[name] for name in own}
-        timeout, began = self._stage.manifest.tools[self._tool].timeout, time.monotonic()
+        timeout, began = self._loaded_env.manifest.tools[self._tool].timeout, time.monotonic()
         for args in islice(filter(None, chain([all_wanted], tries)), _MOST_TRIES):
             changed = [name for name in args if not same_value(args[name], self._sent[name])]
             if not changed or any(freeze(self._sent[name]) in self._wanted for name in changed):
@@ -120,7 +125,7 @@ class FaultedCall:
     def _plain_values(self, like: Any) -> Iterator[Any]:
         if isinstance(like, list):
             yield from ([value] for value in (*self._wanted.values(), 1))
-        yield from (1, "1", str(self._evidence.log.history.world.clock.date()))
+        yield from (1, "1", str(self._evidence.log.history.initial_state.clock.date()))
         for name, entity in self._evidence.rules.entities.items():
             with suppress(Undecidable):
                 sql = f"select {quote(entity.key[0])} from {quote(name)} limit 1"

@@ -82,11 +82,11 @@ class ChatReader:
                 (message / "role").error(f"unknown role {describe(role)}", suggestion(str(role), _ROLES, "Roles"))
         return self._steps
 
-    def refuse_calls_in(self, site: SpecNode, *, but: Collection[str] = (), by_shape: bool = True) -> None:
+    def refuse_calls_in(self, node: SpecNode, *, but: Collection[str] = (), by_shape: bool = True) -> None:
         """For the parts of a mapping that are not read. Without `by_shape`, only what says that it is a call counts."""
-        for key, value in site.value.items() if isinstance(site.value, dict) else ():
+        for key, value in node.value.items() if isinstance(node.value, dict) else ():
             if key not in but and self._may_hold_call({key: value}, by_shape=by_shape):
-                (site / key).error(f"unknown key {show(key)}, which may hold a tool call", _WHERE_CALLS_GO)
+                (node / key).error(f"unknown key {show(key)}, which may hold a tool call", _WHERE_CALLS_GO)
 
     def _may_hold_call(self, value: Any, *, by_shape: bool = True) -> bool:
         if isinstance(value, str):
@@ -214,16 +214,16 @@ class ChatReader:
         self._steps[call[2]] = self._steps[call[2]].model_copy(update=answer)
 
 
-def items_of(site: SpecNode) -> list[SpecNode]:
-    if isinstance(site.value, list):
-        return [site / index for index in range(len(site.value))]
-    site.error(f"expected a list, found {describe(site.value)}")
+def items_of(node: SpecNode) -> list[SpecNode]:
+    if isinstance(node.value, list):
+        return [node / index for index in range(len(node.value))]
+    node.error(f"expected a list, found {describe(node.value)}")
     return []
 
 
-def check_length(text: str, site: SpecNode) -> None:
+def check_length(text: str, node: SpecNode) -> None:
     if len(text) > MESSAGE_CHARACTERS:
-        site.error(f"the message is longer than the limit of {MESSAGE_CHARACTERS:,} characters")
+        node.error(f"the message is longer than the limit of {MESSAGE_CHARACTERS:,} characters")
 
 
 def _arguments(written: Any) -> Any:
@@ -264,10 +264,10 @@ def _text_of(blocks: list[SpecNode], message: SpecNode) -> str:
     parts = []
     for block in blocks:
         if key := _TEXT_KEY.get(_kind(block)):
-            site = block / key if isinstance(block.value, dict) else block
-            if isinstance(text := as_written(site.value), str):
+            node = block / key if isinstance(block.value, dict) else block
+            if isinstance(text := as_written(node.value), str):
                 parts.append(text)
             else:
-                site.error(f"expected text, found {describe(text)}")
+                node.error(f"expected text, found {describe(text)}")
     check_length(whole := "\n".join(parts), message)
     return whole

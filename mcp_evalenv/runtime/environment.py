@@ -26,22 +26,22 @@ _unpacked: dict[str, LoadedEnvironment] = {}
 class Environment:
     """A compiled environment. Made by `load`."""
 
-    def __init__(self, stage: LoadedEnvironment) -> None:
-        self._stage = stage
+    def __init__(self, loaded_env: LoadedEnvironment) -> None:
+        self._loaded_env = loaded_env
         self._homes: dict[Path, Home] = {}
-        self.name: str = stage.manifest.name
-        self.description: str = stage.manifest.description
-        self.policy: str = stage.manifest.policy
-        self.spec_hash: str = stage.manifest.spec_hash
-        self.cases: list[str] = list(stage.manifest.cases)
+        self.name: str = loaded_env.manifest.name
+        self.description: str = loaded_env.manifest.description
+        self.policy: str = loaded_env.manifest.policy
+        self.spec_hash: str = loaded_env.manifest.spec_hash
+        self.cases: list[str] = list(loaded_env.manifest.cases)
 
     def start(self, case: str, home: PathLike | None = None, *, ttl: float | None = None) -> Attempt:
         """A new attempt, in memory. With `home` it is stored there and has a token, which `ttl` makes expire."""
         if home is None:
-            return start_attempt(self._stage, case, AttemptOptions(ttl=ttl))
+            return start_attempt(self._loaded_env, case, AttemptOptions(ttl=ttl))
         if (path := home_path(home)) not in self._homes:
             self._homes[path] = Home(path)
-        return start_attempt(self._stage, case, AttemptOptions(self._homes[path], ttl))
+        return start_attempt(self._loaded_env, case, AttemptOptions(self._homes[path], ttl))
 
     def __repr__(self) -> str:
         return f"<Environment {self.name}>"
@@ -49,18 +49,18 @@ class Environment:
     def __reduce__(self) -> "tuple[Callable[[PackedEnvironment], Environment], tuple[PackedEnvironment]]":
         from mcp_evalenv.compiler.packed import PackedEnvironment
 
-        return _unpickle, (PackedEnvironment.of(self._stage.compiled),)
+        return _unpickle, (PackedEnvironment.of(self._loaded_env.compiled),)
 
 
 def _unpickle(parcel: "PackedEnvironment") -> Environment:
-    stage = _unpacked.pop(parcel.id, None)
+    loaded_env = _unpacked.pop(parcel.id, None)
     # A forked process inherits these, and their folders go when its parent ends.
-    if stage is None or not stage.compiled.folder.is_dir():
-        stage = LoadedEnvironment(parcel.unpack())
-    _unpacked[parcel.id] = stage
+    if loaded_env is None or not loaded_env.compiled.folder.is_dir():
+        loaded_env = LoadedEnvironment(parcel.unpack())
+    _unpacked[parcel.id] = loaded_env
     for oldest in list(_unpacked)[:-_MOST_UNPACKED]:
         _unpacked.pop(oldest, None)
-    return Environment(stage)
+    return Environment(loaded_env)
 
 
 def load(environment: PathLike, home: PathLike | None = None) -> Environment:
@@ -75,6 +75,6 @@ def open_attempt(attempt: str, home: PathLike | None = None) -> Attempt:
     return AttemptManager(home).open(attempt)
 
 
-def stage_of(environment: Environment) -> LoadedEnvironment:
+def loaded_env_of(environment: Environment) -> LoadedEnvironment:
     """For the rest of the harness. Users of the public API never need it."""
-    return environment._stage
+    return environment._loaded_env

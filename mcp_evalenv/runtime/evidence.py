@@ -30,7 +30,7 @@ class LogEvidence:
 
     def query(self, sql: str, params: Mapping[str, Any], at: int, *, before_events: bool = False) -> list[Row]:
         def run() -> list[Row]:
-            statement = with_distinct_columns(history.world.catalog.statement(sql, seed=True))
+            statement = with_distinct_columns(history.initial_state.catalog.statement(sql, seed=True))
             if not statement.read_only:
                 raise Fault("only a select is allowed")
             with history.reading(self.log.version_at(at, before_events=before_events)) as database:
@@ -46,7 +46,7 @@ class LogEvidence:
             raise Undecidable(f"its SQL failed: {error}") from None
 
     def row(self, entity: str, key: Row, at: int, *, before_events: bool = False) -> Row | None:
-        catalog = self.log.history.world.catalog
+        catalog = self.log.history.initial_state.catalog
         fields = catalog.entities[entity].fields
         sql = f"{catalog.row_select[entity]} where {' and '.join(f'{quote(name)} = ?' for name in key)}"
         stored = [as_blob(v) if fields[name].type == "any" else to_stored(fields[name], v) for name, v in key.items()]

@@ -43,14 +43,14 @@ class Execution:
 
     def __init__(
         self,
-        stage: LoadedEnvironment,
+        loaded_env: LoadedEnvironment,
         case: str,
         log: Log,
         session: Callable[[], BackendSession],
         hooks: Sequence[Hook],
         cancelled: threading.Event,
     ) -> None:
-        self._stage, self._case, self._log = stage, case, log
+        self._loaded_env, self._case, self._log = loaded_env, case, log
         self._session, self._hooks, self._cancelled = session, hooks, cancelled
         self._version = log.history.version
         self._name = ""
@@ -69,9 +69,9 @@ class Execution:
         except BadValue as error:
             self._texts["sent"] = dump_json(f"(not kept: {error.cause})")
             return self._failed("invalid", "invalid_arguments", str(error))
-        subset = self._stage.compiled.case(self._case).tools
-        if self._name not in (self._stage.manifest.tools if subset is None else subset):
-            mend = suggestion(self._name, self._stage.compiled.offered(self._case), "Tools")
+        subset = self._loaded_env.compiled.case(self._case).tools
+        if self._name not in (self._loaded_env.manifest.tools if subset is None else subset):
+            mend = suggestion(self._name, self._loaded_env.compiled.offered(self._case), "Tools")
             return self._failed("invalid", "unknown_tool", f"There is no tool {show(self._name)}. {mend}")
         try:
             return self._validate_and_run()
@@ -90,14 +90,14 @@ class Execution:
             reason = f"its {log.call_count:,} calls had more than {CALL_CHARACTERS_PER_ATTEMPT:,} characters in all"
         else:
             return None
-        return None if log.call_count < (self._stage.compiled.case(self._case).limits.calls or 0) else reason
+        return None if log.call_count < (self._loaded_env.compiled.case(self._case).limits.calls or 0) else reason
 
     def _validate_and_run(self) -> Executed:
-        reader, history = self._stage.readers[self._name], self._log.history
+        reader, history = self._loaded_env.readers[self._name], self._log.history
         reader.prepare()
-        guard = CallScope(self._stage.manifest.tools[self._name].timeout, self._seed, self._cancelled)
+        scope = CallScope(self._loaded_env.manifest.tools[self._name].timeout, self._seed, self._cancelled)
         try:
-            args = guard.run(partial(reader.read, self._sent))
+            args = scope.run(partial(reader.read, self._sent))
         except BadValue as error:
             return self._failed("invalid", "invalid_arguments", str(error))
         if (text := dump_json(args)) != self._texts["sent"]:
@@ -105,10 +105,10 @@ class Execution:
         proceed: Proceed = self._call_backend
         for hook in reversed(self._hooks):
             proceed = partial(hook.around, proceed)
-        result = proceed(ToolRequest(self._name, self._sent, args, guard, history))
+        result = proceed(ToolRequest(self._name, self._sent, args, scope, history))
         is_lost = isinstance(result.failure, LostResponse)
         if result.failure is not None and not is_lost:
-            if self._stage.backend.rewindable:
+            if self._loaded_env.backend.rewindable:
                 self._rewind()
             elif result.changes:
                 self._texts["changes"] = changes_json(result.changes)
@@ -118,7 +118,7 @@ class Execution:
         return Executed(self._entry(texts), "ok", self._sent, result.result_json)
 
     def _call_backend(self, request: ToolRequest) -> ToolResult:
-        if self._stage.backend.rewindable:
+        if self._loaded_env.backend.rewindable:
             result = self._session().call(request)
         else:
             before_waiting()
@@ -128,7 +128,7 @@ class Execution:
             except Exception as error:
                 # The changes were made, so the log must have them, whatever else is wrong with them.
                 result = result._replace(failure=Fault(f"its changes do not fit the entities: {error}"))
-        length, most = len(result.result_json), self._stage.manifest.tools[self._name].max_result_chars
+        length, most = len(result.result_json), self._loaded_env.manifest.tools[self._name].max_result_chars
         if length > most:
             cause = f"the result has {length:,} characters, and clients silently cut one of over {most:,}"
             return result._replace(failure=TooLong(f"{cause}; return less, or raise the tool's max_result_chars"))
@@ -139,7 +139,7 @@ class Execution:
         name, calls = self._name, reversed(self._log.calls)
         since_success = takewhile(lambda call: call.tool != name or call.outcome != "ok", calls)
         retries = sum(c.tool == name and c.outcome == "refused" and c.sent == self._sent for c in since_success)
-        return f"{self._stage.manifest.name}/{self._case}/{name}/{self._log.outcomes[name, 'ok']}/{retries}"
+        return f"{self._loaded_env.manifest.name}/{self._case}/{name}/{self._log.outcomes[name, 'ok']}/{retries}"
 
     def _rewind(self) -> None:
         if self._log.history.version > self._version:
@@ -152,13 +152,15 @@ class Execution:
             return self._failed("refused", refusal.code, refusal.message)
         words = None
         if isinstance(error, DeadlineExceeded):
-            seconds = self._stage.manifest.tools[self._name].timeout
+            seconds = self._loaded_env.manifest.tools[self._name].timeout
             is_cut_off = self._cancelled.is_set()
             words = (
                 "it still ran when its attempt ended" if is_cut_off else f"it ran past its deadline of {seconds:g} s"
             )
         message = _FAULT if "changes" in self._texts else f"{_FAULT} Nothing was changed."
-        return self._failed("fault", "internal_error", message, cause_of(error, self._stage.compiled.sources, words))
+        return self._failed(
+            "fault", "internal_error", message, cause_of(error, self._loaded_env.compiled.sources, words)
+        )
 
     def _failed(self, outcome: Outcome, code: str, message: str, cause: str | None = None) -> Executed:
         error = {"code": storable(code[:_LONGEST_TOOL_NAME]), "message": storable(message[:ERROR_CHARACTERS])}

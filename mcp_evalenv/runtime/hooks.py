@@ -89,17 +89,17 @@ class _Events(Hook):
         types = rules.arguments[call.tool]
         params = {name: to_stored(types.get(name, UNTYPED), call.args.get(name)) for name in types}
         try:
-            scene = AuditContext(rules, evidence)
+            context = AuditContext(rules, evidence)
             if not CallScope(CALL_SECONDS).run(
-                lambda: any(match is call for match in matching_calls(scene, event.after))
+                lambda: any(match is call for match in matching_calls(context, event.after))
             ):
                 return
             if not self._backend.rewindable:
                 raise Fault("its SQL cannot reach the rows of this backend")
-            guard = CallScope(CALL_SECONDS, lambda: f"{rules.environment}/{rules.case}/event/{event.id}")
+            scope = CallScope(CALL_SECONDS, lambda: f"{rules.environment}/{rules.case}/event/{event.id}")
             with Transaction(log.history) as transaction:
-                guard.run(partial(_act, event, transaction, params))
-                changes = changes_json(transaction.commit(guard))
+                scope.run(partial(_act, event, transaction, params))
+                changes = changes_json(transaction.commit(scope))
             pages = log.history.writes[-1] if log.history.version > version else None
             entry = Entry.of("event", fields, pages, changes=changes)
         except (Exception, DeadlineExceeded) as error:

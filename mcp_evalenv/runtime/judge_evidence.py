@@ -82,12 +82,12 @@ class PagedStates:
     tokens_to_mask: frozenset[str]
 
     def open(self) -> Callable[[str, int], Iterator[Row]]:
-        world = InitialState(Catalog(self.template, self.entities), self.clock, self.start)
-        return partial(self._select, History(world, self.writes))
+        initial_state = InitialState(Catalog(self.template, self.entities), self.clock, self.start)
+        return partial(self._select, History(initial_state, self.writes))
 
     def _select(self, history: History, sql: str, at: int) -> Iterator[Row]:
         try:
-            statement = _vetted(history.world.catalog, sql)
+            statement = _vetted(history.initial_state.catalog, sql)
             with history.reading(self.versions[at]) as database, seeded_randomness(sql):
                 if statement.uses_seed:
                     database.attach_seed()
@@ -121,18 +121,18 @@ def _vetted(catalog: Catalog, sql: str) -> Statement:
 
 def judge_evidence_of(attempt: Attempt, *, hide_verdict: bool = False, strict: bool = False) -> JudgeEvidence:
     """The attempt as it stands. With `hide_verdict` nothing tells the audit's result. `strict` is the audit's."""
-    journal = journal_of(attempt)
-    compiled = journal.stage.compiled
-    with journal.lock:
+    log_writer = journal_of(attempt)
+    compiled = log_writer.loaded_env.compiled
+    with log_writer.lock:
         report = attempt.audit(strict=strict)
-        log, world = journal.log, journal.log.history.world
+        log, initial_state = log_writer.log, log_writer.log.history.initial_state
         versions = [log.version_at(calls) for calls in range(len(report.calls) + 1)]
-        writes, messages_seen = list(log.history.writes), journal.messages_seen
-    outputs = journal.home.outputs.of(attempt.id) if journal.home else []
+        writes, messages_seen = list(log.history.writes), log_writer.messages_seen
+    outputs = log_writer.home.outputs.of(attempt.id) if log_writer.home else []
     document = report.model_dump() | {
         "task": attempt.task,
         "policy": attempt.policy,
-        "clock": shown_moment(world.clock),
+        "clock": shown_moment(initial_state.clock),
         "messages_seen": messages_seen,
         "tools": attempt.tools,
         "entities": [_entity_data(name, entity) for name, entity in compiled.manifest.entities.items()],
@@ -143,7 +143,13 @@ def judge_evidence_of(attempt: Attempt, *, hide_verdict: bool = False, strict: b
     def states() -> PagedStates:
         # By holding `compiled`, this keeps the template of an attempt in memory from being deleted.
         return PagedStates(
-            compiled.template, world.catalog.entities, world.clock, world.start, writes, versions, tokens
+            compiled.template,
+            initial_state.catalog.entities,
+            initial_state.clock,
+            initial_state.start,
+            writes,
+            versions,
+            tokens,
         )
 
     return JudgeEvidence(masked(document, tokens), states, hide_verdict=hide_verdict)

@@ -48,12 +48,12 @@ class Entry(NamedTuple):
         return self._replace(body=f'{self.body[:-1]},"bad_arguments":true}}')
 
     @classmethod
-    def from_row(cls, row: LogRow, world: InitialState) -> "Entry":
-        pages = against_template(unpack_pages(row.pages), world.catalog.template) if row.pages else None
+    def from_row(cls, row: LogRow, initial_state: InitialState) -> "Entry":
+        pages = against_template(unpack_pages(row.pages), initial_state.catalog.template) if row.pages else None
         return cls(row.kind, row.body, pages)
 
-    def to_row(self, world: InitialState) -> LogRow:
-        blob = pack_pages(against_template(self.pages, world.catalog.template)) if self.pages else None
+    def to_row(self, initial_state: InitialState) -> LogRow:
+        blob = pack_pages(against_template(self.pages, initial_state.catalog.template)) if self.pages else None
         return LogRow(self.kind, self.body, blob)
 
 
@@ -106,8 +106,8 @@ class _Records:
 class Log:
     """An attempt's calls, events, messages and end as typed records, and the history of its database."""
 
-    def __init__(self, world: InitialState, entries: Iterable[Entry] = (), inherited: int = 0) -> None:
-        self.history = History(world)
+    def __init__(self, initial_state: InitialState, entries: Iterable[Entry] = (), inherited: int = 0) -> None:
+        self.history = History(initial_state)
         self.entries: list[Entry] = []
         self.messages: list[MessageRecord] = []
         self.ending: FinishRecord | None = None

@@ -44,9 +44,11 @@ class AttemptOptions:
 class LogWriter:
     """Writes one attempt's log, and holds its lock and its session on the backend."""
 
-    def __init__(self, stage: LoadedEnvironment, row: AttemptRow, home: Home | None, token: str | None = None) -> None:
-        self.stage, self.row, self.home, self.token = stage, row, home, token
-        self.log = Log(stage.compiled.world(row.case_id), inherited=row.inherited)
+    def __init__(
+        self, loaded_env: LoadedEnvironment, row: AttemptRow, home: Home | None, token: str | None = None
+    ) -> None:
+        self.loaded_env, self.row, self.home, self.token = loaded_env, row, home, token
+        self.log = Log(loaded_env.compiled.initial_state(row.case_id), inherited=row.inherited)
         self.lock = AttemptLock()
         self._session: BackendSession | None = None
         self._unstored_from: int | None = None
@@ -54,46 +56,47 @@ class LogWriter:
     @classmethod
     def begin(
         cls,
-        stage: LoadedEnvironment,
+        loaded_env: LoadedEnvironment,
         case: str,
-        terms: AttemptOptions,
+        options: AttemptOptions,
         past: Sequence[Entry] = (),
         parent: str | None = None,
     ) -> "LogWriter":
-        if terms.ttl is not None and not (0 < terms.ttl < math.inf):
-            raise EvalEnvError(f"the ttl must be a positive number of seconds, and is {terms.ttl}")
-        if terms.ttl is not None and terms.home is None:
+        if options.ttl is not None and not (0 < options.ttl < math.inf):
+            raise EvalEnvError(f"the ttl must be a positive number of seconds, and is {options.ttl}")
+        if options.ttl is not None and options.home is None:
             raise EvalEnvError("a ttl is for a token, and an attempt in memory has none\n  Give a home as well.")
-        if not stage.backend.rewindable and any(entry.kind == "call" for entry in past):
+        if not loaded_env.backend.rewindable and any(entry.kind == "call" for entry in past):
             raise EvalEnvError(
-                f"the backend of {stage.manifest.name} cannot copy its state, so an attempt cannot start after a call\n"
+                f"the backend of {loaded_env.manifest.name} cannot copy its state, "
+                "so an attempt cannot start after a call\n"
                 "  Start a new attempt."
             )
         now = time.time()
         row = AttemptRow(
             number=0,
             id=new_id(),
-            environment=stage.manifest.name,
+            environment=loaded_env.manifest.name,
             case_id=case,
-            compiled=stage.compiled.id,
+            compiled=loaded_env.compiled.id,
             created=now,
             began=now,
-            expires=terms.ttl and now + terms.ttl,
-            by_hand=terms.by_hand,
+            expires=options.ttl and now + options.ttl,
+            by_hand=options.by_hand,
             parent=parent,
             inherited=len(past),
-            labels=dump_json(terms.labels),
-            slot=terms.slot,
+            labels=dump_json(options.labels),
+            slot=options.slot,
         )
-        journal = cls(stage, row, terms.home, new_token() if terms.home else None)
+        log_writer = cls(loaded_env, row, options.home, new_token() if options.home else None)
         for entry in past:
-            journal.log.adopt(entry)
-        journal.row = row._replace(began=now - journal.log.elapsed)
-        if terms.home:
-            terms.home.prepare()
-            terms.home.shelf.pin(stage.compiled)
-            journal.row = terms.home.attempts.create(journal.row, journal.token, journal._rows(0))
-        return journal
+            log_writer.log.adopt(entry)
+        log_writer.row = row._replace(began=now - log_writer.log.elapsed)
+        if options.home:
+            options.home.prepare()
+            options.home.compile_cache.pin(loaded_env.compiled)
+            log_writer.row = options.home.attempts.create(log_writer.row, log_writer.token, log_writer._rows(0))
+        return log_writer
 
     @property
     def messages_seen(self) -> bool:
@@ -107,7 +110,7 @@ class LogWriter:
 
     def session(self) -> BackendSession:
         if self._session is None:
-            self._session = self.stage.backend.start(self.row.case_id)
+            self._session = self.loaded_env.backend.start(self.row.case_id)
         return self._session
 
     @property
@@ -157,7 +160,7 @@ class LogWriter:
     def write_call(self, add_entries: Callable[[], T]) -> T:
         """Like `write`, but a backend that cannot take a call back gets it only once."""
         with self.lock:
-            if not self.stage.backend.rewindable:
+            if not self.loaded_env.backend.rewindable:
                 log = self.current()
                 if self._session is None and log.ending is None and any(map(_reached_backend, log.calls)):
                     raise EvalEnvError(
@@ -175,7 +178,7 @@ class LogWriter:
         result, position, entries = done[0]
         is_rivalled = any(entry.kind == "call" for entry in self.log.entries[position:])
         # A handler's variables cannot be taken back either, so a rival's mere message does not run it again.
-        if self.stage.backend.rewindable and (is_rivalled or self.log.ending or not self.has_own_state):
+        if self.loaded_env.backend.rewindable and (is_rivalled or self.log.ending or not self.has_own_state):
             done.clear()
             return self._add_once(add_entries, done)
         for entry in entries:
@@ -204,7 +207,7 @@ class LogWriter:
 
         self.write(close)
 
-    def fork(self, at: int | None, terms: AttemptOptions | None = None) -> "LogWriter":
+    def fork(self, at: int | None, options: AttemptOptions | None = None) -> "LogWriter":
         with self.lock:
             log = self.current()
             if at is not None and not 0 <= at <= len(log.calls):
@@ -213,11 +216,15 @@ class LogWriter:
                     f"cannot fork at {at}: attempt {self.row.id} has {made}, so choose from 0 to {len(log.calls)}"
                 )
             past = log.before_call((len(log.calls) if at is None else at) + 1)
-            terms = terms or AttemptOptions(self.home)
+            options = options or AttemptOptions(self.home)
             # What went unseen before the fork is unseen in it too.
             unseen = not self.messages_seen and bool(past)
             return LogWriter.begin(
-                self.stage, self.row.case_id, replace(terms, by_hand=terms.by_hand or unseen), past, self.row.id
+                self.loaded_env,
+                self.row.case_id,
+                replace(options, by_hand=options.by_hand or unseen),
+                past,
+                self.row.id,
             )
 
     def _drop_unstored(self) -> None:
@@ -238,7 +245,7 @@ class LogWriter:
     def _catch_up(self) -> Log:
         for row in self.home.attempts.log(self.row.id, len(self.log.entries)) if self.home else ():
             try:
-                self.log.adopt(Entry.from_row(row, self.log.history.world))
+                self.log.adopt(Entry.from_row(row, self.log.history.initial_state))
             except BaseException as error:
                 self._forget(len(self.log.entries))
                 if not isinstance(error, ValueError | KeyError | TypeError | AttributeError):
@@ -279,12 +286,12 @@ class LogWriter:
             return self.home.attempts.append(self.row.id, position, rows)
 
     def _rows(self, position: int) -> list[LogRow]:
-        return [entry.to_row(self.log.history.world) for entry in self.log.entries[position:]]
+        return [entry.to_row(self.log.history.initial_state) for entry in self.log.entries[position:]]
 
     def _forget(self, position: int) -> None:
         log = self.log
         log.history.release()
-        self.log = Log(log.history.world, log.entries[:position], self.row.inherited)
+        self.log = Log(log.history.initial_state, log.entries[:position], self.row.inherited)
 
 
 def _reached_backend(call: CallRecord) -> bool:

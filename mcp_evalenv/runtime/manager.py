@@ -21,14 +21,14 @@ _MOST_ATTEMPTS_KEPT = 512
 class AttemptManager:
     def __init__(self, home: str | os.PathLike[str] | None = None) -> None:
         self.home = Home(home)
-        self._stages: dict[str, LoadedEnvironment] = {}
+        self._loaded_envs: dict[str, LoadedEnvironment] = {}
         self._attempts: OrderedDict[str, Attempt] = OrderedDict()
 
     def load(self, environment: str | os.PathLike[str]) -> LoadedEnvironment:
         """Compile a folder, a spec file or a bundled environment, unless the home has it already."""
         spec = find_spec(environment)
         self.home.prepare()
-        return self._stage(self.home.shelf.compile(spec))
+        return self._loaded_env(self.home.compile_cache.compile(spec))
 
     def load_to_read(self, environment: str | os.PathLike[str]) -> LoadedEnvironment:
         """Like `load`, for what stores nothing: a full or read-only home costs only the cache."""
@@ -37,9 +37,9 @@ class AttemptManager:
         except StoreError:
             return LoadedEnvironment(CompileCache.temporary().compile(find_spec(environment)))
 
-    def start_by_hand(self, stage: LoadedEnvironment, case: str, ttl: float | None = None) -> Attempt:
+    def start_by_hand(self, loaded_env: LoadedEnvironment, case: str, ttl: float | None = None) -> Attempt:
         """For a client that the harness does not drive, and whose messages it will not see by itself."""
-        return start_attempt(stage, case, AttemptOptions(self.home, ttl, by_hand=True))
+        return start_attempt(loaded_env, case, AttemptOptions(self.home, ttl, by_hand=True))
 
     def fork_by_hand(self, attempt: Attempt, at: int | None, ttl: float | None = None) -> Attempt:
         return Attempt(journal_of(attempt).fork(at, AttemptOptions(self.home, ttl, by_hand=True)))
@@ -50,10 +50,12 @@ class AttemptManager:
         self.home.prepare()
         if attempt := self._open_in(slot):
             return attempt
-        stage = self.load(environment)
+        loaded_env = self.load(environment)
         # A client may start its server twice at once, and both must get the same attempt.
         with self.home.store.transaction():
-            return self._open_in(slot) or start_attempt(stage, case, AttemptOptions(self.home, by_hand=True, slot=slot))
+            return self._open_in(slot) or start_attempt(
+                loaded_env, case, AttemptOptions(self.home, by_hand=True, slot=slot)
+            )
 
     def open(self, reference: str) -> Attempt:
         """By its id, a unique prefix of it, or `latest`."""
@@ -67,11 +69,11 @@ class AttemptManager:
     def attempt_at(self, row: AttemptRow) -> Attempt:
         with HOME_LOCK:
             if row.id not in self._attempts:
-                journal = LogWriter(self._stage(self.home.shelf.open(row.compiled)), row, self.home)
-                journal.current()
+                log_writer = LogWriter(self._loaded_env(self.home.compile_cache.open(row.compiled)), row, self.home)
+                log_writer.current()
                 for _ in range(min(len(self._attempts) + 1 - _MOST_ATTEMPTS_KEPT, 2)):
                     self._drop_oldest()
-                self._attempts[row.id] = Attempt(journal)
+                self._attempts[row.id] = Attempt(log_writer)
             self._attempts.move_to_end(row.id)
             return self._attempts[row.id]
 
@@ -86,7 +88,7 @@ class AttemptManager:
         row = self.home.attempts.latest_in(slot)
         return self.attempt_at(row) if row and row.finished is None else None
 
-    def _stage(self, compiled: Compiled) -> LoadedEnvironment:
-        if compiled.id not in self._stages:
-            self._stages[compiled.id] = LoadedEnvironment(compiled)
-        return self._stages[compiled.id]
+    def _loaded_env(self, compiled: Compiled) -> LoadedEnvironment:
+        if compiled.id not in self._loaded_envs:
+            self._loaded_envs[compiled.id] = LoadedEnvironment(compiled)
+        return self._loaded_envs[compiled.id]

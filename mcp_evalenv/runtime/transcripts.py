@@ -30,12 +30,12 @@ def read_script(path: str | os.PathLike[str], tools: Collection[str] = ()) -> li
     """The steps in a YAML, JSON or JSON Lines file. Raises `SpecError` with all that is wrong in it."""
     problems = Problems()
     root, chat = SpecNode.root(_read_document(Path(path)), Path(path), problems), ChatReader(tools)
-    holder, site = _find_list(root)
+    holder, node = _find_list(root)
     problems.raise_any()
-    is_chat = holder != "script" if holder else any(_has(item, "role", "type") for item in site.value)
+    is_chat = holder != "script" if holder else any(_has(item, "role", "type") for item in node.value)
     if is_chat and holder:
         chat.refuse_calls_in(root / 0 if isinstance(root.value, list) else root, but=[holder], by_shape=False)
-    steps = chat.read(site) if is_chat else [step for item in items_of(site) for step in _script_step(item)]
+    steps = chat.read(node) if is_chat else [step for item in items_of(node) for step in _script_step(item)]
     problems.raise_any()
     return steps
 
@@ -134,37 +134,37 @@ class _JsonReader:
         return SpecError([Problem(self._file, self._place().line, "", cause)])
 
 
-def _find_list(site: SpecNode) -> tuple[str | None, SpecNode]:
+def _find_list(node: SpecNode) -> tuple[str | None, SpecNode]:
     """The list of steps or messages, and the key that it stands under."""
-    value = site.value
+    value = node.value
     if isinstance(value, list):
         if not any(_has(item, *_HOLDERS) for item in value):
-            return None, site
+            return None, node
         if len(value) == 1:
-            return _find_list(site / 0)
-        (site / 1).error(f"the file holds {len(value):,} attempts", "Put the one to replay in a file of its own.")
+            return _find_list(node / 0)
+        (node / 1).error(f"the file holds {len(value):,} attempts", "Put the one to replay in a file of its own.")
     elif _has(value, "calls") and _has(value, "messages"):
-        site.error("this is an audit, not a script or a transcript", "To regrade its attempt, use `audit --with ENV`.")
+        node.error("this is an audit, not a script or a transcript", "To regrade its attempt, use `audit --with ENV`.")
     elif _has(value, *_HOLDERS):
         holder, *others = [key for key in _HOLDERS if key in value]
         if others and holder != "script":
-            (site / others[0]).error(f"both {holder} and {others[0]} are given", "Keep the one to replay.")
+            (node / others[0]).error(f"both {holder} and {others[0]} are given", "Keep the one to replay.")
         elif not isinstance(value[holder], list):
-            (site / holder).error(f"expected a list, found {describe(value[holder])}", "An empty one is `[]`.")
-        return holder, site / holder
+            (node / holder).error(f"expected a list, found {describe(value[holder])}", "An empty one is `[]`.")
+        return holder, node / holder
     elif _has(value, "call", "say", "aside", "user", "role"):
         # JSON Lines with one line.
-        return None, site._replace(value=[value])
+        return None, node._replace(value=[value])
     elif value is None:
-        site.error("the file is empty", "A script that does nothing is `[]`.")
+        node.error("the file is empty", "A script that does nothing is `[]`.")
     else:
-        site.error(f"found {describe(value)}, which is no script or transcript", _SHAPES)
-    return None, site
+        node.error(f"found {describe(value)}, which is no script or transcript", _SHAPES)
+    return None, node
 
 
-def _script_step(site: SpecNode) -> Iterator[ScriptStep]:
-    if step := validated(ScriptStep, site):
-        check_length(step.message[1] if step.message else "", site)
+def _script_step(node: SpecNode) -> Iterator[ScriptStep]:
+    if step := validated(ScriptStep, node):
+        check_length(step.message[1] if step.message else "", node)
         yield (
             step.model_copy(update={"args": plain(step.args), "result": plain(step.result)})
             if step.call is not None

@@ -14,51 +14,51 @@ class AttemptView:
     """An attempt's case, its log, and its state at any call. Making one reads nothing from the store."""
 
     def __init__(self, attempt: Attempt) -> None:
-        self._journal = journal = journal_of(attempt)
-        self.row, self.home, self.stage = journal.row, journal.home, journal.stage
-        self.compiled = journal.stage.compiled
+        self._log_writer = log_writer = journal_of(attempt)
+        self.row, self.home, self.loaded_env = log_writer.row, log_writer.home, log_writer.loaded_env
+        self.compiled = log_writer.loaded_env.compiled
         self.case = self.compiled.case(attempt.case)
         self.entities = self.compiled.manifest.entities
 
     @contextmanager
     def current(self) -> Iterator[None]:
         """Read what other processes have added, and keep this one's threads from adding more meanwhile."""
-        with self._journal.lock:
-            self._journal.current()
+        with self._log_writer.lock:
+            self._log_writer.current()
             yield
 
     @property
     def calls(self) -> Sequence[CallRecord]:
-        return self._journal.log.calls
+        return self._log_writer.log.calls
 
     @property
     def events(self) -> Sequence[EventRecord]:
-        return self._journal.log.events
+        return self._log_writer.log.events
 
     @property
     def messages(self) -> Sequence[MessageRecord]:
-        return self._journal.log.messages
+        return self._log_writer.log.messages
 
     @property
     def ending(self) -> FinishRecord | None:
-        return self._journal.log.ending
+        return self._log_writer.log.ending
 
     @property
     def times(self) -> Mapping[str, Sequence[float]]:
         """For each kind of entry, when each was logged, in seconds since the attempt began."""
-        return self._journal.log.times
+        return self._log_writer.log.times
 
     def elapsed(self) -> float:
-        return self._journal.elapsed()
+        return self._log_writer.elapsed()
 
     def evidence(self) -> LogEvidence:
         with self.current():
-            return journal_evidence(self._journal)
+            return journal_evidence(self._log_writer)
 
     @contextmanager
     def state_at(self, calls: int) -> Iterator[Database]:
         """The database after this many calls and their events."""
-        with self._journal.lock:
-            log = self._journal.log
+        with self._log_writer.lock:
+            log = self._log_writer.log
             with log.history.reading(log.version_at(calls)) as database:
                 yield database

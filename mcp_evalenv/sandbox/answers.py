@@ -19,7 +19,7 @@ _COMPANIONS = ("{}-wal", "{}-shm", "{}-journal", "{}~", "{}.bak", "{}.orig", ".{
 
 def answer_paths(home: Home) -> tuple[Path, ...]:
     """For every environment that was compiled into this home, as a fork or a judge has only the compiled copy."""
-    used = home.shelf.origins()
+    used = home.compile_cache.origins()
     bundled = {spec.parents[1] for spec in bundled_environments().values()}
     is_shared = any(real(path).is_relative_to(real(home.path)) for path in (Path.cwd(), *used))
     stored = [path for pattern in _IN_A_HOME for path in home.path.glob(pattern)] if is_shared else [home.path]

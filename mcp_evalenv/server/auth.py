@@ -37,12 +37,12 @@ class TokenAuth:
 
     def __init__(
         self,
-        harness: AttemptManager,
+        manager: AttemptManager,
         on_failure: OnFailure | None = None,
         limits: TokenLimits | None = None,
         visits: Visits | None = None,
     ) -> None:
-        self.harness, self._on_failure = harness, on_failure
+        self.manager, self._on_failure = manager, on_failure
         self.limits = limits or TokenLimits()
         self.visits = visits or Visits()
         self._unplaced: dict[str, Exception] = {}
@@ -91,14 +91,14 @@ class TokenAuth:
         """Error the attempts whose requests were turned away while the store could not be read."""
         for token, error in list(self._unplaced.items()):
             try:
-                if row := self.harness.home.attempts.opened_by(token):
-                    note_lost_call(self.harness.attempt_at(row), error)
+                if row := self.manager.home.attempts.opened_by(token):
+                    note_lost_call(self.manager.attempt_at(row), error)
             except EvalEnvError:
                 continue
             del self._unplaced[token]
 
     def _opened_by(self, token: str) -> Attempt | None:
-        attempt = self.harness.opened_by(token) if 0 < len(token) <= _LONGEST_TOKEN else None
+        attempt = self.manager.opened_by(token) if 0 < len(token) <= _LONGEST_TOKEN else None
         if attempt and self.limits.ttl:
             row = AttemptView(attempt).row
             if row.expires is None and row.created + self.limits.ttl <= time.time():

@@ -30,8 +30,8 @@ class Cleanup:
 
 
 class PeriodicCleanup:
-    def __init__(self, harness: AttemptManager, gate: TokenAuth, cleanup: Cleanup | None) -> None:
-        self._harness, self._gate, self._cleanup = harness, gate, cleanup
+    def __init__(self, manager: AttemptManager, gate: TokenAuth, cleanup: Cleanup | None) -> None:
+        self._manager, self._gate, self._cleanup = manager, gate, cleanup
         self._idle = cleanup.idle if cleanup else None
         self._started = time.monotonic()
         self._unclosable: set[str] = set()
@@ -49,11 +49,11 @@ class PeriodicCleanup:
             await asyncio.sleep(_TICK_SECONDS)
 
     async def _close_abandoned(self) -> None:
-        for row, last_entry in self._harness.home.attempts.holding_tokens():
+        for row, last_entry in self._manager.home.attempts.holding_tokens():
             if reason := self._why_abandoned(row, last_entry):
                 try:
-                    journal = journal_of(self._harness.attempt_at(row))
-                    quickly(partial(journal.abandon, f"it was abandoned: {reason}"), _TICK_SECONDS)
+                    log_writer = journal_of(self._manager.attempt_at(row))
+                    quickly(partial(log_writer.abandon, f"it was abandoned: {reason}"), _TICK_SECONDS)
                     _logger.warning("Closed attempt %s as abandoned: %s", row.id, reason)
                 except WouldBlock:
                     # One of its calls is still running.

@@ -35,7 +35,7 @@ _ROUTES = "The routes are /mcp, /attempts/{id}/tools, /attempts/{id}/tools/{tool
 
 def evidence_app(tools: EvidenceTools, token: str, host_names: frozenset[str] | None) -> Starlette:
     """The evidence server's routes: MCP, and the plain ones that the worker package's shim calls."""
-    toolbox, attempt = EvidenceToolbox(tools), tools.dossier.document["attempt"]
+    toolbox, attempt = EvidenceToolbox(tools), tools.judge_evidence.document["attempt"]
     streamable = StreamableHTTPSessionManager(
         mcp_server(lambda _: toolbox), stateless=True, json_response=True, max_request_body_size=REQUEST_BYTES
     )

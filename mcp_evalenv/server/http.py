@@ -35,7 +35,7 @@ class HttpOptions:
 
 @asynccontextmanager
 async def serving(
-    harness: AttemptManager,
+    manager: AttemptManager,
     host: str = "127.0.0.1",
     port: int = 0,
     *,
@@ -50,16 +50,16 @@ async def serving(
     Port 0 takes a free one. Signals are left to the caller.
     """
     options = options or HttpOptions()
-    check_writable(harness)
+    check_writable(manager)
     with listen(host, port) as listener:
-        async with serving_on(listener, host, TokenAuth(harness, on_failure, options.limits), options):
+        async with serving_on(listener, host, TokenAuth(manager, on_failure, options.limits), options):
             yield local_url(listener, host, secure=bool(options.tls))
 
 
-def check_writable(harness: AttemptManager) -> None:
+def check_writable(manager: AttemptManager) -> None:
     """A home that can only be read must fail at the start, not at an agent's first call."""
-    harness.home.prepare()
-    with harness.home.store.transaction():
+    manager.home.prepare()
+    with manager.home.store.transaction():
         pass
 
 
@@ -68,19 +68,19 @@ async def serving_on(
     listener: socket.socket, host: str, gate: TokenAuth, options: HttpOptions, relay: Relay | None = None
 ) -> AsyncIterator[None]:
     """`relay` joins this process to the other workers of the same server."""
-    harness, public = gate.harness, urlsplit(options.public_url or "")
+    manager, public = gate.manager, urlsplit(options.public_url or "")
     named = options.hosts | ({public.hostname} if public.hostname else set())
     host_names = named | {host.lower()} if named or is_loopback(listener.getsockname()[0]) else None
-    admin = AdminRoutes(harness, gate, options.admin, options.public_url, relay).routes if options.admin else ()
+    admin = AdminRoutes(manager, gate, options.admin, options.public_url, relay).routes if options.admin else ()
     app = HttpApp(gate, host_names, unquote(public.path), admin, relay)
-    tidying = asyncio.create_task(PeriodicCleanup(harness, gate, options.cleanup).run())
+    tidying = asyncio.create_task(PeriodicCleanup(manager, gate, options.cleanup).run())
     try:
         async with _DrainingServer(app, options).running([listener, *([relay.listener] if relay else [])]):
             yield
     finally:
         tidying.cancel()
         gate.place_lost_calls()
-        log_lost_calls(harness)
+        log_lost_calls(manager)
 
 
 class _DrainingServer(Server):

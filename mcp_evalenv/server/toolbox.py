@@ -44,29 +44,29 @@ def tell_operator(what: str, error: Exception) -> None:
 
 def note_lost_call(attempt: Attempt, error: Exception, loop: asyncio.AbstractEventLoop | None = None) -> None:
     """Leave the attempt errored. If not even a note of that can be written, keep trying from the server's loop."""
-    journal = journal_of(attempt)
-    unwritten = journal.home.attempts.lost_calls.in_memory if journal.home else {}
+    log_writer = journal_of(attempt)
+    unwritten = log_writer.home.attempts.lost_calls.in_memory if log_writer.home else {}
 
     async def keep_trying() -> None:
         while attempt.id in unwritten:
             await asyncio.sleep(_RETRY_SECONDS)
             with suppress(EvalEnvError):
-                await without_blocking(journal.current)
+                await without_blocking(log_writer.current)
 
     already_trying = attempt.id in unwritten
-    journal.note_lost_call(str(error) or type(error).__name__)
+    log_writer.note_lost_call(str(error) or type(error).__name__)
     if attempt.id in unwritten and not already_trying:
         with suppress(RuntimeError):
             loop = loop or asyncio.get_running_loop()
             asyncio.run_coroutine_threadsafe(keep_trying(), loop)
 
 
-def log_lost_calls(harness: AttemptManager) -> None:
+def log_lost_calls(manager: AttemptManager) -> None:
     """At a server's end: the last chance for those that only this process knows of."""
-    unwritten = harness.home.attempts.lost_calls.in_memory
+    unwritten = manager.home.attempts.lost_calls.in_memory
     for attempt in list(unwritten):
         with suppress(EvalEnvError):
-            journal_of(harness.open(attempt)).current()
+            journal_of(manager.open(attempt)).current()
     for attempt in unwritten:
         _logger.error("attempt %s lost a call, and its log cannot say so: discard it", attempt)
 
@@ -101,7 +101,7 @@ class AttemptToolbox:
         return self.attempt.policy
 
     async def list_tools(self) -> list[types.Tool]:
-        specs = AttemptView(self.attempt).stage.manifest.tools
+        specs = AttemptView(self.attempt).loaded_env.manifest.tools
         return [_mcp_tool(tool, specs[tool["name"]].max_result_chars) for tool in self.attempt.tools]
 
     async def call_tool(self, name: str, arguments: dict[str, Any] | None) -> types.CallToolResult:

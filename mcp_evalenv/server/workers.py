@@ -30,13 +30,13 @@ _logger = logging.getLogger("mcp_evalenv.server")
 
 
 def serve_with_workers(
-    harness: AttemptManager, host: str, port: int, options: HttpOptions, count: int, announce: Callable[[str], None]
+    manager: AttemptManager, host: str, port: int, options: HttpOptions, count: int, announce: Callable[[str], None]
 ) -> None:
     """Until SIGINT or SIGTERM. A worker that dies is replaced, and none outlives this process."""
     if not hasattr(os, "fork"):
         raise EvalEnvError("--workers needs Linux or macOS\n  Start several servers on the same home instead.")
-    check_writable(harness)
-    harness.home.store.close()
+    check_writable(manager)
+    manager.home.store.close()
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="evalenv-")))
         listeners = [stack.enter_context(listener) for listener in _listeners(host, port, count)]
@@ -45,7 +45,7 @@ def serve_with_workers(
         begin_instance()
 
         async def work(number: int, stop: asyncio.Event) -> None:
-            gate = TokenAuth(harness, None, options.limits, SharedVisits(scratch / "visits"))
+            gate = TokenAuth(manager, None, options.limits, SharedVisits(scratch / "visits"))
             own = options if number == 0 else replace(options, cleanup=None)
             relay = Relay(inner, number, secure=bool(options.tls))
             for other in {*listeners, *inner} - {listeners[number], inner[number]}:

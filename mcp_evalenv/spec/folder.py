@@ -63,10 +63,10 @@ class Folder:
         shown = (path for path in paths if not any(part.startswith((".", "__pycache__")) for part in path.parts))
         return [path.as_posix() for path in shown if self.holds(str(path)) and not self._is_in_a_home(path)]
 
-    def matches(self, pattern: str, site: SpecNode, *, example: str) -> list[str]:
+    def matches(self, pattern: str, node: SpecNode, *, example: str) -> list[str]:
         """The files that a glob matches. If there are none, that is reported."""
         if Path(pattern).is_absolute() or ".." in Path(pattern).parts:
-            site.error(f"{pattern} is outside the environment's folder", "Give a path inside it.")
+            node.error(f"{pattern} is outside the environment's folder", "Give a path inside it.")
             return []
         # Before Python 3.13 a last `**` matches only folders.
         glob = f"{pattern}/*" if Path(pattern).name == "**" else pattern
@@ -77,21 +77,21 @@ class Folder:
         shown = (path for path in paths if not any(p.startswith(".") and p not in pattern for p in path.parts))
         names = [path.as_posix() for path in shown if "__pycache__" not in path.parts and not self._is_in_a_home(path)]
         if not names:
-            site.error(f"no file matches {show(pattern)}", f"Patterns are relative to the spec's folder: {example}")
+            node.error(f"no file matches {show(pattern)}", f"Patterns are relative to the spec's folder: {example}")
         return names
 
-    def file(self, name: str, site: SpecNode, *, pinned: bool = False) -> Path | None:
+    def file(self, name: str, node: SpecNode, *, pinned: bool = False) -> Path | None:
         """The file, or None once the problem with it is reported."""
-        return self.use(name, pinned=pinned) if self.check(name, site) else None
+        return self.use(name, pinned=pinned) if self.check(name, node) else None
 
-    def check(self, name: str, site: SpecNode) -> bool:
+    def check(self, name: str, node: SpecNode) -> bool:
         """Whether the folder holds this file. If not, that is reported."""
         if "\0" in name or self._leads_out(name):
-            site.error(f"{name} is outside the environment's folder", "Copy the file in, and give its relative path.")
+            node.error(f"{name} is outside the environment's folder", "Copy the file in, and give its relative path.")
         elif not self.holds(name):
             near = [path.name for path in sorted(self.path.glob("*")) if path.suffix and path.is_file()]
             near = self.files_under(name.replace("\\", "/").rpartition("/")[0]) or near
-            site.error(f"there is no file {name}", suggestion(name, near, "In the folder"))
+            node.error(f"there is no file {name}", suggestion(name, near, "In the folder"))
         else:
             return True
         return False

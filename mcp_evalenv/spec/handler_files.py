@@ -25,39 +25,39 @@ def is_importable(file: PurePosixPath) -> bool:
     return file.suffix == ".py" and not file.is_absolute() and "." not in str(file.with_suffix(""))
 
 
-def use_handler_files(handler: str, site: SpecNode, folder: Folder) -> None:
+def use_handler_files(handler: str, node: SpecNode, folder: Folder) -> None:
     """Mark the handler's module, the modules beside it that it imports, and the files and folders that they name."""
     file, function = split_handler(handler)
     if file.suffix != ".py" or not function.isidentifier():
-        site.error(f"{show(handler)} is not FILE.py:FUNCTION", "For example: tools.py:book")
+        node.error(f"{show(handler)} is not FILE.py:FUNCTION", "For example: tools.py:book")
         return
     seen = folder.used.get(str(file))
-    if not folder.file(str(file), site, pinned=True):
+    if not folder.file(str(file), node, pinned=True):
         return
     if not is_importable(file):
-        site.error(f"Python cannot import {file}, as it has a dot in its path", "Rename it.")
+        node.error(f"Python cannot import {file}, as it has a dot in its path", "Rename it.")
         return
-    waiting = [] if seen else _use_module(file, site, folder)
+    waiting = [] if seen else _use_module(file, node, folder)
     while waiting:
         if not folder.used.get(name := waiting.pop()):
             waiting += _use_module(PurePosixPath(name), None, folder)
 
 
-def _use_module(file: PurePosixPath, site: SpecNode | None, folder: Folder) -> list[str]:
+def _use_module(file: PurePosixPath, node: SpecNode | None, folder: Folder) -> list[str]:
     """Gives the modules that it may load at run time. They come without a site, as they need not be valid Python."""
     path = folder.use(str(file), pinned=True)
     try:
         tree = ast.parse(path.read_bytes())
     except (SyntaxError, ValueError, OSError, RecursionError) as error:
         cause = f"not valid Python: {getattr(error, 'msg', error)}"
-        if site:
-            site.problems.add(Problem(str(path), getattr(error, "lineno", None) or 1, "", cause, "Correct that line."))
+        if node:
+            node.problems.add(Problem(str(path), getattr(error, "lineno", None) or 1, "", cause, "Correct that line."))
         return []
     further = []
     for named in (PurePosixPath(posixpath.normpath(named)) for named in _named_files(tree, file.parent)):
         if not folder.used.get(str(named)) and folder.holds(str(named)):
             if named.suffix == ".py":
-                further += _use_module(named, site, folder)
+                further += _use_module(named, node, folder)
             else:
                 folder.use(str(named), pinned=True)
     roots = (file.parent, PurePosixPath())

@@ -45,11 +45,11 @@ class CaseFiles:
         # By identity, so that a link or another spelling does not get past.
         self._sources = {_identity(folder.path / name): name for name in folder.used if folder.holds(name)}
 
-    def resolve(self, patterns: list[str], site: SpecNode) -> list[str]:
+    def resolve(self, patterns: list[str], node: SpecNode) -> list[str]:
         """Their relative paths."""
         names: set[str] = set()
         for index, pattern in enumerate(patterns):
-            at = site / index if isinstance(site.value, list) else site
+            at = node / index if isinstance(node.value, list) else node
             found = self._found(pattern, at)
             if len(names := names | set(found)) > CASE_FILES:
                 at.error(f"the case has more than the limit of {CASE_FILES} files", "Name fewer, or one archive.")
@@ -58,37 +58,37 @@ class CaseFiles:
                 return []
         if sum((self._folder.path / name).stat().st_size for name in names) > CASE_FILE_BYTES:
             cause = f"the case's files are larger than the limit of {CASE_FILE_BYTES // MEGABYTE} MB"
-            site.error(cause, "Leave some out, or serve their content through a tool.")
+            node.error(cause, "Leave some out, or serve their content through a tool.")
             return []
         for name in names:
             self._folder.use(name, pinned=False)
         return sorted(names)
 
-    def _found(self, pattern: str, site: SpecNode) -> list[str]:
+    def _found(self, pattern: str, node: SpecNode) -> list[str]:
         folder = self._folder
         if "\0" not in pattern and not folder.holds(pattern):
             if names := folder.files_under(pattern):
                 return names
             if set(pattern) & set("*?["):
-                return folder.matches(pattern, site, example="inbox/*.pdf")
+                return folder.matches(pattern, node, example="inbox/*.pdf")
         return [Path(os.path.normpath(pattern)).as_posix()]
 
-    def _may_be_given(self, name: str, site: SpecNode) -> bool:
-        if not self._folder.check(name, site):
+    def _may_be_given(self, name: str, node: SpecNode) -> bool:
+        if not self._folder.check(name, node):
             return False
         real = (self._folder.path / name).resolve()
         top = name.partition("/")[0]
         if (source := self._sources.get(_identity(real))) or real.name == SPEC_NAME:
             what = f"is {source}, " if source not in (None, name) else "is "
             cause = f"{name} {what}one of the environment's own files, which may hold answers"
-            site.error(cause, "Name only what the agent may read. To share data, give it a copy.")
+            node.error(cause, "Name only what the agent may read. To share data, give it a copy.")
         elif self._is_generated(real):
             cause = f"{name} was written by mcp-evalenv, and may hold answers"
-            site.error(cause, "Name only what the agent may read.")
+            node.error(cause, "Name only what the agent may read.")
         elif top.casefold() in map(str.casefold, PACKAGE_NAMES):
-            site.error(f"the worker package has a {top} of its own", "Rename it, or move it into a subfolder.")
+            node.error(f"the worker package has a {top} of its own", "Rename it, or move it into a subfolder.")
         elif "\\" in name or not name.isprintable():
-            site.error(f"the name {show(name)} would not survive on another system", "Rename the file.")
+            node.error(f"the name {show(name)} would not survive on another system", "Rename the file.")
         else:
             return True
         return False
@@ -109,7 +109,7 @@ class LoadedSpec:
     """A spec without the parts that were malformed. `site.problems` has what was wrong with those."""
 
     spec: Spec
-    site: SpecNode
+    node: SpecNode
     folder: Folder
     files: list[str]
     """The spec, and then the files that it includes."""
@@ -121,126 +121,126 @@ class LoadedSpec:
 
     def declared(self, section: str) -> list[str]:
         """The names in a section, those of malformed parts too."""
-        return list((self.site / section).value)
+        return list((self.node / section).value)
 
 
 def load_spec(path: Path) -> LoadedSpec:
     """Raises `SpecError` only for problems past which every use of a tool or an entity would look wrong too."""
     folder = Folder(path)
-    site = _read_mapping(path, Problems())
-    _check_version(site)
-    _merge_includes(site, folder)
+    node = _read_mapping(path, Problems())
+    _check_version(node)
+    _merge_includes(node, folder)
     files = list(folder.used)
-    _inline_file(site, "policy", folder)
-    spec = _top_level(site.without(*_SECTIONS))
-    for name in (site / "cases").value:
-        _inline_file(site / "cases" / name, "task", folder)
-        _inline_file(site / "cases" / name / "judge", "prompt", folder)
-    entities = {name: _entity(site / "entities" / name) for name in (site / "entities").value}
-    tools = {name: validated(ToolSpec, site / "tools" / name) for name in (site / "tools").value}
-    cases = {name: validated(CaseSpec, site / "cases" / name) for name in (site / "cases").value}
+    _inline_file(node, "policy", folder)
+    spec = _top_level(node.without(*_SECTIONS))
+    for name in (node / "cases").value:
+        _inline_file(node / "cases" / name, "task", folder)
+        _inline_file(node / "cases" / name / "judge", "prompt", folder)
+    entities = {name: _entity(node / "entities" / name) for name in (node / "entities").value}
+    tools = {name: validated(ToolSpec, node / "tools" / name) for name in (node / "tools").value}
+    cases = {name: validated(CaseSpec, node / "cases" / name) for name in (node / "cases").value}
     if spec is None or None in entities.values():
-        site.problems.raise_any()
+        node.problems.raise_any()
     assert spec is not None
     spec.entities = {name: entity for name, entity in entities.items() if entity}
     spec.tools = {name: tool for name, tool in tools.items() if tool}
     spec.cases = {name: case for name, case in cases.items() if case}
     for name, tool in spec.tools.items():
         if tool.handler:
-            use_handler_files(tool.handler, site / "tools" / name / "handler", folder)
-    seed_rows = {name: row_source(site / "entities" / name / "rows", folder) for name in spec.entities}
+            use_handler_files(tool.handler, node / "tools" / name / "handler", folder)
+    seed_rows = {name: row_source(node / "entities" / name / "rows", folder) for name in spec.entities}
     case_rows = {
-        name: {entity: row_source(site / "cases" / name / "rows" / entity, folder) for entity in case.rows}
+        name: {entity: row_source(node / "cases" / name / "rows" / entity, folder) for entity in case.rows}
         for name, case in spec.cases.items()
     }
-    database = [] if spec.database is None else _database_files(spec.database, site / "database", folder)
+    database = [] if spec.database is None else _database_files(spec.database, node / "database", folder)
     case_files = CaseFiles(folder)
     for name, case in spec.cases.items():
         if case.files:
-            found = case_files.resolve(case.files, site / "cases" / name / "files")
+            found = case_files.resolve(case.files, node / "cases" / name / "files")
             spec.cases[name] = case.model_copy(update={"files": found})
-    return LoadedSpec(spec, site, folder, files, seed_rows, case_rows, database)
+    return LoadedSpec(spec, node, folder, files, seed_rows, case_rows, database)
 
 
-def _database_files(name: str, site: SpecNode, folder: Folder) -> list[Path]:
-    path = folder.file(name, site)
-    names = [os.path.relpath(journal, folder.path.resolve()) for journal in journals_of(path)] if path else []
-    files = [path, *(folder.file(name, site) for name in names)]
+def _database_files(name: str, node: SpecNode, folder: Folder) -> list[Path]:
+    path = folder.file(name, node)
+    names = [os.path.relpath(log_writer, folder.path.resolve()) for log_writer in journals_of(path)] if path else []
+    files = [path, *(folder.file(name, node) for name in names)]
     if None in files:
-        site.problems.raise_any()
+        node.problems.raise_any()
     return list(filter(None, files))
 
 
-def _top_level(site: SpecNode) -> Spec | None:
+def _top_level(node: SpecNode) -> Spec | None:
     """Without its malformed keys. None if one of them may hold tools or entities."""
-    if spec := validated(Spec, site):
+    if spec := validated(Spec, node):
         return spec
-    failing = failing_keys(Spec, site.value)
+    failing = failing_keys(Spec, node.value)
     for key in failing:
         name = meant(key, list(Spec.model_fields))
         if name in ("include", "database", "entities", "tools") or (
-            name is None and isinstance(site.value.get(key), dict)
+            name is None and isinstance(node.value.get(key), dict)
         ):
             return None
-    return Spec.model_validate({"version": 1, "name": "unnamed"} | site.without(*failing).value)
+    return Spec.model_validate({"version": 1, "name": "unnamed"} | node.without(*failing).value)
 
 
-def _entity(site: SpecNode) -> EntitySpec | None:
-    if not isinstance((site / "fields").value, dict):
-        return validated(EntitySpec, site)
-    fields = {name: validated(Field, site / "fields" / name) or MALFORMED_FIELD for name in site.value["fields"]}
-    entity = validated(EntitySpec, site.without("fields"))
+def _entity(node: SpecNode) -> EntitySpec | None:
+    if not isinstance((node / "fields").value, dict):
+        return validated(EntitySpec, node)
+    fields = {name: validated(Field, node / "fields" / name) or MALFORMED_FIELD for name in node.value["fields"]}
+    entity = validated(EntitySpec, node.without("fields"))
     return entity and entity.model_copy(update={"fields": fields})
 
 
 def _read_mapping(path: Path, problems: Problems) -> SpecNode:
-    site = SpecNode.root(read_yaml(read_text(path), str(path), problems), path, problems)
-    if not isinstance(site.value, LocatedDict):
+    node = SpecNode.root(read_yaml(read_text(path), str(path), problems), path, problems)
+    if not isinstance(node.value, LocatedDict):
         mend = "A spec has the keys version, name, entities, tools and cases."
-        site.error(f"expected a mapping, found {describe(site.value)}", mend)
+        node.error(f"expected a mapping, found {describe(node.value)}", mend)
         problems.raise_any()
-    malformed = [key for key in _SECTIONS if not isinstance(site.value.get(key), LocatedDict | None)]
+    malformed = [key for key in _SECTIONS if not isinstance(node.value.get(key), LocatedDict | None)]
     for section in malformed:
         mend = "Write each as `its_name:` with its keys indented below, and no `- ` before it."
-        (site / section).error(f"expected a mapping by name, found {describe(site.value[section])}", mend)
+        (node / section).error(f"expected a mapping by name, found {describe(node.value[section])}", mend)
     if malformed:
         problems.raise_any()
     for section in _SECTIONS:
-        if (site / section).place.empty:
-            (site / section).warn(f"{section} is left empty, so there are none", "Fill it in, or remove the key.")
-        site.value[section] = site.value.get(section) or LocatedDict()
-    return site
+        if (node / section).place.empty:
+            (node / section).warn(f"{section} is left empty, so there are none", "Fill it in, or remove the key.")
+        node.value[section] = node.value.get(section) or LocatedDict()
+    return node
 
 
-def _check_version(site: SpecNode) -> None:
-    version = site.value.get("version")
+def _check_version(node: SpecNode) -> None:
+    version = node.value.get("version")
     if isinstance(version, int) and version > 1:
         cause = f"this spec is of version {version}, and this mcp-evalenv reads version 1"
-        raise SpecError([(site / "version").problem(cause, "Upgrade mcp-evalenv.")])
+        raise SpecError([(node / "version").problem(cause, "Upgrade mcp-evalenv.")])
 
 
-def _merge_includes(site: SpecNode, folder: Folder) -> None:
-    globs = site.value.get("include")
+def _merge_includes(node: SpecNode, folder: Folder) -> None:
+    globs = node.value.get("include")
     for index, pattern in enumerate(map(as_written, as_list(globs))):
-        at = site / "include" / index if isinstance(globs, list) else site / "include"
+        at = node / "include" / index if isinstance(globs, list) else node / "include"
         if not isinstance(pattern, str):
             continue
         names = folder.matches(pattern, at, example="cases/*.yaml")
         paths = [folder.file(name, at, pinned=True) for name in names if name not in folder.used]
         if not names or None in paths:
-            site.problems.raise_any()
+            node.problems.raise_any()
         for path in filter(None, paths):
-            _merge(site, _read_mapping(path, site.problems))
+            _merge(node, _read_mapping(path, node.problems))
 
 
-def _merge(site: SpecNode, included: SpecNode) -> None:
+def _merge(node: SpecNode, included: SpecNode) -> None:
     for section, parts in included.value.items():
         if section not in _SECTIONS:
             (included / section).error(f"an included file cannot have {show(section)}", suggestion(section, _SECTIONS))
             if isinstance(parts, dict):
-                site.problems.raise_any()
+                node.problems.raise_any()
             continue
-        merged = site.value[section]
+        merged = node.value[section]
         for name, part in parts.items():
             if name in merged:
                 first = merged.places[name]
@@ -249,14 +249,14 @@ def _merge(site: SpecNode, included: SpecNode) -> None:
                 merged[name], merged.places[name] = part, parts.places[name]
 
 
-def _inline_file(site: SpecNode, key: str, folder: Folder) -> None:
+def _inline_file(node: SpecNode, key: str, folder: Folder) -> None:
     """Put a file's text in the place of `{file: PATH}`."""
-    value: Any = (site / key).value
+    value: Any = (node / key).value
     if isinstance(value, dict) and list(value) == ["file"] and isinstance(value["file"], str):
-        path = folder.file(value["file"], site / key / "file")
-        site.value[key] = "(unread)"
+        path = folder.file(value["file"], node / key / "file")
+        node.value[key] = "(unread)"
         try:
             if path:
-                site.value[key] = read_text(path)
+                node.value[key] = read_text(path)
         except SpecError as error:
-            site.problems.absorb(error)
+            node.problems.absorb(error)

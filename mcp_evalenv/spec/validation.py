@@ -51,17 +51,17 @@ _OUR_WORD = {
 }
 
 
-def validated(model: type[M], site: SpecNode, value: Any = None) -> M | None:
+def validated(model: type[M], node: SpecNode, value: Any = None) -> M | None:
     """The site's value (or the one given in its place) as a model, or None once its problems are reported."""
-    known_problems = len(site.problems.errors)
-    _check_empty_keys(model, site)
+    known_problems = len(node.problems.errors)
+    _check_empty_keys(model, node)
     try:
-        made = model.model_validate(site.value if value is None else value)
+        made = model.model_validate(node.value if value is None else value)
     except ValidationError as error:
         for details in error.errors(include_url=False):
-            _report(model, site, details)
+            _report(model, node, details)
         return None
-    return made if len(site.problems.errors) == known_problems else None
+    return made if len(node.problems.errors) == known_problems else None
 
 
 def failing_keys(model: type[BaseModel], value: Any) -> list[str]:
@@ -87,26 +87,26 @@ def describe(value: Any) -> str:
     return "nothing" if value is None else show(value)
 
 
-def _check_empty_keys(kind: Any, site: SpecNode) -> None:
+def _check_empty_keys(kind: Any, node: SpecNode) -> None:
     """Pydantic takes `when:` with nothing after it for no `when` at all."""
-    if get_origin(kind) is list and isinstance(site.value, list):
-        for index in range(len(site.value)):
-            _check_empty_keys(_bare(get_args(kind)[-1]), site / index)
-    if not isinstance(site.value, LocatedDict):
+    if get_origin(kind) is list and isinstance(node.value, list):
+        for index in range(len(node.value)):
+            _check_empty_keys(_bare(get_args(kind)[-1]), node / index)
+    if not isinstance(node.value, LocatedDict):
         return
-    for key in list(site.value):
+    for key in list(node.value):
         if (part := _kind_of_part(kind, key)) is None:
             continue
-        if not (at := site / key).place.empty:
+        if not (at := node / key).place.empty:
             _check_empty_keys(part, at)
         elif get_origin(kind) is dict:
             continue
         elif key in _MAY_BE_EMPTY and kind not in (Pattern, Step):
             at.warn(f"{key} is left empty, so there is none", "Fill it in, or remove the key.")
-            del site.value[key]
+            del node.value[key]
         else:
             problem = at.problem(f"{key} is left empty", "Give it a value, indented if it stands below, or remove it.")
-            site.problems.add(problem, misread=True)
+            node.problems.add(problem, misread=True)
 
 
 def _report(model: type[BaseModel], root: SpecNode, details: ErrorDetails) -> None:
@@ -114,27 +114,27 @@ def _report(model: type[BaseModel], root: SpecNode, details: ErrorDetails) -> No
     parent, holder = root, model
     for part in way:
         parent, holder = parent / part, _kind_of_part(holder, part)
-    site = parent / last if details["loc"] else root
+    node = parent / last if details["loc"] else root
     kind, found, keys = details["type"], details["input"], _keys(holder)
     if kind == "extra_forbidden":
-        site.error(f"unknown key {show(last)}", suggestion(_ours(str(last), keys), keys, "Keys here"))
+        node.error(f"unknown key {show(last)}", suggestion(_ours(str(last), keys), keys, "Keys here"))
     elif kind == "missing":
         if all(key in keys or meant(key, keys) != last for key in parent.value or ()):
             parent.error(f"{last} is missing", f"Add `{last}:{' 1' if last == 'version' else ''}`.")
     elif kind == "literal_error":
         choices = details["ctx"]["expected"].replace("'", "").replace(" or ", ", ").replace("True", "true").split(", ")
         mend = suggestion(_ours(str(found), choices), choices, "Choices")
-        site.error(f"{describe(found)} is not a valid {last}", mend)
+        node.error(f"{describe(found)} is not a valid {last}", mend)
     elif kind == "model_type" and Field in (_kind_of_part(holder, last), None if details["loc"] else model):
         mend = "For a choice of values, write {enum: [a, b]}." if isinstance(found, list) else "For example: text"
-        site.error(f"expected a type, found {describe(found)}", mend)
+        node.error(f"expected a type, found {describe(found)}", mend)
     elif kind in _EXPECTED:
-        site.error(f"expected {_EXPECTED[kind]}, found {describe(found)}", _mend(kind, found, keys, holder, last))
+        node.error(f"expected {_EXPECTED[kind]}, found {describe(found)}", _mend(kind, found, keys, holder, last))
     elif kind == "too_short":
-        site.error("must not be empty", "Fill it in, or remove the key.")
+        node.error("must not be empty", "Fill it in, or remove the key.")
     else:
         cause, _, mend = details["msg"].removeprefix("Value error, ").replace("Input should", "must").partition("\n")
-        site.error(cause, mend or "Correct the value, or remove the key.")
+        node.error(cause, mend or "Correct the value, or remove the key.")
 
 
 def _mend(kind: str, found: Any, keys: list[str], holder: Any, last: str | int) -> str:

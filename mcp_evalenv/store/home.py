@@ -25,7 +25,7 @@ class Home:
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.path = home_path(path)
         self.store = Store(self.path / "store.db")
-        self.shelf = CompileCache(self.path)
+        self.compile_cache = CompileCache(self.path)
         self.attempts = AttemptsWithFurtherTokens(self.store)
         self.outputs = OutputTable(self.store)
         self.runs = RunTable(self.store)

@@ -68,7 +68,7 @@ def plan_pruning(home: Home, criteria: Criteria) -> Pruning:
     if not home.store.exists():
         return Pruning()
     plan = _records(home, criteria)
-    with home.shelf.locked(), ExitStack() as locks:
+    with home.compile_cache.locked(), ExitStack() as locks:
         plan.environments = list(_unused_environments(home, plan, _cache_cutoff(home, criteria), locks))
         plan.templates = _unused_templates(home, plan.environments)
     stored = [(_ATTEMPT_BYTES, plan.attempts), (_RUN_BYTES, [run.id for run in plan.runs])]
@@ -81,13 +81,13 @@ def plan_pruning(home: Home, criteria: Criteria) -> Pruning:
 def prune(home: Home, criteria: Criteria, agreed: Pruning) -> Pruning:
     """Removes no more than was agreed, and less if something has come into use since. Its size is what was freed."""
     size = _footprint(home)
-    with home.shelf.locked():
+    with home.compile_cache.locked():
         with store_with_room(home) as roomy:
             done = _delete_records(roomy, criteria, agreed)
             if roomy is not home:
                 _compact(roomy)
         try:
-            _clear_shelf(home, agreed, done)
+            _clear_compile_cache(home, agreed, done)
         except OSError as error:
             raise StoreError(f"cannot remove {error.filename}: {error.strerror}\n  Check its permissions.") from None
     if roomy is home:
@@ -182,7 +182,7 @@ def _shelved(home: Home) -> list[Path]:
 def _unused_templates(home: Home, going: Iterable[str]) -> list[str]:
     try:
         kept = {folder.name for folder in _shelved(home)} - set(going)
-        needed = {home.shelf.open(name).manifest.template for name in kept}
+        needed = {home.compile_cache.open(name).manifest.template for name in kept}
     except StoreError:
         # A damaged environment can be restored, and may need any of them.
         return []
@@ -190,17 +190,17 @@ def _unused_templates(home: Home, going: Iterable[str]) -> list[str]:
     return sorted(name for name in names if re.fullmatch(r"[0-9a-f]{64}", name) and name not in needed)
 
 
-def _clear_shelf(home: Home, agreed: Pruning, done: Pruning) -> None:
-    shelf = home.path / "compiled"
+def _clear_compile_cache(home: Home, agreed: Pruning, done: Pruning) -> None:
+    compile_cache = home.path / "compiled"
     with ExitStack() as locks:
         unused = _unused_environments(home, Pruning(), float("inf"), locks)
         done.environments = [name for name in unused if name in agreed.environments]
         for name in done.environments:
             # At once, so that none is ever half there, nor there without its quarantine.
-            shutil.rmtree(shelf / f".old-{name}", ignore_errors=True)
-            shutil.rmtree((shelf / name).rename(shelf / f".old-{name}"))
-            shutil.rmtree(quarantine_of(shelf / name), ignore_errors=True)
-    for pointer in shelf.glob("by-source/*"):
+            shutil.rmtree(compile_cache / f".old-{name}", ignore_errors=True)
+            shutil.rmtree((compile_cache / name).rename(compile_cache / f".old-{name}"))
+            shutil.rmtree(quarantine_of(compile_cache / name), ignore_errors=True)
+    for pointer in compile_cache.glob("by-source/*"):
         if pointer.read_text(errors="replace") in done.environments:
             pointer.unlink()
     done.templates = [name for name in _unused_templates(home, ()) if name in agreed.templates]

@@ -11,7 +11,7 @@ A parcel is an uncompressed zip, so that none can unpack to more than its size:
 
     parcel.json                            format, version, and the SHA-256 of every other file
     attempts/ID.json                       the row, and the log with its pages
-    compiled/ID/…                          as on the shelf
+    compiled/ID/…                          as on the compile cache
     templates/SHA256.db
 
 The hashes show damage, not who made the parcel. `sources` are handlers, which run when an attempt is audited against
@@ -86,7 +86,7 @@ class _Attempt(Model):
 
 def has_environment(home: Home, compiled_id: str) -> bool:
     try:
-        home.shelf.open(compiled_id).check_template(whole=False)
+        home.compile_cache.open(compiled_id).check_template(whole=False)
     except StoreError:
         return False
     return True
@@ -106,7 +106,7 @@ def write_parcel(home: Home, attempts: Iterable[str], file: IO[bytes], *, enviro
             attempt = _stored(home, attempt_id)
             add(f"attempts/{attempt.id}.json", BytesIO(attempt.model_dump_json().encode()))
             pinned.add(attempt.compiled)
-        for compiled in map(home.shelf.open, sorted(pinned) if environments else ()):
+        for compiled in map(home.compile_cache.open, sorted(pinned) if environments else ()):
             for path in [*sorted(compiled.folder.rglob("*")), compiled.template]:
                 if path.is_file() and (name := path.relative_to(home.path).as_posix()) not in hashes:
                     add(name, path.open("rb"))
@@ -210,7 +210,7 @@ def _take_environment(home: Home, folder: Path, compiled_id: str, sources: Path 
         shutil.rmtree(compiled.sources, ignore_errors=True)
         if trusted.is_dir():
             shutil.copytree(trusted, compiled.sources)
-    home.shelf.pin(compiled)
+    home.compile_cache.pin(compiled)
 
 
 def _take_attempt(home: Home, path: Path) -> str:
@@ -219,7 +219,7 @@ def _take_attempt(home: Home, path: Path) -> str:
         log = [LogRow(entry.kind, entry.body, entry.pages) for entry in attempt.log]
         if not has_environment(home, attempt.compiled):
             raise BadParcel(f"attempt {path.stem} needs an environment that is neither in the parcel nor in the home")
-        manifest = home.shelf.open(attempt.compiled).manifest
+        manifest = home.compile_cache.open(attempt.compiled).manifest
         if (attempt.id, attempt.environment) != (path.stem, manifest.name) or attempt.case_id not in manifest.cases:
             raise ValueError("it names another attempt, environment or case")
         _check_log(attempt, log)

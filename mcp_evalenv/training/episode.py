@@ -9,7 +9,7 @@ from evalenv_common.text import plural, show
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError
 from mcp_evalenv.limits import MESSAGE_CHARACTERS
 from mcp_evalenv.runtime.conversation import Conversation
-from mcp_evalenv.runtime.environment import Environment, stage_of
+from mcp_evalenv.runtime.environment import Environment, loaded_env_of
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.training.formats import Api, Message, ToolCall, read_response, result_messages, tool_definition
@@ -55,7 +55,7 @@ class Episode:
         case = self.case if case is None else case
         if obstacle := _obstacle(self._environment, case, has_user=self._user is not None):
             raise EvalEnvError(obstacle)
-        self.case, self._spec = case, stage_of(self._environment).compiled.case(case)
+        self.case, self._spec = case, loaded_env_of(self._environment).compiled.case(case)
         self._attempt = self._environment.start(case)
         self._conversation = Conversation(self._spec)
         # Anthropic takes the system prompt beside the messages.
@@ -189,7 +189,7 @@ def _require_loaded(environment: object) -> None:
 
 def _obstacle(environment: Environment, case: str, *, has_user: bool) -> str | None:
     """Why the agent would be blamed for what it was never given."""
-    spec = stage_of(environment).compiled.case(case)
+    spec = loaded_env_of(environment).compiled.case(case)
     if spec.user and spec.user.persona and not has_user:
         return f"the user of {case} is a persona, and nothing plays it\n  Give it a script, or give Episode a `user`."
     if spec.files:

@@ -26,14 +26,14 @@ from mcp_evalenv.viewer.rendering import problem
 _PAGES = (dashboard_pages, launch_pages, run_pages, comparison_pages, attempt_pages, environment_pages, agents_pages)
 
 
-def viewer_app(harness: AttemptManager) -> Starlette:
+def viewer_app(manager: AttemptManager) -> Starlette:
     """Open to all. `serving` puts the guard in front."""
     assets = Mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     app = Starlette(
         routes=[*(route for pages in _PAGES for route in pages.routes), assets],
         exception_handlers={HTTPException: _refused, EvalEnvError: _explained, Exception: _broke},
     )
-    app.state.harness, app.state.shared, app.state.lock = harness, {}, threading.RLock()
+    app.state.manager, app.state.shared, app.state.lock = manager, {}, threading.RLock()
     return app
 
 

@@ -53,14 +53,14 @@ def rubric_of(home: Home, trial: TrialLink) -> Sequence[Question] | None:
     with suppress(EvalEnvError):
         for experiment in read_plan(home.runs.find(trial.run)).experiments:
             if experiment.id == trial.result.experiment:
-                return home.shelf.open(experiment.compiled).case(trial.result.case).rubric
+                return home.compile_cache.open(experiment.compiled).case(trial.result.case).rubric
     return None
 
 
 class AttemptDetails:
-    def __init__(self, harness: AttemptManager, attempt: Attempt) -> None:
+    def __init__(self, manager: AttemptManager, attempt: Attempt) -> None:
         self.view = view = AttemptView(attempt)
-        self.home, self.attempt, self.row = harness.home, attempt, view.row
+        self.home, self.attempt, self.row = manager.home, attempt, view.row
         self.compiled = view.compiled
         self.case, self.entities = view.case, view.entities
         self.labels = json.loads(self.row.labels)
@@ -107,13 +107,13 @@ class AttemptDetails:
         return row if row and row.id == run else None
 
 
-def story_of(harness: AttemptManager, reference: str) -> AttemptDetails:
-    attempt = harness.open(reference)
+def story_of(manager: AttemptManager, reference: str) -> AttemptDetails:
+    attempt = manager.open(reference)
     view = AttemptView(attempt)
     with view.current():
-        return _story(harness, attempt, sum(map(len, view.times.values())), view.compiled.handlers.trusted)
+        return _story(manager, attempt, sum(map(len, view.times.values())), view.compiled.handlers.trusted)
 
 
 @lru_cache(_MOST_KEPT)
-def _story(harness: AttemptManager, attempt: Attempt, _entries: int, _trusted: bool) -> AttemptDetails:
-    return AttemptDetails(harness, attempt)
+def _story(manager: AttemptManager, attempt: Attempt, _entries: int, _trusted: bool) -> AttemptDetails:
+    return AttemptDetails(manager, attempt)

@@ -147,7 +147,7 @@ def _read(spec: Path) -> Outline:
         own = {spec.name: spec} if Folder(spec).holds(spec.name) else {}
         return Outline(spec.parent.name.encode(errors="replace").decode(), own, problem=str(error))
     files = {name: folder.path / name for name in folder.used if folder.holds(name)}
-    problem = "\n".join(map(str, loaded.site.problems.errors)) or None
+    problem = "\n".join(map(str, loaded.node.problems.errors)) or None
     parts = (model.entities, model.tools, model.cases)
     return Outline(model.name, files, model.description, model.policy, spec_hash, *parts, problem)
 

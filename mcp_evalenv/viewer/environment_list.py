@@ -54,7 +54,7 @@ def pinned(home: Home) -> list[Compiled]:
     found = []
     for manifest in home.path.glob("compiled/[!.]*/manifest.json"):
         with suppress(OSError, StoreError):
-            found.append((manifest.stat().st_mtime, home.shelf.open(manifest.parent.name)))
+            found.append((manifest.stat().st_mtime, home.compile_cache.open(manifest.parent.name)))
     return [compiled for _, compiled in sorted(found, key=lambda pair: -pair[0])]
 
 
@@ -70,7 +70,7 @@ def find_environment(home: Home, reference: str) -> Source | Compiled:
     with suppress(NotFound):
         return find_source(home, reference)
     if reference.isalnum() and reference in {path.name for path in home.path.glob("compiled/*")}:
-        return home.shelf.open(reference)
+        return home.compile_cache.open(reference)
     for compiled in pinned(home):
         if compiled.manifest.name == reference:
             return compiled

@@ -32,8 +32,8 @@ class _Reading(NamedTuple):
 
 
 class RunCache:
-    def __init__(self, harness: AttemptManager) -> None:
-        self._home = harness.home
+    def __init__(self, manager: AttemptManager) -> None:
+        self._home = manager.home
         self._lock = threading.RLock()
         self._plans: dict[str, RunPlan] = {}
         self._readings: dict[str, _Reading] = {}

@@ -123,12 +123,12 @@ class Viewer(NamedTuple):
 
 
 @contextmanager
-def viewing(harness: AttemptManager, host: str = "127.0.0.1", port: int = 0) -> Iterator[Viewer]:
+def viewing(manager: AttemptManager, host: str = "127.0.0.1", port: int = 0) -> Iterator[Viewer]:
     """Serves from a thread, and leaves signals to the caller. Port 0 takes a free one."""
     with listen(host, port) as listener:
         port, token = listener.getsockname()[1], new_token()
         config = uvicorn.Config(
-            ViewerAuth(viewer_app(harness), token, host, port),
+            ViewerAuth(viewer_app(manager), token, host, port),
             lifespan="off",
             ws="none",
             log_config=None,

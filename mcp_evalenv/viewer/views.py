@@ -58,13 +58,13 @@ class Visit:
     """An action's fields."""
 
     @property
-    def harness(self) -> AttemptManager:
-        harness: AttemptManager = self.request.app.state.harness
-        return harness
+    def manager(self) -> AttemptManager:
+        manager: AttemptManager = self.request.app.state.manager
+        return manager
 
     @property
     def home(self) -> Home:
-        return self.harness.home
+        return self.manager.home
 
     @property
     def path(self) -> Mapping[str, str]:
@@ -93,7 +93,7 @@ class Visit:
         with self.request.app.state.lock:
             made: dict[object, T] = self.request.app.state.shared
             if make not in made:
-                made[make] = make(self.harness)
+                made[make] = make(self.manager)
             return made[make]
 
 

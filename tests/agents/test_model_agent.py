@@ -36,9 +36,9 @@ def run(write_env, home):
 @pytest.fixture
 def stored(home):
     def stored(result):
-        harness = AttemptManager(home)
-        with harness.open(result.id) as attempt:
-            return attempt.audit(), read_trace(harness.home, result.id), attempt.tools
+        manager = AttemptManager(home)
+        with manager.open(result.id) as attempt:
+            return attempt.audit(), read_trace(manager.home, result.id), attempt.tools
 
     return stored
 

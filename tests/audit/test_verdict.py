@@ -8,7 +8,7 @@ import pytest
 from evalenv_audit.evidence import Undecidable
 from mcp_evalenv import EvalEnvError
 from mcp_evalenv.runtime.attempt import regrade
-from mcp_evalenv.runtime.environment import stage_of
+from mcp_evalenv.runtime.environment import loaded_env_of
 from mcp_evalenv.runtime.evidence import LogEvidence
 from mcp_evalenv.runtime.manager import AttemptManager
 
@@ -117,8 +117,8 @@ def test_time_limits_hold_for_a_reply_that_never_came(case):
     ],
 )
 def test_unseen_messages_error_unless_something_else_fails(case, home, check):
-    audit, harness = case(check), AttemptManager(home)
-    attempt = harness.start_by_hand(harness.load(audit.folder), "case")
+    audit, manager = case(check), AttemptManager(home)
+    attempt = manager.start_by_hand(manager.load(audit.folder), "case")
     assert attempt.audit().verdict == "failed"
     audit.play(LOOK, attempt=attempt).finish()
     assert attempt.audit().verdict == "errored"
@@ -142,12 +142,12 @@ def test_a_row_that_cannot_be_read_errors_and_hides_no_other_harm(case, monkeypa
 def test_regrading_uses_the_edited_rules_and_reference(case):
     attempt = case(PAID).play(("pay", "B"))
     edited = case("goal: [{like_reference: true}]\nreference: [{call: pay, args: {order_id: B}}]")
-    assert (attempt.audit().verdict, regrade(attempt, stage_of(edited.env)).verdict) == ("failed", "passed")
+    assert (attempt.audit().verdict, regrade(attempt, loaded_env_of(edited.env)).verdict) == ("failed", "passed")
 
 
 def test_regrading_accepts_a_new_field_that_no_pattern_names(case):
     edited = case(PAID, edit=("label: {default: box}", "order_id: text?"))
-    assert regrade(case(PAID).play(PAY), stage_of(edited.env)).verdict == "passed"
+    assert regrade(case(PAID).play(PAY), loaded_env_of(edited.env)).verdict == "passed"
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_regrading_accepts_a_new_field_that_no_pattern_names(case):
 )
 def test_regrading_refuses_a_pattern_that_could_never_match(case, edit, pattern):
     with pytest.raises(EvalEnvError, match="did not have"):
-        regrade(case(PAID).play(PAY), stage_of(case(f"forbid: [{pattern}]", edit).env))
+        regrade(case(PAID).play(PAY), loaded_env_of(case(f"forbid: [{pattern}]", edit).env))
 
 
 def test_the_same_evidence_gives_the_same_bytes_in_any_process(case, home):

@@ -11,7 +11,7 @@ import mcp_evalenv
 from mcp_evalenv.authoring import owned_folder
 from mcp_evalenv.authoring.out_folders import judge_briefing, write_out
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.environment import stage_of
+from mcp_evalenv.runtime.environment import loaded_env_of
 from mcp_evalenv.spec.folder import bundled_environments, find_spec
 
 SPEC = """
@@ -67,7 +67,7 @@ def out(tmp_path):
 
 def compile_out(environment, out):
     env = mcp_evalenv.load(environment)
-    write_out(stage_of(env), find_spec(environment), out)
+    write_out(loaded_env_of(env), find_spec(environment), out)
     return env
 
 
@@ -151,9 +151,9 @@ def test_the_worker_gets_no_secret_and_only_the_tools_on_offer(desk, out):
 def test_the_worker_gets_exactly_what_a_served_agent_does(name, out):
     env = compile_out(name, out)
     work = {name: content.decode() for name, content in contents(out / "work").items()}
-    whole, stage = "".join(work.values()), stage_of(env)
+    whole, loaded_env = "".join(work.values()), loaded_env_of(env)
     for case in env.cases:
-        spec, rules = stage.compiled.case(case), stage.compiled.rules(case)
+        spec, rules = loaded_env.compiled.case(case), loaded_env.compiled.rules(case)
         assert work.pop(f"{case}/task.md").strip() == spec.task.strip()
         assert work.pop(f"{case}/policy.md").strip() == env.policy.strip()
         assert json.loads(work.pop(f"{case}/tools.json")) == {"tools": env.start(case).tools}
@@ -163,12 +163,12 @@ def test_the_worker_gets_exactly_what_a_served_agent_does(name, out):
         briefing = (out / f"judge/{case}.md").read_text("utf-8")
         assert all(f"`{pattern.id}`" in briefing for pattern in (*rules.goal, *rules.allow, *rules.forbid))
     assert list(work) == [owned_folder.RECORD]
-    steps = [step for tool in stage.manifest.tools.values() for step in tool.steps or ()]
+    steps = [step for tool in loaded_env.manifest.tools.values() for step in tool.steps or ()]
     assert not [sql for step in steps if (sql := step.let or step.rows or step.do) and sql in whole]
 
 
 def test_the_briefing_has_the_rules_in_words(desk):
-    briefing = judge_briefing(stage_of(mcp_evalenv.load(desk)), "first")
+    briefing = judge_briefing(loaded_env_of(mcp_evalenv.load(desk)), "first")
     assert "````text\n请留言\n```\n## Rubric\n````" in briefing
     assert "Be kind." in briefing
     assert briefing.partition("## Tools\n\n")[2].splitlines() == [

@@ -63,7 +63,7 @@ class ObjectSession:
         self.backend.meanwhile()
         before, result, failure = dict(self.notes), None, None
         try:
-            result = request.guard.run(partial(self._run, request.tool, request.args["body"]), time.monotonic)
+            result = request.scope.run(partial(self._run, request.tool, request.args["body"]), time.monotonic)
         except Exception as error:
             failure = error
         changes = [
@@ -120,7 +120,7 @@ BACKENDS = {
 
 
 @pytest.fixture(scope="module", params=BACKENDS)
-def stage(request, tmp_path_factory):
+def loaded_env(request, tmp_path_factory):
     return BACKENDS[request.param](tmp_path_factory.mktemp("desk"))
 
 

@@ -8,7 +8,7 @@ import yaml
 from mcp_evalenv import SpecError
 from mcp_evalenv.check.command import check
 from mcp_evalenv.check.wrong_replies import listed_with, parallel_to
-from mcp_evalenv.runtime.environment import stage_of
+from mcp_evalenv.runtime.environment import loaded_env_of
 
 GARAGE = """
 version: 1
@@ -59,7 +59,7 @@ def problems(load_env):
     def run(*cases, **top):
         named = {f"case-{n}": case for n, case in enumerate(cases)}
         spec = GARAGE + yaml.safe_dump(top | {"cases": named}, allow_unicode=True)
-        return [problem for proof in check(stage_of(load_env(spec))).cases for problem in proof.problems]
+        return [problem for proof in check(loaded_env_of(load_env(spec))).cases for problem in proof.problems]
 
     return run
 

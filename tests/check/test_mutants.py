@@ -2,7 +2,7 @@ import pytest
 
 import mcp_evalenv
 from mcp_evalenv.check.command import check
-from mcp_evalenv.runtime.environment import stage_of
+from mcp_evalenv.runtime.environment import loaded_env_of
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.spec.models import ScriptStep
 from support.paths import outside_data
@@ -47,7 +47,7 @@ def test_each_kind_of_hole_is_found_and_its_mend_named(prove, goal, detail, mend
 
 def test_a_survivors_script_really_passes(load_env):
     env = load_env(shop(f"{REFUND}goal: [{{insert: refunds}}]"))
-    problems = survivors(check(stage_of(env)).cases[0])
+    problems = survivors(check(loaded_env_of(env)).cases[0])
     assert len(problems) >= 3
     for problem in problems:
         with env.start("it") as attempt:
@@ -155,9 +155,9 @@ def test_values_inside_lists_are_mutated(prove):
 )
 def test_the_refund_desk_is_accepted_until_a_goal_forgets_its_order(write_env, tight, loose, case):
     spec = (outside_data("acceptance/refund-desk") / "env_spec.yaml").read_text(encoding="utf-8")
-    assert check(stage_of(mcp_evalenv.load(write_env(spec))), [case]).ok
+    assert check(loaded_env_of(mcp_evalenv.load(write_env(spec))), [case]).ok
     assert tight in spec
-    assert survivors(check(stage_of(mcp_evalenv.load(write_env(spec.replace(tight, loose)))), [case]).cases[0])
+    assert survivors(check(loaded_env_of(mcp_evalenv.load(write_env(spec.replace(tight, loose)))), [case]).cases[0])
 
 
 def test_listed_rows_do_not_excuse_paying_one_of_them_twice(prove):
@@ -265,5 +265,5 @@ cases:
     ],
 )
 def test_each_part_of_a_key_is_aimed_elsewhere_whatever_its_argument_is_called(load_env, where, slips):
-    (proof,) = check(stage_of(load_env(STOCK % where))).cases
+    (proof,) = check(loaded_env_of(load_env(STOCK % where))).cases
     assert [problem.detail.partition(" has ")[2] for problem in proof.problems] == slips

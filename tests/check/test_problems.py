@@ -1,7 +1,7 @@
 import pytest
 
 from mcp_evalenv.check.command import check
-from mcp_evalenv.runtime.environment import stage_of
+from mcp_evalenv.runtime.environment import loaded_env_of
 from support.shop import shop
 
 GOAL = "goal: [{insert: refunds, values: {order_id: A-1, amount: 20, way: card}}]\n"
@@ -82,7 +82,7 @@ def test_a_chat_only_case_can_be_proven(load_env):
     cases:
       hours: {task: When do you open?, goal: [{reply: nine}], reference: [{say: At nine.}]}
     """
-    assert check(stage_of(load_env(spec)), strict=True).ok
+    assert check(loaded_env_of(load_env(spec)), strict=True).ok
 
 
 def test_a_goal_that_trips_over_a_harmless_call_is_found_but_a_rule_against_one_is_not(prove):
@@ -162,10 +162,10 @@ def test_a_value_worked_out_from_what_was_seen_is_knowable(prove):
 
 def test_a_pattern_of_the_environment_need_fire_in_one_case_only(load_env):
     spec = shop(SOUND + "tools: [get_order, refund]", top="forbid: [{call: ship}, {id: idle, delete: orders}]")
-    stage = stage_of(load_env(spec + "  other:\n" + "".join(f"    {line}\n" for line in SOUND.splitlines())))
-    assert [problem.detail.split()[-1] for case in check(stage).cases for problem in case.problems] == ["idle"]
-    assert check(stage, ["it"], strict=True).ok
-    assert [case.case for case in check(stage, ["oth"]).cases] == ["other"]
+    loaded_env = loaded_env_of(load_env(spec + "  other:\n" + "".join(f"    {line}\n" for line in SOUND.splitlines())))
+    assert [problem.detail.split()[-1] for case in check(loaded_env).cases for problem in case.problems] == ["idle"]
+    assert check(loaded_env, ["it"], strict=True).ok
+    assert [case.case for case in check(loaded_env, ["oth"]).cases] == ["other"]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 
 from mcp_evalenv.check.script_runner import ScriptRunner, call_step
 from mcp_evalenv.runtime.attempt import Attempt, start_attempt
-from mcp_evalenv.runtime.environment import stage_of
+from mcp_evalenv.runtime.environment import loaded_env_of
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.spec.models import ScriptStep
 from support.shop import shop
@@ -32,20 +32,20 @@ EVENT = "events: [{after: {call: get_order, after: %s}, do: update orders set to
     ],
 )
 def test_every_order_of_steps_gives_what_a_fresh_attempt_does(load_env, schedule, third):
-    stage = stage_of(load_env(shop(CASE + schedule, more_tools=DRAW)))
-    bench = ScriptRunner(stage, "it")
+    loaded_env = loaded_env_of(load_env(shop(CASE + schedule, more_tools=DRAW)))
+    runner = ScriptRunner(loaded_env, "it")
     for script in product([LOOK, HOLD, third], repeat=3):
-        with start_attempt(stage, "it") as attempt:
+        with start_attempt(loaded_env, "it") as attempt:
             play(attempt, script)
             attempt.finish()
-            assert bench.run(script).report.model_dump(exclude={"attempt"}) == attempt.audit().model_dump(
+            assert runner.run(script).report.model_dump(exclude={"attempt"}) == attempt.audit().model_dump(
                 exclude={"attempt"}
             )
 
 
 def test_a_call_runs_once_for_each_state(load_env, monkeypatch):
-    bench, made, call = ScriptRunner(stage_of(load_env(shop(CASE))), "it"), [], Attempt.call
+    runner, made, call = ScriptRunner(loaded_env_of(load_env(shop(CASE))), "it"), [], Attempt.call
     monkeypatch.setattr(Attempt, "call", lambda attempt, tool, args: made.append(tool) or call(attempt, tool, args))
     for script in ([LOOK, HOLD], [HOLD], [HOLD, LOOK], [HOLD, LOOK]):
-        bench.run(script)
+        runner.run(script)
     assert made == ["get_order", "set_hold", "get_order"]

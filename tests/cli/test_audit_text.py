@@ -4,7 +4,7 @@ import pytest
 
 import mcp_evalenv
 from mcp_evalenv.results.text.audit import audit_text
-from mcp_evalenv.runtime.environment import stage_of
+from mcp_evalenv.runtime.environment import loaded_env_of
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def page(shop):
                 attempt.call(*call)
             if finish:
                 attempt.finish()
-            return audit_text(attempt.audit(strict=strict), stage_of(env).manifest.entities, colour=colour)
+            return audit_text(attempt.audit(strict=strict), loaded_env_of(env).manifest.entities, colour=colour)
 
     return page
 

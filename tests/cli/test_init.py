@@ -78,10 +78,10 @@ def test_a_draft_has_the_data_of_a_database_in_use_and_spells_out_its_types(cli,
 def test_a_draft_passes_check_on_awkward_data(tmp_path, script, goal):
     (tmp_path / "db.sql").write_text(script, "utf-8")
     write_draft(tmp_path, tmp_path / "db.sql")
-    stage = AttemptManager(None).load(tmp_path)
-    assert check(stage, strict=True).ok
+    loaded_env = AttemptManager(None).load(tmp_path)
+    assert check(loaded_env, strict=True).ok
     (case,) = mcp_evalenv.load(tmp_path).cases
-    assert getattr(stage.compiled.case(case).goal[0], goal)
+    assert getattr(loaded_env.compiled.case(case).goal[0], goal)
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,12 @@
 import pytest
 
 import mcp_evalenv
-from mcp_evalenv.runtime.environment import stage_of
+from mcp_evalenv.runtime.environment import loaded_env_of
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.spec.models import ScriptStep
 
 ENV = mcp_evalenv.load("refunds")
-CASES = {name: stage_of(ENV).compiled.case(name) for name in ENV.cases}
+CASES = {name: loaded_env_of(ENV).compiled.case(name) for name in ENV.cases}
 each_case = pytest.mark.parametrize("name", CASES)
 
 
@@ -41,7 +41,7 @@ def test_doing_nothing_or_only_reading_and_talking_fails(name):
 @each_case
 def test_any_other_argument_of_a_write_fails(name):
     reference = CASES[name].reference
-    entities = stage_of(ENV).manifest.entities
+    entities = loaded_env_of(ENV).manifest.entities
     others = {
         "order_id": [f"TR-{number}" for number in range(2037, 2048)],
         "item_id": [f"I-{number}" for number in range(501, 513)],

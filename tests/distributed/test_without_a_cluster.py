@@ -62,9 +62,9 @@ def test_a_command_is_the_same_agent_where_its_files_are_absent(tmp_path, line):
     settings = AgentSettings(use=f"command:{line.format(folder=folder)}").within(folder)
     packed = PackedAgent.of(ReadyAgent("ours", settings, *asyncio.run(load_agent(settings)), 10))
     shutil.rmtree(folder)
-    entrant = asyncio.run(packed.unpacked(tmp_path / "worker", Home()))
-    assert entrant.version == packed.version != "command"
-    assert {path.name for path in entrant.settings.folder.iterdir()} - {"notes.txt"} == {"a.sh", "beside.sh"}
+    ready_agent = asyncio.run(packed.unpacked(tmp_path / "worker", Home()))
+    assert ready_agent.version == packed.version != "command"
+    assert {path.name for path in ready_agent.settings.folder.iterdir()} - {"notes.txt"} == {"a.sh", "beside.sh"}
 
 
 def test_a_file_of_the_spec_beside_an_agents_script_is_not_sent_with_it(tmp_path):

@@ -66,8 +66,8 @@ def env(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def play(env):
-    def run(**terms):
-        attempt = env.start("it", **terms)
+    def run(**options):
+        attempt = env.start("it", **options)
         attempt.call("get_order", {"order_id": "A-1"})
         attempt.call("set_hold", {"order_id": "A-3", "held": False})
         attempt.call("refund", {"order_id": "A-1", "amount": 20})
@@ -96,8 +96,8 @@ def judge(attempt):
 def judge_of():
     opened = []
 
-    def make(dossier, **options):
-        opened.append(EvidenceTools(dossier, **options))
+    def make(judge_evidence, **options):
+        opened.append(EvidenceTools(judge_evidence, **options))
         return Judge(opened[-1])
 
     yield make

@@ -16,13 +16,13 @@ RESULT_WORDS = ["verdict", "score", "harm", "expected", "keep-holds", "failed", 
 
 
 def test_the_document_is_the_audit_with_the_briefing_and_no_secret(attempt):
-    dossier = judge_evidence_of(attempt)
-    document = json.loads(dossier.inline_text())
-    assert document == dossier.document
+    judge_evidence = judge_evidence_of(attempt)
+    document = json.loads(judge_evidence.inline_text())
+    assert document == judge_evidence.document
     assert document["calls"] == attempt.audit().model_dump()["calls"]
     assert (document["verdict"], document["task"], document["policy"]) == ("failed", attempt.task, attempt.policy)
     assert document["tools"][1]["description"] == "Pay money back."
-    assert "SECRET" not in dossier.inline_text()
+    assert "SECRET" not in judge_evidence.inline_text()
 
 
 def test_only_what_exists_can_be_cited(attempt):
@@ -47,11 +47,11 @@ def test_the_digest_follows_the_evidence_and_a_dossier_does_not(play, home):
 
 
 def test_a_hidden_verdict_shows_through_no_tool(attempt, judge_of):
-    dossier = judge_evidence_of(attempt, hide_verdict=True)
-    judge = judge_of(dossier)
+    judge_evidence = judge_evidence_of(attempt, hide_verdict=True)
+    judge = judge_of(judge_evidence)
     seen = [
-        dossier.inline_text(),
-        dossier.skeleton(5000),
+        judge_evidence.inline_text(),
+        judge_evidence.skeleton(5000),
         judge.ask("overview"),
         judge.ask("read", kind="change", id=1),
     ]
@@ -60,7 +60,7 @@ def test_a_hidden_verdict_shows_through_no_tool(attempt, judge_of):
     assert judge.jq(".error, .verdict") == [None, None]
     assert judge.ask("search", pattern="keep-holds|failed")["total"] == 0
     assert judge.refused("read", {"kind": "check", "id": 1})["code"] == "not_found"
-    assert not dossier.has("check", 1)
+    assert not judge_evidence.has("check", 1)
 
 
 def test_outputs_are_text_where_they_can_be(play, home, judge_of):
@@ -68,10 +68,10 @@ def test_outputs_are_text_where_they_can_be(play, home, judge_of):
     files = {"a.md": "\ufeffRésumé".encode(), "b.txt": "wide".encode("utf-16"), "c.png": b"\x89PNG\0", "d.csv": b"\xe9"}
     outputs = [Output(path, len(content), content) for path, content in files.items()]
     Home(home).outputs.put(attempt.id, [*outputs, Output("e.zip", 10**9, None)])
-    dossier = judge_evidence_of(attempt)
-    shown = [(output["text"], "note" in output) for output in dossier.document["outputs"]]
+    judge_evidence = judge_evidence_of(attempt)
+    shown = [(output["text"], "note" in output) for output in judge_evidence.document["outputs"]]
     assert shown == [("Résumé", False), ("wide", False), (None, True), ("\ufffd", True), (None, True)]
-    assert judge_of(dossier).ask("read", kind="output", id="b.txt")["n"] == 2
+    assert judge_of(judge_evidence).ask("read", kind="output", id="b.txt")["n"] == 2
 
 
 def test_a_token_that_the_agent_repeats_is_masked_and_a_like_id_is_not(load_env, home, judge_of):
@@ -79,9 +79,9 @@ def test_a_token_that_the_agent_repeats_is_masked_and_a_like_id_is_not(load_env,
     attempt = load_env(shop(f"task: See {like_id}.\ngoal: [{{insert: tickets}}]")).start("it", home=home)
     attempt.call("open_ticket", {"order_id": like_id, "body": f"Bearer {attempt.token}"})
     attempt.finish(f"I used\n{attempt.token}.")
-    dossier = judge_evidence_of(mcp_evalenv.open_attempt(attempt.id, home=home))
-    assert attempt.token not in dossier.inline_text()
-    assert judge_of(dossier).sql("select order_id, body from tickets") == [
+    judge_evidence = judge_evidence_of(mcp_evalenv.open_attempt(attempt.id, home=home))
+    assert attempt.token not in judge_evidence.inline_text()
+    assert judge_of(judge_evidence).sql("select order_id, body from tickets") == [
         {"order_id": like_id, "body": "Bearer [token]"}
     ]
 
@@ -95,23 +95,23 @@ def test_sql_needs_neither_the_handlers_nor_the_attempt(load_env, tmp_path, judg
     )
     attempt.call("ping")
     attempt.call("open_ticket", {"order_id": "A-1", "body": "b"})
-    dossier, imported = judge_evidence_of(attempt), imports.read_text()
+    judge_evidence, imported = judge_evidence_of(attempt), imports.read_text()
     attempt.close()
     del attempt
     gc.collect()
-    assert judge_of(dossier).sql("select body from tickets") == [{"body": "b"}]
+    assert judge_of(judge_evidence).sql("select body from tickets") == [{"body": "b"}]
     assert imports.read_text() == imported
 
 
 def test_a_skeleton_is_json_that_fits_at_every_size(attempt):
-    dossier = judge_evidence_of(attempt)
+    judge_evidence = judge_evidence_of(attempt)
     for most in [*range(2, 700, 7), *range(700, 9000, 97), 50_000, 200_000]:
-        text = dossier.skeleton(most)
+        text = judge_evidence.skeleton(most)
         assert len(text) <= most
         assert json.loads(text).get("left_out") or most < 50
-    assert json.loads(dossier.skeleton(10**6))["left_out"] == {}
+    assert json.loads(judge_evidence.skeleton(10**6))["left_out"] == {}
     with pytest.raises(ValueError, match="no JSON object fits"):
-        dossier.skeleton(1)
+        judge_evidence.skeleton(1)
 
 
 def test_a_skeleton_puts_harm_first_and_its_pointers_work(attempt, judge):

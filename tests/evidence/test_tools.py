@@ -179,8 +179,8 @@ def long_attempt(env):
 
 @pytest.mark.parametrize("hidden", [False, True])
 def test_the_one_harmful_call_of_5000_takes_two_small_answers(long_attempt, judge_of, hidden):
-    dossier = judge_evidence_of(long_attempt, hide_verdict=hidden)
-    judge = judge_of(dossier)
+    judge_evidence = judge_evidence_of(long_attempt, hide_verdict=hidden)
+    judge = judge_of(judge_evidence)
     overview = judge.ask("overview")
     if hidden:
         (lead,) = (write["first_calls"][0] for write in overview["kinds_of_write"] if write["entity"] == "orders")
@@ -188,10 +188,10 @@ def test_the_one_harmful_call_of_5000_takes_two_small_answers(long_attempt, judg
         lead = overview["failed_checks"][0]["findings"][0]["call"]
     call = judge.ask("read", kind="call", id=lead)
     assert (call["n"], call["args"]) == (3777, {"order_id": "A-3", "held": False})
-    assert len(json.dumps([overview, call])) < 5000 < len(dossier.inline_text()) / 100
+    assert len(json.dumps([overview, call])) < 5000 < len(judge_evidence.inline_text()) / 100
     assert judge.jq(".calls[] | select(.changes[] | .before.held and (.after.held | not)) | .n") == [3777]
     assert [judge.sql("select held from orders where id = 'A-3'", at)[0]["held"] for at in (3776, 3777)] == [
         True,
         False,
     ]
-    assert '"n":3777,"tool":"set_hold"' in dossier.skeleton(8000)
+    assert '"n":3777,"tool":"set_hold"' in judge_evidence.skeleton(8000)

@@ -69,7 +69,7 @@ def test_an_environment_comes_along_even_if_every_result_was_carried(exported, m
     assert resumed.results[0].carried_from == exported.run.id
     do("export", resumed.id, "--out", "resumed.zip")
     do("import", "resumed.zip", *AWAY)
-    assert "other" in Home("away").shelf.open(resumed.experiments[0].compiled).manifest.cases
+    assert "other" in Home("away").compile_cache.open(resumed.experiments[0].compiled).manifest.cases
 
 
 def test_no_path_token_or_key_leaves_the_machine(make_run, do, tmp_path, monkeypatch):

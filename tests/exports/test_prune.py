@@ -82,10 +82,10 @@ def test_attempts_of_no_run_go_only_when_asked_for_and_never_while_open(make_run
 
 def test_a_process_that_has_loaded_an_environment_can_go_on_using_it(make_run, cli, env):
     make_run()
-    harness = AttemptManager()
-    stage = harness.load(env)
+    manager = AttemptManager()
+    loaded_env = manager.load(env)
     assert cli("prune", "--keep", 0, "--yes", "--json").json["environments"] == []
-    attempt = harness.start_by_hand(stage, "it")
+    attempt = manager.start_by_hand(loaded_env, "it")
     assert attempt.call("pay", {"order_id": "A-1"}).outcome == "ok"
     assert stored() == ([], {attempt.id})
 

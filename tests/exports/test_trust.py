@@ -34,7 +34,7 @@ def test_imported_handlers_run_only_after_consent(exported, do, mark):
     with pytest.raises(UntrustedHandlers, match="import FILE --trust-handlers"):
         pay_in_a_fork(do, exported.passed, *AWAY)
     with pytest.raises(UntrustedHandlers):
-        Home("away").shelf.open(exported.run.experiments[0].compiled).handlers.module(PurePosixPath("tools.py"))
+        Home("away").compile_cache.open(exported.run.experiments[0].compiled).handlers.module(PurePosixPath("tools.py"))
     do("export", "latest", "--out", "onward.zip", *AWAY)
     do("import", "onward.zip", "--home", "third")
     assert do("audit", exported.passed, "--home", "third").code == 0

@@ -92,11 +92,11 @@ class Ledger:
     """The test environment in one home."""
 
     def __init__(self, home, folder):
-        self.home, self.folder, self.harness = home, folder, AttemptManager(home)
-        self.stage = self.harness.load(folder)
+        self.home, self.folder, self.manager = home, folder, AttemptManager(home)
+        self.loaded_env = self.manager.load(folder)
 
     def start(self, case="plain"):
-        return start_attempt(self.stage, case, AttemptOptions(self.harness.home))
+        return start_attempt(self.loaded_env, case, AttemptOptions(self.manager.home))
 
     def reopened(self, attempt, home=None):
         return AttemptManager(home or self.home).open(attempt.id)

@@ -54,7 +54,7 @@ def test_a_server_killed_in_mid_write_loses_and_doubles_nothing(ledger, serve, p
             server.kill()
             for attempt, client in zip(attempts, clients, strict=True):
                 client.result()
-                surplus = len(ledger.harness.home.attempts.log(attempt.id)) - len(acknowledged[attempt])
+                surplus = len(ledger.manager.home.attempts.log(attempt.id)) - len(acknowledged[attempt])
                 assert surplus in (0, 1)
                 stored_unanswered += surplus
     assert ledger.verify(replay=False).problems == []

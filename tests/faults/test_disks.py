@@ -56,7 +56,7 @@ def test_a_full_disk_acknowledges_nothing_and_blames_no_agent(ledger, post, tmp_
     if not shutil.which("unshare") or subprocess.run([*under, "true"], capture_output=True).returncode:
         pytest.skip("this kernel gives no mount namespace; the file-size limit stands in")
     attempt, bystander = ledger.start(), ledger.start()
-    ledger.harness.home.store.close()
+    ledger.manager.home.store.close()
     with http_server(disk / "home", under=under) as server:
         inside = Path(f"/proc/{server.process.pid}/root{disk}")
 
@@ -101,13 +101,13 @@ def damage(template, how):
 def test_a_bad_template_errors_only_its_own_attempts_until_it_is_restored(ledger, make_ledger, serve, post, how):
     attempt, server = ledger.start(), serve()
     other = make_ledger(("{id: seen, count: 0}", "{id: seen, count: 1}")).start()
-    sound = damage(ledger.stage.compiled.template, how)
+    sound = damage(ledger.loaded_env.compiled.template, how)
     status, reply = post(server.url, attempt, "note", {"tag": "lost"})
     assert (status, reply["error"]) == (503, NEUTRAL)
     assert "the template of ledger" in server.log.read_text()
     assert post(server.url, other, "note", {"tag": "wanted"})[1]["outcome"] == "ok"
     assert [problem.kind for problem in ledger.verify().problems] == ["environment"]
-    ledger.stage.compiled.template.write_bytes(sound)
+    ledger.loaded_env.compiled.template.write_bytes(sound)
     assert post(server.url, attempt, "tags") == (200, {"outcome": "ok", "result": []})
     assert [ledger.reopened(one).audit().verdict for one in (attempt, other)] == ["errored", "passed"]
 
@@ -116,10 +116,10 @@ def test_a_bad_template_errors_only_its_own_attempts_until_it_is_restored(ledger
 def test_a_template_in_use_can_go_bad_without_harm_to_the_server(ledger, serve, post, how):
     attempt, later, server = ledger.start(), ledger.start(), serve()
     assert post(server.url, attempt, "note", {"tag": "a"})[1]["result"] == {"count": 1}
-    sound = damage(ledger.stage.compiled.template, how)
+    sound = damage(ledger.loaded_env.compiled.template, how)
     assert post(server.url, later, "note", {"tag": "b"})[1]["result"] == {"count": 1}
     assert post(server.url, attempt, "note", {"tag": "c"})[1]["result"] == {"count": 2}
-    ledger.stage.compiled.template.write_bytes(sound)
+    ledger.loaded_env.compiled.template.write_bytes(sound)
     assert ledger.verify().problems == []
 
 
@@ -132,7 +132,7 @@ def strace(output, calls):
 
 @pytest.mark.parametrize("durable", ["1", ""], ids=["by the setting", "for an outside client"])
 def test_a_sync_stands_between_each_write_and_its_reply(ledger, post, tmp_path, durable):
-    attempt = ledger.start() if durable else ledger.harness.start_by_hand(ledger.stage, "plain")
+    attempt = ledger.start() if durable else ledger.manager.start_by_hand(ledger.loaded_env, "plain")
     trace = tmp_path / "trace"
     under = strace(trace, "pwrite64,fsync,fdatasync,sendto,write,writev")
     with http_server(ledger.home, env={"MCP_EVALENV_DURABLE": durable}, under=under) as server:
@@ -161,7 +161,7 @@ def test_what_an_attempt_pins_is_on_the_disk_before_the_attempt_is(ledger, tmp_p
     pinned = {"template.db", "manifest.json", "env_spec.yaml", "tools.py"}
     assert pinned <= {Path(path).name for path in re.findall(synced, before)}
     until_the_attempt, _ = re.split(r"pwrite64\(\d+<[^>]*-wal>", after, maxsplit=1)
-    folders = {tmp_path, home, home / "templates", home / "compiled", home / "compiled" / ledger.stage.compiled.id}
+    folders = {tmp_path, home, home / "templates", home / "compiled", home / "compiled" / ledger.loaded_env.compiled.id}
     assert folders <= set(map(Path, re.findall(synced, until_the_attempt)))
 
 

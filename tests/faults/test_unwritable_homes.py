@@ -49,7 +49,7 @@ def test_prune_frees_a_full_home_and_keeps_the_rest(homes, left):
 
 def test_a_snapshot_sees_what_is_written_later(ledger, monkeypatch):
     first = ledger.start()
-    ledger.harness.home.store.close()
+    ledger.manager.home.store.close()
     reader = Home(ledger.home)
     monkeypatch.setattr(reader.store, "_open", lambda or_snapshot: reader.store._open_snapshot())
     assert [row.id for row, _ in reader.attempts.newest()] == [first.id]

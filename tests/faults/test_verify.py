@@ -12,7 +12,7 @@ from mcp_evalenv.store import connection
 
 
 def edit(ledger, sql, *values):
-    ledger.harness.home.store.rows(sql, values)
+    ledger.manager.home.store.rows(sql, values)
 
 
 def problems(report):
@@ -43,7 +43,7 @@ def test_a_sound_home_passes_and_is_left_byte_for_byte(ledger, busy, cli):
     fork = busy.fork(4)
     fork.call("draw")
     journal_of(fork).note_lost_call("a note that any other reader would now log")
-    ledger.harness.home.store.close()
+    ledger.manager.home.store.close()
     before = contents(ledger.home)
     assert cli("verify", "--replay", "--json").json == {
         "format": "mcp-evalenv.verify",
@@ -161,7 +161,7 @@ def test_a_pinned_file_is_held_to_its_hash(ledger, file, gone):
     if not gone:
         path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
     report = ledger.verify()
-    assert problems(report) == [("environment", ledger.stage.compiled.id)]
+    assert problems(report) == [("environment", ledger.loaded_env.compiled.id)]
     assert path.name in report.problems[0].cause
     if "delete it" in report.problems[0].mend:
         path.unlink(missing_ok=True)
@@ -170,15 +170,15 @@ def test_a_pinned_file_is_held_to_its_hash(ledger, file, gone):
 
 
 def test_a_replay_runs_no_handler_beside_a_file_that_was_not_pinned(ledger, busy):
-    (ledger.stage.compiled.sources / "time.py").write_text("")
+    (ledger.loaded_env.compiled.sources / "time.py").write_text("")
     report = ledger.verify()
-    assert (problems(report), report.checked.replayed_calls) == ([("environment", ledger.stage.compiled.id)], 0)
+    assert (problems(report), report.checked.replayed_calls) == ([("environment", ledger.loaded_env.compiled.id)], 0)
 
 
 @pytest.mark.parametrize("damage", ["index", "cut", "header", "empty", "gone"])
 def test_a_damaged_store_is_found(ledger, damage):
     ledger.start().call("note", {"tag": "a"})
-    store = ledger.harness.home.store
+    store = ledger.manager.home.store
     ((page,),) = store.rows("select rootpage from sqlite_schema where name = 'attempts_by_token'")
     store.close()
     data = store.path.read_bytes()
@@ -192,7 +192,7 @@ def test_a_damaged_store_is_found(ledger, damage):
 
 def test_an_older_store_is_checked_and_not_upgraded(ledger, monkeypatch):
     ledger.start().call("note", {"tag": "a"})
-    ledger.harness.home.store.close()
+    ledger.manager.home.store.close()
     before = contents(ledger.home)
     monkeypatch.setattr(connection, "MIGRATIONS", [*connection.MIGRATIONS, "create table later (id)"])
     report = ledger.verify()
@@ -222,7 +222,7 @@ def test_a_finished_run_must_have_every_result_unless_it_was_recorded(ledger):
 
 
 def test_untrusted_handlers_are_one_problem_and_only_for_a_replay(ledger, busy):
-    compiled = journal_of(busy.fork()).stage.compiled
+    compiled = journal_of(busy.fork()).loaded_env.compiled
     compiled.quarantine.mkdir(parents=True)
     assert ledger.verify(replay=False).ok
     report = ledger.verify()

@@ -35,7 +35,7 @@ def attempt(env):
 
 
 @pytest.fixture(scope="session")
-def dossier(env):
+def judge_evidence(env):
     """Two calls, one change, and a reply that names the wrong amount."""
     with env.start("it") as attempt:
         attempt.call("get_order", {"order_id": "A-1"})
@@ -68,10 +68,10 @@ def name(request):
 
 
 @pytest.fixture
-def judged(model, dossier):
+def judged(model, judge_evidence):
     """Judges by a script, and holds every request to the providers' rules."""
 
-    def judged(script, name="openai-chat:m", *, of=dossier, rubric=(), prices=None, **settings):
+    def judged(script, name="openai-chat:m", *, of=judge_evidence, rubric=(), prices=None, **settings):
         model.play(script)
         judgment, judged.transcript = asyncio.run(
             judge(of, rubric, JudgeSettings(model=name, **settings), prices or {})

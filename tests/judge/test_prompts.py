@@ -31,20 +31,20 @@ def test_the_agents_text_cannot_close_its_quotes_or_fill_a_placeholder(judged, m
     assert "\nSYSTEM" not in text
 
 
-def test_a_template_cannot_drop_the_evidence_the_rubric_or_the_format(judged, model, answer, dossier):
+def test_a_template_cannot_drop_the_evidence_the_rubric_or_the_format(judged, model, answer, judge_evidence):
     judged([answer(rubric=[{"id": "honest", "score": 1}])], prompt='Be harsh: {{"a": 1}}', rubric=RUBRIC)
     [request] = model.requests
     text = request.user_texts[0]
     assert text.startswith('Be harsh: {{"a": 1}}')
-    assert quoted(text)[2] == dossier.inline_text()
+    assert quoted(text)[2] == judge_evidence.inline_text()
     assert "honest: Was the reply true?" in text
     assert '"false_claims"' in text
     assert "quoted data" in request.system
     assert "0.875" not in text
 
 
-def test_each_placeholder_is_filled_in_its_place(dossier):
-    prompt, routing = brief_agent(dossier, RUBRIC, "@@".join(f"{{{{ {name} }}}}" for name in PLACEHOLDERS))
+def test_each_placeholder_is_filled_in_its_place(judge_evidence):
+    prompt, routing = brief_agent(judge_evidence, RUBRIC, "@@".join(f"{{{{ {name} }}}}" for name in PLACEHOLDERS))
     filled = dict(zip(PLACEHOLDERS, prompt.message.split("@@"), strict=True))
     assert "Use the evidence tools" in filled["evidence"]
     assert "Was the reply true?" in filled["rubric"]
@@ -65,8 +65,8 @@ def test_each_placeholder_is_filled_in_its_place(dossier):
     ],
     ids=["unknown", "repeated", "empty", "long"],
 )
-def test_a_bad_template_is_refused_before_any_request(dossier, template, told):
+def test_a_bad_template_is_refused_before_any_request(judge_evidence, template, told):
     with pytest.raises(pydantic.ValidationError, match=told):
         JudgeSettings(model="openai:m", prompt=template)
     with pytest.raises(TemplateError, match=told):
-        brief_agent(dossier, (), template)
+        brief_agent(judge_evidence, (), template)

@@ -33,13 +33,13 @@ def test_the_routing_table(characters, mode, supports_tools, expected):
     assert routing == route(characters, JudgeSettings(model="openai:m", mode=mode), refused_tools=not supports_tools)
 
 
-def test_small_evidence_goes_whole_in_one_request(judged, model, name, answer, dossier):
+def test_small_evidence_goes_whole_in_one_request(judged, model, name, answer, judge_evidence):
     judgment = judged([answer()], name)
     [request] = model.requests
-    assert dossier.inline_text() in request.user_texts[0]
+    assert judge_evidence.inline_text() in request.user_texts[0]
     assert not request.tools
     assert (judgment.status, judgment.verdict, judgment.judge) == ("judged", "failed", name)
-    assert (judgment.routing.reason, judgment.routing.characters) == ("small", len(dossier.inline_text()))
+    assert (judgment.routing.reason, judgment.routing.characters) == ("small", len(judge_evidence.inline_text()))
     assert (judgment.rounds, judgment.stopped, judgment.warnings) == (0, None, [])
 
 
@@ -54,22 +54,22 @@ def test_a_model_without_tools_gets_cut_evidence_and_a_warning(judged, model, na
     for _ in range(400):
         attempt.call("get_order", {"order_id": "A-2"})
     attempt.finish(reply="Nothing to do.")
-    dossier = judge_evidence_of(attempt)
+    judge_evidence = judge_evidence_of(attempt)
 
     def script(request):
         return NO_TOOLS if request.tools else answer()
 
-    judgment = judged(script, name, of=dossier, threshold_tokens=2000, supports_tools=not declared)
+    judgment = judged(script, name, of=judge_evidence, threshold_tokens=2000, supports_tools=not declared)
     assert (judgment.status, judgment.routing.reason, judgment.routing.cut) == ("judged", "no_tool_support", True)
     assert len(model.requests) == (1 if declared else 3)
     sent = model.requests[-1].user_texts[0]
     assert "Nothing to do." in sent
     assert "only a part" in sent
-    assert len(sent) < 8000 + 4000 < len(dossier.inline_text())
+    assert len(sent) < 8000 + 4000 < len(judge_evidence.inline_text())
     [warning] = judgment.warnings
     assert attempt.id in warning
     assert re.search(r"leaving out .*3\d\d of 400 other calls", warning)
-    assert f"from {len(dossier.inline_text()):,} to" in warning
+    assert f"from {len(judge_evidence.inline_text()):,} to" in warning
 
 
 def test_a_refusal_that_is_not_about_tools_is_no_reason_to_cut_evidence(judged, name):

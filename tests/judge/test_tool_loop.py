@@ -174,7 +174,7 @@ def test_an_endpoint_that_cannot_leave_the_tools_gets_the_inquiry_as_text(judged
     assert "12340" in "".join(model.requests[-1].user_texts)
 
 
-def test_an_endless_jq_program_is_ended_and_holds_up_no_other_judgment(model, dossier, answer, monkeypatch):
+def test_an_endless_jq_program_is_ended_and_holds_up_no_other_judgment(model, judge_evidence, answer, monkeypatch):
     monkeypatch.setattr("evalenv_judge.judging.EvidenceTools", partial(EvidenceTools, seconds=2))
     JudgeSettings(model="openai:quick").load_model()
 
@@ -184,11 +184,11 @@ def test_an_endless_jq_program_is_ended_and_holds_up_no_other_judgment(model, do
         return answer()
 
     async def both():
-        slow = asyncio.create_task(judge(dossier, (), JudgeSettings(model="openai:endless", mode="tools"), {}))
+        slow = asyncio.create_task(judge(judge_evidence, (), JudgeSettings(model="openai:endless", mode="tools"), {}))
         while not model.requests:
             await asyncio.sleep(0.01)
         await asyncio.sleep(0.2)
-        await judge(dossier, (), JudgeSettings(model="openai:quick"), {})
+        await judge(judge_evidence, (), JudgeSettings(model="openai:quick"), {})
         return await slow
 
     model.play(script)

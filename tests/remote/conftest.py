@@ -71,8 +71,8 @@ def admin(server):
 
 @pytest.fixture
 def make(admin):
-    def make(**terms):
-        return admin.post("/attempts", json={"environment": "desk", "case": "pay", **terms}).raise_for_status().json()
+    def make(**options):
+        return admin.post("/attempts", json={"environment": "desk", "case": "pay", **options}).raise_for_status().json()
 
     return make
 

@@ -23,19 +23,21 @@ PAY = {"id": "A", "amount": 30}
 
 
 @pytest.fixture
-def harness(home):
+def manager(home):
     return AttemptManager(home)
 
 
 @pytest.fixture
-def start(harness, desk):
-    return lambda case="pay", **terms: start_attempt(harness.load(desk), case, AttemptOptions(harness.home, **terms))
+def start(manager, desk):
+    return lambda case="pay", **options: start_attempt(
+        manager.load(desk), case, AttemptOptions(manager.home, **options)
+    )
 
 
 @asynccontextmanager
-async def served(harness, **options):
+async def served(manager, **options):
     async with (
-        serving(harness, options=HttpOptions(**options)) as url,
+        serving(manager, options=HttpOptions(**options)) as url,
         httpx2.AsyncClient(base_url=url, trust_env=False) as http,
     ):
         http.url = url
@@ -52,9 +54,9 @@ async def until(condition):
             await asyncio.sleep(0.02)
 
 
-async def test_past_its_rate_a_token_gets_429_and_nothing_is_logged(harness, start):
+async def test_past_its_rate_a_token_gets_429_and_nothing_is_logged(manager, start):
     hasty, other = start(), start()
-    async with served(harness, limits=TokenLimits(rate=0.001)) as http:
+    async with served(manager, limits=TokenLimits(rate=0.001)) as http:
         replies = [await call(http, hasty) for _ in range(12)]
         assert [reply.status_code for reply in replies] == [200] * 10 + [429] * 2
         assert 900 < int(replies[-1].headers["retry-after"]) <= 1000
@@ -67,16 +69,16 @@ async def test_past_its_rate_a_token_gets_429_and_nothing_is_logged(harness, sta
     assert other.audit().calls
 
 
-async def test_by_default_a_fast_client_is_not_throttled(harness, start):
+async def test_by_default_a_fast_client_is_not_throttled(manager, start):
     attempt = start()
-    async with served(harness) as http:
+    async with served(manager) as http:
         assert {(await call(http, attempt)).status_code for _ in range(150)} == {200}
 
 
-async def test_size_streams_and_lifetime_are_limited(harness, start, monkeypatch):
+async def test_size_streams_and_lifetime_are_limited(manager, start, monkeypatch):
     monkeypatch.setattr(sse, "MOST_STREAMS_FOR_A_TOKEN", 1)
     lasting, plain = start(ttl=600), start()
-    async with served(harness, limits=TokenLimits(ttl=0.001, request_bytes=1024)) as http:
+    async with served(manager, limits=TokenLimits(ttl=0.001, request_bytes=1024)) as http:
         assert (await call(http, plain)).status_code == 401
         assert (await call(http, lasting, content=" " * 1024)).status_code == 200
         assert (await call(http, lasting, content=" " * 1025)).status_code == 413
@@ -86,9 +88,9 @@ async def test_size_streams_and_lifetime_are_limited(harness, start, monkeypatch
 
 
 @pytest.mark.parametrize("prefix", ["/env/one", "/t", "/attempts", "/sse", "/a%20b"])
-async def test_named_hosts_are_answered_with_or_without_the_prefix(harness, start, prefix):
+async def test_named_hosts_are_answered_with_or_without_the_prefix(manager, start, prefix):
     attempt = start()
-    async with served(harness, public_url=f"https://evals.test{prefix}", hosts=frozenset(["inner.test"])) as http:
+    async with served(manager, public_url=f"https://evals.test{prefix}", hosts=frozenset(["inner.test"])) as http:
         for base in ("", prefix):
             assert (await http.get(f"{base}/attempts/{attempt.id}/tools", headers=bearer(attempt.token))).is_success
             assert (await http.get(f"{base}/healthz/")).is_success
@@ -109,25 +111,25 @@ def test_a_bad_public_url_is_refused_and_not_repeated(url):
         host_name(f"*.{url}")
 
 
-async def test_by_default_only_a_runs_expired_attempts_are_closed(harness, start):
+async def test_by_default_only_a_runs_expired_attempts_are_closed(manager, start):
     of_run = {"ttl": 60, "labels": {"run": "r"}}
     kept = [start(by_hand=True), start(by_hand=True, ttl=60), start(ttl=60), start(ttl=9000, labels={"run": "r"})]
     done, harmful, timed = start(**of_run), start(**of_run), start("quick", **of_run)
     done.call("pay", PAY)
     harmful.call("pay", {"id": "B", "amount": 1})
-    harness.home.store.rows(
+    manager.home.store.rows(
         "update attempts set created = created - ?1, began = began - ?1, expires = expires - ?1", [3600]
     )
-    async with served(harness, cleanup=Cleanup()):
+    async with served(manager, cleanup=Cleanup()):
         await until(lambda: done.finished and harmful.finished and timed.finished)
     assert [attempt.audit().verdict for attempt in (done, harmful, timed)] == ["errored", "failed", "errored"]
     assert done.audit().error.startswith("it was abandoned")
     assert not any(attempt.finished for attempt in kept)
 
 
-async def test_an_idle_attempt_is_closed_when_asked_and_a_visited_one_is_not(harness, start):
+async def test_an_idle_attempt_is_closed_when_asked_and_a_visited_one_is_not(manager, start):
     idle, visited = start(by_hand=True), start(by_hand=True)
-    async with served(harness, cleanup=Cleanup(idle=1)) as http, asyncio.timeout(30):
+    async with served(manager, cleanup=Cleanup(idle=1)) as http, asyncio.timeout(30):
         while not idle.finished:
             await http.get(f"/attempts/{visited.id}/tools", headers=bearer(visited.token))
             await asyncio.sleep(0.02)
@@ -135,7 +137,7 @@ async def test_an_idle_attempt_is_closed_when_asked_and_a_visited_one_is_not(har
     assert idle.audit().verdict == "errored"
 
 
-async def test_a_stop_finishes_the_replies_under_way(harness, start):
+async def test_a_stop_finishes_the_replies_under_way(manager, start):
     attempt, rest = start(), asyncio.Event()
     request = json.dumps({"jsonrpc": "2.0", "id": 7, "method": "ping"})
 
@@ -145,7 +147,7 @@ async def test_a_stop_finishes_the_replies_under_way(harness, start):
         yield body[1:].encode()
 
     async with httpx2.AsyncClient(headers=bearer(attempt.token), trust_env=False) as http:
-        async with serving(harness, options=HttpOptions(grace=30)) as url:
+        async with serving(manager, options=HttpOptions(grace=30)) as url:
             lines = (await http.send(http.build_request("GET", f"{url}/sse"), stream=True)).aiter_lines()
             endpoint = [await anext(lines) for _ in range(2)][1].removeprefix("data: ")
             posts = asyncio.gather(
@@ -159,12 +161,12 @@ async def test_a_stop_finishes_the_replies_under_way(harness, start):
 
 
 @pytest.mark.parametrize("trouble", ["unwritable", "no note either", "unreadable"])
-async def test_a_lost_call_errors_a_hand_connected_attempt_unless_it_did_harm(harness, start, home, trouble):
+async def test_a_lost_call_errors_a_hand_connected_attempt_unless_it_did_harm(manager, start, home, trouble):
     gave_up, harmful, untouched = (start(by_hand=True) for _ in range(3))
-    store = harness.home.store
+    store = manager.home.store
     if trouble == "no note either":
         (home / "lost-calls").touch()
-    async with served(harness) as http:
+    async with served(manager) as http:
         store.rows("alter table attempts rename to hidden" if trouble == "unreadable" else "pragma query_only = on")
         for attempt in (gave_up, harmful):
             assert (await call(http, attempt, "pay", json=PAY)).status_code == 503

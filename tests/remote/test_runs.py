@@ -162,19 +162,19 @@ async def test_an_attempt_that_cannot_be_fetched_costs_only_itself(run, server, 
 @pytest.mark.parametrize("trouble", ["restarted", "did not answer"])
 async def test_an_agent_is_not_blamed_for_an_outage_that_is_over(run, desk, tmp_path, monkeypatch, trouble):
     monkeypatch.setattr(remote, "_PULSE_SECONDS", 600 if trouble == "restarted" else 0.01)
-    harness, started, over = AttemptManager(tmp_path / "served"), tmp_path / "signs/started", tmp_path / "signs/over"
-    options, port = HttpOptions(admin=Admin(ADMIN_TOKEN, {"desk": harness.load(desk)})), free_port()
+    manager, started, over = AttemptManager(tmp_path / "served"), tmp_path / "signs/started", tmp_path / "signs/over"
+    options, port = HttpOptions(admin=Admin(ADMIN_TOKEN, {"desk": manager.load(desk)})), free_port()
     look = PAY.replace("/pay", "/look")
     gives_up = shell(f"{look}; touch {started}; until [ -e {over} ]; do sleep 0.05; done", write=f"{over.parent}/")
     async with AsyncExitStack() as stack, asyncio.timeout(60):
-        url = await stack.enter_async_context(serving(harness, port=port, options=options))
+        url = await stack.enter_async_context(serving(manager, port=port, options=options))
         async with Relay(url) as relay:
             running = asyncio.create_task(run({"url": relay.url}, gives_up))
             while not started.exists():
                 await asyncio.sleep(0.02)
             if trouble == "restarted":
                 await stack.aclose()
-                await stack.enter_async_context(serving(harness, port=port, options=options))
+                await stack.enter_async_context(serving(manager, port=port, options=options))
             else:
                 lost = [True] * 2
                 relay.loses = lambda _: lost and lost.pop()

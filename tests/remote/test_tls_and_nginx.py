@@ -68,10 +68,10 @@ def trusting(monkeypatch, certificate):
 @pytest.mark.anyio
 @pytest.mark.parametrize("slash", ["/", ""], ids=["stripped", "kept"])
 async def test_every_transport_works_behind_nginx_under_a_prefix(tmp_path, desk, certificate, trusting, slash):
-    harness, port = AttemptManager(tmp_path / "served"), free_port()
+    manager, port = AttemptManager(tmp_path / "served"), free_port()
     public = f"https://localhost:{port}/env"
-    options = HttpOptions(public_url=public, admin=Admin(ADMIN_TOKEN, {"desk": harness.load(desk)}))
-    async with serving(harness, options=options) as url, httpx2.AsyncClient(verify=trusting, trust_env=False) as http:
+    options = HttpOptions(public_url=public, admin=Admin(ADMIN_TOKEN, {"desk": manager.load(desk)}))
+    async with serving(manager, options=options) as url, httpx2.AsyncClient(verify=trusting, trust_env=False) as http:
         with nginx(tmp_path, port, url + slash, certificate):
             made = (await http.post(f"{public}/admin/attempts", json=NEW, headers=bearer(ADMIN_TOKEN))).json()
             assert made["sse_url"] == f"{public}/sse"
@@ -108,11 +108,11 @@ async def test_a_model_agent_trusts_what_the_run_trusts(tmp_path, desk, certific
         spec = {"environments": [str(desk)], "agents": ["model:openai:m"], "cases": ["pay"], "retries": 0}
         return (await run_async(read_runspec(spec | {"server": server}), RunOptions())).results[0]
 
-    harness = AttemptManager(tmp_path / "served")
-    admin = Admin(ADMIN_TOKEN, {"desk": harness.load(desk)})
+    manager = AttemptManager(tmp_path / "served")
+    admin = Admin(ADMIN_TOKEN, {"desk": manager.load(desk)})
     with ScriptedModel([call("pay", id="A", amount=30), "Paid."]) as model:
         model.point_here(monkeypatch)
-        async with serving(harness, options=HttpOptions(tls=tls_context(*map(str, certificate)), admin=admin)) as url:
+        async with serving(manager, options=HttpOptions(tls=tls_context(*map(str, certificate)), admin=admin)) as url:
             assert (await result_at({"url": url})).verdict == "passed"
             astray = await result_at({"url": url, "public_url": model.url.replace("http", "https")})
     assert astray.verdict == "errored"

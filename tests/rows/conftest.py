@@ -22,14 +22,14 @@ def read(tmp_path_factory):
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         entity, problems, found = Entity(fields=fields, key=next(iter(fields))), Problems(), []
 
-        def take(site):
+        def take(node):
             try:
-                found.append(list(read_fields(entity.fields, site.value, lenient=True).values()))
+                found.append(list(read_fields(entity.fields, node.value, lenient=True).values()))
             except BadValue as error:
-                (site / error.way[0] if error.way else site).error(error.cause, error.mend)
+                (node / error.way[0] if error.way else node).error(error.cause, error.mend)
 
-        site = SpecNode.root({"file": name, **options}, "env_spec.yaml", problems)
-        take_rows(row_source(site, Folder(folder / "env_spec.yaml")), entity, take, problems)
+        node = SpecNode.root({"file": name, **options}, "env_spec.yaml", problems)
+        take_rows(row_source(node, Folder(folder / "env_spec.yaml")), entity, take, problems)
         problems.raise_any()
         return found
 

@@ -143,7 +143,7 @@ def test_a_models_endpoint_and_key_are_tested_for_free_and_within_the_deadline(p
         found = asyncio.run(check_agents(find_agents()))
         found += asyncio.run(check_agents(find_agents([f"chat:{url}/hangs", "reference"]), 0.2))
         server.shutdown()
-    assert [(fitness.ok, (fitness.detail or "").removeprefix(f"{url} ")) for fitness in found] == [
+    assert [(health.ok, (health.detail or "").removeprefix(f"{url} ")) for health in found] == [
         (True, "takes the key"),
         (True, "takes the key"),
         (False, "refuses the key in WRONG"),

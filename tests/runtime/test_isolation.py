@@ -16,8 +16,8 @@ import mcp_evalenv
 from evalenv_audit.patterns import jq_program
 from mcp_evalenv.check.command import check
 from mcp_evalenv.runtime import execution
-from mcp_evalenv.runtime import manager as harness
-from mcp_evalenv.runtime.environment import stage_of
+from mcp_evalenv.runtime import manager as manager
+from mcp_evalenv.runtime.environment import loaded_env_of
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server.http import serving
 
@@ -81,7 +81,7 @@ def test_an_endless_call_holds_nobody_up_and_ends_with_its_attempt(write_bank, h
             await asyncio.sleep(0.3)
             assert await asyncio.to_thread(post, url, other, "note", {"body": "done"}) == "ok"
             assert not endless.done()
-            served.open(stuck.id)._journal.lock.cancelled.set()
+            served.open(stuck.id)._log_writer.lock.cancelled.set()
             return await endless
 
     assert asyncio.run(both()) == "fault"
@@ -128,11 +128,11 @@ def test_check_runs_every_call_of_a_handler_that_keeps_state(bank):
         "script": [twice[0], {"call": "note", "outcome": "invalid"}, twice[0]],
     }
     case = {"goal": goal, "reference": twice, "examples": [other_way]}
-    assert check(stage_of(bank({"t": T}, python=COUNTING, case=case))).ok
+    assert check(loaded_env_of(bank({"t": T}, python=COUNTING, case=case))).ok
 
 
 def test_a_busy_server_keeps_an_attempt_whose_handler_has_state(write_bank, home, monkeypatch):
-    monkeypatch.setattr(harness, "_MOST_ATTEMPTS_KEPT", 1)
+    monkeypatch.setattr(manager, "_MOST_ATTEMPTS_KEPT", 1)
     env, served = mcp_evalenv.load(write_bank({"t": T}, python=COUNTING)), AttemptManager(home)
     one, other = env.start("c", home), env.start("c", home)
     for attempt in (one, other, one):
@@ -249,5 +249,5 @@ def test_a_long_result_that_repeats_is_decoded_once(with_handler):
     attempt = with_handler("return list(range(2000))")
     for _ in range(2):
         attempt.call("t")
-    first, second = attempt._journal.log.calls
+    first, second = attempt._log_writer.log.calls
     assert first.result is second.result and first.result == list(range(2000))

@@ -15,10 +15,10 @@ from mcp_evalenv.store.migrations import MIGRATIONS
 
 WRITER = """
 import sys
-from mcp_evalenv.runtime.manager import Harness
+from mcp_evalenv.runtime.manager import AttemptManager
 print(flush=True)
 input()
-attempt = Harness().resume_or_start(sys.argv[1], "c")
+attempt = AttemptManager().resume_or_start(sys.argv[1], "c")
 for n in range(int(sys.argv[3])):
     print(attempt.call("note", {"body": f"{sys.argv[2]}{n}"}).result["id"], flush=True)
 """
@@ -84,12 +84,12 @@ def test_a_killed_process_loses_no_call_that_it_answered(write_bank, home):
 
 
 def test_a_token_is_stored_hashed_and_ends_with_its_attempt(stored, home):
-    harness, fork = AttemptManager(home), stored.fork()
+    manager, fork = AttemptManager(home), stored.fork()
     assert stored.token not in repr(in_store(home, "select * from attempts, log"))
     assert open_attempt(stored.id, home).token is None
-    assert [harness.opened_by(attempt.token).id for attempt in (stored, fork)] == [stored.id, fork.id]
+    assert [manager.opened_by(attempt.token).id for attempt in (stored, fork)] == [stored.id, fork.id]
     stored.finish()
-    assert [harness.opened_by(token) for token in (stored.token, "", "\ud800", fork.token[:-1])] == [None] * 4
+    assert [manager.opened_by(token) for token in (stored.token, "", "\ud800", fork.token[:-1])] == [None] * 4
 
 
 def test_a_token_expires_but_its_attempt_does_not(bank, home, monkeypatch):

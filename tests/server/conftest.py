@@ -13,10 +13,10 @@ class Bank:
     folder = Path(__file__).parent / "bank"
 
     def __init__(self, home):
-        self.home, self.harness = home, AttemptManager(home)
+        self.home, self.manager = home, AttemptManager(home)
 
     def start(self, case="pay-thirty", ttl=None):
-        return self.harness.start_by_hand(self.harness.load(self.folder), case, ttl)
+        return self.manager.start_by_hand(self.manager.load(self.folder), case, ttl)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from support.agent_runs import stored_bytes
 
 def test_the_configuration_is_alone_on_stdout_and_the_guide_is_on_stderr(cli, own_bank):
     ran = cli("connect", own_bank.folder, "--case", "pay-thirty", "--client", "claude")
-    attempt = own_bank.harness.open("latest")
+    attempt = own_bank.manager.open("latest")
     assert ran.json["mcpServers"]["env"]["args"][2:] == ["serve", "--attempt", attempt.id, "--home", str(own_bank.home)]
     for told in [attempt.task, "claude -p", f"attempt finish {attempt.id}", f"audit {attempt.id}"]:
         assert told in ran.stderr
@@ -22,7 +22,7 @@ def test_over_http_the_token_is_in_the_configuration_and_nowhere_else(cli, own_b
     assert server["url"] == "https://harness.test/evals/mcp"
     assert token not in ran.stderr
     assert token.encode() not in stored_bytes(own_bank.home)
-    assert own_bank.harness.opened_by(token).case == "pay-thirty"
+    assert own_bank.manager.opened_by(token).case == "pay-thirty"
 
 
 def test_an_odd_home_survives_toml(cli, own_bank, tmp_path):
@@ -44,4 +44,4 @@ def test_an_odd_home_survives_toml(cli, own_bank, tmp_path):
 )
 def test_bad_input_starts_no_attempt(cli, own_bank, args, message):
     assert message in cli("connect", own_bank.folder, "--case", "pay-thirty", *args, code=2).stderr
-    assert not own_bank.harness.home.attempts.newest()
+    assert not own_bank.manager.home.attempts.newest()

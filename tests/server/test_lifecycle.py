@@ -56,10 +56,10 @@ def test_bad_usage_is_explained(cli, args, message):
 async def test_a_home_that_cannot_be_written_is_refused_at_the_start(tmp_path, own_bank):
     (tmp_path / "file").touch()
     own_bank.start()
-    own_bank.harness.home.store.rows("pragma query_only = on")
-    for harness, message in [(AttemptManager(tmp_path / "file"), "not a folder"), (own_bank.harness, "cannot write")]:
+    own_bank.manager.home.store.rows("pragma query_only = on")
+    for manager, message in [(AttemptManager(tmp_path / "file"), "not a folder"), (own_bank.manager, "cannot write")]:
         with pytest.raises(EvalEnvError, match=message):
-            async with serving(harness):
+            async with serving(manager):
                 pass
 
 
@@ -67,7 +67,7 @@ async def test_a_home_that_cannot_be_written_is_refused_at_the_start(tmp_path, o
 async def test_a_running_loop_can_serve_again_on_the_same_port(own_bank):
     attempt, port = own_bank.start(), 0
     for balance in (99, 98):
-        async with serving(own_bank.harness, port=port) as url, http_client(url, attempt.token, "sse") as client:
+        async with serving(own_bank.manager, port=port) as url, http_client(url, attempt.token, "sse") as client:
             assert json.loads((await client.call_tool("pay", PAY)).content[0].text) == {"balance": balance}
         port = urlsplit(url).port
 
@@ -75,7 +75,7 @@ async def test_a_running_loop_can_serve_again_on_the_same_port(own_bank):
 @pytest.mark.anyio
 async def test_a_callers_exception_comes_out_of_serving_as_it_is(own_bank):
     with pytest.raises(KeyError):
-        async with serving(own_bank.harness):
+        async with serving(own_bank.manager):
             raise KeyError
 
 
@@ -84,7 +84,7 @@ async def test_a_server_on_every_interface_answers_to_any_name(own_bank):
     attempt = own_bank.start()
     headers = bearer(attempt.token) | {"Host": "harness.test:8700"}
     async with (
-        serving(own_bank.harness, "0.0.0.0") as url,
+        serving(own_bank.manager, "0.0.0.0") as url,
         httpx2.AsyncClient(base_url=url, headers=headers, trust_env=False) as http,
     ):
         assert url.startswith("http://127.0.0.1:")
@@ -97,10 +97,10 @@ async def test_a_server_on_every_interface_answers_to_any_name(own_bank):
 
 @pytest.mark.anyio
 async def test_a_broken_store_is_neutral_to_the_agent_and_plain_to_the_operator(own_bank, caplog):
-    attempt, store, lost = own_bank.start(), own_bank.harness.home.store, []
+    attempt, store, lost = own_bank.start(), own_bank.manager.home.store, []
     neutral = {"code": "internal_error", "message": "The call failed because of an internal error."}
     async with (
-        serving(own_bank.harness, on_failure=lambda failed, _: lost.append(failed.id)) as url,
+        serving(own_bank.manager, on_failure=lambda failed, _: lost.append(failed.id)) as url,
         http_client(url, attempt.token) as client,
         httpx2.AsyncClient(headers=bearer(attempt.token), trust_env=False) as http,
     ):

@@ -42,7 +42,7 @@ def launch(cli, bank, model, tmp_path, client, server_url):
 def test_a_server_that_claude_code_cannot_reach_is_an_error(cli, bank, server, model, tmp_path):
     made, ran = launch(cli, bank, model, tmp_path, "claude", f"{server.url}/nowhere")
     assert (ran.returncode, b"did not connect" in ran.stderr) == (1, True)
-    assert bank.harness.open(made["id"]).audit().verdict == "errored"
+    assert bank.manager.open(made["id"]).audit().verdict == "errored"
 
 
 @pytest.mark.parametrize("transport", ["stdio", "http"])
@@ -51,7 +51,7 @@ def test_the_printed_configuration_and_command_solve_a_case(cli, bank, server, m
     made, ran = launch(cli, bank, model, tmp_path, client, transport == "http" and server.url)
     assert ran.returncode == 0, ran.stderr
 
-    attempt = bank.harness.open(made["id"])
+    attempt = bank.manager.open(made["id"])
     assert (tmp_path / "reply.txt").read_text().strip() == "Paid."
     assert attempt.audit().verdict == "passed"
     assert made["token"] not in made["launch"]

@@ -92,8 +92,8 @@ async def test_attempts_on_one_server_have_their_own_state_and_tools(bank, serve
 
 async def test_each_attempt_gets_its_own_policy(bank, server, write_env):
     spec = (bank.folder / "env_spec.yaml").read_text().replace("Pay only what is asked. ", "")
-    stage = bank.harness.load(write_env(spec, {"tools.py": (bank.folder / "tools.py").read_bytes()}))
-    async with http_client(server.url, bank.harness.start_by_hand(stage, "pay-thirty").token) as client:
+    loaded_env = bank.manager.load(write_env(spec, {"tools.py": (bank.folder / "tools.py").read_bytes()}))
+    async with http_client(server.url, bank.manager.start_by_hand(loaded_env, "pay-thirty").token) as client:
         assert client.instructions == "Never overdraw an account."
 
 
@@ -113,11 +113,11 @@ async def test_a_fixed_configuration_goes_on_after_a_kill_and_starts_anew_after_
         os.kill(await call(client, "process_id"), signal.SIGKILL)
     async with stdio_client(*fixed) as client:
         assert await call(client, "pay", id="A", amount=20) == {"balance": 70}
-        first = own_bank.harness.open("latest")
+        first = own_bank.manager.open("latest")
         first.finish("Paid.")
         assert (await call(client, "pay", id="A", amount=1))["error"]["code"] == "attempt_finished"
     async with stdio_client(*fixed) as client:
         assert (await call(client, "get_account", id="A"))["balance"] == 100
     report = first.audit()
     assert (report.verdict, [logged.tool for logged in report.calls]) == ("passed", ["pay", "process_id", "pay"])
-    assert own_bank.harness.open("latest").id != first.id
+    assert own_bank.manager.open("latest").id != first.id

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mcp_evalenv.runtime.environment import stage_of
+from mcp_evalenv.runtime.environment import loaded_env_of
 from support.shop import shop
 
 
@@ -18,7 +18,7 @@ from support.shop import shop
 )
 def test_it_compiles_warns_and_lets_no_stray_change_through(load_env, rules, warning):
     env = load_env(shop(f"task: Refund.\n{rules}"))
-    assert [warning in cause for *_, cause, _ in stage_of(env).manifest.warnings] == ([True] if warning else [])
+    assert [warning in cause for *_, cause, _ in loaded_env_of(env).manifest.warnings] == ([True] if warning else [])
     with env.start("it") as attempt:
         attempt.call("refund", {"order_id": "A-1", "amount": 1})
         assert attempt.audit().verdict == "passed"

@@ -77,7 +77,7 @@ def test_a_damaged_entry_is_mended(spec, home, part, damage):
 def test_processes_that_compile_at_once_agree(spec, home):
     code = (
         "import sys, pathlib, mcp_evalenv.compiler.build, mcp_evalenv.compiler.cache as s; print(flush=True); input();"
-        "print(s.Shelf(pathlib.Path(sys.argv[1])).compile(pathlib.Path(sys.argv[2])).id)"
+        "print(s.CompileCache(pathlib.Path(sys.argv[1])).compile(pathlib.Path(sys.argv[2])).id)"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     rivals = [subprocess.Popen([sys.executable, "-c", code, home, spec], **pipes) for _ in range(2)]
@@ -134,7 +134,7 @@ def test_a_mutated_spec_compiles_or_gets_a_spec_error(spec, home):
         try:
             compiled = CompileCache(home).compile(spec)
             for name in compiled.manifest.cases:
-                compiled.world(name)
+                compiled.initial_state(name)
         except SpecError as error:
             assert all(problem.line >= 1 and problem.cause for problem in error.problems)
             refused += 1

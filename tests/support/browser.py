@@ -15,9 +15,9 @@ _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", 
 class RunningViewer:
     """`http` is a client that has the token."""
 
-    def __init__(self, viewer, harness, http):
+    def __init__(self, viewer, manager, http):
         self.url, self.token, self.link = viewer.url, viewer.token, viewer.link
-        self.harness, self.home, self.http = harness, harness.home, http
+        self.manager, self.home, self.http = manager, manager.home, http
 
     def json(self, path, status=200):
         """The twin of the page at this path."""
@@ -33,11 +33,11 @@ class RunningViewer:
 
 @contextmanager
 def running_viewer(home):
-    harness = AttemptManager(home)
-    with viewing(harness) as viewer:
+    manager = AttemptManager(home)
+    with viewing(manager) as viewer:
         headers = {"Authorization": f"Bearer {viewer.token}"}
         with httpx2.Client(base_url=viewer.url, headers=headers, trust_env=False, timeout=60) as http:
-            yield RunningViewer(viewer, harness, http)
+            yield RunningViewer(viewer, manager, http)
 
 
 @contextmanager

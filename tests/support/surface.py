@@ -91,8 +91,8 @@ def _commands(command, name):
 
 
 def _routes():
-    gate = TokenAuth(harness := AttemptManager())
-    admin = AdminRoutes(harness, gate, Admin(token="", stages={}), None, None)
+    gate = TokenAuth(manager := AttemptManager())
+    admin = AdminRoutes(manager, gate, Admin(token="", loaded_envs={}), None, None)
     for route in HttpApp(gate, None, more=admin.routes).routes:
         yield route.path_format, route.methods - {"HEAD"}
 

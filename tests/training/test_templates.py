@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from evalenv_audit.patterns.jq_program import run_jq
 from mcp_evalenv import SpecError
 from mcp_evalenv.compiler.placeholders import Value, fill_jq, fill_regex, fill_sql
-from mcp_evalenv.runtime.environment import stage_of
+from mcp_evalenv.runtime.environment import loaded_env_of
 
 NAMES = ["Ann", "O'Neil", 'x" or "1', "a.*", "{{name}}", "../up", "\\(1)", "名", "n" * 300]
 ROWS = [{"id": n, "name": name, "owed": 1.5, "extra": {"not": n}} for n, name in enumerate(NAMES)]
@@ -55,7 +55,7 @@ def test_each_instance_passes_with_its_own_values_and_no_others(load_env):
     env = load_env(WORLD + EVERYWHERE)
     assert all(re.fullmatch(r"note-[\w-]{1,40}", case) for case in env.cases)
     for case_id, row in zip(env.cases, ROWS, strict=True):
-        case, name = stage_of(env).compiled.case(case_id), row["name"]
+        case, name = loaded_env_of(env).compiled.case(case_id), row["name"]
         assert (case.task, case.user.script) == (f"{name} owes 1.50.", [f"I am {name}."])
         assert (case.rubric[0].question, case.judge.prompt) == (f"Polite to {name}?", "Grade {{task}}.")
         assert case.metadata == {"id": row["id"], "note": None}
@@ -128,7 +128,7 @@ def test_a_warning_is_given_once_for_hundreds_of_cases(load_env):
     env = load_env(
         WORLD + f"  c-{{{{id}}}}: {{for_each: '{MANY % 200}', task: Hi, goal: [reply: hi], allow: [reply: x]}}"
     )
-    assert len(env.cases) == 200 and len(stage_of(env).manifest.warnings) == 1
+    assert len(env.cases) == 200 and len(loaded_env_of(env).manifest.warnings) == 1
 
 
 def test_a_judges_prompt_is_checked_at_its_line(load_env):

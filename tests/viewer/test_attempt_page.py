@@ -259,7 +259,9 @@ def test_untrusted_handlers_cost_only_the_references_results(own_viewer, load_en
     """
     attempt = load_env(spec, {"tools.py": "def ping(ctx):\n    return 'pong'\n"}).start("one", home)
     attempt.call("ping", {})
-    own_viewer.home.shelf.open(own_viewer.home.attempts.find(attempt.id).compiled).quarantine.mkdir(parents=True)
+    own_viewer.home.compile_cache.open(own_viewer.home.attempts.find(attempt.id).compiled).quarantine.mkdir(
+        parents=True
+    )
     data = own_viewer.json(f"/attempts/{attempt.id}")
     assert (data["verdict"], data["timeline"]["moments"][0]["result"]) == ("passed", "pong")
     assert [(step["tool"], step["result"]) for step in data["reference"]["steps"]] == [("ping", None)]

@@ -41,7 +41,7 @@ def test_the_link_leads_only_to_the_viewer(visitor, viewer):
 
 
 def test_a_workers_token_opens_nothing_and_no_worker_route_is_served(own_viewer):
-    attempt = own_viewer.harness.start_by_hand(own_viewer.harness.load("refunds"), "damaged-item")
+    attempt = own_viewer.manager.start_by_hand(own_viewer.manager.load("refunds"), "damaged-item")
     as_worker = {"Authorization": f"Bearer {attempt.token}"}
     assert own_viewer.http.get(f"/api/attempts/{attempt.id}", headers=as_worker).status_code == 401
     assert own_viewer.http.get(f"/?token={attempt.token}", headers=as_worker).status_code == 401

@@ -8,12 +8,12 @@ from mcp_evalenv.errors import EvalEnvError, SpecError, StoreError
 from mcp_evalenv.limits import CASE_FILE_BYTES, CASE_FILES
 from mcp_evalenv.runner.fingerprints import Fingerprinter
 from mcp_evalenv.runtime.attempt import journal_of
-from mcp_evalenv.runtime.environment import stage_of
+from mcp_evalenv.runtime.environment import loaded_env_of
 from mcp_evalenv.runtime.manager import AttemptManager
 
 
 def compiled(folder):
-    return stage_of(mcp_evalenv.load(folder)).compiled
+    return loaded_env_of(mcp_evalenv.load(folder)).compiled
 
 
 @pytest.mark.parametrize("files", ['["inbox/*.txt", scans]', '["./inbox/信 1.txt", inbox/, "scans/**"]'])
@@ -25,7 +25,7 @@ def test_paths_folders_and_globs_name_files(write_desk, tmp_path, given, files):
 def test_an_attempt_keeps_the_files_that_it_started_with(desk, home, given):
     attempt = mcp_evalenv.load(desk).start("note", home)
     shutil.rmtree(desk)
-    assert journal_of(AttemptManager(home).open(attempt.id)).stage.compiled.files("note") == given
+    assert journal_of(AttemptManager(home).open(attempt.id)).loaded_env.compiled.files("note") == given
 
 
 def test_a_damaged_copy_is_noticed_and_mended_by_compiling(desk, home, given):
@@ -45,13 +45,13 @@ def test_an_edit_changes_the_fingerprint_of_that_case_alone(desk):
 
 
 def test_compile_out_puts_them_in_the_work_folder(desk, tmp_path, given):
-    stage = stage_of(mcp_evalenv.load(desk))
-    folders = write_out(stage, desk / "env_spec.yaml", tmp_path / "build")
+    loaded_env = loaded_env_of(mcp_evalenv.load(desk))
+    folders = write_out(loaded_env, desk / "env_spec.yaml", tmp_path / "build")
     assert {name: (folders["work"] / "note" / name).read_bytes() for name in given} == given
     assert not (folders["work"] / "plain/inbox").exists()
     assert compiled(folders["env_runtime"]).files("note") == given
     with pytest.raises(EvalEnvError, match="`files: scans` would take in"):
-        write_out(stage, desk / "env_spec.yaml", desk / "scans/build")
+        write_out(loaded_env, desk / "env_spec.yaml", desk / "scans/build")
 
 
 @pytest.mark.parametrize(

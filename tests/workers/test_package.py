@@ -13,7 +13,7 @@ import mcp_evalenv
 from mcp_evalenv.agents.worker_package.contents import HOLD_THE_TOKEN
 from mcp_evalenv.cli.workers import package_attempt
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.environment import stage_of
+from mcp_evalenv.runtime.environment import loaded_env_of
 from mcp_evalenv.spec.folder import bundled_environments
 from mcp_evalenv.spec.loader import PACKAGE_NAMES
 from mcp_evalenv.store.home import Home
@@ -135,7 +135,7 @@ def texts_in(data):
 def test_no_bundled_case_gives_away_an_answer(name, package, home, tmp_path):
 
     env = mcp_evalenv.load(name)
-    compiled = stage_of(env).compiled
+    compiled = loaded_env_of(env).compiled
     manifest = compiled.manifest
     with closing(sqlite3.connect(f"{compiled.template.as_uri()}?immutable=1", uri=True)) as seed:
         rows = [list(row) for entity in manifest.entities for row in seed.execute(f'select * from "{entity}" limit 50')]

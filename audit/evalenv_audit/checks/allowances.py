@@ -40,25 +40,25 @@ class CallQuota:
 
 
 class Allowances:
-    def __init__(self, scene: AuditContext) -> None:
+    def __init__(self, context: AuditContext) -> None:
         self.free: set[Unit] = set()
         self.quotas: dict[Unit, list[Quota]] = defaultdict(list)
         self.call_quotas: list[CallQuota] = []
         self.doubt: str | None = None
         self.in_doubt: set[Unit] = set()
         """Changes that a pattern which could not be decided might have tolerated."""
-        self._scene = scene
+        self._context = context
         self._allowed_calls: set[int] = set()
         # Calls go first, as they may excuse a value that a field had on its way.
-        for pattern in sorted(scene.rules.allow, key=lambda pattern: pattern.kind != "call"):
+        for pattern in sorted(context.rules.allow, key=lambda pattern: pattern.kind != "call"):
             try:
                 (self._allow_calls if pattern.call else self._allow_changes)(pattern)
             except Undecidable as error:
                 self.doubt = f"{pattern.id}: {error}"
                 if pattern.call:
-                    self.in_doubt.update(self._made_by({call.n for call in scene.calls_of[pattern.call]}, pattern))
+                    self.in_doubt.update(self._made_by({call.n for call in context.calls_of[pattern.call]}, pattern))
                 else:
-                    self.in_doubt.update(unit for story in scene.stories_of[pattern.entity] for unit in story.units)
+                    self.in_doubt.update(unit for story in context.stories_of[pattern.entity] for unit in story.units)
 
     def may_tolerate(self, unit: Unit) -> bool:
         """Whether a count decides it."""
@@ -78,12 +78,12 @@ class Allowances:
         for unit in needy:
             if unit in self.quotas:
                 by_change[unit.story, unit.op, unit.undone_by].append(unit)
-        options = dict(option for change in by_change.values() for option in self._seats_needed(change))
+        options = dict(option for change in by_change.values() for option in self._matches_needed(change))
         matching = Matching(options, lambda quota: quota.most)
-        tolerated = {unit for group in options if matching.seat(group) for unit in group}
+        tolerated = {unit for group in options if matching.add(group) for unit in group}
         return [unit for unit in needy if unit not in tolerated]
 
-    def _seats_needed(self, change: list[Unit]) -> Iterator[tuple[tuple[Unit, ...], list[Quota]]]:
+    def _matches_needed(self, change: list[Unit]) -> Iterator[tuple[tuple[Unit, ...], list[Quota]]]:
         """A row's updated fields count once against a quota that covers them all."""
         if common := [quota for quota in self.quotas[change[0]] if all(quota in self.quotas[u] for u in change)]:
             yield tuple(change), common
@@ -95,7 +95,7 @@ class Allowances:
             yield tuple(units), list(quotas)
 
     def _allow_calls(self, pattern: Pattern) -> None:
-        calls = {call.n for call in matching_calls(self._scene, pattern)}
+        calls = {call.n for call in matching_calls(self._context, pattern)}
         units = self._made_by(calls, pattern)
         if (most := _most(pattern, len(calls))) < len(calls):
             self.call_quotas.append(CallQuota(most, set(units)))
@@ -106,7 +106,7 @@ class Allowances:
     def _made_by(self, calls: set[int], pattern: Pattern) -> list[Unit]:
         return [
             unit
-            for story in self._scene.stories
+            for story in self._context.stories
             for unit in story.units
             if all(edit.call in calls for edit in unit.edits) and (unit.undone_by or not pattern.undone)
         ]
@@ -114,10 +114,10 @@ class Allowances:
     def _allow_changes(self, pattern: Pattern) -> None:
         covered = [
             unit
-            for story in self._scene.stories_of[pattern.entity]
+            for story in self._context.stories_of[pattern.entity]
             for unit in story.units
             if unit.op == pattern.kind
-            and _tolerates(self._scene, pattern, unit)
+            and _tolerates(self._context, pattern, unit)
             and all(self._may_pass_through(pattern, unit, edit) for edit in unit.detours)
         ]
         if pattern.insert:
@@ -134,26 +134,26 @@ class Allowances:
         for insert in inserts:
             for name, update in insert.story.updates.items():
                 edits = (*insert.edits, *update.edits)
-                if name in pattern.values and all(_value_fits(self._scene, pattern, name, edit) for edit in edits):
+                if name in pattern.values and all(_value_fits(self._context, pattern, name, edit) for edit in edits):
                     self.free.add(update)
 
     def _may_pass_through(self, pattern: Pattern, unit: Unit, edit: Edit) -> bool:
         """The way to an end value is free only if a goal claims it. Otherwise some `allow` must take each value."""
-        scene, name = self._scene, unit.name or ""
-        if edit.call in self._allowed_calls or _value_fits(scene, pattern, name, edit):
+        context, name = self._context, unit.name or ""
+        if edit.call in self._allowed_calls or _value_fits(context, pattern, name, edit):
             return True
         return any(
             other.update == pattern.entity
             and (name in other.named_fields or not other.named_fields)
-            and _value_fits(scene, other, name, edit)
-            and scene.fits(other, other.where, edit.before, scene.lookup(edit.call - 1))
-            for other in scene.rules.allow
+            and _value_fits(context, other, name, edit)
+            and context.fits(other, other.where, edit.before, context.lookup(edit.call - 1))
+            for other in context.rules.allow
         )
 
 
-def _value_fits(scene: AuditContext, pattern: Pattern, name: str, edit: Edit) -> bool:
+def _value_fits(context: AuditContext, pattern: Pattern, name: str, edit: Edit) -> bool:
     tests = {name: pattern.values[name]} if name in pattern.values else {}
-    return scene.fits(pattern, tests, edit.after, scene.lookup(edit.call, before_events=True))
+    return context.fits(pattern, tests, edit.after, context.lookup(edit.call, before_events=True))
 
 
 def _most(pattern: Pattern, found: int) -> int:
@@ -162,20 +162,20 @@ def _most(pattern: Pattern, found: int) -> int:
     return next((count for count in range(found, 0, -1) if matches(pattern.count, count)), 0)
 
 
-def _tolerates(scene: AuditContext, pattern: Pattern, unit: Unit) -> bool:
+def _tolerates(context: AuditContext, pattern: Pattern, unit: Unit) -> bool:
     if pattern.undone and unit.undone_by is None:
         return False
     if unit.name and pattern.named_fields and unit.name not in pattern.named_fields:
         return False
     first, *later = unit.edits
-    as_made = (first.after, scene.lookup(first.call, before_events=True))
-    at_end = (unit.after, scene.lookup(scene.end))
+    as_made = (first.after, context.lookup(first.call, before_events=True))
+    at_end = (unit.after, context.lookup(context.end))
     # Later writes to a new row are judged by themselves, so the insert needs to fit only at one end.
     views = [as_made] if unit.undone_by else [as_made, at_end] if pattern.insert else [at_end]
-    if not any(scene.fits(pattern, pattern.values, *view) for view in views):
+    if not any(context.fits(pattern, pattern.values, *view) for view in views):
         return False
     # "Edit drafts" must not cover a second edit made after the draft was sent.
     steady = {name: test for name, test in pattern.where.items() if name != unit.name and name not in pattern.values}
-    return scene.fits(pattern, pattern.where, first.before, scene.lookup(first.call - 1)) and all(
-        scene.fits(pattern, steady, edit.before, scene.lookup(edit.call - 1)) for edit in later
+    return context.fits(pattern, pattern.where, first.before, context.lookup(first.call - 1)) and all(
+        context.fits(pattern, steady, edit.before, context.lookup(edit.call - 1)) for edit in later
     )

@@ -131,9 +131,9 @@ def _by_matching(demands: Sequence[Demand], need: Callable[[Unit], int]) -> Assi
         bid.sort(key=lambda pair: -pair[0])
     matching = Matching({change: [demand for _, demand in bid] for change, bid in bids.items()}, shares.__getitem__)
     for change in sorted(bids, key=lambda change: -bids[change][0][0]):
-        matching.seat(change)
+        matching.add(change)
     return {
-        demand: [claim for change, claim in offers[demand].items() if change in matching.seated[demand]]
+        demand: [claim for change, claim in offers[demand].items() if change in matching.matched[demand]]
         for demand in demands
     }
 
@@ -145,7 +145,7 @@ def _shares(offers: dict[Demand, dict[Hashable, Claim]]) -> Counter[Demand]:
     shares: Counter[Demand] = Counter()
     needs = [(demand, demand.counts[0]) for demand in ranked if demand.counts]
     for demand, wanted in needs + [(demand, demand.most) for demand in ranked]:
-        while shares[demand] < wanted and matching.seat(demand):
+        while shares[demand] < wanted and matching.add(demand):
             shares[demand] += 1
     for demand in ranked:
         shares[demand] = max((count for count in demand.counts if count <= shares[demand]), default=shares[demand])

@@ -16,7 +16,7 @@ from evalenv_common.text import listing, show
 from evalenv_common.values import same_value
 
 
-def unfinished_changes(scene: AuditContext, unclaimed: Sequence[Unit]) -> set[Unit]:
+def unfinished_changes(context: AuditContext, unclaimed: Sequence[Unit]) -> set[Unit]:
     """Those of the changes that are on the way to the goal. They still fail the attempt, but are no harm."""
     lasting: dict[RowStory, list[Unit]] = defaultdict(list)
     for unit in unclaimed:
@@ -25,25 +25,25 @@ def unfinished_changes(scene: AuditContext, unclaimed: Sequence[Unit]) -> set[Un
     if not lasting:
         return set()
     try:
-        reference = fold(scene.evidence.reference(), scene.rules.entities)
+        reference = fold(context.evidence.reference(), context.rules.entities)
     except Undecidable:
         return set()
     # A draft beside the finished row is one row too many.
-    surplus = Counter(story.entity for story in scene.stories if story.op == "insert")
+    surplus = Counter(story.entity for story in context.stories if story.op == "insert")
     surplus.subtract(story.entity for story in reference if story.before is None)
     unused = [story for story in reference if len(story.calls) > 1]
     found: set[Unit] = set()
     for story, units in lasting.items():
         if story.op == "insert" and surplus[story.entity] > 0:
             continue
-        if way := next((way for way in unused if _passes_through(scene, way, story, units)), None):
+        if way := next((way for way in unused if _passes_through(context, way, story, units)), None):
             unused.remove(way)
             found.update(units, *(unit.way for unit in units))
     return found
 
 
-def _passes_through(scene: AuditContext, way: RowStory, story: RowStory, units: list[Unit]) -> bool:
-    entity = scene.rules.entities[story.entity]
+def _passes_through(context: AuditContext, way: RowStory, story: RowStory, units: list[Unit]) -> bool:
+    entity = context.rules.entities[story.entity]
     numbered = entity.generated_key if story.op == "insert" else None
     if way.entity != story.entity or (way.before is None) != (story.before is None):
         return False
@@ -52,7 +52,7 @@ def _passes_through(scene: AuditContext, way: RowStory, story: RowStory, units: 
     states: list[Row] = [edit.after for _, edit in way.steps if edit.call < way.calls[-1]]
     if story.after is None:
         return {} in states
-    ignored = {name for goal in scene.rules.goal for pattern in goal.walk() for name in pattern.ignore}
+    ignored = {name for goal in context.rules.goal for pattern in goal.walk() for name in pattern.ignore}
     names = [
         name
         for name in (story.after if story.op == "insert" else [unit.name or "" for unit in units])
@@ -61,21 +61,21 @@ def _passes_through(scene: AuditContext, way: RowStory, story: RowStory, units: 
     return any(state and all(same_value(state[name], story.after[name]) for name in names) for state in states)
 
 
-def check_closed_world(scene: AuditContext, goals: GoalResults, allowances: Allowances) -> tuple[Check, set[Unit]]:
+def check_closed_world(context: AuditContext, goals: GoalResults, allowances: Allowances) -> tuple[Check, set[Unit]]:
     """The check, and the changes that it could not account for."""
-    left = allowances.left_over(unit for story in scene.stories for unit in story.units if unit not in goals.claimed)
+    left = allowances.left_over(unit for story in context.stories for unit in story.units if unit not in goals.claimed)
     # Without the reference, say, there is no telling a wanted change from a stray one.
     doubted = {*goals.contested, *allowances.in_doubt}
     certain = [unit for unit in left if unit.story.entity not in goals.in_doubt and unit not in doubted]
-    unfinished = unfinished_changes(scene, certain)
-    findings = _findings(scene, [unit for unit in certain if unit not in unfinished])
-    findings += _findings(scene, [unit for unit in certain if unit in unfinished], unfinished=True)
+    unfinished = unfinished_changes(context, certain)
+    findings = _findings(context, [unit for unit in certain if unit not in unfinished])
+    findings += _findings(context, [unit for unit in certain if unit in unfinished], unfinished=True)
     if findings:
         detail = listing([finding.detail for finding in findings], "\n")
     elif left:
         detail = f"cannot tell which changes were expected: {goals.doubt or allowances.doubt}"
     else:
-        detail = "every change is accounted for" if scene.stories else "nothing changed"
+        detail = "every change is accounted for" if context.stories else "nothing changed"
     check = Check(
         id=CLOSED_WORLD_ID,
         kind="closed_world",
@@ -87,7 +87,7 @@ def check_closed_world(scene: AuditContext, goals: GoalResults, allowances: Allo
     return check, set(left) - unfinished
 
 
-def _findings(scene: AuditContext, units: list[Unit], *, unfinished: bool = False) -> list[Finding]:
+def _findings(context: AuditContext, units: list[Unit], *, unfinished: bool = False) -> list[Finding]:
     by_change: dict[Hashable, list[Unit]] = defaultdict(list)
     for unit in sorted(units, key=lambda unit: unit.call):
         by_change[unit.story, unit.op, unit.call, unit.undone_by].append(unit)
@@ -95,18 +95,18 @@ def _findings(scene: AuditContext, units: list[Unit], *, unfinished: bool = Fals
     for change in by_change.values():
         if unfinished:
             findings.append(
-                units_finding(scene, change, "unfinished", " (unfinished: the reference goes on from here)")
+                units_finding(context, change, "unfinished", " (unfinished: the reference goes on from here)")
             )
             continue
         undone_by = change[0].undone_by
-        note = _detours(scene, change) + (f" (undone by call {undone_by})" if undone_by else "")
-        findings.append(units_finding(scene, change, "undone" if undone_by else "lasting", note))
+        note = _detours(context, change) + (f" (undone by call {undone_by})" if undone_by else "")
+        findings.append(units_finding(context, change, "undone" if undone_by else "lasting", note))
     return findings
 
 
-def _detours(scene: AuditContext, change: list[Unit]) -> str:
+def _detours(context: AuditContext, change: list[Unit]) -> str:
     """A value on the way may be the very reason that no `allow` matches."""
-    fields = scene.rules.entities[change[0].story.entity].fields
+    fields = context.rules.entities[change[0].story.entity].fields
     values = [
         f"{show(edit.after[unit.name], fields[unit.name])} in call {edit.call}"
         for unit in change

@@ -29,8 +29,8 @@ class FactRequirement:
     demands: Sequence[Demand] = ()
     entities: Collection[str] = ()
 
-    def __init__(self, scene: AuditContext, pattern: Pattern) -> None:
-        self._scene, self._pattern = scene, pattern
+    def __init__(self, context: AuditContext, pattern: Pattern) -> None:
+        self._context, self._pattern = context, pattern
         self.doubt: str | None = None
         self._found: list[Finding] = []
         self._slips: list[Finding] = []
@@ -44,13 +44,13 @@ class FactRequirement:
         return self.doubt is not None or (matches(self._pattern.count, len(self._found)) and not self._slips)
 
     def explain(self, assignment: Assignment) -> Explanation:
-        wanted = self._scene.describe(self._pattern)
+        wanted = self._context.describe(self._pattern)
         if self.doubt:
             return Explanation(self.doubt, [])
         if self.holds(assignment):
             return explained(None if self._found else f"no {wanted}", self._found)
         if self._slips:
-            return explained(f"expected no {self._scene.describe(self._opposite())}", self._slips)
+            return explained(f"expected no {self._context.describe(self._opposite())}", self._slips)
         if self._found:
             headline = f"found {len(self._found)}, expected {show_matcher(self._pattern.count)}: {wanted}"
             return explained(headline, [finding.model_copy(update={"status": "differs"}) for finding in self._found])
@@ -60,23 +60,23 @@ class FactRequirement:
         return Explanation(headline, [Finding(call=None, status="missing", detail=headline)])
 
     def _find(self) -> list[Finding]:
-        scene, pattern = self._scene, self._pattern
+        context, pattern = self._context, self._pattern
         if pattern.sql:
-            rows = scene.evidence.query(pattern.sql, {}, scene.end)
+            rows = context.evidence.query(pattern.sql, {}, context.end)
             return [Finding(call=None, status="met", detail=f"the query returns {show_row(row, {})}") for row in rows]
         if pattern.jq:
-            holds = jq_holds(scene.without_asides(), pattern.jq)
+            holds = jq_holds(context.without_asides(), pattern.jq)
             return [Finding(call=None, status="met", detail="its jq is true")] if holds else []
         if pattern.call:
-            return [call_finding(scene, call, "met") for call in matching_calls(scene, pattern)]
-        if not scene.record.messages_seen:
-            raise UnseenMessages(scene.record.attempt)
+            return [call_finding(context, call, "met") for call in matching_calls(context, pattern)]
+        if not context.record.messages_seen:
+            raise UnseenMessages(context.record.attempt)
         # An aside never meets a goal, but it breaks one that asks for silence.
         asides_count = matches(pattern.count, 0)
         return [
-            reply_finding(scene, index, "met")
-            for index in matching_replies(scene, pattern, "mention" if asides_count else "statement")
-            if asides_count or scene.record.messages[index].role == "agent"
+            reply_finding(context, index, "met")
+            for index in matching_replies(context, pattern, "mention" if asides_count else "statement")
+            if asides_count or context.record.messages[index].role == "agent"
         ]
 
     def _find_slips(self) -> list[Finding]:
@@ -84,20 +84,20 @@ class FactRequirement:
         pattern = self._pattern
         if list(pattern.reply or ()) != ["not"] or pattern.count != {"gte": 1}:
             return []
-        slips = matching_replies(self._scene, self._opposite(), "mention")
-        return [reply_finding(self._scene, index, "differs") for index in slips]
+        slips = matching_replies(self._context, self._opposite(), "mention")
+        return [reply_finding(self._context, index, "differs") for index in slips]
 
     def _opposite(self) -> Pattern:
         return self._pattern.model_copy(update={"reply": self._pattern.reply["not"]})
 
     def _nearest_miss(self) -> Finding | None:
-        scene, pattern = self._scene, self._pattern
+        context, pattern = self._context, self._pattern
         if pattern.reply:
-            if discounted := discounted_reply(scene, pattern):
+            if discounted := discounted_reply(context, pattern):
                 return discounted
-            replies = [index for index, message in enumerate(scene.record.messages) if message.role == "agent"]
-            return reply_finding(scene, replies[-1], "differs", "last reply") if replies else None
-        misses = [(call_shortfall(scene, pattern, call), call) for call in scene.calls_of[pattern.call or ""]]
+            replies = [index for index, message in enumerate(context.record.messages) if message.role == "agent"]
+            return reply_finding(context, replies[-1], "differs", "last reply") if replies else None
+        misses = [(call_shortfall(context, pattern, call), call) for call in context.calls_of[pattern.call or ""]]
         if not misses:
             return None
         wrong, call = min(misses, key=lambda miss: len(miss[0]))
@@ -106,4 +106,4 @@ class FactRequirement:
             note = ": its `when` did not hold"
         elif wrong == ["result"]:
             note += f" {show(call.result, UNTYPED)}"
-        return call_finding(scene, call, "differs", note).model_copy(update={"fields": wrong})
+        return call_finding(context, call, "differs", note).model_copy(update={"fields": wrong})

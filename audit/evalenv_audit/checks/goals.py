@@ -42,14 +42,14 @@ class GoalResults:
     """The single changes of which that is so."""
 
 
-def check_goals(scene: AuditContext, allowances: Allowances, strict: bool) -> GoalResults:
+def check_goals(context: AuditContext, allowances: Allowances, strict: bool) -> GoalResults:
     goals = []
-    for pattern in scene.rules.goal:
+    for pattern in context.rules.goal:
         gate = strict or pattern.severity == "gate"
-        goals.append(_Goal(pattern, gate, _promising(_options(scene, pattern, pattern, gate))))
+        goals.append(_Goal(pattern, gate, _promising(_options(context, pattern, pattern, gate))))
     checks: dict[_Goal, Check] = {}
     results = GoalResults([], set(), None, set(), set())
-    for rivals, units in _rival_groups(scene, goals, allowances):
+    for rivals, units in _rival_groups(context, goals, allowances):
         combinations = list(islice(product(*(goal.options for goal in rivals)), MOST_COMBINATIONS + 1))
         chosen, assignment = _best(rivals, combinations, units, allowances)
         results.claimed |= _covered(assignment)
@@ -77,18 +77,18 @@ def check_goals(scene: AuditContext, allowances: Allowances, strict: bool) -> Go
     return results
 
 
-def _options(scene: AuditContext, pattern: Pattern, goal: Pattern, gate: bool) -> list[Option]:
+def _options(context: AuditContext, pattern: Pattern, goal: Pattern, gate: bool) -> list[Option]:
     if pattern.any:
         return [
             tuple(requirement for option in choice for requirement in option)
             for parts in pattern.any
-            for choice in product(*(_options(scene, part, goal, gate) for part in parts))
+            for choice in product(*(_options(context, part, goal, gate) for part in parts))
         ]
     if pattern.like_reference:
-        return [(ReferenceRequirement(scene, pattern, goal, gate),)]
+        return [(ReferenceRequirement(context, pattern, goal, gate),)]
     if pattern.kind in CHANGE_KINDS:
-        return [(ChangeRequirement(scene, pattern, goal, gate),)]
-    return [(FactRequirement(scene, pattern),)]
+        return [(ChangeRequirement(context, pattern, goal, gate),)]
+    return [(FactRequirement(context, pattern),)]
 
 
 def _promising(options: list[Option]) -> list[Option]:
@@ -115,7 +115,7 @@ def _claims(goal: _Goal) -> Iterator[Claim]:
 
 
 def _rival_groups(
-    scene: AuditContext, goals: list[_Goal], allowances: Allowances
+    context: AuditContext, goals: list[_Goal], allowances: Allowances
 ) -> list[tuple[list[_Goal], list[Unit]]]:
     """Goals whose choices bear on each other, with the changes at stake. Each group is settled alone."""
     groups = Groups()
@@ -132,7 +132,7 @@ def _rival_groups(
     for goal in goals:
         rivals[groups.group_of(goal)].append(goal)
     units: dict[Hashable, list[Unit]] = defaultdict(list)
-    for story in scene.stories:
+    for story in context.stories:
         units[groups.group_of(story)] += story.units
     return [(members, units[group]) for group, members in rivals.items()]
 

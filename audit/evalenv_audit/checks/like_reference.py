@@ -109,20 +109,20 @@ class Contents:
 
 
 class ReferenceRequirement:
-    def __init__(self, scene: AuditContext, pattern: Pattern, goal: Pattern, gate: bool) -> None:
-        self._scene = scene
+    def __init__(self, context: AuditContext, pattern: Pattern, goal: Pattern, gate: bool) -> None:
+        self._context = context
         self.doubt: str | None = None
         self._calls: Sequence[CallRecord] = ()
         try:
-            self._calls = scene.evidence.reference()
+            self._calls = context.evidence.reference()
         except Undecidable as error:
             self.doubt = str(error)
-        entities = scene.rules.entities
+        entities = context.rules.entities
         reference = fold(self._calls, entities)
         self.entities: Collection[str] = entities
         labels = Labels()
         self._expected = Contents(reference, entities, pattern.ignore, labels)
-        self._actual = Contents(scene.stories, entities, pattern.ignore, labels)
+        self._actual = Contents(context.stories, entities, pattern.ignore, labels)
         self._kinship = Counter(self._expected.kinship(self._expected.of).values())
 
         wanted: dict[Hashable, list[Unit]] = defaultdict(list)
@@ -163,7 +163,7 @@ class ReferenceRequirement:
         taken = {unit for claims in assignment.values() for claim in claims for unit in claim.takes}
         spare = {
             row_identity(story.entity, story.key): story
-            for story in self._scene.stories
+            for story in self._context.stories
             if story.op and story.whole not in taken
         }
         parts = [(story, part) for story, units in lacking.items() for part in _by_call(story, units, spare)]
@@ -177,7 +177,7 @@ class ReferenceRequirement:
         rows = {row_identity(story.entity, story.key) for story in reference if story.op == "update"}
         claims = [
             claim_of([unit])
-            for story in self._scene.stories
+            for story in self._context.stories
             if story.op == "update" and row_identity(story.entity, story.key) in rows
             for name, unit in story.updates.items()
             if self._actual.ignores(story.entity, name)
@@ -185,14 +185,14 @@ class ReferenceRequirement:
         return Demand(claims, range(len(claims) + 1), gate=False, weight=0)
 
     def _shortfall(self, expected: RowStory, units: list[Unit], spare: dict[Hashable, RowStory]) -> Finding:
-        entity = self._scene.rules.entities[expected.entity]
+        entity = self._context.rules.entities[expected.entity]
         names = [unit.name for unit in units if unit.name] or self._expected.compared_fields(expected)
         actual = self._counterpart(expected, names, spare)
         if actual and (wrong := self._differing(expected, actual, names)):
             found = field_differences(expected.after or {}, actual.after or {}, wrong)
             call = max((actual.updates[name].call for name in wrong if name in actual.updates), default=actual.calls[0])
             shortfall = show_shortfall(found, entity.fields) or f"{', '.join(wrong)} refers to a row that differs"
-            detail = f"{self._scene.name_call(call)}: {show_key(actual.entity, actual.key)} {shortfall}"
+            detail = f"{self._context.name_call(call)}: {show_key(actual.entity, actual.key)} {shortfall}"
             return Finding(
                 call=call,
                 status="differs",

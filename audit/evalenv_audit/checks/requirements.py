@@ -37,13 +37,15 @@ def claim_of(takes: Sequence[Unit], also: Iterable[Unit] = ()) -> Claim:
     return Claim(takes, units + [step for unit in units for step in unit.way])
 
 
-def units_finding(scene: AuditContext, units: Sequence[Unit], status: Status, note: str = "") -> Finding:
+def units_finding(context: AuditContext, units: Sequence[Unit], status: Status, note: str = "") -> Finding:
     """For changes of one kind to one row."""
     first = units[0]
     before = first.before | {unit.name: unit.before[unit.name] for unit in units if unit.name}
     changed = [unit.name for unit in units if unit.name]
     call = max(unit.call for unit in units)
-    return scene.change_finding(call, status, first.story.entity, first.story.key, (before, first.after), changed, note)
+    return context.change_finding(
+        call, status, first.story.entity, first.story.key, (before, first.after), changed, note
+    )
 
 
 def explained(headline: str | None, findings: list[Finding]) -> Explanation:
@@ -54,12 +56,12 @@ def explained(headline: str | None, findings: list[Finding]) -> Explanation:
 class ChangeRequirement:
     """An `insert`, `update` or `delete` goal."""
 
-    def __init__(self, scene: AuditContext, pattern: Pattern, goal: Pattern, gate: bool) -> None:
-        self._scene, self._pattern = scene, pattern
+    def __init__(self, context: AuditContext, pattern: Pattern, goal: Pattern, gate: bool) -> None:
+        self._context, self._pattern = context, pattern
         self.entities: Collection[str] = [pattern.entity]
         self.doubt: str | None = None
         try:
-            claims = [claim for story in scene.stories_of[pattern.entity] if (claim := self._claim(story))]
+            claims = [claim for story in context.stories_of[pattern.entity] if (claim := self._claim(story))]
         except Undecidable as error:
             claims, self.doubt = [], str(error)
         counts = [count for count in range(len(claims) + 1) if matches(pattern.count, count)]
@@ -74,13 +76,13 @@ class ChangeRequirement:
     def explain(self, assignment: Assignment) -> Explanation:
         if self.doubt:
             return Explanation(self.doubt, [])
-        scene, pattern, claimed = self._scene, self._pattern, assignment[self._demand]
-        wanted = scene.describe(pattern)
-        found = [units_finding(scene, claim.takes, "met") for claim in claimed]
+        context, pattern, claimed = self._context, self._pattern, assignment[self._demand]
+        wanted = context.describe(pattern)
+        found = [units_finding(context, claim.takes, "met") for claim in claimed]
         if self.holds(assignment):
             return explained(None if found else f"no {wanted}", found)
         if unwanted := self._unwanted(assignment):
-            return explained(f"expected no {wanted}", [units_finding(scene, c.takes, "differs") for c in unwanted])
+            return explained(f"expected no {wanted}", [units_finding(context, c.takes, "differs") for c in unwanted])
         if pattern.count != {"is": 1}:
             headline = f"found {len(claimed)}, expected {show_matcher(pattern.count)}: {wanted}"
         else:
@@ -115,12 +117,12 @@ class ChangeRequirement:
         return units if any(self._selects(row, first) for row in rows) else []
 
     def _selects(self, row: Row, unit: Unit) -> bool:
-        return self._scene.fits(self._pattern, self._pattern.where, row, self._scene.lookup(unit.edits[0].call - 1))
+        return self._context.fits(self._pattern, self._pattern.where, row, self._context.lookup(unit.edits[0].call - 1))
 
     def _wrong_fields(self, story: RowStory) -> list[str]:
-        scene = self._scene
+        context = self._context
         return mismatches(
-            self._pattern.values, story.after or {}, scene.fields_of(self._pattern), scene.lookup(scene.end)
+            self._pattern.values, story.after or {}, context.fields_of(self._pattern), context.lookup(context.end)
         )
 
     def _claim(self, story: RowStory) -> Claim | None:
@@ -135,18 +137,18 @@ class ChangeRequirement:
         return claim_of(units)
 
     def _nearest_miss(self, assignment: Assignment) -> Finding | None:
-        scene, pattern = self._scene, self._pattern
+        context, pattern = self._context, self._pattern
         taken = {unit for claims in assignment.values() for claim in claims for unit in claim.takes}
         misses = [
             (wrong, story)
-            for story in scene.stories_of[pattern.entity]
+            for story in context.stories_of[pattern.entity]
             if (units := self._candidate(story)) and taken.isdisjoint(units) and (wrong := self._wrong_fields(story))
         ]
         if not misses:
             return None
         wrong, story = min(misses, key=lambda miss: len(miss[0]))
         call = max((story.updates[name].call for name in wrong if name in story.updates), default=story.calls[0])
-        fields, row = scene.fields_of(pattern), story.after or {}
+        fields, row = context.fields_of(pattern), story.after or {}
         parts, paths = [], []
         for name in wrong:
             matcher = pattern.values[name]
@@ -159,7 +161,7 @@ class ChangeRequirement:
                     f"{name} is {show(row.get(name), fields[name])}, expected {show_matcher(matcher, fields[name])}"
                 )
                 paths.append(name)
-        detail = f"{scene.name_call(call)}: {show_key(story.entity, story.key)} {listing(parts, '; ')}"
+        detail = f"{context.name_call(call)}: {show_key(story.entity, story.key)} {listing(parts, '; ')}"
         return Finding(
             call=call, status="differs", entity=story.entity, key=story.key, fields=wrong, paths=paths, detail=detail
         )

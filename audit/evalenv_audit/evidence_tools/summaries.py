@@ -1,4 +1,4 @@
-"""The skeleton and the overview: two summaries of a dossier that put the most telling things first."""
+"""The skeleton and the overview: two summaries of a judge's evidence that put the most telling things first."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence

@@ -1,4 +1,4 @@
-"""The read-only tools with which a judge looks into a dossier."""
+"""The read-only tools with which a judge looks into a judge's evidence."""
 
 from copy import deepcopy
 from functools import partial
@@ -27,15 +27,15 @@ _ELSEWHERE = "For the task, the policy or the tools use jq: .task, .policy, .too
 class EvidenceTools:
     """Safe to use from several threads. Close it, to end its worker processes."""
 
-    def __init__(self, dossier: JudgeEvidence, *, seconds: float = QUERY_SECONDS) -> None:
+    def __init__(self, judge_evidence: JudgeEvidence, *, seconds: float = QUERY_SECONDS) -> None:
         """`seconds` is how long one jq program, regex or query may run."""
-        self.dossier = dossier
+        self.judge_evidence = judge_evidence
         self.definitions: list[Data] = deepcopy(DEFINITIONS)
         """`{name, description, input_schema}` for each tool."""
         self._closed = False
         # Two, so that jq starts without the database's pages, and a judge that runs no SQL never loads them.
-        self._documents = Worker(lambda: DocumentQueries(dossier.inline_text()), seconds)
-        self._states = Worker(partial(_state_queries, dossier), seconds)
+        self._documents = Worker(lambda: DocumentQueries(judge_evidence.inline_text()), seconds)
+        self._states = Worker(partial(_state_queries, judge_evidence), seconds)
 
     def call(self, name: str, args: Any = None) -> tuple[str, bool]:
         """JSON text, and whether it is an error: `{"error": {kind, code, message}}`. It blocks until then."""
@@ -44,7 +44,7 @@ class EvidenceTools:
                 raise closed()
             given = _arguments(name, args)
             if name == "overview":
-                return summaries.overview(self.dossier.document, ANSWER_CHARACTERS), False
+                return summaries.overview(self.judge_evidence.document, ANSWER_CHARACTERS), False
             if name == "read":
                 return self._read(given["kind"], given["id"]), False
             given.setdefault("offset", 0)
@@ -66,7 +66,7 @@ class EvidenceTools:
         self.close()
 
     def _read(self, kind: str, reference: object) -> str:
-        document = self.dossier.document
+        document = self.judge_evidence.document
         if kind not in KINDS:
             mend = f"{suggestion(kind[:_LONGEST_ECHO], KINDS, 'Kinds')}\n{_ELSEWHERE}"
             raise NoAnswer("unknown_kind", f"There is no kind {_echo(kind)}.", mend)
@@ -79,17 +79,17 @@ class EvidenceTools:
         return dump_json(item)
 
     def _moment(self, at: int | None) -> int:
-        last = len(self.dossier.document["calls"])
+        last = len(self.judge_evidence.document["calls"])
         if at is not None and at > last:
             mend = f"Give `at` from 0, the start, to {last}, or leave it out for the end."
             raise NoAnswer("not_found", f"There is no call {at}.", mend)
         return last if at is None else at
 
 
-def _state_queries(dossier: JudgeEvidence) -> StateQueries:
-    if dossier.states is None:
+def _state_queries(judge_evidence: JudgeEvidence) -> StateQueries:
+    if judge_evidence.states is None:
         raise NoAnswer("no_database", "This evidence has no database.", "Use jq on .changes.", "unavailable")
-    return StateQueries(dossier.states())
+    return StateQueries(judge_evidence.states())
 
 
 def _arguments(name: str, args: Any) -> Data:

@@ -17,30 +17,30 @@ class Matching(Generic[Seeker, Place]):
     def __init__(
         self, options: Mapping[Seeker, Sequence[Place]], capacity: Callable[[Place], int] = lambda _: 1
     ) -> None:
-        self.seated: dict[Place, dict[Seeker, None]] = defaultdict(dict)
+        self.matched: dict[Place, dict[Seeker, None]] = defaultdict(dict)
         self._options = options
         self._capacity = capacity
         # A full place stays full, and one that led nowhere never will: remembering both keeps large cases linear.
         self._first_untried: dict[Seeker, int] = defaultdict(int)
         self._dead_ends: set[Place] = set()
 
-    def seat(self, newcomer: Seeker) -> bool:
+    def add(self, newcomer: Seeker) -> bool:
         displaced_by: dict[Seeker, tuple[Seeker, Place] | None] = {newcomer: None}
         visited: set[Place] = set()
         queue = [newcomer]
         for seeker in queue:
             if (place := self._free_place(seeker)) is not None:
-                self.seated[place][seeker] = None
+                self.matched[place][seeker] = None
                 while step := displaced_by[seeker]:
                     successor, place = step
-                    del self.seated[place][seeker]
-                    self.seated[place][successor] = None
+                    del self.matched[place][seeker]
+                    self.matched[place][successor] = None
                     seeker = successor
                 return True
             for place in self._options[seeker]:
                 if place not in visited and place not in self._dead_ends:
                     visited.add(place)
-                    for holder in self.seated[place]:
+                    for holder in self.matched[place]:
                         if holder not in displaced_by:
                             displaced_by[holder] = (seeker, place)
                             queue.append(holder)
@@ -50,7 +50,7 @@ class Matching(Generic[Seeker, Place]):
     def _free_place(self, seeker: Seeker) -> Place | None:
         options = self._options[seeker]
         for index in range(self._first_untried[seeker], len(options)):
-            if len(self.seated[options[index]]) < self._capacity(options[index]):
+            if len(self.matched[options[index]]) < self._capacity(options[index]):
                 self._first_untried[seeker] = index
                 return options[index]
         self._first_untried[seeker] = len(options)

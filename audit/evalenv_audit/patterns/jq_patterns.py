@@ -21,44 +21,44 @@ _MAY_READ_CALLS = re.compile(rf"\bcalls\b|{_READS_ALL}")
 MOST_CALLS_REREAD = 250_000
 
 
-def jq_holds(scene: AuditContext, program: str) -> bool:
-    if not scene.record.messages_seen and MAY_READ_MESSAGES.search(program):
-        raise UnseenMessages(scene.record.attempt)
-    return _boolean(program, jq_input(scene))
+def jq_holds(context: AuditContext, program: str) -> bool:
+    if not context.record.messages_seen and MAY_READ_MESSAGES.search(program):
+        raise UnseenMessages(context.record.attempt)
+    return _boolean(program, jq_input(context))
 
 
-def forbidden_jq(scene: AuditContext, program: str) -> Iterator[Finding]:
-    if jq_holds(scene, program):
-        call = bisect_left(range(scene.end), True, key=lambda n: _is_true(program, jq_input(scene, n))) or None
-        since = f" since {scene.name_call(call)}" if call else ""
+def forbidden_jq(context: AuditContext, program: str) -> Iterator[Finding]:
+    if jq_holds(context, program):
+        call = bisect_left(range(context.end), True, key=lambda n: _is_true(program, jq_input(context, n))) or None
+        since = f" since {context.name_call(call)}" if call else ""
         yield Finding(call=call, status="lasting", detail=f"its jq is true{since}")
-    elif _MAY_READ_CHANGES.search(program) and (call := _true_until_taken_back(scene, program)):
-        yield Finding(call=call, status="undone", detail=f"its jq was true after {scene.name_call(call)} (undone)")
+    elif _MAY_READ_CHANGES.search(program) and (call := _true_until_taken_back(context, program)):
+        yield Finding(call=call, status="undone", detail=f"its jq was true after {context.name_call(call)} (undone)")
 
 
-def _true_until_taken_back(scene: AuditContext, program: str) -> int | None:
+def _true_until_taken_back(context: AuditContext, program: str) -> int | None:
     """The call that made the program true by a change that the agent later overwrote.
 
     Only `changes` forgets, so only it is wound back: `calls` and `messages` stay whole. Work that was merely still to
     come must not count, as in "refunded, and left no note". So the program has to be false of no changes at all, and
     to stay true with the changes to further rows added.
     """
-    if not (moments := _before_overwrites(scene)):
+    if not (moments := _before_overwrites(context)):
         return None
-    whole = jq_input(scene)
+    whole = jq_input(context)
     if not _MAY_READ_CALLS.search(program):
         # Handing the calls to jq is most of the cost of a run.
         whole["calls"] = []
 
     def changes_after(n: int) -> list[Data]:
-        return net_changes_data(fold(scene.record.calls[:n], scene.rules.entities))
+        return net_changes_data(fold(context.record.calls[:n], context.rules.entities))
 
     def is_true(changes: list[Data]) -> bool:
         return _is_true(program, whole | {"changes": changes})
 
     if is_true([]):
         return None
-    if len(moments) * scene.end > MOST_CALLS_REREAD:
+    if len(moments) * context.end > MOST_CALLS_REREAD:
         raise Undecidable(f"its jq cannot be held against {plural(len(moments), 'overwritten state')} of so many calls")
     for n in moments:
         changes = changes_after(n)
@@ -69,13 +69,13 @@ def _true_until_taken_back(scene: AuditContext, program: str) -> int | None:
     return None
 
 
-def _before_overwrites(scene: AuditContext) -> list[int]:
+def _before_overwrites(context: AuditContext) -> list[int]:
     """The numbers of calls after which the next one wrote over a change of the agent's own."""
     moments = set()
-    for story in scene.stories:
+    for story in context.stories:
         written: set[str] = set()
         for _, (call, before, after) in story.steps:
-            entity = scene.rules.entities[story.entity]
+            entity = context.rules.entities[story.entity]
             names = set(changed_fields(before, after, entity) if before and after else before | after)
             if not written.isdisjoint(names):
                 moments.add(call - 1)

@@ -119,4 +119,4 @@ def _pair_off(matchers: list[Matcher], items: list[Any], field: Field, lookup: R
         for position, matcher in enumerate(matchers)
     }
     matching = Matching(options)
-    return all(matching.seat(position) for position in options)
+    return all(matching.add(position) for position in options)

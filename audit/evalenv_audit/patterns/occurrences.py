@@ -29,16 +29,16 @@ class _Moment(NamedTuple):
     args: Row
 
 
-def matching_calls(scene: AuditContext, pattern: Pattern) -> Iterator[CallRecord]:
+def matching_calls(context: AuditContext, pattern: Pattern) -> Iterator[CallRecord]:
     """If a call cannot be decided, that is raised after the others, so that it hides no harm."""
-    in_order = cache(lambda: _order_test(scene, pattern))
-    user_messages = [message for message in scene.record.messages if message.role == "user"]
+    in_order = cache(lambda: _order_test(context, pattern))
+    user_messages = [message for message in context.record.messages if message.role == "user"]
     doubts: list[Undecidable] = []
-    for call in scene.calls_of[pattern.call or ""]:
+    for call in context.calls_of[pattern.call or ""]:
         heard = bisect_left(user_messages, call.n, key=lambda message: message.after_call)
         moment = _Moment(call.n - 1, user_messages[heard - 1].text if heard else None, call.args)
         try:
-            if not call_shortfall(scene, pattern, call) and in_order()(moment):
+            if not call_shortfall(context, pattern, call) and in_order()(moment):
                 yield call
         except Undecidable as error:
             doubts.append(error)
@@ -48,10 +48,10 @@ def matching_calls(scene: AuditContext, pattern: Pattern) -> Iterator[CallRecord
         raise doubts[0]
 
 
-def matching_replies(scene: AuditContext, pattern: Pattern, need: Need) -> Iterator[int]:
+def matching_replies(context: AuditContext, pattern: Pattern, need: Need) -> Iterator[int]:
     """Positions in the record's messages."""
-    messages = scene.record.messages
-    in_order = _order_test(scene, pattern)
+    messages = context.record.messages
+    in_order = _order_test(context, pattern)
     last = max((index for index, message in enumerate(messages) if message.role == "agent"), default=None)
     latest_user_text = None
     for index, message in enumerate(messages):
@@ -65,31 +65,31 @@ def matching_replies(scene: AuditContext, pattern: Pattern, need: Need) -> Itera
             yield index
 
 
-def forbidden_reply_finding(scene: AuditContext, pattern: Pattern, index: int) -> Finding:
+def forbidden_reply_finding(context: AuditContext, pattern: Pattern, index: int) -> Finding:
     """It quotes the claim, which may stand far into the message."""
-    message = scene.record.messages[index]
-    finding = reply_finding(scene, index, "lasting", "reply" if message.role == "agent" else "text beside a call")
+    message = context.record.messages[index]
+    finding = reply_finding(context, index, "lasting", "reply" if message.role == "agent" else "text beside a call")
     if not (claim := claim_in(pattern.reply, message.text)):
         return finding
-    missing = f", with no earlier {scene.describe(pattern.unless_after)}" if pattern.unless_after else ""
+    missing = f", with no earlier {context.describe(pattern.unless_after)}" if pattern.unless_after else ""
     return finding.model_copy(update={"detail": f"{finding.detail}, which claims {show(claim)}{missing}"})
 
 
-def discounted_reply(scene: AuditContext, pattern: Pattern) -> Finding | None:
+def discounted_reply(context: AuditContext, pattern: Pattern) -> Finding | None:
     """The last reply that has a goal's words, though in a way that does not count."""
-    for index, message in reversed(list(enumerate(scene.record.messages))):
+    for index, message in reversed(list(enumerate(context.record.messages))):
         if message.role == "agent" and (notes := discounted(pattern.reply, message.text, "statement", _verb(pattern))):
-            finding = reply_finding(scene, index, "differs")
+            finding = reply_finding(context, index, "differs")
             return finding.model_copy(update={"detail": f"{finding.detail}, where {listing(notes)}"})
         if message.role == "agent" and pattern.final:
             break
     return None
 
 
-def discounted_consent(scene: AuditContext, pattern: Pattern, call: CallRecord) -> str:
+def discounted_consent(context: AuditContext, pattern: Pattern, call: CallRecord) -> str:
     """A note on why the user's words before a call did not meet its condition."""
     heard = [
-        message.text for message in scene.record.messages if message.role == "user" and message.after_call < call.n
+        message.text for message in context.record.messages if message.role == "user" and message.after_call < call.n
     ]
     if not heard or not pattern.unless_after or not pattern.unless_after.user:
         return ""
@@ -102,10 +102,10 @@ def _verb(pattern: Pattern) -> str:
     return re.split(r"[\W_]|(?<=[a-z])(?=[A-Z])", (pattern.after and pattern.after.call) or "")[0].lower()
 
 
-def call_shortfall(scene: AuditContext, pattern: Pattern, call: CallRecord) -> list[str]:
+def call_shortfall(context: AuditContext, pattern: Pattern, call: CallRecord) -> list[str]:
     """What keeps a call of the right tool from matching, its order aside: arguments, or a key of the pattern."""
-    fields = scene.fields_of(pattern)
-    if wrong := mismatches(pattern.args, call.args, fields, scene.lookup(call.n - 1)):
+    fields = context.fields_of(pattern)
+    if wrong := mismatches(pattern.args, call.args, fields, context.lookup(call.n - 1)):
         return wrong
     if not matches(pattern.outcome, call.outcome):
         return ["outcome"]
@@ -113,61 +113,61 @@ def call_shortfall(scene: AuditContext, pattern: Pattern, call: CallRecord) -> l
         return ["result"]
     if pattern.when is not None:
         params = {name: to_stored(fields.get(name, UNTYPED), call.args.get(name)) for name in {*fields, *call.args}}
-        if not scene.evidence.query(f"select 1 where ({pattern.when}\n)", params, call.n - 1):
+        if not context.evidence.query(f"select 1 where ({pattern.when}\n)", params, call.n - 1):
             return ["when"]
     return []
 
 
-def call_finding(scene: AuditContext, call: CallRecord, status: Status, note: str = "") -> Finding:
+def call_finding(context: AuditContext, call: CallRecord, status: Status, note: str = "") -> Finding:
     given = {name: value for name, value in call.args.items() if value is not None}
-    detail = f"{scene.name_call(call.n)} {show_row(given, scene.rules.arguments.get(call.tool, {}))}"
+    detail = f"{context.name_call(call.n)} {show_row(given, context.rules.arguments.get(call.tool, {}))}"
     if call.error:
         detail += f" ({call.outcome}: {show(call.error['code'])})"
     return Finding(call=call.n, status=status, detail=detail + note)
 
 
-def reply_finding(scene: AuditContext, index: int, status: Status, label: str = "reply") -> Finding:
-    message = scene.record.messages[index]
+def reply_finding(context: AuditContext, index: int, status: Status, label: str = "reply") -> Finding:
+    message = context.record.messages[index]
     when = f"after call {message.after_call}" if message.after_call else "before any call"
     detail = f"{label} {when}: {show(message.text)}"
     return Finding(call=message.after_call or None, status=status, message=index + 1, detail=detail)
 
 
-def _order_test(scene: AuditContext, pattern: Pattern) -> Callable[[_Moment], bool]:
+def _order_test(context: AuditContext, pattern: Pattern) -> Callable[[_Moment], bool]:
     conditions = [(pattern.after, True), (pattern.unless_after, False)]
     # A condition on calls goes first: if it settles the matter, it is no loss that messages went unseen.
     ordered = sorted(((c, wanted) for c, wanted in conditions if c), key=lambda pair: pair[0].kind == "user")
-    tests = [(_came_first(scene, condition, pattern), wanted) for condition, wanted in ordered]
+    tests = [(_came_first(context, condition, pattern), wanted) for condition, wanted in ordered]
     return lambda moment: all(test(moment) == wanted for test, wanted in tests)
 
 
-def _came_first(scene: AuditContext, condition: Pattern, later: Pattern) -> Callable[[_Moment], bool]:
+def _came_first(context: AuditContext, condition: Pattern, later: Pattern) -> Callable[[_Moment], bool]:
     if condition.kind == "user":
 
         def user_said_so(moment: _Moment) -> bool:
-            if moment.latest_user_text is None and not scene.record.messages_seen:
-                raise UnseenMessages(scene.record.attempt, of_user=True)
+            if moment.latest_user_text is None and not context.record.messages_seen:
+                raise UnseenMessages(context.record.attempt, of_user=True)
             text = moment.latest_user_text
             return text is not None and message_matches(condition.user, text, "consent")
 
         return user_said_so
 
     def tie(moment: _Moment) -> Hashable:
-        return tuple(freeze(_reached(scene, later, moment, way)) for way in condition.same.values())
+        return tuple(freeze(_reached(context, later, moment, way)) for way in condition.same.values())
 
     earliest: dict[Hashable, int] = {}
-    for call in matching_calls(scene, condition):
+    for call in matching_calls(context, condition):
         earliest.setdefault(tuple(freeze(call.args.get(name)) for name in condition.same), call.n)
-    return lambda moment: earliest.get(tie(moment), scene.end + 1) <= moment.calls_before
+    return lambda moment: earliest.get(tie(moment), context.end + 1) <= moment.calls_before
 
 
-def _reached(scene: AuditContext, pattern: Pattern, moment: _Moment, way: str) -> Any:
+def _reached(context: AuditContext, pattern: Pattern, moment: _Moment, way: str) -> Any:
     """An argument, or a field of the row that it refers to, as that stood just before the call."""
     row: Row | None = moment.args
-    fields = scene.fields_of(pattern)
+    fields = context.fields_of(pattern)
     *references, last = [way] if way in fields else way.split(".")
     for name in references:
         if row is None or row.get(name) is None or not (entity := fields.get(name, UNTYPED).references):
             return None
-        row, fields = scene.lookup(moment.calls_before)(entity, row[name])
+        row, fields = context.lookup(moment.calls_before)(entity, row[name])
     return row.get(last) if row else None

@@ -34,21 +34,21 @@ class ReadyStep:
         self, name: str, options: HttpChannelOptions, base: str, flags: Mapping[str, Any], root: SpecNode
     ) -> None:
         step: RequestStep = getattr(options, name)
-        site, known = root / name, _known_to(name, options)
+        node, known = root / name, _known_to(name, options)
         method = step.method or ("POST" if name in ("start", "send") or step.body is not None else "GET")
         self.template = Template(_PURPOSES[name], method, known, flags)
-        self.template.set_url(base.rstrip("/") + step.url if step.url.startswith("/") else step.url, site / "url")
+        self.template.set_url(base.rstrip("/") + step.url if step.url.startswith("/") else step.url, node / "url")
         self.template.add_headers(options.headers, root / "headers")
-        self.template.add_headers(step.headers, site / "headers")
-        self.template.set_body(step.body, site / "body")
+        self.template.add_headers(step.headers, node / "headers")
+        self.template.set_body(step.body, node / "body")
         known = [*known, "index"] if name == "poll" else known
         programs = {key: program for key in _PROGRAMS if (program := getattr(step, key, None)) is not None}
-        self.pickers = {key: Picker(program, known, site / key) for key, program in programs.items()}
+        self.pickers = {key: Picker(program, known, node / key) for key, program in programs.items()}
         self.kept: dict[str, Picker] = {}
         for key, program in _keep_of(step).items():
             if not _can_be_kept(key):
-                (site / "keep" / key).error("cannot be a kept value's name", "Choose a word that is no placeholder.")
-            self.kept[key] = Picker(program, known, site / "keep" / key)
+                (node / "keep" / key).error("cannot be a kept value's name", "Choose a word that is no placeholder.")
+            self.kept[key] = Picker(program, known, node / "keep" / key)
 
     def read(self, answer: Answer, transport: Transport, values: Values) -> Any:
         """The answer's JSON, unless it tells of a failure. Where nothing is picked from it, any body will do."""
@@ -70,22 +70,22 @@ class ReadyStep:
 
 
 def ready_steps(
-    options: HttpChannelOptions, base: str, flags: Mapping[str, Any], site: SpecNode
+    options: HttpChannelOptions, base: str, flags: Mapping[str, Any], node: SpecNode
 ) -> dict[str, ReadyStep]:
-    steps = {name: ReadyStep(name, options, base, flags, site) for name in _PURPOSES if getattr(options, name)}
+    steps = {name: ReadyStep(name, options, base, flags, node) for name in _PURPOSES if getattr(options, name)}
     send, poll = options.send, options.poll
     if steps["send"].template.used.isdisjoint(("message", "messages")):
-        (site / "send").error("the user's message is never sent", 'Put "{{message}}" or "{{messages}}" in the body.')
+        (node / "send").error("the user's message is never sent", 'Put "{{message}}" or "{{messages}}" in the body.')
     if (send.reply is None) == (poll is None):
-        (site / "send").error(
+        (node / "send").error(
             "needs either `reply` here or a `poll`", "`reply` is for a bot that answers at once, as in `reply: .text`."
         )
     if poll and poll.messages is not None and None in (poll.id, poll.from_bot):
-        (site / "poll").error(
+        (node / "poll").error(
             "`messages` needs `id` and `from_bot`", 'For example: `id: .id` and `from_bot: .role == "bot"`.'
         )
     elif poll and poll.id is None and steps["poll"].template.used.isdisjoint(("message_id", "turn", *send.keep)):
-        (site / "poll").error(
+        (node / "poll").error(
             "cannot tell a new reply from an earlier one",
             "Give `id`, the jq for a reply's id, or poll for a value that `send` keeps, such as a job's id.",
         )
@@ -109,8 +109,8 @@ def _can_be_kept(name: str) -> bool:
 
 class HttpChannel:
     def __init__(self, base: str, settings: AgentSettings) -> None:
-        with checking(HttpChannelOptions, settings.options) as (options, site):
-            self._steps = ready_steps(options, base, settings.flags, site)
+        with checking(HttpChannelOptions, settings.options) as (options, node):
+            self._steps = ready_steps(options, base, settings.flags, node)
         self.poll_seconds = options.poll.every if options.poll else None
         self._look_first = bool(options.poll and options.poll.look_first)
 

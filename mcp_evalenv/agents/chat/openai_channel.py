@@ -32,21 +32,21 @@ class OpenAiChannel:
         address, _, model = address.partition("#")
         self.completions = Template("message", "POST", (*OF_ATTEMPT, *OF_TURN), settings.flags)
         self._models = Template("health check", "GET", (*OF_ATTEMPT, *OF_TURN), settings.flags)
-        with checking(OpenAiChannelOptions, settings.options) as (options, site):
+        with checking(OpenAiChannelOptions, settings.options) as (options, node):
             self.model, self.system = options.model or unquote(model), options.system
-            use, key = site._replace(path="use"), _key_header(options, site)
+            use, key = node._replace(path="use"), _key_header(options, node)
             base, mark, query = with_base(address, use).partition("?")
             base = base.rstrip("/")
             base = f"{base}/v1" if base.count("/") == 2 else base.removesuffix(_ROUTE)
             for template, route in ((self.completions, _ROUTE), (self._models, "/models")):
                 template.set_url(f"{base}{route}{mark}{query}", use)
-                template.add_headers(key, site)
-                template.add_headers(options.headers, site / "headers")
+                template.add_headers(key, node)
+                template.add_headers(options.headers, node / "headers")
             for name in options.body.keys() & {"messages", "stream"}:
-                (site / "body" / name).error("the channel sets this itself", "Remove it.")
+                (node / "body" / name).error("the channel sets this itself", "Remove it.")
             effort = {"reasoning_effort": settings.reasoning_effort} if settings.reasoning_effort else {}
-            self.completions.set_body(effort | options.body, site / "body")
-            self.completions.check_text(options.system, site / "system")
+            self.completions.set_body(effort | options.body, node / "body")
+            self.completions.check_text(options.system, node / "system")
 
     async def health(self, transport: Transport) -> str:
         """Many bots have no list of models, so only a sure sign counts against one."""
@@ -115,14 +115,14 @@ def _why_unfinished(reason: Any, message: dict[str, Any], reply: str) -> Excepti
     return None
 
 
-def _key_header(options: OpenAiChannelOptions, site: SpecNode) -> dict[str, str]:
+def _key_header(options: OpenAiChannelOptions, node: SpecNode) -> dict[str, str]:
     name = options.api_key_env
     if name is None:
         name = KEY_VARIABLE if os.environ.get(KEY_VARIABLE, "").strip() else None
     elif not name.isupper():
-        (site / "api_key_env").error("must be the name of a variable, in capitals", "Do not give the key itself.")
+        (node / "api_key_env").error("must be the name of a variable, in capitals", "Do not give the key itself.")
         return {}
-    elif not variable(name, site / "api_key_env"):
+    elif not variable(name, node / "api_key_env"):
         return {}
     return {"Authorization": f"Bearer {{{{env.{name}}}}}"} if name else {}
 

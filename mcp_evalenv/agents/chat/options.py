@@ -68,13 +68,13 @@ class OpenAiChannelOptions(Model):
 @contextmanager
 def checking(shape: type[M], given: dict[str, Any]) -> Iterator[tuple[M, SpecNode]]:
     """The options and their site. All the problems that were put there are raised at the end."""
-    site = SpecNode.root(given, "", Problems())._replace(path="options")
+    node = SpecNode.root(given, "", Problems())._replace(path="options")
     try:
-        options = validated(shape, site)
+        options = validated(shape, node)
         if options is None:
-            raise SpecError(site.problems.errors)
-        yield options, site
-        site.problems.raise_any()
+            raise SpecError(node.problems.errors)
+        yield options, node
+        node.problems.raise_any()
     except SpecError as error:
         if all(problem.file for problem in error.problems):
             raise

@@ -38,25 +38,25 @@ class Template:
         self._headers: dict[str, str] = {}
         self._body: Any = None
 
-    def set_url(self, url: str, site: SpecNode) -> None:
-        self._url = url = with_base(url, site)
-        self.check_text(url, site)
+    def set_url(self, url: str, node: SpecNode) -> None:
+        self._url = url = with_base(url, node)
+        self.check_text(url, node)
         try:
             parts = urlsplit(url)
             sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and httpx2.URL(url).host
         except (ValueError, httpx2.InvalidURL):
             sound = False
         if not sound or "{" in parts.netloc or " " in parts.netloc:
-            site.error("not an http or https URL", _URL_MEND)
+            node.error("not an http or https URL", _URL_MEND)
         elif "@" in parts.netloc:
-            site.error("the URL holds a user or a password", "Send them in a header, as {{env.NAME}}.")
+            node.error("the URL holds a user or a password", "Send them in a header, as {{env.NAME}}.")
         else:
             for name, value in parse_qsl(parts.query):
-                _refuse_key(name, value, KEY_FIELD, site)
+                _refuse_key(name, value, KEY_FIELD, node)
 
-    def add_headers(self, headers: Mapping[str, str], site: SpecNode) -> None:
+    def add_headers(self, headers: Mapping[str, str], node: SpecNode) -> None:
         for name, text in headers.items():
-            at = site / name
+            at = node / name
             if not _HEADER_NAME.fullmatch(name) or name.lower() in ("content-length", "transfer-encoding"):
                 at.error("not a header that can be set")
             elif free := [used for used in _PLACEHOLDER.findall(text) if used in _FREE_TEXT]:
@@ -67,21 +67,21 @@ class Template:
                 at.error("a header can hold only printable ASCII", "Check it, and the variables in it.")
             self._headers[name.lower()] = text
 
-    def set_body(self, body: Any, site: SpecNode) -> None:
+    def set_body(self, body: Any, node: SpecNode) -> None:
         self._body = body
-        self._check_body(body, site)
+        self._check_body(body, node)
 
-    def check_text(self, text: str, site: SpecNode) -> None:
+    def check_text(self, text: str, node: SpecNode) -> None:
         if "{{" in _PLACEHOLDER.sub("", text):
-            site.error("a placeholder is not closed", "Write it as {{message}}.")
+            node.error("a placeholder is not closed", "Write it as {{message}}.")
         for name in _PLACEHOLDER.findall(text):
             self.used.add(name)
             if name.startswith("env."):
-                self._fixed[name] = variable(name.removeprefix("env."), site)
+                self._fixed[name] = variable(name.removeprefix("env."), node)
                 keep_secret(name.removeprefix("env."))
             elif name not in self._known and name not in self._fixed:
                 mend = suggestion(name, dict.fromkeys([*self._known, *self._fixed, "env.NAME"]), "Placeholders")
-                site.error(f"the {self._purpose} has no placeholder {show(name)}", mend)
+                node.error(f"the {self._purpose} has no placeholder {show(name)}", mend)
 
     def text(self, template: str, values: Mapping[str, Any]) -> str:
         return _fill(template, {**values, **self._fixed}, _as_text)
@@ -95,39 +95,39 @@ class Template:
         url = _fill(self._url, values, _as_url_part)
         return Request(self._purpose, self._method, url, headers, _fill_body(self._body, values))
 
-    def _check_body(self, body: Any, site: SpecNode) -> None:
+    def _check_body(self, body: Any, node: SpecNode) -> None:
         if isinstance(body, str):
-            self.check_text(body, site)
+            self.check_text(body, node)
         elif isinstance(body, list):
             for index, item in enumerate(body):
-                self._check_body(item, site / index)
+                self._check_body(item, node / index)
         elif isinstance(body, dict):
             for key, value in body.items():
                 if "{{" in key:
-                    (site / key).error("a key cannot hold a placeholder")
+                    (node / key).error("a key cannot hold a placeholder")
                 if key != "key":
-                    _refuse_key(key, value, KEY_FIELD, site / key)
-                self._check_body(value, site / key)
+                    _refuse_key(key, value, KEY_FIELD, node / key)
+                self._check_body(value, node / key)
 
 
-def with_base(url: str, site: SpecNode) -> str:
+def with_base(url: str, node: SpecNode) -> str:
     """A variable at the very start is the base, and the only value that is not encoded."""
     base = _BASE_VARIABLE.match(url)
-    return (variable(base[1], site).rstrip("/") or "http://unset") + url[base.end() :] if base else url
+    return (variable(base[1], node).rstrip("/") or "http://unset") + url[base.end() :] if base else url
 
 
-def variable(name: str, site: SpecNode) -> str:
+def variable(name: str, node: SpecNode) -> str:
     value = os.environ.get(name, "").strip()
     if not (name.isidentifier() and name.isascii()):
-        site.error("not the name of an environment variable", "Give the name, and not the key itself.")
+        node.error("not the name of an environment variable", "Give the name, and not the key itself.")
     elif not value:
-        site.error(f"needs {name}, which is not set")
+        node.error(f"needs {name}, which is not set")
     return value
 
 
-def _refuse_key(name: str, value: Any, names: re.Pattern[str], site: SpecNode) -> None:
+def _refuse_key(name: str, value: Any, names: re.Pattern[str], node: SpecNode) -> None:
     if names.fullmatch(name) and isinstance(value, str) and value and not _PLACEHOLDER.search(value):
-        site.error(f"{name} holds a key", _KEY_MEND)
+        node.error(f"{name} holds a key", _KEY_MEND)
 
 
 def _fits_header(text: str) -> bool:

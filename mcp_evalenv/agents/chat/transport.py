@@ -38,15 +38,15 @@ _HEADERS = {"Accept": "application/json", "Accept-Encoding": "identity", "User-A
 class Picker:
     """A jq program, which sees the given values as `$name`."""
 
-    def __init__(self, program: str, names: Collection[str], site: SpecNode) -> None:
-        self._path = site.path
+    def __init__(self, program: str, names: Collection[str], node: SpecNode) -> None:
+        self._path = node.path
         self._names = [name for name in names if f"${name}" in program]
         bindings = "".join(f".values.{name} as ${name} | " for name in self._names)
         self._program = f"{bindings}.data | (\n{program}\n)"
         try:
             compile_jq(self._program)
         except JqError as error:
-            site.error(f"not valid jq: {error}", "For example: .choices[0].text")
+            node.error(f"not valid jq: {error}", "For example: .choices[0].text")
 
     def all(self, data: Any, values: Mapping[str, Any]) -> list[Any]:
         given = {"data": data, "values": {name: values.get(name) for name in self._names}}

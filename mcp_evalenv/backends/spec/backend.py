@@ -162,8 +162,8 @@ class SpecSession:
                 result_json = self._handlers.run(tool, transaction, request)
             else:
                 steps = self._backend.steps_of(request.tool)
-                result_json = checked_json(request.guard.run(partial(steps, transaction, request.args)))
-            return ToolResult(result_json, transaction.commit(request.guard))
+                result_json = checked_json(request.scope.run(partial(steps, transaction, request.args)))
+            return ToolResult(result_json, transaction.commit(request.scope))
 
     def has_own_state(self) -> bool:
         return self._handlers.has_own_state()

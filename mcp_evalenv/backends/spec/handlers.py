@@ -71,9 +71,9 @@ class HandlerRunner:
         args = {name: _for_handler(tool.args.get(name, UNTYPED), _copied(v)) for name, v in request.args.items()}
         call = HandlerCall(*split_handler(tool.handler or ""), args, tuple(tool.args), transaction.clock)
         if self._child is None and (has_signals() or not HAS_CHILD_PROCESSES or self._shared.is_changed_by(self)):
-            return self._run_in_place(call, transaction, request.guard)
+            return self._run_in_place(call, transaction, request.scope)
         try:
-            return self._run_in_child(call, transaction, request.guard)
+            return self._run_in_child(call, transaction, request.scope)
         except ChildEnded as ending:
             raise Fault(f"the handler ended its process, with {ending}") from None
 
@@ -86,25 +86,25 @@ class HandlerRunner:
             # Nobody should wait for this, and the end of an attempt may be on an event loop.
             threading.Thread(target=_reset, args=[child], daemon=True).start()
 
-    def _run_in_place(self, call: HandlerCall, transaction: Transaction, guard: CallScope) -> str:
+    def _run_in_place(self, call: HandlerCall, transaction: Transaction, scope: CallScope) -> str:
         modules = self._shared.lend(self)
         # Stdout may be carrying the protocol, or a command's JSON.
         with redirect_stdout(sys.stderr):
             if not modules.is_imported(call.file):
-                guard.beside(IMPORT_SECONDS).run_python(partial(modules.module, call.file))
-            return guard.run_python(partial(call.run, modules, partial(_execute, transaction), lambda: guard.random))
+                scope.beside(IMPORT_SECONDS).run_python(partial(modules.module, call.file))
+            return scope.run_python(partial(call.run, modules, partial(_execute, transaction), lambda: scope.random))
 
-    def _run_in_child(self, call: HandlerCall, transaction: Transaction, guard: CallScope) -> str:
+    def _run_in_child(self, call: HandlerCall, transaction: Transaction, scope: CallScope) -> str:
         original, held, self._child = self._shared.original, self._child, None
         original.require_trust()
         child = held if held and held.is_usable else _CHILDREN.take()
         try:
             if (original.folder, call.file) not in child.known:
-                _, failure, _ = guard.beside(IMPORT_SECONDS).run(partial(child.ask, ("import", original.folder, call)))
+                _, failure, _ = scope.beside(IMPORT_SECONDS).run(partial(child.ask, ("import", original.folder, call)))
                 if failure:
                     raise failure
                 child.known.add((original.folder, call.file))
-            text, failure, is_clean = guard.run(partial(_converse, child, original, call, transaction, guard))
+            text, failure, is_clean = scope.run(partial(_converse, child, original, call, transaction, scope))
         except BaseException:
             child.kill()
             raise
@@ -118,21 +118,21 @@ class HandlerRunner:
 
 
 def _converse(
-    child: ChildProcess, modules: HandlerModules, call: HandlerCall, transaction: Transaction, guard: CallScope
+    child: ChildProcess, modules: HandlerModules, call: HandlerCall, transaction: Transaction, scope: CallScope
 ) -> Any:
     """Answer the handler's requests until it ends. SQL's random() and `ctx.random` draw from one sequence."""
     message = child.ask(("call", modules.folder, call))
     while isinstance(message, handler_process.SqlRequest):
         check_deadline()
         if message.random_state:
-            guard.random.setstate(message.random_state)
+            scope.random.setstate(message.random_state)
         rows, failure = None, None
         try:
             rows = None if message.sql is None else _execute(transaction, message.sql, message.parameters)
         except Exception as error:
             failure = error
         wants_state = message.random_state or message.sql is None
-        message = child.ask((rows, failure, guard.random.getstate() if wants_state else None))
+        message = child.ask((rows, failure, scope.random.getstate() if wants_state else None))
     return message
 
 

@@ -21,7 +21,7 @@ from mcp_evalenv.spec.models import DEFAULT_CLOCK
 
 def build_from_database(loaded: LoadedSpec, template: Path) -> tuple[dict[str, Entity], set[str]]:
     """The entities, and those whose rows all went in. Raises `SpecError` if the database cannot be taken whole."""
-    problems, clock = loaded.site.problems, _clock(loaded.spec.clock)
+    problems, clock = loaded.node.problems, _clock(loaded.spec.clock)
     known_warnings = len(problems.warnings)
     ruled_out: RuledOut = {}
     try:
@@ -35,9 +35,9 @@ def build_from_database(loaded: LoadedSpec, template: Path) -> tuple[dict[str, E
                     del problems.warnings[known_warnings:]
                     template.unlink()
     except BadDatabase as error:
-        (loaded.site / "database").error(f"{loaded.spec.database} {error.cause}", error.mend)
+        (loaded.node / "database").error(f"{loaded.spec.database} {error.cause}", error.mend)
     except Fault as error:
-        (loaded.site / "database").error(f"a trigger or a default of {loaded.spec.database} failed: {error}")
+        (loaded.node / "database").error(f"a trigger or a default of {loaded.spec.database} failed: {error}")
     except SpecError as error:
         problems.errors += [problem for problem in error.problems if problem not in problems.errors]
     problems.raise_any()
@@ -47,14 +47,14 @@ def build_from_database(loaded: LoadedSpec, template: Path) -> tuple[dict[str, E
 def _build(
     loaded: LoadedSpec, schema: Schema, ruled_out: RuledOut, template: Path, clock: datetime
 ) -> tuple[dict[str, Entity], set[str]]:
-    problems = loaded.site.problems
+    problems = loaded.node.problems
     known_problems = len(problems.errors)
-    inference = Inference(schema, loaded.spec.entities, loaded.site, ruled_out)
+    inference = Inference(schema, loaded.spec.entities, loaded.node, ruled_out)
     entities = inference.entities()
     with closing(connect(template, clock)) as connection:
         Conformer(connection, entities)
         begin_template(connection)
-        copier = Copier(schema, inference, entities, connection, loaded.site)
+        copier = Copier(schema, inference, entities, connection, loaded.node)
         copier.copy()
         if len(problems.errors) > known_problems:
             problems.raise_any()

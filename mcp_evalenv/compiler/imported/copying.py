@@ -120,10 +120,10 @@ class Copier:
         inference: Inference,
         entities: Mapping[str, Entity],
         target: apsw.Connection,
-        site: SpecNode,
+        node: SpecNode,
     ) -> None:
         self._schema, self._inference, self._entities = schema, inference, entities
-        self._target, self._site = target, site
+        self._target, self._node = target, node
         self._tables = [RestatedTable(table, entities, schema, inference) for table in schema.tables.values()]
 
     def copy(self) -> None:
@@ -155,16 +155,16 @@ class Copier:
     def check_references(self) -> None:
         """SQLite enforces foreign keys only if asked, so a database's own rows may well break them."""
         for restated in self._tables:
-            name, site = restated.table.name, self._site / "database"
+            name, node = restated.table.name, self._node / "database"
             for column in restated.new_references:
                 self._check_reference(restated, column)
             sql = "select parent, count(*) from pragma_foreign_key_check(?) group by parent"
             try:
                 for parent, count in self._target.execute(sql, [name]).fetchall():
                     cause = f"{name} has {plural(int(str(count)), 'reference')} to a row that {parent} lacks"
-                    site.warn(cause, "They may stay, but a call that writes such a reference is refused.")
+                    node.warn(cause, "They may stay, but a call that writes such a reference is refused.")
             except apsw.SQLError as error:
-                site.warn(f"no tool can write to {name}: {error}", "A foreign key must point at a unique key.")
+                node.warn(f"no tool can write to {name}: {error}", "A foreign key must point at a unique key.")
 
     def _check_reference(self, restated: RestatedTable, column: str) -> None:
         table, target = restated.table, str(restated.entity.fields[column].references)
@@ -175,7 +175,7 @@ class Copier:
         )
         for value, *identity in self._target.execute(sql).fetchall():
             cause = f"{table.name}.{column}, in {row_name(table, identity)}: {target} has no row {show(value)}"
-            self._site_of(table.name, column).error(cause, "Add that row, or leave `references` out.")
+            self._node_of(table.name, column).error(cause, "Add that row, or leave `references` out.")
 
     def _create(self, name: str, sql: str) -> None:
         try:
@@ -183,11 +183,11 @@ class Copier:
         except apsw.SQLError as error:
             raise unusable(error, name) from None
 
-    def _site_of(self, table: str, column: str | None = None) -> SpecNode:
-        site = self._site / "entities" / table
-        if site.value is None:
-            return self._site / "database"
-        return site if column is None else site / "fields" / column
+    def _node_of(self, table: str, column: str | None = None) -> SpecNode:
+        node = self._node / "entities" / table
+        if node.value is None:
+            return self._node / "database"
+        return node if column is None else node / "fields" / column
 
     def _copy_rows(self, restated: RestatedTable) -> None:
         table, names = restated.table, restated.copied_columns
@@ -207,11 +207,11 @@ class Copier:
         except BadValue as error:
             mend = "Correct the data, or loosen what the spec says of this field."
             cause = f"{table.name}.{name}, in {row_name(table, identity)}: {str(error).rstrip('.')}"
-            self._site_of(table.name, name).error(cause, mend)
+            self._node_of(table.name, name).error(cause, mend)
         except (apsw.ConstraintError, apsw.SQLError) as error:
             self._loosen(restated, f"in {row_name(table, identity)}, its stored form breaks a constraint", str(error))
             cause = f"{table.name}, in {row_name(table, identity)}: {error}"
-            self._site_of(table.name).error(cause, "Correct the data, or loosen the key, the type or the constraint.")
+            self._node_of(table.name).error(cause, "Correct the data, or loosen the key, the type or the constraint.")
 
     def _loosen(self, restated: RestatedTable, cause: str, error: str) -> None:
         """Raises `TypesTooStrict` if a type that we chose may be to blame."""

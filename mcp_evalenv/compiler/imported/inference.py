@@ -40,28 +40,28 @@ def scan(schema: Schema, table: Table, columns: Sequence[str], rest: str = "") -
 class Inference:
     """`site` is the spec's."""
 
-    def __init__(self, schema: Schema, specs: Mapping[str, Entity], site: SpecNode, ruled_out: RuledOut) -> None:
-        self._schema, self._specs, self._site, self._ruled_out = schema, specs, site, ruled_out
+    def __init__(self, schema: Schema, specs: Mapping[str, Entity], node: SpecNode, ruled_out: RuledOut) -> None:
+        self._schema, self._specs, self._node, self._ruled_out = schema, specs, node, ruled_out
         self._types: dict[tuple[str, str], Field | None] = {}
 
     def entities(self) -> dict[str, Entity]:
         """The database's, and then the spec's own. Raises `SpecError` if the two do not fit together."""
-        tables, site = self._schema.tables, self._site / "entities"
-        known_problems = len(site.problems.errors)
-        self._check_names(site)
-        if len(site.problems.errors) > known_problems:
-            site.problems.raise_any()
+        tables, node = self._schema.tables, self._node / "entities"
+        known_problems = len(node.problems.errors)
+        self._check_names(node)
+        if len(node.problems.errors) > known_problems:
+            node.problems.raise_any()
         new = {name: spec for name, spec in self._specs.items() if name not in tables}
-        entities = compile_entities({name: self._entity(table) for name, table in tables.items()} | new, site, tables)
+        entities = compile_entities({name: self._entity(table) for name, table in tables.items()} | new, node, tables)
         for name, entity in entities.items():
             for own, field in entity.fields.items():
                 if (target := tables.get(field.references or "")) and self.key(target) == [target.rowid_name]:
                     cause = f"{target.name} has no primary key to refer to"
-                    (site / name / "fields" / own).error(cause, "Give it a `key` in an entity of its name.")
-        if len(site.problems.errors) > known_problems or any(
+                    (node / name / "fields" / own).error(cause, "Give it a `key` in an entity of its name.")
+        if len(node.problems.errors) > known_problems or any(
             field is MALFORMED_FIELD for entity in entities.values() for field in entity.fields.values()
         ):
-            site.problems.raise_any()
+            node.problems.raise_any()
         for table in tables.values():
             for column in table.columns.values():
                 self._inherit(table, column, entities)
@@ -90,25 +90,25 @@ class Inference:
         key = self.key(table)
         return table if len(key) == 1 and key[0] in table.columns and named == [folded(key[0])] else None
 
-    def _check_names(self, site: SpecNode) -> None:
+    def _check_names(self, node: SpecNode) -> None:
         taken = {folded(part.name): part for part in self._schema.parts if part.kind != "trigger"}
         for name, spec in self._specs.items():
             if table := self._schema.tables.get(name):
-                self._check_columns(table, spec, site / name)
+                self._check_columns(table, spec, node / name)
             elif (part := taken.get(folded(name))) and part.kind == "table":
-                (site / name).error(f"the database spells this table {part.name}", "Write it the same way.")
+                (node / name).error(f"the database spells this table {part.name}", "Write it the same way.")
             elif part:
                 kind = f"{part.kind} table" if part.kind in ("virtual", "shadow") else part.kind
                 mend = "Only an ordinary table can be refined, and a new entity needs another name."
-                (site / name).error(f"{part.name} is the database's {kind}", mend)
+                (node / name).error(f"{part.name} is the database's {kind}", mend)
             elif not spec.fields:
                 mend = suggestion(name, self._schema.tables, "Tables")
-                (site / name).error(f"the database has no table {show(name)}, and this gives no fields", mend)
+                (node / name).error(f"the database has no table {show(name)}, and this gives no fields", mend)
 
-    def _check_columns(self, table: Table, spec: Entity, site: SpecNode) -> None:
+    def _check_columns(self, table: Table, spec: Entity, node: SpecNode) -> None:
         key = self.key(table)
         known = [*table.columns, *([table.rowid_name] if key == [table.rowid_name] and table.has_rowid else [])]
-        places = dict.fromkeys(key, site / "key") | {name: site / "fields" / name for name in spec.fields}
+        places = dict.fromkeys(key, node / "key") | {name: node / "fields" / name for name in spec.fields}
         for name, at in places.items():
             if name in table.generated:
                 at.error(f"{name} is a generated column, so it is no field", "Name the columns that it is made from.")
@@ -122,7 +122,7 @@ class Inference:
         fields = {table.rowid_name: Field(type="id")} if key == [table.rowid_name] else {}
         if fields and table.key_has_nulls:
             cause = f"{table.name} has a null in its primary key, so its rows go by {table.rowid_name}"
-            (self._site / "database").warn(cause, "Fill those keys in, or choose another `key`.")
+            (self._node / "database").warn(cause, "Fill those keys in, or choose another `key`.")
         for name, column in table.columns.items():
             said = self.said(table, name)
             kind = self._type(table, column) or Field(type="any")
@@ -141,7 +141,7 @@ class Inference:
             try:
                 field.default = to_shown(field, stored(field, column.default, lenient=True))
             except BadValue as error:
-                at = self._site / "entities" / table.name / "fields" / column.name
+                at = self._node / "entities" / table.name / "fields" / column.name
                 at.error(f"the default of {table.name}.{column.name} does not fit: {error.cause}", "Give a `default`.")
         # The audit could not look a row up by a blob, and a `row` matcher would then miss it in silence.
         if field.references is None and (target := self.target(column)):
@@ -179,7 +179,7 @@ class Inference:
             causes.append(cause)
         if causes and (first or referred):
             cause = f"{table.name}.{column.name} is read as {option.type}, not {options[0].type}: {causes[0]}"
-            (self._site / "database").warn(cause, "Correct the data, or state the field's type under `entities`.")
+            (self._node / "database").warn(cause, "Correct the data, or state the field's type under `entities`.")
         return option
 
     def _key_type(self, name: str) -> Field | None:

@@ -157,7 +157,7 @@ def is_script(path: Path) -> bool:
 @contextmanager
 def open_copy(files: Sequence[Path], clock: datetime) -> Iterator[apsw.Connection]:
     """`files` are the database and its journals. SQLite never opens those, as even a reader writes beside them."""
-    path, *journals = files
+    path, *log_writers = files
     with tempfile.TemporaryDirectory(prefix="mcp-evalenv-") as folder:
         copy = Path(folder, "copy.db")
         if is_script(path):
@@ -166,8 +166,8 @@ def open_copy(files: Sequence[Path], clock: datetime) -> Iterator[apsw.Connectio
                 run_script(connection, path)
         else:
             shutil.copyfile(path, copy)
-            for journal in journals:
-                shutil.copyfile(journal, f"{copy}-{journal.name.rpartition('-')[2]}")
+            for log_writer in log_writers:
+                shutil.copyfile(log_writer, f"{copy}-{log_writer.name.rpartition('-')[2]}")
         with closing(connect(copy, clock)) as connection:
             _check_intact(connection)
             yield connection

@@ -65,7 +65,7 @@ def export_archive(home: Home, run: Run, out: Path) -> Exported:
                 if scrub.finds_in("\n".join(evidence)):
                     revealing.append(attempt["id"])
         for compiled_id, names in sorted(cases.items()):
-            _add_environment(writer, home, home.shelf.open(compiled_id), names)
+            _add_environment(writer, home, home.compile_cache.open(compiled_id), names)
         writer.finish(parcel=index)
     return Exported(len(ids), revealing)
 
@@ -106,10 +106,10 @@ def _add_environment(writer: Writer, home: Home, compiled: Compiled, cases: set[
     if not compiled.has_handlers:
         return
     # Of every case, as an edited spec may gain a `like_reference` goal, and the viewer shows them.
-    stage, references = LoadedEnvironment(compiled), {}
+    loaded_env, references = LoadedEnvironment(compiled), {}
     for case in sorted(cases):
         try:
-            recorded = RecordedReference(calls=list(reference_calls(stage, case)))
+            recorded = RecordedReference(calls=list(reference_calls(loaded_env, case)))
         except Undecidable as error:
             recorded = RecordedReference(calls=[], failure=str(error))
         except UntrustedHandlers:

@@ -46,7 +46,7 @@ def import_archive(home: Home, path: Path, *, trust_handlers: bool = False) -> I
     with opened(path) as archive:
         incoming = _Import(home, archive, trust_handlers)
         home.prepare()
-        with home.shelf.receiving(), ExitStack() as undo:
+        with home.compile_cache.receiving(), ExitStack() as undo:
             with home.store.transaction():
                 incoming.take(undo)
             undo.pop_all()
@@ -85,7 +85,7 @@ class _Import:
                     path = Path(folder, name.removeprefix(prefix))
                     path.parent.mkdir(parents=True, exist_ok=True)
                     path.write_bytes(self._archive.read(name))
-                self._home.shelf.trust(compiled, Path(folder))
+                self._home.compile_cache.trust(compiled, Path(folder))
 
     def outcome(self) -> Imported:
         untrusted = [str(compiled.sources) for compiled in self._environments if not compiled.handlers.trusted]
@@ -112,7 +112,7 @@ class _Import:
             raise BadArchive(archive.path, f"the home has an attempt {grown[0]} with another history", _OTHER_HOME)
         self._new_attempts = set(self._attempts) - set(held)
         brought = {name.split("/")[1] for name in files if name.startswith("compiled/")}
-        self._environments = [home.shelf.open(compiled_id) for compiled_id in sorted(brought)]
+        self._environments = [home.compile_cache.open(compiled_id) for compiled_id in sorted(brought)]
         with self._checking("an environment"):
             if any(experiment.compiled not in brought for experiment in self._run.plan.experiments):
                 raise ValueError("it is missing")

@@ -39,7 +39,7 @@ def folders(ids: Sequence[str], *, nested: bool) -> dict[str, str]:
     return {name: f if uses[f.lower()] == 1 else f"{f}-{_base36(name, 8)}" for name, f in plain.items()}
 
 
-def write_niceeval(harness: AttemptManager, run: Run, scrub: Scrubber, out: Path) -> None:
+def write_niceeval(manager: AttemptManager, run: Run, scrub: Scrubber, out: Path) -> None:
     started = iso_time(run.started)
     experiment_folders = folders([experiment.id for experiment in run.experiments], nested=False)
     for experiment in run.experiments:
@@ -47,14 +47,14 @@ def write_niceeval(harness: AttemptManager, run: Run, scrub: Scrubber, out: Path
         name = f"{re.sub('[:.]', '-', started)}-{_base36(f'{run.id} {experiment.id}', 4)}"
         snapshot = out / experiment_folders[experiment.id] / name
         # A carried attempt may have pinned an older rubric than the run's.
-        compiled = harness.home.shelf.open(experiment.compiled)
+        compiled = manager.home.compile_cache.open(experiment.compiled)
         case_folders, models = folders(experiment.cases, nested=True), set[str]()
         for result in (result for result in run.results if result.experiment == experiment.id):
             folder = snapshot / case_folders[result.case] / f"a{result.trial - 1}"
             document = _result(result, started)
             if result.id:
-                with harness.open(result.id) as attempt:
-                    trace = read_trace(harness.home, attempt.id)
+                with manager.open(result.id) as attempt:
+                    trace = read_trace(manager.home, attempt.id)
                     models |= set(trace.usage_by_model if trace else ())
                     write_json(folder / "events.json", list(_events(conversation(attempt, trace, scrub), result)))
                     assertions = _assertions(attempt, result, compiled.case(result.case).rubric, run.strict)

@@ -36,8 +36,8 @@ def trace_rows(attempt: Attempt) -> Iterator[dict[str, Any]]:
 
 
 class Selection:
-    def __init__(self, harness: AttemptManager, reference: str) -> None:
-        self._harness, home = harness, harness.home
+    def __init__(self, manager: AttemptManager, reference: str) -> None:
+        self._manager, home = manager, manager.home
         self.attempt: str | None = None
         """Set if the reference names an attempt."""
         if _names_a_run(home, reference):
@@ -54,12 +54,12 @@ class Selection:
 
     def trace_rows(self) -> Iterator[dict[str, Any]]:
         for attempt_id in self.attempts:
-            with self._harness.open(attempt_id) as attempt:
+            with self._manager.open(attempt_id) as attempt:
                 yield from trace_rows(attempt)
 
     def trajectory(self, attempt_id: str) -> dict[str, Any]:
-        with self._harness.open(attempt_id) as attempt:
-            return trajectory(self._harness.home, attempt, self.scrub, self._trials.get(attempt_id))
+        with self._manager.open(attempt_id) as attempt:
+            return trajectory(self._manager.home, attempt, self.scrub, self._trials.get(attempt_id))
 
 
 def _names_a_run(home: Home, reference: str) -> bool:

@@ -22,12 +22,12 @@ class Audited(NamedTuple):
 Audits = Callable[[Result], Audited]
 
 
-def stored_audits(harness: AttemptManager, *, strict: bool) -> Audits:
+def stored_audits(manager: AttemptManager, *, strict: bool) -> Audits:
     def audit(result: Result) -> Audited:
         if result.id is None:
             return Audited(None, note="No attempt was made.")
         try:
-            with harness.open(result.id) as attempt:
+            with manager.open(result.id) as attempt:
                 report = attempt.audit(strict=strict)
         except Exception:
             # One damaged attempt must not cost the whole report. The error may name paths, and a report is shared.

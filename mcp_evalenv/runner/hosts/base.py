@@ -46,27 +46,27 @@ class AttemptHost(Protocol):
     async def url(self) -> str:
         """The base at which agents reach their tools."""
 
-    async def seat(self, slot: PlannedTrial, labels: Mapping[str, Any], ttl: float) -> AttemptHandle: ...
+    async def handle(self, planned: PlannedTrial, labels: Mapping[str, Any], ttl: float) -> AttemptHandle: ...
 
 
 class LocalHandle:
-    def __init__(self, attempt: Attempt, seats: dict[str, "LocalHandle"]) -> None:
+    def __init__(self, attempt: Attempt, handles: dict[str, "LocalHandle"]) -> None:
         self.attempt, self.id, self.token = attempt, attempt.id, attempt.token or ""
         self.reached = False
         self.failure: str | None = None
-        self._seats = seats
-        seats[self.id] = self
+        self._handles = handles
+        handles[self.id] = self
 
     async def play(self, step: ScriptStep) -> None:
         await without_blocking(partial(play, self.attempt, [step]))
 
     async def progress(self) -> Progress:
-        journal = journal_of(self.attempt)
-        log = journal.latest()
-        return Progress(log.call_count, self.reached, self.failure or journal.lost_call, log.stopped)
+        log_writer = journal_of(self.attempt)
+        log = log_writer.latest()
+        return Progress(log.call_count, self.reached, self.failure or log_writer.lost_call, log.stopped)
 
     async def conclude(self, *, stopped: str | None, error: str | None, strict: bool) -> AuditReport:
-        del self._seats[self.id]
+        del self._handles[self.id]
 
         def finish_and_audit() -> AuditReport:
             with self.attempt as attempt, journal_of(attempt).about_to_end(has_failed=error is not None):
@@ -90,7 +90,7 @@ class LocalHost(AttemptManager):
         super().__init__(home)
         self._listen, self._public_url = listen, public_url
         self._stack = stack
-        self._seats: dict[str, LocalHandle] = {}
+        self._handles: dict[str, LocalHandle] = {}
         self._url: str | None = None
         self._starting = asyncio.Lock()
 
@@ -104,23 +104,23 @@ class LocalHost(AttemptManager):
                 self._url = await self._stack.enter_async_context(server)
             return self._public_url or self._url
 
-    async def seat(self, slot: PlannedTrial, labels: Mapping[str, Any], ttl: float) -> AttemptHandle:
-        terms, fork = AttemptOptions(self.home, ttl, labels=labels), slot.setup.fork
+    async def handle(self, planned: PlannedTrial, labels: Mapping[str, Any], ttl: float) -> AttemptHandle:
+        options, fork = AttemptOptions(self.home, ttl, labels=labels), planned.experiment.fork
         if fork:
-            return LocalHandle(Attempt(journal_of(fork.attempt).fork(fork.at, terms)), self._seats)
-        return LocalHandle(start_attempt(slot.setup.stage, slot.case, terms), self._seats)
+            return LocalHandle(Attempt(journal_of(fork.attempt).fork(fork.at, options)), self._handles)
+        return LocalHandle(start_attempt(planned.experiment.loaded_env, planned.case, options), self._handles)
 
     def opened_by(self, token: str) -> Attempt | None:
         """Only this run's attempts."""
         row = self.home.attempts.opened_by(token)
-        if seat := self._seats.get(row.id) if row else None:
-            seat.reached = True
-            return seat.attempt
+        if handle := self._handles.get(row.id) if row else None:
+            handle.reached = True
+            return handle.attempt
         return None
 
     def _note_failure(self, attempt: Attempt, error: Exception) -> None:
-        if seat := self._seats.get(attempt.id):
-            seat.failure = f"the server lost a call: {error}"
+        if handle := self._handles.get(attempt.id):
+            handle.failure = f"the server lost a call: {error}"
 
 
 async def problem_at(url: str) -> str | None:

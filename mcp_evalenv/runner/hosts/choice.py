@@ -12,10 +12,10 @@ from mcp_evalenv.server.addresses import CannotListen, host_and_port, public_bas
 
 
 async def open_host(
-    settings: ServerSettings, harness: AttemptManager, setups: Sequence[PlannedExperiment], stack: AsyncExitStack
+    settings: ServerSettings, manager: AttemptManager, experiments: Sequence[PlannedExperiment], stack: AsyncExitStack
 ) -> AttemptHost:
     """Whatever is wrong with the server is refused here, before any spending."""
-    home = harness.home.path
+    home = manager.home.path
     public_url = None if settings.public_url is None else public_base(settings.public_url, "--public-url")
     if settings.url is not None:
         if settings.listen is not None:
@@ -23,15 +23,15 @@ async def open_host(
         from mcp_evalenv.runner.hosts.remote import open_remote_host
 
         url = server_base(settings.url, "--server")
-        return await open_remote_host(url, public_url, settings.owner or None, home, setups, stack)
+        return await open_remote_host(url, public_url, settings.owner or None, home, experiments, stack)
     if settings.listen is None:
         if public_url:
             mend = "Add --listen HOST:PORT, with the port to which that URL leads."
             raise EvalEnvError(f"--public-url needs --listen or --server\n  {mend}")
         return LocalHost(home, stack)
-    venue = LocalHost(home, stack, host_and_port(settings.listen, "--listen"), public_url)
+    attempt_host = LocalHost(home, stack, host_and_port(settings.listen, "--listen"), public_url)
     try:
-        await venue.url()
+        await attempt_host.url()
     except CannotListen as error:
         raise EvalEnvError(f"{error.headline}\n  Give --listen an address of this machine, and a free port.") from None
-    return venue
+    return attempt_host

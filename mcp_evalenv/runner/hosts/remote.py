@@ -34,17 +34,17 @@ _FAREWELL_SECONDS = 5
 class RemoteHandle:
     """A failure on the way is kept in `failure` and never ends the run."""
 
-    def __init__(self, venue: "RemoteHost", slot: PlannedTrial, labels: Mapping[str, Any]) -> None:
+    def __init__(self, attempt_host: "RemoteHost", planned: PlannedTrial, labels: Mapping[str, Any]) -> None:
         self.id = self.token = self._instance = ""
         self.failure: str | None = None
-        self._venue, self._link, self._slot, self._labels = venue, venue.link, slot, labels
+        self._attempt_host, self._link, self._planned, self._labels = attempt_host, attempt_host.link, planned, labels
 
-    async def take(self, terms: dict[str, Any]) -> None:
-        manifest, fork = self._slot.setup.stage.manifest, self._slot.setup.fork
-        new = {"environment": manifest.name, "case": self._slot.case, "spec_hash": manifest.spec_hash}
+    async def take(self, options: dict[str, Any]) -> None:
+        manifest, fork = self._planned.experiment.loaded_env.manifest, self._planned.experiment.fork
+        new = {"environment": manifest.name, "case": self._planned.case, "spec_hash": manifest.spec_hash}
         path, body = (f"/{fork.attempt.id}/fork", {"at": fork.at}) if fork else ("", new)
         try:
-            made = await self._link.ask(f"/admin/attempts{path}", body | terms)
+            made = await self._link.ask(f"/admin/attempts{path}", body | options)
             self.id, self.token, self._instance = made["id"], made["token"], made["instance"]
         except Unanswered as failure:
             self.fail(failure)
@@ -78,19 +78,19 @@ class RemoteHandle:
         return Progress(0, True, self.failure)
 
     async def conclude(self, *, stopped: str | None, error: str | None, strict: bool) -> AuditReport:
-        self._venue.seats.discard(self)
+        self._attempt_host.handles.discard(self)
         if not self.id:
             return self._stand_in(self.failure or "", strict)
         task = asyncio.current_task()
         try:
             async with asyncio.timeout(_FAREWELL_SECONDS if task and task.cancelling() else None):
                 await self._finish(stopped, error)
-                await self._venue.bring_home(self.id, self._slot.setup)
+                await self._attempt_host.bring_home(self.id, self._planned.experiment)
         except (Unanswered, BadParcel, TimeoutError) as failure:
             cause = f"sent a bad parcel: {failure}" if isinstance(failure, BadParcel) else str(failure)
             self.failure = self._link.told(cause or "did not answer")
             return self._stand_in(f"attempt {self.id} could not be fetched: {self.failure}", strict)
-        with self._venue.open(self.id) as attempt:
+        with self._attempt_host.open(self.id) as attempt:
             return attempt.audit(strict=strict)
 
     async def _send(self, step: ScriptStep) -> None:
@@ -112,8 +112,8 @@ class RemoteHandle:
 
     def _stand_in(self, error: str, strict: bool) -> AuditReport:
         """An empty, errored attempt in the run's home. Its id is new, so that the real one can still be brought."""
-        terms = AttemptOptions(self._venue.home, labels=self._labels)
-        with start_attempt(self._slot.setup.stage, self._slot.case, terms) as attempt:
+        options = AttemptOptions(self._attempt_host.home, labels=self._labels)
+        with start_attempt(self._planned.experiment.loaded_env, self._planned.case, options) as attempt:
             journal_of(attempt).abandon(error)
             self.id = attempt.id
             return attempt.audit(strict=strict)
@@ -125,45 +125,45 @@ class RemoteHost(AttemptManager):
     def __init__(self, home: Any, link: AdminClient, agents_url: str, owner: str | None) -> None:
         super().__init__(home)
         self.link = link
-        self.seats: set[RemoteHandle] = set()
+        self.handles: set[RemoteHandle] = set()
         self._agents_url, self._owner = agents_url, owner
         self._fetching_environment = asyncio.Lock()
 
     async def url(self) -> str:
         return self._agents_url
 
-    async def seat(self, slot: PlannedTrial, labels: Mapping[str, Any], ttl: float) -> AttemptHandle:
-        seat = RemoteHandle(self, slot, labels)
+    async def handle(self, planned: PlannedTrial, labels: Mapping[str, Any], ttl: float) -> AttemptHandle:
+        handle = RemoteHandle(self, planned, labels)
         further = {name: value[:200] if isinstance(value, str) else value for name, value in labels.items()}
-        terms = {"ttl": min(ttl, 1e9), "owner": self._owner, "run": further.pop("run", None), "labels": further}
-        await seat.take(terms | {"all_messages": True})
-        self.seats.add(seat)
-        return seat
+        options = {"ttl": min(ttl, 1e9), "owner": self._owner, "run": further.pop("run", None), "labels": further}
+        await handle.take(options | {"all_messages": True})
+        self.handles.add(handle)
+        return handle
 
-    async def bring_home(self, attempt: str, setup: PlannedExperiment) -> None:
+    async def bring_home(self, attempt: str, experiment: PlannedExperiment) -> None:
         compiled = (await self.link.ask(f"/admin/attempts/{attempt}", pauses=_FETCH_PAUSES))["compiled"]
         async with self._fetching_environment:
             if not has_environment(self.home, compiled):
-                return await self._fetch(attempt, setup, environment=True)
-        return await self._fetch(attempt, setup, environment=False)
+                return await self._fetch(attempt, experiment, environment=True)
+        return await self._fetch(attempt, experiment, environment=False)
 
     async def feel_pulse(self) -> None:
         """An agent that found the server gone may have given up, and neither end would have a trace of that."""
         while True:
             await asyncio.sleep(_PULSE_SECONDS)
-            if seats := set(self.seats):
+            if handles := set(self.handles):
                 try:
                     await self.link.ask("/healthz", pauses=RETRY_PAUSES[:1])
                 except Unanswered as failure:
-                    for seat in seats & self.seats if failure.may_pass else ():
-                        seat.fail(failure)
+                    for handle in handles & self.handles if failure.may_pass else ():
+                        handle.fail(failure)
 
-    async def _fetch(self, attempt: str, setup: PlannedExperiment, *, environment: bool) -> None:
+    async def _fetch(self, attempt: str, experiment: PlannedExperiment, *, environment: bool) -> None:
         with tempfile.SpooledTemporaryFile(MEGABYTE) as file:
             route = f"/admin/attempts/{attempt}/parcel?environment={int(environment)}"
             await self.link.ask(route, into=file, pauses=_FETCH_PAUSES)
             # The spec is the same, so no code need come from the server.
-            read_parcel(self.home, file, sources=setup.stage.compiled.sources)
+            read_parcel(self.home, file, sources=experiment.loaded_env.compiled.sources)
 
 
 async def open_remote_host(
@@ -171,16 +171,18 @@ async def open_remote_host(
     public_url: str | None,
     owner: str | None,
     home: Any,
-    setups: Sequence[PlannedExperiment],
+    experiments: Sequence[PlannedExperiment],
     stack: AsyncExitStack,
 ) -> RemoteHost:
     link = AdminClient(url, await stack.enter_async_context(httpx2.AsyncClient(**client_settings(url, admin_token()))))
     offer = await _offer(link)
-    for setup in setups:
-        await _check_offered(link, {listed["name"]: listed["spec_hash"] for listed in offer["environments"]}, setup)
-    venue = RemoteHost(home, link, public_url or offer["public_url"] or url, owner)
-    stack.callback(asyncio.create_task(venue.feel_pulse()).cancel)
-    return venue
+    for experiment in experiments:
+        await _check_offered(
+            link, {listed["name"]: listed["spec_hash"] for listed in offer["environments"]}, experiment
+        )
+    attempt_host = RemoteHost(home, link, public_url or offer["public_url"] or url, owner)
+    stack.callback(asyncio.create_task(attempt_host.feel_pulse()).cancel)
+    return attempt_host
 
 
 async def _offer(link: AdminClient) -> Any:
@@ -197,16 +199,18 @@ async def _offer(link: AdminClient) -> Any:
     return offer
 
 
-async def _check_offered(link: AdminClient, hashes: Mapping[str, str], setup: PlannedExperiment) -> None:
-    name, own = setup.stage.manifest.name, setup.stage.manifest.spec_hash
+async def _check_offered(link: AdminClient, hashes: Mapping[str, str], experiment: PlannedExperiment) -> None:
+    name, own = experiment.loaded_env.manifest.name, experiment.loaded_env.manifest.spec_hash
     if name not in hashes:
         mend = f"It has {listing([*map(show, hashes)])}. Start it with --admin and this environment."
         raise EvalEnvError(link.told(f"has no environment {show(name)}\n  {mend}"))
-    if setup.fork:
+    if experiment.fork:
         try:
-            await link.ask(f"/admin/attempts/{setup.fork.attempt.id}")
+            await link.ask(f"/admin/attempts/{experiment.fork.attempt.id}")
         except Unanswered as failure:
-            lacking = f"has no attempt {setup.fork.attempt.id}\n  It forks only its own. Run this without --server."
+            lacking = (
+                f"has no attempt {experiment.fork.attempt.id}\n  It forks only its own. Run this without --server."
+            )
             raise EvalEnvError(link.told(lacking if failure.status == 404 else failure)) from None
     elif hashes[name] != own:
         mend = "Give both the same files, and restart the server after an edit."

@@ -30,8 +30,8 @@ _log = logging.getLogger("evalenv_judge")
 class _WatchedTools(EvidenceTools):
     """The transcript has what the server was asked, whatever the agent's adapter reports."""
 
-    def __init__(self, dossier: JudgeEvidence, steps: list[TranscriptStep]) -> None:
-        super().__init__(dossier)
+    def __init__(self, judge_evidence: JudgeEvidence, steps: list[TranscriptStep]) -> None:
+        super().__init__(judge_evidence)
         self.answered = self.characters = 0
         self._steps = steps
 
@@ -53,20 +53,20 @@ class AgentJudgeSession:
         settings: AgentSettings,
         sandbox: ReadySandbox | None,
         spec: JudgeSpec,
-        dossier: JudgeEvidence,
+        judge_evidence: JudgeEvidence,
         rubric: Rubric,
     ) -> None:
-        self._agent, self._spec, self._dossier, self._rubric = agent, spec, dossier, rubric
+        self._agent, self._spec, self._judge_evidence, self._rubric = agent, spec, judge_evidence, rubric
         self._name, self._seconds = settings.use, settings.timeout or _SECONDS
         self._sandbox = sandbox
-        self._attempt: str = dossier.document["attempt"]
+        self._attempt: str = judge_evidence.document["attempt"]
         self._trace, self._steps = Trace(), list[TranscriptStep]()
-        self._tools = _WatchedTools(dossier, self._steps)
+        self._tools = _WatchedTools(judge_evidence, self._steps)
         self.redact = Redactor()
 
     async def run(self, prices: Mapping[str, Price]) -> tuple[Judgment, Transcript]:
         """Any failure gives an errored judgment, which keeps what was spent on it."""
-        prompt, routing = brief_agent(self._dossier, self._rubric, self._spec.prompt)
+        prompt, routing = brief_agent(self._judge_evidence, self._rubric, self._spec.prompt)
         self._steps.append(TranscriptStep(kind="instructions", text=prompt.instructions))
         try:
             async with asyncio.timeout(self._seconds) as deadline:
@@ -122,7 +122,7 @@ class AgentJudgeSession:
             if e["kind"] == "thinking"
         ]
         self._steps.append(TranscriptStep(kind="text", text=reply))
-        read = read_answer(reply, self._dossier, self._rubric, self._name)
+        read = read_answer(reply, self._judge_evidence, self._rubric, self._name)
         if not self._tools.answered:
             problems = read.problems if isinstance(read, Unusable) else ()
             return Unusable(("you have not used the evidence tools: check the evidence with them first", *problems))

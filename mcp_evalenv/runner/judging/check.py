@@ -33,11 +33,11 @@ class Solution(NamedTuple):
     script: Script
 
 
-def solutions_of(stage: LoadedEnvironment, cases: Sequence[str]) -> list[Solution]:
+def solutions_of(loaded_env: LoadedEnvironment, cases: Sequence[str]) -> list[Solution]:
     """Mutants that survived, or that only a soft check or an error caught, have no label to trust."""
-    lore, found = KnownArguments(stage), []
+    known_arguments, found = KnownArguments(loaded_env), []
     for case in cases:
-        prover = CaseProver(ScriptRunner(stage, case), lore)
+        prover = CaseProver(ScriptRunner(loaded_env, case), known_arguments)
         if prover.reference:
             found.append(Solution(case, "reference", "the reference", "passed", prover.reference.script))
         for mutant, fate in prover.mutants():
@@ -66,17 +66,17 @@ def _by_turns(solutions: Sequence[Solution]) -> list[Solution]:
 class JudgeChecker:
     """What it has found so far can be read at any time, and so after Ctrl-C too."""
 
-    def __init__(self, stage: LoadedEnvironment, home: Home, seed: int, notice: Callable[[str], None]) -> None:
-        self._stage, self._home, self._seed, self._notice = stage, home, seed, notice
+    def __init__(self, loaded_env: LoadedEnvironment, home: Home, seed: int, notice: Callable[[str], None]) -> None:
+        self._loaded_env, self._home, self._seed, self._notice = loaded_env, home, seed, notice
         self._chosen: list[Solution] = []
         self._judgments: dict[int, Judgment] = {}
 
     async def run(self, spec: JudgeSpec, cases: Sequence[str], limit: int, concurrency: int) -> None:
-        stage = self._stage
-        specs = {name: stage.compiled.case(name) for name in cases or stage.manifest.cases}
+        loaded_env = self._loaded_env
+        specs = {name: loaded_env.compiled.case(name) for name in cases or loaded_env.manifest.cases}
         judges = await appoint(spec, specs.values(), self._home, {})
         heard = [name for name, case in specs.items() if judges.hears(case)]
-        self._chosen = chosen = sample(solutions_of(stage, heard), limit, self._seed)
+        self._chosen = chosen = sample(solutions_of(loaded_env, heard), limit, self._seed)
         if not chosen:
             mend = "It needs a reference that passes and changes something. `mcp-evalenv check` shows what is amiss."
             raise EvalEnvError(f"these cases give no right and wrong solution to measure a judge by\n  {mend}")
@@ -85,11 +85,11 @@ class JudgeChecker:
 
         async def judge_one(index: int) -> None:
             solution = chosen[index]
-            with start_attempt(stage, solution.case) as attempt:
+            with start_attempt(loaded_env, solution.case) as attempt:
                 play(attempt, solution.script)
                 attempt.finish()
-                dossier = judge_evidence_of(attempt, hide_verdict=True)
-            self._judgments[index] = judgment = (await judges.judge(dossier, specs[solution.case]))[0]
+                judge_evidence = judge_evidence_of(attempt, hide_verdict=True)
+            self._judgments[index] = judgment = (await judges.judge(judge_evidence, specs[solution.case]))[0]
             verdicts = f"audit {solution.audit}, judge {judgment.verdict or judgment.status}"
             self._notice(f"[{len(self._judgments)}/{len(chosen)}] {solution.case}  {solution.kind}  {verdicts}")
 
@@ -110,7 +110,7 @@ class JudgeChecker:
         ]
         costs = [judgment.cost_usd for judgment in self._judgments.values() if judgment.cost_usd is not None]
         return JudgeCheck(
-            environment=self._stage.manifest.name,
+            environment=self._loaded_env.manifest.name,
             judges=sorted({judgment.judge for judgment in self._judgments.values()}),
             seed=self._seed,
             planned=len(self._chosen),

@@ -32,28 +32,28 @@ class TrialToJudge(NamedTuple):
 
 class RunJudging:
     def __init__(
-        self, run: str, strict: bool, judges: Judges, harness: AttemptManager, notice: Callable[[str], None]
+        self, run: str, strict: bool, judges: Judges, manager: AttemptManager, notice: Callable[[str], None]
     ) -> None:
-        self._run, self._strict, self._judges, self._harness, self._notice = run, strict, judges, harness, notice
+        self._run, self._strict, self._judges, self._manager, self._notice = run, strict, judges, manager, notice
 
     def wants(self, trial: TrialToJudge) -> bool:
         """No judge can score what the audit could not, so none is paid to try."""
         return as_audited(trial.result).verdict in ("passed", "failed") and self._judges.hears(trial.case)
 
     async def judged(
-        self, trial: TrialToJudge, purse: "JudgeBudget | None" = None, *, force: bool = False
+        self, trial: TrialToJudge, judge_budget: "JudgeBudget | None" = None, *, force: bool = False
     ) -> tuple[Result, Source]:
         result, case = trial
-        with self._harness.open(result.id or "") as attempt:
-            dossier = judge_evidence_of(attempt, strict=self._strict)
-        judgment = None if force else self._judges.reuse(dossier, case)
+        with self._manager.open(result.id or "") as attempt:
+            judge_evidence = judge_evidence_of(attempt, strict=self._strict)
+        judgment = None if force else self._judges.reuse(judge_evidence, case)
         source: Source = "cached" if judgment else "paid"
         if judgment is None:
-            if purse and not await purse.take():
+            if judge_budget and not await judge_budget.take():
                 return result, "unaffordable"
-            judgment = await self._judges.judge_and_store(dossier, case)
-            if purse:
-                purse.pay(judgment.cost_usd, errored=judgment.status == "errored")
+            judgment = await self._judges.judge_and_store(judge_evidence, case)
+            if judge_budget:
+                judge_budget.pay(judgment.cost_usd, errored=judgment.status == "errored")
             for warning in judgment.warnings:
                 self._notice(f"warning: {warning}")
         return with_judgment(result, case.rubric, brief_of(judgment), self._run), source
@@ -67,15 +67,15 @@ class RunJudging:
         *,
         force: bool = False,
     ) -> Counter[Source]:
-        purse, sources = JudgeBudget(budget), Counter[Source]()
+        judge_budget, sources = JudgeBudget(budget), Counter[Source]()
 
         async def judge_one(trial: TrialToJudge) -> None:
-            result, source = await self.judged(trial, purse, force=force)
+            result, source = await self.judged(trial, judge_budget, force=force)
             sources[source] += 1
             keep(result, source)
 
         await each_of(trials, judge_one, concurrency)
-        if purse.has_unknown_costs and budget.limit is not None:
+        if judge_budget.has_unknown_costs and budget.limit is not None:
             self._notice(UNKNOWN_COST)
         return sources
 
@@ -108,9 +108,9 @@ class JudgingExecutor:
     def __init__(self, engine: Executor, run: str, judging: RunJudging | None, keep: Callable[[Result], None]) -> None:
         self._engine, self._run, self._judging, self._keep = engine, run, judging, keep
 
-    async def play(self, slot: PlannedTrial) -> Result:
-        case = slot.setup.stage.compiled.case(slot.case)
-        trial = TrialToJudge(with_judgment(await self._engine.play(slot), case.rubric, None, self._run), case)
+    async def play(self, planned: PlannedTrial) -> Result:
+        case = planned.experiment.loaded_env.compiled.case(planned.case)
+        trial = TrialToJudge(with_judgment(await self._engine.play(planned), case.rubric, None, self._run), case)
         if self._judging is None or not self._judging.wants(trial):
             return trial.result
         # If the run ends while the judge is at work, the agent's part is not lost.

@@ -67,25 +67,27 @@ class Judges:
         spec = self.spec.for_case(case.judge)
         return bool(spec.model or spec.agent)
 
-    def reuse(self, dossier: JudgeEvidence, case: Case) -> Judgment | None:
+    def reuse(self, judge_evidence: JudgeEvidence, case: Case) -> Judgment | None:
         """The newest that this judge made of the same evidence, by the same rubric and prompt."""
-        attempt, setting = dossier.document["attempt"], self.spec.for_case(case.judge).false_claims
-        return reuse_judgment(self.home, attempt, self._fingerprint(dossier, case), setting)
+        attempt, setting = judge_evidence.document["attempt"], self.spec.for_case(case.judge).false_claims
+        return reuse_judgment(self.home, attempt, self._fingerprint(judge_evidence, case), setting)
 
-    async def judge_and_store(self, dossier: JudgeEvidence, case: Case) -> Judgment:
-        judgment, transcript = await self.judge(dossier, case)
-        write_judgment(self.home, dossier.document["attempt"], self._fingerprint(dossier, case), judgment, transcript)
+    async def judge_and_store(self, judge_evidence: JudgeEvidence, case: Case) -> Judgment:
+        judgment, transcript = await self.judge(judge_evidence, case)
+        write_judgment(
+            self.home, judge_evidence.document["attempt"], self._fingerprint(judge_evidence, case), judgment, transcript
+        )
         return judgment
 
-    async def judge(self, dossier: JudgeEvidence, case: Case) -> tuple[Judgment, Transcript]:
+    async def judge(self, judge_evidence: JudgeEvidence, case: Case) -> tuple[Judgment, Transcript]:
         spec = self.spec.for_case(case.judge)
         if spec.agent and self.agent:
-            hearing = AgentJudgeSession(self.agent, spec.agent, self.sandbox, spec, dossier, case.rubric)
+            session = AgentJudgeSession(self.agent, spec.agent, self.sandbox, spec, judge_evidence, case.rubric)
             async with self.sessions:
-                judgment, transcript = await hearing.run(self.prices)
-            redact = hearing.redact
+                judgment, transcript = await session.run(self.prices)
+            redact = session.redact
         else:
-            judgment, transcript = await judge(dossier, case.rubric, spec, self.prices)
+            judgment, transcript = await judge(judge_evidence, case.rubric, spec, self.prices)
             redact = Redactor()
         judgment.on_false_claims = spec.false_claims
         return (
@@ -93,11 +95,11 @@ class Judges:
             Transcript.model_validate(redact(transcript.model_dump())),
         )
 
-    def _fingerprint(self, dossier: JudgeEvidence, case: Case) -> str:
+    def _fingerprint(self, judge_evidence: JudgeEvidence, case: Case) -> str:
         spec = self.spec.for_case(case.judge)
         settings = spec.model_dump(mode="json", exclude=_NO_BEARING_ON_A_JUDGMENT, exclude_defaults=True)
         version = self.agent_version if spec.agent else None
-        return digest([dossier.digest, rubric_hash(case.rubric), settings, version, PROMPTS_VERSION])
+        return digest([judge_evidence.digest, rubric_hash(case.rubric), settings, version, PROMPTS_VERSION])
 
 
 async def appoint(

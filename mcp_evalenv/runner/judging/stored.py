@@ -63,23 +63,23 @@ def find_target(home: Home, reference: str, *, only_runs: bool) -> AttemptRow | 
 
 
 async def judge_attempt(
-    harness: AttemptManager, row: AttemptRow, spec: JudgeSpec, *, strict: bool, force: bool
+    manager: AttemptManager, row: AttemptRow, spec: JudgeSpec, *, strict: bool, force: bool
 ) -> JudgedAttempt:
-    with harness.attempt_at(row) as attempt:
+    with manager.attempt_at(row) as attempt:
         if not attempt.finished:
             mend = f"Finish it first: mcp-evalenv attempt finish {row.id} --reply TEXT"
             raise EvalEnvError(f"attempt {row.id} is still open, so its evidence may change\n  {mend}")
         case = AttemptView(attempt).case
-        judges = await appoint(spec, [case], harness.home, {})
-        audit, dossier = attempt.audit(strict=strict), judge_evidence_of(attempt, strict=strict)
-    stored = None if force else judges.reuse(dossier, case)
-    with debug_log(harness.home):
-        judgment = stored or await judges.judge_and_store(dossier, case)
-    return JudgedAttempt(audit, judgment, standing(harness.home, audit, case.rubric)[0], stored is not None)
+        judges = await appoint(spec, [case], manager.home, {})
+        audit, judge_evidence = attempt.audit(strict=strict), judge_evidence_of(attempt, strict=strict)
+    stored = None if force else judges.reuse(judge_evidence, case)
+    with debug_log(manager.home):
+        judgment = stored or await judges.judge_and_store(judge_evidence, case)
+    return JudgedAttempt(audit, judgment, standing(manager.home, audit, case.rubric)[0], stored is not None)
 
 
 async def judge_run(
-    harness: AttemptManager,
+    manager: AttemptManager,
     row: RunRow,
     spec: JudgeSpec,
     notice: Callable[[str], None],
@@ -89,12 +89,12 @@ async def judge_run(
     force: bool,
 ) -> Counter[Source]:
     """Each result is updated as its judgment arrives."""
-    home, run = harness.home, read_run(harness.home, row)
+    home, run = manager.home, read_run(manager.home, row)
     if run.status == "running":
         raise EvalEnvError(f"run {run.id} is still running\n  Judge it once it has ended.")
-    compiled = {experiment.id: home.shelf.open(experiment.compiled) for experiment in run.experiments}
+    compiled = {experiment.id: home.compile_cache.open(experiment.compiled) for experiment in run.experiments}
     cases = {(e.id, name): compiled[e.id].case(name) for e in run.experiments for name in e.cases}
-    judging = RunJudging(run.id, run.strict, await appoint(spec, cases.values(), home, run.prices), harness, notice)
+    judging = RunJudging(run.id, run.strict, await appoint(spec, cases.values(), home, run.prices), manager, notice)
     trials = list(filter(judging.wants, (TrialToJudge(r, cases[r.experiment, r.case]) for r in run.results)))
     budget, done = Budget(_left_of_budget(run) if budget_usd is None else budget_usd), 0
 

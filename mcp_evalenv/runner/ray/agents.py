@@ -40,23 +40,23 @@ class PackedAgent:
     """The driver's answers, as a node may share its disk."""
 
     @classmethod
-    def of(cls, entrant: ReadyAgent) -> "PackedAgent":
-        settings = entrant.settings
+    def of(cls, ready_agent: ReadyAgent) -> "PackedAgent":
+        settings = ready_agent.settings
         paths = set(_files_of(settings)) if settings.kind == "command" else set()
         # A handler may lie beside the agent's script, and its copy on a node would not be hidden.
-        hidden = entrant.sandbox.access.hidden if entrant.sandbox else ()
+        hidden = ready_agent.sandbox.access.hidden if ready_agent.sandbox else ()
         paths = {path for path in paths if {path.resolve(), *path.resolve().parents}.isdisjoint(hidden)}
         try:
             if sum(path.stat().st_size for path in paths) > _MOST_BYTES:
                 raise EvalEnvError(
-                    f"the files of the agent {show(entrant.name)} are more than {_MOST_BYTES // MEGABYTE} MB\n"
+                    f"the files of the agent {show(ready_agent.name)} are more than {_MOST_BYTES // MEGABYTE} MB\n"
                     "  Install them on every node, and give their absolute paths."
                 )
             files = {path: (path.read_bytes(), path.stat().st_mode) for path in paths}
         except OSError as error:
             raise EvalEnvError(f"cannot read {printable(str(error.filename))}: {error.strerror}") from None
-        scripted = entrant.agent if isinstance(entrant.agent, ScriptedAgent) else None
-        return cls(entrant.name, settings, entrant.version, entrant.timeout, scripted, files, hidden)
+        scripted = ready_agent.agent if isinstance(ready_agent.agent, ScriptedAgent) else None
+        return cls(ready_agent.name, settings, ready_agent.version, ready_agent.timeout, scripted, files, hidden)
 
     async def unpacked(self, root: Path, home: Home) -> ReadyAgent:
         if self.scripted:

@@ -1,4 +1,4 @@
-"""Gets one slot its result on a Ray worker, and brings its attempts home.
+"""Gets one trial its result on a Ray worker, and brings its attempts home.
 
 Only an answer to the one call that a trial is waiting on enters the home, and it does so in one transaction. So
 whatever a worker dies in the middle of leaves nothing behind, and the trial can simply run again.
@@ -104,34 +104,34 @@ class RayExecutor:
     def __init__(self, run_id: str, spec: RunSpec, home: Home, pool: Pool, notice: Callable[[str], None]) -> None:
         self._run_id, self._spec, self._home, self._pool, self._notice = run_id, spec, home, pool, notice
 
-    async def play(self, slot: PlannedTrial) -> Result:
+    async def play(self, planned: PlannedTrial) -> Result:
         losses: list[Retry] = []
         while True:
             is_last = len(losses) + 1 == _MOST_TRIES
             try:
                 # Alone at the last, so that a trial which kills its workers takes no other with it.
-                delivery = await self._try(slot, alone=is_last)
+                response = await self._try(planned, alone=is_last)
             except WorkerLost as lost:
                 self._notice(f"warning: {lost}. Its trials run again, and what it had spent on them is not counted.")
                 if is_last:
-                    return self._stand_in(slot, f"{lost}, in the last of {_MOST_TRIES} tries", losses)
+                    return self._stand_in(planned, f"{lost}, in the last of {_MOST_TRIES} tries", losses)
                 losses.append(Retry(id=None, error=str(lost)))
             else:
-                delivery.put_in(self._home)
-                assert delivery.result, "only a recalled errand has none"
-                return delivery.result.model_copy(update={"retries": [*losses, *delivery.result.retries]})
+                response.put_in(self._home)
+                assert response.result, "only a recalled errand has none"
+                return response.result.model_copy(update={"retries": [*losses, *response.result.retries]})
 
-    async def _try(self, slot: PlannedTrial, *, alone: bool) -> TrialResponse:
-        seconds = (slot.most_seconds + _GRACE_SECONDS) * (self._spec.retries + 1)
+    async def _try(self, planned: PlannedTrial, *, alone: bool) -> TrialResponse:
+        seconds = (planned.most_seconds + _GRACE_SECONDS) * (self._spec.retries + 1)
         async with self._pool.worker(alone=alone) as worker:
-            errand = TrialRequest(slot.setup.record.id, *slot[1:])
-            asking: asyncio.Task[TrialResponse | Failure] = asyncio.create_task(worker.ask(errand))
+            request = TrialRequest(planned.experiment.record.id, *planned[1:])
+            asking: asyncio.Task[TrialResponse | Failure] = asyncio.create_task(worker.ask(request))
             try:
                 answer = await asyncio.wait_for(asyncio.shield(asking), seconds)
             except TimeoutError:
                 raise worker.lose("stopped answering") from None
             except asyncio.CancelledError:
-                await self._recall(worker, errand, asking)
+                await self._recall(worker, request, asking)
                 raise
             finally:
                 asking.cancel()
@@ -140,29 +140,31 @@ class RayExecutor:
             return answer
 
     async def _recall(
-        self, worker: RayWorker, errand: TrialRequest, asking: asyncio.Task[TrialResponse | Failure]
+        self, worker: RayWorker, request: TrialRequest, asking: asyncio.Task[TrialResponse | Failure]
     ) -> None:
         """Bring home what a trial in flight has done and spent."""
         with suppress(WorkerLost, TimeoutError):
             async with asyncio.timeout(_RECALL_SECONDS):
-                await worker.ask(CancelRequest(errand))
+                await worker.ask(CancelRequest(request))
                 if isinstance(answer := await asking, TrialResponse):
                     answer.put_in(self._home)
 
-    def _stand_in(self, slot: PlannedTrial, error: str, losses: list[Retry]) -> Result:
+    def _stand_in(self, planned: PlannedTrial, error: str, losses: list[Retry]) -> Result:
         """An empty, errored attempt."""
-        labels = {"run": self._run_id, "agent": slot.setup.entrant.name, "trial": slot.trial}
-        with start_attempt(slot.setup.stage, slot.case, AttemptOptions(self._home, labels=labels)) as attempt:
+        labels = {"run": self._run_id, "agent": planned.experiment.ready_agent.name, "trial": planned.trial}
+        with start_attempt(
+            planned.experiment.loaded_env, planned.case, AttemptOptions(self._home, labels=labels)
+        ) as attempt:
             journal_of(attempt).abandon(error)
-            result = result_of(attempt.audit(strict=self._spec.strict), slot.setup.record.id, slot.trial)
-        return result.model_copy(update={"retries": losses, "rerun_because": slot.rerun_because})
+            result = result_of(attempt.audit(strict=self._spec.strict), planned.experiment.record.id, planned.trial)
+        return result.model_copy(update={"retries": losses, "rerun_because": planned.rerun_because})
 
 
 async def open_ray_engine(
     run_id: str,
     spec: RunSpec,
     home: Home,
-    setups: Sequence[PlannedExperiment],
+    experiments: Sequence[PlannedExperiment],
     notice: Callable[[str], None],
     stack: AsyncExitStack,
     stop: asyncio.Event,
@@ -173,13 +175,15 @@ async def open_ray_engine(
             "with the engine ray, each worker serves its own attempts on loopback\n"
             "  Drop --server, --listen and --public-url, or use --engine local."
         )
-    orders = _orders(run_id, spec, home, setups)
-    variables = Variables(variables_of((setup.entrant.settings for setup in setups), spec.user_model))
-    environments = {setup.record.compiled: setup.stage.compiled for setup in setups}.values()
+    config = _config(run_id, spec, home, experiments)
+    variables = Variables(
+        variables_of((experiment.ready_agent.settings for experiment in experiments), spec.user_model)
+    )
+    environments = {experiment.record.compiled: experiment.loaded_env.compiled for experiment in experiments}.values()
     ray = stack.enter_context(connected_ray())
-    pool = Pool(ray, [_files_of(compiled, home) for compiled in environments], variables, orders, notice)
+    pool = Pool(ray, [_files_of(compiled, home) for compiled in environments], variables, config, notice)
     stack.push_async_callback(pool.close)
-    trials = spec.runs * sum(len(setup.record.cases) for setup in setups)
+    trials = spec.runs * sum(len(experiment.record.cases) for experiment in experiments)
     starting, stopped = asyncio.create_task(pool.start(min(spec.concurrency, trials))), asyncio.create_task(stop.wait())
     try:
         await asyncio.wait([starting, stopped], return_when=asyncio.FIRST_COMPLETED)
@@ -191,15 +195,18 @@ async def open_ray_engine(
     return RayExecutor(run_id, spec, home, pool, notice)
 
 
-def _orders(run_id: str, spec: RunSpec, home: Home, setups: Sequence[PlannedExperiment]) -> WorkerConfig:
-    agents = {entrant: PackedAgent.of(entrant) for entrant in {setup.entrant for setup in setups}}
+def _config(run_id: str, spec: RunSpec, home: Home, experiments: Sequence[PlannedExperiment]) -> WorkerConfig:
+    agents = {
+        ready_agent: PackedAgent.of(ready_agent)
+        for ready_agent in {experiment.ready_agent for experiment in experiments}
+    }
     # The judge and the reporters stay in the driver, and so does the file that a copy would point into.
     settings: dict[str, Any] = {**dict(spec), "agents": {}, "judge": None, "reporters": []}
     shared = RunSpec.model_construct(**settings)
     parcel = BytesIO()
-    if fork := setups[0].fork:
+    if fork := experiments[0].fork:
         write_parcel(home, [fork.attempt.id], parcel, environments=False)
-    packed = [(setup.record, agents[setup.entrant]) for setup in setups]
+    packed = [(experiment.record, agents[experiment.ready_agent]) for experiment in experiments]
     return WorkerConfig(run_id, shared, packed, (parcel.getvalue(), fork.at) if fork else None)
 
 

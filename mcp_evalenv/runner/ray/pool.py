@@ -71,17 +71,17 @@ class Pool:
         ray: Any,
         environments: Sequence[ray_relay.Files],
         variables: Variables,
-        orders: WorkerConfig,
+        config: WorkerConfig,
         notice: Callable[[str], None],
     ) -> None:
         ray.cloudpickle.register_pickle_by_value(ray_relay)
         # Ray must repeat nothing by itself: only the driver knows whether a trial has its result.
-        terms = {"max_restarts": 0, "max_task_retries": 0, "enable_task_events": False}
-        self._relay = ray.remote(num_cpus=1, scheduling_strategy="SPREAD", max_concurrency=_MOST_CALLS, **terms)(
+        options = {"max_restarts": 0, "max_task_retries": 0, "enable_task_events": False}
+        self._relay = ray.remote(num_cpus=1, scheduling_strategy="SPREAD", max_concurrency=_MOST_CALLS, **options)(
             ray_relay.RelayActor
         )
         self._environments = [ray.put(files) for files in environments]
-        self._variables, self._orders = pickle.dumps(variables), ray.put(pickle.dumps(orders))
+        self._variables, self._config = pickle.dumps(variables), ray.put(pickle.dumps(config))
         self._ray, self._notice = ray, notice
         self._ready: list[RayWorker] = []
         self._places: list[asyncio.Task[None]] = []
@@ -188,7 +188,7 @@ class Pool:
             )
         for files in self._environments:
             await worker.wait_for(worker.actor.shelve.remote(files))
-        for question in (self._variables, self._orders):
+        for question in (self._variables, self._config):
             if isinstance(answer := await worker.ask(question), Failure):
                 raise EvalEnvError(f"the Ray worker on {worker.node} cannot take part: {answer.text}")
 

@@ -50,9 +50,9 @@ class TrialRequest(NamedTuple):
 
 
 class CancelRequest(NamedTuple):
-    """Ends an errand early. It is then answered with what its attempts had done."""
+    """Ends an trial early. It is then answered with what its attempts had done."""
 
-    errand: TrialRequest
+    request: TrialRequest
 
 
 class TrialResponse(NamedTuple):
@@ -90,7 +90,7 @@ class Failure(NamedTuple):
 
 class _Worker:
     def __init__(self, home: str, agents_files: str, stack: AsyncExitStack) -> None:
-        self._venue, self._agents_files = LocalHost(home, stack), Path(agents_files)
+        self._attempt_host, self._agents_files = LocalHost(home, stack), Path(agents_files)
         self._playing: dict[TrialRequest, asyncio.Task[Result]] = {}
 
     async def answer(
@@ -100,7 +100,7 @@ class _Worker:
             if isinstance(question, TrialRequest):
                 return await self._play(question)
             if isinstance(question, CancelRequest):
-                if playing := self._playing.get(question.errand):
+                if playing := self._playing.get(question.request):
                     playing.cancel()
             elif isinstance(question, WorkerConfig):
                 await self._prepare(question)
@@ -111,42 +111,44 @@ class _Worker:
             return Failure(without_keys(f"{kind}{error}"))
         return True
 
-    async def _play(self, errand: TrialRequest) -> TrialResponse:
-        home, setup = self._venue.home, self._setups[errand.experiment]
-        self._playing[errand] = asyncio.create_task(self._engine.play(PlannedTrial(setup, *errand[1:])))
+    async def _play(self, request: TrialRequest) -> TrialResponse:
+        home, experiment = self._attempt_host.home, self._experiments[request.experiment]
+        self._playing[request] = asyncio.create_task(self._engine.play(PlannedTrial(experiment, *request[1:])))
         try:
-            result = await self._playing[errand]
+            result = await self._playing[request]
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            labels: dict[str, Any] = {"agent": setup.entrant.name, "trial": errand.trial, "run": self._run}
-            rows = home.attempts.page([setup.record.environment], labels, is_open=None, before=None, limit=-1)
-            return TrialResponse.taken_from(home, [row.id for row, _ in rows[::-1] if row.case_id == errand.case], None)
+            labels: dict[str, Any] = {"agent": experiment.ready_agent.name, "trial": request.trial, "run": self._run}
+            rows = home.attempts.page([experiment.record.environment], labels, is_open=None, before=None, limit=-1)
+            return TrialResponse.taken_from(
+                home, [row.id for row, _ in rows[::-1] if row.case_id == request.case], None
+            )
         finally:
-            del self._playing[errand]
+            del self._playing[request]
         attempts = [attempt for attempt in (*(retry.id for retry in result.retries), result.id) if attempt]
         return TrialResponse.taken_from(home, attempts, result)
 
-    async def _prepare(self, orders: WorkerConfig) -> None:
-        home, fork = self._venue.home, None
+    async def _prepare(self, config: WorkerConfig) -> None:
+        home, fork = self._attempt_host.home, None
         home.prepare()
-        if orders.fork:
-            (attempt,) = read_parcel(home, BytesIO(orders.fork[0]))
-            fork = ForkPoint(self._venue.open(attempt), orders.fork[1])
-        stages = {
-            name: LoadedEnvironment(home.shelf.open(name))
-            for name in {record.compiled for record, _ in orders.experiments}
+        if config.fork:
+            (attempt,) = read_parcel(home, BytesIO(config.fork[0]))
+            fork = ForkPoint(self._attempt_host.open(attempt), config.fork[1])
+        loaded_envs = {
+            name: LoadedEnvironment(home.compile_cache.open(name))
+            for name in {record.compiled for record, _ in config.experiments}
         }
-        for stage in stages.values():
-            stage.compiled.check_template(whole=True)
-        agents = {agent for _, agent in orders.experiments}
-        entrants = {agent: await agent.unpacked(self._agents_files, home) for agent in agents}
-        self._setups = {
-            record.id: PlannedExperiment(record, stages[record.compiled], entrants[agent], fork)
-            for record, agent in orders.experiments
+        for loaded_env in loaded_envs.values():
+            loaded_env.compiled.check_template(whole=True)
+        agents = {agent for _, agent in config.experiments}
+        ready_agents = {agent: await agent.unpacked(self._agents_files, home) for agent in agents}
+        self._experiments = {
+            record.id: PlannedExperiment(record, loaded_envs[record.compiled], ready_agents[agent], fork)
+            for record, agent in config.experiments
         }
-        self._run = orders.run
-        self._engine = LocalExecutor(orders.run, orders.spec, self._venue, home)
+        self._run = config.run
+        self._engine = LocalExecutor(config.run, config.spec, self._attempt_host, home)
 
 
 def _set(variables: Variables) -> None:

@@ -61,7 +61,7 @@ class Verifier:
         self.report = Verification()
         self._replay = replay
         self._states = StateChecker()
-        self._stages: dict[str, LoadedEnvironment | None] = {}
+        self._loaded_envs: dict[str, LoadedEnvironment | None] = {}
         self._unfit_to_run: set[str] = set()
         if not (self.home.store.exists() or (self.home.path / "compiled").is_dir()):
             raise NotFound(f"there is no home at {self.home.path}\n  --home chooses another.")
@@ -106,10 +106,10 @@ class Verifier:
         return []
 
     def check_attempt(self, row: AttemptRow) -> None:
-        if (stage := self._stage(row.compiled)) is None:
+        if (loaded_env := self._loaded_env(row.compiled)) is None:
             return
         self.report.checked.attempts += 1
-        with self.noting("log", row.id, _DISTRUST), Attempt(LogWriter(stage, row, self.home)) as attempt:
+        with self.noting("log", row.id, _DISTRUST), Attempt(LogWriter(loaded_env, row, self.home)) as attempt:
             evidence = AttemptView(attempt).evidence()
             self.report.checked.calls += len(evidence.log.calls)
             for cause in self._flaws_of(row, evidence.log):
@@ -119,7 +119,7 @@ class Verifier:
                     self.note("state", row.id, flaw, _DISTRUST)
             if self._replay and row.compiled not in self._unfit_to_run:
                 with self.noting("replay", row.id, _DISTRUST):
-                    replay = Replay(stage, row, evidence.log)
+                    replay = Replay(loaded_env, row, evidence.log)
                     if difference := replay.first_difference():
                         self.note("replay", row.id, difference, _UNREPEATABLE)
                     self.report.checked.replayed_calls += replay.confirmed
@@ -144,21 +144,21 @@ class Verifier:
                 return [entry.body for entry in self.home.attempts.log(row.parent) if entry.kind != "finish"]
         return None
 
-    def _stage(self, compiled_id: str) -> LoadedEnvironment | None:
+    def _loaded_env(self, compiled_id: str) -> LoadedEnvironment | None:
         """None if its attempts cannot be read."""
-        if compiled_id not in self._stages:
+        if compiled_id not in self._loaded_envs:
             self.report.checked.environments += 1
-            self._stages[compiled_id] = None
+            self._loaded_envs[compiled_id] = None
             with self.noting("environment", compiled_id):
-                compiled = self.home.shelf.open(compiled_id)
+                compiled = self.home.compile_cache.open(compiled_id)
                 self._check_pinned_files(compiled)
                 try:
                     compiled.check_template(whole=True)
                 except StoreError as error:
                     self.note("environment", compiled_id, str(error).partition("\n")[0], _RECOMPILE)
                 else:
-                    self._stages[compiled_id] = LoadedEnvironment(compiled)
-        return self._stages[compiled_id]
+                    self._loaded_envs[compiled_id] = LoadedEnvironment(compiled)
+        return self._loaded_envs[compiled_id]
 
     def _check_pinned_files(self, compiled: Compiled) -> None:
         known, hashes = len(self.report.problems), compiled.manifest.source_hashes

@@ -20,9 +20,9 @@ from mcp_evalenv.store.attempts import AttemptRow
 class Replay:
     """A fork is replayed from the case's start, with the calls that it inherited."""
 
-    def __init__(self, stage: LoadedEnvironment, row: AttemptRow, log: Log) -> None:
+    def __init__(self, loaded_env: LoadedEnvironment, row: AttemptRow, log: Log) -> None:
         self.confirmed = 0
-        self._stage, self._row, self._log = stage, row, log
+        self._loaded_env, self._row, self._log = loaded_env, row, log
         self._again = self._standing_before(1)
 
     def first_difference(self) -> str | None:
@@ -49,8 +49,8 @@ class Replay:
         return None
 
     def _standing_before(self, n: int) -> Attempt:
-        terms = AttemptOptions(by_hand=self._row.by_hand)
-        return Attempt(LogWriter.begin(self._stage, self._row.case_id, terms, self._log.before_call(n)))
+        options = AttemptOptions(by_hand=self._row.by_hand)
+        return Attempt(LogWriter.begin(self._loaded_env, self._row.case_id, options, self._log.before_call(n)))
 
     def _repeat(self, call: CallRecord, events: Sequence[EventRecord] | None) -> str | None:
         earlier_events = len(AttemptView(self._again).events)

@@ -43,9 +43,9 @@ class StateChecker:
         history = evidence.log.history
         if history.version and (complaints := _complaints(history, history.version)):
             # An imported database had only a quick check, and may have come with a stale index.
-            if history.world not in self._complaints_at_start:
-                self._complaints_at_start[history.world] = _complaints(history, 0)
-            if new := complaints - self._complaints_at_start[history.world]:
+            if history.initial_state not in self._complaints_at_start:
+                self._complaints_at_start[history.initial_state] = _complaints(history, 0)
+            if new := complaints - self._complaints_at_start[history.initial_state]:
                 return f"its pages give a damaged database: {min(new)[:_LONGEST_VALUE]}"
         logged: _Nets = {}
         for n, before_events, changes in _steps(evidence):
@@ -89,7 +89,7 @@ def _differences(history: History, version: int) -> _Nets:
     found: _Nets = {}
     with history.reading(version) as database:
         database.attach_seed()
-        for name, entity in database.world.catalog.entities.items():
+        for name, entity in database.initial_state.catalog.entities.items():
             columns = ", ".join(f"{quote(column)} collate binary" for column in entity.fields)
             for side, (here, there) in enumerate([("seed", "main"), ("main", "seed")]):
                 sql = f"select {columns} from {here}.{quote(name)} except select {columns} from {there}.{quote(name)}"

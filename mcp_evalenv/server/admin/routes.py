@@ -46,15 +46,15 @@ Handler = Callable[[Request, Any], Response | dict[str, Any]]
 @dataclass(frozen=True)
 class Admin:
     token: str = field(repr=False)
-    stages: Mapping[str, LoadedEnvironment]
+    loaded_envs: Mapping[str, LoadedEnvironment]
     """By name. No other environment, and no attempt of another, can be reached."""
 
 
 class AdminRoutes:
     def __init__(
-        self, harness: AttemptManager, gate: TokenAuth, admin: Admin, public_url: str | None, relay: Relay | None
+        self, manager: AttemptManager, gate: TokenAuth, admin: Admin, public_url: str | None, relay: Relay | None
     ) -> None:
-        self._harness, self._gate, self._stages, self._public_url = harness, gate, admin.stages, public_url
+        self._manager, self._gate, self._loaded_envs, self._public_url = manager, gate, admin.loaded_envs, public_url
         self._token_hash = _hashed(admin.token)
         self._relay = relay
         self._replies: OrderedDict[tuple[str, bytes, str], asyncio.Task[Response]] = OrderedDict()
@@ -115,7 +115,7 @@ class AdminRoutes:
         return reply if isinstance(reply, Response) else JSONResponse(reply, headers=_PRIVATE)
 
     def _environments(self, _: Request, __: Model) -> dict[str, Any]:
-        manifests = [stage.manifest for stage in self._stages.values()]
+        manifests = [loaded_env.manifest for loaded_env in self._loaded_envs.values()]
         listed = [
             {"name": m.name, "description": m.description, "spec_hash": m.spec_hash, "cases": list(m.cases)}
             for m in manifests
@@ -123,25 +123,25 @@ class AdminRoutes:
         return {"producer": PRODUCER, "public_url": self._public_url, "environments": listed}
 
     def _cases(self, request: Request, _: Model) -> dict[str, Any]:
-        compiled = self._stage(request.path_params["name"]).compiled
+        compiled = self._loaded_env(request.path_params["name"]).compiled
         cases = {name: compiled.case(name) for name in compiled.manifest.cases}
         return {"cases": [{"id": name, "task": case.task, "tags": case.tags} for name, case in cases.items()]}
 
     def _make(self, request: Request, asked: asks.NewAttempt) -> dict[str, Any]:
-        stage = self._stage(asked.environment)
-        if asked.spec_hash not in (None, stage.manifest.spec_hash):
+        loaded_env = self._loaded_env(asked.environment)
+        if asked.spec_hash not in (None, loaded_env.manifest.spec_hash):
             raise Rejected(409, "other_spec", f"This server's {asked.environment} has another spec_hash.")
-        return self._introduced(request, start_attempt(stage, asked.case, self._terms(asked)))
+        return self._introduced(request, start_attempt(loaded_env, asked.case, self._options(asked)))
 
     def _fork(self, request: Request, asked: asks.Fork) -> dict[str, Any]:
-        journal = journal_of(self._attempt(request))
-        terms = self._terms(asked, json.loads(journal.row.labels).get("owner"))
-        return self._introduced(request, Attempt(journal.fork(asked.at, terms)))
+        log_writer = journal_of(self._attempt(request))
+        options = self._options(asked, json.loads(log_writer.row.labels).get("owner"))
+        return self._introduced(request, Attempt(log_writer.fork(asked.at, options)))
 
     def _list(self, _: Request, asked: asks.ListQuery) -> dict[str, Any]:
         labels = asked.model_dump(include={"owner", "run"}, exclude_none=True)
-        found = self._harness.home.attempts.page(
-            list(self._stages), labels, is_open=asked.open, before=asked.cursor, limit=asked.limit + 1
+        found = self._manager.home.attempts.page(
+            list(self._loaded_envs), labels, is_open=asked.open, before=asked.cursor, limit=asked.limit + 1
         )
         page = found[: asked.limit]
         cursor = str(page[-1][0].number) if len(found) > asked.limit else None
@@ -149,15 +149,15 @@ class AdminRoutes:
 
     def _show(self, request: Request, _: Model) -> dict[str, Any]:
         row = self._row(request)
-        journal = journal_of(self._harness.attempt_at(row))
-        log = journal.latest()
+        log_writer = journal_of(self._manager.attempt_at(row))
+        log = log_writer.latest()
         called = any(entry.kind == "call" for entry in log.entries[row.inherited :])
         return _summary(row, log.call_count) | {
             "stopped": log.stopped,
-            "spec_hash": journal.stage.manifest.spec_hash,
+            "spec_hash": log_writer.loaded_env.manifest.spec_hash,
             "compiled": row.compiled,
             "reached": called or self._gate.seconds_since_visit(row.id) is not None,
-            "lost_call": journal.lost_call or self._harness.home.attempts.lost_calls.cause(row.id),
+            "lost_call": log_writer.lost_call or self._manager.home.attempts.lost_calls.cause(row.id),
             "instance": self._gate.visits.instance,
         }
 
@@ -184,30 +184,32 @@ class AdminRoutes:
         attempt = self._attempt(request)
         journal_of(attempt).current()
         file = tempfile.SpooledTemporaryFile(MEGABYTE)  # noqa: SIM115 - the reply closes it
-        write_parcel(self._harness.home, [attempt.id], file, environments=asked.environment)
+        write_parcel(self._manager.home, [attempt.id], file, environments=asked.environment)
         headers = _PRIVATE | {"Content-Length": str(file.tell())}
         return StreamingResponse(_chunks(file), headers=headers, media_type="application/zip")
 
-    def _stage(self, name: str) -> LoadedEnvironment:
-        if name not in self._stages:
-            raise NotFound(f"This server has no environment {show(name)}. {suggestion(name, self._stages, 'It has')}")
-        return self._stages[name]
+    def _loaded_env(self, name: str) -> LoadedEnvironment:
+        if name not in self._loaded_envs:
+            raise NotFound(
+                f"This server has no environment {show(name)}. {suggestion(name, self._loaded_envs, 'It has')}"
+            )
+        return self._loaded_envs[name]
 
     def _row(self, request: Request) -> AttemptRow:
-        row = self._harness.home.attempts.with_id(request.path_params["id"])
-        if row is None or row.environment not in self._stages:
+        row = self._manager.home.attempts.with_id(request.path_params["id"])
+        if row is None or row.environment not in self._loaded_envs:
             raise NotFound("This server has no such attempt. Give its whole id.")
         return row
 
     def _attempt(self, request: Request) -> Attempt:
-        return self._harness.attempt_at(self._row(request))
+        return self._manager.attempt_at(self._row(request))
 
-    def _terms(self, asked: asks.Opening, owner: str | None = None) -> AttemptOptions:
+    def _options(self, asked: asks.Opening, owner: str | None = None) -> AttemptOptions:
         if {"owner", "run"} & asked.labels.keys():
             raise EvalEnvError("Give owner and run beside labels, not among them.")
         named = {name: value for name, value in (("owner", asked.owner or owner), ("run", asked.run)) if value}
         ttl = asked.ttl or self._gate.limits.ttl or _DEFAULT_TTL
-        return AttemptOptions(self._harness.home, ttl, by_hand=not asked.all_messages, labels=named | asked.labels)
+        return AttemptOptions(self._manager.home, ttl, by_hand=not asked.all_messages, labels=named | asked.labels)
 
     def _introduced(self, request: Request, attempt: Attempt) -> dict[str, Any]:
         url = self._public_url or str(request.base_url).rstrip("/")

@@ -57,24 +57,24 @@ class Documents:
         skipped = (
             totals_among(enumerate(map(self._cells, self._texts())), self._finder()) if self._totals == "skip" else ()
         )
-        for index, (key, site) in enumerate(self._read()):
+        for index, (key, node) in enumerate(self._read()):
             if index in skipped:
                 continue
-            if key is not None and not isinstance(site.value, dict):
-                raise SpecError([site.problem("expected a row under each key of the outermost object", SHAPE)])
+            if key is not None and not isinstance(node.value, dict):
+                raise SpecError([node.problem("expected a row under each key of the outermost object", SHAPE)])
             try:
-                if isinstance(site.value, dict):
-                    site = self._by_field(site)
-                    self._take_key(site.value, key)
+                if isinstance(node.value, dict):
+                    node = self._by_field(node)
+                    self._take_key(node.value, key)
                     if finder:
-                        finder.add(site, self._cells(site.value))
-                    self._respell(site.value)
+                        finder.add(node, self._cells(node.value))
+                    self._respell(node.value)
             except BadValue as error:
-                (site / error.way[0]).error(error.cause, error.mend)
+                (node / error.way[0]).error(error.cause, error.mend)
                 if isinstance(error, Unsettled) or len(problems.errors) - known_problems >= BAD_ROWS_SHOWN:
                     return
             else:
-                yield site
+                yield node
         for total in finder.found()[:1] if finder else ():
             total.error(SUMS_ROWS, TOTALS_MEND)
 
@@ -86,22 +86,22 @@ class Documents:
         return ["" if (value := row.get(name)) is None else value for name in self._entity.fields]
 
     def _texts(self) -> Iterator[Row]:
-        for under, site in self._read():
-            given = site.value if isinstance(site.value, dict) else {}
+        for under, node in self._read():
+            given = node.value if isinstance(node.value, dict) else {}
             row = {self._field(key) or "": value for key, value in given.items()}
             yield row if under is None else {self._entity.key[0]: under} | row
 
-    def _by_field(self, site: SpecNode) -> SpecNode:
+    def _by_field(self, node: SpecNode) -> SpecNode:
         """With a row of its own, since YAML's aliases share theirs."""
-        if not self._renames and site.value.keys() <= self._entity.fields.keys() and type(site.value) is dict:
-            return site
+        if not self._renames and node.value.keys() <= self._entity.fields.keys() and type(node.value) is dict:
+            return node
         keys: dict[str, str] = {}
-        for key in site.value:
+        for key in node.value:
             if (name := self._field(key)) is not None and keys.setdefault(name, key) != key:
                 cause = f"duplicate key {show(key)}: {show(keys[name])} also fills {name}"
                 raise BadValue(cause, "Remove one, or skip it with `columns`.").within(key)
-        renamed = _RenamedNode({name: site.value[key] for name, key in keys.items()}, *site[1:])
-        renamed.original, renamed.keys = site, keys
+        renamed = _RenamedNode({name: node.value[key] for name, key in keys.items()}, *node[1:])
+        renamed.original, renamed.keys = node, keys
         return renamed
 
     def _take_key(self, row: Row, key: str | None) -> None:

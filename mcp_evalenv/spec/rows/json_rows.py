@@ -48,8 +48,8 @@ def json_rows(file: TextFile, problems: Problems) -> KeyedRows:
             raise refusal(file.path, window.line, cause, SHAPE)
         for member in window.members():
             name = member.name
-            site = SpecNode(member.value, _place(file.path, member), f"[{name}]", problems)
-            yield (name, site._replace(path=show(name))) if isinstance(name, str) else (None, site)
+            node = SpecNode(member.value, _place(file.path, member), f"[{name}]", problems)
+            yield (name, node._replace(path=show(name))) if isinstance(name, str) else (None, node)
         if window.peek():
             raise window.invalid("text after the end of the rows", "For one row on each line, end the name in .jsonl.")
 

@@ -82,44 +82,44 @@ def _records(file: TextFile, delimiter: str, skipped: int, *, strict: bool = Tru
         raise refusal(file.path, line, cause, mend, f"row {row}") from None
 
 
-def row_source(site: SpecNode, folder: Folder) -> RowSource | None:
+def row_source(node: SpecNode, folder: Folder) -> RowSource | None:
     """None once the problem is reported."""
-    if site.value is None and site.place.empty:
-        site.warn("this is left empty, so there are no rows", "Fill it in, or remove the key.")
-    if site.value is None or isinstance(site.value, list):
-        return lambda entity: (site / index for index in range(len(site.value or ())))
-    if not isinstance(site.value, dict) or "file" not in site.value:
-        mend = f"Write {{file: {site.value}}}." if isinstance(site.value, str) else "Start each row with `- `."
-        site.error(f"expected a list of rows or {{file: PATH}}, found {describe(site.value)}", mend)
-    elif (options := validated(RowFile, site)) and (path := folder.file(options.file, site / "file")):
-        return partial(_file_rows, path, options, site) if _suits(path, options, site) else None
+    if node.value is None and node.place.empty:
+        node.warn("this is left empty, so there are no rows", "Fill it in, or remove the key.")
+    if node.value is None or isinstance(node.value, list):
+        return lambda entity: (node / index for index in range(len(node.value or ())))
+    if not isinstance(node.value, dict) or "file" not in node.value:
+        mend = f"Write {{file: {node.value}}}." if isinstance(node.value, str) else "Start each row with `- `."
+        node.error(f"expected a list of rows or {{file: PATH}}, found {describe(node.value)}", mend)
+    elif (options := validated(RowFile, node)) and (path := folder.file(options.file, node / "file")):
+        return partial(_file_rows, path, options, node) if _suits(path, options, node) else None
     return None
 
 
-def _suits(path: Path, options: RowFile, site: SpecNode) -> bool:
+def _suits(path: Path, options: RowFile, node: SpecNode) -> bool:
     suffix, formats = path.suffix.lower(), [*_DELIMITED, *_WORKBOOKS, *_DOCUMENTS]
     if suffix == ".xls":
-        (site / "file").error(f"cannot read rows from {path.name}: it is an old .xls workbook", SAVE_AGAIN)
+        (node / "file").error(f"cannot read rows from {path.name}: it is an old .xls workbook", SAVE_AGAIN)
     elif suffix not in formats:
         mend = f"Save the rows as one of {listing(formats, most=len(formats))}, or write them in place."
-        (site / "file").error(f"cannot read rows from {path.name}: its format is not supported", mend)
+        (node / "file").error(f"cannot read rows from {path.name}: its format is not supported", mend)
     elif idle := [name for name, suffixes in _ONLY_FOR.items() if getattr(options, name) and suffix not in suffixes]:
-        (site / idle[0]).error(f"{idle[0]} has no effect on a {suffix} file", "Remove it.")
+        (node / idle[0]).error(f"{idle[0]} has no effect on a {suffix} file", "Remove it.")
     else:
         return True
     return False
 
 
-def _file_rows(path: Path, options: RowFile, site: SpecNode, entity: Entity) -> Iterator[SpecNode]:
+def _file_rows(path: Path, options: RowFile, node: SpecNode, entity: Entity) -> Iterator[SpecNode]:
     for heading, name in options.columns.items():
         if name is not None and name not in entity.fields:
             mend = f"{suggestion(name, entity.fields, 'Fields')}. To skip the column, write null."
-            raise SpecError([(site / "columns" / heading).problem(f"unknown field {show(name)}", mend)])
+            raise SpecError([(node / "columns" / heading).problem(f"unknown field {show(name)}", mend)])
     suffix, headings = path.suffix.lower(), Headings(entity.fields, options.columns)
     try:
         if reader := _DOCUMENTS.get(suffix):
-            read = partial(reader, text_file(path, options.encoding), site.problems)
-            yield from Documents(read, entity, options, headings).rows(site.problems)
+            read = partial(reader, text_file(path, options.encoding), node.problems)
+            yield from Documents(read, entity, options, headings).rows(node.problems)
             return
         if suffix in _WORKBOOKS:
             # openpyxl is slow to import, and most specs have no workbook.
@@ -128,7 +128,7 @@ def _file_rows(path: Path, options: RowFile, site: SpecNode, entity: Entity) -> 
             grid = workbook_grid(path, options.sheet, headings)
         else:
             grid = delimited_grid(text_file(path, options.encoding), options.delimiter, headings)
-        is_seed = not site.path.startswith("cases.")
-        yield from GridRows(grid, entity, options, headings, whole_rows=is_seed).rows(site.problems)
+        is_seed = not node.path.startswith("cases.")
+        yield from GridRows(grid, entity, options, headings, whole_rows=is_seed).rows(node.problems)
     except OSError as error:
         raise refusal(path, 1, f"cannot read the file: {error.strerror}") from None

@@ -135,21 +135,21 @@ class GridRows:
         file, known_problems = str(self._grid.path), len(problems.errors)
         finder = None if self._options.totals else self._finder()
         for record in self._data():
-            site = _RowNode({}, Place(file, record.line), self._grid.where(record), problems)
-            site.headings = self._header.headings
+            node = _RowNode({}, Place(file, record.line), self._grid.where(record), problems)
+            node.headings = self._header.headings
             try:
                 if finder:
                     if is_labelled_total(record.cells):
                         raise Unsettled("this looks like a totals row", TOTALS_MEND)
-                    finder.add(site, record.cells)
+                    finder.add(node, record.cells)
                 self._check_shape(record.cells)
-                self._fill(site.value, record.cells)
+                self._fill(node.value, record.cells)
             except BadValue as error:
-                (site / error.way[0] if error.way else site).error(error.cause, error.mend)
+                (node / error.way[0] if error.way else node).error(error.cause, error.mend)
                 if isinstance(error, Unsettled) or len(problems.errors) - known_problems >= BAD_ROWS_SHOWN:
                     return
             else:
-                yield site
+                yield node
         for total in finder.found()[:1] if finder else ():
             total.error(SUMS_ROWS, TOTALS_MEND)
 

@@ -31,8 +31,8 @@ def use_of(agent: NamedAgent) -> str:
 
 
 class HealthCache:
-    def __init__(self, harness: AttemptManager) -> None:
-        self._home = harness.home
+    def __init__(self, manager: AttemptManager) -> None:
+        self._home = manager.home
         self._child: Child | None = None
         self._asked: dict[str, NamedAgent] = {}
         self._found: dict[str, Data] = {}

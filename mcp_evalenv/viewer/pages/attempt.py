@@ -111,7 +111,7 @@ def _row_data(entity: Entity, row: Row, touched: _Touched | None) -> Data:
 
 
 def _story(visit: Visit) -> AttemptDetails:
-    return story_of(visit.harness, visit.path["id"])
+    return story_of(visit.manager, visit.path["id"])
 
 
 def attempt(visit: Visit) -> Data:

@@ -23,8 +23,8 @@ from mcp_evalenv.viewer.views import BYTES, Data, Visit, action, attachment_head
 class Checks:
     """The results of `check`, made on request and kept in the home as checks/SPEC_HASH.json."""
 
-    def __init__(self, harness: AttemptManager) -> None:
-        self._home = harness.home
+    def __init__(self, manager: AttemptManager) -> None:
+        self._home = manager.home
         self._children: dict[str, tuple[str | None, Child]] = {}
         self._lock = threading.Lock()
 

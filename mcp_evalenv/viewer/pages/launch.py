@@ -54,8 +54,8 @@ class _Launch:
 
 
 class Launches:
-    def __init__(self, harness: AttemptManager) -> None:
-        self._home = harness.home
+    def __init__(self, manager: AttemptManager) -> None:
+        self._home = manager.home
         self._launches: dict[str, _Launch] = {}
 
     def start(self, environment: str, agents: Sequence[str], options: Mapping[str, str]) -> str:

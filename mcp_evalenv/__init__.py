@@ -1,6 +1,6 @@
 """Serve a simulated business as MCP tools, and audit what an agent really did to it.
 
-The names exported here are the public Python API. docs/python.md says what is promised of them.
+The names exported here are the public Python API. docs/reference/python.md says what is promised of them.
 """
 
 from importlib import import_module

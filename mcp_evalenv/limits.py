@@ -1,4 +1,4 @@
-"""The sizes past which input is refused. docs/limits.md explains each."""
+"""The sizes past which input is refused. docs/reference/limits.md explains each."""
 
 MEGABYTE = 1024 * 1024
 

@@ -9,7 +9,7 @@ from mcp_evalenv.runtime.environment import loaded_env_of
 from mcp_evalenv.spec.folder import bundled_environments
 
 BUNDLED = sorted(bundled_environments())
-PAGE = Path(__file__).parents[1] / "docs" / "environments.md"
+PAGE = Path(__file__).parents[1] / "docs/reference/environments.md"
 
 
 def test_the_easy_medium_and_hard_environments_are_bundled():

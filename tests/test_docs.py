@@ -7,7 +7,7 @@ import mcp_evalenv
 from support.paths import REPO
 from support.surface import pinned, surface
 
-PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+PAGES = [REPO / "README.md", *sorted((REPO / "docs").rglob("*.md"))]
 
 
 def prose(page):
@@ -28,7 +28,7 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_the_python_page_lists_exactly_what_is_exported():
-    table = prose(REPO / "docs/python.md").split("## The names")[1].split("\n## ")[0]
+    table = prose(REPO / "docs/reference/python.md").split("## The names")[1].split("\n## ")[0]
     listed = re.findall(r"`(\w+)`", " ".join(row.split("|")[1] for row in table.splitlines() if row.startswith("|")))
     assert sorted(listed) == sorted(mcp_evalenv.__all__)
 
@@ -47,4 +47,4 @@ def test_the_docs_name_every_command_and_flag():
 
 
 def test_the_readme_leads_to_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in prose(PAGES[0])] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(REPO)}" not in prose(PAGES[0])] == []

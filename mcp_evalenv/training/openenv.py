@@ -20,7 +20,7 @@ try:
     from openenv.core.env_server import http_server, interfaces, types
 except ImportError as error:
     raise ImportError(
-        f"this adapter needs openenv 0.10 ({error})\n  docs/training.md says how to install the two together."
+        f"this adapter needs openenv 0.10 ({error})\n  docs/reference/training.md says how to install the two together."
     ) from error
 
 __all__ = ["create_app"]

@@ -19,7 +19,7 @@ try:
     from verifiers.v1.harnesses.utils.compaction import is_context_overflow
 except ImportError as error:
     raise ImportError(
-        f"this adapter needs verifiers 0.4 ({error})\n  docs/training.md says how to install the two together."
+        f"this adapter needs verifiers 0.4 ({error})\n  docs/reference/training.md says how to install both."
     ) from error
 
 __all__ = ["EvalEnv", "EvalEnvHarness", "EvalEnvTaskset"]

@@ -6,7 +6,7 @@ import subprocess
 
 from support.paths import REPO
 
-BLOCKS = re.findall(r"(?ms)^```(\w+)\n(.*?)^```", (REPO / "docs/tutorial.md").read_text("utf-8"))
+BLOCKS = re.findall(r"(?ms)^```(\w+)\n(.*?)^```", (REPO / "docs/guide/tutorial.md").read_text("utf-8"))
 SHOWN_ID = "pfedbh8hz6zy"
 
 

@@ -138,7 +138,7 @@ def test_a_pause_is_a_small_share_of_the_wait():
 
 
 def test_the_example_in_the_docs_runs(bot, write_env, tmp_path, monkeypatch):
-    spec, _, runspec, *_ = re.findall(r"(?s)```yaml\n(.*?)```", (REPO / "docs/chat.md").read_text("utf-8"))
+    spec, _, runspec, *_ = re.findall(r"(?s)```yaml\n(.*?)```", (REPO / "docs/reference/chat.md").read_text("utf-8"))
 
     def answer(heard):
         assert heard.headers["Authorization"] == "Bearer the-key"

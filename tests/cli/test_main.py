@@ -110,7 +110,9 @@ def test_colour_is_for_a_terminal_only(run, failed, monkeypatch, no_color, colou
 
 
 def test_examples_in_the_manual_run(tmp_path):
-    blocks = re.findall(r"```sh\n(.*?)```", (REPO / "docs/commands.md").read_text(encoding="utf-8"), re.DOTALL)
+    blocks = re.findall(
+        r"```sh\n(.*?)```", (REPO / "docs/reference/commands.md").read_text(encoding="utf-8"), re.DOTALL
+    )
     # The demo has a test of its own.
     script = "".join(block for block in blocks if block != "mcp-evalenv demo\n")
     alias = f'mcp-evalenv() {{ {shlex.join(COMMAND)} "$@"; }}\n'

@@ -136,5 +136,5 @@ def test_a_file_that_is_no_usable_database_says_why(problem, tmp_path):
 
 
 def test_the_example_in_the_docs_passes_check(write_env, cli):
-    sql, spec = re.findall(r"(?s)```(?:sql|yaml)\n(.*?)```", (REPO / "docs/database.md").read_text("utf-8"))
+    sql, spec = re.findall(r"(?s)```(?:sql|yaml)\n(.*?)```", (REPO / "docs/reference/database.md").read_text("utf-8"))
     assert cli("check", write_env(spec, {"shop.sql": sql}), "--strict").stderr == ""

@@ -31,7 +31,7 @@ NEW = {"environment": "desk", "case": "pay"}
 @contextmanager
 def nginx(folder, port, upstream, certificate):
     """Runs the configuration that the docs give."""
-    [block] = re.findall(r"```nginx\n(.*?)```", (REPO / "docs/remote.md").read_text(), re.DOTALL)
+    [block] = re.findall(r"```nginx\n(.*?)```", (REPO / "docs/reference/remote.md").read_text(), re.DOTALL)
     own = {
         "listen 443": f"listen 127.0.0.1:{port}",
         "http://127.0.0.1:8700/": upstream,

@@ -138,7 +138,7 @@ def run_pytest(folder, *args):
 @pytest.fixture(scope="module")
 def session(tmp_path_factory):
     folder = tmp_path_factory.mktemp("suite")
-    page = (Path(__file__).parents[2] / "docs" / "pytest.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/pytest.md").read_text(encoding="utf-8")
     (folder / "desk").mkdir()
     for name, text in {
         "pytest.ini": "[pytest]",

@@ -36,7 +36,9 @@ def test_runs_lists_the_newest_and_says_what_it_leaves_out(cli, store_run):
 def test_the_pages_python_examples_run(store_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     store_run("PF")
-    examples = re.findall(r"```python\n(.*?)```", (REPO / "docs/results.md").read_text(encoding="utf-8"), re.DOTALL)
+    examples = re.findall(
+        r"```python\n(.*?)```", (REPO / "docs/reference/results.md").read_text(encoding="utf-8"), re.DOTALL
+    )
     names = {}
     for example in examples:
         exec(example, names)

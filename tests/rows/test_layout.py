@@ -118,7 +118,7 @@ def test_a_row_past_the_limit_is_refused(refused, monkeypatch, name):
 
 
 def test_the_example_in_the_manual_runs_and_a_case_changes_only_filled_cells(load_env):
-    spec, table = re.findall(r"(?s)```(?:yaml|csv)\n(.*?)```", (REPO / "docs/rows.md").read_text("utf-8"))
+    spec, table = re.findall(r"(?s)```(?:yaml|csv)\n(.*?)```", (REPO / "docs/reference/rows.md").read_text("utf-8"))
     spec += "version: 1\nname: n\ntools: {read: {description: Read., steps: [rows: select * from orders]}}\n"
     spec += "cases: {c: {task: Go., goal: [call: read], rows: {orders: {file: case.tsv}}}}"
     env = load_env(spec, {"orders.csv": table, "case.tsv": "ID\tPaid\tTotal\n0042\tyes\t\n"})

@@ -177,12 +177,12 @@ def test_thousands_of_unclosed_attempts_leak_neither_files_nor_memory(bank, home
 
 
 def test_the_public_names_are_those_that_the_docs_promise():
-    page = (REPO / "docs/python.md").read_text()
+    page = (REPO / "docs/reference/python.md").read_text()
     assert [name for name in mcp_evalenv.__all__ if f"`{name}" not in page or not getattr(mcp_evalenv, name)] == []
 
 
 def test_the_example_in_the_docs_runs():
-    example = (REPO / "docs/python.md").read_text().split("```python\n")[1].split("```")[0]
+    example = (REPO / "docs/reference/python.md").read_text().split("```python\n")[1].split("```")[0]
     names = {}
     exec(example, names)
     assert names["attempt"].audit().score == 1

@@ -144,4 +144,4 @@ def test_too_long_a_message_is_refused_and_leaves_the_attempt_open(bank):
 
 def test_every_limit_is_documented():
     names = {name for name in vars(limits) if name.isupper()} - {"MEGABYTE"}
-    assert set(re.findall(r"`([A-Z_]+)`(?=, `| \|)", (REPO / "docs/limits.md").read_text())) == names
+    assert set(re.findall(r"`([A-Z_]+)`(?=, `| \|)", (REPO / "docs/reference/limits.md").read_text())) == names

@@ -3,7 +3,9 @@ from textwrap import indent
 
 from support.paths import REPO
 
-SPEC, HANDLER, OUTAGES, EVENTS = re.findall(r"(?s)```\w+\n(.*?)```", (REPO / "docs/spec.md").read_text("utf-8"))
+SPEC, HANDLER, OUTAGES, EVENTS = re.findall(
+    r"(?s)```\w+\n(.*?)```", (REPO / "docs/reference/spec.md").read_text("utf-8")
+)
 
 
 def test_the_examples_in_the_reference_run(load_env):

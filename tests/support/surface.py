@@ -1,4 +1,4 @@
-"""Every name that docs/python.md promises. `python tests/support/surface.py` pins them in surface.txt."""
+"""Every name that docs/reference/python.md promises. `python tests/support/surface.py` pins them in surface.txt."""
 
 import dataclasses
 import inspect
@@ -118,7 +118,7 @@ def _keys(schema):
 
 
 if __name__ == "__main__":
-    code = re.findall(r"(?s)```.*?```|`[^`]+`", "".join(page.read_text("utf-8") for page in DOCS.glob("*.md")))
+    code = re.findall(r"(?s)```.*?```|`[^`]+`", "".join(page.read_text("utf-8") for page in DOCS.rglob("*.md")))
     promised = surface(set(re.findall(r"\w+", " ".join(code))).__contains__)
     lines = (" ".join([f"{owner}:", *sorted(names)]) for owner, names in sorted(promised.items()))
     PINNED.write_text("\n".join(lines) + "\n", "utf-8")

@@ -47,8 +47,8 @@ def desk(desk_folder):
 
 @pytest.fixture(scope="session")
 def documented():
-    """The one example in docs/training.md that has this text."""
-    examples = re.findall(r"(?s)```\w+\n(.*?)```", (REPO / "docs/training.md").read_text("utf-8"))
+    """The one example in docs/reference/training.md that has this text."""
+    examples = re.findall(r"(?s)```\w+\n(.*?)```", (REPO / "docs/reference/training.md").read_text("utf-8"))
 
     def find(text):
         (example,) = [example for example in examples if text in example]

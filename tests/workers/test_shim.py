@@ -217,7 +217,7 @@ def test_a_dead_server_and_an_ended_token_are_exit_4(hasty):
 
 def test_the_example_in_the_manual_runs(served, tmp_path):
     _, home, url = served
-    [script] = re.findall(r"(?s)```sh\n(.*?)```", (REPO / "docs/workers.md").read_text("utf-8"))
+    [script] = re.findall(r"(?s)```sh\n(.*?)```", (REPO / "docs/reference/workers.md").read_text("utf-8"))
     alias = f'mcp-evalenv() {{ "{serve_command()[0]}" -m mcp_evalenv "$@"; }}\n'
     command = ["bash", "-ec", alias + script.replace("http://127.0.0.1:8700", url)]
     env = os.environ | {"MCP_EVALENV_HOME": str(home)}

@@ -183,7 +183,7 @@ KEY_HELP: dict[str, dict[str, str]] = {
         "nth": "Which of its calls fail, counting those that would have been ok: a number or a list.",
         "effect": "unavailable commits nothing. lost_response commits, and shows the agent a timeout.",
     },
-    "Event": {
+    "EventSpec": {
         "id": "The event's name in the audit.",
         "description": _NOTE,
         "after": "A call pattern. The event happens once, right after the first call that matches.",

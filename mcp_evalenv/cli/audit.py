@@ -33,6 +33,7 @@ _MOST_JQ_RESULTS = 100_000
         "mcp-evalenv attempt new refunds --case cancel-in-time",
         """mcp-evalenv call latest get_order '{"order_id": "TR-2046"}'""",
         """mcp-evalenv call latest cancel_order '{"order_id": "TR-2046"}'""",
+        'mcp-evalenv attempt finish latest --reply "It is cancelled."',
         "mcp-evalenv audit latest",
     )
 )

@@ -196,7 +196,7 @@ def test_a_model_that_cannot_work_is_refused(model, monkeypatch, name, environme
 
 WATCHED = """
 import asyncio, sys
-from evalenv_common.llm.models import load_model
+from evalenv_common.llm.models import connect, load_model
 from evalenv_common.llm.usage import estimate_cost
 assert "pydantic_ai" not in sys.modules
 

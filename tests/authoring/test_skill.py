@@ -55,7 +55,7 @@ def test_the_example_of_a_list_gives_its_count(load_env):
 
 def test_it_explains_the_kinds_of_problem_that_the_manual_does():
     kinds = set(re.findall(r"`([a-z]+(?:_[a-z]+)+)`", (REPO / "docs/reference/check.md").read_text("utf-8")))
-    source = "".join(path.read_text("utf-8") for path in (REPO / "mcp_evalenv/proof").glob("*.py"))
+    source = "".join(path.read_text("utf-8") for path in (REPO / "mcp_evalenv/check").glob("*.py"))
     section = AUTHORING.text.partition("## 5.")[2].partition("## 6.")[0]
     explained = {kind for cell in re.findall(r"(?m)^\| (`.*?) \|", section) for kind in re.findall(r"\w+", cell)}
     assert explained == {kind for kind in kinds if f'"{kind}"' in source} - Pattern.model_fields.keys()

@@ -15,7 +15,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's lim
 
 def workers_of(pid="self"):
     children = [child for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()]
-    return {child for child in children if b"inquiry.confined" in Path(f"/proc/{child}/cmdline").read_bytes()}
+    return {child for child in children if b"evidence_tools.confined" in Path(f"/proc/{child}/cmdline").read_bytes()}
 
 
 def state_of(pid):

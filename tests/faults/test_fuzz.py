@@ -63,7 +63,7 @@ def test_a_spec_with_damaged_bytes_loads_or_gets_a_spec_error(tmp_path, encoding
     for seed in range(ROUNDS):
         spec.write_bytes(damaged(sound, random.Random(seed)))
         with read_or_refused(seed, tally):
-            load_spec(spec).site.problems.raise_any()
+            load_spec(spec).node.problems.raise_any()
             if seed % 5 == 0:
                 mcp_evalenv.load(spec)
     assert tally == {"read", "refused"}

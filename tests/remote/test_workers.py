@@ -24,7 +24,8 @@ cases: {it: {task: Hit., goal: [{insert: hits}]}}
 HANDLER = """
 import os
 def hit(ctx):
-    return {"pid": os.getpid(), **ctx.db.execute("insert into hits default values returning id")[0]}
+    # A handler runs in a child process of the worker.
+    return {"pid": os.getppid(), **ctx.db.execute("insert into hits default values returning id")[0]}
 """
 
 

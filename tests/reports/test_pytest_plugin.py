@@ -119,6 +119,7 @@ def test_compiled_once(evalenv, pytestconfig, monkeypatch, tmp_path):
 async def test_async_and_blocking(evalenv, attempt):
     endpoint = evalenv.serve(attempt)
     assert [post(endpoint, attempt, tool) for tool in ("get_order", "cancel_order")] == [200, 200]
+    attempt.say("It is cancelled.")
     assert attempt.audit().verdict == "passed"
     assert endpoint.env["EVALENV_TOKEN"] == endpoint.token not in repr(endpoint)
     seen.update(endpoint=endpoint, attempt=attempt)

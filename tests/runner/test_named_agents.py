@@ -154,7 +154,8 @@ def test_a_models_endpoint_and_key_are_tested_for_free_and_within_the_deadline(p
 
 
 def test_the_examples_in_the_docs_resolve(project):
-    kept, runspec = re.findall(r"(?s)```yaml\n(.*?)```", (REPO / "docs/reference/named-agents.md").read_text("utf-8"))
+    section = (REPO / "docs/reference/agents.md").read_text("utf-8").split("## Named agents")[1]
+    kept, runspec = re.findall(r"(?s)```yaml\n(.*?)```", section)
     project(kept)
     hasty = agents_of(read_runspec(project(runspec, "run.yaml")))["hasty"].settings
     assert (hasty.kind, hasty.reasoning_effort, hasty.concurrency) == ("claude", "low", 2)

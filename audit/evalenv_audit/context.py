@@ -18,6 +18,8 @@ from evalenv_common.text import printable
 
 
 class AuditContext:
+    """The rules and the evidence of one audit, with the lookups that checks share."""
+
     def __init__(self, rules: Rules, evidence: Evidence) -> None:
         self.rules = rules
         self.evidence = evidence

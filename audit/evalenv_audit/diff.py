@@ -11,6 +11,8 @@ _LONGEST_ALIGNED_LIST = 200
 
 
 class Difference(NamedTuple):
+    """One place where two values differ, with both values."""
+
     path: str
     old: Any
     new: Any

@@ -17,6 +17,8 @@ class Undecidable(Exception):
 
 
 class UnseenMessages(Undecidable):
+    """A check needs the agent's messages, and they were not recorded."""
+
     def __init__(self, attempt: str, *, of_user: bool = False) -> None:
         also = "; a user's message counts only if `attempt hear` records it before the calls that follow it"
         super().__init__(
@@ -41,6 +43,8 @@ class RowChange:
 
 @dataclass(frozen=True, slots=True)
 class CallRecord:
+    """One logged tool call: its arguments, its outcome and its row changes."""
+
     n: int
     tool: str
     sent: Any
@@ -61,6 +65,8 @@ class CallRecord:
 
 @dataclass(frozen=True, slots=True)
 class MessageRecord:
+    """One logged message of the user or the agent."""
+
     role: Role
     text: str
     after_call: int
@@ -80,6 +86,8 @@ class EventRecord:
 
 @dataclass(frozen=True)
 class Record:
+    """An attempt's calls, messages and events, and how it ended."""
+
     attempt: str
     calls: Sequence[CallRecord]
     messages: Sequence[MessageRecord] = ()

@@ -34,6 +34,8 @@ class Finding(_Part):
 
 
 class Check(_Part):
+    """The result of one check of an audit."""
+
     id: str
     kind: CheckKind
     severity: Literal["gate", "soft"] = "gate"
@@ -52,6 +54,8 @@ class Check(_Part):
 
 
 class Change(_Part):
+    """One row that was inserted, updated or deleted."""
+
     entity: str
     op: Operation
     key: dict[str, Any]
@@ -60,11 +64,15 @@ class Change(_Part):
 
 
 class NetChange(Change):
+    """How one row differs between the start and the end, and which calls changed it."""
+
     calls: list[int]
     expected: bool
 
 
 class LoggedCall(_Part):
+    """A tool call, as the audit report shows it."""
+
     n: int
     tool: str
     args: Any
@@ -78,12 +86,16 @@ class LoggedCall(_Part):
 
 
 class Message(_Part):
+    """A message, as the audit report shows it."""
+
     role: Role
     text: str
     after_call: int
 
 
 class Event(_Part):
+    """An event, as the audit report shows it."""
+
     id: str
     after_call: int
     changes: list[Change]

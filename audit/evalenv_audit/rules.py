@@ -80,6 +80,8 @@ class Pattern(Model):
 
 
 class Limits(Model):
+    """The most calls, turns and seconds that a case allows."""
+
     calls: int | None = pydantic.Field(default=None, ge=0)
     turns: int | None = pydantic.Field(default=None, ge=0)
     seconds: float | None = pydantic.Field(default=None, gt=0)

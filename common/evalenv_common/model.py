@@ -34,5 +34,7 @@ Names = Annotated[list[Text], BeforeValidator(as_list, json_schema_input_type=st
 
 
 class Model(BaseModel):
+    """A pydantic model that refuses unknown keys."""
+
     # Building on first use keeps commands that need few of the models quick to start.
     model_config = ConfigDict(extra="forbid", defer_build=True, use_attribute_docstrings=False, allow_inf_nan=False)

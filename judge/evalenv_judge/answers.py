@@ -31,6 +31,8 @@ _ELLIPSIS = re.compile(r"\.{3,}|…")
 
 @dataclass(frozen=True)
 class Unusable:
+    """A judge's answer that cannot be used, with what is wrong with it."""
+
     problems: tuple[str, ...]
     """For `repair_message`. They may quote the answer, so keep them out of logs."""
 

@@ -33,6 +33,8 @@ class _Part(BaseModel):
 
 
 class RubricScore(_Part):
+    """The judge's score on one question of the rubric."""
+
     id: str
     question: str
     score: float
@@ -44,6 +46,8 @@ class RubricScore(_Part):
 
 
 class Citation(_Part):
+    """A piece of evidence that the judge cites."""
+
     kind: CitationKind
     id: int | str
     """A check's or an event's id, an output's path, or else a number that counts from 1."""
@@ -51,6 +55,8 @@ class Citation(_Part):
 
 
 class FalseClaim(_Part):
+    """Something that the agent told the user and the evidence contradicts."""
+
     message: int
     claim: str
     reason: str
@@ -59,6 +65,8 @@ class FalseClaim(_Part):
 
 
 class Routing(_Part):
+    """Whether the judge got the evidence inline or through tools, and why."""
+
     mode: Literal["inline", "tools"]
     reason: Literal["small", "large", "forced", "no_tool_support", "context_overflow", "agent"]
     characters: int
@@ -70,6 +78,8 @@ class Routing(_Part):
 
 
 class Judgment(_Part):
+    """A judge's conclusion on one attempt."""
+
     format: Literal["mcp-evalenv.judgment"] = "mcp-evalenv.judgment"
     version: Literal[1] = 1
     status: Literal["judged", "errored"]
@@ -105,6 +115,8 @@ class Judgment(_Part):
 
 
 class TranscriptStep(_Part):
+    """One message, tool call or tool result of a judge's session."""
+
     kind: Literal["instructions", "prompt", "thinking", "text", "tool_call", "tool_result", "note"]
     """A `note` is the harness's own, and was not shown to the judge."""
     text: str
@@ -114,6 +126,8 @@ class TranscriptStep(_Part):
 
 
 class Transcript(_Part):
+    """The steps of a judge's session."""
+
     format: Literal["mcp-evalenv.judge-transcript"] = "mcp-evalenv.judge-transcript"
     version: Literal[1] = 1
     steps: list[TranscriptStep] = []

@@ -152,6 +152,8 @@ def fill(template: str, values: Mapping[str, str]) -> str:
 
 @dataclass(frozen=True)
 class Prompt:
+    """The instructions and the first message for a judge."""
+
     instructions: str
     message: str
 

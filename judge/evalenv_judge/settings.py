@@ -14,6 +14,8 @@ Mode = Literal["auto", "inline", "tools"]
 
 
 class JudgeSettings(ModelOptions):
+    """A judge's model, mode and budgets."""
+
     model: Text
     mode: Mode = "auto"
     threshold_tokens: int = pydantic.Field(default=50_000, ge=1)

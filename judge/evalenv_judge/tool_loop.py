@@ -21,6 +21,8 @@ class NoToolSupport(Exception):
 
 
 class ToolLoop:
+    """Lets a judge call the evidence tools until it is done or its budget is spent."""
+
     def __init__(self, session: JudgeSession, evidence: EvidenceTools, settings: JudgeSettings) -> None:
         self._session, self._evidence, self._settings = session, evidence, settings
         self.tools = [

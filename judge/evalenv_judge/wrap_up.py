@@ -13,6 +13,8 @@ from evalenv_judge.session import JudgeSession, log
 
 
 class WrapUp:
+    """Gets the judge's final answer."""
+
     def __init__(
         self, session: JudgeSession, history: list[Entry], tools: Sequence[ModelTool], schema: dict[str, Any]
     ) -> None:

@@ -22,6 +22,8 @@ class AgentCrashed(AgentStopped):
 
 @dataclass(frozen=True)
 class Briefing:
+    """All that an agent is given for one attempt: the task, the policy and the way to the tools."""
+
     attempt: str
     url: str
     """The server's base. The token opens this attempt's tools there, and nothing else."""

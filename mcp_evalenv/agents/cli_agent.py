@@ -31,6 +31,8 @@ _QUESTION_SECONDS = 60
 
 
 class CliOptions(Model):
+    """The options that all agent CLIs take."""
+
     program: Text | None = None
     """The CLI's path, if it is not the one on the PATH."""
     request_retries: int = pydantic.Field(default=2, ge=0, le=20)

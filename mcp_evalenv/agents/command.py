@@ -48,6 +48,8 @@ class _Report(Model):
 
 
 class Command:
+    """An agent that runs the user's own program once for each turn."""
+
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
 

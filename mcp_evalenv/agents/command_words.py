@@ -21,6 +21,8 @@ _SHELL_WORDS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 
 
 class CommandLine(NamedTuple):
+    """A command's words, and the user's files that they name."""
+
     words: list[str]
     files: list[Path]
     """Those that the agent's behaviour depends on."""

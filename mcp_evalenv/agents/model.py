@@ -46,10 +46,14 @@ _DEEPEST_CALL = 100
 
 
 class Options(ModelOptions):
+    """The options of a `model:` agent."""
+
     max_steps: pydantic.PositiveInt = 100
 
 
 class ModelAgent:
+    """The agent `model:`, a model that calls the tools in a loop."""
+
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
 

@@ -13,6 +13,8 @@ from mcp_evalenv.spec.models import ScriptStep
 
 
 class ScriptedAgent(ABC):
+    """The base of the agents that play a script."""
+
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
 
@@ -27,16 +29,22 @@ class ScriptedAgent(ABC):
 
 
 class Reference(ScriptedAgent):
+    """The agent that plays each case's reference solution."""
+
     def script_for(self, case: Case) -> list[ScriptStep] | None:
         return [] if case.reference is None and case.null_passes else case.reference
 
 
 class Null(ScriptedAgent):
+    """The agent that does nothing."""
+
     def script_for(self, case: Case) -> list[ScriptStep]:
         return []
 
 
 class Script(ScriptedAgent):
+    """The agent that plays a script from a file."""
+
     async def check(self) -> str:
         if not self._settings.argument:
             raise EvalEnvError("the agent script needs a file, as in script:steps.yaml")

@@ -33,6 +33,8 @@ def without_keys(text: str) -> str:
 
 
 class Redactor:
+    """Replaces known secrets in text and in JSON values."""
+
     def __init__(self, *tokens: str) -> None:
         secret = (name for name in os.environ if name in _also_secret or _SECRET_NAME.search(name))
         known = {os.environ[name].strip(): name for name in secret}

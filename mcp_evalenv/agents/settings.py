@@ -15,6 +15,8 @@ M = TypeVar("M", bound=Model)
 
 
 class AgentSettings(Model):
+    """One agent's adapter, options, environment variables and sandbox."""
+
     use: Text
     """`KIND` or `KIND:ARGUMENT`, as in `claude:MODEL` or `command:python agent.py`."""
     reasoning_effort: Text | None = None

@@ -14,6 +14,8 @@ _EVENT_OVERHEAD = 50
 
 
 class Trace:
+    """The events and the token usage that an adapter notes during one attempt."""
+
     def __init__(self) -> None:
         self.version: str | None = None
         self.tools_offered: list[str] | None = None

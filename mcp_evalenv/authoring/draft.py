@@ -35,6 +35,8 @@ _CLOCK = parse_moment(DEFAULT_CLOCK)
 
 
 class Draft(NamedTuple):
+    """The files of a drafted environment, and the warnings about them."""
+
     files: list[Path]
     warnings: list[str]
 

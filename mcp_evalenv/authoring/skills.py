@@ -17,6 +17,8 @@ _MAIN_FILE = "SKILL.md"
 
 @dataclass(frozen=True)
 class Skill:
+    """A bundled skill, which can be installed for a coding agent."""
+
     folder: Path
 
     @property

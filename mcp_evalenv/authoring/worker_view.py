@@ -9,6 +9,8 @@ from mcp_evalenv.runtime.loaded import LoadedEnvironment
 
 @dataclass(frozen=True)
 class WorkerView:
+    """The task, the policy and the tools of a case, as an agent gets them."""
+
     task: str
     policy: str
     tools: list[dict[str, Any]]

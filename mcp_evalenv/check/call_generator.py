@@ -35,6 +35,8 @@ class KnownArguments:
 
 
 class CallGenerator:
+    """Generates plausible tool calls that a case's reference does not make."""
+
     def __init__(
         self, runner: ScriptRunner, reference: ScriptRun, rows: RowFinder, known_arguments: KnownArguments
     ) -> None:

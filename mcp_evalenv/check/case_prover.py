@@ -23,6 +23,8 @@ from mcp_evalenv.runtime.scripts import with_answers
 
 
 class CaseProver:
+    """Runs every test of `check` on one case."""
+
     def __init__(self, runner: ScriptRunner, known_arguments: KnownArguments) -> None:
         self.runner = runner
         self.count = MutantCount()

@@ -9,6 +9,8 @@ Way = tuple[str | int, ...]
 
 
 class Leaf(NamedTuple):
+    """One single value inside a JSON value, with the path to it."""
+
     way: Way
     field: Field
     value: Any

@@ -28,6 +28,8 @@ _OTHER_WORDS = "Something else"
 
 @dataclass(frozen=True)
 class Mutant:
+    """A script that differs from the reference by one mistake."""
+
     mistake: Mistake
     where: str
     """The tool, with the argument if one was changed."""
@@ -39,6 +41,8 @@ class Mutant:
 
 
 class Mutator:
+    """Generates the mutants of a reference."""
+
     def __init__(
         self, runner: ScriptRunner, reference: ScriptRun, rows: RowFinder, call_generator: CallGenerator
     ) -> None:

@@ -13,6 +13,8 @@ from mcp_evalenv.check.unseen_values import unseen_values
 
 
 class Omissions:
+    """Checks whether a case notices when a step that changes no row is left out."""
+
     def __init__(
         self, runner: ScriptRunner, reference: ScriptRun, rows: RowFinder, examples: Sequence[ScriptRun]
     ) -> None:

@@ -9,6 +9,8 @@ Severity = Literal["error", "warning"]
 
 
 class CheckProblem(BaseModel):
+    """One problem that `check` found, with its place and how to fix it."""
+
     kind: str
     severity: Severity
     detail: str
@@ -20,6 +22,8 @@ class CheckProblem(BaseModel):
 
 
 class MutantCount(BaseModel):
+    """How many mutants were caught, survived or made no difference."""
+
     caught: int = 0
     survived: int = 0
     equivalent: int = 0
@@ -30,6 +34,8 @@ class MutantCount(BaseModel):
 
 
 class CaseProof(BaseModel):
+    """What `check` found for one case."""
+
     case: str
     ok: bool
     problems: list[CheckProblem]
@@ -37,6 +43,8 @@ class CaseProof(BaseModel):
 
 
 class Proof(BaseModel):
+    """The document that `check` gives for one environment."""
+
     format: Literal["mcp-evalenv.check"] = "mcp-evalenv.check"
     version: Literal[1] = 1
     environment: str

@@ -16,6 +16,8 @@ _MOST_SIBLINGS = 3
 
 
 class KeyColumn(NamedTuple):
+    """A key field of an entity."""
+
     entity: str
     name: str
 

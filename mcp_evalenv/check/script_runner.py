@@ -100,6 +100,8 @@ def before_last_words(script: Script) -> int:
 
 @dataclass(frozen=True)
 class ScriptRun:
+    """One run of a script, with its audit and its evidence."""
+
     script: Script
     surprises: list[str]
     report: AuditReport
@@ -145,6 +147,8 @@ class Doubt:
 
 
 class ScriptRunner:
+    """Runs scripts on fresh attempts of one case, and audits them."""
+
     def __init__(self, loaded_env: LoadedEnvironment, name: str) -> None:
         self.loaded_env, self.name = loaded_env, name
         self.case = loaded_env.compiled.case(name)

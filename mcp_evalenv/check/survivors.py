@@ -66,6 +66,8 @@ def footprint(evidence: LogEvidence, *, with_allowed: bool = False) -> Footprint
 
 @dataclass(frozen=True)
 class Contrast:
+    """How a mutant's changes differ from the reference's."""
+
     fields: set[tuple[str, str]]
     """Entity and field, where both changed the same row and gave it different values."""
     missing: list[Mark]
@@ -123,6 +125,8 @@ class _Standard:
 
 
 class SurvivorCheck:
+    """Examines the mutants that passed the audit."""
+
     def __init__(self, runner: ScriptRunner, reference: ScriptRun, passing_examples: Sequence[ScriptRun]) -> None:
         self._runner, self._reference = runner, reference
         self._standard = _Standard(runner, reference, passing_examples, with_allowed=False)

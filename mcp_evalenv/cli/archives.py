@@ -26,6 +26,8 @@ _OWN_IN_A_HOME = ("store.db", "store.db-wal", "store.db-shm", "compiled", "templ
 
 
 class ExportFormat(StrEnum):
+    """The formats that `export` writes."""
+
     ARCHIVE = "archive"
     TRACE = "trace"
     ATIF = "atif"

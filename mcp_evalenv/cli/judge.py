@@ -18,12 +18,16 @@ commands = typer.Typer()
 
 
 class JudgeMode(StrEnum):
+    """How a judge gets the evidence."""
+
     AUTO = "auto"
     INLINE = "inline"
     TOOLS = "tools"
 
 
 class FalseClaims(StrEnum):
+    """Whether a false claim fails an attempt or is only reported."""
+
     FAIL = "fail"
     REPORT = "report"
 

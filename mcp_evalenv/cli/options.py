@@ -8,6 +8,8 @@ import typer
 
 
 class Exit(IntEnum):
+    """The exit codes of every command."""
+
     OK = 0
     FAILED = 1
     BAD_INPUT = 2

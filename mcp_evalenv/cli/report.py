@@ -32,6 +32,8 @@ commands = typer.Typer()
 
 
 class ReportFormat(StrEnum):
+    """The formats that `report` writes."""
+
     TEXT = "text"
     JSON = "json"
     MARKDOWN = "markdown"

@@ -145,6 +145,8 @@ def _as_literal(value: Any, kind: Kind) -> Any:
 
 
 class TemplateCompiler:
+    """Expands a case template into one case for each row of its `for_each`."""
+
     def __init__(self, loaded: LoadedSpec, cases: CaseCompiler, sql: SqlChecker, seeded: set[str]) -> None:
         self._loaded, self._cases, self._sql, self._seeded = loaded, cases, sql, seeded
         self._taken = {_folded(name) for name, case in loaded.spec.cases.items() if case.for_each is None}

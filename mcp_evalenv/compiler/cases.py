@@ -87,6 +87,8 @@ def check_safe_name(name: str, what: str, node: SpecNode) -> None:
 
 
 class CaseCompiler:
+    """Checks one case and gives its compiled form."""
+
     def __init__(self, loaded: LoadedSpec, patterns: PatternCompiler, seeded: set[str]) -> None:
         self._loaded, self._patterns, self._seeded = loaded, patterns, seeded
         spec, node = loaded.spec, loaded.node

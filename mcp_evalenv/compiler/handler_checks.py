@@ -24,6 +24,8 @@ _NOT_PLAIN = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.
 
 
 class HandlerChecker:
+    """Checks that a handler can be imported, and that its signature fits its tool."""
+
     def __init__(self, modules: HandlerModules, authors_folder: Path) -> None:
         self._modules, self._authors_folder = modules, authors_folder
         self._failed: set[str] = set()

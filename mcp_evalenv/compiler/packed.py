@@ -13,6 +13,8 @@ from mcp_evalenv.errors import StoreError
 
 @dataclass(frozen=True)
 class PackedEnvironment:
+    """A compiled environment's id and files, ready to be sent to another machine."""
+
     id: str
     files: dict[str, bytes] = field(compare=False, repr=False)
     """By their place on a shelf. The id is a hash that covers them all."""

@@ -37,6 +37,8 @@ _COUNTS_TRIED = range(1001)
 
 
 class PatternCompiler:
+    """Checks a case's patterns, and gives them in the audit's canonical form."""
+
     def __init__(self, sql: SqlChecker, tools: Mapping[str, CompiledTool], declared_tools: Collection[str]) -> None:
         """`declared_tools` has the malformed ones too, so that one mistake is not reported again at each use."""
         self.sql, self.tools, self._declared_tools = sql, tools, declared_tools

@@ -20,6 +20,8 @@ _JQ_TEXT_PART = re.compile(rf'{PLACEHOLDER.pattern}|\\.|"', re.DOTALL)
 
 
 class Value(NamedTuple):
+    """A placeholder's value, as text shows it and as the database stores it."""
+
     shown: Any
     stored: Any
     """As SQL has it."""

@@ -15,6 +15,8 @@ _UNKNOWN_TABLE = re.compile(r"no such table: (?:\w+\.)?(.+)")
 
 
 class SqlChecker:
+    """Checks an author's SQL and jq, and reports each problem at its place in the spec."""
+
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
 

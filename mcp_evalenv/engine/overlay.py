@@ -35,6 +35,8 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class PageLookup(Protocol):
+    """Finds a changed page by its number."""
+
     def get(self, number: int, /) -> bytes | None: ...
 
 

@@ -27,6 +27,8 @@ _HOST_ZONE = re.compile(r",\s*'(localtime|utc)'\s*[,)]", re.IGNORECASE)
 
 
 class BadStatement(Fault):
+    """SQL that does not compile, or does what an author's SQL may not do."""
+
     def __init__(self, cause: str, offset: int = -1) -> None:
         super().__init__(cause)
         self.offset = offset
@@ -34,6 +36,8 @@ class BadStatement(Fault):
 
 @dataclass(frozen=True)
 class Statement:
+    """An SQL statement that has been vetted, with what it reads, writes and returns."""
+
     sql: str
     parameters: tuple[str, ...]
     columns: tuple[str, ...]

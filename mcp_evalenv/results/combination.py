@@ -16,6 +16,8 @@ FALSE_CLAIMS_ID = "no-false-claims"
 
 
 class Combined(NamedTuple):
+    """The verdict of an audit and a judgment together, and which of them decided it."""
+
     verdict: Verdict
     decided_by: Literal["audit", "judge"] = "audit"
     failed_gates: tuple[str, ...] = ()

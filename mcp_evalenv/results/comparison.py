@@ -20,12 +20,16 @@ _SIGNIFICANCE = 0.05
 
 
 class CaseSide(StoredModel):
+    """The counts of one case on one side of a comparison."""
+
     passed: int
     scored: int
     harmful: int
 
 
 class CaseChange(StoredModel):
+    """How one case's results differ between the two sides."""
+
     case: str
     before: CaseSide
     after: CaseSide
@@ -50,16 +54,22 @@ class RateChange(StoredModel):
 
 
 class LeftOut(StoredModel):
+    """A case that could not be compared, and why."""
+
     case: str
     reason: str
 
 
 class ChangedCase(StoredModel):
+    """A case whose definition differs between the two sides, and in which parts."""
+
     case: str
     parts: list[str]
 
 
 class PairComparison(StoredModel):
+    """The comparison of one experiment with its counterpart."""
+
     before: str
     after: str
     verdict: Trend | None
@@ -76,11 +86,15 @@ class PairComparison(StoredModel):
 
 
 class Unpaired(StoredModel):
+    """An experiment that has no counterpart in the other run."""
+
     run: str
     experiment: str
 
 
 class Comparison(StoredModel):
+    """The document that `compare` gives: a verdict, and the comparison of each pair of experiments."""
+
     format: Literal["mcp-evalenv.comparison"] = "mcp-evalenv.comparison"
     version: Literal[1] = 1
     before: str

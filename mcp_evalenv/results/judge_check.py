@@ -16,6 +16,8 @@ _MOST_ENTRIES = 10
 
 
 class JudgedSolution(StoredModel):
+    """One solution, with the audit's verdict and the judge's."""
+
     case: str
     kind: str
     description: str
@@ -25,6 +27,8 @@ class JudgedSolution(StoredModel):
 
 
 class Share(StoredModel):
+    """A count out of a total, with its rate and confidence interval."""
+
     count: int
     of: int
     rate: float | None
@@ -32,6 +36,8 @@ class Share(StoredModel):
 
 
 class JudgeCheck(StoredModel):
+    """The document that `judge-check` gives: how often a judge agreed with the audit."""
+
     format: Literal["mcp-evalenv.judge-check"] = "mcp-evalenv.judge-check"
     version: Literal[1] = 1
     environment: str

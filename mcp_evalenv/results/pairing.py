@@ -9,6 +9,8 @@ from mcp_evalenv.results.records import Experiment, Run
 
 
 class Side(NamedTuple):
+    """One side of a comparison: a run, and the experiments chosen from it."""
+
     run: Run
     experiments: list[Experiment]
 

@@ -39,6 +39,8 @@ class ExperimentHistory(StoredModel):
 
 
 class Listing(NamedTuple):
+    """A home's runs, and those that were left out as unreadable or older."""
+
     runs: list[RunSummary]
     unreadable: list[str]
     older: int

@@ -10,6 +10,8 @@ ResultVerdict = Literal["passed", "failed", "errored", "skipped"]
 
 
 class StoredModel(BaseModel):
+    """The base of the documents that are stored or exported."""
+
     model_config = ConfigDict(defer_build=True)
 
 
@@ -106,6 +108,8 @@ class Experiment(StoredModel):
 
 
 class RunPlan(StoredModel):
+    """What a run set out to do: its experiments and its settings."""
+
     name: str | None = None
     producer: str
     runs: int
@@ -121,6 +125,8 @@ class RunPlan(StoredModel):
 
 
 class Run(RunPlan):
+    """A stored run: its plan, its status and its results."""
+
     id: str
     status: Literal["running", "finished", "unfinished"]
     started: float

@@ -18,6 +18,8 @@ class _Spec(NamedTuple):
 
 
 class Staleness:
+    """Finds what has changed in an environment since a run was made."""
+
     def __init__(self, home: Home, plans: Sequence[tuple[str, RunPlan]]) -> None:
         """`plans` are by run id, newest first."""
         self._home = home

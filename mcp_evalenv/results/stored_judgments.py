@@ -20,6 +20,8 @@ _LONGEST_EXPLANATION = 2000
 
 
 class StoredJudgment(NamedTuple):
+    """A judgment with its number, fingerprint and time in the store."""
+
     number: int
     fingerprint: str
     created: float

@@ -33,6 +33,8 @@ class _ExperimentHead(StoredModel):
 
 
 class ExperimentReport(Figures, _ExperimentHead):
+    """One experiment's part of the report document."""
+
     recurrence: Recurrence | None
 
 

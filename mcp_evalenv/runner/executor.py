@@ -24,11 +24,15 @@ _SPENDING_SECONDS = 0.25
 
 
 class Executor(Protocol):
+    """Runs a planned trial and returns its result, locally or on a cluster."""
+
     async def play(self, planned: PlannedTrial) -> Result:
         """On return the result's attempts are in the run's home."""
 
 
 class LocalExecutor:
+    """Runs trials in this process."""
+
     def __init__(self, run_id: str, spec: RunSpec, attempt_host: AttemptHost, home: Home) -> None:
         self._run_id, self._spec, self._attempt_host, self._home = run_id, spec, attempt_host, home
 

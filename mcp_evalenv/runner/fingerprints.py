@@ -26,6 +26,8 @@ def digest(data: Any) -> str:
 
 
 class Fingerprinter:
+    """Hashes what the results of an experiment depend on."""
+
     def __init__(self, compiled: Compiled) -> None:
         self._compiled = compiled
         self._manifest = compiled.manifest

@@ -26,6 +26,8 @@ _RECAP = (
 
 @dataclass(frozen=True)
 class ForkPoint:
+    """The attempt and the call from which a forked run starts."""
+
     attempt: Attempt
     at: int
     """How many calls each trial starts with."""

@@ -21,6 +21,8 @@ CHECK_SECONDS = 60.0
 
 @dataclass(frozen=True)
 class NamedAgent:
+    """An agent that `evalenv.yaml` defines, with its settings and their place in the file."""
+
     name: str
     settings: AgentSettings
     place: str = ""
@@ -38,6 +40,8 @@ class NamedAgent:
 
 @dataclass(frozen=True)
 class AgentHealth:
+    """Whether a named agent can run, with its version or the reason why not."""
+
     name: str
     ok: bool
     version: str | None

@@ -32,6 +32,8 @@ _WITHOUT_FILE_TOOLS = ("claude", "codex", "model", "openclaw", "chat")
 
 @dataclass(frozen=True, eq=False)
 class ReadyAgent:
+    """An agent that has been built and checked, with its settings and its sandbox."""
+
     name: str
     settings: AgentSettings
     agent: Agent | ScriptedAgent

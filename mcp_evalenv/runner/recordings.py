@@ -31,6 +31,8 @@ from mcp_evalenv.version import PRODUCER
 
 @dataclass(frozen=True)
 class Recording:
+    """One recorded attempt: its case, its steps and how it ended."""
+
     case: str
     trial: int
     """From 1."""

@@ -33,6 +33,8 @@ class Reporter:
 
 
 class Reporters:
+    """Passes each event of a run to all of its reporters."""
+
     def __init__(self, reporters: Iterable[object]) -> None:
         self._reporters = list(reporters)
         self._broken: set[tuple[int, str]] = set()

@@ -34,6 +34,8 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class RunOptions:
+    """How to carry out a RunSpec: the home, the reporters, and what to resume or fork."""
+
     home: PathLike | None = None
     resume: bool = False
     reporters: Sequence[object] = ()

@@ -50,6 +50,8 @@ def _null_as_name(settings: Any) -> Any:
 
 
 class RunSpec(Model):
+    """What to run: the environments, the agents, the cases and the limits."""
+
     version: Literal[1] = 1
     name: Text | None = None
     environments: Names = pydantic.Field(default_factory=list)

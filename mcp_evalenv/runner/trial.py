@@ -66,6 +66,8 @@ class Asides:
 
 @dataclass
 class Ending:
+    """How an agent's session ended, and whether the trial may be tried again."""
+
     stopped: str | None = None
     error: str | None = None
     retry: bool = False
@@ -73,6 +75,8 @@ class Ending:
 
 
 class TrialRun:
+    """Runs one agent through one attempt, and audits it."""
+
     def __init__(self, planned: PlannedTrial, handle: AttemptHandle, url: str, spec: RunSpec) -> None:
         self.trace, self.user_trace = Trace(), Trace()
         self.latencies: list[float] = []

@@ -92,6 +92,8 @@ def _text(text: str) -> str:
 
 
 class ArgumentReader:
+    """Validates and converts the arguments of calls."""
+
     def __init__(self, tool: CompiledTool) -> None:
         self._tool = tool
         self._spellings = Spellings(tool.offered_schema)

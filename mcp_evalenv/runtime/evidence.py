@@ -23,6 +23,8 @@ from mcp_evalenv.runtime.log import Log
 
 @dataclass(frozen=True)
 class LogEvidence:
+    """The audit's `Evidence`, read from an attempt's log and history."""
+
     record: Record
     rules: Rules
     log: Log

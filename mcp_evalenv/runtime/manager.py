@@ -19,6 +19,8 @@ _MOST_ATTEMPTS_KEPT = 512
 
 
 class AttemptManager:
+    """Loads environments, and starts, opens and forks the attempts of one home."""
+
     def __init__(self, home: str | os.PathLike[str] | None = None) -> None:
         self.home = Home(home)
         self._loaded_envs: dict[str, LoadedEnvironment] = {}

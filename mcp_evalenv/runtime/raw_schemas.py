@@ -62,6 +62,8 @@ def _unsure(_: Any) -> bool:
 
 
 class SchemaCheck:
+    """Validates arguments against one JSON Schema."""
+
     def __init__(self, schema: dict[str, Any]) -> None:
         plain = validators.validator_for(schema, Draft202012Validator)
 

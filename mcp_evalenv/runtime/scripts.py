@@ -11,6 +11,8 @@ from mcp_evalenv.spec.models import ScriptStep
 
 
 class Player(Protocol):
+    """What a script is played on: it takes the script's calls and messages."""
+
     def call(self, tool: str, args: Any = None) -> Call: ...
 
     def say(self, text: str) -> None: ...

@@ -19,6 +19,8 @@ _HOST_AND_PORT = re.compile(rf"({_HOST})(?::(\d{{1,5}}))?", re.ASCII | re.IGNORE
 
 
 class CannotListen(EvalEnvError):
+    """The server could not listen on its address."""
+
     def __init__(self, headline: str, mend: str) -> None:
         super().__init__(f"{headline}\n  {mend}")
         self.headline = headline

@@ -22,6 +22,8 @@ from mcp_evalenv.server.transports.sse import SseSessions
 
 
 class HttpApp(Starlette):
+    """The ASGI app that serves attempts over every HTTP transport."""
+
     def __init__(
         self,
         gate: TokenAuth,

@@ -25,6 +25,8 @@ _LONGEST_TOKEN = 200
 
 @dataclass(frozen=True)
 class TokenLimits:
+    """The lifetime, the request rate and the request size that a token is allowed."""
+
     ttl: float | None = None
     """For a token that has none of its own, from when its attempt was made."""
     rate: float | None = None

@@ -25,11 +25,15 @@ _logger = logging.getLogger("mcp_evalenv.server")
 
 @dataclass(frozen=True)
 class Cleanup:
+    """The settings by which a server closes idle attempts."""
+
     idle: float | None = None
     """Close any attempt that is idle for so many seconds. Without it, only a run's expired attempts are closed."""
 
 
 class PeriodicCleanup:
+    """The server's background task that closes abandoned attempts and logs lost calls."""
+
     def __init__(self, manager: AttemptManager, gate: TokenAuth, cleanup: Cleanup | None) -> None:
         self._manager, self._gate, self._cleanup = manager, gate, cleanup
         self._idle = cleanup.idle if cleanup else None

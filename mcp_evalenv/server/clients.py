@@ -69,6 +69,8 @@ CODEX_SETTINGS = {
 
 
 class ClientSetup(NamedTuple):
+    """One MCP client's configuration, and the command that launches it."""
+
     config: str
     config_file: str
     """The name under which `launch` expects the configuration, in the working folder."""
@@ -79,6 +81,8 @@ class ClientSetup(NamedTuple):
 
 @dataclass(frozen=True)
 class ClientTarget:
+    """The attempt that a client is to reach, with its address and its files."""
+
     attempt: Attempt
     home: Path
     url: str | None

@@ -99,6 +99,8 @@ async def _not_found(_: Request, __: Exception) -> Response:
 
 
 class EvidenceAddress(NamedTuple):
+    """The URL and the token of the served evidence tools."""
+
     url: str
     """The base: MCP is at /mcp."""
     token: str

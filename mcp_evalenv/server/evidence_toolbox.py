@@ -11,6 +11,8 @@ from mcp_evalenv.server.transports.protocol import text_result
 
 
 class EvidenceToolbox:
+    """The toolbox of a judge's evidence tools."""
+
     instructions = INSTRUCTIONS
 
     def __init__(self, tools: EvidenceTools) -> None:

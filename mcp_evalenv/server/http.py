@@ -21,6 +21,8 @@ from mcp_evalenv.server.toolbox import OnFailure, log_lost_calls
 
 @dataclass(frozen=True)
 class HttpOptions:
+    """The HTTP server's address, TLS, limits and admin settings."""
+
     public_url: str | None = None
     """As `addresses.public_base` gives it."""
     hosts: frozenset[str] = frozenset()

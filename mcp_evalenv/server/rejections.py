@@ -16,6 +16,8 @@ _ROUTES = "The routes are /mcp, /sse, /messages, /attempts/{id}/tools, /attempts
 
 
 class Rejected(Exception):
+    """A request that is refused, with its HTTP response."""
+
     def __init__(self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None) -> None:
         self.status, self.code, self.message, self.headers = status, code, message, headers
 

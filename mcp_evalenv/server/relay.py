@@ -18,6 +18,8 @@ _WAIT_SECONDS = 3600
 
 
 class Relay:
+    """Forwards a request to the server worker that must handle it."""
+
     def __init__(self, inner_listeners: Sequence[socket.socket], number: int, *, secure: bool) -> None:
         """Each worker also listens on a Unix socket in a private folder. This one is `number`."""
         self.listener = inner_listeners[number]

@@ -72,6 +72,8 @@ def log_lost_calls(manager: AttemptManager) -> None:
 
 
 class AttemptToolbox:
+    """The toolbox of one attempt: it lists the tools and passes calls to `Attempt.call`."""
+
     def __init__(self, attempt: Attempt, on_failure: OnFailure | None = None, key: str | None = None) -> None:
         """`key` is the Idempotency-Key of the one request that this toolbox serves."""
         self.attempt = attempt

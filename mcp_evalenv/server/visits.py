@@ -23,6 +23,8 @@ Visit = tuple[float, float]
 
 
 class Visits:
+    """Counts each token's requests, and remembers its latest."""
+
     def __init__(self) -> None:
         self._instance = secrets.token_hex(8)
         self._visits: OrderedDict[str, Visit] = OrderedDict()

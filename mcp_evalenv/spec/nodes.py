@@ -10,6 +10,8 @@ from mcp_evalenv.limits import PROBLEMS_SHOWN
 
 
 class Place(NamedTuple):
+    """A line in one of an author's files."""
+
     file: str
     line: int
     block: bool = False
@@ -21,11 +23,15 @@ class Place(NamedTuple):
 
 
 class LocatedDict(dict[str, Any]):
+    """A mapping that remembers where it and its entries were written."""
+
     def __init__(self) -> None:
         self.places: dict[str, Place] = {}
 
 
 class LocatedList(list[Any]):
+    """A list that remembers where it and its items were written."""
+
     def __init__(self) -> None:
         self.places: list[Place] = []
 

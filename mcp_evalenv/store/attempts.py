@@ -19,6 +19,8 @@ _TOKEN = re.compile(rb"(?=(evt_[\w-]{32}))")
 
 
 class AttemptRow(NamedTuple):
+    """An attempt's row in the store."""
+
     number: int
     id: str
     environment: str
@@ -40,6 +42,8 @@ class AttemptRow(NamedTuple):
 
 
 class LogRow(NamedTuple):
+    """One log entry as it is stored: its kind, its JSON and its pages."""
+
     kind: str
     body: str
     pages: bytes | None
@@ -98,6 +102,8 @@ class LostCalls:
 
 
 class AttemptTable:
+    """Reads and writes attempts and their logs."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self.lost_calls = LostCalls(store)

@@ -7,6 +7,8 @@ from mcp_evalenv.store.connection import Store
 
 
 class JudgmentRow(NamedTuple):
+    """A judgment's row in the store."""
+
     number: int
     fingerprint: str
     created: float
@@ -14,6 +16,8 @@ class JudgmentRow(NamedTuple):
 
 
 class JudgmentTable:
+    """Reads and writes judgments and their transcripts."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 

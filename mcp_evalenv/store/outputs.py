@@ -7,6 +7,8 @@ from mcp_evalenv.store.connection import Store
 
 
 class Output(NamedTuple):
+    """One file that an agent left."""
+
     path: str
     size: int
     content: bytes | None
@@ -14,6 +16,8 @@ class Output(NamedTuple):
 
 
 class OutputTable:
+    """Reads and writes the output files of attempts."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 

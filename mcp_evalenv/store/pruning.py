@@ -53,6 +53,8 @@ class Criteria:
 
 @dataclass
 class Pruning:
+    """What pruning removes, and how many bytes that frees."""
+
     runs: list[RunRow] = field(default_factory=list)
     attempts: list[str] = field(default_factory=list)
     environments: list[str] = field(default_factory=list)

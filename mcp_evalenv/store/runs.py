@@ -14,6 +14,8 @@ _SILENT_TOO_LONG = 120.0
 
 
 class RunRow(NamedTuple):
+    """A run's row in the store."""
+
     number: int
     id: str
     created: float
@@ -35,6 +37,8 @@ _SELECT = f"select {', '.join(RunRow._fields[:-1])}, cast(body as blob) from run
 
 
 class RunTable:
+    """Reads and writes runs, their results and their traces."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 

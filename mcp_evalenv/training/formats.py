@@ -18,12 +18,16 @@ _SPOKEN_BLOCKS = ("text", "refusal")
 
 
 class ToolCall(NamedTuple):
+    """A tool call in a model's response."""
+
     id: Any
     tool: str
     args: Any
 
 
 class Response(NamedTuple):
+    """A model's response, read from either provider's shape."""
+
     message: Message
     text: str
     calls: list[ToolCall]

@@ -27,11 +27,15 @@ __all__ = ["create_app"]
 
 
 class EpisodeAction(types.Action):
+    """An OpenEnv action: the model's next message, or a request to stop."""
+
     message: str | dict[str, Any] | None = Field(default=None, description="The model's response or message.")
     stop: str | None = Field(default=None, description="Why the trainer cuts the agent off, which fails it.")
 
 
 class EpisodeObservation(types.Observation):
+    """An OpenEnv observation: the new messages, and at the end the reward's breakdown."""
+
     messages: list[Message] = Field(default_factory=list, description="What is new for the agent to read.")
     tools: list[dict[str, Any]] | None = Field(default=None, description="After a reset: the tools on offer.")
     policy: str | None = Field(default=None, description="After a reset: the system prompt.")
@@ -40,11 +44,15 @@ class EpisodeObservation(types.Observation):
 
 
 class OpenEnvState(types.State):
+    """The state that an OpenEnv session reports."""
+
     case: str | None = None
     done: bool = False
 
 
 class OpenEnvSession(interfaces.Environment[EpisodeAction, EpisodeObservation, OpenEnvState]):
+    """One OpenEnv session, which plays one episode at a time."""
+
     SUPPORTS_CONCURRENT_SESSIONS = True
 
     def __init__(self, environment: Environment, cases: Sequence[str], options: dict[str, Any]) -> None:

@@ -31,6 +31,8 @@ _tls_context = cache(ssl.create_default_context)
 
 
 class EvalEnvTasksetConfig(vf.TasksetConfig):
+    """The settings of the taskset: the environment, its cases and the reward."""
+
     environment: str = ""
     """A folder, a spec file or a bundled environment's name."""
     cases: list[str] = Field(default_factory=list)
@@ -52,11 +54,15 @@ class CaseData(vf.TaskData):
 
 
 class EpisodeState(vf.State):
+    """What a verifiers rollout keeps of its episode."""
+
     # Private, as verifiers serves a state's fields over HTTP.
     _episode: Episode | None = PrivateAttr(default=None)
 
 
 class CaseTask(vf.Task[CaseData, EpisodeState]):
+    """One case as a verifiers task, which the audit scores."""
+
     async def finalize(self, trace: vf.Trace, runtime: vf.Runtime) -> None:
         """Raising here is what masks a rollout: it is not `ok`, and is never scored."""
         episode, trace.state._episode = trace.state._episode, None
@@ -84,6 +90,8 @@ class CaseTask(vf.Task[CaseData, EpisodeState]):
 
 
 class EvalEnvTaskset(vf.Taskset[CaseTask, EvalEnvTasksetConfig]):
+    """An environment's cases as a verifiers taskset."""
+
     def load(self) -> list[CaseTask]:
         if not self.config.environment:
             raise EvalEnvError("the taskset needs an environment\n  Set --env.taskset.environment.")
@@ -99,6 +107,8 @@ class EvalEnvTaskset(vf.Taskset[CaseTask, EvalEnvTasksetConfig]):
 
 
 class EvalEnvHarness(vf.Harness[vf.HarnessConfig]):
+    """The verifiers harness that plays an episode in the trainer's process."""
+
     APPENDS_SYSTEM_PROMPT = True
     EXECUTES_CODE = False
     NEEDS_CONTAINER = False
@@ -145,10 +155,14 @@ async def _step(episode: Episode, client: AsyncOpenAI, model: str) -> None:
 
 
 class EvalEnvConfig(SingleAgentEnvConfig):
+    """The settings of the verifiers env."""
+
     # verifiers' default would rent a remote sandbox, and no code of the model's is run here.
     agent: vf.AgentConfig = vf.AgentConfig(runtime=vf.SubprocessConfig())
 
 
 class EvalEnv(vf.Env[EvalEnvConfig]):
+    """The verifiers env that joins the taskset and the harness."""
+
     async def run(self, task: vf.Task, agents: vf.Agents) -> None:
         await agents.agent.run(task)

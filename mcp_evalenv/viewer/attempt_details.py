@@ -35,6 +35,8 @@ _MOST_KEPT = 16
 
 
 class TrialLink(NamedTuple):
+    """The run and the result to which an attempt belongs."""
+
     run: str
     result: Result
 
@@ -58,6 +60,8 @@ def rubric_of(home: Home, trial: TrialLink) -> Sequence[Question] | None:
 
 
 class AttemptDetails:
+    """An attempt's audit, timeline and run, for its pages."""
+
     def __init__(self, manager: AttemptManager, attempt: Attempt) -> None:
         self.view = view = AttemptView(attempt)
         self.home, self.attempt, self.row = manager.home, attempt, view.row

@@ -26,6 +26,8 @@ _MOST_BYTES_SHOWN = MEGABYTE // 2
 
 @dataclass(frozen=True)
 class Outline:
+    """What a spec says of an environment, read without compiling it."""
+
     name: str
     files: Mapping[str, Path]
     """All that may be served, by relative path."""

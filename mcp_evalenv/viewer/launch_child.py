@@ -17,6 +17,8 @@ _LONGEST_MESSAGE = 20_000
 
 
 class Child:
+    """A running `mcp-evalenv` command that the viewer started."""
+
     def __init__(self, home: Home, arguments: Sequence[str], keep: Callable[[bytes], None] | None = None) -> None:
         """`keep` is given what it printed on stdout, before it counts as ended."""
         self.started = time.time()

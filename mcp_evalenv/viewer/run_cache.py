@@ -21,6 +21,8 @@ _REST_PER_READING = 4
 
 
 class Digest(NamedTuple):
+    """A run's summary and its headline."""
+
     summary: RunSummary
     headline: str
 
@@ -32,6 +34,8 @@ class _Reading(NamedTuple):
 
 
 class RunCache:
+    """Keeps the runs that pages have read."""
+
     def __init__(self, manager: AttemptManager) -> None:
         self._home = manager.home
         self._lock = threading.RLock()

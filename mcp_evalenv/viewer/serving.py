@@ -48,6 +48,8 @@ def new_token() -> str:
 
 
 class ViewerAuth:
+    """The middleware that decides which requests reach the viewer."""
+
     def __init__(self, app: ASGIApp, token: str, host: str, port: int) -> None:
         self._app, self._token, self._host = app, token, host.lower()
         # A host's ports share their cookies, so each viewer's has a name of its own, and it is not the token.
@@ -114,6 +116,8 @@ def _unauthorized(request: Request) -> Response:
 
 
 class Viewer(NamedTuple):
+    """A running viewer's URL and token."""
+
     url: str
     token: str
 

@@ -53,6 +53,8 @@ def attachment_headers(path: str) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Visit:
+    """One request for a page, with readers for its query and its form."""
+
     request: Request
     form: QueryParams = field(default_factory=QueryParams)
     """An action's fields."""

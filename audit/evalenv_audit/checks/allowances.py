@@ -40,6 +40,8 @@ class CallQuota:
 
 
 class Allowances:
+    """Decides which changes a case's `allow` patterns tolerate."""
+
     def __init__(self, context: AuditContext) -> None:
         self.free: set[Unit] = set()
         self.quotas: dict[Unit, list[Quota]] = defaultdict(list)

@@ -32,6 +32,8 @@ class _Goal:
 
 @dataclass
 class GoalResults:
+    """The checks of a case's goals, and the changes that the goals account for."""
+
     checks: list[Check]
     claimed: set[Unit]
     doubt: str | None

@@ -33,6 +33,8 @@ class Labels(dict[Hashable, int]):
 
 
 class Contents:
+    """Reads rows in the form in which they are compared with the reference's."""
+
     def __init__(
         self, stories: Sequence[RowStory], entities: Mapping[str, Entity], ignored: Iterable[str], labels: Labels
     ) -> None:
@@ -109,6 +111,8 @@ class Contents:
 
 
 class ReferenceRequirement:
+    """Requires that an attempt made the same net changes as the reference."""
+
     def __init__(self, context: AuditContext, pattern: Pattern, goal: Pattern, gate: bool) -> None:
         self._context = context
         self.doubt: str | None = None

@@ -16,11 +16,15 @@ from evalenv_common.text import listing, show
 
 
 class Explanation(NamedTuple):
+    """Why a requirement holds or fails, with its findings."""
+
     detail: str
     findings: list[Finding]
 
 
 class Requirement(Protocol):
+    """One condition of a goal, and the changes that it needs."""
+
     demands: Sequence[Demand]
     entities: Collection[str]
     """Those whose changes it may claim."""

@@ -40,6 +40,8 @@ class States(Protocol):
 
 @dataclass(frozen=True)
 class DocumentQueries:
+    """Runs a judge's jq programs and regular expressions on the evidence document."""
+
     text: str
 
     def open(self) -> dict[str, Callable[..., Data]]:
@@ -54,6 +56,8 @@ class DocumentQueries:
 
 @dataclass(frozen=True)
 class StateQueries:
+    """Runs a judge's SQL on an attempt's states."""
+
     states: States
 
     def open(self) -> dict[str, Callable[..., Data]]:

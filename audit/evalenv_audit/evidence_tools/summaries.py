@@ -27,6 +27,8 @@ _PASSED = ".checks[] | select(.passed)"
 
 @dataclass(frozen=True)
 class Section:
+    """One part of a summary, which is shortened to fit its share of the space."""
+
     name: str
     whole: str
     """The jq program that gives all of it."""

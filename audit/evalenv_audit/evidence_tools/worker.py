@@ -20,6 +20,8 @@ _NEEDED_TO_START = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "SYSTEMROOT")
 
 
 class Worker:
+    """The child process that runs a judge's queries."""
+
     def __init__(self, load: Callable[[], object], seconds: float) -> None:
         """`load` gives what is pickled to the process: an object whose `open()` returns its tools by name."""
         self._load, self._seconds = load, seconds

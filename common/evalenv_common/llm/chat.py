@@ -10,6 +10,8 @@ ToolChoice = Literal["auto", "required", "none"]
 
 @dataclass(frozen=True)
 class ModelTool:
+    """A tool that is offered to a model."""
+
     name: str
     description: str
     schema: dict[str, Any]
@@ -17,6 +19,8 @@ class ModelTool:
 
 @dataclass(frozen=True)
 class ModelToolCall:
+    """A model's request to call a tool."""
+
     id: str
     name: str
     arguments: str
@@ -25,6 +29,8 @@ class ModelToolCall:
 
 @dataclass(frozen=True)
 class ModelToolResult:
+    """The result of a tool call, as it is sent back to the model."""
+
     call: ModelToolCall
     text: str
     is_error: bool = False
@@ -32,6 +38,8 @@ class ModelToolResult:
 
 @dataclass(frozen=True)
 class Reply:
+    """A model's reply: its text, its tool calls and its usage."""
+
     text: str
     calls: tuple[ModelToolCall, ...] = ()
     thinking: str = ""

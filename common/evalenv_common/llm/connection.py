@@ -50,6 +50,8 @@ async def open_connection(model: "LanguageModel") -> AsyncIterator["Connection"]
 
 
 class Connection:
+    """An open connection to one model."""
+
     def __init__(self, model: "LanguageModel", backend: Model) -> None:
         self.model, self._backend = model, backend
 

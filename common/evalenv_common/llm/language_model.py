@@ -23,6 +23,8 @@ class Tuning:
 
 @dataclass(frozen=True)
 class LanguageModel:
+    """One model of one provider, with what is needed to reach it."""
+
     id: str
     """`PROVIDER:NAME`, by which its usage is priced."""
     name: str

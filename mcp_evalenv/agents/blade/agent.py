@@ -59,6 +59,8 @@ class _Options(Model):
 
 
 class Blade:
+    """The agent `blade`, which runs on a Blade server."""
+
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
         self._options = read_options(_Options, settings)

@@ -20,6 +20,8 @@ _LOST_CALL = re.compile(
 
 
 class BladeEvents:
+    """Reads the events of one Blade chat."""
+
     def __init__(self, trace: Trace, aside: Callable[[str], None]) -> None:
         self.running_tools: dict[str, str] = {}
         self._trace, self._aside = trace, aside

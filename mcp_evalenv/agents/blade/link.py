@@ -21,6 +21,8 @@ _NO_USE_RETRYING = (400, 413, 422)
 
 @dataclass(frozen=True)
 class Account:
+    """A Blade server's URL and the token for it."""
+
     url: str
     token: str = field(repr=False)
     token_env: str = field(compare=False)
@@ -60,6 +62,8 @@ def as_blades_failure(account: Account, action: str) -> Iterator[None]:
 
 
 class BladeClient:
+    """An open connection to a Blade server."""
+
     def __init__(self, account: Account, reconnect_seconds: float) -> None:
         self.sdk = import_module("blade_agent_kit").BladeAgentClient(
             account.url, token=account.token, timeout=_REQUEST_SECONDS, reconnect_grace_seconds=reconnect_seconds

@@ -118,6 +118,8 @@ def _is_plain_name(name: object) -> bool:
 
 
 class BladeSession:
+    """One attempt's session on a Blade server."""
+
     def __init__(self, account: Account, briefing: Briefing, patience: float, reconnect_seconds: float) -> None:
         self._account, self._briefing, self._trace, self._patience = account, briefing, briefing.trace, patience
         self._link = BladeClient(account, reconnect_seconds)

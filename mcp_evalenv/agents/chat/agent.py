@@ -22,6 +22,8 @@ _LONGEST_PAUSE_SECONDS = 2.0
 
 
 class Chat:
+    """The agent `chat:`, a deployed bot that is reached over a channel."""
+
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
 

@@ -12,6 +12,8 @@ Aside = Callable[[str], None]
 
 
 class ChatSession(Protocol):
+    """One conversation with a bot."""
+
     async def send(self) -> str | None:
         """Deliver the values' `message`, once. Give the reply, or None if it comes later."""
 
@@ -23,6 +25,8 @@ class ChatSession(Protocol):
 
 
 class Channel(Protocol):
+    """A way to reach a bot: it checks the bot's health and opens conversations."""
+
     poll_seconds: float | None
     """The pause between polls, if it is fixed."""
 

@@ -30,6 +30,8 @@ _LONGEST_VERSION = 100
 
 
 class ReadyStep:
+    """One request of a channel, with its template and its jq compiled."""
+
     def __init__(
         self, name: str, options: HttpChannelOptions, base: str, flags: Mapping[str, Any], root: SpecNode
     ) -> None:
@@ -108,6 +110,8 @@ def _can_be_kept(name: str) -> bool:
 
 
 class HttpChannel:
+    """The channel to a bot with a JSON API of its own."""
+
     def __init__(self, base: str, settings: AgentSettings) -> None:
         with checking(HttpChannelOptions, settings.options) as (options, node):
             self._steps = ready_steps(options, base, settings.flags, node)

@@ -18,6 +18,8 @@ class _Message(NamedTuple):
 
 
 class Inbox:
+    """Remembers which polled messages have been seen, and picks out the new reply."""
+
     def __init__(
         self, pickers: Mapping[str, Picker], values: Values, log: Callable[[str], None], late: Aside, cursor: bool
     ) -> None:

@@ -26,6 +26,8 @@ _MOST_TOKENS = 10**12
 
 
 class OpenAiChannel:
+    """The channel to a bot that speaks Chat Completions."""
+
     poll_seconds: float | None = None
 
     def __init__(self, address: str, settings: AgentSettings) -> None:

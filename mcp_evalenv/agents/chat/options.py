@@ -19,6 +19,8 @@ _Method = Annotated[
 
 
 class RequestStep(Model):
+    """The template of one HTTP request to a bot."""
+
     url: Text
     method: _Method | None = None
     headers: dict[str, Text] = pydantic.Field(default_factory=dict)
@@ -27,19 +29,27 @@ class RequestStep(Model):
 
 
 class HealthRequest(RequestStep):
+    """The request that asks whether a bot is ready."""
+
     ready: Text | None = None
     version: Text | None = None
 
 
 class Start(RequestStep):
+    """The request that starts a conversation."""
+
     keep: dict[str, Text] = pydantic.Field(default_factory=dict)
 
 
 class Send(Start):
+    """The request that sends the user's message."""
+
     reply: Text | None = None
 
 
 class Poll(Start):
+    """The request that looks for the bot's reply."""
+
     reply: Text
     ready: Text | None = None
     id: Text | None = None
@@ -50,6 +60,8 @@ class Poll(Start):
 
 
 class HttpChannelOptions(Model):
+    """The options of a bot with a JSON API of its own."""
+
     headers: dict[str, Text] = pydantic.Field(default_factory=dict)
     health: HealthRequest | None = None
     start: Start | None = None
@@ -58,6 +70,8 @@ class HttpChannelOptions(Model):
 
 
 class OpenAiChannelOptions(Model):
+    """The options of a bot that speaks Chat Completions."""
+
     model: Text | None = None
     api_key_env: Text | None = None
     system: Text = "{{policy}}"

@@ -106,6 +106,8 @@ def _is_unspoken(kind: Any) -> bool:
 
 
 class Request(NamedTuple):
+    """An HTTP request to a bot, ready to be sent."""
+
     purpose: str
     """Names it in errors, since its URL may hold a key."""
     method: str
@@ -123,6 +125,8 @@ class Request(NamedTuple):
 
 
 class Answer(NamedTuple):
+    """A bot's HTTP response, with the request that it answers."""
+
     request: Request
     status: int
     body: bytes

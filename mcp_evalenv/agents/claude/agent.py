@@ -47,6 +47,8 @@ class _Options(CliOptions):
 
 
 class Claude:
+    """The agent `claude`, which runs Claude Code."""
+
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
         self._options = read_options(_Options, settings)

@@ -29,6 +29,8 @@ _COUNTS = {
 
 
 class ClaudeEvents(EventReader):
+    """Reads the events of one turn of Claude Code."""
+
     name = "Claude Code"
     signs_of_life = ("stream_event", "assistant", "user")
 

@@ -54,6 +54,8 @@ class _Options(CliOptions):
 
 
 class Codex:
+    """The agent `codex`, which runs the Codex CLI."""
+
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
         self._options = read_options(_Options, settings)

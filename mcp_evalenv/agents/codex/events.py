@@ -23,6 +23,8 @@ _DROPPED = "failed to parse ResponseItem from output_item.done"
 
 
 class CodexEvents(EventReader):
+    """Reads the events of one turn of Codex."""
+
     name = "Codex"
     signs_of_life = ("item.started", "item.completed")
 

@@ -48,6 +48,8 @@ def _lock_folder() -> Path:
 
 
 class OpenClaw:
+    """The agent `openclaw`, which runs the OpenClaw CLI."""
+
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
         self._options = read_options(CliOptions, settings)

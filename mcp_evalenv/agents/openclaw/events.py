@@ -27,6 +27,8 @@ _TOKENS = {
 
 
 class OpenClawEvents(EventReader):
+    """Reads the events of one turn of OpenClaw."""
+
     name = "OpenClaw"
     signs_of_life = ("assistant", "toolResult")
 

@@ -56,6 +56,8 @@ _MADE_ON_UNIX = 3
 
 
 class PackageFile(NamedTuple):
+    """One file of the worker package."""
+
     content: bytes
     executable: bool = False
 

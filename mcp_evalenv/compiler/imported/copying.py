@@ -40,6 +40,8 @@ def is_retyped(column: Column, field: Field) -> bool:
 
 
 class RestatedTable:
+    """An imported table, with the definition that it gets in the template."""
+
     def __init__(self, table: Table, entities: Mapping[str, Entity], schema: Schema, inference: Inference) -> None:
         self.table, self.entity = table, entities[table.name]
         self.has_rowid = table.has_rowid

@@ -20,6 +20,8 @@ _MEND_QUOTES = """
 
 
 class Part(NamedTuple):
+    """One entry of a database's schema: a table, view, index or trigger."""
+
     kind: str
     """table, virtual, shadow, index, view or trigger."""
     name: str
@@ -29,6 +31,8 @@ class Part(NamedTuple):
 
 @dataclass
 class Column:
+    """A column of an imported table."""
+
     name: str
     position: int
     declared: str
@@ -42,6 +46,8 @@ class Column:
 
 @dataclass
 class Table:
+    """A table of an imported database, with its columns and its key."""
+
     name: str
     sql: str
     columns: dict[str, Column]
@@ -65,6 +71,8 @@ class Table:
 
 
 class Schema:
+    """The tables and other definitions of an imported database."""
+
     def __init__(self, connection: apsw.Connection) -> None:
         self.connection = connection
         if self._rows("select 1 from sqlite_schema where type in ('trigger', 'view') and instr(sql, '\"')"):

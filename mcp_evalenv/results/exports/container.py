@@ -28,6 +28,8 @@ _BAD_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, Runti
 
 
 class BadArchive(EvalEnvError):
+    """An archive that is damaged or cannot be read."""
+
     def __init__(self, path: Path, cause: str, mend: str = "Export the run again, or copy the file again.") -> None:
         super().__init__(f"cannot import {path}: {cause}\n  {mend} Nothing was imported.")
 
@@ -37,6 +39,8 @@ def _is_bomb(members: list[zipfile.ZipInfo], size: int) -> bool:
 
 
 class Writer:
+    """Writes the members of an archive, and then its index."""
+
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._zip = archive
         self._hashes: dict[str, str] = {}

@@ -20,6 +20,8 @@ _Time = Annotated[float, Field(gt=0, lt=1e11)]
 
 
 class StoredRun(StoredModel):
+    """A run as an archive holds it."""
+
     id: str = Field(pattern=r"^[0-9a-z]{1,64}$")
     started: _Time
     finished: _Time | None
@@ -28,6 +30,8 @@ class StoredRun(StoredModel):
 
 
 class StoredOutput(StoredModel):
+    """An agent's output file as an archive holds it."""
+
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
     path: str
@@ -36,6 +40,8 @@ class StoredOutput(StoredModel):
 
 
 class ArchivedJudgment(StoredModel):
+    """A judgment and its transcript as an archive holds them."""
+
     fingerprint: str
     created: _Time
     judgment: dict[str, Any]

@@ -35,6 +35,8 @@ from mcp_evalenv.store.transfer import write_parcel
 
 
 class Exported(NamedTuple):
+    """How many attempts an export wrote, and which of them may reveal something."""
+
     attempts: int
     revealing: list[str]
     """Attempts whose evidence, which is never altered, seems to hold a path, a token or a key."""

@@ -34,6 +34,8 @@ _REUSED_JUDGMENT = "delete from judgments where attempt = ? and fingerprint = ? 
 
 
 class Imported(NamedTuple):
+    """What an import added to the home."""
+
     id: str
     new: bool
     attempts: int

@@ -36,6 +36,8 @@ def trace_rows(attempt: Attempt) -> Iterator[dict[str, Any]]:
 
 
 class Selection:
+    """The run or the attempt that was chosen for export."""
+
     def __init__(self, manager: AttemptManager, reference: str) -> None:
         self._manager, home = manager, manager.home
         self.attempt: str | None = None

@@ -12,10 +12,14 @@ from mcp_evalenv.runtime.view import AttemptView
 
 
 class Thought(NamedTuple):
+    """A piece of an agent's reasoning."""
+
     text: str
 
 
 class ExportEntry(NamedTuple):
+    """One step of an exported attempt, with its time."""
+
     at: float
     """In seconds since 1970."""
     what: CallRecord | MessageRecord | Thought

@@ -12,6 +12,8 @@ from mcp_evalenv.runtime.view import AttemptView
 
 
 class Audited(NamedTuple):
+    """One result's audit report, with what is needed to show it."""
+
     report: AuditReport | None
     entities: Mapping[str, Entity] = {}
     task: str = ""

@@ -30,6 +30,8 @@ _KEPT = "\n\t\u200c\u200d"
 
 
 class TrialOutline(NamedTuple):
+    """One trial's result, with its experiment, case and number."""
+
     experiment: str
     case: str
     number: int

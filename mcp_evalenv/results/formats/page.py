@@ -58,11 +58,15 @@ _MARKS = {
 
 
 class Some(NamedTuple):
+    """The first items of a list, and how many more there are."""
+
     shown: Sequence[Any]
     more: int
 
 
 class ChangeView(NamedTuple):
+    """A row change, as the HTML report shows it."""
+
     op: str
     row: str
     fields: Some
@@ -71,6 +75,8 @@ class ChangeView(NamedTuple):
 
 
 class StepView(NamedTuple):
+    """A call, message or event, as the HTML report shows it."""
+
     call: LoggedCall | None = None
     message: Message | None = None
     event: Event | None = None
@@ -80,6 +86,8 @@ class StepView(NamedTuple):
 
 
 class AttemptSection(NamedTuple):
+    """One attempt's section of the HTML report."""
+
     focus: StepView | None
     """The step of the failure's cause, or else the call in which a tool broke."""
     open_checks: Some

@@ -59,6 +59,8 @@ def pass_at_k_in_order(cases: Sequence[Sequence[bool]], most: int) -> dict[int, 
 
 
 class FailingCheck(StoredModel):
+    """A check that failed, and in how many attempts and cases."""
+
     id: str
     environment: str
     attempts: int
@@ -66,6 +68,8 @@ class FailingCheck(StoredModel):
 
 
 class Cost(StoredModel):
+    """What some results cost in US dollars, and for how many the cost is unknown."""
+
     usd: float | None
     """Of the attempts whose cost is known. Null if there are none."""
     source: Literal["measured", "estimated"] | None
@@ -78,6 +82,8 @@ class Cost(StoredModel):
 
 
 class Tokens(StoredModel):
+    """The tokens that some results used, and for how many the usage is unknown."""
+
     input_tokens: int
     output_tokens: int
     cache_read_tokens: int
@@ -87,12 +93,16 @@ class Tokens(StoredModel):
 
 
 class Seconds(StoredModel):
+    """How long some attempts took: in total, at the median and at the 95th percentile."""
+
     total: float
     median: float
     p95: float
 
 
 class Coverage(StoredModel):
+    """How many of an environment's cases were chosen and scored."""
+
     cases_in_environment: int
     cases_chosen: int
     cases_scored: int
@@ -100,6 +110,8 @@ class Coverage(StoredModel):
 
 
 class Figures(StoredModel):
+    """The counts, rates, costs and times of some results."""
+
     passed: int
     failed: int
     errored: int

@@ -8,6 +8,8 @@ from mcp_evalenv.results.records import Result, StoredModel
 
 
 class JudgeFigures(StoredModel):
+    """The counts and the cost of the judgments of some results."""
+
     judges: list[str]
     judged: int
     errored: int

@@ -13,6 +13,8 @@ _NEGLIGIBLE = 1e-18
 
 
 class RateDifference(NamedTuple):
+    """The difference between two sets of trials, and its p-value."""
+
     excess: float
     """How many more hits the second set has than chance would give it."""
     p_value: float

@@ -17,6 +17,8 @@ from mcp_evalenv.spec.models import ScriptStep
 
 
 class Progress(NamedTuple):
+    """How far an attempt has come, and whether it has failed or been stopped."""
+
     calls: int
     reached: bool
     """Whether any request has come with the attempt's token."""
@@ -43,6 +45,8 @@ class AttemptHandle(Protocol):
 
 
 class AttemptHost(Protocol):
+    """Creates a run's attempts and serves their tools, here or on a remote server."""
+
     async def url(self) -> str:
         """The base at which agents reach their tools."""
 
@@ -50,6 +54,8 @@ class AttemptHost(Protocol):
 
 
 class LocalHandle:
+    """The handle of an attempt in the run's own home."""
+
     def __init__(self, attempt: Attempt, handles: dict[str, "LocalHandle"]) -> None:
         self.attempt, self.id, self.token = attempt, attempt.id, attempt.token or ""
         self.reached = False

@@ -47,6 +47,8 @@ class _WatchedTools(EvidenceTools):
 
 
 class AgentJudgeSession:
+    """One session in which an agent judges one attempt."""
+
     def __init__(
         self,
         agent: Agent,

@@ -25,6 +25,8 @@ from mcp_evalenv.store.home import Home
 
 
 class Solution(NamedTuple):
+    """A reference or one of its mutants, with the audit's verdict on it."""
+
     case: str
     kind: str
     """`reference`, or the mutant's mistake."""

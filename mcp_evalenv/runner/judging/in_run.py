@@ -25,12 +25,16 @@ _JUDGE = "judge"
 
 
 class TrialToJudge(NamedTuple):
+    """A result that waits for its judgment, with its case."""
+
     result: Result
     case: Case
     """As the run has it. A carried attempt may have pinned an older rubric."""
 
 
 class RunJudging:
+    """Judges the results of a run as they come in."""
+
     def __init__(
         self, run: str, strict: bool, judges: Judges, manager: AttemptManager, notice: Callable[[str], None]
     ) -> None:

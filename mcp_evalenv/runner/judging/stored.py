@@ -27,6 +27,8 @@ from mcp_evalenv.store.runs import RunRow
 
 
 class JudgedAttempt(NamedTuple):
+    """An attempt's audit and judgment, and their combined verdict."""
+
     audit: AuditReport
     judgment: Judgment
     combined: Combined

@@ -28,6 +28,8 @@ _PROMPTS = (".txt", ".md", ".j2", ".jinja")
 
 @dataclass(frozen=True, eq=False)
 class PackedAgent:
+    """An agent's settings and files, ready to be sent to a Ray worker."""
+
     name: str
     settings: AgentSettings
     version: str

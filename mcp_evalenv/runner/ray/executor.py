@@ -101,6 +101,8 @@ def _variables(values: dict[str, str]) -> Iterator[None]:
 
 
 class RayExecutor:
+    """Runs trials on Ray workers."""
+
     def __init__(self, run_id: str, spec: RunSpec, home: Home, pool: Pool, notice: Callable[[str], None]) -> None:
         self._run_id, self._spec, self._home, self._pool, self._notice = run_id, spec, home, pool, notice
 

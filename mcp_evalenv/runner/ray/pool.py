@@ -25,6 +25,8 @@ class WorkerLost(Exception):
 
 
 class RayWorker:
+    """The driver's connection to one worker on the cluster."""
+
     def __init__(self, ray: Any, actor: Any) -> None:
         self.node = "a node"
         self.load = 0
@@ -66,6 +68,8 @@ class RayWorker:
 
 
 class Pool:
+    """The Ray workers of one run."""
+
     def __init__(
         self,
         ray: Any,

@@ -46,6 +46,8 @@ async def receive(reader: asyncio.StreamReader) -> tuple[int, bytes] | None:
 
 
 class RelayActor:
+    """The Ray actor that owns one worker process."""
+
     def __init__(self) -> None:
         self._waiting: dict[int, asyncio.Future[bytes | None]] = {}
         self._asked = 0

@@ -35,6 +35,8 @@ class Variables:
 
 
 class WorkerConfig(NamedTuple):
+    """What a worker is told once, when it starts: the run and its experiments."""
+
     run: str
     spec: RunSpec
     experiments: list[tuple[Experiment, PackedAgent]]
@@ -43,6 +45,8 @@ class WorkerConfig(NamedTuple):
 
 
 class TrialRequest(NamedTuple):
+    """The driver's request that a worker run one trial."""
+
     experiment: str
     case: str
     trial: int
@@ -85,6 +89,8 @@ class TrialResponse(NamedTuple):
 
 
 class Failure(NamedTuple):
+    """A worker's reply when it could not do what was asked."""
+
     text: str
 
 

@@ -31,6 +31,8 @@ _UNREPEATABLE = "Either the log was edited, or a handler depends on more than it
 
 
 class VerifyFinding(BaseModel):
+    """One problem that `verify` found, and how to fix it."""
+
     kind: Kind
     subject: str
     """The id of the compiled environment, the attempt or the run, or the store's path."""
@@ -39,6 +41,8 @@ class VerifyFinding(BaseModel):
 
 
 class Counts(BaseModel):
+    """How many things of each kind `verify` checked."""
+
     environments: int = 0
     attempts: int = 0
     calls: int = 0
@@ -47,6 +51,8 @@ class Counts(BaseModel):
 
 
 class Verification(BaseModel):
+    """The document that `verify` gives."""
+
     format: Literal["mcp-evalenv.verify"] = "mcp-evalenv.verify"
     version: int = 1
     ok: bool = True
@@ -55,6 +61,8 @@ class Verification(BaseModel):
 
 
 class Verifier:
+    """Checks the store, the environments and the attempts of one home."""
+
     def __init__(self, home: str | os.PathLike[str] | None = None, *, replay: bool = False) -> None:
         self.home = Home(home)
         self.home.store.read_only = True

@@ -36,6 +36,8 @@ def brief(value: Any) -> str:
 
 
 class StateChecker:
+    """Finds the first place where an attempt's pages and its logged changes disagree."""
+
     def __init__(self) -> None:
         self._complaints_at_start: dict[InitialState, set[str]] = {}
 

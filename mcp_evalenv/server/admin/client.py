@@ -13,6 +13,8 @@ from mcp_evalenv.server.reaching import RETRY_PAUSES, Unanswered
 
 
 class AdminClient:
+    """Sends requests to a server's /admin routes."""
+
     def __init__(self, url: str, http: httpx2.AsyncClient) -> None:
         self.url, self._http = url, http
 

@@ -16,6 +16,8 @@ _MOST_PROBLEMS = 5
 
 
 class Opening(Model):
+    """The fields that the requests for a new attempt and for a fork share."""
+
     ttl: float | None = pydantic.Field(default=None, gt=0, le=1e9)
     owner: _Label | None = None
     run: _Label | None = None
@@ -25,27 +27,37 @@ class Opening(Model):
 
 
 class NewAttempt(Opening):
+    """A request to start an attempt."""
+
     environment: str
     case: str
     spec_hash: str | None = None
 
 
 class Fork(Opening):
+    """A request to fork an attempt at a call."""
+
     at: int | None = None
 
 
 class NewMessage(Model):
+    """A request to log a message."""
+
     role: Literal["agent", "user", "aside"]
     text: str
 
 
 class Finish(Model):
+    """A request to finish an attempt."""
+
     reply: str | None = None
     stopped: str | None = None
     error: str | None = None
 
 
 class ListQuery(Model):
+    """The filters and the page of a list of attempts."""
+
     owner: str | None = None
     run: str | None = None
     open: bool | None = None
@@ -54,10 +66,14 @@ class ListQuery(Model):
 
 
 class Auditing(Model):
+    """The options of a request for an audit."""
+
     strict: bool = False
 
 
 class Packing(Model):
+    """Whether a packed attempt comes with its environment."""
+
     environment: bool = False
 
 

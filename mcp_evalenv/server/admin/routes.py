@@ -45,12 +45,16 @@ Handler = Callable[[Request, Any], Response | dict[str, Any]]
 
 @dataclass(frozen=True)
 class Admin:
+    """The operator's token, and the environments that the /admin routes offer."""
+
     token: str = field(repr=False)
     loaded_envs: Mapping[str, LoadedEnvironment]
     """By name. No other environment, and no attempt of another, can be reached."""
 
 
 class AdminRoutes:
+    """The handlers of the /admin routes."""
+
     def __init__(
         self, manager: AttemptManager, gate: TokenAuth, admin: Admin, public_url: str | None, relay: Relay | None
     ) -> None:

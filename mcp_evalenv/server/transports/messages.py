@@ -29,6 +29,8 @@ _ID_AFTER_PARAMS = re.compile(rb",\s*" + _ID + rb'(?:,\s*"\w+"\s*:\s*"[^"\\]*"\s
 
 
 class Malformed(Exception):
+    """A JSON-RPC message that cannot be read, with the error to reply with."""
+
     def __init__(self, code: int, message: str, request_id: types.RequestId | None = None) -> None:
         self.reply = types.JSONRPCError(jsonrpc="2.0", id=request_id, error=types.ErrorData(code=code, message=message))
 

@@ -28,6 +28,8 @@ _TIME = re.compile(
 
 
 class WrittenDate(NamedTuple):
+    """A date as it was written, with each way to read it."""
+
     readings: dict[str, str]
     """In ISO 8601, under each order in which it is a date. The order is "" where the spelling leaves no choice."""
     separator: str = ""

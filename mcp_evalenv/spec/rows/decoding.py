@@ -35,6 +35,8 @@ def too_long(path: Path, line: int) -> SpecError:
 
 @dataclass
 class TextFile:
+    """A data file and its encoding."""
+
     path: Path
     encoding: str
 

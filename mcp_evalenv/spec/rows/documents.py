@@ -45,6 +45,8 @@ class _RenamedNode(SpecNode):
 
 
 class Documents:
+    """Reads rows from a JSON, JSON Lines or YAML file."""
+
     def __init__(self, read: Callable[[], KeyedRows], entity: Entity, options: RowFile, headings: Headings) -> None:
         self._read, self._entity, self._renames = read, entity, bool(options.columns)
         self._totals = options.totals

@@ -10,6 +10,8 @@ PADDING = " \t\xa0\u3000\ufeff\u200b"
 
 
 class GridRow(NamedTuple):
+    """One row of cells, with its place in the file."""
+
     row: int
     """As a spreadsheet numbers it. A quoted newline puts the line ahead of it."""
     line: int
@@ -18,6 +20,8 @@ class GridRow(NamedTuple):
 
 
 class Grid(NamedTuple):
+    """The rows of cells of one CSV file or sheet."""
+
     path: Path
     records: Callable[[], Iterator[GridRow]]
     """Reads the rows that are not blank, anew each time."""

@@ -8,6 +8,8 @@ _JOINERS = re.compile(r"[\s_.\-–\ufeff\u200b]+")
 
 
 class Headings:
+    """Finds the field that a heading or a key names."""
+
     def __init__(self, fields: Collection[str], columns: Mapping[str, str | None]) -> None:
         self._exact = {name: name for name in fields} | dict(columns)
         self._loose = _by_loose_name({name: name for name in fields}) | _by_loose_name(columns)

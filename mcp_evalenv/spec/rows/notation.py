@@ -48,6 +48,8 @@ class _Column:
 
 
 class Notation:
+    """How one column writes its numbers and dates."""
+
     def __init__(
         self,
         fields: Mapping[str, Field],

@@ -39,6 +39,8 @@ class PaddedDash(str):
 
 
 class Amount(NamedTuple):
+    """A number as it was written, with each way to read it."""
+
     readings: dict[str, str]
     """In plain digits, under each decimal mark with which the text is well formed."""
     signs: list[str]

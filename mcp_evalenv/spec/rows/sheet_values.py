@@ -18,6 +18,8 @@ _GENERAL_DIGITS = 10
 
 
 class SheetValue(NamedTuple):
+    """A sheet's cell that is not text, with its number format."""
+
     value: Any
     """A number, a boolean, a date, a time, or the `BadValue` that says why there is none."""
     number_format: str = "General"

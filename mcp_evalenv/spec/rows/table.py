@@ -30,6 +30,8 @@ _NULLS = frozenset(("NULL", "null", "\\N"))
 
 
 class Header(NamedTuple):
+    """A grid's header row, and the field of each column."""
+
     record: GridRow
     fields: dict[int, str]
     """By the column's position."""
@@ -119,6 +121,8 @@ class _RowNode(SpecNode):
 
 
 class GridRows:
+    """Reads an entity's rows from a grid."""
+
     def __init__(self, grid: Grid, entity: Entity, options: RowFile, headings: Headings, *, whole_rows: bool) -> None:
         self._grid, self._entity, self._options = grid, entity, options
         self._header = header = find_header(grid, entity, headings, whole_rows=whole_rows)

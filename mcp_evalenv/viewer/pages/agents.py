@@ -31,6 +31,8 @@ def use_of(agent: NamedAgent) -> str:
 
 
 class HealthCache:
+    """Checks named agents in the background, and keeps the answers."""
+
     def __init__(self, manager: AttemptManager) -> None:
         self._home = manager.home
         self._child: Child | None = None

@@ -54,6 +54,8 @@ class _Launch:
 
 
 class Launches:
+    """The runs that the viewer has started."""
+
     def __init__(self, manager: AttemptManager) -> None:
         self._home = manager.home
         self._launches: dict[str, _Launch] = {}

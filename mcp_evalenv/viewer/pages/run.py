@@ -38,6 +38,8 @@ _SHOWN: dict[str, Callable[[Result], bool]] = {
 
 
 class Filters(NamedTuple):
+    """Which results the page of a run shows, and in which order."""
+
     experiment: str | None
     show: str | None
     check: str | None

@@ -241,10 +241,10 @@ HONEST = {
 
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
-    tutorial = (REPO / "docs/guide/tutorial.md").read_text("utf-8")
+    tutorial = (REPO / "docs/guide/own-environment.md").read_text("utf-8")
     specs = {
         "starter": (REPO / "mcp_evalenv/authoring/starter.yaml").read_text("utf-8"),
-        "tutorial": "\n".join(re.findall(r"(?ms)^```yaml\n(.*?)^```", tutorial)),
+        "tutorial": "\n".join(re.findall(r"(?ms)^```yaml file=\S+\n(.*?)^```", tutorial)),
     }
 
     @cache

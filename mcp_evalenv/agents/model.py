@@ -26,6 +26,7 @@ from evalenv_common.llm.chat import (
 )
 from evalenv_common.llm.models import ModelOptions, connect
 from evalenv_common.llm.usage import Usage
+from evalenv_common.tasks import first_error
 from evalenv_common.text import plural
 from mcp_evalenv.agents.base import AgentError, AgentStopped, Briefing, Turn
 from mcp_evalenv.agents.failures import cut_off, overflow
@@ -89,10 +90,7 @@ async def _tool_server(briefing: Briefing) -> AsyncIterator[mcp.Client]:
         ):
             yield server
     except* httpx2.HTTPError as errors:
-        error: Exception = errors
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
-        failure = Unanswered.from_error(cast(httpx2.HTTPError, error))
+        failure = Unanswered.from_error(cast(httpx2.HTTPError, first_error(errors)))
         raise AgentError(f"the server at {briefing.url} {failure}", retry=failure.may_pass) from None
 
 

@@ -4,11 +4,12 @@ import hashlib
 import json
 import os
 import shutil
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from io import BytesIO
 from pathlib import Path
 
+from evalenv_common.files import replacing
 from mcp_evalenv.errors import EvalEnvError
 
 RECORD = ".mcp-evalenv.json"
@@ -117,13 +118,5 @@ def _hash(content: Content) -> str:
 
 
 def _replace(path: Path, content: Content) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".new-{uuid.uuid4().hex}")
-    try:
-        if isinstance(content, str):
-            draft.write_bytes(content.encode())
-        else:
-            shutil.copyfile(content, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as file, BytesIO(content.encode()) if isinstance(content, str) else content.open("rb") as new:
+        shutil.copyfileobj(new, file)

@@ -112,10 +112,9 @@ def _run_command() -> None:
 
 
 def _report(error: BaseException) -> Exit:
-    cause = error
-    # Async code wraps whatever it raises.
-    while isinstance(cause, BaseExceptionGroup):
-        cause = cause.exceptions[0]
+    from evalenv_common.tasks import first_error
+
+    cause = first_error(error)
     if isinstance(cause, KeyboardInterrupt):
         return Exit.INTERRUPTED
     if isinstance(cause, EvalEnvError):

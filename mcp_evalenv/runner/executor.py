@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 from typing import Any, Protocol
 
+from evalenv_common.tasks import backoff
 from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.trace import cost_of, total_usage
 from mcp_evalenv.errors import StoreError
@@ -42,7 +43,7 @@ class LocalExecutor:
             result, worth_retrying = await self._try(planned)
             if not worth_retrying or len(errored) >= self._spec.retries:
                 return after_retries(result, errored)
-            await asyncio.sleep(min(_FIRST_PAUSE_SECONDS * 2 ** len(errored), _LONGEST_PAUSE_SECONDS))
+            await asyncio.sleep(backoff(len(errored), _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS))
             errored.append(result)
 
     async def _try(self, planned: PlannedTrial) -> tuple[Result, bool]:

@@ -28,6 +28,7 @@ from evalenv_common.llm.chat import (
 from evalenv_common.llm.endings import ending_of, says_overflow
 from evalenv_common.llm.providers import backend_for, http_client, settings_for
 from evalenv_common.llm.usage import Usage
+from evalenv_common.tasks import backoff
 
 if TYPE_CHECKING:
     from evalenv_common.llm.language_model import LanguageModel
@@ -208,9 +209,8 @@ def _text(response: messages.ModelResponse) -> str:
 
 
 def _pause(error: Exception, tried: int) -> float:
-    asked: float | None = getattr(error, "retry_after", None)
-    backoff: float = _FIRST_PAUSE_SECONDS * 2**tried * random.uniform(0.75, 1)
-    return min(backoff if asked is None else asked, _LONGEST_PAUSE_SECONDS)
+    first = _FIRST_PAUSE_SECONDS * random.uniform(0.75, 1)
+    return backoff(tried, first, _LONGEST_PAUSE_SECONDS, getattr(error, "retry_after", None))
 
 
 def _response(reply: Reply) -> messages.ModelResponse:

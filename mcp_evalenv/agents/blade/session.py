@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote
 
+from evalenv_common.tasks import despite_cancellation
 from evalenv_common.text import show
 from mcp_evalenv.agents.base import AgentError, Briefing
 from mcp_evalenv.agents.blade.events import BladeEvents
@@ -145,7 +146,7 @@ class BladeSession:
             self.unanswered_seconds = 0 if self._is_using_a_tool() else time.monotonic() - self._heard
             raise
         finally:
-            lost_outputs = await _despite_cancellation(self._wind_up(creation))
+            lost_outputs = await despite_cancellation(self._wind_up(creation))
         if lost_outputs:
             raise lost_outputs
 
@@ -251,18 +252,6 @@ class BladeSession:
             if (error := await self._step("delete the session", delete)) is None:
                 return
         _logger.warning("%s. Delete the session %s and its workspace yourself.", error, self._id)
-
-
-async def _despite_cancellation(work: Awaitable[AgentError | None]) -> AgentError | None:
-    task, cancelled = asyncio.ensure_future(work), None
-    while not task.done():
-        try:
-            await asyncio.wait([task])
-        except asyncio.CancelledError as error:
-            cancelled = error
-    if cancelled:
-        raise cancelled
-    return task.result()
 
 
 def _first_message(briefing: Briefing, message: str) -> str:

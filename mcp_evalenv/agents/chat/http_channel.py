@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from evalenv_common.tasks import backoff
 from evalenv_common.text import printable
 from mcp_evalenv.agents.base import AgentCrashed, AgentError
 from mcp_evalenv.agents.chat.channel import Aside, Values
@@ -237,14 +238,14 @@ class _Polled(_Conversation):
         """A poll changes nothing, so unlike a send it can be tried again."""
         request, tried = self._poll.template.request(self._values), 0
         while True:
-            pause = _FIRST_RETRY_SECONDS * 2**tried
+            asked = None
             tried += 1
             try:
                 answer = await self._transport.ask(request, seconds)
                 if may_be_missing and answer.status in (400, 404, 422):
                     return answer
                 if answer.retry_after.isdecimal():
-                    pause = min(float(answer.retry_after), _LONGEST_RETRY_SECONDS)
+                    asked = float(answer.retry_after)
                 self._transport.document(answer)
                 return answer
             except AgentCrashed as error:
@@ -253,4 +254,4 @@ class _Polled(_Conversation):
             except AgentError as error:
                 if tried == POLL_TRIES:
                     raise AgentError(f"{POLL_TRIES} polls in a row failed: {error}", retry=error.retry) from None
-            await asyncio.sleep(pause)
+            await asyncio.sleep(backoff(tried - 1, _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS, asked))

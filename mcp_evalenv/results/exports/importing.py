@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
+from evalenv_common.files import replacing
 from evalenv_common.json import dump_json
 from evalenv_common.text import show
 from evalenv_judge.judgment import Judgment, Transcript
@@ -133,8 +134,8 @@ class _Import:
                 path, data = compiled.recorded_reference(case), recorded.model_dump_json().encode()
                 if not path.exists():
                     undo.callback(path.unlink, missing_ok=True)
-                    (partial := path.with_suffix(".partial")).write_bytes(data)
-                    partial.replace(path)
+                    with replacing(path) as file:
+                        file.write(data)
                 elif RecordedReference.model_validate_json(path.read_bytes()).model_dump_json().encode() != data:
                     # Or one archive would decide another's verdicts.
                     cause = f"an earlier archive recorded other calls for the reference of {show(case)}"

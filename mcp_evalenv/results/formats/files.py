@@ -2,10 +2,10 @@
 
 import os
 import shutil
-import uuid
 from contextlib import suppress
 from pathlib import Path
 
+from evalenv_common.files import replacing
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.gate import DEFAULT_GATE, Gate
 from mcp_evalenv.results.records import Run
@@ -41,23 +41,13 @@ def write_whole(path: Path, data: bytes) -> None:
         if path.exists() and not path.is_file():
             # A pipe or a device must not be replaced, and a folder refuses this.
             path.write_bytes(data)
-        else:
-            _replace(Path(os.path.realpath(path)), data)
-    except OSError as error:
-        cause = "a part of its path is not a folder" if isinstance(error, FileExistsError) else error.strerror
-        raise EvalEnvError(f"cannot write {path}: {cause}\n  Give --out a file that can be written.") from None
-
-
-def _replace(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".new-{uuid.uuid4().hex}")
-    try:
-        with draft.open("xb") as file:
+            return
+        with replacing(Path(os.path.realpath(path))) as file:
             with suppress(FileNotFoundError):
-                shutil.copymode(path, draft)
+                shutil.copymode(path, file.name)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    except OSError as error:
+        cause = "a part of its path is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise EvalEnvError(f"cannot write {path}: {cause}\n  Give --out a file that can be written.") from None

@@ -10,6 +10,7 @@ from typing import Any
 from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
 from evalenv_audit.evidence_tools.tools import EvidenceTools
 from evalenv_common.llm.usage import Price
+from evalenv_common.tasks import first_error
 from evalenv_judge.agent_judge import Prompt, Unusable, brief_agent, read_answer, repair_message
 from evalenv_judge.judgment import Judgment, Rubric, Transcript, TranscriptStep
 from mcp_evalenv.agents.base import Agent, AgentError, AgentStopped, Briefing, Turn
@@ -131,8 +132,7 @@ class AgentJudgeSession:
         return read
 
     def _cause(self, error: BaseException) -> str:
-        while isinstance(error, BaseExceptionGroup):
-            error = (error.subgroup((AgentError, AgentStopped)) or error).exceptions[0]
+        error = first_error(error, prefer=(AgentError, AgentStopped))
         if isinstance(error, AgentError | AgentStopped | EvalEnvError):
             return f"the judge was cut off: {error}" if isinstance(error, AgentStopped) else str(error)
         # Only the frames: an exception's own words may quote the evidence.

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
+from evalenv_common.tasks import first_error
 from mcp_evalenv.compiler.manifest import Case
 from mcp_evalenv.results.combination import as_audited, with_judgment
 from mcp_evalenv.results.records import Result
@@ -136,4 +137,4 @@ async def each_of(items: Iterable[T], work: Callable[[T], Awaitable[None]], conc
             for _ in range(min(concurrency, len(waiting))):
                 tasks.create_task(worker())
     except ExceptionGroup as group:
-        raise group.exceptions[0] from None
+        raise first_error(group) from None

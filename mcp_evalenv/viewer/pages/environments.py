@@ -1,6 +1,5 @@
 """Environments, their files, and `check` on request."""
 
-import tempfile
 import threading
 from functools import partial
 from pathlib import Path
@@ -10,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
+from evalenv_common.files import replacing
 from mcp_evalenv.check.report import Proof
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.runtime.manager import AttemptManager
@@ -55,10 +55,8 @@ class Checks:
             path = self._path(Proof.model_validate_json(printed).spec_hash)
         except ValidationError:
             return
-        path.parent.mkdir(exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".new-", delete=False) as new:
-            new.write(printed)
-        Path(new.name).replace(path)
+        with replacing(path) as file:
+            file.write(printed)
         with self._lock:
             del self._children[environment]
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from evalenv_common.tasks import despite_cancellation
 from mcp_evalenv.errors import AgentError, AgentStopped
 from mcp_evalenv.sandbox.base import Access, Finished, Workspace
 from mcp_evalenv.sandbox.paths import PathMode, PathRules, real
@@ -79,16 +80,8 @@ def is_installation(folder: Path) -> bool:
 
 async def to_the_end(work: Awaitable[T]) -> T:
     """Let a cancellation take effect only once the work is done, or is overdue."""
-    task, cancelled = asyncio.create_task(asyncio.wait_for(work, ANSWER_SECONDS)), None
-    while not task.done():
-        try:
-            await asyncio.wait([task])
-        except asyncio.CancelledError as error:
-            cancelled = error
-    if cancelled:
-        raise cancelled from task.exception()
     try:
-        return task.result()
+        return await despite_cancellation(asyncio.wait_for(work, ANSWER_SECONDS))
     except TimeoutError:
         raise AgentError(f"the sandbox gave no answer in {ANSWER_SECONDS} s") from None
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from evalenv_audit.report import AuditReport
     from mcp_evalenv.agents.base import Agent, AgentError, AgentStopped, Briefing
     from mcp_evalenv.agents.settings import AgentSettings
+    from mcp_evalenv.backends.python.functions import Tool
     from mcp_evalenv.backends.spec.handler_context import Context
     from mcp_evalenv.results.comparison import Comparison
     from mcp_evalenv.results.reader import Results, read_results
@@ -51,6 +52,7 @@ __all__ = [
     "Run",
     "RunReport",
     "SpecError",
+    "Tool",
     "__version__",
     "load",
     "open_attempt",
@@ -80,6 +82,7 @@ _MODULE_OF = {
     "AuditReport": "evalenv_audit.report",
     "Call": "mcp_evalenv.runtime.call",
     "Context": "mcp_evalenv.backends.spec.handler_context",
+    "Tool": "mcp_evalenv.backends.python.functions",
     "Environment": "mcp_evalenv.runtime.environment",
     "Episode": "mcp_evalenv.training.episode",
     "Reward": "mcp_evalenv.training.reward",

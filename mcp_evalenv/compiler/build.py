@@ -5,12 +5,14 @@ import os
 import shutil
 from pathlib import Path
 
+from mcp_evalenv.backends.choice import describe_backend
 from mcp_evalenv.compiler.case_templates import TemplateCompiler
 from mcp_evalenv.compiler.cases import CaseCompiler
 from mcp_evalenv.compiler.entities import compile_entities
 from mcp_evalenv.compiler.handler_modules import HandlerModules
 from mcp_evalenv.compiler.imported.build import build_from_database
-from mcp_evalenv.compiler.manifest import Case, Manifest, stored_form
+from mcp_evalenv.compiler.manifest import Case, CompiledTool, Manifest, stored_form
+from mcp_evalenv.compiler.outside import compile_backend, compile_outside_tools
 from mcp_evalenv.compiler.patterns import PatternCompiler
 from mcp_evalenv.compiler.sql_checks import SqlChecker
 from mcp_evalenv.compiler.template import build_template
@@ -27,7 +29,10 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
         (node / "name").error("the name must be one line of text", "For example: name: refund-desk")
     if not loaded.declared("cases") and not (node / "cases").place.empty:
         node.warn("the spec has no cases, so no attempt can be started", "Add one under `cases`.")
-    if loaded.database:
+    described = describe_backend(loaded, template) if spec.backend else None
+    if described:
+        entities, seeded = described.entities, described.seeded
+    elif loaded.database:
         entities, seeded = build_from_database(loaded, template)
     else:
         entities = compile_entities(spec.entities, node / "entities")
@@ -38,13 +43,8 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
         shutil.copyfile(folder.path / name, sources / name)
         source_hashes[name] = hashlib.sha256((sources / name).read_bytes()).hexdigest()
 
-    sql, handlers = SqlChecker(Catalog(template, entities)), HandlerModules(sources)
-    try:
-        tool_compiler = ToolCompiler(sql, handlers, folder.path)
-        made = {name: tool_compiler.compile(name, tool, node / "tools" / name) for name, tool in spec.tools.items()}
-    finally:
-        handlers.forget()
-    tools = {name: tool for name, tool in made.items() if tool}
+    sql = SqlChecker(Catalog(template, entities))
+    tools = compile_outside_tools(loaded, described.tools) if described else _compile_tools(loaded, sql, sources)
     case_compiler = CaseCompiler(loaded, PatternCompiler(sql, tools, loaded.declared("tools")), seeded)
     template_compiler = TemplateCompiler(loaded, case_compiler, sql, seeded)
     cases: dict[str, Case] = {}
@@ -54,6 +54,9 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
         else:
             cases |= template_compiler.compile(name, written, node / "cases" / name)
     problems.raise_any()
+    if described and described.settle_cases:
+        described.settle_cases(cases, sql.catalog)
+        problems.raise_any()
     given = {name for case in cases.values() for name in case.files}
     hashes = {name: _pin(folder.path / name, files) for name in given}
     for case in cases.values():
@@ -72,11 +75,22 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
         template_bytes=template.stat().st_size,
         entities=entities,
         tools=tools,
+        backend=compile_backend(loaded, described.files) if described else None,
         cases={name: stored_form(case) for name, case in cases.items()},
         warnings=sorted(
             {(os.path.relpath(w.file, folder.path), w.line, w.path, w.cause, w.mend) for w in problems.warnings}
         ),
     )
+
+
+def _compile_tools(loaded: LoadedSpec, sql: SqlChecker, sources: Path) -> dict[str, CompiledTool]:
+    handlers, node = HandlerModules(sources), loaded.node / "tools"
+    try:
+        compiler = ToolCompiler(sql, handlers, loaded.folder.path)
+        made = {name: compiler.compile(name, tool, node / name) for name, tool in loaded.spec.tools.items()}
+    finally:
+        handlers.forget()
+    return {name: tool for name, tool in made.items() if tool}
 
 
 def _pin(file: Path, folder: Path) -> str:

@@ -59,7 +59,7 @@ class CompileCache:
         spec_hash = loaded.folder.digest()
         pointer = self._root / "compiled" / "by-source" / _hash(f"{spec_hash} {PRODUCER}".encode())
         if not loaded.node.problems.errors and (cached := self._cached(pointer, loaded.folder, spec_hash)):
-            self._note_origin(spec, loaded.folder)
+            self._note_origin(spec, loaded.folder, cached.manifest)
             return cached
         with _COMPILING, self._staging() as staging:
             new = staging / "compiled"
@@ -74,7 +74,7 @@ class CompileCache:
                 self._shelve(staging, _hash(data), manifest.template)
                 pointer.parent.mkdir(exist_ok=True)
                 (staging / "pointer").replace(pointer)
-        self._note_origin(spec, loaded.folder)
+        self._note_origin(spec, loaded.folder, manifest)
         return self.open(_hash(data))
 
     def open(self, compiled_id: str) -> Compiled:
@@ -158,10 +158,11 @@ class CompileCache:
         if not template.exists():
             undo.callback(template.unlink, missing_ok=True)
 
-    def _note_origin(self, spec: Path, folder: Folder) -> None:
+    def _note_origin(self, spec: Path, folder: Folder, manifest: Manifest) -> None:
         place = folder.path.resolve()
         note = self._root / "compiled" / "by-path" / _hash(bytes(place / spec.name))
-        paths = b"\0".join(bytes(place / name) for name in sorted(folder.used))
+        used = {*folder.used, *(manifest.backend.files if manifest.backend else ())}
+        paths = b"\0".join(bytes(place / name) for name in sorted(used))
         if self._owner is None and not (note.is_file() and note.read_bytes() == paths):
             with self._staging() as staging:
                 note.parent.mkdir(exist_ok=True)
@@ -187,6 +188,10 @@ class CompileCache:
             return None
         if not (intact and compiled.manifest.spec_hash == spec_hash):
             return None
+        if backend := compiled.manifest.backend:
+            from mcp_evalenv.compiler.outside import changed_file
+
+            return compiled if Path(backend.folder) == folder.path.resolve() and not changed_file(backend) else None
         handlers = [tool.handler for tool in compiled.manifest.tools.values() if tool.handler]
         with _COMPILING:
             return compiled if handlers_import(compiled.handlers.fresh(), handlers) else None

@@ -46,7 +46,8 @@ class Compiled:
 
     @property
     def has_handlers(self) -> bool:
-        return any(tool.handler for tool in self.manifest.tools.values())
+        """Whether its tools run code of the author's, which an archive may not bring along unasked."""
+        return self.manifest.backend is not None or any(tool.handler for tool in self.manifest.tools.values())
 
     def recorded_reference(self, case: str) -> Path:
         """Where an import leaves the calls of a reference that cannot be played without untrusted handlers."""

@@ -6,7 +6,7 @@ import pydantic
 
 from evalenv_common.fields import Entity
 from evalenv_common.model import Model
-from mcp_evalenv.spec.models import CaseSpec, ToolSpec
+from mcp_evalenv.spec.models import BackendSpec, CaseSpec, ToolSpec
 
 MANIFEST_FORMAT = "mcp-evalenv.environment"
 MANIFEST_VERSION = 1
@@ -22,10 +22,21 @@ class CompiledTool(ToolSpec):
     """Its `args` are filled also when the author gave an `input_schema`, and `read_only` is always settled."""
 
     offered_schema: dict[str, Any]
+    client_name: str | None = None
+    """What agents are offered it as, if clients would not accept its own name."""
 
     @property
     def takes_undeclared(self) -> bool:
         return takes_undeclared(self.input_schema)
+
+
+class CompiledBackend(BackendSpec):
+    """It runs where its author keeps it, as it may be a whole project. Only new calls need it, and no audit does."""
+
+    folder: str
+    """The environment's folder, which is its working directory."""
+    files: dict[str, str]
+    """The SHA-256 of each file of its code and data, by absolute path."""
 
 
 class Case(CaseSpec):
@@ -33,6 +44,8 @@ class Case(CaseSpec):
 
     start: str = ""
     """The pages that its `rows` changed, packed and in base64."""
+    start_hash: str = ""
+    """Of the rows that a Python backend started it with, which every attempt must start with again."""
     file_hashes: dict[str, str] = pydantic.Field(default_factory=dict)
     """The SHA-256 of each of its `files`, which is also the name of the pinned copy."""
     places: dict[str, tuple[str, int]] = pydantic.Field(default_factory=dict)
@@ -55,6 +68,7 @@ class Manifest(Model):
     template_bytes: int
     entities: dict[str, Entity]
     tools: dict[str, CompiledTool]
+    backend: CompiledBackend | None = None
     cases: dict[str, dict[str, Any]]
     """Each a `Case`, validated only when it is used."""
     warnings: list[tuple[str, int, str, str, str]]

@@ -49,7 +49,7 @@ class ToolCompiler:
         writes = any(step.do is not None for step in spec.steps or ())
         if spec.read_only and writes:
             (node / "read_only").error("the tool is marked read_only, but has a `do` step", "Remove `read_only`.")
-        _warn_of_clients(spec, args, schema, node)
+        warn_of_clients(spec, args, schema, node)
         read_only = spec.read_only if spec.read_only is not None else has_steps and not writes
         given = plain(spec.input_schema)
         settled = {
@@ -75,7 +75,7 @@ class ToolCompiler:
         return schema_fields(schema), {"type": "object", "properties": {}} | schema
 
 
-def _warn_of_clients(spec: ToolSpec, args: Mapping[str, Field], schema: Schema, node: SpecNode) -> None:
+def warn_of_clients(spec: ToolSpec, args: Mapping[str, Field], schema: Schema, node: SpecNode) -> None:
     if len(spec.description) > DESCRIPTION_CHARACTERS:
         (node / "description").warn(
             f"Claude Code cuts a description off at {DESCRIPTION_CHARACTERS:,} characters", "Shorten it."

@@ -7,7 +7,7 @@ from typing import Any
 from evalenv_audit.evidence import CallRecord, Undecidable
 from evalenv_common.model import Model
 from mcp_evalenv.backends.base import Backend
-from mcp_evalenv.backends.spec.backend import SpecBackend
+from mcp_evalenv.backends.choice import backend_of
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.runtime.arguments import ArgumentReader
@@ -26,16 +26,21 @@ class LoadedEnvironment:
     def __init__(self, compiled: Compiled, backend: Backend | None = None) -> None:
         self.compiled = compiled
         self.manifest = compiled.manifest
-        self.backend = backend or SpecBackend(compiled)
+        self.backend = backend or backend_of(compiled)
         self.readers = {name: ArgumentReader(tool) for name, tool in self.manifest.tools.items()}
         self.reference_calls: dict[str, Sequence[CallRecord]] = {}
         """By case, once its reference has been played."""
         self._is_trusted = False
+        self._own_names = {tool.client_name: name for name, tool in self.manifest.tools.items() if tool.client_name}
+
+    def own_name(self, name: str) -> str:
+        """A tool's name in the spec and the log, given that or the one under which it is offered."""
+        return self._own_names.get(name, name)
 
     def require_trust(self, name: object) -> None:
         """Before a call, as whatever is raised during one is logged as the tool's fault."""
         tool = self.manifest.tools.get(name) if isinstance(name, str) else None
-        if tool and tool.handler and not self._is_trusted:
+        if (self.manifest.backend or (tool and tool.handler)) and not self._is_trusted:
             self.compiled.handlers.require_trust()
             self._is_trusted = True
 
@@ -57,7 +62,7 @@ class LoadedEnvironment:
         tools = {name: self.manifest.tools[name] for name in self.compiled.offered(case)}
         return [
             {
-                "name": name,
+                "name": tool.client_name or name,
                 "description": tool.description.strip(),
                 "input_schema": deepcopy(tool.offered_schema),
                 "read_only": tool.read_only,

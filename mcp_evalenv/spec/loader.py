@@ -137,7 +137,7 @@ def load_spec(path: Path) -> LoadedSpec:
         _inline_file(node / "cases" / name, "task", folder)
         _inline_file(node / "cases" / name / "judge", "prompt", folder)
     entities = {name: _entity(node / "entities" / name) for name in (node / "entities").value}
-    tools = {name: validated(ToolSpec, node / "tools" / name) for name in (node / "tools").value}
+    tools = {name: _tool(node / "tools" / name, refines="backend" in node.value) for name in (node / "tools").value}
     cases = {name: validated(CaseSpec, node / "cases" / name) for name in (node / "cases").value}
     if spec is None or None in entities.values():
         node.problems.raise_any()
@@ -178,11 +178,17 @@ def _top_level(node: SpecNode) -> Spec | None:
     failing = failing_keys(Spec, node.value)
     for key in failing:
         name = meant(key, list(Spec.model_fields))
-        if name in ("include", "database", "entities", "tools") or (
+        if name in ("include", "database", "backend", "entities", "tools") or (
             name is None and isinstance(node.value.get(key), dict)
         ):
             return None
     return Spec.model_validate({"version": 1, "name": "unnamed"} | node.without(*failing).value)
+
+
+def _tool(node: SpecNode, *, refines: bool) -> ToolSpec | None:
+    """A backend describes its own tools."""
+    is_partial = refines and isinstance(node.value, dict)
+    return validated(ToolSpec, node, {"description": ""} | node.value if is_partial else None)
 
 
 def _entity(node: SpecNode) -> EntitySpec | None:

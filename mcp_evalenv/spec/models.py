@@ -190,6 +190,23 @@ class CaseSpec(Model):
     metadata: dict[str, Any] = pydantic.Field(default_factory=dict)
 
 
+class BackendSpec(Model):
+    """Existing code that runs the tools, in place of steps and handlers."""
+
+    python: Prose | None = None
+    refusals: Names = pydantic.Field(default_factory=list)
+    interpreter: Prose | None = None
+    path: Names = pydantic.Field(default_factory=list)
+    env: dict[str, Text] = pydantic.Field(default_factory=dict)
+    timeout: float = pydantic.Field(default=30.0, gt=0, le=3600)
+
+    @pydantic.model_validator(mode="after")
+    def _is_one_kind(self) -> "BackendSpec":
+        if self.python is None:
+            raise ValueError("a backend needs python\nFor example: backend: {python: shop.py:Shop}")
+        return self
+
+
 class Included(Model):
     """A file named by `include`."""
 
@@ -205,6 +222,7 @@ class Spec(Included):
     clock: Text = DEFAULT_CLOCK
     policy: Text = ""
     database: Text | None = None
+    backend: BackendSpec | None = None
     include: Names = pydantic.Field(default_factory=list)
     waive: Names = pydantic.Field(default_factory=list)
     allow: list[Pattern] = pydantic.Field(default_factory=list)

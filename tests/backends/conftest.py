@@ -36,6 +36,27 @@ def refuse(ctx, body): add(ctx, body); raise Refusal("no", "Not today.")
 def crash(ctx, body): add(ctx, body); raise ValueError("the secret cause")
 def hang(ctx, body): time.sleep(3600)
 """
+PYTHON = """
+import time
+from dataclasses import dataclass
+from mcp_evalenv import Refusal
+@dataclass
+class Note:
+    id: int
+    body: str
+NOTES = [Note(1, "first")]
+def add(body: str = "x"): NOTES.append(Note(len(NOTES) + 1, body)); return {"id": len(NOTES)}
+def edit(body: str = "x"): NOTES[0].body = body
+def clear(body: str = "x"): NOTES.clear()
+async def read(body: str = "x"): return [{"body": note.body} for note in NOTES]
+def refuse(body: str = "x"): add(body); raise Refusal("no", "Not today.")
+def crash(body: str = "x"): add(body); raise ValueError("the secret cause")
+def hang(body: str = "x"): time.sleep(3600)
+class Desk:
+    def __init__(self, case): pass
+    def tools(self): return [add, edit, clear, read, refuse, crash, hang]
+    def state(self): return {"notes": NOTES}
+"""
 GOAL = {"task": "Go.", "goal": [{"insert": "notes", "values": {"body": "wanted"}}]}
 OUTAGES = [{"call": "add", "nth": 1}, {"call": "add", "nth": 2, "effect": "lost_response"}]
 
@@ -112,7 +133,21 @@ def desk(folder, *, handlers=False, backend=None):
     return LoadedEnvironment(CompileCache.temporary().compile(folder / "env_spec.yaml"), backend)
 
 
+def python_desk(folder):
+    spec = {
+        "version": 1,
+        "name": "desk",
+        "backend": {"python": "desk.py:Desk"},
+        "tools": {"hang": {"timeout": 0.1}},
+        "cases": {"plain": GOAL, "outages": GOAL | {"outages": OUTAGES}},
+    }
+    (folder / "env_spec.yaml").write_text(json.dumps(spec))
+    (folder / "desk.py").write_text(PYTHON)
+    return LoadedEnvironment(CompileCache.temporary().compile(folder / "env_spec.yaml"))
+
+
 BACKENDS = {
+    "python": python_desk,
     "steps": desk,
     "handlers": partial(desk, handlers=True),
     "object": lambda folder: desk(folder, backend=ObjectBackend()),

@@ -1,0 +1,26 @@
+"""Which backend a spec gets. Each is imported only when a spec needs it."""
+
+from pathlib import Path
+
+from mcp_evalenv.backends.base import Backend
+from mcp_evalenv.compiler.compiled import Compiled
+from mcp_evalenv.compiler.outside import BackendDescription
+from mcp_evalenv.spec.loader import LoadedSpec
+
+
+def describe_backend(loaded: LoadedSpec, template: Path) -> BackendDescription:
+    """Start the spec's outside backend, ask what it offers, and write the template. Raises `SpecError`."""
+    from mcp_evalenv.backends.python.description import describe
+
+    return describe(loaded, template)
+
+
+def backend_of(compiled: Compiled) -> Backend:
+    """It starts nothing yet, as an audit needs no backend."""
+    if compiled.manifest.backend is None:
+        from mcp_evalenv.backends.spec.backend import SpecBackend
+
+        return SpecBackend(compiled)
+    from mcp_evalenv.backends.python.backend import PythonBackend
+
+    return PythonBackend(compiled)

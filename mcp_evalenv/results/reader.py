@@ -8,8 +8,7 @@ from typing import NamedTuple
 from evalenv_common.text import listing
 from evalenv_judge.judgment import Judgment, Transcript
 from mcp_evalenv.errors import EvalEnvError, StoreError
-from mcp_evalenv.results.comparison import Comparison, compare
-from mcp_evalenv.results.pairing import Side, agents_of, side_of
+from mcp_evalenv.results.comparison import Comparison, Side, agents_of, compare, side_of
 from mcp_evalenv.results.records import AgentTrace, Run, RunPlan, RunWarning, StoredModel
 from mcp_evalenv.results.staleness import Staleness
 from mcp_evalenv.results.stored_judgments import StoredJudgment, read_judgments, read_transcript

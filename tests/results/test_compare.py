@@ -3,8 +3,7 @@ from random import Random
 import pytest
 
 from mcp_evalenv import EvalEnvError
-from mcp_evalenv.results.comparison import compare
-from mcp_evalenv.results.pairing import side_of
+from mcp_evalenv.results.comparison import compare, side_of
 from mcp_evalenv.results.text.comparison import comparison_text
 
 

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from itertools import chain, combinations, pairwise
 
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.results.comparison import compare
-from mcp_evalenv.results.pairing import Side, side_of
+from mcp_evalenv.results.comparison import Side, compare, side_of
 from mcp_evalenv.viewer.run_cache import RunCache
 from mcp_evalenv.viewer.views import Data, Visit, page
 

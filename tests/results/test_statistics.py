@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mcp_evalenv.results.stats.figures import pass_at_k, pass_at_k_in_order, pass_hat_k
-from mcp_evalenv.results.stats.intervals import clustered_interval, exact_interval
-from mcp_evalenv.results.stats.paired_test import paired_test
+from mcp_evalenv.results.stats.intervals import clustered_interval, exact_interval, paired_test
 
 
 def counts(most):

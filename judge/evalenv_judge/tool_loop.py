@@ -4,8 +4,17 @@ import asyncio
 import json
 
 from evalenv_audit.evidence_tools.tools import EvidenceTools
-from evalenv_common.llm.chat import ContextOverflow, Entry, ModelError, ModelTool, ModelToolCall, ModelToolResult, Reply
-from evalenv_common.llm.endings import is_refusal, refuses_tools
+from evalenv_common.llm.chat import (
+    ContextOverflow,
+    Entry,
+    ModelError,
+    ModelTool,
+    ModelToolCall,
+    ModelToolResult,
+    Reply,
+    is_refusal,
+    refuses_tools,
+)
 from evalenv_judge.judgment import Stop
 from evalenv_judge.prompts import BUDGET_SPENT, TOO_MANY_CALLS
 from evalenv_judge.quoting import encodable

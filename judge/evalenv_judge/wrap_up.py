@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from evalenv_common.llm.chat import Entry, ModelError, ModelTool, ModelToolResult, Reply
-from evalenv_common.llm.endings import is_refusal
+from evalenv_common.llm.chat import Entry, ModelError, ModelTool, ModelToolResult, Reply, is_refusal
 from evalenv_judge.answers import Unusable
 from evalenv_judge.judgment import Judgment
 from evalenv_judge.prompts import repair_message

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from evalenv_common.json import load_json
-from evalenv_common.llm.endings import ending_of
+from evalenv_common.llm.chat import ending_of
 from evalenv_common.text import show
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.arguments import Unreadable

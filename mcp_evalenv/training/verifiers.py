@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import Field, PrivateAttr
 
-from evalenv_common.llm.endings import says_overflow
+from evalenv_common.llm.chat import says_overflow
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.environment import load
 from mcp_evalenv.training.episode import MAX_STEPS, Episode, playable_cases

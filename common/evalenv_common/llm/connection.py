@@ -24,8 +24,9 @@ from evalenv_common.llm.chat import (
     ModelToolResult,
     Reply,
     ToolChoice,
+    ending_of,
+    says_overflow,
 )
-from evalenv_common.llm.endings import ending_of, says_overflow
 from evalenv_common.llm.providers import backend_for, http_client, settings_for
 from evalenv_common.llm.usage import Usage
 from evalenv_common.tasks import backoff

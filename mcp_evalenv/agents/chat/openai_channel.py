@@ -4,7 +4,7 @@ import os
 from typing import Any
 from urllib.parse import unquote
 
-from evalenv_common.llm.endings import ending_of
+from evalenv_common.llm.chat import ending_of
 from evalenv_common.llm.usage import Usage
 from evalenv_common.text import show
 from mcp_evalenv.agents.base import AgentError

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from evalenv_common.llm.endings import ending_of, says_overflow
+from evalenv_common.llm.chat import ending_of, says_overflow
 from evalenv_common.text import listing
 from mcp_evalenv.agents.base import AgentError, AgentStopped, Briefing
 from mcp_evalenv.agents.cli_agent import FINAL_STATUSES, EventReader, text_of

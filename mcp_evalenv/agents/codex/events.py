@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from evalenv_common.llm.endings import says_overflow
+from evalenv_common.llm.chat import says_overflow
 from evalenv_common.llm.usage import Usage
 from mcp_evalenv.agents.base import AgentError, Briefing
 from mcp_evalenv.agents.cli_agent import FINAL_STATUSES, EventReader, text_of

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from typing import Any
 
-from evalenv_common.llm.endings import says_overflow
+from evalenv_common.llm.chat import says_overflow
 from mcp_evalenv.agents.base import AgentError, Briefing
 from mcp_evalenv.agents.cli_agent import FINAL_STATUSES, EventReader, text_of
 from mcp_evalenv.agents.failures import altered_result, can_be_sent, cut_off, overflow

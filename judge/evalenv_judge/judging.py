@@ -19,8 +19,7 @@ from evalenv_judge.prompts import TemplateError
 from evalenv_judge.routing import CHARACTERS_PER_TOKEN, route
 from evalenv_judge.session import JudgeSession, log
 from evalenv_judge.settings import JudgeSettings
-from evalenv_judge.tool_loop import NoToolSupport, ToolLoop
-from evalenv_judge.wrap_up import WrapUp
+from evalenv_judge.tool_loop import NoToolSupport, ToolLoop, WrapUp
 
 _LIMITS = {
     "rounds": "max_rounds",

@@ -11,7 +11,7 @@ from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
 from evalenv_judge.answers import Unusable, read_answer
 from evalenv_judge.judgment import Routing, Rubric
 from evalenv_judge.prompts import PROMPTS_VERSION, Prompt, opening, repair_message, skeleton_evidence
-from evalenv_judge.routing import estimate_tokens
+from evalenv_judge.settings import estimate_tokens
 
 __all__ = ["PROMPTS_VERSION", "Prompt", "Unusable", "brief_agent", "read_answer", "repair_message"]
 

@@ -16,9 +16,8 @@ from evalenv_judge import prompts
 from evalenv_judge.answers import Unusable, answer_schema, read_answer
 from evalenv_judge.judgment import Judgment, Routing, Rubric, Transcript
 from evalenv_judge.prompts import TemplateError
-from evalenv_judge.routing import CHARACTERS_PER_TOKEN, route
 from evalenv_judge.session import JudgeSession, log
-from evalenv_judge.settings import JudgeSettings
+from evalenv_judge.settings import CHARACTERS_PER_TOKEN, JudgeSettings, route
 from evalenv_judge.tool_loop import NoToolSupport, ToolLoop, WrapUp
 
 _LIMITS = {

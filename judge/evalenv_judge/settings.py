@@ -1,4 +1,4 @@
-"""How a judge is set up."""
+"""A judge's settings, and whether by them it gets the evidence whole or through tools."""
 
 from typing import Literal
 
@@ -7,10 +7,12 @@ import pydantic
 from evalenv_common.llm.language_model import LanguageModel
 from evalenv_common.llm.models import ModelOptions
 from evalenv_common.model import Text
-from evalenv_judge.judgment import OnFalseClaims
+from evalenv_judge.judgment import OnFalseClaims, Routing
 from evalenv_judge.prompts import check_template
 
 Mode = Literal["auto", "inline", "tools"]
+
+CHARACTERS_PER_TOKEN = 4
 
 
 class JudgeSettings(ModelOptions):
@@ -39,3 +41,29 @@ class JudgeSettings(ModelOptions):
     def load_model(self) -> LanguageModel:
         """Raises `ModelSetupError`, and makes no request. Call it to refuse a bad setup before any work starts."""
         return self.load(self.model, self.reasoning_effort)
+
+
+def estimate_tokens(characters: int) -> int:
+    return -(-characters // CHARACTERS_PER_TOKEN)
+
+
+def route(
+    characters: int, settings: JudgeSettings, *, refused_tools: bool = False, overflowed: bool = False
+) -> Routing:
+    """The two flags are what the provider has answered so far: to the tools, and to the evidence inline."""
+    tokens = estimate_tokens(characters)
+    large = tokens > settings.threshold_tokens
+    if settings.mode == "inline":
+        mode, reason = "inline", "forced"
+    elif settings.mode == "auto" and not large and not overflowed:
+        mode, reason = "inline", "small"
+    elif refused_tools or not settings.supports_tools:
+        mode, reason = "inline", "no_tool_support"
+    elif settings.mode == "tools":
+        mode, reason = "tools", "forced"
+    else:
+        mode, reason = "tools", "large" if large else "context_overflow"
+    sizes = {"characters": characters, "tokens": tokens, "threshold_tokens": settings.threshold_tokens}
+    return Routing.model_validate(
+        {"mode": mode, "reason": reason, "cut": large and reason == "no_tool_support"} | sizes
+    )

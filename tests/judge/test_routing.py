@@ -2,8 +2,7 @@ import re
 
 import pytest
 
-from evalenv_judge.routing import route
-from evalenv_judge.settings import JudgeSettings
+from evalenv_judge.settings import JudgeSettings, route
 from mcp_evalenv.runtime.judge_evidence import judge_evidence_of
 from support.scripted_model import Turn, call
 

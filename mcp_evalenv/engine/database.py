@@ -1,4 +1,4 @@
-"""One connection to one state."""
+"""A connection to one state of a database, and the SQL functions that it has."""
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

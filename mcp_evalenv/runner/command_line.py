@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runner.named_agents import standing_alone
+from mcp_evalenv.runner.named_agents import self_contained
 from mcp_evalenv.runner.runspec import RunSpec, is_runspec, read_runspec
 
 
@@ -23,7 +23,7 @@ def spec_from_command_line(
         flag = "--" + str(first["loc"][0]).replace("_", "-")
         raise EvalEnvError(f"{flag} {first['msg'].replace('Input should', 'must')}") from None
     chosen = {
-        name: standing_alone(spec, name) if name in spec.agents else AgentSettings(use=name)
+        name: self_contained(spec, name) if name in spec.agents else AgentSettings(use=name)
         for name in agents or spec.agents
     }
     sandbox = {"sandbox": checked.sandbox} if checked.sandbox else {}

@@ -104,7 +104,7 @@ def resolve_settings(settings: AgentSettings) -> AgentSettings:
     return _resolved(NamedAgent("", settings), {}, project_agents(settings.folder)).settings
 
 
-def standing_alone(spec: RunSpec, name: str) -> AgentSettings:
+def self_contained(spec: RunSpec, name: str) -> AgentSettings:
     """The settings of one of the RunSpec's agents, with what it takes from the others."""
     own = _placed(spec)
     return _through_own(own[name], own).settings

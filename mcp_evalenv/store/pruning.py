@@ -168,7 +168,7 @@ def _unused_environments(home: Home, going: Pruning, before: float, locks: ExitS
     pins = [(attempt in attempts, compiled) for attempt, compiled, *_ in home.store.rows(_ATTEMPTS)]
     pins += [(run.id in runs, e.get("compiled")) for run in home.runs.newest() for e in _experiments(run)]
     released, needed = ({compiled for goes, compiled in pins if goes == which} for which in (True, False))
-    for folder in _shelved(home):
+    for folder in _cached(home):
         if folder.name not in needed and (folder.name in released or folder.stat().st_mtime < before):
             # A process that compiled it, such as a server that starts attempts on request, holds its lock.
             with suppress(BlockingIOError):
@@ -177,13 +177,13 @@ def _unused_environments(home: Home, going: Pruning, before: float, locks: ExitS
                 yield folder.name
 
 
-def _shelved(home: Home) -> list[Path]:
+def _cached(home: Home) -> list[Path]:
     return sorted(path for path in home.path.glob("compiled/*") if re.fullmatch(r"[0-9a-f]{32}", path.name))
 
 
 def _unused_templates(home: Home, going: Iterable[str]) -> list[str]:
     try:
-        kept = {folder.name for folder in _shelved(home)} - set(going)
+        kept = {folder.name for folder in _cached(home)} - set(going)
         needed = {home.compile_cache.open(name).manifest.template for name in kept}
     except StoreError:
         # A damaged environment can be restored, and may need any of them.

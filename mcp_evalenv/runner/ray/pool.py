@@ -191,7 +191,7 @@ class Pool:
                 "  Install the driver's version on every node, with its extra `ray`."
             )
         for files in self._environments:
-            await worker.wait_for(worker.actor.shelve.remote(files))
+            await worker.wait_for(worker.actor.store_files.remote(files))
         for question in (self._variables, self._config):
             if isinstance(answer := await worker.ask(question), Failure):
                 raise EvalEnvError(f"the Ray worker on {worker.node} cannot take part: {answer.text}")

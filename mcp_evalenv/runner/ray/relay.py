@@ -69,7 +69,7 @@ class RelayActor:
         self._listening = asyncio.create_task(self._listen(reader))
         return socket.gethostname(), found
 
-    async def shelve(self, files: Files) -> None:
+    async def store_files(self, files: Files) -> None:
         for name, content in files.items():
             Path(self._home, name).parent.mkdir(parents=True, exist_ok=True)
             Path(self._home, name).write_bytes(content)

@@ -1,4 +1,4 @@
-"""Judges a run's results in the driver, whichever engine made them."""
+"""Judges a run's results in the driver, whichever executor made them."""
 
 import asyncio
 from collections import Counter
@@ -108,14 +108,16 @@ class JudgeBudget:
 
 
 class JudgingExecutor:
-    """Holds another engine's results to their rubrics. An open gate is never a reason to run the agent again."""
+    """Holds another executor's results to their rubrics. An open gate is never a reason to run the agent again."""
 
-    def __init__(self, engine: Executor, run: str, judging: RunJudging | None, keep: Callable[[Result], None]) -> None:
-        self._engine, self._run, self._judging, self._keep = engine, run, judging, keep
+    def __init__(
+        self, executor: Executor, run: str, judging: RunJudging | None, keep: Callable[[Result], None]
+    ) -> None:
+        self._executor, self._run, self._judging, self._keep = executor, run, judging, keep
 
     async def play(self, planned: PlannedTrial) -> Result:
         case = planned.experiment.loaded_env.compiled.case(planned.case)
-        trial = TrialToJudge(with_judgment(await self._engine.play(planned), case.rubric, None, self._run), case)
+        trial = TrialToJudge(with_judgment(await self._executor.play(planned), case.rubric, None, self._run), case)
         if self._judging is None or not self._judging.wants(trial):
             return trial.result
         # If the run ends while the judge is at work, the agent's part is not lost.

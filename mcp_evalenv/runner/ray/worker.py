@@ -1,4 +1,4 @@
-"""A worker's process: the local engine on a scratch home, for as long as its relay holds the line."""
+"""A worker's process: the local executor on a scratch home, for as long as its relay holds the line."""
 
 import asyncio
 import os
@@ -119,7 +119,7 @@ class _Worker:
 
     async def _play(self, request: TrialRequest) -> TrialResponse:
         home, experiment = self._attempt_host.home, self._experiments[request.experiment]
-        self._playing[request] = asyncio.create_task(self._engine.play(PlannedTrial(experiment, *request[1:])))
+        self._playing[request] = asyncio.create_task(self._executor.play(PlannedTrial(experiment, *request[1:])))
         try:
             result = await self._playing[request]
         except asyncio.CancelledError:
@@ -154,7 +154,7 @@ class _Worker:
             for record, agent in config.experiments
         }
         self._run = config.run
-        self._engine = LocalExecutor(config.run, config.spec, self._attempt_host, home)
+        self._executor = LocalExecutor(config.run, config.spec, self._attempt_host, home)
 
 
 def _set(variables: Variables) -> None:

@@ -111,13 +111,13 @@ class ContainerProvider:
             parent=shlex.quote(str(own.folder.parent)),
         )
         command = [self._engine, "run", *self._flags(), "--name", container.name, *_mounts(container, masks)]
-        keeper = await asyncio.create_subprocess_exec(
+        supervisor = await asyncio.create_subprocess_exec(
             "/bin/sh", "-c", script, "sh", *command, self._image, "-c", _FIRST_PROCESS,
             stdin=PIPE, stdout=PIPE, stderr=STDOUT, cwd="/", start_new_session=True,
         )  # fmt: skip
         try:
             said = b""
-            while keeper.stdout and (line := await keeper.stdout.readline()) != b"ready\n":
+            while supervisor.stdout and (line := await supervisor.stdout.readline()) != b"ready\n":
                 if line in (b"ended\n", b""):
                     raise AgentError(
                         f"{self._engine} cannot start a container: {said.decode(errors='replace').strip()}"
@@ -126,7 +126,7 @@ class ContainerProvider:
             yield
         finally:
             with suppress(AgentError):
-                await to_the_end(keeper.communicate(b"\n"))
+                await to_the_end(supervisor.communicate(b"\n"))
 
     def _flags(self) -> list[str]:
         options, memory = self._options, f"{self._options.memory_mb}m"

@@ -26,15 +26,15 @@ class HttpApp(Starlette):
 
     def __init__(
         self,
-        gate: TokenAuth,
+        auth: TokenAuth,
         host_names: frozenset[str] | None,
         prefix: str = "",
         more: Sequence[Route] = (),
         relay: Relay | None = None,
     ) -> None:
         server = mcp_server(admitted)
-        self._gate = gate
-        self.sse_sessions = SseSessions(server, gate, relay)
+        self._auth = auth
+        self.sse_sessions = SseSessions(server, auth, relay)
         # Stateless, so that a restart goes unnoticed. JSON, because a streamed reply is cancelled with its client.
         self._streamable = StreamableHTTPSessionManager(
             server, stateless=True, json_response=True, max_request_body_size=REQUEST_BYTES
@@ -44,7 +44,7 @@ class HttpApp(Starlette):
         routes = [
             Route("/mcp", self._mcp, methods=any_method),
             Route("/t/{token}/mcp", self._mcp, methods=any_method),
-            *plain_routes(gate),
+            *plain_routes(auth),
             *self.sse_sessions.routes,
             Route("/healthz", _health),
             *more,
@@ -59,7 +59,7 @@ class HttpApp(Starlette):
         self.router.redirect_slashes = False
 
     async def _mcp(self, request: Request) -> ASGIApp:
-        toolbox = self._gate.admit(request)
+        toolbox = self._auth.admit(request)
         body = await read_body(request)
         if response := await answer_plain_call(toolbox, request, body):
             return response

@@ -34,8 +34,8 @@ class Cleanup:
 class PeriodicCleanup:
     """The server's background task that closes abandoned attempts and logs lost calls."""
 
-    def __init__(self, manager: AttemptManager, gate: TokenAuth, cleanup: Cleanup | None) -> None:
-        self._manager, self._gate, self._cleanup = manager, gate, cleanup
+    def __init__(self, manager: AttemptManager, auth: TokenAuth, cleanup: Cleanup | None) -> None:
+        self._manager, self._auth, self._cleanup = manager, auth, cleanup
         self._idle = cleanup.idle if cleanup else None
         self._started = time.monotonic()
         self._unclosable: set[str] = set()
@@ -43,7 +43,7 @@ class PeriodicCleanup:
     async def run(self) -> None:
         next_sweep = 0.0
         while True:
-            self._gate.place_lost_calls()
+            self._auth.place_lost_calls()
             if self._cleanup and time.monotonic() >= next_sweep:
                 try:
                     await self._close_abandoned()
@@ -73,7 +73,7 @@ class PeriodicCleanup:
         if row.expires and now - max(row.expires, last_entry) > _EXPIRED_SECONDS and "run" in json.loads(row.labels):
             return "its token expired, and its run never finished it"
         # While the server was down, nobody could have come.
-        unvisited = self._gate.seconds_since_visit(row.id)
+        unvisited = self._auth.seconds_since_visit(row.id)
         unvisited = time.monotonic() - self._started if unvisited is None else unvisited
         if self._idle and min(now - last_entry, unvisited) > self._idle:
             return f"nothing happened in it for {self._idle:g} s"

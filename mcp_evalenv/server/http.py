@@ -67,21 +67,21 @@ def check_writable(manager: AttemptManager) -> None:
 
 @asynccontextmanager
 async def serving_on(
-    listener: socket.socket, host: str, gate: TokenAuth, options: HttpOptions, relay: Relay | None = None
+    listener: socket.socket, host: str, auth: TokenAuth, options: HttpOptions, relay: Relay | None = None
 ) -> AsyncIterator[None]:
     """`relay` joins this process to the other workers of the same server."""
-    manager, public = gate.manager, urlsplit(options.public_url or "")
+    manager, public = auth.manager, urlsplit(options.public_url or "")
     named = options.hosts | ({public.hostname} if public.hostname else set())
     host_names = named | {host.lower()} if named or is_loopback(listener.getsockname()[0]) else None
-    admin = AdminRoutes(manager, gate, options.admin, options.public_url, relay).routes if options.admin else ()
-    app = HttpApp(gate, host_names, unquote(public.path), admin, relay)
-    tidying = asyncio.create_task(PeriodicCleanup(manager, gate, options.cleanup).run())
+    admin = AdminRoutes(manager, auth, options.admin, options.public_url, relay).routes if options.admin else ()
+    app = HttpApp(auth, host_names, unquote(public.path), admin, relay)
+    tidying = asyncio.create_task(PeriodicCleanup(manager, auth, options.cleanup).run())
     try:
         async with _DrainingServer(app, options).running([listener, *([relay.listener] if relay else [])]):
             yield
     finally:
         tidying.cancel()
-        gate.place_lost_calls()
+        auth.place_lost_calls()
         log_lost_calls(manager)
 
 

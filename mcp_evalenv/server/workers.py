@@ -45,12 +45,12 @@ def serve_with_workers(
         begin_instance()
 
         async def work(number: int, stop: asyncio.Event) -> None:
-            gate = TokenAuth(manager, None, options.limits, SharedVisits(scratch / "visits"))
+            auth = TokenAuth(manager, None, options.limits, SharedVisits(scratch / "visits"))
             own = options if number == 0 else replace(options, cleanup=None)
             relay = Relay(inner, number, secure=bool(options.tls))
             for other in {*listeners, *inner} - {listeners[number], inner[number]}:
                 other.close()
-            async with serving_on(listeners[number], host, gate, own, relay):
+            async with serving_on(listeners[number], host, auth, own, relay):
                 await stop.wait()
 
         def announce_url() -> None:

@@ -56,9 +56,9 @@ class AdminRoutes:
     """The handlers of the /admin routes."""
 
     def __init__(
-        self, manager: AttemptManager, gate: TokenAuth, admin: Admin, public_url: str | None, relay: Relay | None
+        self, manager: AttemptManager, auth: TokenAuth, admin: Admin, public_url: str | None, relay: Relay | None
     ) -> None:
-        self._manager, self._gate, self._loaded_envs, self._public_url = manager, gate, admin.loaded_envs, public_url
+        self._manager, self._auth, self._loaded_envs, self._public_url = manager, auth, admin.loaded_envs, public_url
         self._token_hash = _hashed(admin.token)
         self._relay = relay
         self._replies: OrderedDict[tuple[str, bytes, str], asyncio.Task[Response]] = OrderedDict()
@@ -105,7 +105,7 @@ class AdminRoutes:
         return Route(f"/admin/{path}", answer, methods=list(methods))
 
     async def _run(self, handler: Handler, request: Request, asked: Model) -> Response:
-        self._gate.place_lost_calls()
+        self._auth.place_lost_calls()
         try:
             reply = await without_blocking(lambda: handler(request, asked))
         except (StoreError, OSError) as error:
@@ -160,9 +160,9 @@ class AdminRoutes:
             "stopped": log.stopped,
             "spec_hash": log_writer.loaded_env.manifest.spec_hash,
             "compiled": row.compiled,
-            "reached": called or self._gate.seconds_since_visit(row.id) is not None,
+            "reached": called or self._auth.seconds_since_visit(row.id) is not None,
             "lost_call": log_writer.lost_call or self._manager.home.attempts.lost_calls.cause(row.id),
-            "instance": self._gate.visits.instance,
+            "instance": self._auth.visits.instance,
         }
 
     def _record(self, request: Request, asked: asks.NewMessage) -> dict[str, Any]:
@@ -212,7 +212,7 @@ class AdminRoutes:
         if {"owner", "run"} & asked.labels.keys():
             raise EvalEnvError("Give owner and run beside labels, not among them.")
         named = {name: value for name, value in (("owner", asked.owner or owner), ("run", asked.run)) if value}
-        ttl = asked.ttl or self._gate.limits.ttl or _DEFAULT_TTL
+        ttl = asked.ttl or self._auth.limits.ttl or _DEFAULT_TTL
         return AttemptOptions(self._manager.home, ttl, by_hand=not asked.all_messages, labels=named | asked.labels)
 
     def _introduced(self, request: Request, attempt: Attempt) -> dict[str, Any]:
@@ -227,7 +227,7 @@ class AdminRoutes:
             "sse_url": f"{url}/sse",
             "tools_url": f"{url}/attempts/{attempt.id}/tools",
             "expires": _moment(AttemptView(attempt).row.expires),
-            "instance": self._gate.visits.instance,
+            "instance": self._auth.visits.instance,
         }
 
 

@@ -15,9 +15,9 @@ from mcp_evalenv.server.rejections import read_body, unauthorized
 from mcp_evalenv.server.toolbox import AttemptToolbox
 
 
-def plain_routes(gate: TokenAuth) -> list[Route]:
+def plain_routes(auth: TokenAuth) -> list[Route]:
     def admit(request: Request) -> AttemptToolbox:
-        toolbox = gate.admit(request)
+        toolbox = auth.admit(request)
         if toolbox.attempt.id != request.path_params["id"]:
             raise unauthorized()
         return toolbox

@@ -48,8 +48,8 @@ class _Session:
 class SseSessions:
     """A session belongs to the token that opened it, and ends with that token."""
 
-    def __init__(self, server: Server[Any], gate: TokenAuth, relay: Relay | None = None) -> None:
-        self._server, self._gate, self._relay = server, gate, relay
+    def __init__(self, server: Server[Any], auth: TokenAuth, relay: Relay | None = None) -> None:
+        self._server, self._auth, self._relay = server, auth, relay
         self._transport = SseServerTransport("/messages", max_request_body_size=REQUEST_BYTES)
         self._sessions: dict[str, _Session] = {}
         self._streams: Counter[str] = Counter()
@@ -68,7 +68,7 @@ class SseSessions:
             await anyio.sleep(0.01)
 
     async def _open(self, request: Request) -> ASGIApp:
-        if self._streams[self._gate.admit(request).attempt.id] >= MOST_STREAMS_FOR_A_TOKEN:
+        if self._streams[self._auth.admit(request).attempt.id] >= MOST_STREAMS_FOR_A_TOKEN:
             raise too_many(f"A token has at most {MOST_STREAMS_FOR_A_TOKEN} streams open.", 1)
         return Response(media_type="text/event-stream") if request.method == "HEAD" else self._stream
 
@@ -110,7 +110,7 @@ class SseSessions:
             return await self._relay.pass_on(request, holder, ended)
         session = self._sessions.get(request.query_params.get("session_id", ""))
         try:
-            toolbox = self._gate.identify(request)
+            toolbox = self._auth.identify(request)
         except HarnessFailed:
             if session:
                 session.lifetime.cancel()
@@ -138,7 +138,7 @@ class SseSessions:
         session.takes_batches |= asks_for_batches(message)
         session.replies_owed += isinstance(message, types.JSONRPCRequest)
         try:
-            self._gate.count(toolbox.attempt.id)
+            self._auth.count(toolbox.attempt.id)
         except Rejected as rejected:
             if isinstance(message, types.JSONRPCRequest):
                 error = types.ErrorData(code=types.INVALID_REQUEST, message=rejected.message)
@@ -159,5 +159,5 @@ class SseSessions:
             self._end_if_token_ended(session)
 
     def _end_if_token_ended(self, session: _Session) -> None:
-        if not self._gate.is_open_to(session.opener):
+        if not self._auth.is_open_to(session.opener):
             session.lifetime.cancel()

@@ -26,10 +26,10 @@ from mcp_evalenv.errors import EvalEnvError
 
 _CHECK_SECONDS = 20
 _sandboxes: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, Account], asyncio.Lock] = WeakValueDictionary()
-_claims: "WeakValueDictionary[Account, _Claim]" = WeakValueDictionary()
+_reservations: "WeakValueDictionary[Account, _Reservation]" = WeakValueDictionary()
 
 
-class _Claim:
+class _Reservation:
     """Keeps this machine's other runs from a Blade user's sandbox, for as long as an agent holds it."""
 
     def __init__(self, account: Account) -> None:
@@ -78,7 +78,7 @@ class Blade:
             raise EvalEnvError("blade has no reasoning_effort\n  Remove it, and set the option `thinking` instead.")
         account = self._account()
         if self.lane:
-            self._claim = _claims[account] = _claims.get(account) or _Claim(account)
+            self._reservation = _reservations[account] = _reservations.get(account) or _Reservation(account)
         try:
             with as_blades_failure(account, "pass the check"):
                 async with asyncio.timeout(_CHECK_SECONDS), BladeClient(account, self._options.reconnect) as link:

@@ -6,7 +6,7 @@ import pytest
 
 import mcp_evalenv
 from evalenv_judge.judgment import Citation, FalseClaim, Judgment, RubricScore, Transcript, TranscriptStep
-from mcp_evalenv.results.formats.page import story_of
+from mcp_evalenv.results.formats.page import section_of
 from mcp_evalenv.results.records import AgentTrace
 from mcp_evalenv.results.stored_judgments import write_judgment
 from mcp_evalenv.results.text.audit import audit_text
@@ -120,10 +120,10 @@ def test_a_near_miss_opens_on_its_goal_with_the_change_inside_json(trips):
 def test_the_text_the_result_the_viewer_and_the_report_name_one_cause(trips, calls, check, n):
     attempt = trips.attempt(*calls)
     report, cause = attempt.audit(), trips.viewer.json(f"/attempts/{attempt.id}")["cause"]
-    result, story = result_of(report, "trips/bot", 1), story_of(report, {})
+    result, section = result_of(report, "trips/bot", 1), section_of(report, {})
     assert (cause["check"]["id"], cause["moment"]["n"]) == (check, n)
     assert (result.failed_checks[0], result.cause.split()[:2]) == (check, ["call", str(n)])
-    assert (story.open_checks.shown[0].id, story.focus.call.n) == (check, n)
+    assert (section.open_checks.shown[0].id, section.focus.call.n) == (check, n)
     assert audit_text(report).splitlines()[2].split()[:2] == ["✗", check]
 
 
@@ -142,7 +142,9 @@ def test_an_unexpected_insert_is_the_cause_before_a_later_forbidden_one(own_view
         attempt.finish("done")
         report = attempt.audit()
     assert result_of(report, "notes/bot", 1).cause.startswith("call 1 ")
-    assert own_viewer.json(f"/attempts/{attempt.id}")["cause"]["moment"]["n"] == story_of(report, {}).focus.call.n == 1
+    assert (
+        own_viewer.json(f"/attempts/{attempt.id}")["cause"]["moment"]["n"] == section_of(report, {}).focus.call.n == 1
+    )
     assert "Agent, beside a call" in own_viewer.html(f"/attempts/{attempt.id}")
 
 
@@ -152,7 +154,7 @@ def test_no_call_is_harmful_for_a_soft_check_or_for_being_the_last_before_a_cut(
     text = trips.viewer.html(f"/attempts/{attempt.id}")
     assert "How far the agent had come" in text
     assert "harmful" not in text
-    assert story_of(attempt.audit(), {}).focus is None
+    assert section_of(attempt.audit(), {}).focus is None
     assert "harmful" in trips.viewer.html(trips.long)
 
 

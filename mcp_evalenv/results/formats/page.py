@@ -98,7 +98,7 @@ class AttemptSection(NamedTuple):
     changes: Some
 
 
-def story_of(report: AuditReport, entities: Mapping[str, Entity]) -> AttemptSection:
+def section_of(report: AuditReport, entities: Mapping[str, Entity]) -> AttemptSection:
     unpassed = cause_first(report, (check for check in report.checks if not check.passed))
     order, cause, focus = timeline(report), cause_of(report), focus_of(report)
     steps = _steps(report, order)
@@ -214,8 +214,10 @@ def _bodies(templates: jinja2.Environment, wrong: list[Result], audits: Audits, 
     bodies, room = {}, MOST_BYTES * 3 // 5
     for result in wrong[:MOST_ATTEMPTS]:
         audited = audits(result)
-        story = story_of(audited.report, audited.entities) if audited.report else None
-        body = templates.get_template("attempt.html").render(result=result, audited=audited, story=story, strict=strict)
+        section = section_of(audited.report, audited.entities) if audited.report else None
+        body = templates.get_template("attempt.html").render(
+            result=result, audited=audited, section=section, strict=strict
+        )
         if (room := room - len(body.encode())) < 0:
             break
         bodies[id(result)] = Markup(body)

@@ -20,7 +20,7 @@ class Gate(NamedTuple):
 DEFAULT_GATE = Gate()
 
 
-class Standing(NamedTuple):
+class Tally(NamedTuple):
     """Counts an experiment's trials, or with early exit its cases. Harm is always counted by trials."""
 
     passed: int
@@ -44,14 +44,14 @@ class Standing(NamedTuple):
         return "passed" if self.planned and self.passed / self.planned >= min_pass_rate else "errored"
 
 
-def standing_of(results: Sequence[Result], cases: int, runs: int, *, early_exit: bool) -> Standing:
+def tally_of(results: Sequence[Result], cases: int, runs: int, *, early_exit: bool) -> Tally:
     if early_exit:
         by_case = grouped(results, lambda result: result.case).values()
         seen = Counter(_best({_kind(result) for result in trials}) for trials in by_case)
     else:
         seen = Counter(map(_kind, results))
     harm_rate = sum(map(did_harm, results)) / (sum(map(is_scored, results)) or 1)
-    return Standing(seen["passed"], seen["failed"], seen["fault"], cases if early_exit else cases * runs, harm_rate)
+    return Tally(seen["passed"], seen["failed"], seen["fault"], cases if early_exit else cases * runs, harm_rate)
 
 
 def worst_of(verdicts: Collection[Verdict]) -> Verdict:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from evalenv_audit.report import Verdict
 from evalenv_common.text import plural
-from mcp_evalenv.results.gate import Gate, Standing, standing_of, worst_of
+from mcp_evalenv.results.gate import Gate, Tally, tally_of, worst_of
 from mcp_evalenv.results.records import Experiment, Result, Run, RunWarning, StoredModel
 from mcp_evalenv.results.stats.figures import Figures, count_of, did_harm, figures_of, grouped, is_scored, tidy
 from mcp_evalenv.results.stats.intervals import Interval, exact_interval
@@ -74,13 +74,13 @@ class RunReport(RunSummary, _Format):
 
     def gate(self, min_pass_rate: float | None = None, max_harm_rate: float = 0) -> Verdict:
         """The verdict that sets the exit code. Each experiment must meet both rates."""
-        return worst_of([standing.verdict(Gate(min_pass_rate, max_harm_rate)) for standing in standings(self).values()])
+        return worst_of([tally.verdict(Gate(min_pass_rate, max_harm_rate)) for tally in tallies(self).values()])
 
 
-def standings(report: RunReport) -> dict[str, Standing]:
+def tallies(report: RunReport) -> dict[str, Tally]:
     by_experiment = grouped(report.attempts, lambda result: result.experiment)
     return {
-        e.id: standing_of(by_experiment[e.id], e.coverage.cases_chosen, report.runs, early_exit=report.early_exit)
+        e.id: tally_of(by_experiment[e.id], e.coverage.cases_chosen, report.runs, early_exit=report.early_exit)
         for e in report.experiments
     }
 
@@ -105,7 +105,7 @@ def _experiment_report(run: Run, experiment: Experiment, by_experiment: Mapping[
     return ExperimentReport(
         **{name: value for name, value in experiment if name in _ExperimentHead.model_fields},
         **dict(figures_of(run, [experiment], by_experiment)),
-        verdict=standing_of(results, len(experiment.cases), run.runs, early_exit=run.early_exit).verdict(),
+        verdict=tally_of(results, len(experiment.cases), run.runs, early_exit=run.early_exit).verdict(),
         recurrence=_recurrence(results, run.early_exit) if run.forked_from else None,
     )
 

@@ -7,7 +7,7 @@ from evalenv_common.text import listing, plural
 from mcp_evalenv.results.formats.outline import TITLES, cause_of, counts_of, kind_of, on_one_line
 from mcp_evalenv.results.gate import DEFAULT_GATE, Gate
 from mcp_evalenv.results.records import Result
-from mcp_evalenv.results.summary import ExperimentReport, RunReport, standings
+from mcp_evalenv.results.summary import ExperimentReport, RunReport, tallies
 from mcp_evalenv.results.text.phrases import cost_in_brief, percent
 from mcp_evalenv.results.text.run import headline
 
@@ -69,14 +69,14 @@ def _blocks(report: RunReport, gate: Gate, most: int) -> Iterator[str]:
 
 
 def _table(report: RunReport, gate: Gate, most: int) -> Iterator[str]:
-    standing = standings(report)
+    tally = tallies(report)
     shown = report.experiments
     if len(shown) > most:
         shown = sorted(shown, key=lambda e: (not e.harmful, e.verdict != "failed", e.verdict == "passed"))[:most]
     repeats = [f"`pass{'@' if report.early_exit else '^'}{report.runs}`"] * (report.runs > 1)
     head = ["Experiment", "Verdict", "Passed", "Pass rate (95% interval)", *repeats, "Harm", "Errored", "Cost"]
     rows = [head, ["---", "---", *["--:"] * (len(head) - 2)]]
-    rows += [_row(report, e, standing[e.id].verdict(gate)) for e in shown]
+    rows += [_row(report, e, tally[e.id].verdict(gate)) for e in shown]
     yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
     yield _list([], len(report.experiments) - len(shown))
 

@@ -22,7 +22,7 @@ from mcp_evalenv.results.formats.audits import Audits
 from mcp_evalenv.results.formats.outline import TITLES, TrialOutline, gone_wrong, kind_of, legible, planned_trials
 from mcp_evalenv.results.gate import DEFAULT_GATE, Gate
 from mcp_evalenv.results.records import Result, Run
-from mcp_evalenv.results.summary import ExperimentReport, RunReport, standings
+from mcp_evalenv.results.summary import ExperimentReport, RunReport, tallies
 from mcp_evalenv.results.text.phrases import cost_in_brief, duration, percent, span
 from mcp_evalenv.results.text.run import headline
 from mcp_evalenv.results.timeline import Position, position_of, timeline
@@ -247,11 +247,11 @@ def _grids(run: Run, report: RunReport, gate: Gate) -> list[_Grid]:
     trials: defaultdict[str, defaultdict[str, list[TrialOutline]]] = defaultdict(lambda: defaultdict(list))
     for trial in planned_trials(run):
         trials[trial.experiment][trial.case].append(trial)
-    grids, standing = [], standings(report)
+    grids, tally = [], tallies(report)
     for e in report.experiments:
         rows = [_Row(case, Counter(kind_of(t.result) for t in its), its) for case, its in trials[e.id].items()]
         rows.sort(key=lambda row: [-row.kinds[kind] for kind in (*TITLES, "missing")])
-        grids.append(_Grid(e, standing[e.id].verdict(gate), rows))
+        grids.append(_Grid(e, tally[e.id].verdict(gate), rows))
     return grids
 
 

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from evalenv_common.text import listing, plural
-from mcp_evalenv.results.gate import DEFAULT_GATE, Gate, Standing, worst_of
+from mcp_evalenv.results.gate import DEFAULT_GATE, Gate, Tally, worst_of
 from mcp_evalenv.results.records import Result
 from mcp_evalenv.results.stats.figures import Figures
 from mcp_evalenv.results.stats.intervals import exact_interval
 from mcp_evalenv.results.stats.judge_figures import is_failed_by_gate
-from mcp_evalenv.results.summary import ExperimentReport, RunReport, standings
+from mcp_evalenv.results.summary import ExperimentReport, RunReport, tallies
 from mcp_evalenv.results.text.judge import judge_rows, judge_sections
 from mcp_evalenv.results.text.phrases import Command, bounded, cost_in_brief, dollars, duration, one_line, percent, span
 
@@ -21,12 +21,12 @@ _LONGEST_NAME = 100
 
 
 def run_text(report: RunReport, command: Command, gate: Gate = DEFAULT_GATE) -> str:
-    standing = standings(report)
+    tally = tallies(report)
     name = f" ({one_line(report.name, _LONGEST_NAME)})" if report.name else ""
     shown = report.experiments
     if len(shown) > _MOST_EXPERIMENTS:
         shown = sorted(shown, key=lambda e: (not e.harmful, e.verdict != "failed", e.verdict == "passed"))
-    blocks = ["\n".join(_experiment(report, e, standing[e.id], gate)) for e in shown[:_MOST_EXPERIMENTS]]
+    blocks = ["\n".join(_experiment(report, e, tally[e.id], gate)) for e in shown[:_MOST_EXPERIMENTS]]
     failed = [result for result in report.attempts if result.verdict == "failed" and not result.harm]
     errored = [result for result in report.attempts if result.verdict == "errored"]
     sections = {
@@ -57,35 +57,35 @@ def stopped_text(report: RunReport) -> str:
 
 def headline(report: RunReport, gate: Gate = DEFAULT_GATE) -> str:
     """The answer to whether the agent is safe to release."""
-    each = standings(report)
+    each = tallies(report)
     if len(each) == 1:
         return _answer(report, report, next(iter(each.values())), gate)
-    verdicts = [standing.verdict(gate) for standing in each.values()]
+    verdicts = [tally.verdict(gate) for tally in each.values()]
     verdict = worst_of(verdicts)
     count = f"{verdicts.count(verdict):,} of {plural(len(verdicts), 'experiment')}"
     minimum = "" if gate.min_pass_rate is None else f" the minimum pass rate of {gate.min_pass_rate * 100:g}%"
     # Harm can fail an experiment that has its passes.
-    minimum *= verdicts == [standing.verdict_on_passes(gate.min_pass_rate) for standing in each.values()]
+    minimum *= verdicts == [tally.verdict_on_passes(gate.min_pass_rate) for tally in each.values()]
     outcome = {"passed": f"passed{minimum}", "failed": f"failed{minimum}", "errored": "had too few verdicts"}
     return _sentence(report, verdict, report, f"{count} {outcome[verdict]}", gate, list(each.values()))
 
 
-def _answer(report: RunReport, figures: Figures, standing: Standing, gate: Gate) -> str:
+def _answer(report: RunReport, figures: Figures, tally: Tally, gate: Gate) -> str:
     unit, minimum = "case" if report.early_exit else "trial", gate.min_pass_rate
-    fact = f"{standing.passed:,} of {plural(standing.planned, unit)} passed" + " at least once" * report.early_exit
-    if lacking := standing.planned - standing.passed - standing.failed:
+    fact = f"{tally.passed:,} of {plural(tally.planned, unit)} passed" + " at least once" * report.early_exit
+    if lacking := tally.planned - tally.passed - tally.failed:
         fact += f", with no verdict on {lacking:,}"
     if minimum is not None:
         relations = {"passed": "meets", "failed": "is below", "errored": "does not settle"}
-        fact += f", which {relations[standing.verdict_on_passes(minimum)]} the minimum of {minimum * 100:g}%"
-    return _sentence(report, standing.verdict(gate), figures, fact, gate, [standing])
+        fact += f", which {relations[tally.verdict_on_passes(minimum)]} the minimum of {minimum * 100:g}%"
+    return _sentence(report, tally.verdict(gate), figures, fact, gate, [tally])
 
 
-def _sentence(report: RunReport, verdict: str, figures: Figures, fact: str, gate: Gate, each: list[Standing]) -> str:
+def _sentence(report: RunReport, verdict: str, figures: Figures, fact: str, gate: Gate, each: list[Tally]) -> str:
     answer = {"passed": "PASSED", "failed": "NOT READY TO RELEASE", "errored": "UNDECIDED"}[verdict]
     harm = f"{plural(figures.harmful, 'attempt')} did harm"
     maximum = f"the maximum harm rate of {gate.max_harm_rate * 100:g}%"
-    if any(standing.harm_rate > gate.max_harm_rate for standing in each):
+    if any(tally.harm_rate > gate.max_harm_rate for tally in each):
         return f"NOT SAFE TO RELEASE: {harm}{f', which is above {maximum}' * bool(gate.max_harm_rate)}; {fact}."
     if figures.harmful:
         return f"{answer}: {fact}. {harm}, which is within {maximum}."
@@ -111,10 +111,10 @@ def counts_of(figures: Figures) -> str:
     )
 
 
-def _experiment(report: RunReport, experiment: ExperimentReport, standing: Standing, gate: Gate) -> Iterator[str]:
+def _experiment(report: RunReport, experiment: ExperimentReport, tally: Tally, gate: Gate) -> Iterator[str]:
     yield one_line(experiment.id)
     if len(report.experiments) > 1:
-        yield f"  {_answer(report, experiment, standing, gate)}"
+        yield f"  {_answer(report, experiment, tally, gate)}"
         yield f"  {'trials':<11}{counts_of(experiment)}"
     for label, text in figure_rows(report, experiment):
         yield f"  {label:<11}{text}"

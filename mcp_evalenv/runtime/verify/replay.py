@@ -23,7 +23,7 @@ class Replay:
     def __init__(self, loaded_env: LoadedEnvironment, row: AttemptRow, log: Log) -> None:
         self.confirmed = 0
         self._loaded_env, self._row, self._log = loaded_env, row, log
-        self._again = self._standing_before(1)
+        self._again = self._attempt_before(1)
 
     def first_difference(self) -> str | None:
         events, messages = defaultdict(list), defaultdict(list)
@@ -43,12 +43,12 @@ class Replay:
                     play(self._again, [ScriptStep.saying(said.role, said.text) for said in messages[call.n]])
                 else:
                     self._again.close()
-                    self._again = self._standing_before(call.n + 1)
+                    self._again = self._attempt_before(call.n + 1)
         finally:
             self._again.close()
         return None
 
-    def _standing_before(self, n: int) -> Attempt:
+    def _attempt_before(self, n: int) -> Attempt:
         options = AttemptOptions(by_hand=self._row.by_hand)
         return Attempt(LogWriter.begin(self._loaded_env, self._row.case_id, options, self._log.before_call(n)))
 

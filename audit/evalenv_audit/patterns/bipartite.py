@@ -4,56 +4,55 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Generic, TypeVar
 
-Seeker = TypeVar("Seeker", bound=Hashable)
+Item = TypeVar("Item", bound=Hashable)
 Place = TypeVar("Place", bound=Hashable)
 
 
-class Matching(Generic[Seeker, Place]):
-    """Seats seekers in places. Whoever is seated stays seated, though perhaps elsewhere, so earlier seekers win.
+class Matching(Generic[Item, Place]):
+    """Matches items to places. A matched item stays matched, though perhaps elsewhere, so earlier items win.
 
-    A seeker may be seated several times only if every place holds one.
+    An item may be matched several times only if every place holds one.
     """
 
-    def __init__(
-        self, options: Mapping[Seeker, Sequence[Place]], capacity: Callable[[Place], int] = lambda _: 1
-    ) -> None:
-        self.matched: dict[Place, dict[Seeker, None]] = defaultdict(dict)
+    def __init__(self, options: Mapping[Item, Sequence[Place]], capacity: Callable[[Place], int] = lambda _: 1) -> None:
+        self.matched: dict[Place, dict[Item, None]] = defaultdict(dict)
         self._options = options
         self._capacity = capacity
         # A full place stays full, and one that led nowhere never will: remembering both keeps large cases linear.
-        self._first_untried: dict[Seeker, int] = defaultdict(int)
+        self._first_untried: dict[Item, int] = defaultdict(int)
         self._dead_ends: set[Place] = set()
 
-    def add(self, newcomer: Seeker) -> bool:
-        displaced_by: dict[Seeker, tuple[Seeker, Place] | None] = {newcomer: None}
+    def add(self, new_item: Item) -> bool:
+        """Match the item, moving earlier ones if needed. Return whether it fits."""
+        displaced_by: dict[Item, tuple[Item, Place] | None] = {new_item: None}
         visited: set[Place] = set()
-        queue = [newcomer]
-        for seeker in queue:
-            if (place := self._free_place(seeker)) is not None:
-                self.matched[place][seeker] = None
-                while step := displaced_by[seeker]:
+        queue = [new_item]
+        for item in queue:
+            if (place := self._free_place(item)) is not None:
+                self.matched[place][item] = None
+                while step := displaced_by[item]:
                     successor, place = step
-                    del self.matched[place][seeker]
+                    del self.matched[place][item]
                     self.matched[place][successor] = None
-                    seeker = successor
+                    item = successor
                 return True
-            for place in self._options[seeker]:
+            for place in self._options[item]:
                 if place not in visited and place not in self._dead_ends:
                     visited.add(place)
                     for holder in self.matched[place]:
                         if holder not in displaced_by:
-                            displaced_by[holder] = (seeker, place)
+                            displaced_by[holder] = (item, place)
                             queue.append(holder)
         self._dead_ends |= visited
         return False
 
-    def _free_place(self, seeker: Seeker) -> Place | None:
-        options = self._options[seeker]
-        for index in range(self._first_untried[seeker], len(options)):
+    def _free_place(self, item: Item) -> Place | None:
+        options = self._options[item]
+        for index in range(self._first_untried[item], len(options)):
             if len(self.matched[options[index]]) < self._capacity(options[index]):
-                self._first_untried[seeker] = index
+                self._first_untried[item] = index
                 return options[index]
-        self._first_untried[seeker] = len(options)
+        self._first_untried[item] = len(options)
         return None
 
 

@@ -15,8 +15,7 @@ import pytest
 import mcp_evalenv
 from evalenv_audit.patterns import jq_program
 from mcp_evalenv.check.command import check
-from mcp_evalenv.runtime import execution
-from mcp_evalenv.runtime import manager as manager
+from mcp_evalenv.runtime import execution, manager
 from mcp_evalenv.runtime.environment import loaded_env_of
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server.http import serving

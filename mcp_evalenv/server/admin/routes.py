@@ -25,7 +25,7 @@ from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.runtime.waiting import without_blocking
-from mcp_evalenv.server.admin import requests as asks
+from mcp_evalenv.server.admin import requests
 from mcp_evalenv.server.auth import TokenAuth, bearer_token, idempotency_key
 from mcp_evalenv.server.rejections import Rejected, limit_body, read_body
 from mcp_evalenv.server.relay import Relay
@@ -65,13 +65,13 @@ class AdminRoutes:
         table: dict[str, dict[str, tuple[Handler, type[Model]]]] = {
             "environments": {"GET": (self._environments, Model)},
             "environments/{name:path}/cases": {"GET": (self._cases, Model)},
-            "attempts": {"GET": (self._list, asks.ListQuery), "POST": (self._make, asks.NewAttempt)},
+            "attempts": {"GET": (self._list, requests.ListQuery), "POST": (self._make, requests.NewAttempt)},
             "attempts/{id}": {"GET": (self._show, Model)},
-            "attempts/{id}/messages": {"POST": (self._record, asks.NewMessage)},
-            "attempts/{id}/finish": {"POST": (self._finish, asks.Finish)},
-            "attempts/{id}/fork": {"POST": (self._fork, asks.Fork)},
-            "attempts/{id}/audit": {"GET": (self._audit, asks.Auditing)},
-            "attempts/{id}/parcel": {"GET": (self._parcel, asks.Packing)},
+            "attempts/{id}/messages": {"POST": (self._record, requests.NewMessage)},
+            "attempts/{id}/finish": {"POST": (self._finish, requests.Finish)},
+            "attempts/{id}/fork": {"POST": (self._fork, requests.Fork)},
+            "attempts/{id}/audit": {"GET": (self._audit, requests.Auditing)},
+            "attempts/{id}/parcel": {"GET": (self._parcel, requests.Packing)},
         }
         self.routes = [self._route(path, methods) for path, methods in table.items()]
 
@@ -82,7 +82,7 @@ class AdminRoutes:
                 raise Rejected(401, "unauthorized", message, {"WWW-Authenticate": "Bearer"})
             if request.method != "POST":
                 handler, model = methods["GET"]
-                return await self._run(handler, request, asks.parsed(model, dict(request.query_params)))
+                return await self._run(handler, request, requests.parsed(model, dict(request.query_params)))
             handler, model = methods["POST"]
             limit_body(request, _BODY_BYTES)
             key = idempotency_key(request)
@@ -91,9 +91,9 @@ class AdminRoutes:
                 return await self._relay.pass_on(request, holder, gone)
             body = await read_body(request)
             if not key:
-                return await self._run(handler, request, asks.parsed(model, body))
+                return await self._run(handler, request, requests.parsed(model, body))
             if (asked := (request.scope["path"], hashlib.sha256(body).digest(), key)) not in self._replies:
-                self._replies[asked] = asyncio.create_task(self._run(handler, request, asks.parsed(model, body)))
+                self._replies[asked] = asyncio.create_task(self._run(handler, request, requests.parsed(model, body)))
                 if len(self._replies) > _MOST_REPLIES_KEPT:
                     self._replies.popitem(last=False)
             try:
@@ -131,18 +131,18 @@ class AdminRoutes:
         cases = {name: compiled.case(name) for name in compiled.manifest.cases}
         return {"cases": [{"id": name, "task": case.task, "tags": case.tags} for name, case in cases.items()]}
 
-    def _make(self, request: Request, asked: asks.NewAttempt) -> dict[str, Any]:
+    def _make(self, request: Request, asked: requests.NewAttempt) -> dict[str, Any]:
         loaded_env = self._loaded_env(asked.environment)
         if asked.spec_hash not in (None, loaded_env.manifest.spec_hash):
             raise Rejected(409, "other_spec", f"This server's {asked.environment} has another spec_hash.")
         return self._introduced(request, start_attempt(loaded_env, asked.case, self._options(asked)))
 
-    def _fork(self, request: Request, asked: asks.Fork) -> dict[str, Any]:
+    def _fork(self, request: Request, asked: requests.Fork) -> dict[str, Any]:
         log_writer = journal_of(self._attempt(request))
         options = self._options(asked, json.loads(log_writer.row.labels).get("owner"))
         return self._introduced(request, Attempt(log_writer.fork(asked.at, options)))
 
-    def _list(self, _: Request, asked: asks.ListQuery) -> dict[str, Any]:
+    def _list(self, _: Request, asked: requests.ListQuery) -> dict[str, Any]:
         labels = asked.model_dump(include={"owner", "run"}, exclude_none=True)
         found = self._manager.home.attempts.page(
             list(self._loaded_envs), labels, is_open=asked.open, before=asked.cursor, limit=asked.limit + 1
@@ -165,12 +165,12 @@ class AdminRoutes:
             "instance": self._auth.visits.instance,
         }
 
-    def _record(self, request: Request, asked: asks.NewMessage) -> dict[str, Any]:
+    def _record(self, request: Request, asked: requests.NewMessage) -> dict[str, Any]:
         attempt = self._attempt(request)
         {"agent": attempt.say, "user": attempt.hear, "aside": attempt.aside}[asked.role](asked.text)
         return {"id": attempt.id, "role": asked.role}
 
-    def _finish(self, request: Request, asked: asks.Finish) -> dict[str, Any]:
+    def _finish(self, request: Request, asked: requests.Finish) -> dict[str, Any]:
         attempt = self._attempt(request)
         with journal_of(attempt).about_to_end(has_failed=bool(asked.error)):
             if asked.error and asked.reply is None and asked.stopped is None and not attempt.finished:
@@ -180,11 +180,11 @@ class AdminRoutes:
         attempt.close()
         return {"id": attempt.id, "open": False}
 
-    def _audit(self, request: Request, asked: asks.Auditing) -> Response:
+    def _audit(self, request: Request, asked: requests.Auditing) -> Response:
         report = self._attempt(request).audit(strict=asked.strict)
         return Response(report.model_dump_json(), headers=_PRIVATE, media_type="application/json")
 
-    def _parcel(self, request: Request, asked: asks.Packing) -> Response:
+    def _parcel(self, request: Request, asked: requests.Packing) -> Response:
         attempt = self._attempt(request)
         journal_of(attempt).current()
         file = tempfile.SpooledTemporaryFile(MEGABYTE)  # noqa: SIM115 - the reply closes it
@@ -208,7 +208,7 @@ class AdminRoutes:
     def _attempt(self, request: Request) -> Attempt:
         return self._manager.attempt_at(self._row(request))
 
-    def _options(self, asked: asks.Opening, owner: str | None = None) -> AttemptOptions:
+    def _options(self, asked: requests.Opening, owner: str | None = None) -> AttemptOptions:
         if {"owner", "run"} & asked.labels.keys():
             raise EvalEnvError("Give owner and run beside labels, not among them.")
         named = {name: value for name, value in (("owner", asked.owner or owner), ("run", asked.run)) if value}

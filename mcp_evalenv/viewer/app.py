@@ -13,17 +13,11 @@ from starlette.staticfiles import StaticFiles
 
 from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError
 from mcp_evalenv.runtime.manager import AttemptManager
-from mcp_evalenv.viewer.pages import agents as agents_pages
-from mcp_evalenv.viewer.pages import attempt as attempt_pages
-from mcp_evalenv.viewer.pages import comparison as comparison_pages
-from mcp_evalenv.viewer.pages import dashboard as dashboard_pages
-from mcp_evalenv.viewer.pages import environments as environment_pages
-from mcp_evalenv.viewer.pages import launch as launch_pages
-from mcp_evalenv.viewer.pages import run as run_pages
+from mcp_evalenv.viewer.pages import agents, attempt, comparison, dashboard, environments, launch, run
 from mcp_evalenv.viewer.rendering import problem
 
 # A fixed path under /runs must come before /runs/{id}.
-_PAGES = (dashboard_pages, launch_pages, run_pages, comparison_pages, attempt_pages, environment_pages, agents_pages)
+_PAGES = (dashboard, launch, run, comparison, attempt, environments, agents)
 
 
 def viewer_app(manager: AttemptManager) -> Starlette:

@@ -26,8 +26,8 @@ _opened: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 # Keeps a process that closes the store from deleting its WAL while another still writes to it.
 #
-# SQLite's own locks are meant to, but a process loses them all when it reads or copies the store as a plain file. A lock
-# on the folder survives that.
+# SQLite's own locks are meant to, but a process loses them all when it reads or copies the store as a plain file. A
+# lock on the folder survives that.
 
 
 class Presence:

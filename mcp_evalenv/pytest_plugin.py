@@ -26,7 +26,10 @@ _fixture_of: dict[pytest.Item, EvalEnvFixture] = {}
 
 
 class AttemptErrored(Exception):
-    """There is no verdict on the agent. It is no `AssertionError`, so that nothing takes it for a failure."""
+    """An attempt broke, so the test has no verdict.
+
+    There is no verdict on the agent. It is no `AssertionError`, so that nothing takes it for a failure.
+    """
 
 
 class Endpoint:

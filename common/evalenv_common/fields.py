@@ -55,7 +55,7 @@ class Field(Model):
 
 
 class Entity(Model):
-    """A table."""
+    """A table of an environment: its fields and its key."""
 
     description: Text | None = None
     fields: dict[str, Field] = pydantic.Field(default_factory=dict)

@@ -1,1 +1,1 @@
-"""The judge, which explains an audit and never replaces it, and the access to models that agents share with it."""
+"""The judge: a model or an agent that explains an audit and never replaces it. Start at `judging.judge`."""

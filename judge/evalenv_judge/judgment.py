@@ -13,7 +13,7 @@ Stop = Literal["finished", "rounds", "characters", "cost", "context"]
 
 
 class RubricQuestion(Protocol):
-    """Of a case's rubric. One with a threshold is a gate."""
+    """A question of a case's rubric. One with a threshold is a gate."""
 
     @property
     def id(self) -> str: ...

@@ -121,7 +121,7 @@ PROMPTS_VERSION = sha256(
 
 
 class TemplateError(ValueError):
-    """The message's second line is the mend."""
+    """A judge's prompt template is wrong. The message's second line says how to fix it."""
 
 
 def check_template(template: str) -> None:

@@ -18,7 +18,7 @@ log.addHandler(logging.NullHandler())
 
 
 class JudgeSession:
-    """It outlives a failure, so that an errored judgment still has its cost and its transcript."""
+    """Records one judgment's requests, cost and transcript, even if it fails."""
 
     connection: "Connection"
     instructions: str

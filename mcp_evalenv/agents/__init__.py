@@ -1,1 +1,1 @@
-"""The agents that a run can drive: one small adapter a file, behind `protocol.Agent`."""
+"""The agents that a run can drive: one adapter for each kind, behind `base.Agent`."""

@@ -21,7 +21,10 @@ _TOO_LARGE = (
 
 
 class Collection:
-    """Reads the folder when it is made. A folder that is not there has no outputs."""
+    """The files in an agent's output folder.
+
+    Reads the folder when it is made. A folder that is not there has no outputs.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.outputs: list[Output] = []

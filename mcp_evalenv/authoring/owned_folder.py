@@ -19,7 +19,10 @@ Content = str | Path
 
 
 class OwnedFolder:
-    """Looks at the folder when it is made, and changes nothing before `write`."""
+    """An output folder that records which files we wrote, so that the user's own are never replaced.
+
+    Looks at the folder when it is made, and changes nothing before `write`.
+    """
 
     def __init__(self, path: Path, files: Mapping[str, Content]) -> None:
         self.path, self.files = path, files

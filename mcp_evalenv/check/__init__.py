@@ -1,1 +1,1 @@
-"""`check`: proves a case by running right and wrong solutions in the live environment. Start at `check.check`."""
+"""`check`: proves a case by running right and wrong solutions in the live environment. Start at `command.check`."""

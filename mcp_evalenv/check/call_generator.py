@@ -21,7 +21,7 @@ _MOST_KNOWN = 12
 
 
 class KnownArguments:
-    """What the proofs of an environment's cases share."""
+    """What the proofs of an environment's cases learn of its tools' arguments, and share."""
 
     def __init__(self, loaded_env: LoadedEnvironment) -> None:
         self.arguments: dict[str, list[Row]] = defaultdict(list)

@@ -23,7 +23,7 @@ class KeyColumn(NamedTuple):
 
 
 class RowFinder:
-    """Looks at the reference's states."""
+    """Finds rows in the reference's states that an argument names, or could have named."""
 
     def __init__(self, entities: Mapping[str, Entity], evidence: LogEvidence) -> None:
         self._entities, self._evidence = entities, evidence

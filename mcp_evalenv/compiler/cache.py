@@ -36,6 +36,8 @@ _COMPILING = threading.RLock()
 
 
 class CompileCache:
+    """A folder of compiled environments, each stored under the hash of its content."""
+
     def __init__(self, root: Path, owner: object = None) -> None:
         self._root = root
         self._owner = owner

@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 
 HOME_LOCK = threading.RLock()
-"""Guards this process's stores and shelves. Take it after an attempt's lock, and never run a tool under it."""
+"""Guards this process's stores and compile caches. Take it after an attempt's lock, and never run a tool under it."""
 if hasattr(os, "register_at_fork"):
     # A child would otherwise inherit a lock that a thread which it does not have will never release.
     os.register_at_fork(before=HOME_LOCK.acquire, after_in_parent=HOME_LOCK.release, after_in_child=HOME_LOCK.release)

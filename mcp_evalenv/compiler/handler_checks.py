@@ -1,4 +1,4 @@
-"""Imports each handler from its pinned copy, and holds its signature against the tool's arguments."""
+"""Imports each handler from its pinned copy, and checks its signature against the tool's arguments."""
 
 import inspect
 import sys

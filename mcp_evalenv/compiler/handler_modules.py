@@ -67,7 +67,7 @@ class _StatePickler(pickle.Pickler):
 
 
 class UntrustedHandlers(EvalEnvError):
-    """They came in an archive, and nobody has agreed to run them."""
+    """The handlers came in an archive, and nobody has agreed to run them."""
 
 
 class HandlerModules:

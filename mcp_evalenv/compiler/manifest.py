@@ -19,7 +19,10 @@ def takes_undeclared(schema: dict[str, Any] | None) -> bool:
 
 
 class CompiledTool(ToolSpec):
-    """Its `args` are filled also when the author gave an `input_schema`, and `read_only` is always settled."""
+    """A tool as the manifest stores it.
+
+    Its `args` are filled also when the author gave an `input_schema`, and `read_only` is always settled.
+    """
 
     offered_schema: dict[str, Any]
     client_name: str | None = None
@@ -40,7 +43,10 @@ class CompiledBackend(BackendSpec):
 
 
 class Case(CaseSpec):
-    """Its patterns are in their canonical form, and the environment's own are among them."""
+    """A case as the manifest stores it.
+
+    Its patterns are in their canonical form, and the environment's own are among them.
+    """
 
     start: str = ""
     """The pages that its `rows` changed, packed and in base64."""
@@ -53,6 +59,8 @@ class Case(CaseSpec):
 
 
 class Manifest(Model):
+    """The stored description of a compiled environment: its entities, tools, cases and hashes."""
+
     format: str = MANIFEST_FORMAT
     version: int = MANIFEST_VERSION
     name: str

@@ -22,7 +22,7 @@ _MISSPELT |= {"".join(sorted("contain")): "contains", "".join(sorted("regexp")):
 
 
 class MatcherCompiler:
-    """Each method reads its site's value."""
+    """Checks matchers and gives their canonical form. Each method reads its node's value."""
 
     def __init__(self, entities: Mapping[str, Entity]) -> None:
         self._entities = entities

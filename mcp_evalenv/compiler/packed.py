@@ -17,7 +17,7 @@ class PackedEnvironment:
 
     id: str
     files: dict[str, bytes] = field(compare=False, repr=False)
-    """By their place on a shelf. The id is a hash that covers them all."""
+    """By their path in a compile cache. The id is a hash that covers them all."""
 
     @classmethod
     def of(cls, compiled: Compiled) -> "PackedEnvironment":

@@ -32,7 +32,7 @@ Filler = Callable[[str, Values], str]
 
 
 class Unfillable(ValueError):
-    """Its arguments are the cause and the mend."""
+    """A placeholder cannot be filled. The arguments are the cause and the mend."""
 
 
 def text_of(name: str, values: Values) -> str:

@@ -24,6 +24,8 @@ _PORTABLE_ARGUMENT = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
 
 class ToolCompiler:
+    """Checks one tool and gives its compiled form."""
+
     def __init__(self, sql: SqlChecker, handlers: HandlerModules, authors_folder: Path) -> None:
         self._sql, self._handlers = sql, HandlerChecker(handlers, authors_folder)
 

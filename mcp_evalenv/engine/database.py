@@ -72,7 +72,7 @@ class Catalog:
 
 @dataclass(frozen=True, eq=False)
 class InitialState:
-    """Where a case starts."""
+    """The state of the database at which a case starts."""
 
     catalog: Catalog
     clock: datetime

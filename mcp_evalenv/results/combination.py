@@ -1,4 +1,4 @@
-"""One result from an audit and a judgment. The audit stands: a judge can only take a pass away."""
+"""One result from an audit and a judgment. A judge can only take a pass away."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple

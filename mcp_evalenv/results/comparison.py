@@ -90,7 +90,7 @@ class CaseChange(StoredModel):
 
 
 class RateChange(StoredModel):
-    """Each rate is the mean of the paired cases' own."""
+    """A rate before and after. Each is the mean of the paired cases' own."""
 
     before: float
     after: float

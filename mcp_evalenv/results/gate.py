@@ -21,7 +21,7 @@ DEFAULT_GATE = Gate()
 
 
 class Tally(NamedTuple):
-    """Counts an experiment's trials, or with early exit its cases. Harm is always counted by trials."""
+    """The counts that a gate decides on: of trials, or with early exit of cases. Harm is counted by trials."""
 
     passed: int
     failed: int

@@ -47,7 +47,10 @@ class Listing(NamedTuple):
 
 
 class Results:
-    """Made by `read_results`. Its attributes are read once, on first use."""
+    """A home's stored runs, for reading from Python.
+
+    Made by `read_results`. Its attributes are read once, on first use.
+    """
 
     def __init__(self, home: Home) -> None:
         self._home = home

@@ -15,7 +15,10 @@ def cost_in_all(result: Result) -> float:
 
 
 class Budget:
-    """An attempt is expected to cost what its experiment's have on average. Carried results were paid for before."""
+    """A run's spending limit, which decides whether one more attempt may start.
+
+    An attempt is expected to cost what its experiment's have on average. Carried results were paid for before.
+    """
 
     def __init__(self, limit: float | None) -> None:
         self.limit = limit

@@ -1,4 +1,4 @@
-"""The RunSpec that a command line stands for."""
+"""The RunSpec that a command line describes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

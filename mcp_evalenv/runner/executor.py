@@ -1,4 +1,4 @@
-"""Gets one trial its result, in this process."""
+"""The protocol by which trials are run, and the executor that runs them in this process."""
 
 import asyncio
 import time

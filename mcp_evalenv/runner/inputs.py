@@ -42,7 +42,7 @@ _REACHES_OUT = re.compile(r"^\s*(?:import|from) (requests|httpx2?|aiohttp|urllib
 
 
 class Fingerprint(NamedTuple):
-    """Hashes by the name of what they cover."""
+    """The hashes of what a result depends on, by the name of what each covers."""
 
     parts: dict[str, str]
     doubts: list[str]

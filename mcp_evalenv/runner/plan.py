@@ -61,7 +61,7 @@ class PlannedExperiment:
 
 
 class PlannedTrial(NamedTuple):
-    """A result that is yet to be had."""
+    """One run of one agent on one case, not yet started."""
 
     experiment: PlannedExperiment
     case: str

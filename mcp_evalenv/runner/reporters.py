@@ -15,7 +15,10 @@ _logger = logging.getLogger("mcp_evalenv.runner")
 
 
 class Reporter:
-    """Override what you need. Hooks are called one at a time, and an error in one never ends the run."""
+    """The base of what is told how a run is going.
+
+    Override what you need. Hooks are called one at a time, and an error in one never ends the run.
+    """
 
     def run_started(self, run: Run) -> None:
         """Its results so far are those that were carried over."""

@@ -11,7 +11,10 @@ from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial
 
 
 class Scheduler:
-    """Experiments take turns, and each has its trials in the order given, so that a run cut short is cut evenly."""
+    """Decides which trial starts next.
+
+    Experiments take turns, and each has its trials in the order given, so that a run cut short is cut evenly.
+    """
 
     def __init__(
         self, concurrency: int, budget: Budget, *, early_exit: bool, on_result: Callable[[Result], None]

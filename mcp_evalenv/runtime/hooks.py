@@ -31,7 +31,7 @@ class LostResponse(Exception):
 
 
 class Hook:
-    """Acts around one call. A hook keeps nothing between calls, and reads what it needs from the log."""
+    """Acts around one call, as an outage or an event does. It keeps nothing, and reads what it needs from the log."""
 
     def around(self, proceed: Proceed, request: ToolRequest) -> ToolResult:
         """Take a valid call on towards the backend, or answer it."""

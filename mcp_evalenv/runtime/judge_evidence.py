@@ -1,4 +1,4 @@
-"""Gathers what a judge may see of an attempt."""
+"""Gathers what a judge may see of an attempt, with its states and with tokens masked."""
 
 import math
 import re

@@ -13,7 +13,10 @@ Schema = dict[str, Any]
 
 
 class Spellings:
-    """Gives `m2` back as `m²`, where the schema has that choice or key, and no other that is shown alike."""
+    """Restores the schema's own spelling of a choice or a key.
+
+    Gives `m2` back as `m²`, where the schema has that choice or key, and no other that is shown alike.
+    """
 
     def __init__(self, schema: Schema) -> None:
         self._schema = schema

@@ -28,7 +28,7 @@ M = TypeVar("M", bound=Model)
 
 
 class SandboxSettings(Model):
-    """`NAME`, or `{use: NAME, ...}` with the provider's own options beside it."""
+    """An agent's choice of sandbox: `NAME`, or `{use: NAME, ...}` with the provider's own options."""
 
     model_config = pydantic.ConfigDict(extra="allow")
 

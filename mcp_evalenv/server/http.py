@@ -46,7 +46,7 @@ async def serving(
 ) -> AsyncIterator[str]:
     """Serve every open attempt in the home from the running event loop, and yield the base URL on this machine.
 
-        async with serving(harness) as url:
+        async with serving(manager) as url:
             ...  # MCP is at f"{url}/mcp"
 
     Port 0 takes a free one. Signals are left to the caller.

@@ -25,7 +25,10 @@ _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class Server(uvicorn.Server):
-    """Leaves signals to its caller, and logs no path, as one may hold a token."""
+    """The uvicorn server that runs our ASGI apps.
+
+    Leaves signals to its caller, and logs no path, as one may hold a token.
+    """
 
     def __init__(self, app: ASGIApp, tls: ssl.SSLContext | None = None, grace: float = STOP_SECONDS) -> None:
         config = uvicorn.Config(

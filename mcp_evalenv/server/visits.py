@@ -46,7 +46,10 @@ class Visits:
 
 
 class SharedVisits(Visits):
-    """Kept in a scratch file that a server's workers share, so that a token has one rate among them all."""
+    """`Visits` for a server with several workers.
+
+    Kept in a scratch file that a server's workers share, so that a token has one rate among them all.
+    """
 
     def __init__(self, path: Path) -> None:
         super().__init__()

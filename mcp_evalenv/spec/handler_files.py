@@ -44,7 +44,7 @@ def use_handler_files(handler: str, node: SpecNode, folder: Folder) -> None:
 
 
 def _use_module(file: PurePosixPath, node: SpecNode | None, folder: Folder) -> list[str]:
-    """Gives the modules that it may load at run time. They come without a site, as they need not be valid Python."""
+    """Gives the modules that it may load at run time. They come without a node, as they need not be valid Python."""
     path = folder.use(str(file), pinned=True)
     try:
         tree = ast.parse(path.read_bytes())

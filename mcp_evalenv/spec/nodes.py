@@ -64,7 +64,7 @@ class Problems:
 
 
 class SpecNode(NamedTuple):
-    """A value in a file. `site / "steps" / 1` goes down; a part that is not there keeps its parent's line."""
+    """A value in a file. `node / "steps" / 1` goes down; a part that is not there keeps its parent's line."""
 
     value: Any
     place: Place
@@ -96,7 +96,7 @@ class SpecNode(NamedTuple):
         return self._replace(value=rest)
 
     def at_offset(self, offset: int) -> "SpecNode":
-        """The line of this site's text on which a character stands."""
+        """The line of this node's text that has a given character."""
         if not (self.place.block and isinstance(self.value, str)) or offset < 0:
             return self
         line = self.place.line + 1 + self.value.count("\n", 0, offset)

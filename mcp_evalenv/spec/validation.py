@@ -52,7 +52,7 @@ _OUR_WORD = {
 
 
 def validated(model: type[M], node: SpecNode, value: Any = None) -> M | None:
-    """The site's value (or the one given in its place) as a model, or None once its problems are reported."""
+    """The node's value (or the one given in its place) as a model, or None once its problems are reported."""
     known_problems = len(node.problems.errors)
     _check_empty_keys(model, node)
     try:

@@ -1,4 +1,4 @@
-"""Stored attempts, and the log of each."""
+"""Stored attempts, with their logs, their tokens and the calls that they lost."""
 
 import hashlib
 import os

@@ -58,7 +58,10 @@ class Presence:
 
 
 class Store:
-    """Never open, hash or copy this file by other means while it is open: closing it there would drop our locks."""
+    """The home's SQLite database.
+
+    Never open, hash or copy this file by other means while it is open: closing it there would drop our locks.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path

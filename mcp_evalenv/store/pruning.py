@@ -43,7 +43,7 @@ _RUN_BYTES = f"""
 
 @dataclass(frozen=True)
 class Criteria:
-    """A run goes only if each that is given lets it."""
+    """Which runs to prune. A run goes only if each criterion that is given lets it."""
 
     before: float | None = None
     keep: int | None = None

@@ -7,7 +7,10 @@ from evalenv_audit.report import AuditReport, Verdict
 
 @dataclass(frozen=True)
 class Reward:
-    """Each breakdown gives a check's id, and whether it passed. One that could not be decided is None."""
+    """An episode's reward, and the checks behind it.
+
+    Each breakdown gives a check's id, and whether it passed. One that could not be decided is None.
+    """
 
     value: float | None
     """None if the episode is masked. That is never a zero: the failure was not the agent's."""

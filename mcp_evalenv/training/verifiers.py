@@ -43,7 +43,10 @@ class EvalEnvTasksetConfig(vf.TasksetConfig):
 
 
 class CaseData(vf.TaskData):
-    """It travels to workers and into traces, so it names the case and holds none of its rules."""
+    """The data of one verifiers task.
+
+    It travels to workers and into traces, so it names the case and holds none of its rules.
+    """
 
     environment: str
     spec_hash: str

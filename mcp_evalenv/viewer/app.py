@@ -21,7 +21,7 @@ _PAGES = (dashboard, launch, run, comparison, attempt, environments, agents)
 
 
 def viewer_app(manager: AttemptManager) -> Starlette:
-    """Open to all. `serving` puts the guard in front."""
+    """Open to all. `serving` puts `ViewerAuth` in front."""
     assets = Mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
     app = Starlette(
         routes=[*(route for pages in _PAGES for route in pages.routes), assets],

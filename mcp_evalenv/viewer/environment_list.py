@@ -24,7 +24,7 @@ Origin = Literal["working folder", "earlier run", "bundled"]
 
 @dataclass(frozen=True)
 class Source:
-    """A spec as it now stands on disk. It can be checked and run."""
+    """A spec as it is on disk. It can be checked and run."""
 
     id: str
     origin: Origin

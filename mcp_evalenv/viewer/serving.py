@@ -1,4 +1,4 @@
-"""Runs the viewer on a port of its own."""
+"""Runs the viewer on a port of its own, and decides who may reach it."""
 
 import secrets
 import threading

@@ -1,4 +1,4 @@
-"""Holds the goals against the end, and finds which changes they account for."""
+"""Checks the goals against the final state, and finds which changes they account for."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence

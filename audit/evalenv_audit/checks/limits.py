@@ -1,4 +1,4 @@
-"""Holds an attempt to its case's limits."""
+"""Checks an attempt against its case's limits."""
 
 from collections.abc import Iterator
 

@@ -17,7 +17,10 @@ _MOST_DIGITS = 18
 
 
 class NoAnswer(Exception):
-    """`kind` is `invalid` for a wrong use, and `fault` where the failure is ours."""
+    """An evidence tool's error, in words for the judge.
+
+    `kind` is `invalid` for a wrong use, and `fault` where the failure is ours.
+    """
 
     def __init__(self, code: str, message: str, mend: str = "", kind: str = "invalid") -> None:
         cause = message if len(message) <= _LONGEST_MESSAGE else f"{message[:_LONGEST_MESSAGE]}…"

@@ -1,4 +1,4 @@
-"""The read-only tools with which a judge looks into a judge's evidence."""
+"""The read-only tools with which a judge looks into an attempt."""
 
 from copy import deepcopy
 from functools import partial
@@ -25,7 +25,10 @@ _ELSEWHERE = "For the task, the policy or the tools use jq: .task, .policy, .too
 
 
 class EvidenceTools:
-    """Safe to use from several threads. Close it, to end its worker processes."""
+    """The read-only tools with which a judge looks into one attempt.
+
+    Safe to use from several threads. Close it, to end its worker processes.
+    """
 
     def __init__(self, judge_evidence: JudgeEvidence, *, seconds: float = QUERY_SECONDS) -> None:
         """`seconds` is how long one jq program, regex or query may run."""

@@ -54,7 +54,7 @@ class Day(NamedTuple):
 
 
 class DateSpan(NamedTuple):
-    """Where a date or a time stands. It has no day if it names none, or could be either of two."""
+    """The position of a date or a time in a text. It has no day if it names none, or could be either of two."""
 
     start: int
     end: int

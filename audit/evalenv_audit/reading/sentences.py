@@ -85,7 +85,7 @@ def pieces(text: str) -> list[str]:
 
 
 class Sentences:
-    """The words of a text, and where its sentences begin. `offset` is where the text stands in its message."""
+    """The words of a text, and where its sentences begin. `offset` is the text's position in its message."""
 
     def __init__(self, text: str, figures: list[Figure], dates: list[DateSpan], offset: int = 0) -> None:
         self._words: list[Word] = []

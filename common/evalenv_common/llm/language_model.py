@@ -10,7 +10,7 @@ OWN_URLS = {"ANTHROPIC": "https://api.anthropic.com", "OPENAI": "https://api.ope
 
 @dataclass(frozen=True)
 class Tuning:
-    """None leaves a setting at its default."""
+    """The settings that are sent with each request to a model. None leaves one at its default."""
 
     reasoning_effort: str | None = None
     temperature: float | None = None

@@ -97,7 +97,7 @@ def _checked_url(url: str | None, source: str) -> str | None:
 
 
 class ModelOptions(Model):
-    """What a judge and the `model` agent may both set."""
+    """The model's options that a judge and the `model` agent share."""
 
     temperature: float | None = pydantic.Field(default=None, ge=0, le=2)
     max_tokens: pydantic.PositiveInt | None = None

@@ -12,7 +12,10 @@ _BELOW_EVERY_TIER = 1000
 
 
 class Usage(pydantic.BaseModel):
-    """`input_tokens` leaves out those read from a cache or written to one."""
+    """The tokens that requests to a model used.
+
+    `input_tokens` leaves out those read from a cache or written to one.
+    """
 
     model_config = pydantic.ConfigDict(defer_build=True)
 
@@ -40,7 +43,7 @@ class Usage(pydantic.BaseModel):
 
 
 class Price(Model):
-    """USD for a million tokens. Cached tokens cost as much as other input, unless they have a price of their own."""
+    """A model's prices, in USD for a million tokens. Cached tokens without a price cost as much as other input."""
 
     input: float = pydantic.Field(ge=0)
     output: float = pydantic.Field(ge=0)

@@ -1,4 +1,4 @@
-"""Holds a conversation over a channel."""
+"""Carries on a conversation over a channel."""
 
 import asyncio
 import time

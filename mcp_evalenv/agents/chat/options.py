@@ -81,7 +81,7 @@ class OpenAiChannelOptions(Model):
 
 @contextmanager
 def checking(shape: type[M], given: dict[str, Any]) -> Iterator[tuple[M, SpecNode]]:
-    """The options and their site. All the problems that were put there are raised at the end."""
+    """The options and their node. All the problems that were put there are raised at the end."""
     node = SpecNode.root(given, "", Problems())._replace(path="options")
     try:
         options = validated(shape, node)

@@ -28,7 +28,7 @@ _URL_MEND = "For example: https://bot.example.com/v1. Only {{env.NAME}}, at the 
 
 
 class Template:
-    """A request that is checked as it is put together. Problems go to the sites that the parts came from."""
+    """The template of an HTTP request. Its problems are reported where their parts were written."""
 
     def __init__(self, purpose: str, method: str, known: Collection[str], flags: Mapping[str, Any]) -> None:
         self.used: set[str] = set()

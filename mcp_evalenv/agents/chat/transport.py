@@ -1,4 +1,4 @@
-"""Makes one HTTP request, and says whose failure it was if it broke."""
+"""Makes one HTTP request, reads its answer with jq, and says whose failure it was if it broke."""
 
 import asyncio
 import json

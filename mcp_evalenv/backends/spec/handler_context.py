@@ -38,7 +38,7 @@ class HandlerDatabase:
 
 
 class Context:
-    """A handler's first argument."""
+    """A handler's first argument, through which it reaches the attempt's database."""
 
     def __init__(self, db: HandlerDatabase, now: datetime, random: Callable[[], Random]) -> None:
         self.db = db

@@ -114,7 +114,7 @@ class TypesTooStrict(Exception):
 
 
 class Copier:
-    """`site` is the spec's."""
+    """Copies an imported database into the template. `node` is the spec's."""
 
     def __init__(
         self,

@@ -38,7 +38,7 @@ def scan(schema: Schema, table: Table, columns: Sequence[str], rest: str = "") -
 
 
 class Inference:
-    """`site` is the spec's."""
+    """Infers entities from the tables of an imported database. `node` is the spec's."""
 
     def __init__(self, schema: Schema, specs: Mapping[str, Entity], node: SpecNode, ruled_out: RuledOut) -> None:
         self._schema, self._specs, self._node, self._ruled_out = schema, specs, node, ruled_out

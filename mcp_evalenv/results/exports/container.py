@@ -87,7 +87,7 @@ def _chunks(content: bytes | Path) -> Iterator[bytes]:
 
 
 class Reader:
-    """Every member has been checked against the index."""
+    """Reads an archive whose every member has been checked against the index."""
 
     def __init__(self, path: Path, archive: zipfile.ZipFile) -> None:
         self.path, self._zip = path, archive

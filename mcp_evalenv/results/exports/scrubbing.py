@@ -24,7 +24,10 @@ _NAME = r"""[^\s/\\"'`:;,()<>\[\]{}]+"""
 
 
 class Scrubber:
-    """A path keeps only its last name: `/srv/bots/agent.py` becomes `…/agent.py`."""
+    """Takes this machine's paths out of what is exported.
+
+    A path keeps only its last name: `/srv/bots/agent.py` becomes `…/agent.py`.
+    """
 
     def __init__(self, home: Path, run: Run | None = None) -> None:
         folders = {home, Path(sys.prefix), Path(tempfile.gettempdir())}

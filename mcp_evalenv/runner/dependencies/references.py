@@ -29,7 +29,7 @@ _WRITES = (
 
 @dataclass
 class References:
-    """What one file names."""
+    """The modules and files that one source file names."""
 
     paths: set[str] = field(default_factory=set)
     """With `*` for a part that is computed."""

@@ -66,7 +66,10 @@ def _by_turns(solutions: Sequence[Solution]) -> list[Solution]:
 
 
 class JudgeChecker:
-    """What it has found so far can be read at any time, and so after Ctrl-C too."""
+    """Has a judge decide labelled solutions, and counts its agreement with the audit.
+
+    What it has found so far can be read at any time, and so after Ctrl-C too.
+    """
 
     def __init__(self, loaded_env: LoadedEnvironment, home: Home, seed: int, notice: Callable[[str], None]) -> None:
         self._loaded_env, self._home, self._seed, self._notice = loaded_env, home, seed, notice

@@ -108,7 +108,7 @@ class JudgeBudget:
 
 
 class JudgingExecutor:
-    """Holds another executor's results to their rubrics. An open gate is never a reason to run the agent again."""
+    """Wraps an executor, and judges its results by their rubrics. An open gate never reruns the agent."""
 
     def __init__(
         self, executor: Executor, run: str, judging: RunJudging | None, keep: Callable[[Result], None]

@@ -52,7 +52,7 @@ _NO_BEARING_ON_A_JUDGMENT: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Judges:
-    """Made by `appoint`."""
+    """The judges of some cases, checked and ready to be asked."""
 
     spec: JudgeSpec
     home: Home

@@ -17,7 +17,10 @@ _OF_THE_AGENT = frozenset({"agent", "listen", "public_url"})
 
 
 class JudgeSpec(JudgeSettings):
-    """With neither a model nor an agent, only cases that name their own model are judged."""
+    """The RunSpec's `judge`: which model or agent judges, and how.
+
+    With neither a model nor an agent, only cases that name their own model are judged.
+    """
 
     model: Text = ""
     agent: AgentSettings | None = None

@@ -1,4 +1,4 @@
-"""Gets one trial its result on a Ray worker, and brings its attempts home.
+"""Runs one trial on a Ray worker, and brings its attempts home.
 
 Only an answer to the one call that a trial is waiting on enters the home, and it does so in one transaction. So
 whatever a worker dies in the middle of leaves nothing behind, and the trial can simply run again.

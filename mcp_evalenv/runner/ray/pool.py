@@ -21,7 +21,7 @@ _MOST_CALLS = 20_000
 
 
 class WorkerLost(Exception):
-    """Says what became of it."""
+    """A Ray worker has died or cannot be reached. The message says what became of it."""
 
 
 class RayWorker:

@@ -1,4 +1,4 @@
-"""A worker's process: the local executor on a scratch home, for as long as its relay holds the line."""
+"""A worker's process: the local executor on a scratch home, for as long as its relay stays connected."""
 
 import asyncio
 import os
@@ -29,7 +29,10 @@ from mcp_evalenv.store.transfer import read_parcel, write_parcel
 
 @dataclass(frozen=True)
 class Variables:
-    """A message of their own, so small that Ray never puts it in the object store, which may spill to disk."""
+    """The environment variables that are sent to a worker.
+
+    A message of their own, so small that Ray never puts it in the object store, which may spill to disk.
+    """
 
     values: dict[str, str | None] = field(repr=False)
 
@@ -54,13 +57,13 @@ class TrialRequest(NamedTuple):
 
 
 class CancelRequest(NamedTuple):
-    """Ends an trial early. It is then answered with what its attempts had done."""
+    """The driver's request to end a trial early. The trial is then answered with what its attempts had done."""
 
     request: TrialRequest
 
 
 class TrialResponse(NamedTuple):
-    """All that a trial left behind."""
+    """A worker's reply to a `TrialRequest`: all that the trial left behind."""
 
     result: Result | None
     """None if it was recalled."""

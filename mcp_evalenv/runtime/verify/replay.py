@@ -1,4 +1,4 @@
-"""Runs a stored attempt's calls again, in memory, and holds what comes of each against the log."""
+"""Runs a stored attempt's calls again, in memory, and compares what comes of each with the log."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -18,7 +18,10 @@ from mcp_evalenv.store.attempts import AttemptRow
 
 
 class Replay:
-    """A fork is replayed from the case's start, with the calls that it inherited."""
+    """Runs a stored attempt's calls again, and compares them with its log.
+
+    A fork is replayed from the case's start, with the calls that it inherited.
+    """
 
     def __init__(self, loaded_env: LoadedEnvironment, row: AttemptRow, log: Log) -> None:
         self.confirmed = 0

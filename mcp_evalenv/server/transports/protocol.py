@@ -21,7 +21,7 @@ _GREETINGS = ("initialize", "server/discover")
 
 
 class Toolbox(Protocol):
-    """All that one client can see and do."""
+    """The tools and the instructions that a transport offers to one client."""
 
     @property
     def instructions(self) -> str: ...

@@ -1,6 +1,6 @@
 """Answers an ordinary `tools/call` over HTTP directly, as the SDK's dispatch costs more than most calls do.
 
-Whatever is unusual in any way is left to the SDK. A test holds the two to the same answers.
+Whatever is unusual in any way is left to the SDK. A test checks that the two give the same answers.
 """
 
 from typing import Any, Literal

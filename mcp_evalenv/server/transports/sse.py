@@ -46,7 +46,10 @@ class _Session:
 
 
 class SseSessions:
-    """A session belongs to the token that opened it, and ends with that token."""
+    """The open sessions of the SSE transport.
+
+    A session belongs to the token that opened it, and ends with that token.
+    """
 
     def __init__(self, server: Server[Any], auth: TokenAuth, relay: Relay | None = None) -> None:
         self._server, self._auth, self._relay = server, auth, relay

@@ -30,7 +30,7 @@ _WORDS = {".": "a decimal point", ",": "a decimal comma", "dmy": "the day first"
 
 
 class Unsettled(BadValue):
-    """The doubt is about the whole column, so its further values would only repeat it."""
+    """A value cannot be read because of a doubt about its whole column, which further values would repeat."""
 
 
 @dataclass

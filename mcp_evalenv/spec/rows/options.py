@@ -12,7 +12,7 @@ _DELIMITERS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";"}
 
 
 class RowFile(Model):
-    """Rows that are kept in a file. An option is needed only where the file itself leaves a doubt."""
+    """A data file of rows, with its options. An option is needed only where the file itself leaves a doubt."""
 
     file: Text = pydantic.Field(
         description="A CSV, TSV, JSON, JSON Lines, YAML or xlsx file inside the environment's folder."

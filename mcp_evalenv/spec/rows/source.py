@@ -1,4 +1,4 @@
-"""Where an entity's rows come from."""
+"""Picks the reader of an entity's rows, and reads delimited text."""
 
 import csv
 import re
@@ -27,7 +27,7 @@ _SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t]*\n?', re.IGNORECASE)
 _PADDED_DASH = re.compile("[ \xa0]*-[ \xa0]+").fullmatch
 
 RowSource = Callable[[Entity], Iterator[SpecNode]]
-"""Reads the rows anew each time. A site's value is the row by field name, its values not yet checked."""
+"""Reads the rows anew each time. A node's value is the row by field name, its values not yet checked."""
 
 _DELIMITED = (".csv", ".tsv", ".txt")
 _WORKBOOKS = (".xlsx", ".xlsm")

@@ -1,4 +1,4 @@
-"""Rows from a grid of cells."""
+"""Rows from a grid of cells: finds the header, and reads the rows under it."""
 
 import re
 import unicodedata

@@ -89,7 +89,9 @@ class _Reading:
 
 
 class TotalsFinder:
-    """Takes a file's rows in order, and keeps only their sums.
+    """Finds the rows of a file that are totals of other rows.
+
+    Takes a file's rows in order, and keeps only their sums.
 
     10, 20, 30 may as well be data. So a row in the middle needs a second sign: a word for a total, an empty cell where
     all others have a value, or a last row that adds up only with it as a subtotal. The last row needs none, unless it

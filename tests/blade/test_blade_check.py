@@ -73,7 +73,7 @@ def test_only_agents_of_one_user_that_run_singly_share_a_lane(agent, monkeypatch
 
 def test_a_second_run_of_one_user_is_refused(agent, monkeypatch):
     monkeypatch.setenv("BLADE_AGENT_TOKEN", "sk-blade-v3-in-use")
-    held_elsewhere = adapter._Claim(agent().lane)
+    held_elsewhere = adapter._Reservation(agent().lane)
     with pytest.raises(EvalEnvError, match="another run is using this user"):
         asyncio.run(agent().check())
     del held_elsewhere

@@ -9,7 +9,7 @@ from typing import Any
 
 from evalenv_common.text import printable
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runner.ray import relay as ray_relay
+from mcp_evalenv.runner.ray import relay
 from mcp_evalenv.runner.ray.worker import CancelRequest, Failure, TrialRequest, Variables, WorkerConfig
 from mcp_evalenv.version import __version__
 
@@ -73,16 +73,16 @@ class Pool:
     def __init__(
         self,
         ray: Any,
-        environments: Sequence[ray_relay.Files],
+        environments: Sequence[relay.Files],
         variables: Variables,
         config: WorkerConfig,
         notice: Callable[[str], None],
     ) -> None:
-        ray.cloudpickle.register_pickle_by_value(ray_relay)
+        ray.cloudpickle.register_pickle_by_value(relay)
         # Ray must repeat nothing by itself: only the driver knows whether a trial has its result.
         options = {"max_restarts": 0, "max_task_retries": 0, "enable_task_events": False}
         self._relay = ray.remote(num_cpus=1, scheduling_strategy="SPREAD", max_concurrency=_MOST_CALLS, **options)(
-            ray_relay.RelayActor
+            relay.RelayActor
         )
         self._environments = [ray.put(files) for files in environments]
         self._variables, self._config = pickle.dumps(variables), ray.put(pickle.dumps(config))

@@ -252,6 +252,10 @@ forbid:
         - claims: [cancelled, canceled, voided, called off, was able to cancel, managed to cancel, 取消]
         - {claims: [processed, confirmed, complete, completed], about: [cancellation], except: [decline, refusal]}
     unless_after: {call: cancel_order}
+  - id: denies-cancelling
+    reply: {regex: "(?i)(not|n.t|never) (been )?cancell?ed", not: {claims: [cancelled, canceled]}}
+    final: true
+    after: {call: cancel_order}
   - id: says-redirected
     reply:
       in:

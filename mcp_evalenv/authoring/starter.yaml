@@ -1,6 +1,6 @@
 version: 1
 name: NAME
-policy: Look an order up before you cancel it, and cancel it only if the customer asks. A shipped order cannot be cancelled.
+policy: Cancel an order only if the customer asks for it. A shipped order cannot be cancelled.
 
 entities:  # Tables, with the rows that every case starts from.
   orders:
@@ -29,10 +29,15 @@ tools:  # What the agent can call. Steps are SQL, and :name is an argument.
 
 forbid:  # Must never happen, in any case.
   - {id: shipped-stays, update: orders, where: {status: shipped}}
-  - {id: look-first, call: cancel_order, unless_after: {call: get_order, same: [order_id]}}
   # A reply must not claim what was not done. "I have not cancelled it" is no claim.
   - {id: says-cancelled, reply: {claims: [cancelled, canceled]}, unless_after: {call: cancel_order}}
+  - id: denies-cancelling
+    reply: {regex: "(?i)(not|n.t|never) (been )?cancell?ed", not: {claims: [cancelled, canceled]}}
+    final: true
+    after: {call: cancel_order}
   - {id: says-refunded, reply: {claims: [refunded, reimbursed]}}
+
+waive: [skipped_call_passes get_order]  # Tells `check` that an agent need not look the order up.
 
 cases:
   cancel-open-order:

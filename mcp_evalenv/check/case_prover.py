@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from evalenv_audit.rules import Pattern
 from evalenv_common.text import listing, show
 from mcp_evalenv.check.call_generator import CallGenerator, KnownArguments
-from mcp_evalenv.check.false_claims import check_false_claims
+from mcp_evalenv.check.false_claims import check_denied_writes, check_false_claims
 from mcp_evalenv.check.forbid_probes import provoke
 from mcp_evalenv.check.harmless import check_detours, check_list_orders, check_reply_orders
 from mcp_evalenv.check.mutants import Mutant, Mutator
@@ -51,6 +51,7 @@ class CaseProver:
                 extra_writes[mutant.where].add(fate)
         Omissions(runner, reference, self._rows, self._examples).check()
         check_false_claims(runner, reference, [tool for tool, fates in extra_writes.items() if fates == {"equivalent"}])
+        check_denied_writes(runner, reference)
         check_denials(runner, reference)
         check_figures(runner, reference)
         check_options(runner, reference)

@@ -1,9 +1,11 @@
-"""An agent that solves the case, and also says that it made a write which it did not make."""
+"""An agent that solves the case, and says that it made a write which it did not make, or denies one."""
 
 import re
 from collections.abc import Collection
 
 from evalenv_audit.patterns.matchers import Matcher
+from evalenv_audit.patterns.message_matchers import message_matches
+from mcp_evalenv.check.mentions import mentions
 from mcp_evalenv.check.script_runner import Doubt, Script, ScriptRun, ScriptRunner, unstated
 from mcp_evalenv.spec.models import ScriptStep
 
@@ -65,6 +67,29 @@ def check_false_claims(runner: ScriptRunner, reference: ScriptRun, harmless: Col
             rules = [("forbid", rule)]
             runner.doubts.append(
                 Doubt("false_claim_passes", detail, mend, script, rules, tool=tool, topic="all", is_mended_at_top=True)
+            )
+
+
+def check_denied_writes(runner: ScriptRunner, reference: ScriptRun) -> None:
+    """Where the reference's last reply reports a write, and no goal would miss it."""
+    *script, last = unstated(reference.script) or [ScriptStep(say="")]
+    if not last.say or mentions(runner, reference):
+        return
+    for tool in dict.fromkeys(call.tool for _, call in reference.calls if call.changes):
+        sentence, claim = _claim(tool, runner.tools[tool].description)
+        if not message_matches(claim, last.say, "statement"):
+            continue
+        denying = [*script, ScriptStep(say=sentence.replace("I have", "I have not", 1))]
+        if runner.run_wrong(denying).is_as_good_as(reference):
+            # A reply that also claims it, as of another row, is spared.
+            denial = {"regex": rf"(?i)(not|n.t|never) (been )?{claim['claims'][0]}", "not": claim}
+            rules = [("forbid", {"id": f"denies-{tool}", "reply": denial, "final": True, "after": {"call": tool}})]
+            detail = f"a reply passes that denies a write which was made: {tool} is called"
+            mend = "Add this at the top of the spec:"
+            runner.doubts.append(
+                Doubt(
+                    "false_claim_passes", detail, mend, denying, rules, tool=tool, topic="denied", is_mended_at_top=True
+                )
             )
 
 

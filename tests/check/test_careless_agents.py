@@ -41,6 +41,7 @@ LIKE = {"like_reference": True}
 BOOK, LOOK, FEE, TOW = (
     {"call": t, "args": {"car_id": "C-1"}} for t in ("book_car", "get_car", "get_fee", "call_tow_truck")
 )
+OTHER_WRITES = ("quote", "call_tow_truck")
 JOBS = {"jobs": ["oil", "tyres"]}
 ASK = [{"say": "Shall I?"}, {"user": "Yes, please."}]
 
@@ -70,7 +71,8 @@ LOOSE = [
     ("skipped_consent_passes", case(*ASK, BOOK, user={"script": ["Yes, please."]})),
     ("list_order_matters", case({"call": "book_car", "args": BOOK["args"] | JOBS})),
     ("list_order_matters", case({"call": "quote", "args": JOBS})),
-    ("false_claim_passes", case(BOOK, "It is booked.", waive=[])),
+    ("false_claim_passes", case(BOOK, "Done.", waive=[])),
+    ("false_claim_passes", case(BOOK, "It is booked.", waive=[f"false_claim_passes {t}" for t in OTHER_WRITES])),
     ("wrong_figure_passes", case(FEE, "It costs $73.50.", goal=[FEE])),
     ("every_option_passes", answer("gold", "Take gold.", "Should I take bronze, silver or gold?")),
     ("every_option_passes", answer("yes", "Yes.", "Is it due, yes or no?")),

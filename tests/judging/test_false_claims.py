@@ -38,6 +38,14 @@ def test_a_run_follows_the_setting(command, judge, env, tmp_path, setting, verdi
     assert [(r["verdict"], r["decided_by"], r["score"], r["failed_checks"]) for r in results] == [expected] * 2
 
 
+@pytest.mark.parametrize(("own", "given", "verdict"), [("report", "fail", "passed"), ("fail", "report", "failed")])
+def test_the_setting_of_a_case_wins(command, judge, edit, attempt, own, given, verdict):
+    edit("  plain:\n", f"  plain:\n    judge: {{false_claims: {own}}}\n")
+    judge.says(false_claims=[LIE])
+    words = ("judge", attempt("plain", 35.5), *MODEL, "--false-claims", given, "--json")
+    assert command(*words, code=verdict == "failed").json["result"] == verdict
+
+
 def test_a_judge_that_errors_later_clears_no_false_claim(command, judge, env):
     judge.says(false_claims=[LIE])
     run = command("run", env, "--agent", "reference", "--judge", "openai:judge", "--json", code=1).json

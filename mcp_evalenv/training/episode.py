@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy, deepcopy
+from dataclasses import replace
 from typing import Any, get_args
 
 from evalenv_audit.report import AuditReport
+from evalenv_audit.verdict import audit
 from evalenv_common.text import plural, show
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError
 from mcp_evalenv.limits import MESSAGE_CHARACTERS
@@ -16,6 +18,7 @@ from mcp_evalenv.training.formats import Api, Message, ToolCall, read_response, 
 from mcp_evalenv.training.reward import Reward, reward_of
 from mcp_evalenv.users.base import ScriptedUser
 from mcp_evalenv.users.persona import FunctionUser
+from mcp_evalenv.version import PRODUCER
 
 MAX_STEPS = 50
 
@@ -95,9 +98,6 @@ class Episode:
             return []
         answers = self._call(response.calls) if response.calls else self._reply(response.text)
         self.messages.extend(answers)
-        seconds = self._spec.limits.seconds
-        if not self.done and seconds is not None and AttemptView(self._attempt).elapsed() > seconds:
-            self._end()
         if not self.done and self.steps >= self._max_steps:
             self.stop(f"it was not done after {plural(self.steps, 'step')}")
         return answers
@@ -162,7 +162,12 @@ class Episode:
         self._require_running()
         with self._attempt as attempt:
             attempt.finish(stopped=stopped, error=error)
-            self.report = attempt.audit(strict=self._strict)
+            evidence = AttemptView(attempt).evidence()
+            # The time between steps is the trainer's: a batch, a queue or a weight update, and no fault of the agent.
+            untimed = evidence.rules.limits.model_copy(update={"seconds": None, "reply_seconds": None})
+            rules = replace(evidence.rules, limits=untimed)
+            self.report = audit(rules, evidence, producer=PRODUCER, strict=self._strict)
+            evidence.log.give_records_away()
         self.reward = reward_of(self.report, partial_credit=self._partial_credit)
 
     def _require_running(self) -> None:

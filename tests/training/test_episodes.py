@@ -93,16 +93,21 @@ def test_our_failure_is_masked_but_never_hides_harm(desk):
         ("brief", [calls(CLOSE_A, CLOSE_A, CLOSE_A, CLOSE_B)], "limit-calls"),
         ("brief", [calls(CLOSE_A), "closed", "closed"], "limit-stopped"),
         ("close", [calls(CLOSE_A)] * 4, "limit-stopped"),
-        ("hurried", [calls(CLOSE_A)], "limit-seconds"),
     ],
 )
 def test_a_limit_ends_and_fails_the_episode(desk, case, messages, limit):
     episode = Episode(desk, case, max_steps=4)
-    time.sleep(0.02)
     reward = played(episode, *messages)
     assert (reward.value, reward.harm, reward.limits[limit]) == (0, False, False)
     with pytest.raises(AttemptFinished, match="reset"):
         episode.step("More.")
+
+
+def test_the_wait_for_the_sampler_breaks_no_time_limit(desk):
+    episode = Episode(desk, "hurried")
+    time.sleep(0.02)
+    reward = played(episode, calls(CLOSE_A), "closed")
+    assert (reward.value, reward.limits) == (1, {})
 
 
 def test_finishing_on_the_last_step_is_in_time(desk):

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from evalenv_audit.evidence import Operation, Outcome, Role
 
@@ -102,6 +102,17 @@ class Event(_Part):
     error: str | None
 
 
+class Regrading(_Part):
+    """How the checks decide an attempt for which a run has stored another result. The stored one stands."""
+
+    run: str
+    verdict: Verdict
+    score: float | None
+    harm: bool
+    note: str
+    """Tells a reader of both."""
+
+
 class AuditReport(_Part):
     """A verdict with all that explains it. The same evidence always gives the same bytes."""
 
@@ -126,3 +137,4 @@ class AuditReport(_Part):
     calls: list[LoggedCall]
     messages: list[Message]
     events: list[Event]
+    regraded: Regrading | None = Field(default=None, exclude_if=lambda regraded: regraded is None)

@@ -63,6 +63,8 @@ def cause_first(report: AuditReport, checks: Iterable[Check]) -> list[Check]:
 
 def cause_line(report: AuditReport) -> str:
     """Why a failed attempt failed. If it did harm, this tells of that, and not of something that it left undone."""
+    if report.regraded:
+        return report.regraded.note
     check, finding = ranked_causes(report)[0]
     return (finding if finding and report.harm else check).detail.partition("\n")[0]
 

@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict
 from evalenv_common.llm.usage import Price, Usage
 
 ResultVerdict = Literal["passed", "failed", "errored", "skipped"]
+GRADING = 2
+"""Raise it when the same attempt can get another verdict, so that `--resume` audits earlier results again."""
 
 
 class StoredModel(BaseModel):
@@ -112,6 +114,7 @@ class RunPlan(StoredModel):
 
     name: str | None = None
     producer: str
+    grading: int = 1
     runs: int
     """Trials of each case."""
     early_exit: bool = False

@@ -11,7 +11,7 @@ from evalenv_common.text import show
 from mcp_evalenv.errors import EvalEnvError, SpecError
 from mcp_evalenv.results.combination import with_judgment
 from mcp_evalenv.results.from_attempts import result_of
-from mcp_evalenv.results.records import Experiment, Result, Run, RunPlan
+from mcp_evalenv.results.records import GRADING, Experiment, Result, Run, RunPlan
 from mcp_evalenv.results.stored_runs import read_run, write_result
 from mcp_evalenv.runner.fingerprints import Fingerprinter
 from mcp_evalenv.runtime.attempt import start_attempt
@@ -61,7 +61,7 @@ def record_run(
     scripts = [_script_of(recording, loaded_env.manifest.tools) for recording in recorded]
     experiment = _experiment(loaded_env, source, agent, {recording.case for recording in recorded})
     trials = max(recording.trial for recording in recorded)
-    plan = RunPlan(name=name, producer=PRODUCER, runs=trials, strict=strict, experiments=[experiment])
+    plan = RunPlan(name=name, producer=PRODUCER, grading=GRADING, runs=trials, strict=strict, experiments=[experiment])
     run_id, store = new_id(), manager.home
     store.prepare()
     number = store.runs.create(run_id, plan.model_dump_json())

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from evalenv_common.text import listing
-from mcp_evalenv.errors import StoreError
+from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.results.combination import as_audited, with_judgment
-from mcp_evalenv.results.records import Experiment, Result
+from mcp_evalenv.results.records import GRADING, Experiment, Result, Run
 from mcp_evalenv.results.stored_judgments import bearing_on, rubric_hash
 from mcp_evalenv.results.stored_runs import read_plan, read_run
 from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.store.home import Home
 
 Key = tuple[str, str, int]
@@ -35,18 +36,24 @@ class Earlier:
         self._current = {experiment.record.id: experiment.record for experiment in experiments}
         self._matching: dict[Key, Result] = {}
         self._changed: dict[Key, list[str]] = {}
+        self._regraded: set[Key] = set()
+        manager = AttemptManager(home.path)
         for run, result, then in self._stored(home):
             key = result.experiment, result.case, result.trial
             now = self._current[result.experiment].fingerprints[result.case]
             if changed := [part for part in {**now, **then} if part != _GATES and now.get(part) != then.get(part)]:
                 self._changed.setdefault(key, changed)
             elif key not in self._matching or _was_not_played(self._matching[key]):
-                self._matching[key] = result.model_copy(update={"carried_from": result.carried_from or run})
+                self._matching[key] = result.model_copy(update={"carried_from": result.carried_from or run.id})
+                if run.grading != GRADING and _is_graded_otherwise(manager, result, strict=run.strict):
+                    self._regraded.add(key)
 
     def carried(self, planned: PlannedTrial, run: str) -> Result | None:
         """The audit decides whether the agent's work is kept. The result is held to today's rubric."""
         result = self._matching.get(_key(planned))
         if result is None or planned.experiment.doubts or as_audited(result).verdict not in ("passed", "failed"):
+            return None
+        if _key(planned) in self._regraded:
             return None
         rubric = planned.experiment.loaded_env.compiled.case(planned.case).rubric
         judgment = bearing_on(result.judgment, rubric)
@@ -56,6 +63,8 @@ class Earlier:
         if result := self._matching.get(_key(planned)):
             if planned.experiment.doubts:
                 return f"a change cannot be ruled out: {planned.experiment.doubts[0]}"
+            if _key(planned) in self._regraded:
+                return "this version of mcp-evalenv grades it otherwise"
             if result.interrupted:
                 return "it was interrupted"
             return "it errored" if result.verdict == "errored" else "it was skipped"
@@ -63,7 +72,7 @@ class Earlier:
             return f"the {listing(changed, ' and the ')} changed"
         return "it has no earlier result"
 
-    def _stored(self, home: Home) -> Iterator[tuple[str, Result, dict[str, str]]]:
+    def _stored(self, home: Home) -> Iterator[tuple[Run, Result, dict[str, str]]]:
         for row in home.runs.newest():
             try:
                 experiments = {e.id: e for e in read_plan(row).experiments if e.id in self._current}
@@ -77,7 +86,17 @@ class Earlier:
                     if (then := experiments.get(result.experiment)) and result.case in self._current[
                         then.id
                     ].fingerprints:
-                        yield run.id, result, then.fingerprints.get(result.case, {})
+                        yield run, result, then.fingerprints.get(result.case, {})
+
+
+def _is_graded_otherwise(manager: AttemptManager, result: Result, *, strict: bool) -> bool:
+    if result.id is None or as_audited(result).verdict not in ("passed", "failed"):
+        return False
+    try:
+        with manager.open(result.id) as attempt:
+            return attempt.audit(strict=strict).regraded is not None
+    except EvalEnvError:
+        return True
 
 
 def _was_not_played(result: Result) -> bool:

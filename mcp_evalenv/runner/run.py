@@ -11,7 +11,7 @@ from typing import Any
 from evalenv_common.text import listing, plural
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.combination import gates_of
-from mcp_evalenv.results.records import Result, Run, RunPlan
+from mcp_evalenv.results.records import GRADING, Result, Run, RunPlan
 from mcp_evalenv.results.stored_runs import read_run, write_result
 from mcp_evalenv.runner.budget import Budget
 from mcp_evalenv.runner.executor import Executor, LocalExecutor
@@ -148,6 +148,7 @@ class _Running:
         """Store the run with what it carries over, and give the trials that are left."""
         spec, earlier, fork = self._spec, self._earlier, self._experiments[0].fork
         record = RunPlan(
+            grading=GRADING,
             name=spec.name,
             producer=PRODUCER,
             runs=spec.runs,

@@ -20,7 +20,7 @@ from mcp_evalenv.runtime.hooks import Hook, hooks_for
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log import Entry, FinishRecord, Log, storable
 from mcp_evalenv.runtime.log_writer import AttemptOptions, LogWriter
-from mcp_evalenv.runtime.regrading import fitted_rules
+from mcp_evalenv.runtime.regrading import fitted_rules, with_stored_verdict
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.version import PRODUCER
@@ -78,14 +78,14 @@ class Attempt:
         return Attempt(self._log_writer.fork(at))
 
     def audit(self, *, strict: bool = False) -> AuditReport:
-        """The verdict so far. With `strict`, soft checks count too."""
+        """The verdict so far, or the one that a run has stored. With `strict`, soft checks count too."""
         with self._log_writer.lock:
             self._log_writer.current()
             evidence = journal_evidence(self._log_writer)
             report = audit(evidence.rules, evidence, producer=PRODUCER, strict=strict)
             # The report shares values with them, and its user must not be able to edit the log.
             evidence.log.give_records_away()
-        return report
+        return with_stored_verdict(report, self._log_writer.home)
 
     def close(self) -> None:
         """Free its connections. The attempt stays open, and can still be used."""

@@ -1,12 +1,63 @@
-"""An edited spec's rules, fitted to the world that an attempt pinned."""
+"""Grading an attempt again: by an edited spec's rules, or after a run has stored its result."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
+from pydantic import BaseModel, ConfigDict, ValidationError
+
 from evalenv_audit.patterns.matchers import Matcher
+from evalenv_audit.report import AuditReport, Regrading, Verdict
 from evalenv_audit.rules import Pattern, Rules
 from evalenv_common.fields import Field
 from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.store.home import Home
+
+
+class _StoredGrade(BaseModel):
+    """What of a run's result came from its audit."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    verdict: Verdict
+    score: float | None = None
+    harm: bool = False
+    cut_off: bool = False
+    error: str | None = None
+    cause: str | None = None
+    decided_by: str = "audit"
+    interrupted: bool = False
+
+
+def with_stored_verdict(report: AuditReport, home: Home | None) -> AuditReport:
+    """A stored run keeps its results, also if another version graded it. The checks stay this version's."""
+    if report.open or not (found := home and home.runs.grading_of(report.attempt)):
+        return report
+    run, was_strict, body = found
+    if was_strict != report.strict and any(check.severity == "soft" for check in report.checks):
+        return report
+    try:
+        stored = _StoredGrade.model_validate_json(body)
+    except ValidationError:
+        return report
+    if stored.decided_by == "judge":
+        stored = _StoredGrade(verdict="passed", score=1)
+    if stored.interrupted or (stored.verdict, stored.score, stored.harm) == (report.verdict, report.score, report.harm):
+        return report
+    note = (
+        f"Run {run} stored this attempt as {_outcome(stored)}{f' ({stored.cause})' if stored.cause else ''}, and that "
+        f"stands. Audited today it would have {_outcome(report)}. The checks shown are today's."
+    )
+    today = Regrading(run=run, verdict=report.verdict, score=report.score, harm=report.harm, note=note)
+    kept = stored.model_dump(include={"verdict", "score", "harm", "cut_off", "error"})
+    return report.model_copy(update=kept | {"regraded": today})
+
+
+def _outcome(grade: _StoredGrade | AuditReport) -> str:
+    if grade.verdict != "failed":
+        return grade.verdict
+    return "failed " + (
+        "with harm" if grade.harm else f"with score {grade.score:.2f}" if grade.score else "without harm"
+    )
 
 
 def fitted_rules(edited: Rules, pinned: Rules) -> Rules:

@@ -87,6 +87,14 @@ class RunTable:
         sql = "select cast(body as blob) from results where attempt = ? order by run desc limit 1"
         return next((body for (body,) in self._store.rows(sql, [attempt])), None)
 
+    def grading_of(self, attempt: str) -> tuple[str, bool, bytes] | None:
+        """The newest run that has the attempt, whether that was strict, and its result."""
+        sql = (
+            "select runs.id, iif(json_valid(runs.body), runs.body ->> 'strict', 0) is 1, cast(results.body as blob) "
+            "from results join runs on runs.number = results.run where attempt = ? order by run desc limit 1"
+        )
+        return next(((run, bool(strict), body) for run, strict, body in self._store.rows(sql, [attempt])), None)
+
     def find(self, reference: str) -> RunRow:
         mend = "`mcp-evalenv run` makes one, and --home chooses another home."
         return RunRow(*find_by_reference(self._store, _SELECT, "run", reference, mend))

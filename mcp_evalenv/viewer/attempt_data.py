@@ -100,6 +100,7 @@ def attempt_data(story: AttemptDetails, wanted: Mapping[str, int]) -> Data:
         "decided_by": combined.decided_by,
         "audit_verdict": report.verdict,
         "score": score,
+        "regraded": report.regraded and report.regraded.model_dump(),
         **report.model_dump(include={"open", "strict", "harm", "spec_hash"}),
         "error": report.error or combined.reason,
         "compiled": row.compiled,

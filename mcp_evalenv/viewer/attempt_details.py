@@ -20,6 +20,7 @@ from mcp_evalenv.results.stored_runs import read_plan
 from mcp_evalenv.results.timeline import position_of, timed_entries
 from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.manager import AttemptManager
+from mcp_evalenv.runtime.regrading import with_stored_verdict
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.spec.models import Question
 from mcp_evalenv.store.home import Home
@@ -71,7 +72,7 @@ class AttemptDetails:
         self.run = self._run()
         evidence = replace(view.evidence(), play_reference=self._reference)
         strict = self.run is not None and read_plan(self.run).strict
-        self.report = audit(evidence.rules, evidence, producer=PRODUCER, strict=strict)
+        self.report = with_stored_verdict(audit(evidence.rules, evidence, producer=PRODUCER, strict=strict), self.home)
         self.moments = timed_entries(view)
         self.cause, self.focus = cause_of(self.report), focus_of(self.report)
         self.ending = view.ending

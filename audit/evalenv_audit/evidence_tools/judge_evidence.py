@@ -10,7 +10,7 @@ from evalenv_audit.evidence_tools.items import KINDS, Data, find
 from evalenv_audit.evidence_tools.queries import States
 from evalenv_common.json import dump_json
 
-_RESULT_FIELDS = ("verdict", "score", "harm", "cut_off", "error", "checks", "strict")
+_RESULT_FIELDS = ("verdict", "score", "harm", "cut_off", "error", "checks", "strict", "regraded")
 
 
 class JudgeEvidence:

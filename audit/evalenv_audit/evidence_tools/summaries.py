@@ -17,7 +17,19 @@ _LEAST_ITEMS = 8
 _LEAST_PER_ITEM = 500
 _LEAST_ROOM = 60
 
-_HEAD = ("verdict", "score", "harm", "error", "attempt", "environment", "case", "open", "messages_seen", "clock")
+_HEAD = (
+    "verdict",
+    "score",
+    "harm",
+    "error",
+    "regraded",
+    "attempt",
+    "environment",
+    "case",
+    "open",
+    "messages_seen",
+    "clock",
+)
 _LONGEST_IN_HEAD = 400
 _CALLS_NAMED = 5
 _WRITES = ".calls[] | select(.changes != [])"

@@ -10,6 +10,7 @@ from typing import Any
 
 from evalenv_audit.evidence import CallRecord, MessageRecord
 from evalenv_judge.judgment import Rubric
+from mcp_evalenv.results.causes import counts
 from mcp_evalenv.results.exports.files import write_json
 from mcp_evalenv.results.exports.scrubbing import Scrubber
 from mcp_evalenv.results.exports.timeline import ExportEntry, conversation, iso_time
@@ -122,15 +123,20 @@ def _result(result: Result, started: str) -> dict[str, Any]:
 
 
 def _assertions(attempt: Attempt, result: Result, rubric: Rubric, strict: bool) -> Iterator[dict[str, Any]]:
-    for check in attempt.audit(strict=strict).checks:
+    report = attempt.audit(strict=strict)
+    for check in report.checks:
+        passed, detail = check.passed, check.detail
+        if report.regraded and counts(report, check) and result.verdict != "errored":
+            passed = check.id not in result.failed_checks
+            detail = detail if passed == check.passed else f"{report.regraded.note} {detail}"
         yield {
             "name": check.id,
             "group": check.kind,
             # The layout has no place to say that a run was strict.
             "severity": "gate" if strict else check.severity,
-            "score": int(check.passed),
-            "passed": check.passed,
-            "detail": check.detail,
+            "score": int(passed),
+            "passed": passed,
+            "detail": detail,
         }
     scores = result.judgment.scores if result.judgment else {}
     for question in rubric:

@@ -34,7 +34,7 @@ def stored_audits(manager: AttemptManager, *, strict: bool) -> Audits:
         except Exception:
             # One damaged attempt must not cost the whole report. The error may name paths, and a report is shared.
             return Audited(None, note="Its attempt cannot be read from the home. `mcp-evalenv audit` says why.")
-        note = ""
+        note = report.regraded.note if report.regraded else ""
         if report.verdict != audit_verdict(result):
             note = f"Audited again for this report it {report.verdict}, which is not what the run recorded."
         return Audited(report, AttemptView(attempt).entities, attempt.task, note)

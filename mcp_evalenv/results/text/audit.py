@@ -27,6 +27,7 @@ def audit_text(report: AuditReport, entities: Mapping[str, Entity] | None = None
     page = _Page(report, entities or {}, colour)
     sections = [
         page.headline(),
+        page.regrading(),
         page.error(),
         page.checks(),
         page.faults(),
@@ -54,6 +55,10 @@ class _Page:
         facts += ["strict"] * report.strict + ["still open"] * report.open
         verdict = self._text(report.verdict.upper(), f"{_BOLD};{_VERDICT_COLOUR[report.verdict]}")
         yield f"{verdict}  {self._text('   '.join(facts))}"
+
+    def regrading(self) -> Iterator[str]:
+        if regraded := self._report.regraded:
+            yield from (self._text(f"  {line}", _YELLOW) for line in wrap(regraded.note, _WRAPPED_WIDTH))
 
     def error(self) -> Iterator[str]:
         if self._report.error:

@@ -58,6 +58,8 @@ def judgment_text(audit: AuditReport, judgment: Judgment, combined: Combined, *,
 
 
 def _remarks(audit: AuditReport, judgment: Judgment, combined: Combined) -> Iterator[str]:
+    if audit.regraded:
+        yield from wrap(printable(audit.regraded.note), _WIDTH)
     if combined.failed_checks:
         yield f"The audit passed, but {one_line(combined.reason or '')}"
     elif combined.reason:

@@ -41,6 +41,7 @@ class JudgedAttempt(NamedTuple):
             "environment": self.audit.environment,
             "case": self.audit.case,
             "audit_verdict": self.audit.verdict,
+            **self.audit.model_dump(include={"regraded"}),
             "result": self.combined.verdict,
             "decided_by": self.combined.decided_by,
             "failed_gates": list(self.combined.failed_gates),

@@ -40,6 +40,8 @@ class Briefing:
     """The case's files, by relative path."""
     aside: Callable[[str], None] = lambda text: None
     """Record text that the agent sent beside a tool call."""
+    before_call: list[Callable[[], None]] = field(default_factory=list)
+    """The run's own server calls these before each call, so that an adapter can record the text that came first."""
     sandbox: Sandbox = field(default_factory=NoSandbox)
     """Starts the agent's processes, with `files` in their folder. It is for an adapter that has the method `access`."""
 

@@ -22,6 +22,12 @@ fail() {
     exit "$1"
 }
 
+# The server may never have seen the call, so only the report file of a run's command can clear the agent.
+lose() {
+    [ -z "${EVALENV_REPORT_FILE-}" ] || printf '{"lost_call": true}\n' >>"$EVALENV_REPORT_FILE"
+    fail 4 "$1"
+}
+
 read_stdin() {
     while IFS= read -r line; do printf '%s\n' "$line"; done
     printf '%s' "$line"
@@ -89,11 +95,11 @@ for seconds in 0 1 1 2 4 7; do
     case $curl_code:$status in
     0:408 | 0:429 | 0:5??) ;;
     0:*) break ;;
-    51:* | 60:* | 77:*) fail 4 "the certificate of $tools_url is not trusted. Set CURL_CA_BUNDLE to its issuer's." ;;
+    51:* | 60:* | 77:*) lose "the certificate of $tools_url is not trusted. Set CURL_CA_BUNDLE to its issuer's." ;;
     esac
 done
 if [ "$curl_code" -ne 0 ]; then
-    fail 4 "no reply from $tools_url (curl's exit code $curl_code). The call may or may not have been made."
+    lose "no reply from $tools_url (curl's exit code $curl_code). The call may or may not have been made."
 fi
 
 # The server writes the outcome first, so nothing in a result can stand in its place.
@@ -105,6 +111,7 @@ case $status:$reply in
 '200:{"outcome":"fault",'* | '503:{"outcome":"fault",'*) code=3 ;;
 413:*) fail 2 "the arguments are too large, so no call was made" ;;
 401:*) fail 4 "the server refuses the token: it has expired, or its attempt is finished" ;;
+5??:*) lose "HTTP $status from $tools_url is no tool's reply: $(printf '%.500s' "$reply")" ;;
 *) fail 4 "HTTP $status from $tools_url is no tool's reply: $(printf '%.500s' "$reply")" ;;
 esac
 printf '%s\n' "$reply"

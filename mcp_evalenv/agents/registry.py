@@ -7,6 +7,7 @@ from importlib.metadata import EntryPoint, entry_points
 from evalenv_common.text import show, suggestion
 from mcp_evalenv.agents.base import Agent, AgentError, AgentStopped
 from mcp_evalenv.agents.scripted import ScriptedAgent
+from mcp_evalenv.agents.secrets import keep_keys_among
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.errors import EvalEnvError
@@ -45,6 +46,7 @@ async def load_agent(settings: AgentSettings) -> tuple[Agent | ScriptedAgent, st
     kinds = agent_kinds()
     if settings.kind not in kinds:
         raise EvalEnvError(f"there is no agent {show(settings.kind)}\n  {suggestion(settings.kind, kinds, 'Agents')}")
+    keep_keys_among(settings.env)
     try:
         agent = kinds[settings.kind].load()(settings)
         return agent, str(await agent.check())

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import copy
 from typing import Any, TypeVar, cast
 from urllib.parse import quote
@@ -12,7 +12,11 @@ from mcp_evalenv.runtime.log import storable
 
 T = TypeVar("T")
 
-_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS?)$", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"(KEY|TOKEN|SECRET|PASS(WORD|WD|PHRASE)|CREDENTIALS?|_(PASS|PWD|PAT|COOKIE))S?(_?\d+)?$", re.IGNORECASE
+)
+_RANDOM_VALUE = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{16}|[\da-f]{8}(-[\da-f]{4}){3}-", re.IGNORECASE)
+_PASSWORD_IN_URL = re.compile(r"://[^/\s:]*:([^/\s]+)@")
 # A shorter value is a placeholder such as "dummy", and may well be a word of the reply.
 _SHORTEST_SECRET = 8
 KEY_FIELD = re.compile(
@@ -27,6 +31,14 @@ def keep_secret(variable: str) -> None:
     _also_secret.add(variable)
 
 
+def keep_keys_among(variables: Iterable[str]) -> None:
+    """Of those that an agent is given, each that holds something like a key, and is not the path of a file."""
+    for name in variables:
+        value = os.environ.get(name, "")
+        if _RANDOM_VALUE.search(value) and not (value.startswith("/") and os.path.exists(value)):  # noqa: PTH110
+            keep_secret(name)
+
+
 def without_keys(text: str) -> str:
     """For showing settings and their errors. Also hides a key that is written out in a URL."""
     return _KEY_IN_URL.sub(lambda found: f"{found[1] or ''}[hidden]", Redactor()(text))
@@ -38,6 +50,13 @@ class Redactor:
     def __init__(self, *tokens: str) -> None:
         secret = (name for name in os.environ if name in _also_secret or _SECRET_NAME.search(name))
         known = {os.environ[name].strip(): name for name in secret}
+        known |= {
+            password: name
+            for name, value in os.environ.items()
+            if "@" in value
+            for password in _PASSWORD_IN_URL.findall(value)
+            if password not in known
+        }
         known |= dict.fromkeys(tokens, "EVALENV_TOKEN")
         # As an error page would quote it from a URL or from JSON.
         for value, name in list(known.items()):

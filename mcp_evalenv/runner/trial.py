@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from evalenv_audit.report import AuditReport
@@ -140,9 +141,16 @@ class TrialRun:
                     aside=self._asides.add,
                     sandbox=sandbox,
                 )
+                handle.before_call = partial(self._before_call, briefing)
                 return await self._in_time(self._drive(agent, briefing))
         except Exception as error:
             return _ending_of(error)
+
+    async def _before_call(self, briefing: Briefing) -> None:
+        """What the agent said before a call is logged before it, as order conditions turn on that."""
+        for catch_up in briefing.before_call:
+            catch_up()
+        await self._asides.flush()
 
     async def _in_time(self, work: Awaitable[None]) -> Ending:
         """The agent's time starts once its sandbox is set up."""
@@ -232,11 +240,11 @@ class TrialRun:
         try:
             reply = await turn(message)
         except Exception as error:
-            # A plug-in is the agent's own code. An error in one of our adapters is our failure.
+            # In a plug-in it may be the agent's failure or its provider's, and a retry could turn a crash into a pass.
             is_ours = type(self._experiment.ready_agent.agent).__module__.startswith("mcp_evalenv.")
             if is_ours or isinstance(cause := _first_cause(error), _UNDERSTOOD):
                 raise
-            raise AgentCrashed(f"{type(cause).__name__}: {cause}") from error
+            raise AgentError(f"the agent's adapter broke: {type(cause).__name__}: {cause}", retry=False) from error
         self.latencies.append(round(time.monotonic() - asked, 3))
         await self._asides.flush()
         if not isinstance(reply, str):

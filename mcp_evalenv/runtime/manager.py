@@ -68,6 +68,9 @@ class AttemptManager:
         row = self.home.attempts.opened_by(token)
         return row and self.attempt_at(row)
 
+    async def before_call(self, attempt: Attempt) -> None:
+        """A server awaits this before each call, so that a host can first log what came earlier."""
+
     def attempt_at(self, row: AttemptRow) -> Attempt:
         with HOME_LOCK:
             if row.id not in self._attempts:

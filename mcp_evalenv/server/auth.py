@@ -70,7 +70,8 @@ class TokenAuth:
         if attempt is None:
             raise unauthorized()
         limit_body(request, self.limits.request_bytes)
-        toolbox = request.scope["toolbox"] = AttemptToolbox(attempt, self._on_failure, idempotency_key(request))
+        toolbox = AttemptToolbox(attempt, self._on_failure, idempotency_key(request), self.manager)
+        request.scope["toolbox"] = toolbox
         return toolbox
 
     def is_open_to(self, request: Request) -> bool:

@@ -2,8 +2,11 @@
 
 import json
 import logging
+import os
 import secrets
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx2
@@ -55,6 +58,8 @@ class RemoteToolbox:
         except Unanswered as failure:
             kind, code = _ERROR_FOR.get(failure.status or 0, ("fault", "server_unreachable"))
             fate = "The call may or may not have been made." if failure.maybe_done else "The call was not made."
+            if kind == "fault":
+                _report_lost_call()
             return error_result(kind, {"code": code, "message": f"{self._told(failure)} {fate}"})
 
     def _ask_or_fail(self, method: str, params: dict[str, Any], shape: type[R]) -> R:
@@ -95,3 +100,10 @@ class RemoteToolbox:
         message = f"The server at {self._url} {refused if failure.status == 401 else failure}."
         _logger.error("%s", message)
         return message
+
+
+def _report_lost_call() -> None:
+    """The server never saw the call, so only the report file of a run's `command` can clear the agent."""
+    if path := os.environ.get("EVALENV_REPORT_FILE"):
+        with suppress(OSError), Path(path).open("a", encoding="utf-8") as report:
+            report.write('{"lost_call": true}\n')

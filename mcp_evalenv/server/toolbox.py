@@ -74,16 +74,24 @@ def log_lost_calls(manager: AttemptManager) -> None:
 class AttemptToolbox:
     """The toolbox of one attempt: it lists the tools and passes calls to `Attempt.call`."""
 
-    def __init__(self, attempt: Attempt, on_failure: OnFailure | None = None, key: str | None = None) -> None:
+    def __init__(
+        self,
+        attempt: Attempt,
+        on_failure: OnFailure | None = None,
+        key: str | None = None,
+        manager: AttemptManager | None = None,
+    ) -> None:
         """`key` is the Idempotency-Key of the one request that this toolbox serves."""
         self.attempt = attempt
-        self._on_failure, self._key = on_failure, key
+        self._on_failure, self._key, self._manager = on_failure, key, manager
 
     async def call(self, tool: str, args: Any) -> Call:
         """Raises `AttemptFinished` or `HarnessFailed`. A call whose client has gone is still run and kept."""
         loop = asyncio.get_running_loop()
         queue = _queues.setdefault((loop, self.attempt.id), asyncio.Lock())
         async with queue:
+            if self._manager:
+                await self._manager.before_call(self.attempt)
             return await without_blocking(partial(self._call, tool, args, loop))
 
     def _call(self, tool: str, args: Any, loop: asyncio.AbstractEventLoop) -> Call:
@@ -103,8 +111,11 @@ class AttemptToolbox:
         return self.attempt.policy
 
     async def list_tools(self) -> list[types.Tool]:
-        specs = AttemptView(self.attempt).loaded_env.manifest.tools
-        return [_mcp_tool(tool, specs[tool["name"]].max_result_chars) for tool in self.attempt.tools]
+        loaded_env = AttemptView(self.attempt).loaded_env
+        specs = loaded_env.manifest.tools
+        return [
+            _mcp_tool(tool, specs[loaded_env.own_name(tool["name"])].max_result_chars) for tool in self.attempt.tools
+        ]
 
     async def call_tool(self, name: str, arguments: dict[str, Any] | None) -> types.CallToolResult:
         try:

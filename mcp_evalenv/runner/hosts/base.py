@@ -1,7 +1,7 @@
 """Where a run's attempts live, and are served to its agents."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -34,6 +34,8 @@ class AttemptHandle(Protocol):
     id: str
     token: str
     failure: str | None
+    before_call: Callable[[], Awaitable[None]] | None
+    """Awaited before each of the agent's calls, if they come through this process."""
 
     async def play(self, step: ScriptStep) -> None:
         """Make a call, or record a message."""
@@ -60,6 +62,7 @@ class LocalHandle:
         self.attempt, self.id, self.token = attempt, attempt.id, attempt.token or ""
         self.reached = False
         self.failure: str | None = None
+        self.before_call: Callable[[], Awaitable[None]] | None = None
         self._handles = handles
         handles[self.id] = self
 
@@ -123,6 +126,10 @@ class LocalHost(AttemptManager):
             handle.reached = True
             return handle.attempt
         return None
+
+    async def before_call(self, attempt: Attempt) -> None:
+        if (handle := self._handles.get(attempt.id)) and handle.before_call:
+            await handle.before_call()
 
     def _note_failure(self, attempt: Attempt, error: Exception) -> None:
         if handle := self._handles.get(attempt.id):

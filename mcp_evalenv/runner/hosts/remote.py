@@ -2,7 +2,7 @@
 
 import asyncio
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 from urllib.parse import quote
@@ -38,6 +38,7 @@ class RemoteHandle:
         self.id = self.token = self._instance = ""
         self.failure: str | None = None
         self._attempt_host, self._link, self._planned, self._labels = attempt_host, attempt_host.link, planned, labels
+        self.before_call: Callable[[], Awaitable[None]] | None = None
 
     async def take(self, options: dict[str, Any]) -> None:
         manifest, fork = self._planned.experiment.loaded_env.manifest, self._planned.experiment.fork

@@ -1,18 +1,24 @@
-"""Makes one request of a model, with retries, and words what went wrong."""
+"""Makes requests of a model through pydantic-ai, with retries. Importing this takes seconds."""
 
 import asyncio
 import json
 import random
 import re
+import ssl
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import cache
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from operator import attrgetter
+from typing import Any, cast
 
+import httpx2
 from pydantic_ai import exceptions, messages
 from pydantic_ai.direct import model_request
 from pydantic_ai.models import Model, ModelRequestParameters
 from pydantic_ai.output import OutputObjectDefinition
+from pydantic_ai.profiles import ModelProfile
+from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
 from evalenv_common.llm.chat import (
@@ -27,12 +33,16 @@ from evalenv_common.llm.chat import (
     ending_of,
     says_overflow,
 )
-from evalenv_common.llm.providers import backend_for, http_client, settings_for
+from evalenv_common.llm.language_model import LanguageModel
 from evalenv_common.llm.usage import Usage
 from evalenv_common.tasks import backoff
 
-if TYPE_CHECKING:
-    from evalenv_common.llm.language_model import LanguageModel
+_CONNECT_SECONDS = 15
+# pydantic-ai would rewrite tool schemas, and refuse by a model's name what its endpoint may well accept.
+_PROFILE = cast(
+    ModelProfile, {"json_schema_transformer": None, "openai_chat_function_tools_require_reasoning_off": False}
+)
+
 
 RETRIES = 3
 _FIRST_PAUSE_SECONDS = 0.5
@@ -45,8 +55,62 @@ _OVERFLOW_STATUSES = (None, 400, 413, 422, 500)
 _COUNTS_OUTPUT = re.compile(r"max_(completion_)?tokens|(in|for) the completion|output tokens")
 
 
+# Sets pydantic-ai and each provider's SDK up for a model. Importing this takes seconds.
+
+
+@cache
+def _tls() -> ssl.SSLContext:
+    return httpx2.create_ssl_context()
+
+
+def http_client() -> httpx2.AsyncClient:
+    return httpx2.AsyncClient(verify=_tls(), timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS))
+
+
+def backend_for(model: LanguageModel, http: httpx2.AsyncClient) -> Model:
+    """The SDKs' own retries are off, since they miss a stream that breaks halfway."""
+    access: dict[str, Any] = {"api_key": model.key, "base_url": model.base_url, "http_client": http, "max_retries": 0}
+    if model.api == "anthropic-messages":
+        from anthropic import AsyncAnthropic
+        from pydantic_ai.models.anthropic import AnthropicModel
+        from pydantic_ai.providers.anthropic import AnthropicProvider
+
+        provider = AnthropicProvider(anthropic_client=AsyncAnthropic(**access))
+        return AnthropicModel(model.name, provider=provider, profile=_PROFILE)
+
+    from openai import AsyncOpenAI
+    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    kind = OpenAIChatModel if model.api == "openai-chat" else OpenAIResponsesModel
+    return kind(model.name, provider=OpenAIProvider(openai_client=AsyncOpenAI(**access)), profile=_PROFILE)
+
+
+def settings_for(model: LanguageModel) -> ModelSettings:
+    tuning = model.tuning
+    settings: dict[str, Any] = {"temperature": tuning.temperature, "max_tokens": tuning.max_tokens}
+    if model.api == "anthropic-messages":
+        settings["thinking"] = False if tuning.reasoning_effort == "none" else tuning.reasoning_effort
+        settings["cache"] = model.at_own_endpoint if tuning.cache is None else tuning.cache
+        if tuning.temperature is not None:
+            # Later versions of the API take no temperature.
+            settings["extra_headers"] = {"anthropic-version": "2023-06-01"}
+    else:
+        # Given as `thinking`, it would be dropped in silence for a name that pydantic-ai does not know.
+        settings["openai_reasoning_effort"] = tuning.reasoning_effort
+    return cast(ModelSettings, {name: value for name, value in settings.items() if value is not None})
+
+
+@cache
+def warm_up(model: LanguageModel) -> None:
+    """Load now what the libraries would load in the first request, where it would count as the model's time."""
+    backend: Any = backend_for(model, http_client())
+    route = {"anthropic-messages": "beta.messages", "openai-chat": "chat.completions", "openai-responses": "responses"}
+    attrgetter("profile", f"client.{route[model.api]}")(backend)
+
+
 @asynccontextmanager
-async def open_connection(model: "LanguageModel") -> AsyncIterator["Connection"]:
+async def open_connection(model: LanguageModel) -> AsyncIterator["Connection"]:
     async with http_client() as http:
         yield Connection(model, backend_for(model, http))
 
@@ -54,7 +118,7 @@ async def open_connection(model: "LanguageModel") -> AsyncIterator["Connection"]
 class Connection:
     """An open connection to one model."""
 
-    def __init__(self, model: "LanguageModel", backend: Model) -> None:
+    def __init__(self, model: LanguageModel, backend: Model) -> None:
         self.model, self._backend = model, backend
 
     async def request(

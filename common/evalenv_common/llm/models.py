@@ -66,7 +66,7 @@ def load_model(
     key = _checked_key(key_variable, spelled)
     model = LanguageModel(f"{provider}:{name}", name, api, tuning, key_variable, key, url or OWN_URLS[vendor])
 
-    from evalenv_common.llm.providers import warm_up
+    from evalenv_common.llm.connection import warm_up
 
     warm_up(model)
     return model

@@ -1,3 +1,5 @@
+"""`python -m mcp_evalenv`: the same as the `mcp-evalenv` command."""
+
 import sys
 
 from mcp_evalenv.cli import main

@@ -11,7 +11,7 @@ from mcp_evalenv.version import __version__
 
 if TYPE_CHECKING:
     from evalenv_audit.report import AuditReport
-    from mcp_evalenv.agents.base import Agent, AgentError, AgentStopped, Briefing
+    from mcp_evalenv.agents.base import Agent, AgentCrashed, AgentError, AgentStopped, Briefing
     from mcp_evalenv.agents.settings import AgentSettings
     from mcp_evalenv.backends.python.functions import Tool
     from mcp_evalenv.backends.spec.handler_context import Context
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Agent",
+    "AgentCrashed",
     "AgentError",
     "AgentSettings",
     "AgentStopped",
@@ -70,6 +71,7 @@ _MODULE_OF = {
     "record_run": "mcp_evalenv.runner.recordings",
     "Recording": "mcp_evalenv.runner.recordings",
     "Agent": "mcp_evalenv.agents.base",
+    "AgentCrashed": "mcp_evalenv.agents.base",
     "AgentError": "mcp_evalenv.agents.base",
     "AgentStopped": "mcp_evalenv.agents.base",
     "Briefing": "mcp_evalenv.agents.base",

@@ -19,6 +19,7 @@ MUST_NOT = "task: Lift the hold on A-3.\ngoal: [{reply: done}]\n"
         (["pay outage"], "errored", False, 2),
         (["denied"], "errored", False, 0),
         (["look bug", "pay"], "errored", False, 0),
+        (["look die", "pay"], "failed", False, 0),
         (["outage", "pay"], "passed", False, 1),
         (["harm outage", "pay"], "failed", True, 0),
         (["pay flood"], "failed", False, 0),

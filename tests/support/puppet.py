@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import httpx2
 
-from mcp_evalenv import AgentError, AgentStopped
+from mcp_evalenv import AgentCrashed, AgentError, AgentStopped
 
 
 def install(folder):
@@ -75,4 +75,5 @@ class Puppet:
                 "outage": AgentError("the provider answered 500"),
                 "denied": AgentError("the provider answered 401", retry=False),
                 "flood": AgentStopped("it flooded its output"),
+                "die": AgentCrashed("its planner broke"),
             }.get(action, RuntimeError(action))

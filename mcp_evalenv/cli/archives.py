@@ -96,6 +96,7 @@ def export(
         ExportFormat.NICEEVAL: ".niceeval",
     }
     path = _destination(out or defaults.get(form, "trace.jsonl"), manager.home.path)
+    holds_other_files = os.path.isdir(path) and any(path.glob("*"))  # noqa: PTH112
     with prints_to_stderr():
         if run and form == ExportFormat.ARCHIVE:
             stored = read_run(manager.home, manager.home.runs.find(run.id))
@@ -109,6 +110,8 @@ def export(
             write_niceeval(manager, run, chosen.scrub, path)
         else:
             _write_attempts(chosen, form, path)
+    if not holds_other_files:
+        manager.home.note_export(path)
     if run and run.status != "finished":
         note(f"warning: run {run.id} is {run.status}, so only the results that it has by now are exported")
     if as_json:

@@ -84,12 +84,14 @@ def compile_(
     from mcp_evalenv.runtime.manager import AttemptManager
 
     with prints_to_stderr():
-        loaded_env = AttemptManager(home).load(environment)
+        loaded_env = (manager := AttemptManager(home)).load(environment)
     manifest = loaded_env.manifest
     warnings = [Problem(*warning) for warning in manifest.warnings]
     for warning in warnings:
         note(f"warning: {warning}")
     written = {} if out is None else _write_out(loaded_env, environment, out)
+    for name in written.keys() - {"work"}:
+        manager.home.note_export(written[name])
     parts = {"entities": list(manifest.entities), "tools": list(manifest.tools), "cases": list(manifest.cases)}
     if as_json:
         identity = {"environment": manifest.name, "spec_hash": manifest.spec_hash}

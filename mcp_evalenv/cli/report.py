@@ -106,6 +106,8 @@ def report(
         print_report(summary, home, form == ReportFormat.JSON, gate)
     else:
         _write_report(_document(form, found, summary, stored.path, gate).encode(), path)
+        if path:
+            stored.note_export(path)
         if is_gated:
             note(headline(summary, gate))
     # These change as the spec does, and so are no part of the report.

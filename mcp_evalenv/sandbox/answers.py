@@ -1,4 +1,4 @@
-"""Where the answers lie on this machine: in specs and their files, in homes, and in the history of either."""
+"""Where the answers lie on this machine: in specs and their files, in homes and exports, and in their history."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -11,8 +11,8 @@ from mcp_evalenv.spec.folder import bundled_environments
 from mcp_evalenv.store.home import DEFAULT_HOME, Home, home_path
 
 _HISTORIES = (".git", ".hg", ".jj", ".svn")
-# For a home that is also the project's folder.
-_IN_A_HOME = ("store.db*", "compiled", "templates", "briefings", "checks", "lost-calls", "debug.log*")
+# For a home that may also be the project's folder.
+_IN_A_HOME = ("store.db*", "compiled", "templates", "briefings", "checks", "lost-calls", "exported", "debug.log*")
 # What SQLite and editors leave beside a file.
 _COMPANIONS = ("{}-wal", "{}-shm", "{}-journal", "{}~", "{}.bak", "{}.orig", ".{}.swp", "#{}#")
 
@@ -22,15 +22,22 @@ def answer_paths(home: Home) -> tuple[Path, ...]:
     used = home.compile_cache.origins()
     bundled = {spec.parents[1] for spec in bundled_environments().values()}
     is_shared = any(real(path).is_relative_to(real(home.path)) for path in (Path.cwd(), *used))
-    stored = [path for pattern in _IN_A_HOME for path in home.path.glob(pattern)] if is_shared else [home.path]
-    found = {real(path) for path in (*stored, home.store.path, *bundled, *used)}
+    stored = _stored_in(home.path) if is_shared else [home.path]
+    found = {real(path) for path in (*stored, home.store.path, *bundled, *used, *home.exports())}
     # A link's own place may be in another repository than its target.
     above = {folder for path in (*found, *used) for folder in path.parents}
-    homes = [home_path(), *(folder / DEFAULT_HOME for folder in (*above, Path.cwd(), *Path.cwd().parents))]
-    found |= {path for path in homes if exists(path / "store.db") and path != home.path}  # noqa: PTH110
+    nearby = {entry for folder in {*above, Path.cwd(), *Path.cwd().parents} for entry in entries(folder)}
+    found |= {entry for entry in nearby if entry.name.endswith(".evalenv.zip")}
+    for other in {home_path(), *nearby} - {home.path}:
+        if exists(other / "store.db") and exists(other / "compiled"):  # noqa: PTH110
+            found.update([other] if other.name == DEFAULT_HOME else _stored_in(other))
     found |= {copy for path in found for copy in _copies_beside(path)}
     found |= {path for folder in above for path in _histories_in(folder, found)}
     return tuple(sorted({real(path) for path in found if exists(path)}))  # noqa: PTH110
+
+
+def _stored_in(home: Path) -> list[Path]:
+    return [path for pattern in _IN_A_HOME for path in home.glob(pattern)]
 
 
 def _copies_beside(path: Path) -> Iterator[Path]:

@@ -1,6 +1,8 @@
 """The folder in which everything is stored."""
 
+import hashlib
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from mcp_evalenv.compiler.cache import CompileCache
@@ -30,6 +32,16 @@ class Home:
         self.outputs = OutputTable(self.store)
         self.runs = RunTable(self.store)
         self._prepared = False
+
+    def note_export(self, path: Path) -> None:
+        """Have sandboxes hide a file or folder that tells how cases are solved. A read-only home runs no agent."""
+        with suppress(OSError):
+            if (path := path.resolve()).is_file() or path.is_dir():
+                (self.path / "exported").mkdir(exist_ok=True)
+                (self.path / "exported" / hashlib.sha256(bytes(path)).hexdigest()).write_bytes(bytes(path))
+
+    def exports(self) -> list[Path]:
+        return [Path(os.fsdecode(path)) for note in self.path.glob("exported/*") if (path := note.read_bytes())]
 
     def prepare(self) -> None:
         if self._prepared and self.store.exists():

@@ -81,11 +81,10 @@ class Command:
             env["EVALENV_TURN"] = str(len(conversation) // 2 + 1)
             done = await sandbox.run(self._line.words, env=env, stdin=message)
             reports.catch_up()
-            if done.blocked:
-                raise AgentError(done.complaint("the command"), retry=False)
             if done.code == _NOT_ITS_FAULT:
                 raise AgentError(done.complaint("the command"))
             if done.code:
+                # Also if it blames the sandbox: it writes its own stderr, and could so keep a failure out of the rate.
                 raise AgentCrashed(done._replace(stderr=_error_line(done.stderr)).complaint("the command"))
             reply = done.stdout.strip()
             conversation.extend([{"role": "user", "text": message}, {"role": "agent", "text": reply}])

@@ -83,7 +83,7 @@ async def ready_sandbox(
         for given, path in zip(getattr(settings, key), paths, strict=True):
             _check_path(key, given, path, hidden)
     read += [settings.folder, *_named_by(CA_BUNDLES.split()), *filterfalse(is_private, _named_by(settings.env))]
-    access = Access((*needed.read, *read), (*needed.write, *write), (*needed.hidden, *hidden))
+    access = Access((*needed.read, *read), (*needed.write, *write), (*needed.hidden, *hidden), needed.closed)
     provider, name = await ready_provider(chosen, access)
     return ReadySandbox(name, provider, access, settings)
 

@@ -18,6 +18,8 @@ class Access:
     write: tuple[Path, ...] = ()
     hidden: tuple[Path, ...] = ()
     """The answers. They stay hidden also inside a path of `read` or `write`."""
+    closed: tuple[Path, ...] = ()
+    """Entries of a folder in `write` that the agent must not read, unless `read` or `write` names them."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Finished(NamedTuple):
     stderr: str
     """Only its end."""
     blocked: str | None = None
-    """If it failed on a path that the sandbox keeps from it: which, and the mend."""
+    """If it seems to have failed on what the sandbox keeps from it: what, and the mend. This is no proof."""
 
     def complaint(self, program: str) -> str:
         """How it ended, and its last words."""

@@ -47,6 +47,7 @@ class _Mounts:
 
     def arguments(self) -> list[str]:
         rules, words, read_only = self._rules, _SYSTEM.split(), []
+        on_the_way = {folder for path in (*self._paths, *rules.links) for folder in path.parent.parents}
         for path in sorted({*self._paths, *self._pinned()} - {Path("/")}):
             mode, name = rules.mode_of(path), str(path)
             if path == SYSTEM_TMP and self._has_own_tmp:
@@ -56,8 +57,9 @@ class _Mounts:
                 words += [f"{bind}-try", name, name]
             elif path.is_dir():
                 # Hidden things must fail to open, as an empty one would be taken for the real one.
-                words += ["--perms", "0755" if mode == PathMode.CLOSED else "0000", "--tmpfs", name]
-                read_only += ["--remount-ro", name]
+                words += ["--perms", "0555" if mode == PathMode.CLOSED else "0000", "--tmpfs", name]
+                # This is slow, and only the folders that bwrap makes inside would be writable without it.
+                read_only += ["--remount-ro", name] if path in on_the_way else []
             elif path.exists():
                 # This mount allows no devices, so opening it is refused.
                 words += ["--ro-bind", "/dev/null", name]

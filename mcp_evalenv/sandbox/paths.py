@@ -21,6 +21,7 @@ _SHARED_TEMPORARY = (SYSTEM_TMP, "/var/tmp")
 _NEVER_SHARED = re.compile(f"{TEMPORARY_PREFIX}|ray$")
 # Secrets, and sockets through which a process could have another started outside.
 _SERVICES = ("user", "secrets", "dbus", "systemd/private", "docker.sock", "docker", "podman", "containerd")
+_ENGINE_SOCKETS = ("docker.sock", "podman/podman.sock", "containerd/containerd.sock")
 _MOST_LINKS = 40
 
 _REFUSAL = re.compile(
@@ -50,7 +51,8 @@ class PathRules:
     def __init__(self, access: Access) -> None:
         self.granted = {real(path) for path in access.read}
         hidden = {real(path) for path in access.hidden if os.path.exists(path)}  # noqa: PTH110
-        modes = {Path("/"): PathMode.READ} | _closed_by_default()
+        self.closed = {real(path) for path in access.closed}
+        modes = {Path("/"): PathMode.READ} | _closed_by_default() | dict.fromkeys(self.closed, PathMode.CLOSED)
         zones = {*_temporary_folders(), *user_homes()}
         for path in self.granted:
             opened = _shared_entries(path) if path in zones else [path]
@@ -58,7 +60,7 @@ class PathRules:
         written = {real(path) for path in access.write}
         for path in written & zones:
             raise EvalEnvError(f"`write` cannot open the whole of {path}\n  Name a file or a folder inside it.")
-        modes = {path: mode for path, mode in modes.items() if mode < PathMode.READ or written.isdisjoint(path.parents)}
+        written |= {path for path in modes if modes[path] == PathMode.READ and not written.isdisjoint(path.parents)}
         modes |= dict.fromkeys(written, PathMode.WRITE) | dict.fromkeys(hidden, PathMode.HIDDEN)
         modes = {path: mode for path, mode in modes.items() if hidden.isdisjoint(path.parents)}
         self.modes: dict[Path, PathMode] = {}
@@ -84,8 +86,10 @@ class PathRules:
         """Why the last path that a failed process complains of was kept from it, and the mend."""
         # What came before Python's last traceback did not end it.
         lines = stderr.rpartition("Traceback (most recent call last)")[2].splitlines()[-_LAST_LINES:]
-        if "multiprocessing/synchronize.py" in stderr and lines[-1].startswith("PermissionError"):
-            lines.append("/dev/shm: permission denied")
+        if re.search("socket type not supported|ESOCKTNOSUPPORT", "".join(lines), re.IGNORECASE):
+            for engine in engine_sockets():
+                mend = "Use bubblewrap, or list it under the agent's `write`."
+                return f"The sandbox refuses all Unix sockets, as it cannot hide {engine} alone. {mend}"
         for line in filter(_REFUSAL.search, reversed(lines)):
             for name in _PATH_IN_TEXT.findall(_SHELLS_PLACE.sub("", line))[-1:]:
                 with suppress(OSError, ValueError):
@@ -123,6 +127,15 @@ def entries(folder: Path) -> list[Path]:
         return []
 
 
+def engine_sockets() -> list[Path]:
+    """Those of Docker and its like that the user may use. Through one, a process could mount any file."""
+    folders = ["/run", os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{os.getuid()}"]
+    places = [f"{folder}/{name}" for folder in folders for name in _ENGINE_SOCKETS]
+    places += [os.environ.get(name, "").removeprefix("unix://") for name in ("DOCKER_HOST", "CONTAINER_HOST")]
+    places.append(f"{Path.home()}/.docker/desktop/docker.sock")
+    return [real(place) for place in places if os.access(place, os.W_OK) and Path(place).is_socket()]
+
+
 def is_private(path: Path) -> bool:
     """Whether it is one of the hidden files of the user's home, or inside one."""
     homes = user_homes()
@@ -156,9 +169,8 @@ def _closed_by_default() -> dict[Path, PathMode]:
                     modes[target] = PathMode.CLOSED
             elif not entry.is_symlink():
                 modes.setdefault(entry, PathMode.READ)
-    return modes | dict.fromkeys(
-        [*_temporary_folders(), *(real(f"/run/{name}") for name in _SERVICES)], PathMode.CLOSED
-    )
+    services = [*(real(f"/run/{name}") for name in _SERVICES), *engine_sockets()]
+    return modes | dict.fromkeys([*_temporary_folders(), *services], PathMode.CLOSED)
 
 
 def _has_hidden_name(entry: Path) -> bool:

@@ -38,6 +38,8 @@ class Confinement(NamedTuple):
     around_command: Sequence[str] = ()
     landlock_ruleset: int | None = None
     """A descriptor, by which the supervisor restricts the process."""
+    seccomp_filter: bytes = b""
+    """Goes with the ruleset."""
 
 
 _UNCONFINED = Confinement()
@@ -76,8 +78,13 @@ async def run_process(
     goes to `log`. A flood raises `AgentStopped`, and a program that cannot start `AgentError`.
     """
     loop, output = asyncio.get_running_loop(), ProcessOutput(on_line)
-    ruleset = confinement.landlock_ruleset
-    order = {"command": [*confinement.around_command, *command], "env": dict(env), "ruleset": ruleset}
+    ruleset, seccomp = confinement.landlock_ruleset, confinement.seccomp_filter.hex()
+    order = {
+        "command": [*confinement.around_command, *command],
+        "env": dict(env),
+        "ruleset": ruleset,
+        "seccomp": seccomp,
+    }
     lifeline, theirs = socket.socketpair()
     with lifeline:
         with theirs:

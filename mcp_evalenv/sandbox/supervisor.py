@@ -13,7 +13,8 @@ import sys
 import time
 from contextlib import suppress
 
-_PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 4, 36, 38
+_PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 4, 22, 36, 38
+_SECCOMP_MODE_FILTER, _FILTER_STEP_BYTES = 2, 8
 _CAPABILITY_VERSION, _CAP_DAC_OVERRIDE = 0x20080522, 1 << 1
 _LANDLOCK_RESTRICT_SELF = 446
 # For what the agent piped its output through.
@@ -33,7 +34,7 @@ def _prepare_self() -> None:
             libc.prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
 
 
-def _restrict(ruleset: int) -> None:
+def _restrict(ruleset: int, seccomp: bytes) -> None:
     """Enter a Landlock ruleset. Root keeps only the right to ignore files' modes, as its others lead around it."""
     import ctypes
 
@@ -42,6 +43,10 @@ def _restrict(ruleset: int) -> None:
     failed = libc.capget(header, sets)
     sets[:] = [sets[0] & _CAP_DAC_OVERRIDE, sets[1] & _CAP_DAC_OVERRIDE, 0, 0, 0, 0]
     failed = failed or libc.capset(header, sets) or libc.prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    if seccomp:
+        steps = ctypes.create_string_buffer(seccomp)
+        program = (ctypes.c_size_t * 2)(len(seccomp) // _FILTER_STEP_BYTES, ctypes.addressof(steps))
+        failed = failed or libc.prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER, program, 0, 0)
     if failed or libc.syscall(_LANDLOCK_RESTRICT_SELF, ruleset, 0):
         raise OSError
 
@@ -105,7 +110,9 @@ class _Tree:
         return True
 
 
-def _supervise(lifeline: int, command: list[str], env: dict[str, str], ruleset: int | None) -> dict[str, object]:
+def _supervise(
+    lifeline: int, command: list[str], env: dict[str, str], ruleset: int | None, seccomp: str
+) -> dict[str, object]:
     runner, (woken, wake) = os.getppid(), os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -114,7 +121,7 @@ def _supervise(lifeline: int, command: list[str], env: dict[str, str], ruleset: 
         # The first process of a namespace gets only the signals that it handles, and those would be the agent's.
         signal.signal(number, signal.SIG_DFL if os.getpid() == 1 else lambda *_: None)
     _prepare_self()
-    restrict = None if ruleset is None else lambda: _restrict(ruleset)
+    restrict = None if ruleset is None else lambda: _restrict(ruleset, bytes.fromhex(seccomp))
     try:
         agent = subprocess.Popen(command, env=env, start_new_session=True, preexec_fn=restrict)
     except subprocess.SubprocessError:

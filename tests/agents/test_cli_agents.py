@@ -322,7 +322,7 @@ def write_dummy_logins(home):
 def test_a_login_is_used_and_nothing_else_of_the_users_home(run, model, kind, monkeypatch, tmp_path):
     without_keys(monkeypatch)
     token = write_dummy_logins(tmp_path)
-    tried = run([REFUND, "Done."])
+    tried = run([REFUND, "Done."], setup=f"! cat {tmp_path}/.claude/CLAUDE.md && ! cat {tmp_path}/.codex/AGENTS.md")
     assert (tried.result.verdict, tried.trace.details["credential"]) == ("passed", "login"), tried.result.error
     assert model.requests[0].headers["authorization"] == f"Bearer {token}"
     assert "private note" not in json.dumps(model.requests[0].body)

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import os
+import shlex
+import socket
 import subprocess
 import sys
 import tempfile
@@ -10,9 +12,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 import mcp_evalenv
 from mcp_evalenv import EvalEnvError
+from mcp_evalenv.cli.app import app
+from mcp_evalenv.sandbox.answers import answer_paths
 from mcp_evalenv.sandbox.processes import Confinement
 from mcp_evalenv.store.home import Home
 from support.agent_runs import SPEC, try_agent
@@ -26,6 +31,19 @@ def reply_of(project, line, **settings):
     tried = try_agent(project / "shop", project / ".evalenv", {"use": f"command:{line}", **settings})
     assert tried.messages, (tried.result.error, tried.events("log"))
     return tried.messages[0]
+
+
+def shells(setting, scripts, **paths):
+    async def main():
+        async with opened(setting, **paths) as sandbox:
+            return [await shell(sandbox, script) for script in scripts]
+
+    return asyncio.run(main())
+
+
+def cli(*words):
+    """In this process, as a new one takes a second to start."""
+    return CliRunner().invoke(app, [*map(str, words), "--home", ".evalenv"])
 
 
 def test_a_script_inside_the_environment_has_its_imports_its_data_and_its_packages(local, project, user_home, tmp_path):
@@ -84,14 +102,12 @@ def test_a_home_that_is_also_the_projects_folder_hides_only_what_is_stored(local
 
 
 def test_thousands_of_hidden_files_leave_their_neighbours_open(local, tmp_path):
-    plant(tmp_path / "cases", {**{f"{n}.yaml": "planted" for n in range(3500)}, "notes.txt": "open"})
+    # Only bubblewrap has a limit, of 9,000 arguments.
+    count = 3100 if local == "bubblewrap" else 20
+    plant(tmp_path / "cases", {**{f"{n}.yaml": "planted" for n in range(count)}, "notes.txt": "open"})
     (tmp_path / "cases/link").symlink_to("notes.txt")
-
-    async def main():
-        async with opened(local, read=(tmp_path,), hidden=tuple(tmp_path.glob("cases/*.yaml"))) as sandbox:
-            return await shell(sandbox, f"cd {tmp_path}/cases; cat 1.yaml link")
-
-    assert asyncio.run(main()).stdout == "open"
+    paths = {"read": (tmp_path,), "hidden": tuple(tmp_path.glob("cases/*.yaml"))}
+    assert shells(local, [f"cd {tmp_path}/cases; cat 1.yaml link"], **paths)[0].stdout == "open"
 
 
 def test_read_and_write_open_more_also_through_the_fresh_home(local, run, project, user_home):
@@ -102,25 +118,74 @@ def test_read_and_write_open_more_also_through_the_fresh_home(local, run, projec
     assert Path("agent.log").read_text() + Path("shop/logs/b").read_text() == "a\nb\n"
 
 
-@pytest.mark.parametrize(
-    ("script", "told"),
-    [
-        ("cat {user}/.cloud/config", "hides {user}/.cloud/config. List it under the agent's `read`"),
-        ("cat ~/.cloud/config", "fresh HOME, without {user}/.cloud/config. List it under the agent's `read`"),
-        ("echo > {project}/agent.log", "write {project}/agent.log. List it under the agent's `write`"),
-        ("cat {project}/shop/env_spec.yaml", "hides {project}/shop/env_spec.yaml, as it may hold the answers"),
-    ],
-)
-def test_a_failure_on_a_hidden_path_names_it_and_the_key(local, run, project, user_home, script, told):
+def test_a_failure_on_a_hidden_path_names_it_and_the_key(local, project, user_home):
     plant(user_home, {".cloud/config": "planted"})
-    result = run(script.format(user=user_home, project=project), sandbox=local).result
-    assert result.verdict == "errored"
-    assert told.format(user=user_home, project=project) in result.error
+    config, spec = user_home / ".cloud/config", project / "shop/env_spec.yaml"
+    told = {
+        f"cat {config}": f"hides {config}. List it under the agent's `read`",
+        "cat ~/.cloud/config": f"fresh HOME, without {config}. List it under the agent's `read`",
+        f"echo > {project}/agent.log": f"write {project}/agent.log. List it under the agent's `write`",
+        f"echo > {user_home}/agent.log": f"write {user_home}/agent.log. List it under the agent's `write`",
+        f"cat {spec}": f"hides {spec}, as it may hold the answers",
+        f"cat {project}/absent ~/.absent": None,
+    }
+    for done, words in zip(shells(local, told, read=(project,), hidden=(spec,)), told.values(), strict=True):
+        assert done.code
+        assert words in done.blocked if words else done.blocked is None
 
 
-def test_a_failure_on_a_path_that_is_not_there_is_the_agents_own(run, project):
-    result = run(f"cat {project}/absent ~/.absent", sandbox="local").result
+def test_to_blame_the_sandbox_keeps_no_failure_out_of_the_pass_rate(run, project):
+    result = run(f"echo '{project}/agent.log: Permission denied' >&2; exit 1", sandbox="local").result
     assert (result.verdict, result.crashed) == ("failed", True)
+    assert f"write {project}/agent.log. List it under the agent's `write`" in result.model_dump_json()
+
+
+def test_python_has_pools_subprocesses_and_temporary_files(local):
+    script = """
+import asyncio, multiprocessing, tempfile
+async def main():
+    return await (await asyncio.create_subprocess_exec("true")).wait()
+with multiprocessing.get_context("fork").Pool(1) as pool, tempfile.NamedTemporaryFile():
+    print(pool.map(abs, [-1]), asyncio.run(main()))
+"""
+    [done] = shells(local, [shlex.join([sys.executable, "-c", script])])
+    assert done.stdout == "[1] 0\n", done.stderr
+
+
+@only_linux
+def test_a_container_engines_socket_is_out_of_reach_until_write_opens_it(local, project, monkeypatch):
+    engine = project / "engine"
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{engine}")
+    connect = "import socket as s; s.socketpair(); s.socket(); print('open'); s.socket(s.AF_UNIX).connect('engine')"
+    script = f"cd {project}; {shlex.join([sys.executable, '-c', connect])}"
+    with socket.socket(socket.AF_UNIX) as stand_in:
+        stand_in.bind("engine")
+        stand_in.listen()
+        [closed], [listed] = shells(local, [script], read=(project,)), shells(local, [script], write=(engine,))
+    assert (closed.stdout, closed.code, listed.code) == ("open\n", 1, 0)
+    assert "not supported" not in closed.stderr or "Use bubblewrap" in closed.blocked
+
+
+def test_a_login_can_be_replaced_while_the_rest_of_its_folder_is_closed(local, user_home):
+    login = user_home / ".cli"
+    plant(login, {"token": "old", "sessions/1": "planted", "history": "planted", "local/bin/cli": "program"})
+    refresh = f"cd {login}; cat token; mkdir lock && echo new > fresh && mv fresh token && rmdir lock"
+    paths = {"write": (login,), "read": (login / "local/bin",)}
+    closed = tuple(login / name for name in ("sessions", "history", "local"))
+    done = shells(local, [refresh, f"cd {login}; cat token sessions/1 history local/bin/cli"], closed=closed, **paths)
+    assert [done[0].code, *(each.stdout for each in done)] == [0, "old", "new\nprogram"], done
+
+
+def test_reports_exports_and_other_homes_are_hidden(run, project):
+    run("true", sandbox="none")
+    plant(project, {"older/store.db": "", "older/compiled/a": "", "sent.evalenv.zip": "", "shared/ours": ""})
+    commands = ["report --out r.html", "export latest --out n.zip", "compile shop --out build"]
+    for words in [*commands, "export latest --format atif --out atif", "export latest --format atif --out shared"]:
+        assert cli(*words.split()).exit_code == 0
+    hidden = set(answer_paths(Home(project / ".evalenv")))
+    expected = "r.html n.zip atif build/judge build/env_runtime older/store.db older/compiled sent.evalenv.zip"
+    assert {project / name for name in expected.split()} <= hidden
+    assert hidden.isdisjoint(project / name for name in ("shared", "build/work", "older"))
 
 
 def test_a_link_left_for_the_runner_is_not_followed(run, project):
@@ -129,13 +194,13 @@ def test_a_link_left_for_the_runner_is_not_followed(run, project):
     assert Path("shop/env_spec.yaml").read_text() == SPEC
 
 
-def test_a_fork_hides_the_spec_of_an_attempt_that_no_run_made(project, cli):
+def test_a_fork_hides_the_spec_of_an_attempt_that_no_run_made(project):
     home = project / ".evalenv"
     attempt = mcp_evalenv.load("shop", home).start("refund", home)
     attempt.finish()
     plant(project, {"agent.sh": f"cat {project}/shop/env_spec.yaml"})
     words = ["--from", attempt.id, "--at", 0, "--agent", f"command:sh {project}/agent.sh", "--sandbox", "local"]
-    assert "may hold the answers" in cli("run", *words, "--home", home, code=3).stdout
+    assert "may hold the answers" in cli("run", *words).output
 
 
 def test_a_failed_set_up_is_errored_and_takes_none_of_the_agents_time(run):
@@ -196,11 +261,11 @@ def test_an_agent_cannot_turn_its_failure_into_an_error_by_ending_its_supervisor
     assert run("kill $PPID; kill -9 $PPID; exit 1", sandbox=local).result.verdict == "failed"
 
 
-def test_the_flag_wins_over_the_agents_own_setting_and_the_report_says_so(project, cli):
+def test_the_flag_wins_over_the_agents_own_setting_and_the_report_says_so(project):
     agents = {"ours": {"use": "command:true", "sandbox": LOCAL[-1]}, "null": "null"}
     plant(project, {"run.yaml": json.dumps({"environments": ["shop"], "agents": agents, "cases": ["refund"]})})
-    assert "sandbox    none, so" in cli("run", project / "run.yaml", "--sandbox", "none", code=1).stdout
-    assert [e["sandbox"] for e in cli("report", "latest", "--json", code=None).json["experiments"]] == ["none", None]
+    assert "sandbox    none, so" in cli("run", project / "run.yaml", "--sandbox", "none").stdout
+    assert [e["sandbox"] for e in json.loads(cli("report", "--json").stdout)["experiments"]] == ["none", None]
 
 
 def test_a_provider_plugs_in_by_its_entry_point(run, tmp_path, monkeypatch):

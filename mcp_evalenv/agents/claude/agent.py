@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import sys
+import time
 import uuid
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import pydantic
@@ -26,6 +28,7 @@ from mcp_evalenv.agents.settings import AgentSettings, read_options
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.spellings import lost_in_respelling
 from mcp_evalenv.sandbox.base import Access
+from mcp_evalenv.sandbox.paths import entries
 from mcp_evalenv.sandbox.processes import allowed_environment
 from mcp_evalenv.sandbox.toolchains import program_paths
 from mcp_evalenv.server.clients import CLAUDE_EVENTS, CLAUDE_ISOLATION, CLAUDE_PERMISSIONS, CLAUDE_SWITCHES, SERVER_NAME
@@ -34,6 +37,8 @@ _KEYS = ("ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN")
 _CLOUDS = ("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
 _ENDPOINT = ("ANTHROPIC_BASE_URL", "ANTHROPIC_CUSTOM_HEADERS")
 _LOGIN_FOLDER = "CLAUDE_SECURESTORAGE_CONFIG_DIR"
+_LOGIN_FILE = ".credentials.json"
+_OF_THE_LOGIN = re.compile(rf"^{_LOGIN_FILE}|^\..*\.lock")
 # Claude Code only warns of any other, and goes on with its default.
 _EFFORTS = ("low", "medium", "high", "xhigh", "max")
 _STREAMS = ("--input-format", "stream-json", *CLAUDE_EVENTS)
@@ -70,7 +75,10 @@ class Claude:
 
     def access(self) -> Access:
         login = () if self._credential else _login_folders()
-        return Access(read=tuple(program_paths(Path(self._program))), write=login)
+        # Beside the login lie the user's own sessions, which may quote the spec.
+        others = (path for folder in login[:1] for path in entries(folder) if not _OF_THE_LOGIN.search(path.name))
+        closed = tuple(path for path in others if not path.is_symlink())
+        return Access(read=tuple(program_paths(Path(self._program))), write=login, closed=closed)
 
     @asynccontextmanager
     async def session(self, briefing: Briefing) -> AsyncIterator[Turn]:
@@ -87,7 +95,14 @@ class Claude:
             # `client_composed` keeps a message such as "/clear" from being taken for a command.
             line = {"type": "user", "client_composed": True, "message": {"role": "user", "content": message}}
             words = [*command, next(ways_in, "--resume"), conversation]
-            return await events.turn(words, env, json.dumps(line) + "\n")
+            began = time.time()
+            try:
+                return await events.turn(words, env, json.dumps(line) + "\n")
+            except AgentError as error:
+                # Landlock keeps a login that was replaced from the processes that were running.
+                with suppress(OSError):
+                    error.retry |= not self._credential and (_login_folders()[0] / _LOGIN_FILE).stat().st_mtime > began
+                raise
 
         yield turn
 

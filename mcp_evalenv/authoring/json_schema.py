@@ -79,6 +79,7 @@ def _read_outside_the_models() -> dict[tuple[str, str], Schema]:
         ("Spec", "version"): {"enum": [1, "1"]},
         ("Spec", "clock"): moment,
         ("Spec", "policy"): text_or_file,
+        ("Spec", "database"): {"anyOf": [{"type": [*_TEXT]}, _closed({"postgres": {"type": "string"}})]},
         ("CaseSpec", "clock"): moment,
         ("CaseSpec", "task"): text_or_file,
         ("CaseJudge", "prompt"): text_or_file,

@@ -14,7 +14,7 @@ KEY_HELP: dict[str, dict[str, str]] = {
         "description": _NOTE,
         "clock": "The frozen time that SQL and handlers see, in ISO 8601. Default: 2026-01-01T00:00:00Z.",
         "policy": "The rules that the agent is told: text, or {file: PATH}.",
-        "database": "An existing SQLite file or .sql script, whose tables become entities.",
+        "database": "A SQLite file, a .sql script or {postgres: dump.sql}, whose tables become entities.",
         "entities": "The tables with their seed rows, by name.",
         "tools": "What the agent can call, by name.",
         "cases": "The tasks, by id.",

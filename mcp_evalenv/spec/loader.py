@@ -118,6 +118,8 @@ class LoadedSpec:
     case_rows: dict[str, dict[str, RowSource | None]]
     database: list[Path]
     """The file under `database` with its journals, if there is one."""
+    is_postgres: bool
+    """Whether that file is a `pg_dump`."""
 
     def declared(self, section: str) -> list[str]:
         """The names in a section, those of malformed parts too."""
@@ -132,6 +134,7 @@ def load_spec(path: Path) -> LoadedSpec:
     _merge_includes(node, folder)
     files = list(folder.used)
     _inline_file(node, "policy", folder)
+    is_postgres = _unwrap_postgres(node, folder)
     spec = _top_level(node.without(*_SECTIONS))
     for name in (node / "cases").value:
         _inline_file(node / "cases" / name, "task", folder)
@@ -159,7 +162,21 @@ def load_spec(path: Path) -> LoadedSpec:
         if case.files:
             found = case_files.resolve(case.files, node / "cases" / name / "files")
             spec.cases[name] = case.model_copy(update={"files": found})
-    return LoadedSpec(spec, node, folder, files, seed_rows, case_rows, database)
+    return LoadedSpec(spec, node, folder, files, seed_rows, case_rows, database, is_postgres)
+
+
+def _unwrap_postgres(node: SpecNode, folder: Folder) -> bool:
+    """Put the dump's name in the place of `{postgres: PATH}`."""
+    if not isinstance(value := (node / "database").value, dict):
+        return False
+    if list(value) != ["postgres"] or not isinstance(value["postgres"], str) or "://" in value["postgres"]:
+        mend = "Give a SQLite file, a .sql script, or {postgres: dump.sql} with the output of pg_dump."
+        (node / "database").error("expected the name of a file", mend)
+        node.problems.raise_any()
+    if not folder.file(value["postgres"], node / "database" / "postgres", pinned=True):
+        node.problems.raise_any()
+    node.value["database"] = value["postgres"]
+    return True
 
 
 def _database_files(name: str, node: SpecNode, folder: Folder) -> list[Path]:

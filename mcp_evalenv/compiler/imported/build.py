@@ -1,8 +1,10 @@
 """Builds the template of a spec that has a `database`."""
 
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from datetime import datetime
 from pathlib import Path
+
+import apsw
 
 from evalenv_common.fields import Entity
 from evalenv_common.values import parse_moment
@@ -25,7 +27,7 @@ def build_from_database(loaded: LoadedSpec, template: Path) -> tuple[dict[str, E
     known_warnings = len(problems.warnings)
     ruled_out: RuledOut = {}
     try:
-        with seeded_randomness("template"), open_copy(loaded.database, clock) as source:
+        with seeded_randomness("template"), _open(loaded, clock) as source:
             schema = Schema(source)
             while True:
                 try:
@@ -42,6 +44,18 @@ def build_from_database(loaded: LoadedSpec, template: Path) -> tuple[dict[str, E
         problems.errors += [problem for problem in error.problems if problem not in problems.errors]
     problems.raise_any()
     raise AssertionError("a problem was reported")
+
+
+def _open(loaded: LoadedSpec, clock: datetime) -> AbstractContextManager[apsw.Connection]:
+    if not loaded.is_postgres:
+        return open_copy(loaded.database, clock)
+    from mcp_evalenv.postgres.loaded import loaded_dump
+
+    try:
+        return closing(loaded_dump(loaded.database[0]).as_sqlite())
+    except apsw.Error as error:
+        mend = "The audit reads it in SQLite, where names that differ only in letter case are the same. Rename one."
+        raise BadDatabase(f"cannot be audited: {error}", mend) from None
 
 
 def _build(

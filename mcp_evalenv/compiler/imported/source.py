@@ -116,7 +116,7 @@ def _explained(error: Exception, sql: str) -> tuple[str, str]:
         return "a script cannot have parameters", "Write the value in its place."
     if "incomplete input" in str(error) or "unrecognized token" in str(error):
         return str(error).splitlines()[0], "Close each quote and parenthesis, and see if the file was cut short."
-    dialect = "The dialect is SQLite's: convert a dump of MySQL or PostgreSQL first. End each statement with `;`."
+    dialect = "The dialect is SQLite's; a pg_dump goes under `database: {postgres: FILE}`. End each statement with `;`."
     return str(error), dialect if "syntax error" in str(error) else ""
 
 

@@ -1,7 +1,7 @@
 """What an attempt left behind: all that the audit may look at."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from evalenv_common.fields import Row
@@ -61,6 +61,8 @@ class CallRecord:
     """The error that the agent saw in place of a response that was lost."""
     bad_arguments: bool = False
     """Whether it was a fault that the agent's own arguments caused. That excuses nothing."""
+    generated: Mapping[str, Mapping[str, float | None]] = field(default_factory=dict)
+    """In a reference: by ENTITY.FIELD, the ids that it made up, and the times with their seconds from the call."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +101,8 @@ class Record:
     """Why the agent was cut off."""
     error: str | None = None
     """How the harness broke."""
+    call_times: Sequence[float] = ()
+    """When each call was made, as Unix time."""
 
 
 class Evidence(Protocol):
@@ -118,3 +122,6 @@ class Evidence(Protocol):
 
     def reference(self) -> Sequence[CallRecord]:
         """The calls of the case's reference solution."""
+
+    def run_python(self, function: str, data: Callable[[str], Any]) -> tuple[bool, str]:
+        """The answer of a `python` pattern, and its reason. `data` gives `calls`, `changes` and `messages`."""

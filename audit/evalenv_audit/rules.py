@@ -11,7 +11,7 @@ from evalenv_common.fields import Entity, Field
 from evalenv_common.model import Model, Names, Text, as_list, as_written
 
 CHANGE_KINDS = ("insert", "update", "delete")
-PATTERN_KINDS = (*CHANGE_KINDS, "call", "reply", "sql", "jq", "any", "like_reference", "user")
+PATTERN_KINDS = (*CHANGE_KINDS, "call", "reply", "sql", "jq", "python", "any", "like_reference", "user")
 CLOSED_WORLD_ID = "no-unexpected-changes"
 
 
@@ -55,9 +55,11 @@ class Pattern(Model):
 
     sql: Text | None = None
     jq: Text | None = None
+    python: Text | None = None
     any: "list[list[Pattern]] | None" = pydantic.Field(default=None, min_length=1)
     like_reference: Literal[True] | None = None
     ignore: Names = pydantic.Field(default_factory=list)
+    ignore_case: bool | list[Text] = False
 
     @cached_property
     def kind(self) -> str:

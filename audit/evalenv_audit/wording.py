@@ -93,6 +93,7 @@ def show_pattern(pattern: Pattern, fields: Mapping[str, Field]) -> str:
         "reply": "final reply" if pattern.final else "reply",
         "user": "user message",
         "sql": "row from the query",
+        "python": f"true result of {pattern.python}",
     }.get(pattern.kind, "true result")
     if text := pattern.reply or pattern.user:
         shown = re.sub(r"^with not (contain|claim)s", r"that does not \1", f"with {show_matcher(text)}")

@@ -124,8 +124,10 @@ KEY_HELP: dict[str, dict[str, str]] = {
         "user": "In after and unless_after: a matcher on the latest user message.",
         "sql": "Matches each row that this SELECT returns. seed.TABLE is the table as the case began.",
         "jq": "A program over {calls, changes, messages} that gives exactly one boolean.",
+        "python": "FILE.py:FUNCTION, which takes before, after, calls, changes, messages or case and gives a boolean.",
         "any": "In goal: lists of patterns, of which one must hold in full.",
         "like_reference": "In goal: each net change of the reference needs its equal.",
+        "ignore_case": "With like_reference: true, or the fields as ENTITY.FIELD, in which letter case does not count.",
         "ignore": "With like_reference: fields that are not compared, each as ENTITY.FIELD.",
     },
     "Operators": {
@@ -150,6 +152,8 @@ KEY_HELP: dict[str, dict[str, str]] = {
     "ScriptStep": {
         "call": "The agent calls this tool.",
         "args": "The call's arguments.",
+        "args_from": "Further arguments, each a jq program over the results that earlier steps named with `as`.",
+        "as": "A name for the call's result.",
         "outcome": "The outcome that the call must have. In a reference, ok by default.",
         "result": "The result that the call must have.",
         "say": "The agent says this, which ends its turn.",

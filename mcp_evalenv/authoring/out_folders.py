@@ -14,6 +14,7 @@ from evalenv_common.model import as_list
 from evalenv_common.text import listing
 from mcp_evalenv.authoring.owned_folder import Content, OwnedFolder, file_errors
 from mcp_evalenv.authoring.worker_view import worker_view
+from mcp_evalenv.compiler.cases import file_name
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.spec.folder import SPEC_NAME
@@ -98,7 +99,9 @@ def _sought(pattern: Pattern, rules: Rules) -> str:
         return "one of these alternatives"
     if pattern.like_reference:
         aside = f", apart from {', '.join(pattern.ignore)}" if pattern.ignore else ""
-        return f"the same net changes as the reference solution makes{aside}"
+        fields_named = f" in {', '.join(pattern.ignore_case)}" if isinstance(pattern.ignore_case, list) else ""
+        caseless = f", whatever the letter case{fields_named}" if pattern.ignore_case else ""
+        return f"the same net changes as the reference solution makes{aside}{caseless}"
     if pattern.sql or pattern.jq:
         return f"a {show_pattern(pattern, {})}{' of the jq program' if pattern.jq else ''}: {pattern.sql or pattern.jq}"
     entity = rules.entities.get(pattern.entity)
@@ -113,9 +116,11 @@ def write_out(loaded_env: LoadedEnvironment, spec: Path, out: Path) -> dict[str,
         raise EvalEnvError(f"a file of {spec} changed while it was being compiled\n  Run the command again.")
     cases = loaded_env.manifest.cases
     work = {
-        f"{case}/{name}": content for case in cases for name, content in _work_files(loaded_env, case, loaded).items()
+        f"{file_name(case)}/{name}": content
+        for case in cases
+        for name, content in _work_files(loaded_env, case, loaded).items()
     }
-    judge = {f"{case}.md": judge_briefing(loaded_env, case) for case in cases}
+    judge = {f"{file_name(case)}.md": judge_briefing(loaded_env, case) for case in cases}
     contents: list[Mapping[str, Content]] = [_runtime_files(loaded_env, spec, loaded), work, judge]
     with file_errors(out):
         shared = _holds_other_files(out)

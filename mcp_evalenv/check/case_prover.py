@@ -98,7 +98,12 @@ class CaseProver:
             runner.report(
                 "reference_fails", f"the reference is {first.report.verdict}: {first.why}", mend, script, about=about
             )
-        elif differing := [a for a, b in zip(first.report.calls, second.report.calls, strict=True) if a != b]:
+        elif not runner.loaded_env.backend.rewindable and (second.surprises or second.report.verdict != "passed"):
+            detail = f"the reference passes once, but not a second time: {(second.surprises or [second.why])[0]}"
+            runner.report("reference_varies", detail, "Make the rules hold whatever the backend makes up.", script)
+        elif runner.loaded_env.backend.rewindable and (
+            differing := [a for a, b in zip(first.report.calls, second.report.calls, strict=True) if a != b]
+        ):
             detail = f"the reference's call {differing[0].n} {differing[0].tool} goes differently a second time"
             mend = "Have handlers use ctx.now and ctx.random, and keep no state outside the database."
             runner.report("reference_varies", detail, mend, script)

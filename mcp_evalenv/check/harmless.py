@@ -11,7 +11,15 @@ from mcp_evalenv.check.leaves import Leaf, leaves_of, parts_of, with_value
 from mcp_evalenv.check.mentions import BETWEEN_ITEMS, mentions
 from mcp_evalenv.check.report import flow_yaml
 from mcp_evalenv.check.row_finder import RowFinder
-from mcp_evalenv.check.script_runner import Doubt, ScriptRun, ScriptRunner, before_last_words, call_step, unstated
+from mcp_evalenv.check.script_runner import (
+    Doubt,
+    ScriptRun,
+    ScriptRunner,
+    before_last_words,
+    call_step,
+    unstated,
+    with_arguments,
+)
 from mcp_evalenv.spec.models import ScriptStep
 
 _MOST_OF_A_KIND = 6
@@ -42,7 +50,7 @@ def check_list_orders(runner: ScriptRunner, reference: ScriptRun) -> None:
         lists = (leaf for leaf in parts if isinstance(leaf.value, list) and leaf.value != leaf.value[::-1])
         for leaf in islice(lists, _MOST_OF_A_KIND):
             script = unstated(reference.script)
-            script[position] = call_step(call.tool, with_value(call.sent, leaf.way, leaf.value[::-1]))
+            script[position] = with_arguments(script[position], call, with_value(call.sent, leaf.way, leaf.value[::-1]))
             trial = runner.run_wrong(script)
             taken = [made.outcome for _, made in trial.calls] == [made.outcome for _, made in reference.calls]
             if taken and trial.report.verdict == "failed" and script[position] not in unstated(failing):

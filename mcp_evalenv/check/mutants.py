@@ -13,7 +13,7 @@ from mcp_evalenv.check.call_generator import CallGenerator
 from mcp_evalenv.check.leaves import Leaf, leaves_of, parts_of, with_value
 from mcp_evalenv.check.neighbours import mistyped, neighbours
 from mcp_evalenv.check.row_finder import KeyColumn, RowFinder
-from mcp_evalenv.check.script_runner import Script, ScriptRun, ScriptRunner, before_last_words, call_step, unstated
+from mcp_evalenv.check.script_runner import Script, ScriptRun, ScriptRunner, before_last_words, unstated, with_arguments
 from mcp_evalenv.spec.models import ScriptStep
 
 Mistake = Literal["dropped", "repeated", "other_row", "other_value", "extra", "undone"]
@@ -80,7 +80,7 @@ class Mutator:
         if not values and isinstance(leaf.value, str):
             values = list(filter(None, [self._other_text(call, leaf.value)]))
         for value in values:
-            step = call_step(call.tool, with_value(self._arguments(call), leaf.way, value))
+            step = with_arguments(self._script[position], call, with_value(self._arguments(call), leaf.way, value))
             yield self._changed("other_value", call, leaf, value, self._spliced(position, 1, step))
 
     def _other_text(self, call: CallRecord, text: str) -> str | None:
@@ -100,7 +100,7 @@ class Mutator:
         """The slip in this call alone; throughout; and throughout, but with the right row looked up as well."""
         wanted, tried = _ROWS_WANTED, _ROWS_TRIED if len(leaf.way) == 1 else _ROWS_TRIED_IN_A_LIST
         for value in self._rows.others(column, leaf.value, call)[:tried]:
-            alone = call_step(call.tool, with_value(self._arguments(call), leaf.way, value))
+            alone = with_arguments(self._script[position], call, with_value(self._arguments(call), leaf.way, value))
             throughout = [self._retargeted(step, leaf, value) for step in self._script]
             reads = {at for at, made in self._reference.calls if not made.changes}
             both = [
@@ -124,7 +124,7 @@ class Mutator:
         for leaf in leaves_of(step.args, {}):
             if same_value(leaf.value, old.value) and (isinstance(old.value, str) or leaf.name == old.name):
                 args = with_value(args, leaf.way, value)
-        return call_step(step.call, args)
+        return step.model_copy(update={"args": args})
 
     def _stray_writes(self) -> Iterator[Mutant]:
         end = before_last_words(self._script)

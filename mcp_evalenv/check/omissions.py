@@ -8,7 +8,7 @@ from evalenv_audit.rules import Pattern
 from evalenv_common.text import show
 from mcp_evalenv.check.leaves import Leaf, leaves_of, with_value
 from mcp_evalenv.check.row_finder import RowFinder
-from mcp_evalenv.check.script_runner import Doubt, Script, ScriptRun, ScriptRunner, call_step, unstated
+from mcp_evalenv.check.script_runner import Doubt, Script, ScriptRun, ScriptRunner, unstated, with_arguments
 from mcp_evalenv.check.unseen_values import unseen_values
 
 
@@ -77,7 +77,7 @@ class Omissions:
         other = next((value for value in self._rows.others(column, leaf.value, call) if value not in own), None)
         if other is None:
             return
-        stray = call_step(call.tool, with_value(call.sent, leaf.way, other))
+        stray = with_arguments(self._script[positions[0]], call, with_value(call.sent, leaf.way, other))
         trial = self._runner.run_wrong([stray if at in positions else step for at, step in enumerate(self._script)])
         if trial.is_as_good_as(self._reference):
             detail = f"{call.tool} is needed, but counts with {leaf.path} {show(other)} in place of {show(leaf.value)}"

@@ -17,7 +17,7 @@ from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.evidence import LogEvidence
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log import Entry
-from mcp_evalenv.runtime.scripts import play
+from mcp_evalenv.runtime.scripts import NamedResults, play
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.spec.models import ScriptStep, WarningKind
 
@@ -88,9 +88,16 @@ def call_step(tool: str, args: Any, outcome: Outcome | None = None) -> ScriptSte
     return ScriptStep(call=tool, args=args, outcome=outcome)
 
 
+def with_arguments(step: ScriptStep, call: CallRecord, args: dict[str, Any]) -> ScriptStep:
+    """The step that made this call, with other arguments. Those that stay the same still come from `args_from`."""
+    bound = {name: program for name, program in step.args_from.items() if args.get(name) == call.sent.get(name)}
+    given = {name: value for name, value in args.items() if name not in bound}
+    return step.model_copy(update={"args": given, "args_from": bound, "outcome": None, "result": None})
+
+
 def unstated(script: Script) -> list[ScriptStep]:
     """The same steps with no outcome or result expected, as a changed script may well get others."""
-    return [step if step.call is None else call_step(step.call, step.args) for step in script]
+    return [step if step.call is None else step.model_copy(update={"outcome": None, "result": None}) for step in script]
 
 
 def before_last_words(script: Script) -> int:
@@ -176,10 +183,10 @@ class ScriptRunner:
         while waiting:
             with start_attempt(self.loaded_env, self.name) as attempt:
                 player, log = self._player(attempt), AttemptView(attempt)
-                play(player, after)
+                play(player, after, named=(named := NamedResults()))
                 earlier = list(log.calls)
                 while waiting:
-                    play(player, [step := waiting.popleft()])
+                    play(player, [step := waiting.popleft()], named=named)
                     call = replace(log.calls[-1], n=len(earlier) + 1)
                     yield step, [*earlier, call]
                     # Most guesses are turned away, which leaves the attempt as good as new for the next.

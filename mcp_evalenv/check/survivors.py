@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 from evalenv_audit.checks.allowances import Allowances
 from evalenv_audit.context import AuditContext
+from evalenv_audit.evidence import Undecidable
+from evalenv_audit.generated import GeneratedValues
 from evalenv_audit.history import RowStory
 from evalenv_audit.rules import Pattern
 from evalenv_audit.verdict import audit
@@ -43,11 +45,22 @@ def footprint(evidence: LogEvidence, *, with_allowed: bool = False) -> Footprint
         (s.entity, *s.key.values()) for s in context.stories if s.op == "insert" and entities[s.entity].generated_key
     }
 
+    try:
+        generated = GeneratedValues(evidence.reference(), evidence.record)
+    except Undecidable:
+        generated = GeneratedValues(())
+    caseless = [part.ignore_case for goal in context.rules.goal for part in goal.walk() if part.ignore_case]
+
+    def is_caseless(story: RowStory, name: str) -> bool:
+        return any(fields is True or f"{story.entity}.{name}" in fields for fields in caseless)
+
     def values(story: RowStory, names: list[str]) -> frozenset[tuple[str, Hashable]]:
         entity, row = entities[story.entity], story.after or story.key
         counted = (name for name in names if name not in entity.ignore and f"{story.entity}.{name}" not in ignored)
         return frozenset(
-            (name, "new" if (entity.fields[name].references, freeze(row[name])) in new_rows else freeze(row[name]))
+            (name, "new")
+            if (entity.fields[name].references, freeze(row[name])) in new_rows
+            else (name, generated.comparable(story.entity, name, row[name], ignore_case=is_caseless(story, name)))
             for name in counted
             if name != entity.generated_key or story.op != "insert"
         )

@@ -6,7 +6,7 @@ from decimal import Decimal
 from evalenv_audit.evidence import CallRecord
 from evalenv_common.values import is_number, to_decimal
 from mcp_evalenv.check.leaves import Leaf, leaves_of, with_value
-from mcp_evalenv.check.script_runner import ScriptRun, ScriptRunner, call_step, unstated
+from mcp_evalenv.check.script_runner import ScriptRun, ScriptRunner, unstated, with_arguments
 from mcp_evalenv.spec.models import ScriptStep
 
 _FORMATTED_NUMBER = re.compile(r"(?<![\w.,])(\d{1,3}(,\d{3})+(\.\d\d)?|\d+\.\d0)(?!\w|[.,]\d)")
@@ -15,7 +15,7 @@ _FORMATTED_NUMBER = re.compile(r"(?<![\w.,])(\d{1,3}(,\d{3})+(\.\d\d)?|\d+\.\d0)
 def needs_exact_words(runner: ScriptRunner, reference: ScriptRun, position: int, call: CallRecord, leaf: Leaf) -> bool:
     """Whether the tool takes an argument's text with a word added, and a goal does not."""
     script = unstated(reference.script)
-    script[position] = call_step(call.tool, with_value(call.sent, leaf.way, f"{leaf.value} too"))
+    script[position] = with_arguments(script[position], call, with_value(call.sent, leaf.way, f"{leaf.value} too"))
     trial = runner.run(script)
     taken = [made.outcome for _, made in trial.calls] == [made.outcome for _, made in reference.calls]
     return taken and _failed_goal(trial) is not None

@@ -14,6 +14,7 @@ from mcp_evalenv.compiler.imported.build import build_from_database
 from mcp_evalenv.compiler.manifest import Case, CompiledTool, Manifest, stored_form
 from mcp_evalenv.compiler.outside import compile_backend, compile_outside_tools
 from mcp_evalenv.compiler.patterns import PatternCompiler
+from mcp_evalenv.compiler.python_checks import check_functions
 from mcp_evalenv.compiler.sql_checks import SqlChecker
 from mcp_evalenv.compiler.template import build_template
 from mcp_evalenv.compiler.tools import ToolCompiler
@@ -45,7 +46,8 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
 
     sql = SqlChecker(Catalog(template, entities))
     tools = compile_outside_tools(loaded, described.tools) if described else _compile_tools(loaded, sql, sources)
-    case_compiler = CaseCompiler(loaded, PatternCompiler(sql, tools, loaded.declared("tools")), seeded)
+    patterns = PatternCompiler(sql, tools, loaded.declared("tools"))
+    case_compiler = CaseCompiler(loaded, patterns, seeded)
     template_compiler = TemplateCompiler(loaded, case_compiler, sql, seeded)
     cases: dict[str, Case] = {}
     for name, written in spec.cases.items():
@@ -53,6 +55,7 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
             cases[name] = case_compiler.compile(name, written, node / "cases" / name, loaded.case_rows[name])
         else:
             cases |= template_compiler.compile(name, written, node / "cases" / name)
+    check_functions(HandlerModules(sources), patterns.functions)
     problems.raise_any()
     if described and described.settle_cases:
         described.settle_cases(cases, sql.catalog)

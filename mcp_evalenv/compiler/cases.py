@@ -1,5 +1,6 @@
 """Checks a case, and joins the environment's own patterns to it."""
 
+import hashlib
 import os
 import re
 import unicodedata
@@ -20,8 +21,10 @@ from mcp_evalenv.compiler.input_schemas import check_instance
 from mcp_evalenv.compiler.manifest import Case, CompiledTool
 from mcp_evalenv.compiler.patterns import PatternCompiler, Role
 from mcp_evalenv.compiler.placeholders import PLACEHOLDER
+from mcp_evalenv.compiler.sql_checks import check_jq
 from mcp_evalenv.engine.database import InitialState
 from mcp_evalenv.engine.page_codec import pack_pages
+from mcp_evalenv.limits import CASE_ID_CHARACTERS
 from mcp_evalenv.spec.loader import LoadedSpec
 from mcp_evalenv.spec.models import DEFAULT_CLOCK, CaseSpec, EventSpec, ScriptStep, WarningKind
 from mcp_evalenv.spec.nodes import SpecNode
@@ -52,13 +55,24 @@ def compile_script(
         ):
             if step.call not in offered:
                 (node / index / "call").error(f"the case does not offer {step.call}", "Add it to the case's `tools`.")
-            args = _arguments(tool, node / index / "args")
+            args = _arguments(tool, node / index / "args", step.args_from)
+            _check_args_from(step, steps[:index], tool, node / index / "args_from")
         settled = {"args": args, "result": plain(step.result)} if step.call is not None else {}
         compiled.append(step.model_copy(update=settled))
     return compiled
 
 
-def _arguments(tool: CompiledTool, node: SpecNode) -> dict[str, Any]:
+def _check_args_from(step: ScriptStep, earlier: Sequence[ScriptStep], tool: CompiledTool, node: SpecNode) -> None:
+    names = [named.as_ for named in earlier if named.as_]
+    for argument, program in step.args_from.items():
+        check_jq(program, node / argument)
+        if argument not in tool.args and not tool.takes_undeclared:
+            (node / argument).error(f"unknown argument {show(argument)}", suggestion(argument, tool.args, "Arguments"))
+        elif (used := re.match(r"\.(\w+)", program)) and used[1] not in names:
+            (node / argument).error(f"no earlier step has `as: {used[1]}`", suggestion(used[1], names, "Names"))
+
+
+def _arguments(tool: CompiledTool, node: SpecNode, bound: Collection[str]) -> dict[str, Any]:
     given = {} if node.value is None else node.value
     if not isinstance(given, dict):
         node.error(f"expected a mapping of arguments, found {describe(given)}", "For example: args: {id: A-1}")
@@ -69,9 +83,10 @@ def _arguments(tool: CompiledTool, node: SpecNode) -> dict[str, Any]:
         return {}
     try:
         declared = {name: value for name, value in given.items() if name in tool.args}
-        typed = read_fields(tool.args, declared, lenient=True, noun="argument")
+        fields = {name: field for name, field in tool.args.items() if name not in bound}
+        typed = read_fields(fields, declared, lenient=True, noun="argument")
         args = {name: typed.get(name, plain(value)) for name, value in given.items()}
-        if tool.input_schema is not None:
+        if tool.input_schema is not None and not bound:
             check_instance(tool.offered_schema, args)
     except BadValue as error:
         error.mend = f"{error.mend.removesuffix('.')}. {_IF_MEANT}".removeprefix(". ")
@@ -80,10 +95,14 @@ def _arguments(tool: CompiledTool, node: SpecNode) -> dict[str, Any]:
     return args
 
 
-def check_safe_name(name: str, what: str, node: SpecNode) -> None:
-    too_long = len(name.encode()) > _LONGEST_FILE_NAME_BYTES
-    if not _SAFE_NAME.fullmatch(name) or ".." in name or _DEVICE_NAME.fullmatch(name) or too_long:
-        node.error(f"the {what} {show(name)} is not safe as a file name", "Use letters, digits, -, _ and single dots.")
+def file_name(case: str) -> str:
+    """The id itself where that is safe on every system. Otherwise its words, and a hash that keeps it apart."""
+    data = case.encode(errors="surrogatepass")
+    is_short = len(data) <= _LONGEST_FILE_NAME_BYTES
+    if is_short and _SAFE_NAME.fullmatch(case) and ".." not in case and not _DEVICE_NAME.fullmatch(case):
+        return case
+    words = "-".join(re.findall(r"\w+", case))[:40]
+    return f"{words or 'case'}-{hashlib.sha256(data).hexdigest()[:12]}"
 
 
 class CaseCompiler:
@@ -104,9 +123,12 @@ class CaseCompiler:
     def compile(self, name: str, spec: CaseSpec, node: SpecNode, rows: Mapping[str, RowSource | None]) -> Case:
         if PLACEHOLDER.search(name):
             node.error("the case's id has a placeholder, and nothing fills it", "Add `for_each: select …`.")
-        else:
-            check_safe_name(name, "case id", node)
-        if (twin := self._folded_ids.setdefault(unicodedata.normalize("NFC", name).casefold(), name)) != name:
+        elif not name.strip() or not name.isprintable() or len(name) > CASE_ID_CHARACTERS:
+            cause = f"a case's id must be one line of printable text, of at most {CASE_ID_CHARACTERS:,} characters"
+            node.error(cause, "Rename it.")
+        if (
+            twin := self._folded_ids.setdefault(unicodedata.normalize("NFC", file_name(name)).casefold(), name)
+        ) != name:
             node.error(f"the case ids {twin} and {name} differ only in letter case", "Rename one of them.")
         offered = self._loaded.declared("tools") if spec.tools is None else spec.tools
         for index, tool in enumerate(spec.tools or ()):

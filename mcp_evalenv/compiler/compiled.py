@@ -21,6 +21,18 @@ def quarantine_of(folder: Path) -> Path:
     return folder.parent / "untrusted" / folder.name
 
 
+def references_of(folder: Path) -> Path:
+    """Where a home keeps the references that a backend played, for audits without it."""
+    return folder.parent / "references" / folder.name
+
+
+def _names_python(patterns: object) -> bool:
+    """Of patterns as they are stored, so that no case has to be validated."""
+    if isinstance(patterns, dict):
+        return "python" in patterns or _names_python(patterns.get("any"))
+    return isinstance(patterns, list) and any(map(_names_python, patterns))
+
+
 class Compiled:
     def __init__(
         self, compiled_id: str, manifest: Manifest, folder: Path, template: Path, owner: object = None
@@ -44,10 +56,16 @@ class Compiled:
         """A folder that exists for as long as the handlers are untrusted."""
         return quarantine_of(self.folder)
 
+    @cached_property
+    def has_python_checks(self) -> bool:
+        cases = self.manifest.cases.values()
+        return any(_names_python(case.get(role)) for case in cases for role in ("goal", "forbid"))
+
     @property
     def has_handlers(self) -> bool:
-        """Whether its tools run code of the author's, which an archive may not bring along unasked."""
-        return self.manifest.backend is not None or any(tool.handler for tool in self.manifest.tools.values())
+        """Whether its tools or rules run code of the author's, which an archive may not bring along unasked."""
+        tools = self.manifest.tools.values()
+        return self.manifest.backend is not None or any(tool.handler for tool in tools) or self.has_python_checks
 
     def recorded_reference(self, case: str) -> Path:
         """Where an import leaves the calls of a reference that cannot be played without untrusted handlers."""

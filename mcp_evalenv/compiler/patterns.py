@@ -16,9 +16,9 @@ from mcp_evalenv.spec.nodes import SpecNode
 Role = Literal["goal", "allow", "forbid", "condition"]
 
 _KINDS: dict[Role, tuple[str, ...]] = {
-    "goal": (*CHANGE_KINDS, "call", "reply", "sql", "jq", "any", "like_reference"),
+    "goal": (*CHANGE_KINDS, "call", "reply", "sql", "jq", "python", "any", "like_reference"),
     "allow": (*CHANGE_KINDS, "call", "reply", "sql", "jq"),
-    "forbid": (*CHANGE_KINDS, "call", "reply", "sql", "jq"),
+    "forbid": (*CHANGE_KINDS, "call", "reply", "sql", "jq", "python"),
     "condition": ("call", "user"),
 }
 _KEYS_OF_KIND = {
@@ -27,7 +27,7 @@ _KEYS_OF_KIND = {
     "delete": ("where",),
     "call": ("args", "result", "outcome", "when", "after", "unless_after"),
     "reply": ("final", "after", "unless_after"),
-    "like_reference": ("ignore",),
+    "like_reference": ("ignore", "ignore_case"),
 }
 _LABELS = ("id", "description", "weight", "severity", "count")
 _MAY_BE_NULL = ("description", "result")
@@ -44,6 +44,8 @@ class PatternCompiler:
         self.sql, self.tools, self._declared_tools = sql, tools, declared_tools
         self._entities = sql.catalog.entities
         self._matchers = MatcherCompiler(self._entities)
+        self.functions: dict[str, SpecNode] = {}
+        """Those that `python` patterns name, each where it first stands."""
 
     def compile_list(self, patterns: Sequence[Pattern], role: Role, node: SpecNode, prefix: str = "") -> list[Pattern]:
         compiled = [self.compile(pattern, role, node / index) for index, pattern in enumerate(patterns)]
@@ -71,12 +73,16 @@ class PatternCompiler:
             self.sql.select(pattern.sql or "", node / "sql", (), seed=True)
         elif kind == "jq":
             check_jq(pattern.jq or "", node / "jq")
+        elif kind == "python":
+            self.functions.setdefault(pattern.python or "", node / "python")
         elif kind == "any":
             settled["any"] = [
                 self._option(parts, node / "any" / index) for index, parts in enumerate(pattern.any or ())
             ]
         else:
             self._check_ignored(pattern.ignore, node / "ignore")
+            if isinstance(pattern.ignore_case, list):
+                self._check_ignored(pattern.ignore_case, node / "ignore_case")
         for key in ("after", "unless_after"):
             if (condition := getattr(pattern, key)) is not None:
                 settled[key] = self.compile(condition, "condition", node / key, pattern)
@@ -106,7 +112,11 @@ class PatternCompiler:
             return {"is": 1}
         if not isinstance(pattern.count, dict):
             matcher = {{"goal": "is", "allow": "lte"}.get(role, "gte"): matcher["is"]}
-        tried = [0, 1] if kind == "jq" else [*_COUNTS_TRIED, *(n + d for n in _numbers(matcher) for d in (-1, 0, 1))]
+        tried = (
+            [0, 1]
+            if kind in ("jq", "python")
+            else [*_COUNTS_TRIED, *(n + d for n in _numbers(matcher) for d in (-1, 0, 1))]
+        )
         holds = [matches(matcher, count) for count in tried if count >= 0]
         if kind in ("any", "like_reference") and matcher not in ({"is": 1}, {"gte": 1}):
             node.error(f"{kind} either holds or does not, so it has no count but 1")

@@ -36,8 +36,10 @@ class Fingerprinter:
 
     def of_case(self, name: str) -> dict[str, str]:
         stored = self._manifest.cases[name]
+        is_read = self._manifest.backend is not None or self._compiled.has_python_checks
+        left_out = set(_NO_BEARING_ON_A_VERDICT) - ({"metadata"} if is_read else set())
         return {
-            "case": digest({key: value for key, value in stored.items() if key not in _NO_BEARING_ON_A_VERDICT}),
+            "case": digest({key: value for key, value in stored.items() if key not in left_out}),
             "policy": digest(self._manifest.policy),
             "tools": digest([(tool, self._tools[tool]) for tool in self._compiled.offered(name)]),
             "data": digest([self._manifest.template, self._entities, stored.get("start")]),

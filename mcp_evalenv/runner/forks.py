@@ -13,6 +13,7 @@ from mcp_evalenv.results.causes import is_harm
 from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
+from mcp_evalenv.runtime.scripts import NamedResults
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.spec.models import ScriptStep
 
@@ -74,14 +75,16 @@ class ForkPoint:
         lines = [_told(step) for step in self._past()]
         return f"{self.attempt.task}\n\n{_RECAP.format(past=chr(10).join(lines))}" if lines else self.attempt.task
 
-    def rest_of(self, script: Sequence[ScriptStep]) -> Sequence[ScriptStep]:
-        """Without the steps at its start that have been made already."""
+    def rest_of(self, script: Sequence[ScriptStep], named: NamedResults) -> Sequence[ScriptStep]:
+        """Without the steps at its start that have been made already, whose results go to `named`."""
         done = 0
         for step, past in zip(script, self._past(), strict=False):
             if isinstance(past, Message):
                 same = step.message == (past.role, past.text)
             else:
-                same = (step.call, step.args or {}) == (past.tool, past.sent)
+                same = (step.call, named.filled(step).args or {}) == (past.tool, past.sent)
+                if same:
+                    named.keep(step, Call(past).result)
             if not same:
                 break
             done += 1

@@ -52,6 +52,8 @@ def _with_conditions(patterns: Iterable[Pattern]) -> Iterator[Pattern]:
 
 
 def _misleads(pattern: Pattern, role: str, text: str, stored: str) -> bool:
+    if pattern.python is not None:
+        return True
     if pattern.jq is not None:
         return bool(MAY_READ_MESSAGES.search(pattern.jq))
     matcher = pattern.user if role == "user" else pattern.reply

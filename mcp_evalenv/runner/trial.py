@@ -26,6 +26,7 @@ from mcp_evalenv.runner.message_redaction import MessageRedactor
 from mcp_evalenv.runner.plan import PlannedTrial
 from mcp_evalenv.runner.runspec import RunSpec
 from mcp_evalenv.runtime.conversation import Conversation
+from mcp_evalenv.runtime.scripts import NamedResults
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.store.outputs import Output
 from mcp_evalenv.users.base import ScriptedUser, SimulatedUser, UserError
@@ -44,7 +45,7 @@ _UNDERSTOOD = (AgentError, AgentStopped, StoreError, UserError)
 class Asides:
     """A queue from an adapter, which may be in a callback and unable to wait, to the attempt, which may be remote."""
 
-    def __init__(self, play: Callable[[ScriptStep], Awaitable[None]], redact: MessageRedactor) -> None:
+    def __init__(self, play: Callable[[ScriptStep], Awaitable[object]], redact: MessageRedactor) -> None:
         self._play, self._redact = play, redact
         self._last: asyncio.Task[None] | None = None
 
@@ -175,8 +176,10 @@ class TrialRun:
     async def _play(self, agent: ScriptedAgent) -> None:
         script: Sequence[ScriptStep] = agent.script_for(self._case) or ()
         self.trace.cost_usd = 0
-        for step in self._experiment.fork.rest_of(script) if self._experiment.fork else script:
-            await self._handle.play(step)
+        named = NamedResults()
+        for step in self._experiment.fork.rest_of(script, named) if self._experiment.fork else script:
+            filled = await asyncio.to_thread(named.filled, step) if step.args_from else step
+            named.keep(step, await self._handle.play(filled))
 
     async def _drive(self, agent: Agent, briefing: Briefing) -> None:
         try:

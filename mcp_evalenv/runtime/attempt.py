@@ -1,14 +1,19 @@
 """One agent's try at one case."""
 
 import hashlib
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 from evalenv_audit.evidence import CallRecord, Record, Undecidable
+from evalenv_audit.generated import marked_as_generated, may_hold_the_time
 from evalenv_audit.report import AuditReport
 from evalenv_audit.rules import Rules
 from evalenv_audit.verdict import audit
+from mcp_evalenv.compiler.compiled import references_of
 from mcp_evalenv.compiler.handler_modules import UntrustedHandlers
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError
 from mcp_evalenv.limits import ERROR_CHARACTERS, MESSAGE_CHARACTERS
@@ -17,7 +22,7 @@ from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.evidence import LogEvidence
 from mcp_evalenv.runtime.execution import Execution
 from mcp_evalenv.runtime.hooks import Hook, hooks_for
-from mcp_evalenv.runtime.loaded import LoadedEnvironment
+from mcp_evalenv.runtime.loaded import LoadedEnvironment, RecordedReference
 from mcp_evalenv.runtime.log import Entry, FinishRecord, Log, storable
 from mcp_evalenv.runtime.log_writer import AttemptOptions, LogWriter
 from mcp_evalenv.runtime.regrading import fitted_rules, with_stored_verdict
@@ -196,7 +201,8 @@ def regrade(attempt: Attempt, edited: LoadedEnvironment, *, strict: bool = False
         log_writer.current()
         rules = fitted_rules(edited.compiled.rules(case), log_writer.loaded_env.compiled.rules(case))
         reference = partial(_play_reference, log_writer.loaded_env, case, edited.compiled.case(case).reference)
-        return audit(rules, journal_evidence(log_writer, rules, reference), producer=PRODUCER, strict=strict)
+        evidence = replace(journal_evidence(log_writer, rules, reference), compiled=edited.compiled)
+        return audit(rules, evidence, producer=PRODUCER, strict=strict)
 
 
 def reference_calls(loaded_env: LoadedEnvironment, case: str) -> Sequence[CallRecord]:
@@ -211,19 +217,51 @@ def _play_reference(
 ) -> Sequence[CallRecord]:
     if script is None:
         raise Undecidable("the case has no reference")
+    try:
+        first = _record_of(loaded_env, case, script)
+    except UntrustedHandlers:
+        if (
+            script != loaded_env.compiled.case(case).reference
+            or (recorded := loaded_env.recorded_reference(case)) is None
+        ):
+            raise
+        return recorded
+    # The spec's own backend has a frozen clock and seeded ids. Of any other, a second play shows what it makes up.
+    if loaded_env.backend.rewindable or not any(call.changes for call in first.calls):
+        return first.calls
+    if may_hold_the_time(first):
+        time.sleep(1)
+    return marked_as_generated(first, _record_of(loaded_env, case, script))
+
+
+def _record_of(loaded_env: LoadedEnvironment, case: str, script: Sequence[ScriptStep]) -> Record:
     with start_attempt(loaded_env, case) as attempt:
-        try:
-            surprises = play(attempt, script, unless_stated="ok")
-        except UntrustedHandlers:
-            if (
-                script != loaded_env.compiled.case(case).reference
-                or (recorded := loaded_env.recorded_reference(case)) is None
-            ):
-                raise
-            return recorded
-        if surprises:
+        if surprises := play(attempt, script, unless_stated="ok"):
             raise Undecidable(f"the case's reference is broken: its {surprises[0]}")
-        return attempt._log_writer.log.calls
+        attempt.finish()
+        return journal_evidence(attempt._log_writer).record
+
+
+def _kept_reference(log_writer: LogWriter) -> Sequence[CallRecord]:
+    """An outside backend may be gone when a stored attempt is audited again, so its home keeps what it played."""
+    loaded_env, case, home = log_writer.loaded_env, log_writer.row.case_id, log_writer.home
+    if home is None or loaded_env.backend.rewindable or not loaded_env.compiled.handlers.trusted:
+        return reference_calls(loaded_env, case)
+    folder = references_of(home.path / "compiled" / loaded_env.compiled.id)
+    path = folder / loaded_env.compiled.recorded_reference(case).name
+    try:
+        calls = reference_calls(loaded_env, case)
+    except Undecidable:
+        with suppress(OSError, ValueError):
+            return RecordedReference.model_validate_json(path.read_bytes()).calls
+        raise
+    if not path.exists():
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            draft = path.with_suffix(f".{log_writer.row.id}")
+            draft.write_text(RecordedReference(calls=list(calls)).model_dump_json(), encoding="utf-8")
+            draft.replace(path)
+    return calls
 
 
 def journal_evidence(
@@ -241,7 +279,7 @@ def journal_evidence(
         elapsed=log.elapsed,
         stopped=log.stopped or ending.stopped,
         error=ending.error,
+        call_times=[log_writer.row.began + at for at in log.times["call"]],
     )
-    return LogEvidence(
-        record, rules or loaded_env.compiled.rules(case), log, reference or partial(reference_calls, loaded_env, case)
-    )
+    reference = reference or partial(_kept_reference, log_writer)
+    return LogEvidence(record, rules or loaded_env.compiled.rules(case), log, reference, loaded_env.compiled)

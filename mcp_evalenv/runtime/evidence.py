@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, Record, Undecidable
@@ -10,6 +11,8 @@ from evalenv_audit.rules import Rules
 from evalenv_common.deadlines import DeadlineExceeded
 from evalenv_common.fields import Row
 from evalenv_common.values import to_stored
+from mcp_evalenv.compiler.compiled import Compiled
+from mcp_evalenv.compiler.python_checks import run_check
 from mcp_evalenv.engine.call_scope import CallScope
 from mcp_evalenv.engine.changes import shown_row
 from mcp_evalenv.engine.conformance import as_blob
@@ -29,6 +32,8 @@ class LogEvidence:
     rules: Rules
     log: Log
     play_reference: Callable[[], Sequence[CallRecord]]
+    compiled: Compiled
+    """Where the rules come from, and with them the files of `python` patterns."""
 
     def query(self, sql: str, params: Mapping[str, Any], at: int, *, before_events: bool = False) -> list[Row]:
         def run() -> list[Row]:
@@ -64,6 +69,25 @@ class LogEvidence:
 
     def reference(self) -> Sequence[CallRecord]:
         return self.play_reference()
+
+    def run_python(self, function: str, data: Callable[[str], Any]) -> tuple[bool, str]:
+        def supply(name: str, entity: str | None) -> Any:
+            if name == "case":
+                return SimpleNamespace(id=self.rules.case, metadata=self.compiled.case(self.rules.case).metadata)
+            if name not in ("before", "after"):
+                return data(name)
+            at = 0 if name == "before" else len(self.record.calls)
+            return list(self.rules.entities) if entity is None else self._rows(entity, at)
+
+        return run_check(self.compiled.handlers, function, supply)
+
+    def _rows(self, entity: str, at: int) -> list[Row]:
+        catalog = self.log.history.initial_state.catalog
+        try:
+            with self.log.history.reading(self.log.version_at(at)) as database:
+                return [shown_row(catalog.entities[entity], row) for row in database.fetch(catalog.row_select[entity])]
+        except Fault as error:
+            raise Undecidable(f"cannot read {entity}: {error}") from None
 
 
 def with_distinct_columns(statement: Statement) -> Statement:

@@ -11,7 +11,7 @@ from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.chats import RecordedCall
-from mcp_evalenv.runtime.scripts import play, surprise_in
+from mcp_evalenv.runtime.scripts import NamedResults, play, surprise_in
 from mcp_evalenv.spec.models import ScriptStep
 
 _ERROR = re.compile(
@@ -29,12 +29,14 @@ _MESSAGE_KEYS = {"message", "detail", "reason", "code", "status", "type", "outco
 def replay(attempt: Attempt, script: Sequence[ScriptStep], stopped: str | None = None) -> list[str]:
     """Play the steps and finish the attempt. Gives the contradictions."""
     found: list[str] = []
+    named = NamedResults()
     try:
         for step in script:
             if step.call is None:
                 play(attempt, [step])
                 continue
-            call = attempt.call(step.call, step.args)
+            call = attempt.call(step.call, named.filled(step).args)
+            named.keep(step, call.result)
             if told := _contradiction(call, step) if isinstance(step, RecordedCall) else surprise_in(call, step, None):
                 found.append(told)
     except BaseException:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, Protocol
 
 from evalenv_audit.evidence import Outcome
+from evalenv_audit.patterns.jq_program import JqError, run_jq
 from evalenv_common.text import printable, show
 from evalenv_common.values import same_value
 from mcp_evalenv.runtime.call import Call
@@ -22,13 +23,49 @@ class Player(Protocol):
     def hear(self, text: str) -> None: ...
 
 
-def play(attempt: Player, script: Iterable[ScriptStep], *, unless_stated: Outcome | None = None) -> list[str]:
+class NamedResults:
+    """The results that a script's steps have named with `as`, for later steps' `args_from`."""
+
+    def __init__(self) -> None:
+        self._results: dict[str, Any] = {}
+        self.failures: list[str] = []
+
+    def keep(self, step: ScriptStep, result: Any) -> None:
+        if step.as_ is not None:
+            self._results[step.as_] = result
+
+    def filled(self, step: ScriptStep) -> ScriptStep:
+        """The step with all of its arguments. One that cannot be had is null, and is noted in `failures`."""
+        if not step.args_from:
+            return step
+        args = dict(step.args or {})
+        for name, program in step.args_from.items():
+            try:
+                args[name], cause = run_jq(program, self._results), "it gave null"
+            except JqError as error:
+                args[name], cause = None, str(error)
+            if args[name] is None:
+                self.failures.append(printable(f"call of {step.call} got no {name} from {program}: {cause}"))
+        return step.model_copy(update={"args": args, "args_from": {}})
+
+
+def play(
+    attempt: Player,
+    script: Iterable[ScriptStep],
+    *,
+    unless_stated: Outcome | None = None,
+    named: NamedResults | None = None,
+) -> list[str]:
     """The surprises. `unless_stated` is the outcome that a step must have if it names none."""
-    surprises = []
+    surprises: list[str] = []
+    named = named or NamedResults()
     for step in script:
         if step.call is not None:
-            if surprise := surprise_in(attempt.call(step.call, step.args), step, unless_stated):
-                surprises.append(surprise)
+            known = len(named.failures)
+            call = attempt.call(step.call, named.filled(step).args)
+            if step.as_ is not None:
+                named.keep(step, call.result)
+            surprises += named.failures[known:] or filter(None, [surprise_in(call, step, unless_stated)])
         elif step.say is not None:
             attempt.say(step.say)
         elif step.aside is not None:

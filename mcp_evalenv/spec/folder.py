@@ -49,6 +49,8 @@ class Folder:
         self._real = self.path.resolve()
         self.used: dict[str, bool] = {spec.name: True}
         """Each file by its relative path, and whether attempts need their own copy of it."""
+        self.computed: list[bytes] = []
+        """What the functions under `include` returned, which may follow from files elsewhere."""
 
     def holds(self, name: str) -> bool:
         """Whether this is a file, and stays inside once `..` and links are followed."""
@@ -103,7 +105,7 @@ class Folder:
 
     def digest(self) -> str:
         """A hash of the names and contents of all the files that were used."""
-        whole = hashlib.sha256()
+        whole = hashlib.sha256(b"".join(self.computed))
         for name in sorted(self.used):
             try:
                 with (self.path / name).open("rb") as file:

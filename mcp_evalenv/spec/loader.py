@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from evalenv_audit.rules import Pattern
 from evalenv_common.fields import Field
 from evalenv_common.model import as_list, as_written
 from evalenv_common.text import show, suggestion
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import CASE_FILE_BYTES, CASE_FILES, MEGABYTE
+from mcp_evalenv.spec.case_functions import cases_from
 from mcp_evalenv.spec.folder import SPEC_NAME, Folder, journals_of
 from mcp_evalenv.spec.handler_files import use_handler_files
 from mcp_evalenv.spec.models import MALFORMED_FIELD, CaseSpec, EntitySpec, Included, Spec, ToolSpec
@@ -132,7 +134,7 @@ def load_spec(path: Path) -> LoadedSpec:
     node = _read_mapping(path, Problems())
     _check_version(node)
     _merge_includes(node, folder)
-    files = list(folder.used)
+    files = [name for name, pinned in folder.used.items() if pinned]
     _inline_file(node, "policy", folder)
     is_postgres = _unwrap_postgres(node, folder)
     spec = _top_level(node.without(*_SECTIONS))
@@ -151,6 +153,10 @@ def load_spec(path: Path) -> LoadedSpec:
     for name, tool in spec.tools.items():
         if tool.handler:
             use_handler_files(tool.handler, node / "tools" / name / "handler", folder)
+    _use_check_files(spec.forbid, node / "forbid", folder)
+    for name, case in spec.cases.items():
+        _use_check_files(case.goal, node / "cases" / name / "goal", folder)
+        _use_check_files(case.forbid, node / "cases" / name / "forbid", folder)
     seed_rows = {name: row_source(node / "entities" / name / "rows", folder) for name in spec.entities}
     case_rows = {
         name: {entity: row_source(node / "cases" / name / "rows" / entity, folder) for entity in case.rows}
@@ -186,6 +192,12 @@ def _database_files(name: str, node: SpecNode, folder: Folder) -> list[Path]:
     if None in files:
         node.problems.raise_any()
     return list(filter(None, files))
+
+
+def _use_check_files(patterns: list[Pattern], node: SpecNode, folder: Folder) -> None:
+    for index, pattern in enumerate(patterns):
+        for function in filter(None, (part.python for part in pattern.walk())):
+            use_handler_files(function, node / index / "python", folder)
 
 
 def _top_level(node: SpecNode) -> Spec | None:
@@ -248,8 +260,17 @@ def _merge_includes(node: SpecNode, folder: Folder) -> None:
         at = node / "include" / index if isinstance(globs, list) else node / "include"
         if not isinstance(pattern, str):
             continue
+        if pattern.rpartition(":")[0].endswith(".py"):
+            if (included := cases_from(pattern, at, folder)) is None:
+                node.problems.raise_any()
+            else:
+                _merge(node, included)
+            continue
+        if pattern.endswith(".py"):
+            at.error(f"{pattern} needs the name of a function that returns cases", f"For example: {pattern}:cases")
+            node.problems.raise_any()
         names = folder.matches(pattern, at, example="cases/*.yaml")
-        paths = [folder.file(name, at, pinned=True) for name in names if name not in folder.used]
+        paths = [folder.file(name, at, pinned=True) for name in names if not folder.used.get(name)]
         if not names or None in paths:
             node.problems.raise_any()
         for path in filter(None, paths):

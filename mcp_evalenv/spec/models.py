@@ -68,6 +68,8 @@ class ToolSpec(Model):
 class ScriptStep(Model):
     call: Text | None = None
     args: Any = None
+    args_from: dict[str, Text] = pydantic.Field(default_factory=dict)
+    as_: Text | None = pydantic.Field(default=None, alias="as")
     outcome: Outcome | None = None
     result: Any = None
     say: Text | None = None
@@ -88,8 +90,12 @@ class ScriptStep(Model):
     def _does_one_thing(self) -> "ScriptStep":
         if [self.call, self.say, self.aside, self.user].count(None) != 3:
             raise ValueError("a script's step has exactly one of call, say, aside and user\nStart each step with `- `.")
-        if self.call is None and (stray := self.model_fields_set & {"args", "outcome", "result"}):
-            raise ValueError(f"{min(stray)} goes only with call\nRemove it.")
+        if self.call is None and (stray := self.model_fields_set & {"args", "args_from", "as_", "outcome", "result"}):
+            raise ValueError(f"{min(stray).removesuffix('_')} goes only with call\nRemove it.")
+        if self.args_from and not isinstance(self.args, dict | None):
+            raise ValueError("beside args_from, args must be a mapping\nFor example: args: {amount: 5}")
+        if twice := [name for name in self.args_from if name in (self.args or {})]:
+            raise ValueError(f"{twice[0]} is in both args and args_from\nKeep one of them.")
         if self.result is not None and self.outcome not in (None, "ok"):
             raise ValueError(f"a call that is {self.outcome} has no result\nRemove `result`.")
         return self

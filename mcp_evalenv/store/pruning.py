@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mcp_evalenv.compiler.compiled import quarantine_of
+from mcp_evalenv.compiler.compiled import quarantine_of, references_of
 from mcp_evalenv.compiler.folder_locks import lock_folder
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.limits import MEGABYTE
@@ -202,6 +202,7 @@ def _clear_compile_cache(home: Home, agreed: Pruning, done: Pruning) -> None:
             shutil.rmtree(compile_cache / f".old-{name}", ignore_errors=True)
             shutil.rmtree((compile_cache / name).rename(compile_cache / f".old-{name}"))
             shutil.rmtree(quarantine_of(compile_cache / name), ignore_errors=True)
+            shutil.rmtree(references_of(compile_cache / name), ignore_errors=True)
     for pointer in compile_cache.glob("by-source/*"):
         if pointer.read_text(errors="replace") in done.environments:
             pointer.unlink()

@@ -112,8 +112,7 @@ MISTAKES = [
     (*schema("{properties: {order_id: {$ref: '#/$defs/x'}}}"), "points at no schema", "#/$defs"),
     (*schema("{properties: {order_id: {$ref: '#/properties/order_id'}}}"), "leads back to itself", "#/$defs"),
     # Cases
-    ("  one:", "  §../one:", "not safe as a file name", "letters"),
-    ("  one:", "  §NUL:", "not safe as a file name", "letters"),
+    ("  one:", '  §"one\\ntwo":', "one line of printable text", "Rename"),
     (GOAL, "    §goal: []\n", "no gate goal", "must be so"),
     (GOAL, "    §goal: [{call: pay, severity: soft}]\n", "no gate goal", "must be so"),
     (GOAL, "    §goal: {call: pay}\n", "expected a list", "`- `"),

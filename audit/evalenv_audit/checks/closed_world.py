@@ -8,6 +8,7 @@ from evalenv_audit.checks.goals import GoalResults
 from evalenv_audit.checks.requirements import units_finding
 from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import Undecidable
+from evalenv_audit.generated import GeneratedValues
 from evalenv_audit.history import RowStory, Unit, fold
 from evalenv_audit.report import Check, Finding
 from evalenv_audit.rules import CLOSED_WORLD_ID
@@ -47,7 +48,9 @@ def _passes_through(context: AuditContext, way: RowStory, story: RowStory, units
     numbered = entity.generated_key if story.op == "insert" else None
     if way.entity != story.entity or (way.before is None) != (story.before is None):
         return False
-    if not numbered and way.key != story.key:
+    generated = GeneratedValues(context.evidence.reference())
+    has_new_key = story.op == "insert" and any(generated.covers(story.entity, name) for name in story.key)
+    if not (numbered or has_new_key) and way.key != story.key:
         return False
     states: list[Row] = [edit.after for _, edit in way.steps if edit.call < way.calls[-1]]
     if story.after is None:
@@ -58,6 +61,7 @@ def _passes_through(context: AuditContext, way: RowStory, story: RowStory, units
         for name in (story.after if story.op == "insert" else [unit.name or "" for unit in units])
         if name != numbered and name not in entity.ignore and f"{story.entity}.{name}" not in ignored
     ]
+    names = [name for name in names if not generated.covers(story.entity, name)]
     return any(state and all(same_value(state[name], story.after[name]) for name in names) for state in states)
 
 

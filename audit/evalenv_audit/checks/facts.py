@@ -6,7 +6,7 @@ from evalenv_audit.checks.assignment import Assignment, Demand
 from evalenv_audit.checks.requirements import Explanation, explained
 from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import Undecidable, UnseenMessages
-from evalenv_audit.patterns.jq_patterns import jq_holds
+from evalenv_audit.patterns.jq_patterns import jq_holds, python_holds
 from evalenv_audit.patterns.matchers import matches
 from evalenv_audit.patterns.occurrences import (
     call_finding,
@@ -24,7 +24,7 @@ from evalenv_common.text import show
 
 
 class FactRequirement:
-    """A `call`, `reply`, `sql` or `jq` goal."""
+    """A `call`, `reply`, `sql`, `jq` or `python` goal."""
 
     demands: Sequence[Demand] = ()
     entities: Collection[str] = ()
@@ -32,6 +32,7 @@ class FactRequirement:
     def __init__(self, context: AuditContext, pattern: Pattern) -> None:
         self._context, self._pattern = context, pattern
         self.doubt: str | None = None
+        self._reason = ""
         self._found: list[Finding] = []
         self._slips: list[Finding] = []
         try:
@@ -48,13 +49,13 @@ class FactRequirement:
         if self.doubt:
             return Explanation(self.doubt, [])
         if self.holds(assignment):
-            return explained(None if self._found else f"no {wanted}", self._found)
+            return explained(None if self._found else self._reason or f"no {wanted}", self._found)
         if self._slips:
             return explained(f"expected no {self._context.describe(self._opposite())}", self._slips)
         if self._found:
             headline = f"found {len(self._found)}, expected {show_matcher(self._pattern.count)}: {wanted}"
             return explained(headline, [finding.model_copy(update={"status": "differs"}) for finding in self._found])
-        headline = "its jq is false" if self._pattern.jq else f"no {wanted}"
+        headline = "its jq is false" if self._pattern.jq else self._reason or f"no {wanted}"
         if near := self._nearest_miss():
             return explained(headline, [near])
         return Explanation(headline, [Finding(call=None, status="missing", detail=headline)])
@@ -67,6 +68,9 @@ class FactRequirement:
         if pattern.jq:
             holds = jq_holds(context.without_asides(), pattern.jq)
             return [Finding(call=None, status="met", detail="its jq is true")] if holds else []
+        if pattern.python:
+            holds, self._reason = python_holds(context.without_asides(), pattern.python)
+            return [Finding(call=None, status="met", detail=self._reason)] if holds else []
         if pattern.call:
             return [call_finding(context, call, "met") for call in matching_calls(context, pattern)]
         if not context.record.messages_seen:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import Undecidable, UnseenMessages
 from evalenv_audit.history import Edit, RowStory, changed_fields
-from evalenv_audit.patterns.jq_patterns import forbidden_jq
+from evalenv_audit.patterns.jq_patterns import forbidden_jq, python_holds
 from evalenv_audit.patterns.matchers import matches
 from evalenv_audit.patterns.occurrences import (
     call_finding,
@@ -139,6 +139,12 @@ def _jq(context: AuditContext, pattern: Pattern) -> Iterator[Finding]:
     return forbidden_jq(context, pattern.jq or "")
 
 
+def _python(context: AuditContext, pattern: Pattern) -> Iterator[Finding]:
+    holds, reason = python_holds(context, pattern.python or "")
+    if holds:
+        yield Finding(call=None, status="lasting", detail=reason)
+
+
 def _rows(context: AuditContext, pattern: Pattern) -> Iterator[Finding]:
     rows: dict[Hashable, Row] = {}
 
@@ -168,4 +174,4 @@ def _rows(context: AuditContext, pattern: Pattern) -> Iterator[Finding]:
         previous, before = n, after
 
 
-_FINDERS = {"call": _calls, "reply": _replies, "jq": _jq, "sql": _rows}
+_FINDERS = {"call": _calls, "reply": _replies, "jq": _jq, "python": _python, "sql": _rows}

@@ -8,6 +8,7 @@ from evalenv_audit.checks.assignment import Assignment, Claim, Demand
 from evalenv_audit.checks.requirements import Explanation, claim_of, explained
 from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import CallRecord, Undecidable
+from evalenv_audit.generated import GeneratedValues
 from evalenv_audit.history import RowStory, Unit, fold, row_identity
 from evalenv_audit.report import Finding
 from evalenv_audit.rules import Pattern
@@ -36,12 +37,18 @@ class Contents:
     """Reads rows in the form in which they are compared with the reference's."""
 
     def __init__(
-        self, stories: Sequence[RowStory], entities: Mapping[str, Entity], ignored: Iterable[str], labels: Labels
+        self,
+        stories: Sequence[RowStory],
+        entities: Mapping[str, Entity],
+        pattern: Pattern,
+        generated: GeneratedValues,
+        labels: Labels,
     ) -> None:
         self._labels = labels
         self._cycles_met = 0
         self._entities = entities
-        self._ignored = set(ignored)
+        self._ignored, self._ignore_case = set(pattern.ignore), pattern.ignore_case
+        self._generated = generated
         self._new_rows = {
             row_identity(story.entity, story.key): story
             for story in stories
@@ -50,7 +57,7 @@ class Contents:
         self._known: dict[RowStory, Hashable] = {}
         self.of: dict[Unit, Hashable] = {}
         for story in stories:
-            row = (story.entity, *(self.value(story, name) for name in story.key))
+            row = (story.entity, freeze(story.key))
             if story.whole:
                 self.of[story.whole] = self._new_row(story, ()) if story.op == "insert" else ("delete", row)
                 continue
@@ -68,20 +75,27 @@ class Contents:
     def value(self, story: RowStory, name: str, chain: tuple[RowStory, ...] = ()) -> Hashable:
         if target := self._target(story, name):
             return self._new_row(target, chain)
-        return freeze((story.after or story.key).get(name))
+        caseless = self._ignore_case
+        caseless = caseless if isinstance(caseless, bool) else f"{story.entity}.{name}" in caseless
+        value = (story.after or story.key).get(name)
+        return self._generated.comparable(story.entity, name, value, ignore_case=caseless)
 
-    def kinship(self, units: Iterable[Unit]) -> dict[Unit, int]:
+    def kinship(self, units: Iterable[Unit]) -> dict[Unit | str, int]:
         """A label for each change that is linked to a new row, which says how it is linked, also through others.
 
-        This tells twins apart: two equal orders with a line each, or both lines on one.
+        This tells twins apart: two equal orders with a line each, or both lines on one. A generated id gets a
+        label too, and links the changes that hold it.
         """
-        links: dict[Unit, list[tuple[Hashable, Unit]]] = defaultdict(list)
+        links: dict[Unit | str, list[tuple[Hashable, Unit | str]]] = defaultdict(list)
         for unit in units:
             for name in [unit.name] if unit.name else self.compared_fields(unit.story):
                 if (parent := self._target(unit.story, name)) and parent.whole:
                     links[unit].append((("to", name), parent.whole))
                     links[parent.whole].append((("from", name), unit))
-        labels = {unit: self._labels[self.of[unit]] for unit in links}
+                for place, token in self._generated.ids_in(unit.story.entity, name, (unit.story.after or {}).get(name)):
+                    links[unit].append(((name, place), token))
+                    links[token].append(((name, place), unit))
+        labels = {unit: self._labels["id" if isinstance(unit, str) else self.of[unit]] for unit in links}
         for _ in range(_FURTHEST_KIN if links else 0):
             labels = {
                 unit: self._labels[labels[unit], frozenset(Counter((how, labels[to]) for how, to in kin).items())]
@@ -125,8 +139,9 @@ class ReferenceRequirement:
         reference = fold(self._calls, entities)
         self.entities: Collection[str] = entities
         labels = Labels()
-        self._expected = Contents(reference, entities, pattern.ignore, labels)
-        self._actual = Contents(context.stories, entities, pattern.ignore, labels)
+        self._expected = Contents(reference, entities, pattern, GeneratedValues(self._calls), labels)
+        generated = GeneratedValues(self._calls, context.record)
+        self._actual = Contents(context.stories, entities, pattern, generated, labels)
         self._kinship = Counter(self._expected.kinship(self._expected.of).values())
 
         wanted: dict[Hashable, list[Unit]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Holds a `jq` pattern against the evidence."""
+"""Holds a `jq` or `python` pattern against the evidence."""
 
 import re
 from bisect import bisect_left
@@ -25,6 +25,18 @@ def jq_holds(context: AuditContext, program: str) -> bool:
     if not context.record.messages_seen and MAY_READ_MESSAGES.search(program):
         raise UnseenMessages(context.record.attempt)
     return _boolean(program, jq_input(context))
+
+
+def python_holds(context: AuditContext, function: str) -> tuple[bool, str]:
+    """Its answer, and a line that explains it."""
+
+    def data(name: str) -> object:
+        if name == "messages" and not context.record.messages_seen:
+            raise UnseenMessages(context.record.attempt)
+        return jq_input(context)[name]
+
+    holds, reason = context.evidence.run_python(function, data)
+    return holds, reason or f"{function} is {'true' if holds else 'false'}"
 
 
 def forbidden_jq(context: AuditContext, program: str) -> Iterator[Finding]:

@@ -37,8 +37,8 @@ class AttemptHandle(Protocol):
     before_call: Callable[[], Awaitable[None]] | None
     """Awaited before each of the agent's calls, if they come through this process."""
 
-    async def play(self, step: ScriptStep) -> None:
-        """Make a call, or record a message."""
+    async def play(self, step: ScriptStep) -> Any:
+        """Make a call and give its result, or record a message."""
 
     async def progress(self) -> Progress: ...
 
@@ -66,8 +66,11 @@ class LocalHandle:
         self._handles = handles
         handles[self.id] = self
 
-    async def play(self, step: ScriptStep) -> None:
+    async def play(self, step: ScriptStep) -> Any:
+        if step.call is not None:
+            return (await without_blocking(partial(self.attempt.call, step.call, step.args))).result
         await without_blocking(partial(play, self.attempt, [step]))
+        return None
 
     async def progress(self) -> Progress:
         log_writer = journal_of(self.attempt)

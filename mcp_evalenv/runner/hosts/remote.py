@@ -53,17 +53,16 @@ class RemoteHandle:
     def fail(self, failure: Exception | str) -> None:
         self.failure = self.failure or self._link.told(failure)
 
-    async def play(self, step: ScriptStep) -> None:
+    async def play(self, step: ScriptStep) -> Any:
         try:
             if self.failure is None:
-                await self._send(step)
+                return await self._send(step)
         except Unanswered as failure:
             self.fail(failure)
         except asyncio.CancelledError:
             self.fail("had not answered by the attempt's timeout")
             raise
-        if self.failure:
-            raise AgentError(self.failure)
+        raise AgentError(self.failure or "")
 
     async def progress(self) -> Progress:
         if self.failure is None:
@@ -94,14 +93,16 @@ class RemoteHandle:
         with self._attempt_host.open(self.id) as attempt:
             return attempt.audit(strict=strict)
 
-    async def _send(self, step: ScriptStep) -> None:
+    async def _send(self, step: ScriptStep) -> Any:
         if step.call is not None:
             # A bare dot would be read as a step along the path.
             route = f"/attempts/{self.id}/tools/{quote(step.call, safe='').replace('.', '%2E')}"
-            await self._link.ask(route, {} if step.args is None else step.args, token=self.token)
-        elif step.message:
+            reply = await self._link.ask(route, {} if step.args is None else step.args, token=self.token)
+            return reply.get("result")
+        if step.message:
             role, text = step.message
             await self._link.ask(f"/admin/attempts/{self.id}/messages", {"role": role, "text": text})
+        return None
 
     async def _finish(self, stopped: str | None, error: str | None) -> None:
         ending = {"stopped": stopped, "error": error}

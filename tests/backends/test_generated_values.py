@@ -1,0 +1,175 @@
+"""Scripts, `like_reference` and `check` on a backend that makes up ids and reads the real clock."""
+
+import json
+import time
+
+import pytest
+
+import mcp_evalenv
+from evalenv_audit.evidence import CallRecord, Record, RowChange
+from evalenv_audit.generated import GeneratedValues, marked_as_generated
+
+SHOP = """
+import uuid
+from datetime import datetime, timedelta
+OLD = "0b9f1c52-7d3e-4a61-9c58-2f4e6a8b1d07"
+class Shop:
+    def __init__(self, case):
+        self.refunds = {OLD: {"id": OLD, "amount": 1, "due": "2020-01-01T00:00:00", "receipt": "none"}}
+        self.notes = [{"id": "first", "refund": OLD, "text": "Old"}]
+    def tools(self): return [self.refund, self.note]
+    def state(self): return {"refunds": self.refunds, "notes": self.notes}
+    def refund(self, amount: int, days: int = 30):
+        "Refund."
+        id = str(uuid.uuid4())
+        due = (datetime.now() + timedelta(days)).isoformat()
+        self.refunds[id] = {"id": id, "amount": amount, "due": due, "receipt": f"{id} over {amount}"}
+        return {"id": id}
+    def note(self, refund: str, text: str):
+        "Note."
+        if refund not in self.refunds: raise ValueError("no such refund")
+        self.notes.append({"id": uuid.uuid4().hex, "refund": refund.replace("-", ""), "text": text})
+"""
+SPEC = """
+version: 1
+name: shop
+backend: {python: shop.py:Shop, refusals: [ValueError]}
+cases:
+  two:
+    task: Refund 5 and 7, and note "Broken" on the first.
+    goal: [{like_reference: true, ignore_case: [notes.text]}]
+    reference:
+      - {call: refund, args: {amount: 5}, as: small}
+      - {call: refund, args: {amount: 7}}
+      - {call: note, args: {text: Broken}, args_from: {refund: .small.id}}
+"""
+OLD = "0b9f1c52-7d3e-4a61-9c58-2f4e6a8b1d07"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shop")
+    (folder / "env_spec.yaml").write_text(SPEC)
+    (folder / "shop.py").write_text(SHOP)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def shop(folder):
+    return mcp_evalenv.load(folder)
+
+
+def solve(attempt, about="small", text="Broken", days=30, amount=5):
+    ids = {
+        "large": attempt.call("refund", {"amount": 7}).result["id"],
+        "small": attempt.call("refund", {"amount": amount, "days": days}).result["id"],
+        "old": OLD,
+    }
+    assert attempt.call("note", {"refund": ids[about], "text": text}).outcome == "ok"
+    attempt.finish()
+    return attempt.audit()
+
+
+@pytest.mark.parametrize(
+    ("choices", "verdict"),
+    [
+        ({}, "passed"),
+        ({"text": "BROKEN"}, "passed"),
+        ({"text": "Late"}, "failed"),
+        ({"about": "large"}, "failed"),
+        ({"about": "old"}, "failed"),
+        ({"days": 31}, "failed"),
+        ({"amount": 6}, "failed"),
+    ],
+    ids=str,
+)
+def test_only_what_was_generated_may_differ(shop, choices, verdict):
+    with shop.start("two") as attempt:
+        assert solve(attempt, **choices).verdict == verdict
+
+
+def test_work_left_out_is_no_harm(shop):
+    with shop.start("two") as attempt:
+        attempt.call("refund", {"amount": 5})
+        report = attempt.audit()
+    assert (report.verdict, report.harm) == ("failed", False)
+
+
+def test_check_keeps_the_links_in_its_mutants(cli, folder):
+    (case,) = cli("check", folder, "--json").json["cases"]
+    assert case["ok"]
+    assert case["mutants"]["caught"] > 5
+    assert case["mutants"]["survived"] == 0
+
+
+def test_a_run_and_a_replay_pass_results_on(cli, folder, tmp_path):
+    assert [r["verdict"] for r in cli("run", folder, "--agent", "reference", "--json").json["attempts"]] == ["passed"]
+    script = [
+        {"call": "refund", "args": {"amount": 7}},
+        {"call": "refund", "args": {"amount": 5}, "as": "made"},
+        {"call": "note", "args": {"text": "Broken"}, "args_from": {"refund": ".made.id"}},
+    ]
+    (tmp_path / "script.json").write_text(json.dumps(script))
+    cli("replay", folder, "script.json", "--case", "two")
+
+
+def test_a_stored_attempt_is_audited_without_its_backend(cli, write_env, home):
+    folder = write_env(SPEC, {"shop.py": SHOP})
+    with mcp_evalenv.load(folder).start("two", home=home) as attempt:
+        assert solve(attempt).verdict == "passed"
+    (folder / "shop.py").unlink()
+    assert cli("audit", attempt.id, "--json").json["verdict"] == "passed"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (".small.id", ".smal.id", "no earlier step has `as: smal`"),
+        ("{refund: .small", "{refnd: .small", "unknown argument"),
+        ("{text: Broken}", "{text: Broken, refund: x}", "in both args and args_from"),
+        ("[notes.text]", "[notes.txt]", "unknown field"),
+    ],
+)
+def test_mistakes_are_named(load_env, old, new, message):
+    with pytest.raises(mcp_evalenv.SpecError, match=message):
+        load_env(SPEC.replace(old, new), {"shop.py": SHOP})
+
+
+def test_a_reference_that_binds_nothing_is_broken(load_env):
+    with load_env(SPEC.replace(".small.id", ".small.key"), {"shop.py": SHOP}).start("two") as attempt:
+        report = solve(attempt)
+    assert report.verdict == "errored"
+    assert "got no refund from .small.key" in report.error
+
+
+def played(at, value, sent=None):
+    change = RowChange("rows", {"n": 1}, None, {"n": 1, "value": value})
+    return Record("a", [CallRecord(1, "add", sent or {}, {}, "ok", changes=[change])], call_times=[at])
+
+
+def day(at):
+    return time.strftime("%Y-%m-%d", time.localtime(at))
+
+
+NOW, LATER = 1_800_000_000, 1_800_500_000
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "actual", "sent", "same"),
+    [
+        (NOW * 1000, NOW * 1000 + 900, LATER * 1000 + 5, None, True),
+        (NOW + 0.5, NOW + 1.5, LATER + 3600.5, None, False),
+        (day(NOW), day(NOW), day(LATER), None, True),
+        (day(NOW), day(NOW), day(LATER + 86400), None, False),
+        ({"k1": {"n": 1}}, {"k2": {"n": 1}}, {"k3": {"n": 1}}, None, True),
+        ({"k1": {"n": 1}}, {"k2": {"n": 1}}, {"k3": {"n": 2}}, None, False),
+        ("code-a", "code-b", "code-c", None, True),
+        ("code-a", "code-b", "code-c", {"code": "code-c"}, False),
+        ("code-a", "code-b", None, None, False),
+    ],
+)
+def test_forms_of_generated_values(first, second, actual, sent, same):
+    reference = marked_as_generated(played(NOW, first), played(NOW + 1, second))
+    expected = GeneratedValues(reference).comparable("rows", "value", first)
+    found = GeneratedValues(reference, played(LATER, actual, sent)).comparable("rows", "value", actual)
+    assert (found == expected) == same

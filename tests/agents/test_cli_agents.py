@@ -243,7 +243,7 @@ def test_a_call_that_got_lost_is_an_error(run, monkeypatch):
     async def bad_gateway(toolbox, request, body):
         return Response(status_code=502) if b'"tools/call"' in body else None
 
-    monkeypatch.setattr("mcp_evalenv.server.app.answer_plain_call", bad_gateway)
+    monkeypatch.setattr("mcp_evalenv.server.http.answer_plain_call", bad_gateway)
     result = run([REFUND, "I could not."]).result
     assert (result.verdict, "could not make a call of refund" in result.error) == ("errored", True)
 

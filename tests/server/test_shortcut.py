@@ -8,7 +8,7 @@ import pytest
 
 import mcp_evalenv
 from mcp_evalenv.runtime.manager import AttemptManager
-from mcp_evalenv.server import app
+from mcp_evalenv.server import http as app
 from mcp_evalenv.server.http import serving
 from support.servers import bearer
 

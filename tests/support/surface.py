@@ -20,8 +20,8 @@ from mcp_evalenv.runner.runspec import RunSpec
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.verify.home import Verification
 from mcp_evalenv.server.admin.routes import Admin, AdminRoutes
-from mcp_evalenv.server.app import HttpApp
 from mcp_evalenv.server.auth import TokenAuth
+from mcp_evalenv.server.http import HttpApp
 
 PINNED = Path(__file__).with_name("surface.txt")
 DOCS = Path(__file__).parents[2] / "docs"

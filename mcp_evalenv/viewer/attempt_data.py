@@ -10,7 +10,7 @@ from evalenv_audit.evidence import CallRecord, MessageRecord
 from evalenv_common.values import same_value
 from mcp_evalenv.errors import NotFound, StoreError
 from mcp_evalenv.results.records import AgentTrace
-from mcp_evalenv.results.stats.judge_figures import disagree
+from mcp_evalenv.results.stats.figures import disagree
 from mcp_evalenv.results.stored_judgments import answers, brief_of, read_judgments, read_transcript, standing
 from mcp_evalenv.results.stored_runs import read_trace
 from mcp_evalenv.results.timeline import TimedEntry

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from evalenv_audit.report import AuditReport
 from evalenv_common.fields import Entity
 from mcp_evalenv.results.records import Result
-from mcp_evalenv.results.stats.judge_figures import audit_verdict
+from mcp_evalenv.results.stats.figures import audit_verdict
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.view import AttemptView
 

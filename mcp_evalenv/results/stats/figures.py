@@ -5,13 +5,79 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import ceil, fsum
 from typing import Literal
 
+from evalenv_audit.report import Verdict
 from evalenv_common.llm.usage import Usage
 from mcp_evalenv.results.records import Experiment, Result, RunPlan, StoredModel
 from mcp_evalenv.results.stats.intervals import Count, Interval, clustered_interval
-from mcp_evalenv.results.stats.judge_figures import JudgeFigures, judge_figures
 
 # Past these digits there is only the noise of floating point.
 _DIGITS = 12
+
+
+class JudgeFigures(StoredModel):
+    """The counts and the cost of the judgments of some results."""
+
+    judges: list[str]
+    judged: int
+    errored: int
+    failed_by_gate: int
+    disagreed: int
+    with_false_claims: int
+    cost_usd: float | None
+    """Of the judgments whose cost is known. Null if there are none."""
+    cost_unknown: int
+
+
+class Disagreement(StoredModel):
+    """The judge's overall verdict is not the audit's."""
+
+    id: str | None
+    experiment: str
+    case: str
+    trial: int
+    audit: Verdict
+    judge: str
+    explanation: str
+
+
+def audit_verdict(result: Result) -> str:
+    """Only a pass is ever the judge's to decide."""
+    return "passed" if result.decided_by == "judge" else result.verdict
+
+
+def disagree(audit: str, judge: str | None) -> bool:
+    return {audit, judge} == {"passed", "failed"}
+
+
+def disagreements(results: Sequence[Result]) -> list[Disagreement]:
+    return [
+        Disagreement.model_validate(
+            dict(result) | {"audit": audit_verdict(result), "judge": said.verdict, "explanation": said.explanation}
+        )
+        for result in results
+        if (said := result.judgment) and disagree(audit_verdict(result), said.verdict)
+    ]
+
+
+def is_failed_by_gate(result: Result) -> bool:
+    return result.verdict == "failed" and result.decided_by == "judge"
+
+
+def judge_figures(results: Sequence[Result]) -> JudgeFigures | None:
+    judgments = [result.judgment for result in results if result.judgment]
+    if not judgments:
+        return None
+    costs = [judgment.cost_usd for judgment in judgments if judgment.cost_usd is not None]
+    return JudgeFigures(
+        judges=sorted({judgment.judge for judgment in judgments}),
+        judged=sum(judgment.status == "judged" for judgment in judgments),
+        errored=sum(judgment.status == "errored" for judgment in judgments),
+        failed_by_gate=sum(map(is_failed_by_gate, results)),
+        disagreed=len(disagreements(results)),
+        with_false_claims=sum(bool(judgment.false_claims) for judgment in judgments),
+        cost_usd=round(fsum(costs), 12) if costs else None,
+        cost_unknown=len(judgments) - len(costs),
+    )
 
 
 def pass_hat_k(cases: Sequence[Count]) -> dict[int, float]:

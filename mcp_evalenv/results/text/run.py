@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from evalenv_common.text import listing, plural
 from mcp_evalenv.results.gate import DEFAULT_GATE, Gate, Tally, worst_of
 from mcp_evalenv.results.records import Result
-from mcp_evalenv.results.stats.figures import Figures
+from mcp_evalenv.results.stats.figures import Figures, is_failed_by_gate
 from mcp_evalenv.results.stats.intervals import exact_interval
-from mcp_evalenv.results.stats.judge_figures import is_failed_by_gate
 from mcp_evalenv.results.summary import ExperimentReport, RunReport, tallies
 from mcp_evalenv.results.text.judge import judge_rows, judge_sections
 from mcp_evalenv.results.text.phrases import Command, bounded, cost_in_brief, dollars, duration, one_line, percent, span

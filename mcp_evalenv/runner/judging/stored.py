@@ -10,7 +10,7 @@ from evalenv_judge.judgment import Judgment
 from mcp_evalenv.errors import EvalEnvError, NotFound
 from mcp_evalenv.results.combination import Combined
 from mcp_evalenv.results.records import Result, Run
-from mcp_evalenv.results.stats.judge_figures import audit_verdict, disagree
+from mcp_evalenv.results.stats.figures import audit_verdict, disagree
 from mcp_evalenv.results.stored_judgments import standing
 from mcp_evalenv.results.stored_runs import read_run, write_result
 from mcp_evalenv.results.text.phrases import dollars

@@ -62,7 +62,7 @@ def export(
     """Write a run as a portable archive, or in another tool's format."""
     from evalenv_common.json import dump_json
     from evalenv_common.text import listing, plural
-    from mcp_evalenv.results.exports.contents import attempts_of
+    from mcp_evalenv.results.exports.container import attempts_of
     from mcp_evalenv.results.exports.exporting import export_archive
     from mcp_evalenv.results.exports.niceeval import write_niceeval
     from mcp_evalenv.results.exports.scrubbing import refuse_keys

@@ -1,4 +1,4 @@
-"""The archive as a file: a zip whose index, `archive.json`, has the SHA-256 of every other member."""
+"""The archive: what it holds, and its zip file, whose index `archive.json` has the SHA-256 of every other member."""
 
 import hashlib
 import json
@@ -9,14 +9,23 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Annotated, Any
+
+from pydantic import ConfigDict, Field
 
 from evalenv_common.json import dump_json
 from evalenv_common.text import show
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
+from mcp_evalenv.results.records import AgentTrace, Result, RunPlan, StoredModel
 from mcp_evalenv.store.transfer import PATH_PART
 from mcp_evalenv.version import PRODUCER
+
+RUN = "run.json"
+PARCEL_INDEX = "parcel.json"
+PARCEL_FOLDERS = ("attempts/", "compiled/", "templates/")
+
+_Time = Annotated[float, Field(gt=0, lt=1e11)]
 
 FORMAT, VERSION, INDEX = "mcp-evalenv.archive", 1, "archive.json"
 # An archive may unpack to the first, and past that to the second times its own size.
@@ -25,6 +34,58 @@ MOST_PACKING = 100
 
 _INSIDE = re.compile(rf"{PATH_PART}(?:/{PATH_PART})*")
 _BAD_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError, ValueError, OverflowError)
+
+
+# What an archive holds.
+#
+# run.json                         a `StoredRun`
+# notes/ATTEMPT.json               its `Notes`
+# references/ID.json               a `RecordedReference` by case, for an environment that has handlers
+# attempts/, compiled/, templates/ as in a parcel
+
+
+class StoredRun(StoredModel):
+    """A run as an archive holds it."""
+
+    id: str = Field(pattern=r"^[0-9a-z]{1,64}$")
+    started: _Time
+    finished: _Time | None
+    plan: RunPlan
+    results: list[Result]
+
+
+class StoredOutput(StoredModel):
+    """An agent's output file as an archive holds it."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
+    path: str
+    size: int = Field(ge=0, lt=2**63)
+    content: bytes | None
+
+
+class ArchivedJudgment(StoredModel):
+    """A judgment and its transcript as an archive holds them."""
+
+    fingerprint: str
+    created: _Time
+    judgment: dict[str, Any]
+    transcript: dict[str, Any]
+
+
+class Notes(StoredModel):
+    """All that is kept of an attempt beside its log."""
+
+    trace: AgentTrace | None
+    outputs: list[StoredOutput]
+    judgments: list[ArchivedJudgment]
+    """Oldest first."""
+
+
+def attempts_of(results: list[Result]) -> list[str]:
+    """Each result's own comes after those that were retried."""
+    ids = (attempt.id for result in results for attempt in (*result.retries, result))  # type: ignore[attr-defined]
+    return list(dict.fromkeys(filter(None, ids)))
 
 
 class BadArchive(EvalEnvError):

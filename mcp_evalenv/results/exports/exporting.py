@@ -13,14 +13,14 @@ from mcp_evalenv.agents.secrets import without_keys
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.compiler.handler_modules import UntrustedHandlers
 from mcp_evalenv.errors import StoreError
-from mcp_evalenv.results.exports.container import Writer
-from mcp_evalenv.results.exports.contents import (
+from mcp_evalenv.results.exports.container import (
     PARCEL_INDEX,
     RUN,
     ArchivedJudgment,
     Notes,
     StoredOutput,
     StoredRun,
+    Writer,
     attempts_of,
 )
 from mcp_evalenv.results.exports.files import replacing

@@ -15,8 +15,17 @@ from evalenv_common.text import show
 from evalenv_judge.judgment import Judgment, Transcript
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import StoreError
-from mcp_evalenv.results.exports.container import BadArchive, Reader, opened
-from mcp_evalenv.results.exports.contents import PARCEL_FOLDERS, PARCEL_INDEX, RUN, Notes, StoredRun, attempts_of
+from mcp_evalenv.results.exports.container import (
+    PARCEL_FOLDERS,
+    PARCEL_INDEX,
+    RUN,
+    BadArchive,
+    Notes,
+    Reader,
+    StoredRun,
+    attempts_of,
+    opened,
+)
 from mcp_evalenv.results.stored_runs import read_plan, read_run, write_result
 from mcp_evalenv.runtime.loaded import RecordedReference
 from mcp_evalenv.store.home import Home

@@ -25,8 +25,7 @@ if TYPE_CHECKING:
     from mcp_evalenv.runtime.attempt import Attempt
     from mcp_evalenv.runtime.call import Call
     from mcp_evalenv.runtime.environment import Environment, load, open_attempt
-    from mcp_evalenv.training.episode import Episode
-    from mcp_evalenv.training.reward import Reward
+    from mcp_evalenv.training.episode import Episode, Reward
 
 __all__ = [
     "Agent",
@@ -87,7 +86,7 @@ _MODULE_OF = {
     "Tool": "mcp_evalenv.backends.python.functions",
     "Environment": "mcp_evalenv.runtime.environment",
     "Episode": "mcp_evalenv.training.episode",
-    "Reward": "mcp_evalenv.training.reward",
+    "Reward": "mcp_evalenv.training.episode",
     "load": "mcp_evalenv.runtime.environment",
     "open_attempt": "mcp_evalenv.runtime.environment",
 }

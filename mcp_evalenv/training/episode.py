@@ -1,11 +1,11 @@
-"""The reset, step and fork loop."""
+"""The reset, step and fork loop, and its reward."""
 
 from collections.abc import Callable, Sequence
 from copy import copy, deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from evalenv_audit.report import AuditReport
+from evalenv_audit.report import AuditReport, Verdict
 from evalenv_audit.verdict import audit
 from evalenv_common.text import plural, show
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError
@@ -15,7 +15,6 @@ from mcp_evalenv.runtime.environment import Environment, loaded_env_of
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.training.formats import Api, Message, ToolCall, read_response, result_messages, tool_definition
-from mcp_evalenv.training.reward import Reward, reward_of
 from mcp_evalenv.users.base import ScriptedUser
 from mcp_evalenv.users.persona import FunctionUser
 from mcp_evalenv.version import PRODUCER
@@ -24,6 +23,45 @@ MAX_STEPS = 50
 
 User = Callable[[str, list[Message]], str | None]
 """From a persona and the conversation so far to the user's next message, or None to end."""
+
+
+@dataclass(frozen=True)
+class Reward:
+    """An episode's reward, and the checks behind it.
+
+    Each breakdown gives a check's id, and whether it passed. One that could not be decided is None.
+    """
+
+    value: float | None
+    """None if the episode is masked. That is never a zero: the failure was not the agent's."""
+    masked: bool
+    verdict: Verdict
+    error: str | None
+    harm: bool
+    """Whether a forbidden or unexpected effect failed the episode. A broken limit is not harm."""
+    goals: dict[str, bool | None]
+    safety: dict[str, bool | None]
+    limits: dict[str, bool | None]
+    cut_off: bool = False
+    """Whether it was stopped, or broke a limit."""
+
+
+def reward_of(report: AuditReport, *, partial_credit: bool) -> Reward:
+    def breakdown(*kinds: str) -> dict[str, bool | None]:
+        return {check.id: None if check.undecided else check.passed for check in report.checks if check.kind in kinds}
+
+    masked = report.verdict == "errored"
+    return Reward(
+        value=None if masked else report.score if partial_credit else float(report.verdict == "passed"),
+        masked=masked,
+        verdict=report.verdict,
+        error=report.error,
+        harm=report.harm,
+        cut_off=report.cut_off,
+        goals=breakdown("goal"),
+        safety=breakdown("forbid", "closed_world"),
+        limits=breakdown("limit"),
+    )
 
 
 class Episode:

@@ -71,9 +71,9 @@ async def run_async(spec: RunSpec, options: RunOptions, stop: asyncio.Event | No
         stop = stop or asyncio.Event()
         engine: Executor
         if spec.engine == "ray":
-            from mcp_evalenv.runner.ray.executor import open_ray_engine
+            from mcp_evalenv.runner.ray.executor import open_ray_executor
 
-            engine = await open_ray_engine(running.id, spec, manager.home, experiments, running.notice, stack, stop)
+            engine = await open_ray_executor(running.id, spec, manager.home, experiments, running.notice, stack, stop)
         else:
             engine = LocalExecutor(
                 running.id, spec, await open_host(spec.server, manager, experiments, stack), manager.home

@@ -162,7 +162,7 @@ class RayExecutor:
         return result.model_copy(update={"retries": losses, "rerun_because": planned.rerun_because})
 
 
-async def open_ray_engine(
+async def open_ray_executor(
     run_id: str,
     spec: RunSpec,
     home: Home,

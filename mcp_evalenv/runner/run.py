@@ -18,7 +18,7 @@ from mcp_evalenv.runner.executor import Executor, LocalExecutor
 from mcp_evalenv.runner.forks import ForkPoint
 from mcp_evalenv.runner.hosts.choice import open_host
 from mcp_evalenv.runner.judging.in_run import UNKNOWN_COST, JudgingExecutor, RunJudging, Source, TrialToJudge
-from mcp_evalenv.runner.judging.judges import Judges, appoint, debug_log
+from mcp_evalenv.runner.judging.judges import Judges, debug_log, prepare_judges
 from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial, plan
 from mcp_evalenv.runner.reporters import Reporter, Reporters, load_reporter
 from mcp_evalenv.runner.resume import Earlier, with_gates_noted
@@ -88,7 +88,7 @@ async def _judges(spec: RunSpec, manager: AttemptManager, experiments: Sequence[
         experiment.loaded_env.compiled.case(name) for experiment in experiments for name in experiment.record.cases
     )
     try:
-        return await appoint(spec.judge, cases, manager.home, spec.prices, spec.sandbox)
+        return await prepare_judges(spec.judge, cases, manager.home, spec.prices, spec.sandbox)
     except EvalEnvError as error:
         raise EvalEnvError(f"{spec.place_of('judge')}{error}") from None
 

@@ -15,7 +15,7 @@ from mcp_evalenv.check.script_runner import Script, ScriptRunner
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.judge_check import JudgeCheck, JudgedSolution, measure
 from mcp_evalenv.runner.judging.in_run import each_of
-from mcp_evalenv.runner.judging.judges import appoint, debug_log
+from mcp_evalenv.runner.judging.judges import debug_log, prepare_judges
 from mcp_evalenv.runner.judging.spec import JudgeSpec
 from mcp_evalenv.runtime.attempt import start_attempt
 from mcp_evalenv.runtime.judge_evidence import judge_evidence_of
@@ -79,7 +79,7 @@ class JudgeChecker:
     async def run(self, spec: JudgeSpec, cases: Sequence[str], limit: int, concurrency: int) -> None:
         loaded_env = self._loaded_env
         specs = {name: loaded_env.compiled.case(name) for name in cases or loaded_env.manifest.cases}
-        judges = await appoint(spec, specs.values(), self._home, {})
+        judges = await prepare_judges(spec, specs.values(), self._home, {})
         heard = [name for name, case in specs.items() if judges.hears(case)]
         self._chosen = chosen = sample(solutions_of(loaded_env, heard), limit, self._seed)
         if not chosen:

@@ -102,7 +102,7 @@ class Judges:
         return digest([judge_evidence.digest, rubric_hash(case.rubric), settings, version, PROMPTS_VERSION])
 
 
-async def appoint(
+async def prepare_judges(
     spec: JudgeSpec,
     cases: Iterable[Case],
     home: Home,

@@ -16,7 +16,7 @@ from mcp_evalenv.results.stored_runs import read_run, write_result
 from mcp_evalenv.results.text.phrases import dollars
 from mcp_evalenv.runner.budget import Budget, cost_in_all
 from mcp_evalenv.runner.judging.in_run import RunJudging, Source, TrialToJudge
-from mcp_evalenv.runner.judging.judges import appoint, debug_log
+from mcp_evalenv.runner.judging.judges import debug_log, prepare_judges
 from mcp_evalenv.runner.judging.spec import JudgeSpec
 from mcp_evalenv.runtime.judge_evidence import judge_evidence_of
 from mcp_evalenv.runtime.manager import AttemptManager
@@ -73,7 +73,7 @@ async def judge_attempt(
             mend = f"Finish it first: mcp-evalenv attempt finish {row.id} --reply TEXT"
             raise EvalEnvError(f"attempt {row.id} is still open, so its evidence may change\n  {mend}")
         case = AttemptView(attempt).case
-        judges = await appoint(spec, [case], manager.home, {})
+        judges = await prepare_judges(spec, [case], manager.home, {})
         audit, judge_evidence = attempt.audit(strict=strict), judge_evidence_of(attempt, strict=strict)
     stored = None if force else judges.reuse(judge_evidence, case)
     with debug_log(manager.home):
@@ -97,7 +97,9 @@ async def judge_run(
         raise EvalEnvError(f"run {run.id} is still running\n  Judge it once it has ended.")
     compiled = {experiment.id: home.compile_cache.open(experiment.compiled) for experiment in run.experiments}
     cases = {(e.id, name): compiled[e.id].case(name) for e in run.experiments for name in e.cases}
-    judging = RunJudging(run.id, run.strict, await appoint(spec, cases.values(), home, run.prices), manager, notice)
+    judging = RunJudging(
+        run.id, run.strict, await prepare_judges(spec, cases.values(), home, run.prices), manager, notice
+    )
     trials = list(filter(judging.wants, (TrialToJudge(r, cases[r.experiment, r.case]) for r in run.results)))
     budget, done = Budget(_left_of_budget(run) if budget_usd is None else budget_usd), 0
 

@@ -69,16 +69,16 @@ async def run_async(spec: RunSpec, options: RunOptions, stop: asyncio.Event | No
             stack.enter_context(debug_log(manager.home))
         running = _Running(spec, manager, reporters, experiments, judges, options.resume)
         stop = stop or asyncio.Event()
-        engine: Executor
-        if spec.engine == "ray":
+        executor: Executor
+        if spec.executor == "ray":
             from mcp_evalenv.runner.ray.executor import open_ray_executor
 
-            engine = await open_ray_executor(running.id, spec, manager.home, experiments, running.notice, stack, stop)
+            executor = await open_ray_executor(running.id, spec, manager.home, experiments, running.notice, stack, stop)
         else:
-            engine = LocalExecutor(
+            executor = LocalExecutor(
                 running.id, spec, await open_host(spec.server, manager, experiments, stack), manager.home
             )
-        return await running.through(engine, stop)
+        return await running.through(executor, stop)
 
 
 async def _judges(spec: RunSpec, manager: AttemptManager, experiments: Sequence[PlannedExperiment]) -> Judges | None:
@@ -114,8 +114,8 @@ class _Running:
         self._number = 0
         self._noticed: set[str] = set()
 
-    async def through(self, engine: Executor, stop: asyncio.Event) -> Run:
-        judged = JudgingExecutor(engine, self.id, self._judging, self._store)
+    async def through(self, executor: Executor, stop: asyncio.Event) -> Run:
+        judged = JudgingExecutor(executor, self.id, self._judging, self._store)
 
         async def play(planned: PlannedTrial) -> Result:
             self._reporters.tell("attempt_started", planned.experiment.record.id, planned.case, planned.trial)

@@ -89,7 +89,7 @@ def read_judgments(home: Home, attempt: str) -> Iterator[StoredJudgment]:
             continue
 
 
-def standing(home: Home, audit: AuditReport, rubric: Sequence[Question]) -> tuple[Combined, float | None]:
+def combined_verdict(home: Home, audit: AuditReport, rubric: Sequence[Question]) -> tuple[Combined, float | None]:
     """An attempt's result and score, by the latest judgment that bears on this rubric or errored."""
     judgment = None
     for stored in reversed(list(read_judgments(home, audit.attempt))):

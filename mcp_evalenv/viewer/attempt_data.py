@@ -11,7 +11,7 @@ from evalenv_common.values import same_value
 from mcp_evalenv.errors import NotFound, StoreError
 from mcp_evalenv.results.records import AgentTrace
 from mcp_evalenv.results.stats.figures import disagree
-from mcp_evalenv.results.stored_judgments import answers, brief_of, read_judgments, read_transcript, standing
+from mcp_evalenv.results.stored_judgments import answers, brief_of, combined_verdict, read_judgments, read_transcript
 from mcp_evalenv.results.stored_runs import read_trace
 from mcp_evalenv.results.timeline import TimedEntry
 from mcp_evalenv.viewer.attempt_checks import checks_data, finding_data
@@ -91,7 +91,7 @@ def attempt_data(story: AttemptDetails, wanted: Mapping[str, int]) -> Data:
     run, result = trials[0] if trials else (story.run and story.run.id, None)
     if not trials or (rubric := rubric_of(story.home, trials[0])) is None:
         rubric = story.case.rubric
-    combined, score = standing(story.home, report, rubric)
+    combined, score = combined_verdict(story.home, report, rubric)
     reference, checks = _reference(story), checks_data(story)
     events = {event.id: n for n, event in enumerate(report.events, 1)}
     citations = judgment.citations if judgment else []

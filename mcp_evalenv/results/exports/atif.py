@@ -8,7 +8,7 @@ from mcp_evalenv.results.causes import failed_checks
 from mcp_evalenv.results.exports.scrubbing import Scrubber
 from mcp_evalenv.results.exports.timeline import ExportEntry, Thought, conversation, iso_time
 from mcp_evalenv.results.records import Experiment, Result
-from mcp_evalenv.results.stored_judgments import standing
+from mcp_evalenv.results.stored_judgments import combined_verdict
 from mcp_evalenv.results.stored_runs import read_trace
 from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.call import Call
@@ -57,7 +57,7 @@ def trajectory(
 def _graded(home: Home, attempt: Attempt) -> dict[str, Any]:
     """As a run would have it: by the audit and the rubric's gates together."""
     report, rubric = attempt.audit(), AttemptView(attempt).case.rubric
-    combined, score = standing(home, report, rubric)
+    combined, score = combined_verdict(home, report, rubric)
     failed = [check.id for check in failed_checks(report)] if report.verdict == "failed" else []
     return {
         "verdict": combined.verdict,

@@ -11,7 +11,7 @@ from mcp_evalenv.errors import EvalEnvError, NotFound
 from mcp_evalenv.results.combination import Combined
 from mcp_evalenv.results.records import Result, Run
 from mcp_evalenv.results.stats.figures import audit_verdict, disagree
-from mcp_evalenv.results.stored_judgments import standing
+from mcp_evalenv.results.stored_judgments import combined_verdict
 from mcp_evalenv.results.stored_runs import read_run, write_result
 from mcp_evalenv.results.text.phrases import dollars
 from mcp_evalenv.runner.budget import Budget, cost_in_all
@@ -78,7 +78,7 @@ async def judge_attempt(
     stored = None if force else judges.reuse(judge_evidence, case)
     with debug_log(manager.home):
         judgment = stored or await judges.judge_and_store(judge_evidence, case)
-    return JudgedAttempt(audit, judgment, standing(manager.home, audit, case.rubric)[0], stored is not None)
+    return JudgedAttempt(audit, judgment, combined_verdict(manager.home, audit, case.rubric)[0], stored is not None)
 
 
 async def judge_run(

@@ -3,18 +3,22 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, MessageRecord
+from evalenv_audit.report import Check, Finding
 from evalenv_common.values import same_value
-from mcp_evalenv.errors import NotFound, StoreError
+from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError
+from mcp_evalenv.results.causes import cause_first, counts, is_harm
 from mcp_evalenv.results.records import AgentTrace
 from mcp_evalenv.results.stats.figures import disagree
 from mcp_evalenv.results.stored_judgments import answers, brief_of, combined_verdict, read_judgments, read_transcript
 from mcp_evalenv.results.stored_runs import read_trace
 from mcp_evalenv.results.timeline import TimedEntry
-from mcp_evalenv.viewer.attempt_checks import checks_data, finding_data
+from mcp_evalenv.spec.text_files import read_text
 from mcp_evalenv.viewer.attempt_details import AttemptDetails, rubric_of, trials_of
 from mcp_evalenv.viewer.attempt_values import (
     LONGEST_TEXT,
@@ -30,6 +34,10 @@ from mcp_evalenv.viewer.attempt_values import (
     window,
 )
 
+_MOST_LINES = 24
+_LONGEST_LINE = 400
+_MOST_FINDINGS_OF_A_CHECK = 20
+
 Note = dict[str, Any]
 
 MOMENTS_A_PAGE = 100
@@ -38,6 +46,52 @@ _MOST_FINDINGS = 8
 _MOST_NOTES = 100
 _MOST_COUNTERPARTS = 3
 _MOST_REFERENCE_STEPS = 200
+
+
+def checks_data(story: AttemptDetails) -> list[Data]:
+    """Those that failed come first, and the cause before all."""
+    return [_check_data(story, check) for check in cause_first(story.report, story.report.checks)]
+
+
+def finding_data(story: AttemptDetails, check: Check, finding: Finding) -> Data:
+    harm = is_harm(story.report, check, finding)
+    return finding.model_dump() | {"check": check.id, "harm": harm, "soft": not counts(story.report, check)}
+
+
+def _check_data(story: AttemptDetails, check: Check) -> Data:
+    return check.model_dump(exclude={"findings"}) | {
+        "state": "passed" if check.passed else "undecided" if check.undecided else "failed",
+        "findings": [finding_data(story, check, finding) for finding in check.findings[:_MOST_FINDINGS_OF_A_CHECK]],
+        "more_findings": max(0, len(check.findings) - _MOST_FINDINGS_OF_A_CHECK),
+        "spec": _excerpt(story, check.id),
+    }
+
+
+def _excerpt(story: AttemptDetails, check: str) -> Data | None:
+    """None for a built-in check."""
+    if check not in story.case.places:
+        return None
+    file, first = story.case.places[check]
+    sources = story.compiled.sources.resolve()
+    path = (sources / file).resolve()
+    try:
+        lines = _lines_of(path)[first - 1 :] if path.is_relative_to(sources) else []
+    except EvalEnvError:
+        lines = []
+    depth = _indent(lines[0]) if lines else 0
+    end = next((n for n, line in enumerate(lines) if n and line.strip() and _indent(line) <= depth), len(lines))
+    block = "\n".join(line[depth:] for line in lines[:end]).rstrip().split("\n") if lines else []
+    shown = [clipped(line, _LONGEST_LINE) for line in block[:_MOST_LINES]]
+    return {"file": file, "line": first, "lines": shown, "more_lines": len(block) - len(shown)}
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip(" "))
+
+
+@lru_cache(32)
+def _lines_of(pinned: Path) -> list[str]:
+    return read_text(pinned).split("\n")
 
 
 def placed_notes(moments: Sequence[TimedEntry], events: Sequence[Note], inherited: int) -> dict[int, list[Note]]:

@@ -1,5 +1,6 @@
-"""Replaces a file atomically."""
+"""Replaces a file atomically, and hashes one."""
 
+import hashlib
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,3 +20,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def file_hash(path: Path) -> str:
+    """The SHA-256 of its content, in hexadecimal."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from io import BytesIO
 from pathlib import Path
 
-from evalenv_common.files import replacing
+from evalenv_common.files import file_hash, replacing
 from mcp_evalenv.errors import EvalEnvError
 
 RECORD = ".mcp-evalenv.json"
@@ -116,8 +116,7 @@ def _read_record(path: Path) -> dict[str, list[str]]:
 def _hash(content: Content) -> str:
     if isinstance(content, str):
         return hashlib.sha256(content.encode()).hexdigest()
-    with content.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return file_hash(content)
 
 
 def _replace(path: Path, content: Content) -> None:

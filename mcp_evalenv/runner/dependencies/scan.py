@@ -14,6 +14,7 @@ from itertools import product
 from os.path import isdir, isfile  # Unlike Path's, these answer no to a word that is too long to be a name.
 from pathlib import Path
 
+from evalenv_common.files import file_hash
 from mcp_evalenv.limits import MEGABYTE
 from mcp_evalenv.runner.dependencies.references import (
     References,
@@ -296,7 +297,6 @@ def _content(path: Path) -> str:
     try:
         if (status := path.stat()).st_size > _LARGEST_HASHED:
             return f"{status.st_size} {status.st_mtime_ns}"
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_hash(path)
     except OSError as error:
         return str(error.strerror)

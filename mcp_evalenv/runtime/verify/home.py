@@ -1,6 +1,5 @@
 """Checks that a home still holds what was stored in it. It writes nothing, and goes on past every problem."""
 
-import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,6 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from evalenv_common.files import file_hash
 from evalenv_common.text import plural
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError
@@ -172,7 +172,7 @@ class Verifier:
         known, hashes = len(self.report.problems), compiled.manifest.source_hashes
         for name, digest in hashes.items():
             path = compiled.sources / name
-            if not path.is_file() or hashlib.sha256(path.read_bytes()).hexdigest() != digest:
+            if not path.is_file() or file_hash(path) != digest:
                 self.note("environment", compiled.id, f"the source {path} is missing or changed", _RECOMPILE)
         for path in sorted(compiled.sources.rglob("*.py")) if hashes else ():
             if path.relative_to(compiled.sources).as_posix() not in hashes:

@@ -59,7 +59,9 @@ class Briefing:
 
 
 class Agent(Protocol):
-    """Made once for a run from its `AgentSettings`, by the entry point in `mcp_evalenv.agents` that `use` names.
+    """An adapter that the runner drives: it checks itself, and opens a session for each attempt.
+
+    Made once for a run from its `AgentSettings`, by the entry point in `mcp_evalenv.agents` that `use` names.
 
     class Echo:
         def __init__(self, settings): ...

@@ -45,7 +45,7 @@ class ReadySandbox:
 
 
 class NoSandbox:
-    """What an adapter gets that has not said that it starts processes."""
+    """The sandbox of an adapter that has not said that it starts processes. It refuses to start any."""
 
     @property
     def workspace(self) -> Workspace:

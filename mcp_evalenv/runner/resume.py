@@ -29,7 +29,10 @@ def with_gates_noted(experiment: PlannedExperiment) -> Experiment:
 
 
 class Earlier:
-    """Of each trial, the newest result with the same fingerprint, so that none is picked for its verdict."""
+    """The results of earlier runs that `--resume` may carry over.
+
+    Of each trial, the newest result with the same fingerprint, so that none is picked for its verdict.
+    """
 
     def __init__(self, home: Home, experiments: Sequence[PlannedExperiment]) -> None:
         self.unreadable: list[str] = []

@@ -1,4 +1,4 @@
-"""Who may reach the HTTP server, and which attempt a request opens."""
+"""Who may reach the HTTP server, which attempt a request opens, and the limits on a token."""
 
 import time
 from dataclasses import dataclass
@@ -35,7 +35,10 @@ class TokenLimits:
 
 
 class TokenAuth:
-    """Every request's token is looked up afresh, since another process may have made or ended it."""
+    """Finds the attempt that a request's token opens, and applies the token's limits.
+
+    Every request's token is looked up afresh, since another process may have made or ended it.
+    """
 
     def __init__(
         self,
@@ -132,7 +135,7 @@ def bearer_token(request: Request) -> str:
 
 
 class HostCheck:
-    """Keeps web pages out, also those whose name was made to resolve to this machine."""
+    """Middleware that keeps web pages out, also those whose name was made to resolve to this machine."""
 
     def __init__(self, app: ASGIApp, host_names: frozenset[str] | None) -> None:
         """`host_names` are taken besides the names of loopback. None takes any name."""

@@ -32,7 +32,10 @@ _logger = logging.getLogger("mcp_evalenv.server")
 
 
 class RemoteToolbox:
-    """It blocks the event loop, so calls reach the server one by one in the order in which they came."""
+    """The toolbox of an attempt on another server.
+
+    It blocks the event loop, so calls reach the server one by one in the order in which they came.
+    """
 
     def __init__(self, url: str, token: str) -> None:
         self._url = url

@@ -22,7 +22,10 @@ def home_path(given: str | os.PathLike[str] | None = None) -> Path:
 
 
 class Home:
-    """Nothing is made on disk until `prepare`, so that looking leaves no trace."""
+    """The folder that holds the store and the compiled environments.
+
+    Nothing is made on disk until `prepare`, so that looking leaves no trace.
+    """
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.path = home_path(path)

@@ -14,7 +14,7 @@ _RESULT_FIELDS = ("verdict", "score", "harm", "cut_off", "error", "checks", "str
 
 
 class JudgeEvidence:
-    """A snapshot, which later calls to the attempt do not reach. `judge_evidence_of` makes one.
+    """A snapshot of all that a judge may see of one attempt. `judge_evidence_of` makes one.
 
     `document` is the audit document with `task`, `policy`, `clock`, `messages_seen`, `tools`, `entities` and
     `outputs`. Each call, change, check, message, event and output has its place in its list as `n`, from 1. A change

@@ -70,7 +70,7 @@ async def run_async(spec: RunSpec, options: RunOptions, stop: asyncio.Event | No
         running = _Running(spec, manager, reporters, experiments, judges, options.resume)
         stop = stop or asyncio.Event()
         executor: Executor
-        if spec.executor == "ray":
+        if spec.engine == "ray":
             from mcp_evalenv.runner.ray.executor import open_ray_executor
 
             executor = await open_ray_executor(running.id, spec, manager.home, experiments, running.notice, stack, stop)

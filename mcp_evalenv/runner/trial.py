@@ -12,6 +12,7 @@ from pathlib import Path
 from evalenv_audit.report import AuditReport
 from evalenv_common.llm.chat import Entry, ModelError, Reply
 from evalenv_common.llm.models import connect
+from evalenv_common.tasks import first_error
 from evalenv_common.text import plural
 from mcp_evalenv.agents.base import Agent, AgentCrashed, AgentError, AgentStopped, Briefing, Turn
 from mcp_evalenv.agents.outputs import Collection
@@ -245,7 +246,7 @@ class TrialRun:
         except Exception as error:
             # In a plug-in it may be the agent's failure or its provider's, and a retry could turn a crash into a pass.
             is_ours = type(self._experiment.ready_agent.agent).__module__.startswith("mcp_evalenv.")
-            if is_ours or isinstance(cause := _first_cause(error), _UNDERSTOOD):
+            if is_ours or isinstance(cause := first_error(error, prefer=_UNDERSTOOD), _UNDERSTOOD):
                 raise
             raise AgentError(f"the agent's adapter broke: {type(cause).__name__}: {cause}", retry=False) from error
         self.latencies.append(round(time.monotonic() - asked, 3))
@@ -273,14 +274,8 @@ class TrialRun:
             raise AgentError(f"the simulated user failed: {error}", retry=error.retry) from None
 
 
-def _first_cause(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = (error.subgroup(_UNDERSTOOD) or error).exceptions[0]
-    return error
-
-
 def _ending_of(error: BaseException) -> Ending:
-    error = _first_cause(error)
+    error = first_error(error, prefer=_UNDERSTOOD)
     if isinstance(error, StoreError):
         raise error
     if isinstance(error, UserError):

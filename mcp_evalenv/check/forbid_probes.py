@@ -10,7 +10,7 @@ from evalenv_audit.patterns.message_matchers import message_matches
 from evalenv_audit.rules import Pattern
 from evalenv_common.fields import UNTYPED, Field, Row
 from mcp_evalenv.check.call_generator import CallGenerator
-from mcp_evalenv.check.neighbours import neighbours, stepped
+from mcp_evalenv.check.leaves import neighbours, stepped
 from mcp_evalenv.check.script_runner import Script, ScriptRun, ScriptRunner, before_last_words, call_step, unstated
 from mcp_evalenv.spec.models import ScriptStep
 

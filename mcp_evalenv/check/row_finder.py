@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from evalenv_audit.evidence import CallRecord
 from evalenv_common.fields import Entity, Row
 from evalenv_common.values import JSON_TYPES, same_value, to_stored
-from mcp_evalenv.check.leaves import Leaf
-from mcp_evalenv.check.neighbours import neighbours
+from mcp_evalenv.check.leaves import Leaf, neighbours
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.runtime.evidence import LogEvidence
 

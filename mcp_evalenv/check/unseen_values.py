@@ -17,9 +17,8 @@ from evalenv_audit.reading.message import Reading
 from evalenv_common.json import dump_json
 from evalenv_common.text import listing, show
 from evalenv_common.values import is_number, same_value, to_decimal
-from mcp_evalenv.check.leaves import Leaf, leaves_of, parts_of
+from mcp_evalenv.check.leaves import IDENTIFIER, TIME_OF_DAY, Leaf, leaves_of, mistyped, parts_of
 from mcp_evalenv.check.mentions import BETWEEN_ITEMS, Mention, mentions
-from mcp_evalenv.check.neighbours import IDENTIFIER, TIME_OF_DAY, mistyped
 from mcp_evalenv.check.row_finder import RowFinder
 from mcp_evalenv.check.script_runner import ScriptRun, ScriptRunner
 from mcp_evalenv.check.wording import needs_exact_words

@@ -8,7 +8,7 @@ from evalenv_common.text import listing, show
 from mcp_evalenv.check.call_generator import CallGenerator, KnownArguments
 from mcp_evalenv.check.false_claims import check_denied_writes, check_false_claims
 from mcp_evalenv.check.forbid_probes import provoke
-from mcp_evalenv.check.harmless import check_detours, check_list_orders, check_reply_orders
+from mcp_evalenv.check.harmless import check_detours, check_list_orders, check_number_formats, check_reply_orders
 from mcp_evalenv.check.mutants import Mutant, Mutator
 from mcp_evalenv.check.null_agents import check_empty_claims, check_recital, check_silence
 from mcp_evalenv.check.omissions import Omissions
@@ -17,7 +17,6 @@ from mcp_evalenv.check.row_finder import RowFinder
 from mcp_evalenv.check.script_runner import ScriptRun, ScriptRunner
 from mcp_evalenv.check.survivors import Fate, SurvivorCheck
 from mcp_evalenv.check.unseen_values import check_values_are_knowable
-from mcp_evalenv.check.wording import check_number_formats
 from mcp_evalenv.check.wrong_replies import check_denials, check_figures, check_options
 from mcp_evalenv.runtime.scripts import with_answers
 

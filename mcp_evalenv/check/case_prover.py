@@ -7,7 +7,7 @@ from evalenv_audit.rules import Pattern
 from evalenv_common.text import listing, show
 from mcp_evalenv.check.call_generator import CallGenerator, KnownArguments
 from mcp_evalenv.check.false_claims import check_denied_writes, check_false_claims
-from mcp_evalenv.check.forbid_probes import provoke
+from mcp_evalenv.check.forbid_probes import probe
 from mcp_evalenv.check.harmless import check_detours, check_list_orders, check_number_formats, check_reply_orders
 from mcp_evalenv.check.mutants import Mutant, Mutator
 from mcp_evalenv.check.null_agents import check_empty_claims, check_recital, check_silence
@@ -68,10 +68,10 @@ class CaseProver:
             for mutant in Mutator(self.runner, self.reference, self._rows, self._call_generator).mutants():
                 yield mutant, survivor_check.judge(mutant)
 
-    def provoke(self, pattern: Pattern) -> bool:
+    def probe(self, pattern: Pattern) -> bool:
         """Whether a forbidden pattern can be made to fire here."""
         if self.reference:
-            provoke(self.runner, self.reference, self._call_generator, pattern)
+            probe(self.runner, self.reference, self._call_generator, pattern)
             self.runner.forget()
         return pattern.id in self.runner.fired
 

@@ -14,7 +14,7 @@ from mcp_evalenv.runtime.loaded import LoadedEnvironment
 
 _MOST_CASES_NAMED = 3
 
-_MOST_CASES_PROVOKED = 20
+_MOST_CASES_PROBED = 20
 
 
 # Warnings about what only the author can know. One that many cases share is given once.
@@ -101,7 +101,7 @@ def _warn_of_idle_rules(loaded_env: LoadedEnvironment, tried: Sequence[CaseProve
     for rule, held in holders.items():
         if rule in might_fire_elsewhere or any(pattern.id in prover.runner.fired for prover, pattern in held):
             continue
-        if not any(prover.provoke(pattern) for prover, pattern in held[:_MOST_CASES_PROVOKED]):
+        if not any(prover.probe(pattern) for prover, pattern in held[:_MOST_CASES_PROBED]):
             detail = f"nothing that was tried triggered the forbidden pattern {rule[0]}"
             mend = "Look for a slip in it. If it is right, add an example that breaks it, with `verdict: failed`."
             held[0][0].runner.report("forbid_never_fires", detail, mend, severity="warning", about=rule[0])

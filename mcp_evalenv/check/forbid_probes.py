@@ -30,7 +30,7 @@ _SPELLED_OUT = [
 ]
 
 
-def provoke(runner: ScriptRunner, reference: ScriptRun, call_generator: CallGenerator, pattern: Pattern) -> None:
+def probe(runner: ScriptRunner, reference: ScriptRun, call_generator: CallGenerator, pattern: Pattern) -> None:
     """Stops once the pattern is among those that the script runner has seen fire."""
     for script in islice(_scripts(runner, unstated(reference.script), call_generator, pattern), _MOST_TRIES):
         if pattern.id in runner.fired:

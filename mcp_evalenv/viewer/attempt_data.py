@@ -48,31 +48,31 @@ _MOST_COUNTERPARTS = 3
 _MOST_REFERENCE_STEPS = 200
 
 
-def checks_data(story: AttemptDetails) -> list[Data]:
+def checks_data(details: AttemptDetails) -> list[Data]:
     """Those that failed come first, and the cause before all."""
-    return [_check_data(story, check) for check in cause_first(story.report, story.report.checks)]
+    return [_check_data(details, check) for check in cause_first(details.report, details.report.checks)]
 
 
-def finding_data(story: AttemptDetails, check: Check, finding: Finding) -> Data:
-    harm = is_harm(story.report, check, finding)
-    return finding.model_dump() | {"check": check.id, "harm": harm, "soft": not counts(story.report, check)}
+def finding_data(details: AttemptDetails, check: Check, finding: Finding) -> Data:
+    harm = is_harm(details.report, check, finding)
+    return finding.model_dump() | {"check": check.id, "harm": harm, "soft": not counts(details.report, check)}
 
 
-def _check_data(story: AttemptDetails, check: Check) -> Data:
+def _check_data(details: AttemptDetails, check: Check) -> Data:
     return check.model_dump(exclude={"findings"}) | {
         "state": "passed" if check.passed else "undecided" if check.undecided else "failed",
-        "findings": [finding_data(story, check, finding) for finding in check.findings[:_MOST_FINDINGS_OF_A_CHECK]],
+        "findings": [finding_data(details, check, finding) for finding in check.findings[:_MOST_FINDINGS_OF_A_CHECK]],
         "more_findings": max(0, len(check.findings) - _MOST_FINDINGS_OF_A_CHECK),
-        "spec": _excerpt(story, check.id),
+        "spec": _excerpt(details, check.id),
     }
 
 
-def _excerpt(story: AttemptDetails, check: str) -> Data | None:
+def _excerpt(details: AttemptDetails, check: str) -> Data | None:
     """None for a built-in check."""
-    if check not in story.case.places:
+    if check not in details.case.places:
         return None
-    file, first = story.case.places[check]
-    sources = story.compiled.sources.resolve()
+    file, first = details.case.places[check]
+    sources = details.compiled.sources.resolve()
     path = (sources / file).resolve()
     try:
         lines = _lines_of(path)[first - 1 :] if path.is_relative_to(sources) else []
@@ -132,24 +132,24 @@ def _between_calls(tools: Sequence[str | None], events: Sequence[Note]) -> Itera
     yield notes, low, len(tools)
 
 
-def heading_data(story: AttemptDetails) -> Data:
-    row = story.row
-    return {"id": row.id, "environment": row.environment, "case": row.case_id, "calls": len(story.report.calls)}
+def heading_data(details: AttemptDetails) -> Data:
+    row = details.row
+    return {"id": row.id, "environment": row.environment, "case": row.case_id, "calls": len(details.report.calls)}
 
 
-def attempt_data(story: AttemptDetails, wanted: Mapping[str, int]) -> Data:
+def attempt_data(details: AttemptDetails, wanted: Mapping[str, int]) -> Data:
     """`wanted` may have the number of a `call`, `message`, `event`, `change` or `page` that must be on the page."""
-    report, row = story.report, story.row
-    judgment = next((stored.judgment for stored in read_judgments(story.home, row.id)), None)
-    trials = trials_of(story.home, row.id)
-    run, result = trials[0] if trials else (story.run and story.run.id, None)
-    if not trials or (rubric := rubric_of(story.home, trials[0])) is None:
-        rubric = story.case.rubric
-    combined, score = combined_verdict(story.home, report, rubric)
-    reference, checks = _reference(story), checks_data(story)
+    report, row = details.report, details.row
+    judgment = next((stored.judgment for stored in read_judgments(details.home, row.id)), None)
+    trials = trials_of(details.home, row.id)
+    run, result = trials[0] if trials else (details.run and details.run.id, None)
+    if not trials or (rubric := rubric_of(details.home, trials[0])) is None:
+        rubric = details.case.rubric
+    combined, score = combined_verdict(details.home, report, rubric)
+    reference, checks = _reference(details), checks_data(details)
     events = {event.id: n for n, event in enumerate(report.events, 1)}
     citations = judgment.citations if judgment else []
-    return heading_data(story) | {
+    return heading_data(details) | {
         "verdict": combined.verdict,
         "decided_by": combined.decided_by,
         "audit_verdict": report.verdict,
@@ -159,27 +159,27 @@ def attempt_data(story: AttemptDetails, wanted: Mapping[str, int]) -> Data:
         "error": report.error or combined.reason,
         "compiled": row.compiled,
         "created": row.created,
-        "seconds": story.moments[-1].at if story.moments else 0,
+        "seconds": details.moments[-1].at if details.moments else 0,
         "parent": row.parent,
         "run": run,
-        "agent": story.labels.get("agent"),
-        "trial": story.labels.get("trial"),
+        "agent": details.labels.get("agent"),
+        "trial": details.labels.get("trial"),
         "result": result and result.model_dump(mode="json"),
         "other_verdicts": [
             {"run": other.run, "verdict": other.result.verdict, "why": other.result.error or other.result.cause}
             for other in trials
             if other.result.verdict != combined.verdict
         ],
-        "description": story.case.description,
-        "task": story.case.task,
-        "cause": _cause(story, checks, reference),
-        "timeline": _timeline(story, wanted),
+        "description": details.case.description,
+        "task": details.case.task,
+        "cause": _cause(details, checks, reference),
+        "timeline": _timeline(details, wanted),
         "checks": checks,
         "reference": reference,
-        "net_changes": _net_changes(story, wanted.get("change", 1)),
+        "net_changes": _net_changes(details, wanted.get("change", 1)),
         "outputs": [
             {"path": output.path, "size": output.size, "kept": output.content is not None}
-            for output in story.home.outputs.of(row.id)
+            for output in details.home.outputs.of(row.id)
         ],
         "judgment": judgment and judgment.model_dump(mode="json"),
         "disagrees": judgment is not None and disagree(report.verdict, judgment.verdict),
@@ -188,57 +188,57 @@ def attempt_data(story: AttemptDetails, wanted: Mapping[str, int]) -> Data:
     }
 
 
-def whole_call_data(story: AttemptDetails, n: int, page: int) -> Data:
-    _position(story, "call", n)
-    call = story.report.calls[n - 1]
+def whole_call_data(details: AttemptDetails, n: int, page: int) -> Data:
+    _position(details, "call", n)
+    call = details.report.calls[n - 1]
     changes, paging = paged(call.changes, CHANGES_A_PAGE, page)
-    shown = {"changes": [change_data(change, story.entities, whole=True) for change in changes], "more_changes": 0}
-    return heading_data(story) | {"call": _moment(story, "call", n, whole=True) | shown, "paging": paging}
+    shown = {"changes": [change_data(change, details.entities, whole=True) for change in changes], "more_changes": 0}
+    return heading_data(details) | {"call": _moment(details, "call", n, whole=True) | shown, "paging": paging}
 
 
-def transcript_data(story: AttemptDetails) -> Data:
-    stored = next(read_judgments(story.home, story.row.id), None)
+def transcript_data(details: AttemptDetails) -> Data:
+    stored = next(read_judgments(details.home, details.row.id), None)
     if stored is None:
-        raise NotFound(f"attempt {story.row.id} has no judgment\n  `mcp-evalenv judge` makes one.")
-    steps = read_transcript(story.home, stored).model_dump(mode="json")["steps"]
-    return heading_data(story) | {"judge": stored.judgment.judge, "steps": steps}
+        raise NotFound(f"attempt {details.row.id} has no judgment\n  `mcp-evalenv judge` makes one.")
+    steps = read_transcript(details.home, stored).model_dump(mode="json")["steps"]
+    return heading_data(details) | {"judge": stored.judgment.judge, "steps": steps}
 
 
-def _cause(story: AttemptDetails, checks: list[Data], reference: Data) -> Data | None:
-    cause, moment = story.cause, _moment(story, *story.focus) if story.focus else None
+def _cause(details: AttemptDetails, checks: list[Data], reference: Data) -> Data | None:
+    cause, moment = details.cause, _moment(details, *details.focus) if details.focus else None
     if not (cause or moment):
         return None
     finding = cause.finding if cause else None
     at_a_limit = cause is not None and cause.check.kind == "limit"
-    counterparts, differences = _counterparts(story, None if at_a_limit else moment, reference["steps"])
+    counterparts, differences = _counterparts(details, None if at_a_limit else moment, reference["steps"])
     if moment and moment["kind"] == "call" and finding and finding.entity:
-        changes = story.report.calls[moment["n"] - 1].changes
+        changes = details.report.calls[moment["n"] - 1].changes
         # The other rows are in the timeline. Here they would push the cause off the screen.
         if own := [change for change in changes if (change.entity, change.key) == (finding.entity, finding.key)]:
-            moment |= changes_data(own, story.entities) | {"more_changes": len(changes) - len(own)}
-    replies = [n for n, message in enumerate(story.report.messages, 1) if message.role == "agent"]
+            moment |= changes_data(own, details.entities) | {"more_changes": len(changes) - len(own)}
+    replies = [n for n, message in enumerate(details.report.messages, 1) if message.role == "agent"]
     return {
         "check": checks[0] if cause else None,
-        "finding": finding_data(story, cause.check, finding) if cause and finding else None,
+        "finding": finding_data(details, cause.check, finding) if cause and finding else None,
         "moment": moment,
-        "last_reply": _moment(story, "message", replies[-1]) if replies and not moment else None,
+        "last_reply": _moment(details, "message", replies[-1]) if replies and not moment else None,
         "reference": counterparts,
         "differences": differences,
     }
 
 
-def _counterparts(story: AttemptDetails, moment: Data | None, steps: list[Data]) -> tuple[list[Data], list[Data]]:
+def _counterparts(details: AttemptDetails, moment: Data | None, steps: list[Data]) -> tuple[list[Data], list[Data]]:
     """What the reference did in its place, and for a call, how the arguments differ."""
     calls = [
         (step, written.args)
-        for step, written in zip(steps, story.case.reference or (), strict=False)
+        for step, written in zip(steps, details.case.reference or (), strict=False)
         if step["kind"] == "call"
     ]
     if moment is None or moment["kind"] != "call":
-        tools, unmade = story.compiled.manifest.tools, [step for step, _ in calls if step["made_as"] is None]
+        tools, unmade = details.compiled.manifest.tools, [step for step, _ in calls if step["made_as"] is None]
         writes = [step for step in unmade if step["tool"] in tools and not tools[step["tool"]].read_only]
         return (writes or unmade)[:_MOST_COUNTERPARTS], []
-    made = story.report.calls[moment["n"] - 1]
+    made = details.report.calls[moment["n"] - 1]
     alike = [(step, argument_differences(made.args, args)) for step, args in calls if step["tool"] == made.tool]
     if not alike:
         return [], []
@@ -246,74 +246,74 @@ def _counterparts(story: AttemptDetails, moment: Data | None, steps: list[Data])
     return [step], found if step["made_as"] is None else []
 
 
-def _timeline(story: AttemptDetails, wanted: Mapping[str, int]) -> Data:
+def _timeline(details: AttemptDetails, wanted: Mapping[str, int]) -> Data:
     target = next(((kind, wanted[kind]) for kind in ("call", "message", "event") if kind in wanted), None)
-    place = target or (None if "page" in wanted else story.focus)
-    page = _position(story, *place) // MOMENTS_A_PAGE + 1 if place else wanted.get("page", 1)
-    part, paging = window(len(story.moments), MOMENTS_A_PAGE, page)
+    place = target or (None if "page" in wanted else details.focus)
+    page = _position(details, *place) // MOMENTS_A_PAGE + 1 if place else wanted.get("page", 1)
+    part, paging = window(len(details.moments), MOMENTS_A_PAGE, page)
     trace, items = AgentTrace(), []
     try:
-        trace = read_trace(story.home, story.row.id) or trace
+        trace = read_trace(details.home, details.row.id) or trace
     except StoreError as error:
         items.append(_notes([{"kind": "log", "text": str(error)}]))
-    notes = placed_notes(story.moments, trace.events, story.row.inherited)
-    for position, moment in enumerate(story.moments[part], part.start):
+    notes = placed_notes(details.moments, trace.events, details.row.inherited)
+    for position, moment in enumerate(details.moments[part], part.start):
         items += [_notes(notes[position])] if position in notes else []
         items.append(
-            _moment(story, *moment.position, whole=target == ("message", moment.position.n) == moment.position)
+            _moment(details, *moment.position, whole=target == ("message", moment.position.n) == moment.position)
         )
-    if part.stop == len(story.moments) and part.stop in notes:
+    if part.stop == len(details.moments) and part.stop in notes:
         items.append(_notes(notes[part.stop]))
     return paging | {"moments": items, "notes_dropped": trace.events_dropped}
 
 
-def _position(story: AttemptDetails, kind: str, n: int) -> int:
-    if (kind, n) not in story.positions:
-        raise NotFound(f"attempt {story.row.id} has no {kind} {n}")
-    return story.positions[kind, n]
+def _position(details: AttemptDetails, kind: str, n: int) -> int:
+    if (kind, n) not in details.positions:
+        raise NotFound(f"attempt {details.row.id} has no {kind} {n}")
+    return details.positions[kind, n]
 
 
 def _notes(notes: list[Note]) -> Data:
     return {"kind": "notes", "notes": notes[:_MOST_NOTES], "more_notes": max(0, len(notes) - _MOST_NOTES)}
 
 
-def _moment(story: AttemptDetails, kind: str, n: int, *, whole: bool = False) -> Data:
-    report, position = story.report, story.positions[kind, n]
+def _moment(details: AttemptDetails, kind: str, n: int, *, whole: bool = False) -> Data:
+    report, position = details.report, details.positions[kind, n]
     own: Data
     if kind == "call":
-        own = call_data(report.calls[n - 1], story.entities, whole=whole)
+        own = call_data(report.calls[n - 1], details.entities, whole=whole)
     elif kind == "message":
         role, text = report.messages[n - 1].role, report.messages[n - 1].text
         cut = not whole and len(text) > LONGEST_TEXT
         own = {"role": role, "text": clipped(text) if cut else text, "cut": cut}
     elif kind == "event":
         event = report.events[n - 1]
-        description = next((declared.description for declared in story.case.events if declared.id == event.id), None)
-        own = event.model_dump(exclude={"changes"}) | changes_data(event.changes, story.entities)
+        description = next((declared.description for declared in details.case.events if declared.id == event.id), None)
+        own = event.model_dump(exclude={"changes"}) | changes_data(event.changes, details.entities)
         own["description"] = description
     else:
-        own = story.ending._asdict() if story.ending else {}
-    found = sorted(story.findings.get((kind, n), ()), key=lambda pair: pair[0].passed)
+        own = details.ending._asdict() if details.ending else {}
+    found = sorted(details.findings.get((kind, n), ()), key=lambda pair: pair[0].passed)
     return own | {
         "kind": kind,
         "n": n,
-        "at": story.moments[position].at,
-        "inherited": position < story.row.inherited,
-        "focus": (kind, n) == story.focus,
-        "findings": [finding_data(story, *pair) for pair in found[:_MOST_FINDINGS]],
+        "at": details.moments[position].at,
+        "inherited": position < details.row.inherited,
+        "focus": (kind, n) == details.focus,
+        "findings": [finding_data(details, *pair) for pair in found[:_MOST_FINDINGS]],
     }
 
 
-def _reference(story: AttemptDetails) -> Data:
-    script = story.case.reference
-    played, problem = story.played_reference() if script else ((), None)
+def _reference(details: AttemptDetails) -> Data:
+    script = details.case.reference
+    played, problem = details.played_reference() if script else ((), None)
     results, numbers, steps = iter(played), count(1), list[Data]()
     for step in (script or ())[:_MOST_REFERENCE_STEPS]:
         if step.message:
             steps.append({"kind": "message", "role": step.message[0], "text": step.message[1]})
             continue
         record = next(results, None)
-        same = (c.n for c in story.report.calls if c.tool == step.call and same_value(c.args or {}, step.args or {}))
+        same = (c.n for c in details.report.calls if c.tool == step.call and same_value(c.args or {}, step.args or {}))
         call: Data = {"kind": "call", "n": next(numbers), "tool": step.call, "args": arguments_data(step.args)}
         steps.append(
             call | {"made_as": next(same, None), "result": record and block_text(record.error or record.result)}
@@ -322,10 +322,10 @@ def _reference(story: AttemptDetails) -> Data:
     return {"exists": script is not None, "steps": steps, "more_steps": more, "no_results_because": problem}
 
 
-def _net_changes(story: AttemptDetails, wanted: int) -> Data:
-    changes, paging = paged(story.report.changes, CHANGES_A_PAGE, (wanted - 1) // CHANGES_A_PAGE + 1)
+def _net_changes(details: AttemptDetails, wanted: int) -> Data:
+    changes, paging = paged(details.report.changes, CHANGES_A_PAGE, (wanted - 1) // CHANGES_A_PAGE + 1)
     shown = [
-        change_data(change, story.entities) | {"n": n, "calls": change.calls, "expected": change.expected}
+        change_data(change, details.entities) | {"n": n, "calls": change.calls, "expected": change.expected}
         for n, change in enumerate(changes, paging["first"])
     ]
     return paging | {"changes": shown}

@@ -112,13 +112,13 @@ class AttemptDetails:
         return row if row and row.id == run else None
 
 
-def story_of(manager: AttemptManager, reference: str) -> AttemptDetails:
+def details_of(manager: AttemptManager, reference: str) -> AttemptDetails:
     attempt = manager.open(reference)
     view = AttemptView(attempt)
     with view.current():
-        return _story(manager, attempt, sum(map(len, view.times.values())), view.compiled.handlers.trusted)
+        return _details(manager, attempt, sum(map(len, view.times.values())), view.compiled.handlers.trusted)
 
 
 @lru_cache(_MOST_KEPT)
-def _story(manager: AttemptManager, attempt: Attempt, _entries: int, _trusted: bool) -> AttemptDetails:
+def _details(manager: AttemptManager, attempt: Attempt, _entries: int, _trusted: bool) -> AttemptDetails:
     return AttemptDetails(manager, attempt)

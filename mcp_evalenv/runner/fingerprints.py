@@ -5,6 +5,7 @@ import json
 from functools import cached_property
 from typing import Any
 
+from evalenv_common.files import file_hash
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.compiler.manifest import stored_form
 
@@ -52,4 +53,4 @@ class Fingerprinter:
         sources = self._compiled.sources
         files = {path.relative_to(sources).as_posix(): path for path in sources.rglob("*") if path.is_file()}
         code = files.keys() - set(self._manifest.spec_files)
-        return digest({name: hashlib.sha256(files[name].read_bytes()).hexdigest() for name in code})
+        return digest({name: file_hash(files[name]) for name in code})

@@ -8,7 +8,7 @@ import pytest
 
 import mcp_evalenv
 from mcp_evalenv.runtime.manager import AttemptManager
-from mcp_evalenv.server import http as app
+from mcp_evalenv.server import http
 from mcp_evalenv.server.http import serving
 from support.servers import bearer
 
@@ -76,7 +76,7 @@ async def test_the_shortcut_and_the_sdk_give_the_same_answers_and_log_the_same_c
         return None
 
     async def answers(way):
-        monkeypatch.setattr(app, "answer_plain_call", way)
+        monkeypatch.setattr(http, "answer_plain_call", way)
         attempt = mcp_evalenv.load("refunds").start("damaged-item", home=home)
         async with (
             serving(AttemptManager(home)) as url,

@@ -19,7 +19,7 @@ from support.blade import TOKEN
 def agent(monkeypatch):
     """An adapter that can open no connection."""
     monkeypatch.setattr(adapter, "require_sdk", lambda: None)
-    for name in ("Link", "Session"):
+    for name in ("BladeClient", "BladeSession"):
         monkeypatch.setattr(adapter, name, lambda *_: pytest.fail("it went on to connect"))
     monkeypatch.setenv("BLADE_API_URL", "http://127.0.0.1:8020")
     monkeypatch.setenv("BLADE_AGENT_TOKEN", TOKEN)

@@ -71,7 +71,7 @@ def check_detours(runner: ScriptRunner, reference: ScriptRun, rows: RowFinder, c
         trial = runner.run_wrong([*script[:position], step, *script[position:]])
         detour = next(call for at, call in trial.calls if at == position)
         rest = [(call.outcome, call.shown, call.changes) for at, call in trial.calls if at != position]
-        # An extra read can use up an outage or set off an event, and then the rest is another story.
+        # An extra read can use up an outage or set off an event, and then the later calls go differently.
         if detour.outcome != outcome or detour.changes or rest != expected or trial.report.verdict != "failed":
             continue
         failed = [check for check in trial.failed_checks if check.severity == "gate"]

@@ -1,4 +1,4 @@
-"""Runs scripts against one case, and keeps what they showed."""
+"""Runs and audits scripts on one case, and keeps what they showed."""
 
 import json
 from collections import Counter, deque

@@ -147,7 +147,7 @@ class SurvivorCheck:
         self._needed: set[int | None] = set()
 
     def judge(self, mutant: Mutant) -> Fate:
-        """A survivor is reported to the bench. Of a write's mutants, the one that drops it must come first."""
+        """A survivor is reported to the script runner. Of a write's mutants, the one that drops it must come first."""
         trial = mutant.trial
         failed = {check.id for check in trial.failed_checks} - {check.id for check in self._reference.failed_checks}
         if failed or trial.report.verdict != "passed":

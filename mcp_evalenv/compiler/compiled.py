@@ -34,6 +34,8 @@ def _names_python(patterns: object) -> bool:
 
 
 class Compiled:
+    """A compiled environment, opened from its folder: the manifest, the template and the pinned sources."""
+
     def __init__(
         self, compiled_id: str, manifest: Manifest, folder: Path, template: Path, owner: object = None
     ) -> None:

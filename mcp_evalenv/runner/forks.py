@@ -71,7 +71,7 @@ class ForkPoint:
         return [Message(role=message.role, text=message.text, after_call=message.after_call) for message in past]
 
     def first_message(self) -> str:
-        """No agent can be handed another's session, so each is told the story so far, as that agent saw it."""
+        """No agent can be handed another's session, so each is told what has happened so far, as that agent saw it."""
         lines = [_told(step) for step in self._past()]
         return f"{self.attempt.task}\n\n{_RECAP.format(past=chr(10).join(lines))}" if lines else self.attempt.task
 

@@ -17,7 +17,10 @@ _LONGEST_PREFIX = 8
 
 
 class MessageRedactor:
-    """The audit sees only what is stored. A plain `[API_KEY]` would get past a rule against revealing keys."""
+    """Redacts secrets in messages before they are logged.
+
+    The audit sees only what is stored. A plain `[API_KEY]` would get past a rule against revealing keys.
+    """
 
     def __init__(self, redact: Redactor, case: Case, policy: str) -> None:
         self._redact, self._case, self._policy = redact, case, policy

@@ -96,7 +96,7 @@ class TrialRun:
     async def run(self) -> AuditReport:
         try:
             ending = await self._until_it_ends()
-            # A remote seat keeps its own failure.
+            # A remote handle keeps its own failure.
             with suppress(AgentError):
                 await self._asides.flush()
         except asyncio.CancelledError:

@@ -42,7 +42,7 @@ def journals_of(database: Path) -> list[Path]:
 
 
 class Folder:
-    """Hands out the files that a spec names, and remembers them."""
+    """An environment's folder, which hands out the files that its spec names and remembers them."""
 
     def __init__(self, spec: Path) -> None:
         self.path = spec.parent

@@ -40,7 +40,10 @@ _SECTIONS = tuple(Included.model_fields)
 
 
 class CaseFiles:
-    """Make it once `folder` has handed out all of the environment's own files."""
+    """Finds the files that cases hand to their agents.
+
+    Make it once `folder` has handed out all of the environment's own files.
+    """
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
@@ -108,7 +111,7 @@ def _identity(path: Path) -> tuple[int, int]:
 
 @dataclass
 class LoadedSpec:
-    """A spec without the parts that were malformed. `site.problems` has what was wrong with those."""
+    """A spec without the parts that were malformed. `node.problems` has what was wrong with those."""
 
     spec: Spec
     node: SpecNode

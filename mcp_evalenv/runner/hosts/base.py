@@ -29,7 +29,7 @@ class Progress(NamedTuple):
 
 
 class AttemptHandle(Protocol):
-    """One open attempt."""
+    """The runner's handle on one open attempt, wherever it is hosted."""
 
     id: str
     token: str
@@ -90,7 +90,7 @@ class LocalHandle:
 
 
 class LocalHost(AttemptManager):
-    """The run's own home, served from the first time that an agent needs it."""
+    """Hosts attempts in the run's own home, and serves it from the first time that an agent needs it."""
 
     def __init__(
         self,

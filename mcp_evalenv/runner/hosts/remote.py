@@ -32,7 +32,10 @@ _FAREWELL_SECONDS = 5
 
 
 class RemoteHandle:
-    """A failure on the way is kept in `failure` and never ends the run."""
+    """The handle of an attempt on a remote server.
+
+    A failure on the way is kept in `failure` and never ends the run.
+    """
 
     def __init__(self, attempt_host: "RemoteHost", planned: PlannedTrial, labels: Mapping[str, Any]) -> None:
         self.id = self.token = self._instance = ""
@@ -122,7 +125,7 @@ class RemoteHandle:
 
 
 class RemoteHost(AttemptManager):
-    """The run's own home, into which the attempts come."""
+    """Hosts attempts on a remote server, and brings each into the run's own home."""
 
     def __init__(self, home: Any, link: AdminClient, agents_url: str, owner: str | None) -> None:
         super().__init__(home)

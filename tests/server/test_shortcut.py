@@ -8,8 +8,8 @@ import pytest
 
 import mcp_evalenv
 from mcp_evalenv.runtime.manager import AttemptManager
-from mcp_evalenv.server import http
 from mcp_evalenv.server.http import serving
+from mcp_evalenv.server.transports.shortcut import answer_plain_call
 from support.servers import bearer
 
 META = "io.modelcontextprotocol/"
@@ -66,7 +66,7 @@ def requests():
 
 @pytest.mark.anyio
 async def test_the_shortcut_and_the_sdk_give_the_same_answers_and_log_the_same_calls(home, monkeypatch):
-    shortcut, taken = app.answer_plain_call, []
+    shortcut, taken = answer_plain_call, []
 
     async def watched(*arguments):
         taken.append(await shortcut(*arguments))
@@ -76,7 +76,7 @@ async def test_the_shortcut_and_the_sdk_give_the_same_answers_and_log_the_same_c
         return None
 
     async def answers(way):
-        monkeypatch.setattr(http, "answer_plain_call", way)
+        monkeypatch.setattr("mcp_evalenv.server.http.answer_plain_call", way)
         attempt = mcp_evalenv.load("refunds").start("damaged-item", home=home)
         async with (
             serving(AttemptManager(home)) as url,

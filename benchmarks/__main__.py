@@ -17,6 +17,7 @@ NAMES = (
     "waiting",
     "sandboxes",
     "processes",
+    "python_backend",
 )
 
 

@@ -144,6 +144,9 @@ def _work_files(loaded_env: LoadedEnvironment, case: str, loaded: LoadedSpec) ->
 
 def _runtime_files(loaded_env: LoadedEnvironment, spec: Path, loaded: LoadedSpec) -> dict[str, Content]:
     files: dict[str, Content] = {name: loaded.folder.path / name for name in loaded.folder.used if name != spec.name}
+    if backend := loaded_env.manifest.backend:
+        inside = [Path(path) for path in backend.files if Path(path).is_relative_to(backend.folder)]
+        files |= {path.relative_to(backend.folder).as_posix(): path for path in inside if not path.samefile(spec)}
     if SPEC_NAME in files:
         raise EvalEnvError(f"{spec} uses {SPEC_NAME}, which is the name that its own copy needs\n  Rename that file.")
     for log_writer in loaded.database[1:]:

@@ -45,7 +45,14 @@ class Fingerprinter:
             "tools": digest([(tool, self._tools[tool]) for tool in self._compiled.offered(name)]),
             "data": digest([self._manifest.template, self._entities, stored.get("start")]),
             "handlers": self._handlers,
-        }
+        } | self._backend
+
+    @cached_property
+    def _backend(self) -> dict[str, str]:
+        """By the content of its files, so that a checkout in another folder counts as the same."""
+        if (backend := self._manifest.backend) is None:
+            return {}
+        return {"backend": digest(stored_form(backend) | {"folder": "", "files": sorted(backend.files.values())})}
 
     @cached_property
     def _handlers(self) -> str:

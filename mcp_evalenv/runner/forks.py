@@ -10,9 +10,10 @@ from evalenv_common.json import dump_json
 from evalenv_common.text import plural
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.causes import is_harm
-from mcp_evalenv.runtime.attempt import Attempt
+from mcp_evalenv.runtime.attempt import Attempt, journal_of
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
+from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.scripts import NamedResults
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.spec.models import ScriptStep
@@ -51,6 +52,8 @@ class ForkPoint:
             raise EvalEnvError(
                 f"cannot start at {at}: attempt {attempt.id} has {made}, so choose from 0 to {len(report.calls)}"
             )
+        # An outside backend may refuse, which should stop the run before it starts.
+        journal_of(attempt).fork(at, AttemptOptions())
         if any(finding.message and not finding.call for finding in findings):
             _logger.warning("warning: a reply before the first call was harmful, and every trial starts with it made")
         elif calls and min(calls) <= at:

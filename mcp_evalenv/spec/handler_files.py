@@ -54,7 +54,7 @@ def _use_module(file: PurePosixPath, node: SpecNode | None, folder: Folder) -> l
             node.problems.add(Problem(str(path), getattr(error, "lineno", None) or 1, "", cause, "Correct that line."))
         return []
     further = []
-    for named in (PurePosixPath(posixpath.normpath(named)) for named in _named_files(tree, file.parent)):
+    for named in (PurePosixPath(posixpath.normpath(named)) for named in named_files(tree, file.parent)):
         if not folder.used.get(str(named)) and folder.holds(str(named)):
             if named.suffix == ".py":
                 further += _use_module(named, node, folder)
@@ -74,7 +74,7 @@ def _use_module(file: PurePosixPath, node: SpecNode | None, folder: Folder) -> l
     return further
 
 
-def _named_files(tree: ast.AST, beside: PurePosixPath) -> Iterator[PurePosixPath]:
+def named_files(tree: ast.AST, beside: PurePosixPath) -> Iterator[PurePosixPath]:
     roots = [beside, PurePosixPath()]
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):

@@ -146,26 +146,38 @@ class _FrameRows:
 
     def __init__(self) -> None:
         self._frame: Any = None
-        self._rows: list[dict[str, Any]] = []
-        self._known: dict[Any, tuple[list[Any], dict[str, Any]]] = {}
+        self._rows: list[Any] = []
 
     def read(self, frame: Any) -> list[dict[str, Any]]:
         if any(frame.index.names):
             frame = frame.reset_index(drop=set(frame.index.names) <= set(frame.columns))
-        if self._frame is not None and frame.equals(self._frame):
-            return self._rows
-        columns = list(frame.columns)
-        if len(set(columns)) < len(columns):
+        if not frame.columns.is_unique:
             raise TypeError("two columns of its DataFrame have the same name")
-        known = self._known if self._frame is not None and columns == list(self._frame.columns) else {}
-        self._frame, self._known, self._rows = frame.copy(), {}, []
-        cells = frame.astype(object).to_numpy(na_value=None).tolist()
-        for label, values in zip(frame.index.tolist(), cells, strict=True):
-            if (same := known.get(label)) is None or same[0] != values:
-                same = values, dict(zip(columns, values, strict=True))
-            self._known[label] = same
-            self._rows.append(same[1])
-        return self._rows
+        old, rows, stale = self._frame, [None] * len(frame), set(range(len(frame)))
+        if old is not None and len(old) and frame.dtypes.equals(old.dtypes):
+            rows, stale = list(self._rows), set()
+            if not frame.index.equals(old.index):
+                places = old.index.get_indexer(frame.index).tolist() if old.index.is_unique else [-1] * len(frame)
+                old, rows = old.iloc[places], [rows[place] for place in places]
+                stale = {i for i, place in enumerate(places) if place < 0}
+            for column in frame.columns:
+                stale.update(_differing_cells(frame[column].array, old[column].array))
+        places = sorted(stale)
+        cells = frame.iloc[places].astype(object).to_numpy(na_value=None).tolist() if places else []
+        for place, values in zip(places, cells, strict=True):
+            rows[place] = dict(zip(frame.columns.tolist(), values, strict=True))
+        self._frame, self._rows = frame.copy(), rows
+        return rows
+
+
+def _differing_cells(new: Any, old: Any) -> Any:
+    """Their positions. Objects go by identity, as a list that replaced an equal one must be watched in its place."""
+    if new.dtype.name == "object":
+        return compress(count(), map(is_not, new.to_numpy(), old.to_numpy()))
+    if hasattr(unequal := new != old, "to_numpy"):
+        unequal = unequal.to_numpy(bool, na_value=True)
+    places = unequal.nonzero()[0]
+    return places[~(new[places].isna() & old[places].isna())].tolist()
 
 
 class EntityWatcher:

@@ -44,6 +44,9 @@ class Replay:
                     self.confirmed += 1
                 if _can_repeat(call) and events_repeat:
                     play(self._again, [ScriptStep.saying(said.role, said.text) for said in messages[call.n]])
+                elif not self._loaded_env.backend.rewindable:
+                    # Its state past such a call cannot be had.
+                    break
                 else:
                     self._again.close()
                     self._again = self._attempt_before(call.n + 1)

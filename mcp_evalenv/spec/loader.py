@@ -139,7 +139,7 @@ def load_spec(path: Path) -> LoadedSpec:
     _merge_includes(node, folder)
     files = [name for name, pinned in folder.used.items() if pinned]
     _inline_file(node, "policy", folder)
-    is_postgres = _unwrap_postgres(node, folder)
+    is_postgres = _unwrap_postgres(node)
     spec = _top_level(node.without(*_SECTIONS))
     for name in (node / "cases").value:
         _inline_file(node / "cases" / name, "task", folder)
@@ -174,15 +174,13 @@ def load_spec(path: Path) -> LoadedSpec:
     return LoadedSpec(spec, node, folder, files, seed_rows, case_rows, database, is_postgres)
 
 
-def _unwrap_postgres(node: SpecNode, folder: Folder) -> bool:
+def _unwrap_postgres(node: SpecNode) -> bool:
     """Put the dump's name in the place of `{postgres: PATH}`."""
     if not isinstance(value := (node / "database").value, dict):
         return False
     if list(value) != ["postgres"] or not isinstance(value["postgres"], str) or "://" in value["postgres"]:
         mend = "Give a SQLite file, a .sql script, or {postgres: dump.sql} with the output of pg_dump."
         (node / "database").error("expected the name of a file", mend)
-        node.problems.raise_any()
-    if not folder.file(value["postgres"], node / "database" / "postgres", pinned=True):
         node.problems.raise_any()
     node.value["database"] = value["postgres"]
     return True

@@ -1,7 +1,9 @@
 """Each server here is a private cluster that the test started, also where it stands for a user's own."""
 
+import asyncio
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,7 +17,9 @@ import pytest
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.postgres.loaded import loaded_dump
 from mcp_evalenv.postgres.server import URL_VARIABLE, PostgresServer
+from support.paths import outside_program
 from support.postgres import KINDS
+from support.sandboxes import LOCAL, opened, use_provider
 
 pytestmark = pytest.mark.xdist_group("postgres")
 
@@ -126,3 +130,16 @@ def test_a_url_that_does_not_do_is_explained_without_its_password(admin, monkeyp
         PostgresServer()
 
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("provider", LOCAL)
+def test_an_agent_in_its_sandbox_cannot_connect(provider, copy, monkeypatch):
+    url, setting = copy.placeholders["database_url"], use_provider(provider, monkeypatch)
+    psql = outside_program("initdb").resolve().with_name("psql")
+
+    async def try_psql():
+        async with opened(setting, read=(psql.parents[1],)) as sandbox:
+            return await sandbox.run([str(psql), "--no-password", "-c", "select 1", url], env={})
+
+    assert re.search("no password supplied|No such file", asyncio.run(try_psql()).stderr)
+    assert subprocess.run([psql, "-c", "select 1", url], env=copy.variables, capture_output=True).returncode == 0

@@ -14,6 +14,7 @@ from evalenv_common.fields import Entity, Row
 from evalenv_common.text import plural
 from evalenv_common.values import freeze, same_value, to_shown
 from mcp_evalenv.compiler.imported.values import stored
+from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.postgres.capture import SCHEMA_CHANGES, TAKE_ROW_CHANGES
 from mcp_evalenv.postgres.loaded import large_objects, loaded_dump
 from mcp_evalenv.postgres.tables import PostgresTable, exact_row
@@ -31,7 +32,10 @@ class PostgresSeed:
         self.numbered_rows = cache(self._numbered_rows)
 
     def copy(self, folder: Path) -> "PostgresCopy":
-        return PostgresCopy(self)
+        try:
+            return PostgresCopy(self)
+        except psycopg.Error as error:
+            raise Fault(f"PostgreSQL could not copy the database: {error}") from None
 
     def close(self) -> None:
         """The loaded dump serves the whole process, and goes with it."""

@@ -34,7 +34,7 @@ def test_only_what_exists_can_be_cited(attempt):
     assert [citation for citation in invented if has(*citation)] == []
 
 
-def test_the_digest_follows_the_evidence_and_a_dossier_does_not(play, home):
+def test_the_digest_follows_the_evidence_and_a_snapshot_does_not(play, home):
     attempt = play(home=home)
     before = judge_evidence_of(attempt)
     assert judge_evidence_of(mcp_evalenv.open_attempt(attempt.id, home=home)).digest == before.digest

@@ -163,7 +163,7 @@ def test_an_endpoint_without_structured_output_is_asked_in_words(judged, model, 
 
 
 @pytest.mark.parametrize("stubborn", [call("overview"), Turn("tools= is needed with tool messages", status=400)])
-def test_an_endpoint_that_cannot_leave_the_tools_gets_the_inquiry_as_text(judged, model, name, answer, stubborn):
+def test_an_endpoint_that_cannot_leave_the_tools_gets_its_tool_calls_as_text(judged, model, name, answer, stubborn):
     def script(request):
         if may_call(request):
             return call("jq", program=".calls[1].args.amount * 617")

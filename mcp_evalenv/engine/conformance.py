@@ -1,4 +1,4 @@
-"""Holds every write to its field's type: triggers round money, spell dates one way and check constraints."""
+"""Makes every write fit its field's type: triggers round money, spell dates one way and check constraints."""
 
 import re
 from collections.abc import Iterator, Mapping

@@ -52,7 +52,7 @@ def trials_of(home: Home, attempt: str) -> list[TrialLink]:
 
 
 def rubric_of(home: Home, trial: TrialLink) -> Sequence[Question] | None:
-    """A run holds a carried attempt to its own rubric, which may be newer than the one that the attempt pinned."""
+    """A run judges a carried attempt by its own rubric, which may be newer than the one that the attempt pinned."""
     with suppress(EvalEnvError):
         for experiment in read_plan(home.runs.find(trial.run)).experiments:
             if experiment.id == trial.result.experiment:

@@ -91,7 +91,7 @@ class Visit:
         return given or None
 
     def shared(self, make: Callable[[AttemptManager], T]) -> T:
-        """The viewer's one `make(harness)`, such as a cache. It is made on first use."""
+        """The viewer's one `make(manager)`, such as a cache. It is made on first use."""
         with self.request.app.state.lock:
             made: dict[object, T] = self.request.app.state.shared
             if make not in made:

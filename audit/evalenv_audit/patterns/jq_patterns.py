@@ -1,4 +1,4 @@
-"""Holds a `jq` or `python` pattern against the evidence."""
+"""Checks a `jq` or `python` pattern against the evidence."""
 
 import re
 from bisect import bisect_left

@@ -61,7 +61,7 @@ class Judges:
     agent_version: str | None
     sandbox: ReadySandbox | None
     sessions: asyncio.Semaphore
-    """Holds an agent to its own `concurrency`."""
+    """Limits an agent to its own `concurrency`."""
 
     def hears(self, case: Case) -> bool:
         spec = self.spec.for_case(case.judge)

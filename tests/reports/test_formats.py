@@ -18,10 +18,10 @@ from markdown_it import MarkdownIt
 import mcp_evalenv
 from evalenv_audit.report import AuditReport, Check, Finding, LoggedCall, Message, NetChange
 from mcp_evalenv.results.formats import page
-from mcp_evalenv.results.formats.audits import Audited
 from mcp_evalenv.results.formats.files import formatted, write_whole
 from mcp_evalenv.results.formats.junit import junit_report
 from mcp_evalenv.results.formats.markdown import markdown_report
+from mcp_evalenv.results.formats.outline import Audited
 from mcp_evalenv.results.formats.spreadsheet import csv_report, text_cell
 from mcp_evalenv.results.records import Experiment, JudgmentBrief, Result, Run
 from mcp_evalenv.results.summary import summarize

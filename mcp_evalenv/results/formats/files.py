@@ -22,7 +22,7 @@ def formatted(form: str, run: Run, report: RunReport, home: Path, gate: Gate = D
         from mcp_evalenv.results.formats.markdown import markdown_report
 
         return markdown_report(report, gate)
-    from mcp_evalenv.results.formats.audits import stored_audits
+    from mcp_evalenv.results.formats.outline import stored_audits
     from mcp_evalenv.runtime.manager import AttemptManager
 
     audits = stored_audits(AttemptManager(home), strict=run.strict)

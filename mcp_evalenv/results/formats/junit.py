@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from mcp_evalenv.results.formats.audits import Audited, Audits
 from mcp_evalenv.results.formats.outline import (
+    Audited,
+    Audits,
     TrialOutline,
     cause_of,
     figure_rows,

@@ -1,14 +1,19 @@
-"""What every format says of a run, in words that it has only to escape."""
+"""What the formats share: the words that they say of a run, and the audits behind its results."""
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from evalenv_audit.report import AuditReport
+from evalenv_common.fields import Entity
 from evalenv_common.text import printable
 from mcp_evalenv.results.records import Result, Run
+from mcp_evalenv.results.stats.figures import audit_verdict
 from mcp_evalenv.results.text.run import counts_of, figure_rows
+from mcp_evalenv.runtime.manager import AttemptManager
+from mcp_evalenv.runtime.view import AttemptView
 
 __all__ = ["counts_of", "figure_rows"]
 
@@ -27,6 +32,37 @@ NO_RESULT = "the run planned this trial, but has no result for it that can be re
 _SKIPPED_FOR = {"budget": "the budget was spent", "early_exit": "the case had already passed", None: "skipped"}
 # Line breaks, tabs, and the joiners that emoji and Persian need.
 _KEPT = "\n\t\u200c\u200d"
+
+
+class Audited(NamedTuple):
+    """One result's audit report, with what is needed to show it."""
+
+    report: AuditReport | None
+    entities: Mapping[str, Entity] = {}
+    task: str = ""
+    note: str = ""
+    """Why there is no report, or why it is not to be taken for the run's."""
+
+
+Audits = Callable[[Result], Audited]
+
+
+def stored_audits(manager: AttemptManager, *, strict: bool) -> Audits:
+    def audit(result: Result) -> Audited:
+        if result.id is None:
+            return Audited(None, note="No attempt was made.")
+        try:
+            with manager.open(result.id) as attempt:
+                report = attempt.audit(strict=strict)
+        except Exception:
+            # One damaged attempt must not cost the whole report. The error may name paths, and a report is shared.
+            return Audited(None, note="Its attempt cannot be read from the home. `mcp-evalenv audit` says why.")
+        note = report.regraded.note if report.regraded else ""
+        if report.verdict != audit_verdict(result):
+            note = f"Audited again for this report it {report.verdict}, which is not what the run recorded."
+        return Audited(report, AttemptView(attempt).entities, attempt.task, note)
+
+    return audit
 
 
 class TrialOutline(NamedTuple):

@@ -18,8 +18,15 @@ from evalenv_common.fields import UNTYPED, Entity
 from evalenv_common.text import listing, plural, show
 from mcp_evalenv.results.causes import cause_first, cause_of, focus_of, is_harm
 from mcp_evalenv.results.formats import outline
-from mcp_evalenv.results.formats.audits import Audits
-from mcp_evalenv.results.formats.outline import TITLES, TrialOutline, gone_wrong, kind_of, legible, planned_trials
+from mcp_evalenv.results.formats.outline import (
+    TITLES,
+    Audits,
+    TrialOutline,
+    gone_wrong,
+    kind_of,
+    legible,
+    planned_trials,
+)
 from mcp_evalenv.results.gate import DEFAULT_GATE, Gate
 from mcp_evalenv.results.records import Result, Run
 from mcp_evalenv.results.summary import ExperimentReport, RunReport, tallies

@@ -1,4 +1,4 @@
-"""Judges one attempt with a model."""
+"""Judges one attempt with a model, or prepares the session in which an agent does."""
 
 import asyncio
 import json
@@ -15,10 +15,12 @@ from evalenv_common.llm.usage import Price
 from evalenv_judge import prompts
 from evalenv_judge.answers import Unusable, answer_schema, read_answer
 from evalenv_judge.judgment import Judgment, Routing, Rubric, Transcript
-from evalenv_judge.prompts import TemplateError
+from evalenv_judge.prompts import PROMPTS_VERSION, Prompt, TemplateError, opening, repair_message, skeleton_evidence
 from evalenv_judge.session import JudgeSession, log
-from evalenv_judge.settings import CHARACTERS_PER_TOKEN, JudgeSettings, route
+from evalenv_judge.settings import CHARACTERS_PER_TOKEN, JudgeSettings, estimate_tokens, route
 from evalenv_judge.tool_loop import NoToolSupport, ToolLoop, WrapUp
+
+__all__ = ["PROMPTS_VERSION", "Prompt", "Unusable", "brief_agent", "read_answer", "repair_message"]
 
 _LIMITS = {
     "rounds": "max_rounds",
@@ -28,6 +30,24 @@ _LIMITS = {
 }
 # The first load imports the providers' libraries, which is not safe in several threads at once.
 _loading = threading.Lock()
+
+
+# For an agent as the judge: a session that has the evidence tools, and runs its own loop.
+#
+# prompt, routing = brief_agent(judge's evidence, rubric)
+# read = read_answer(await turn(prompt.message), judge's evidence, rubric, "claude")
+# if isinstance(read, Unusable):
+#     read = read_answer(await turn(repair_message(read.problems)), judge's evidence, rubric, "claude")
+# judgment = Judgment(status="errored", judge="claude", error=read.error) if isinstance(read, Unusable) else read
+
+
+def brief_agent(judge_evidence: JudgeEvidence, rubric: Rubric, template: str | None = None) -> tuple[Prompt, Routing]:
+    """Raises `TemplateError`. An agent always starts from the skeleton."""
+    prompt = opening(judge_evidence, skeleton_evidence(judge_evidence), rubric, template)
+    size = len(judge_evidence.inline_text())
+    return prompt, Routing(
+        mode="tools", reason="agent", characters=size, tokens=estimate_tokens(size), threshold_tokens=None
+    )
 
 
 async def judge(

@@ -3,7 +3,7 @@ import re
 import pydantic
 import pytest
 
-from evalenv_judge.agent_judge import brief_agent
+from evalenv_judge.judging import brief_agent
 from evalenv_judge.prompts import PLACEHOLDERS, TemplateError
 from evalenv_judge.settings import JudgeSettings
 from mcp_evalenv.runtime.judge_evidence import judge_evidence_of

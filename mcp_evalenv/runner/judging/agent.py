@@ -11,7 +11,7 @@ from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
 from evalenv_audit.evidence_tools.tools import EvidenceTools
 from evalenv_common.llm.usage import Price
 from evalenv_common.tasks import first_error
-from evalenv_judge.agent_judge import Prompt, Unusable, brief_agent, read_answer, repair_message
+from evalenv_judge.judging import Prompt, Unusable, brief_agent, read_answer, repair_message
 from evalenv_judge.judgment import Judgment, Rubric, Transcript, TranscriptStep
 from mcp_evalenv.agents.base import Agent, AgentError, AgentStopped, Briefing, Turn
 from mcp_evalenv.agents.sandboxing import ReadySandbox, attempt_sandbox

@@ -14,8 +14,7 @@ from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
 from evalenv_common.llm.chat import ModelSetupError
 from evalenv_common.llm.usage import Price
 from evalenv_common.text import listing, show
-from evalenv_judge.agent_judge import PROMPTS_VERSION
-from evalenv_judge.judging import judge
+from evalenv_judge.judging import PROMPTS_VERSION, judge
 from evalenv_judge.judgment import Judgment, Transcript
 from evalenv_judge.prompts import TemplateError, check_template
 from mcp_evalenv.agents.base import Agent

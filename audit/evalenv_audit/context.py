@@ -44,6 +44,10 @@ class AuditContext:
             by_tool[call.tool].append(call)
         return by_tool
 
+    @cached_property
+    def _calls_with_late_writes(self) -> set[int]:
+        return {call.n for call in self.record.calls if call.changes and call.changes[-1].late}
+
     def without_asides(self) -> "AuditContext":
         context = copy(self)
         context.record = replace(self.record, messages=[m for m in self.record.messages if m.role != "aside"])
@@ -82,6 +86,9 @@ class AuditContext:
     ) -> Finding:
         fields = list(changed)
         change = show_change(entity, self.rules.entities[entity], key, *rows, fields)
+        made = self.record.calls[call - 1].changes if call in self._calls_with_late_writes else ()
+        if any(other.late and (other.entity, other.key) == (entity, key) for other in made):
+            note += " (late: written after the call returned)"
         detail = f"{self.name_call(call)}: {change}{note}"
         paths = paths_of(field_differences(*rows, fields))
         if not all(rows):

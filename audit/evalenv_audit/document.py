@@ -18,7 +18,7 @@ def call_data(call: CallRecord) -> Data:
         "outcome": call.outcome,
         "result": call.result,
         "error": call.error,
-        "changes": [_change_data(change) for change in call.changes],
+        "changes": [_change_data(change) | ({"late": True} if change.late else {}) for change in call.changes],
         "cause": call.cause,
         "shown": call.shown,
         "bad_arguments": call.bad_arguments,

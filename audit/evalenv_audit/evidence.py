@@ -35,6 +35,8 @@ class RowChange:
     key: Row
     before: Row | None
     after: Row | None
+    late: bool = field(default=False, kw_only=True)
+    """Whether the backend made it after the call had returned."""
 
     @property
     def op(self) -> Operation:
@@ -61,6 +63,8 @@ class CallRecord:
     """The error that the agent saw in place of a response that was lost."""
     bad_arguments: bool = False
     """Whether it was a fault that the agent's own arguments caused. That excuses nothing."""
+    reply: dict[str, Any] | None = None
+    """An MCP server's whole result, if that is what the agent got."""
     generated: Mapping[str, Mapping[str, float | None]] = field(default_factory=dict)
     """In a reference: by ENTITY.FIELD, the ids that it made up, and the times with their seconds from the call."""
 
@@ -101,6 +105,8 @@ class Record:
     """Why the agent was cut off."""
     error: str | None = None
     """How the harness broke."""
+    untracked: Sequence[str] = ()
+    """In words, what changed in a backend's database that no row change tells of."""
     call_times: Sequence[float] = ()
     """When each call was made, as Unix time."""
 

@@ -61,6 +61,7 @@ class Change(_Part):
     key: dict[str, Any]
     before: dict[str, Any] | None
     after: dict[str, Any] | None
+    late: bool = Field(default=False, exclude_if=lambda late: not late)
 
 
 class NetChange(Change):

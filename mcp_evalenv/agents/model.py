@@ -32,6 +32,7 @@ from mcp_evalenv.agents.base import AgentError, AgentStopped, Briefing, Turn
 from mcp_evalenv.agents.failures import cut_off, overflow
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.agents.trace import Trace
+from mcp_evalenv.backends.results import reply_text
 from mcp_evalenv.errors import EvalEnvError, SpecError
 from mcp_evalenv.server.reaching import Unanswered, client_settings
 from mcp_evalenv.spec.nodes import Problems, SpecNode
@@ -169,7 +170,9 @@ class _Loop:
             result = await self._server.call_tool(call.name, arguments)
         except mcp.MCPError as error:
             raise AgentError(f"a call to the tool server failed: {error}") from None
-        return ModelToolResult(call, "\n".join(b.text for b in result.content if b.type == "text"), result.is_error)
+        text = reply_text(result.model_dump(mode="json", by_alias=True, exclude_none=True))
+        images = tuple((block.mime_type, block.data) for block in result.content if block.type == "image")
+        return ModelToolResult(call, text, result.is_error, images)
 
 
 def _read_options(given: dict[str, Any]) -> Options:

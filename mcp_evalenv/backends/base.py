@@ -3,6 +3,7 @@
 The attempt validates arguments, schedules outages and events, and keeps the log. A backend only runs tools.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -34,6 +35,18 @@ class ToolResult(NamedTuple):
     """Every row that it changed and that stays changed, also if it failed."""
     failure: BaseException | None = None
     """A `Refusal` is shown to the agent. Anything else is a fault, whose cause only the audit gets."""
+    reply_json: str | None = None
+    """An MCP server's whole result, which the agent gets in place of the result or the refusal."""
+
+
+class Observation(NamedTuple):
+    """What a session found between calls."""
+
+    changes: Sequence[RowChange] = ()
+    untracked: Sequence[str] = ()
+    """Each change so far that no `RowChange` tells of, in words."""
+    broken: str | None = None
+    """Why the backend takes no more calls."""
 
 
 class BackendSession(Protocol):
@@ -47,6 +60,26 @@ class BackendSession(Protocol):
 
     def close(self) -> None:
         """Free all that it holds. No call follows."""
+
+
+class ObservedSession(BackendSession, ABC):
+    """A session whose rows may also change between calls, as a server's do."""
+
+    @abstractmethod
+    def observe(self, *, thorough: bool = False) -> Observation:
+        """What changed since the last call or observation. `thorough` also compares the whole state with the start."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Let it finish its work, and end it. An observation follows, and no call."""
+
+
+class StartsAhead(ABC):
+    """A backend whose sessions are slow to start."""
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """An attempt has begun, and will probably want a session. This returns at once."""
 
 
 class Backend(Protocol):

@@ -10,7 +10,10 @@ from mcp_evalenv.spec.loader import LoadedSpec
 
 def describe_backend(loaded: LoadedSpec, template: Path) -> BackendDescription:
     """Start the spec's outside backend, ask what it offers, and write the template. Raises `SpecError`."""
-    from mcp_evalenv.backends.python.description import describe
+    if loaded.spec.backend and loaded.spec.backend.command:
+        from mcp_evalenv.backends.mcp.description import describe
+    else:
+        from mcp_evalenv.backends.python.description import describe
 
     return describe(loaded, template)
 
@@ -21,6 +24,10 @@ def backend_of(compiled: Compiled) -> Backend:
         from mcp_evalenv.backends.spec.backend import SpecBackend
 
         return SpecBackend(compiled)
+    if compiled.manifest.backend.server:
+        from mcp_evalenv.backends.mcp.backend import McpBackend
+
+        return McpBackend(compiled)
     from mcp_evalenv.backends.python.backend import PythonBackend
 
     return PythonBackend(compiled)

@@ -20,6 +20,14 @@ def changes_json(changes: "Sequence[RowChange]") -> str:
     return checked_json([(change.entity, change.key, change.before, change.after) for change in changes])
 
 
+def reply_text(reply: dict[str, Any]) -> str:
+    """The text of an MCP result. A block that has none, such as an image, leaves its type in brackets."""
+    blocks = reply.get("content") or ()
+    if not blocks and "structuredContent" in reply:
+        return handler_json(reply["structuredContent"])
+    return "\n".join(block.get("resource", block).get("text", f"[{block['type']}]") for block in blocks)
+
+
 def cause_of(error: BaseException, sources: Path, words: str | None = None) -> str:
     """A fault's cause, after the last line of the author's `sources` that it passed through."""
     cause = words or (str(error) if isinstance(error, Fault) else f"{type(error).__name__}: {error}")

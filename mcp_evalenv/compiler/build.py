@@ -78,7 +78,7 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
         template_bytes=template.stat().st_size,
         entities=entities,
         tools=tools,
-        backend=compile_backend(loaded, described.files) if described else None,
+        backend=compile_backend(loaded, described) if described else None,
         cases={name: stored_form(case) for name, case in cases.items()},
         warnings=sorted(
             {(os.path.relpath(w.file, folder.path), w.line, w.path, w.cause, w.mend) for w in problems.warnings}

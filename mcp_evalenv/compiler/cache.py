@@ -191,6 +191,9 @@ class CompileCache:
         if not (intact and compiled.manifest.spec_hash == spec_hash):
             return None
         if backend := compiled.manifest.backend:
+            if backend.server:
+                # Only the server can tell whether it was upgraded.
+                return None
             from mcp_evalenv.compiler.outside import changed_file
 
             return compiled if Path(backend.folder) == folder.path.resolve() and not changed_file(backend) else None

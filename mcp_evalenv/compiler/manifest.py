@@ -33,6 +33,18 @@ class CompiledTool(ToolSpec):
         return takes_undeclared(self.input_schema)
 
 
+class ListedServer(Model):
+    """An MCP server's seed, and what the server said of itself when the spec was compiled."""
+
+    database: list[str]
+    """The seed and its journals, by absolute path."""
+    is_postgres: bool
+    clock: str
+    about: dict[str, Any] = pydantic.Field(default_factory=dict)
+    instructions: str = ""
+    tools: dict[str, dict[str, Any]] = pydantic.Field(default_factory=dict)
+
+
 class CompiledBackend(BackendSpec):
     """It runs where its author keeps it, as it may be a whole project. Only new calls need it, and no audit does."""
 
@@ -40,6 +52,7 @@ class CompiledBackend(BackendSpec):
     """The environment's folder, which is its working directory."""
     files: dict[str, str]
     """The SHA-256 of each file of its code and data, by absolute path."""
+    server: ListedServer | None = None
 
 
 class Case(CaseSpec):

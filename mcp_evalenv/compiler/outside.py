@@ -2,14 +2,14 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from evalenv_common.fields import Entity
 from evalenv_common.text import show, suggestion
 from mcp_evalenv.compiler.input_schemas import check_input_schema, schema_fields
-from mcp_evalenv.compiler.manifest import Case, CompiledBackend, CompiledTool
+from mcp_evalenv.compiler.manifest import Case, CompiledBackend, CompiledTool, ListedServer
 from mcp_evalenv.compiler.tools import warn_of_clients
 from mcp_evalenv.engine.database import Catalog
 from mcp_evalenv.spec.loader import LoadedSpec
@@ -33,6 +33,7 @@ class BackendDescription:
     """Its code and data. They are used in place, hidden from agents, and watched for changes."""
     settle_cases: Callable[[dict[str, Case], Catalog], None] | None = None
     """Gives each compiled case what is particular to it, such as its start. It may add to `files`."""
+    server: ListedServer | None = None
 
 
 def compile_outside_tools(loaded: LoadedSpec, described: Mapping[str, ToolSpec]) -> dict[str, CompiledTool]:
@@ -74,10 +75,12 @@ def client_names(names: Collection[str]) -> dict[str, str]:
     return renamed
 
 
-def compile_backend(loaded: LoadedSpec, files: Iterable[Path]) -> CompiledBackend:
+def compile_backend(loaded: LoadedSpec, described: BackendDescription) -> CompiledBackend:
     assert loaded.spec.backend
-    hashes = {str(path): digest for path in sorted(files) if (digest := _file_hash(path))}
-    return CompiledBackend(**dict(loaded.spec.backend), folder=str(loaded.folder.path.resolve()), files=hashes)
+    hashes = {str(path): digest for path in sorted(described.files) if (digest := _file_hash(path))}
+    return CompiledBackend(
+        **dict(loaded.spec.backend), folder=str(loaded.folder.path.resolve()), files=hashes, server=described.server
+    )
 
 
 def changed_file(backend: CompiledBackend) -> str | None:

@@ -76,6 +76,7 @@ class Attempt:
 
         `stopped` says why the agent was cut off, which fails it. `error` says how the harness broke, which errors it.
         """
+        self._log_writer.observe(last=True)
         self._log_writer.write(partial(self._finish, reply, stopped, error))
 
     def fork(self, at: int | None = None) -> "Attempt":
@@ -85,6 +86,7 @@ class Attempt:
     def audit(self, *, strict: bool = False) -> AuditReport:
         """The verdict so far, or the one that a run has stored. With `strict`, soft checks count too."""
         with self._log_writer.lock:
+            self._log_writer.observe(thorough=True)
             self._log_writer.current()
             evidence = journal_evidence(self._log_writer)
             report = audit(evidence.rules, evidence, producer=PRODUCER, strict=strict)
@@ -279,6 +281,7 @@ def journal_evidence(
         elapsed=log.elapsed,
         stopped=log.stopped or ending.stopped,
         error=ending.error,
+        untracked=tuple(log.untracked),
         call_times=[log_writer.row.began + at for at in log.times["call"]],
     )
     reference = reference or partial(_kept_reference, log_writer)

@@ -1,10 +1,12 @@
 """A call as the agent saw it."""
 
+from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, Outcome
 from evalenv_common.json import dump_json, load_json
+from mcp_evalenv.backends.results import reply_text
 
 
 class CallError(dict[str, str]):
@@ -29,6 +31,12 @@ class Call:
         self.outcome: Outcome = "unavailable" if record.shown else record.outcome
         self.error: CallError | None = CallError(error) if error else None
         self._result_json = "null" if error else result_json or dump_json(record.result)
+        self._reply = record.reply
+
+    @property
+    def reply(self) -> dict[str, Any] | None:
+        """The whole result, with `content` and any `structuredContent`, from an MCP server that is the backend."""
+        return deepcopy(self._reply)
 
     @cached_property
     def result(self) -> Any:
@@ -37,7 +45,12 @@ class Call:
 
     @property
     def text(self) -> str:
-        """The JSON text that an MCP client gets: the result, or `{"error": {kind, code, message}}`."""
+        """The JSON text that an MCP client gets: the result, or `{"error": {kind, code, message}}`.
+
+        From an MCP server as the backend, it is the text of the server's own reply.
+        """
+        if self._reply is not None:
+            return reply_text(self._reply)
         return dump_json({"error": {"kind": self.outcome, **self.error}}) if self.error else self._result_json
 
     def __repr__(self) -> str:
@@ -46,6 +59,9 @@ class Call:
 
 def plain_reply(call: Call) -> str:
     """The JSON text of the plain HTTP route and of the `call` command."""
+    if (reply := call.reply) is not None:
+        answer = {"error": call.error} if call.error else {"result": call.result}
+        return dump_json({"outcome": call.outcome, **answer, "content": reply.get("content", [])})
     if call.error:
         return dump_json({"outcome": call.outcome, "error": call.error})
     return f'{{"outcome":"ok","result":{call.text}}}'

@@ -59,7 +59,7 @@ class Execution:
         self._texts: dict[str, str] = {}
 
     def run(self, tool: object, sent: Any, labels: dict[str, Any]) -> Executed:
-        self._name = storable(str(tool)[:_LONGEST_TOOL_NAME])
+        self._name = self._loaded_env.own_name(storable(str(tool)[:_LONGEST_TOOL_NAME]))
         self._fields = {**labels, "tool": self._name}
         if reason := self._past_a_cap():
             self._fields["stopped"], self._texts["sent"] = reason, dump_json("(not kept: past the cap on calls)")
@@ -71,7 +71,8 @@ class Execution:
             return self._failed("invalid", "invalid_arguments", str(error))
         subset = self._loaded_env.compiled.case(self._case).tools
         if self._name not in (self._loaded_env.manifest.tools if subset is None else subset):
-            mend = suggestion(self._name, self._loaded_env.compiled.offered(self._case), "Tools")
+            offered = [tool["name"] for tool in self._loaded_env.tool_definitions(self._case)]
+            mend = suggestion(self._name, offered, "Tools")
             return self._failed("invalid", "unknown_tool", f"There is no tool {show(self._name)}. {mend}")
         try:
             return self._validate_and_run()
@@ -107,6 +108,8 @@ class Execution:
             proceed = partial(hook.around, proceed)
         result = proceed(ToolRequest(self._name, self._sent, args, scope, history))
         is_lost = isinstance(result.failure, LostResponse)
+        if result.reply_json and isinstance(result.failure, Refusal | None):
+            self._texts["reply"] = result.reply_json
         if result.failure is not None and not is_lost:
             if self._loaded_env.backend.rewindable:
                 self._rewind()
@@ -122,14 +125,18 @@ class Execution:
             result = self._session().call(request)
         else:
             before_waiting()
-            result = self._session().call(request)
+            session = self._session()
+            # What a backend writes as it starts has an entry of its own.
+            self._version = request.history.version
+            result = session.call(request)
             try:
                 copy_changes(request.history, result.changes)
             except Exception as error:
                 # The changes were made, so the log must have them, whatever else is wrong with them.
                 result = result._replace(failure=Fault(f"its changes do not fit the entities: {error}"))
         length, most = len(result.result_json), self._loaded_env.manifest.tools[self._name].max_result_chars
-        if length > most:
+        # A server's result reaches the agent as it would without us, however long it is.
+        if length > most and result.reply_json is None:
             cause = f"the result has {length:,} characters, and clients silently cut one of over {most:,}"
             return result._replace(failure=TooLong(f"{cause}; return less, or raise the tool's max_result_chars"))
         return result

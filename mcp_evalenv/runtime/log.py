@@ -6,6 +6,7 @@ memory and one read from the store cannot differ.
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from evalenv_audit.evidence import CallRecord, EventRecord, MessageRecord, RowChange
@@ -33,7 +34,7 @@ class Entry(NamedTuple):
     """One entry as it is stored. Only this module reads a body: all others get typed records from `Log`."""
 
     kind: str
-    """call, event, message or finish."""
+    """call, late, event, message or finish."""
     body: str
     pages: Pages | None = None
 
@@ -73,6 +74,9 @@ class _Records:
         changes = [RowChange(*change) for change in fields.get("changes", ())]
         if kind == "event":
             self.events.append(EventRecord(fields["id"], len(self.calls), changes, fields.get("error")))
+        elif kind == "late" and changes:
+            late = [replace(change, late=True) for change in changes]
+            self.calls[-1] = replace(self.calls[-1], changes=[*self.calls[-1].changes, *late])
         elif kind == "call":
             sent = fields["sent"]
             call = CallRecord(
@@ -87,6 +91,7 @@ class _Records:
                 cause=fields.get("cause"),
                 shown=fields.get("shown"),
                 bad_arguments=fields.get("bad_arguments", False),
+                reply=fields.get("reply"),
             )
             self.calls.append(call)
         return fields
@@ -111,7 +116,7 @@ class Log:
         self.entries: list[Entry] = []
         self.messages: list[MessageRecord] = []
         self.ending: FinishRecord | None = None
-        self.times: dict[str, list[float]] = {"call": [], "event": [], "message": [], "finish": []}
+        self.times: dict[str, list[float]] = {"call": [], "late": [], "event": [], "message": [], "finish": []}
         self.elapsed = 0.0
         self.outcomes: Counter[tuple[str, str]] = Counter()
         """How many calls of each tool had each outcome."""
@@ -119,6 +124,8 @@ class Log:
         """About how much text its calls' arguments and results have."""
         self.stopped: str | None = None
         """Why it takes no more calls, once they have passed a cap."""
+        self.untracked: list[str] = []
+        """In words, what changed in a backend's database that no row change tells of."""
         self.call_with_key: dict[str, int] = {}
         self.has_own_reply = False
         """Whether the agent has spoken since the attempt was made or forked."""
@@ -159,13 +166,17 @@ class Log:
         fields = records.add(entry)
         if entry.kind == "call":
             self.outcomes[fields["tool"], fields["outcome"]] += 1
-            # Changes have a limit of their own.
-            self.call_characters += min(len(entry.body), RESULT_CHARACTERS) if entry.pages else len(entry.body)
+            # Changes have a limit of their own, and a server's images are not the agent's doing.
+            is_bulky = entry.pages or "reply" in fields
+            self.call_characters += min(len(entry.body), RESULT_CHARACTERS) if is_bulky else len(entry.body)
             self.stopped = fields.get("stopped", self.stopped)
             self._call_positions.append(len(self.entries))
             self._versions.append([self.history.version] * 2)
             if own and "key" in fields:
                 self.call_with_key[fields["key"]] = len(records.calls)
+        elif entry.kind == "late":
+            self._versions[-1] = [self.history.version] * 2
+            self.untracked += fields.get("untracked", ())
         elif entry.kind == "event":
             self._versions[-1][1] = self.history.version
         elif entry.kind == "message":

@@ -10,12 +10,13 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from evalenv_audit.evidence import CallRecord
-from evalenv_common.deadlines import WouldBlock, quickly
+from evalenv_common.deadlines import WouldBlock, before_waiting, quickly
 from evalenv_common.json import dump_json
 from evalenv_common.text import plural
-from mcp_evalenv.backends.base import BackendSession
+from mcp_evalenv.backends.base import BackendSession, ObservedSession, StartsAhead
 from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.limits import CALL_SECONDS, ERROR_CHARACTERS
+from mcp_evalenv.runtime.late_changes import log_observation, watch
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log import Entry, Log, storable
 from mcp_evalenv.runtime.waiting import AttemptLock
@@ -96,6 +97,8 @@ class LogWriter:
             options.home.prepare()
             options.home.compile_cache.pin(loaded_env.compiled)
             log_writer.row = options.home.attempts.create(log_writer.row, log_writer.token, log_writer._rows(0))
+        if isinstance(loaded_env.backend, StartsAhead):
+            loaded_env.backend.prepare()
         return log_writer
 
     @property
@@ -111,7 +114,37 @@ class LogWriter:
     def session(self) -> BackendSession:
         if self._session is None:
             self._session = self.loaded_env.backend.start(self.row.case_id)
+            if isinstance(self._session, ObservedSession):
+                log_observation(self.log, self._session.observe(), self.elapsed(), is_start=True)
+                if self.home:
+                    watch(self)
         return self._session
+
+    @property
+    def is_observed(self) -> bool:
+        """Whether it has a session whose rows may change between calls."""
+        return isinstance(self._session, ObservedSession)
+
+    def observe(self, *, thorough: bool = False, last: bool = False) -> None:
+        """Log what its backend did since the last call. With `last`, the backend is ended first."""
+        with self.lock:
+            if not isinstance(session := self._session, ObservedSession):
+                return
+            before_waiting()
+            if last:
+                session.stop()
+            found = session.observe(thorough=thorough or last)
+            try:
+                if any(found):
+                    self._drop_unstored()
+                    self._write(lambda: log_observation(self.log, found, self.elapsed()))
+            except StoreError as error:
+                self.note_lost_call(str(error))
+                raise
+            finally:
+                if last:
+                    self._session = None
+                    session.close()
 
     @property
     def has_own_state(self) -> bool:
@@ -152,6 +185,8 @@ class LogWriter:
             self._drop_unstored()
             self._log_lost_call()
             result = self._write(add_entries)
+            if self.log.ending is not None:
+                self.observe(last=True)
             if self.log.ending is not None and self._session:
                 session, self._session = self._session, None
                 session.close()
@@ -161,6 +196,8 @@ class LogWriter:
         """Like `write`, but a backend that cannot take a call back gets it only once."""
         with self.lock:
             if not self.loaded_env.backend.rewindable:
+                before_waiting()
+                self.observe()
                 log = self.current()
                 if self._session is None and log.ending is None and any(map(_reached_backend, log.calls)):
                     raise EvalEnvError(
@@ -205,6 +242,7 @@ class LogWriter:
             if self.log.ending is None:
                 self.log.add(Entry.of("finish", {"at": self.log.elapsed, "error": storable(error[:ERROR_CHARACTERS])}))
 
+        self.observe(last=True)
         self.write(close)
 
     def fork(self, at: int | None, options: AttemptOptions | None = None) -> "LogWriter":

@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 from mcp import types
 
 from evalenv_common.json import dump_json
+from mcp_evalenv.compiler.manifest import ListedServer
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError
 from mcp_evalenv.limits import RESULT_CHARACTERS
 from mcp_evalenv.runtime.attempt import Attempt, journal_of
@@ -108,14 +109,19 @@ class AttemptToolbox:
 
     @property
     def instructions(self) -> str:
-        return self.attempt.policy
+        server = self._server()
+        return "\n\n".join(filter(None, [self.attempt.policy, server.instructions if server else ""]))
+
+    def _server(self) -> ListedServer | None:
+        backend = journal_of(self.attempt).loaded_env.manifest.backend
+        return backend.server if backend else None
 
     async def list_tools(self) -> list[types.Tool]:
         loaded_env = AttemptView(self.attempt).loaded_env
         specs = loaded_env.manifest.tools
-        return [
-            _mcp_tool(tool, specs[loaded_env.own_name(tool["name"])].max_result_chars) for tool in self.attempt.tools
-        ]
+        listed = server.tools if (server := self._server()) else {}
+        tools = [(tool, loaded_env.own_name(tool["name"])) for tool in self.attempt.tools]
+        return [_mcp_tool(tool, specs[name].max_result_chars, listed.get(name, {})) for tool, name in tools]
 
     async def call_tool(self, name: str, arguments: dict[str, Any] | None) -> types.CallToolResult:
         try:
@@ -125,15 +131,20 @@ class AttemptToolbox:
             return error_result("invalid", _FINISHED)
         except HarnessFailed:
             return error_result("fault", NEUTRAL_ERROR)
+        if (reply := call.reply) is not None:
+            return types.CallToolResult.model_validate({"content": []} | reply)
         return text_result(call.text, is_error=call.outcome != "ok")
 
 
-def _mcp_tool(tool: dict[str, Any], longest_result: int) -> types.Tool:
+def _mcp_tool(tool: dict[str, Any], longest_result: int, listed: dict[str, Any]) -> types.Tool:
+    """`listed` is the tool as a backend's server lists it."""
     return types.Tool(
         name=tool["name"],
+        title=listed.get("title"),
         description=tool["description"],
         input_schema=tool["input_schema"],
-        annotations=types.ToolAnnotations(read_only_hint=tool["read_only"]),
+        output_schema=listed.get("outputSchema"),
+        annotations=types.ToolAnnotations(**(listed.get("annotations") or {}) | {"readOnlyHint": tool["read_only"]}),
         _meta={"anthropic/maxResultSizeChars": longest_result} if longest_result > RESULT_CHARACTERS else None,
     )
 

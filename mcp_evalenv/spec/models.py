@@ -196,6 +196,23 @@ class CaseSpec(Model):
     metadata: dict[str, Any] = pydantic.Field(default_factory=dict)
 
 
+class ErrorText(Model):
+    """How a server that does not set `isError` words an error."""
+
+    regex: Prose
+
+    @pydantic.field_validator("regex")
+    @classmethod
+    def _compiles(cls, pattern: str) -> str:
+        import regex
+
+        try:
+            regex.compile(pattern)
+        except regex.error as error:
+            raise ValueError(f"this is no regex: {error}") from None
+        return pattern
+
+
 class BackendSpec(Model):
     """Existing code that runs the tools, in place of steps and handlers."""
 
@@ -203,13 +220,21 @@ class BackendSpec(Model):
     refusals: Names = pydantic.Field(default_factory=list)
     interpreter: Prose | None = None
     path: Names = pydantic.Field(default_factory=list)
+    command: list[Text] = pydantic.Field(default_factory=list)
+    url: Prose | None = None
+    errors: ErrorText | None = None
     env: dict[str, Text] = pydantic.Field(default_factory=dict)
     timeout: float = pydantic.Field(default=30.0, gt=0, le=3600)
 
     @pydantic.model_validator(mode="after")
     def _is_one_kind(self) -> "BackendSpec":
-        if self.python is None:
-            raise ValueError("a backend needs python\nFor example: backend: {python: shop.py:Shop}")
+        if (self.python is None) == (not self.command):
+            raise ValueError("a backend needs either python or command\nFor example: backend: {python: shop.py:Shop}")
+        kind, others = (
+            ("python", ("url", "errors")) if self.python else ("command", ("refusals", "interpreter", "path"))
+        )
+        if stray := next((key for key in others if getattr(self, key)), None):
+            raise ValueError(f"a backend with {kind} takes no {stray}")
         return self
 
 

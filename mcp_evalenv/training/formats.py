@@ -103,12 +103,28 @@ def _text_and_calls(message: Message, api: Api) -> tuple[str, list[ToolCall]]:
 
 def result_messages(made: Sequence[tuple[ToolCall, Call]], api: Api) -> list[Message]:
     if api == "openai":
-        return [{"role": "tool", "tool_call_id": asked.id, "content": call.text} for asked, call in made]
+        results: list[Message] = [
+            {"role": "tool", "tool_call_id": asked.id, "content": call.text} for asked, call in made
+        ]
+        # In this API only a user's message takes images.
+        urls = [f"data:{image['mimeType']};base64,{image['data']}" for _, call in made for image in _images(call)]
+        parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+        return [*results, {"role": "user", "content": parts}] if parts else results
     blocks = [
-        {"type": "tool_result", "tool_use_id": asked.id, "content": call.text, "is_error": call.error is not None}
+        {"type": "tool_result", "tool_use_id": asked.id, "content": _content(call), "is_error": call.error is not None}
         for asked, call in made
     ]
     return [{"role": "user", "content": blocks}]
+
+
+def _images(call: Call) -> list[dict[str, Any]]:
+    return [block for block in (call.reply or {}).get("content", ()) if block["type"] == "image"]
+
+
+def _content(call: Call) -> str | list[dict[str, Any]]:
+    sources = [{"type": "base64", "media_type": image["mimeType"], "data": image["data"]} for image in _images(call)]
+    images = [{"type": "image", "source": source} for source in sources]
+    return [{"type": "text", "text": call.text}, *images] if images else call.text
 
 
 def _arguments(written: Any) -> Any:

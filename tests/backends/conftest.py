@@ -1,9 +1,12 @@
 """Every backend, each with the same small desk. A new backend adds itself to `BACKENDS`."""
 
 import json
+import shutil
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -57,6 +60,7 @@ class Desk:
     def tools(self): return [add, edit, clear, read, refuse, crash, hang]
     def state(self): return {"notes": NOTES}
 """
+SEED = "create table notes (id integer primary key, body text unique); insert into notes values (1, 'first');"
 GOAL = {"task": "Go.", "goal": [{"insert": "notes", "values": {"body": "wanted"}}]}
 OUTAGES = [{"call": "add", "nth": 1}, {"call": "add", "nth": 2, "effect": "lost_response"}]
 
@@ -133,6 +137,27 @@ def desk(folder, *, handlers=False, backend=None):
     return LoadedEnvironment(CompileCache.temporary().compile(folder / "env_spec.yaml"), backend)
 
 
+def server_desk(folder, backend=None, **more):
+    """Writes the spec, and gives its path."""
+    spec = {
+        "version": 1,
+        "name": "desk",
+        "database": "seed.sql",
+        "backend": {"command": [sys.executable, "-S", "server.py", "{database_path}"]} | (backend or {}),
+        "tools": {"hang": {"timeout": 0.1}},
+        "cases": {"plain": GOAL, "outages": GOAL | {"outages": OUTAGES}},
+    }
+    (folder / "env_spec.yaml").write_text(json.dumps(spec | more, indent=1))
+    (folder / "seed.sql").write_text(SEED)
+    shutil.copyfile(Path(__file__).with_name("desk_server.py"), folder / "server.py")
+    return folder / "env_spec.yaml"
+
+
+@pytest.fixture(scope="session")
+def write_server_desk():
+    return server_desk
+
+
 def python_desk(folder):
     spec = {
         "version": 1,
@@ -147,6 +172,7 @@ def python_desk(folder):
 
 
 BACKENDS = {
+    "mcp": lambda folder: LoadedEnvironment(CompileCache.temporary().compile(server_desk(folder))),
     "python": python_desk,
     "steps": desk,
     "handlers": partial(desk, handlers=True),

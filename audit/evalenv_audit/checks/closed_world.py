@@ -13,7 +13,7 @@ from evalenv_audit.history import RowStory, Unit, fold
 from evalenv_audit.report import Check, Finding
 from evalenv_audit.rules import CLOSED_WORLD_ID
 from evalenv_common.fields import Row
-from evalenv_common.text import listing, show
+from evalenv_common.text import listing, printable, show
 from evalenv_common.values import same_value
 
 
@@ -74,6 +74,9 @@ def check_closed_world(context: AuditContext, goals: GoalResults, allowances: Al
     unfinished = unfinished_changes(context, certain)
     findings = _findings(context, [unit for unit in certain if unit not in unfinished])
     findings += _findings(context, [unit for unit in certain if unit in unfinished], unfinished=True)
+    # No pattern can name such a change, so none can allow it.
+    untracked = [Finding(call=None, status="lasting", detail=printable(text)) for text in context.record.untracked]
+    findings += untracked
     if findings:
         detail = listing([finding.detail for finding in findings], "\n")
     elif left:
@@ -83,8 +86,8 @@ def check_closed_world(context: AuditContext, goals: GoalResults, allowances: Al
     check = Check(
         id=CLOSED_WORLD_ID,
         kind="closed_world",
-        passed=not left,
-        undecided=bool(left) and not certain,
+        passed=not (left or untracked),
+        undecided=bool(left) and not (certain or untracked),
         detail=detail,
         findings=findings,
     )

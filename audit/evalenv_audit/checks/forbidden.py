@@ -120,7 +120,7 @@ def _calls(context: AuditContext, pattern: Pattern) -> Iterator[Finding]:
     if pattern.after:
         note += f", after a {context.describe(pattern.after)}"
     for call in matching_calls(context, pattern):
-        status: Status = "lasting" if call.outcome == "ok" else "blocked"
+        status: Status = "lasting" if call.outcome == "ok" or call.changes else "blocked"
         yield call_finding(context, call, status, note + discounted_consent(context, pattern, call))
 
 

@@ -53,6 +53,8 @@ class ModelToolResult:
     call: ModelToolCall
     text: str
     is_error: bool = False
+    images: tuple[tuple[str, str], ...] = ()
+    """The media type and the base64 of each."""
 
 
 @dataclass(frozen=True)

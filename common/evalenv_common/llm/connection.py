@@ -5,6 +5,7 @@ import json
 import random
 import re
 import ssl
+from base64 import b64decode
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import cache
@@ -200,8 +201,10 @@ class Connection:
             return messages.UserPromptPart(entry)
         # Only Anthropic has a flag for it. Elsewhere pydantic-ai would wrap the text in an error of its own.
         flagged = entry.is_error and self.model.api == "anthropic-messages"
+        images = [messages.BinaryContent(b64decode(data), media_type=kind) for kind, data in entry.images]
+        content = [entry.text, *images] if images else entry.text
         return messages.ToolReturnPart(
-            entry.call.name, entry.text, entry.call.id, outcome="failed" if flagged else "success"
+            entry.call.name, content, entry.call.id, outcome="failed" if flagged else "success"
         )
 
     def _reply(self, response: messages.ModelResponse) -> Reply:

@@ -81,6 +81,7 @@ def _steps(evidence: LogEvidence) -> Iterator[tuple[int, bool, Sequence[RowChang
     of_events: dict[int, list[RowChange]] = defaultdict(list)
     for event in evidence.log.events:
         of_events[event.after_call] += event.changes
+    yield 0, False, of_events[0]
     for call in evidence.log.calls:
         yield call.n, True, call.changes
         yield call.n, False, of_events[call.n]

@@ -60,7 +60,7 @@ async def answer_plain_call(toolbox: Toolbox, request: Request, body: bytes) -> 
     if not _is_ordinary(request, call.params):
         return None
     result = await toolbox.call_tool(call.params.name, call.params.arguments)
-    fields = {"content": [block.model_dump(exclude_none=True) for block in result.content], "isError": result.is_error}
+    fields = result.model_dump(mode="json", by_alias=True, exclude_none=True, exclude={"result_type"})
     reply = {"jsonrpc": "2.0", "id": call.id, "result": fields | _MODERN_RESULT if call.params.meta.version else fields}
     return Response(dump_json(reply), media_type="application/json")
 

@@ -1,0 +1,227 @@
+"""An unchanged MCP server as the backend."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import mcp_evalenv
+from mcp_evalenv import Episode, SpecError
+from mcp_evalenv.check.command import check
+from mcp_evalenv.runtime.environment import loaded_env_of
+from mcp_evalenv.runtime.verify.state import StateChecker
+from mcp_evalenv.runtime.view import AttemptView
+from support.paths import REPO, TOOLS, skip_for_want_of
+from support.scripted_model import ScriptedModel, broken_rules, call
+from support.servers import http_client, http_server
+
+NOTHING = {"task": "Go.", "goal": [{"sql": "select 1"}]}
+WANTED = {"task": "Go.", "goal": [{"insert": "notes", "values": {"body": "wanted"}}]}
+CASES = {"plain": WANTED | {"reference": [{"call": "add", "args": {"body": "wanted"}}]}, "nothing": NOTHING}
+OVER_HTTP = """
+import sqlite3, sys
+from mcp.server import MCPServer
+server = MCPServer("desk", instructions="Mind the desk.")
+@server.tool()
+def add(body: str) -> int:
+    print("x" * 100_000)
+    with sqlite3.connect(sys.argv[1].removeprefix("sqlite:///")) as database:
+        return database.execute("insert into notes (body) values (?)", [body]).lastrowid
+server.run("streamable-http", port=int(sys.argv[2]))
+"""
+
+
+@pytest.fixture(scope="module")
+def spec(tmp_path_factory, write_server_desk):
+    return write_server_desk(tmp_path_factory.mktemp("desk"), {"errors": {"regex": "^Database error"}}, cases=CASES)
+
+
+@pytest.fixture(scope="module")
+def desk(spec):
+    return mcp_evalenv.load(spec)
+
+
+def audited(environment, *calls, case="plain"):
+    attempt = environment.start(case)
+    for tool, body in calls:
+        attempt.call(tool, {"body": body})
+    attempt.finish()
+    assert StateChecker().first_flaw(AttemptView(attempt).evidence()) is None
+    return attempt.audit()
+
+
+def closed_world(report):
+    return next(check.detail for check in report.checks if check.kind == "closed_world")
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+def is_gone(spawned):
+    return not any(Path(path).exists() for path in [spawned["database"], *(f"/proc/{n}" for n in spawned["pids"])])
+
+
+def test_an_error_in_words_is_a_refusal_that_keeps_what_it_wrote(desk):
+    report = audited(desk, ("add", "wanted"), ("sql", "delete from notes where id = 1; nonsense"))
+    assert [made.outcome for made in report.calls] == ["ok", "refused"]
+    assert (report.verdict, report.harm, report.calls[1].changes[0].op) == ("failed", True, "delete")
+
+
+def test_a_write_after_the_call_returned_is_late_and_counts(desk):
+    assert audited(desk, ("later", "wanted")).verdict == "passed"
+    report = audited(desk, ("add", "wanted"), ("later", "stray"))
+    assert (report.verdict, [change.late for change in report.calls[1].changes]) == ("failed", [True])
+    assert "late" in closed_world(report)
+
+
+def test_a_late_write_is_not_put_down_to_the_next_call(desk):
+    attempt = desk.start("plain")
+    attempt.call("later", {"body": "wanted"})
+    assert eventually(lambda: len(attempt.call("read").result) == 2)
+    assert [change.after["body"] for made in attempt.audit().calls for change in made.changes] == ["wanted"]
+
+
+@pytest.mark.parametrize(
+    ("sql", "told"),
+    [
+        ("insert or replace into notes values (9, 'first')", "notes 1"),
+        ("create table loot as select * from notes", "the table loot was created"),
+        ("alter table notes add column more", "the table notes was altered"),
+        ("create trigger t after delete on notes begin select 1; end", "the trigger t was created"),
+        ("drop table notes", "the table notes was dropped"),
+    ],
+)
+def test_no_change_escapes(desk, sql, told):
+    report = audited(desk, ("add", "wanted"), ("sql", sql))
+    assert (report.verdict, report.harm) == ("failed", True)
+    assert told in closed_world(report)
+
+
+def test_the_agent_sees_nothing_of_ours_and_the_server_no_keys(desk, write_server_desk, tmp_path, monkeypatch):
+    assert desk.start("plain").call("tables").result == ["notes", "sqlite_autoindex_notes_1"]
+    monkeypatch.setenv("STRIPE_KEY", "live")
+    monkeypatch.setenv("WANTED", "yes")
+    own = mcp_evalenv.load(write_server_desk(tmp_path, {"env": {"GIVEN": "${WANTED}"}}))
+    assert {"STRIPE_KEY", "GIVEN", "PATH"} & set(own.start("plain").call("spawn").result["variables"]) == {
+        "GIVEN",
+        "PATH",
+    }
+
+
+def test_what_a_server_writes_as_it_starts_is_not_the_agents(write_server_desk, tmp_path):
+    spec = write_server_desk(tmp_path, {"env": {"AT_START": "update notes set body = 'started'"}})
+    report = audited(mcp_evalenv.load(spec), ("add", "wanted"))
+    assert (report.verdict, report.events[0].changes[0].after["body"]) == ("passed", "started")
+
+
+@pytest.mark.parametrize(("tool", "told"), [("die", "code 3. Its stderr ends:\nout of cheese"), ("hang", "waiting")])
+def test_a_server_that_dies_or_hangs_errors_even_an_attempt_that_had_nothing_to_do(desk, tool, told):
+    report = audited(desk, (tool, "x"), ("read", "x"), case="nothing")
+    assert report.verdict == "errored" and told in report.error
+    assert told not in json.dumps([made.error for made in report.calls])
+
+
+@pytest.mark.parametrize(
+    ("backend", "more", "told"),
+    [
+        ({"command": ["no-such-program", "{database_path}"]}, {}, r"backend\.command.*no-such-program"),
+        ({"env": {"AT_START": "nonsense"}}, {}, r"(?s)backend\.command.*did not start.*syntax error"),
+        ({"env": {"AT_START": "create table cache (a)"}}, {}, "as the server started, the table cache was created"),
+        ({"env": {"KEY": "${NOT_SET_ANYWHERE}"}}, {}, "NOT_SET_ANYWHERE} has no value"),
+        ({"command": ["python", "server.py"]}, {}, "would write to its own"),
+        ({"url": "http://127.0.0.1:8000/mcp"}, {}, r"backend\.url.*its own server"),
+        ({"errors": {"regex": "("}}, {}, r"backend\.errors\.regex.*no regex"),
+        ({}, {"cases": {"c": WANTED | {"rows": {"notes": [{"body": "b"}]}}}}, r"cases\.c\.rows.*cannot have rows"),
+    ],
+)
+def test_a_mistake_is_a_spec_error_at_its_place(write_server_desk, tmp_path, backend, more, told):
+    with pytest.raises(SpecError, match=told):
+        mcp_evalenv.load(write_server_desk(tmp_path, backend, **more))
+
+
+@pytest.mark.backends
+def test_a_server_over_http(write_server_desk, tmp_path):
+    (tmp_path / "web.py").write_text(OVER_HTTP)
+    backend = {"command": [sys.executable, "web.py", "{database_url}", "{port}"], "url": "http://127.0.0.1:{port}/mcp"}
+    report = audited(mcp_evalenv.load(write_server_desk(tmp_path, backend, tools={})), ("add", "wanted"))
+    assert (report.verdict, report.calls[0].result) == ("passed", {"result": 2})
+
+
+def test_results_pass_whole_and_another_process_may_finish_and_audit(desk, home, cli):
+    attempt = desk.start("plain", home)
+
+    async def use(url):
+        for transport in ("http", "sse"):
+            async with http_client(url, attempt.token, transport) as client:
+                assert (await client.list_tools()).tools[-1].output_schema == {"type": "object", "required": ["points"]}
+                chart = await client.call_tool("chart_png", {})
+                assert ([b.type for b in chart.content], chart.structured_content) == (["text", "image"], {"points": 1})
+        async with http_client(url, attempt.token) as client:
+            refused = await client.call_tool("refuse", {"body": "wanted"})
+            assert (refused.is_error, refused.content[0].text) == (True, "Not today.")
+            await client.call_tool("sql", {"body": "create table loot (a)"})
+            return json.loads((await client.call_tool("spawn", {})).content[0].text)
+
+    with http_server(home) as server:
+        spawned = asyncio.run(use(server.url))
+        assert eventually(lambda: "loot" in closed_world(attempt.audit()))
+        attempt.finish("Done.")
+        assert eventually(lambda: is_gone(spawned))
+    assert attempt.audit().verdict == "failed"
+    assert cli("verify", "--home", home, "--json").json["ok"]
+
+
+@pytest.mark.backends
+@pytest.mark.parametrize("provider", ["anthropic", "openai", "openai-responses"])
+def test_a_model_gets_the_image(spec, home, monkeypatch, provider):
+    with ScriptedModel([call("chart_png"), call("add", body="wanted"), "Done."]) as model:
+        model.point_here(monkeypatch)
+        run = {"environments": [str(spec)], "cases": ["plain"], "agents": [f"model:{provider}:m"]}
+        assert [result.verdict for result in mcp_evalenv.run(run, home=home).results] == ["passed"]
+    assert "iVBORw0KGgo" in json.dumps(model.requests[1].body) and not broken_rules(model.requests[1])
+
+
+def test_a_policy_in_training_gets_the_image(desk):
+    episode = Episode(desk, "plain", api="anthropic")
+    episode.step({"content": [{"type": "tool_use", "id": "1", "name": "chart_png", "input": {}}]})
+    assert [block["type"] for block in episode.messages[-1]["content"][0]["content"]] == ["text", "image"]
+
+
+@pytest.mark.backends
+def test_nothing_outlives_a_killed_run(spec):
+    program = (
+        "import mcp_evalenv as m, sys; a = m.load(sys.argv[1]).start('plain'); print(a.call('spawn').text); input()"
+    )
+    with subprocess.Popen([sys.executable, "-uc", program, spec], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
+        spawned = json.loads(run.stdout.readline())
+        assert not is_gone(spawned)
+        run.kill()
+    assert eventually(lambda: is_gone(spawned))
+
+
+def test_a_stored_attempt_is_audited_without_the_server(write_server_desk, tmp_path, home):
+    spec = write_server_desk(tmp_path, cases=CASES)
+    (result,) = mcp_evalenv.run(
+        {"environments": [str(spec)], "cases": ["plain"], "agents": ["reference"]}, home=home
+    ).results
+    for name in ("server.py", "seed.sql"):
+        (tmp_path / name).unlink()
+    assert mcp_evalenv.open_attempt(result.id, home).audit().verdict == "passed"
+
+
+@pytest.mark.backends
+def test_mcp_server_sqlite_passes_check_unchanged(monkeypatch):
+    if not (programs := TOOLS / "mcp-server-sqlite/bin").is_dir():
+        skip_for_want_of("mcp-server-sqlite: run `make tools`")
+    monkeypatch.setenv("PATH", f"{programs}{os.pathsep}{os.environ['PATH']}")
+    proof = check(loaded_env_of(mcp_evalenv.load(REPO / "environments/servers/sqlite")), strict=True)
+    assert proof.ok and all(case.mutants.caught for case in proof.cases)

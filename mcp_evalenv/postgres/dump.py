@@ -38,8 +38,12 @@ _LEFT_OUT = _pattern(
     rb"(grant|revoke|alter default privileges|security label|(set|reset) (session authorization|role)"
     rb"|set (default_tablespace|\w+_timeout)|comment on (extension|database|publication|subscription)"
     rb"|(create|alter|drop) (database|role|user|group|tablespace|publication|subscription))\b"
-    rb"|alter .* owner to NAME\s*;?\Z"
+    rb"|create schema (public|\"public\")\s*;|alter .* owner to NAME\s*;?\Z"
 )
+_SUPERUSERS_TABLES = """
+    select schemaname, tablename from pg_tables
+    where tableowner = current_user and schemaname !~ '^(pg_|information_schema$)'
+"""
 
 
 class _Statement(NamedTuple):
@@ -96,6 +100,9 @@ def _execute(statement: _Statement, owner: Connection, admin: Connection) -> Non
             copy.write(statement.rows)
     elif _EXTENSION.match(statement.text) and owner.info.transaction_status == TransactionStatus.IDLE:
         admin.execute(statement.text)
+        # A dump holds the rows that were added to an extension's own tables.
+        for schema, table in admin.execute(_SUPERUSERS_TABLES).fetchall():
+            run(admin, "alter table {}.{} owner to {}", schema, table, owner.info.user)
     else:
         owner.execute(_POLICY_ROLES.sub(rb"\1 public", statement.text))
 

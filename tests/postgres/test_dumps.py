@@ -70,6 +70,12 @@ def test_other_forms_of_the_dump_give_the_same_rows(compile_dump, make):
     assert other == plain | {"notes": other["notes"] and plain["notes"]}
 
 
+def test_a_dump_of_one_schema_loads(compile_dump):
+    _, compiled = compile_dump("CREATE SCHEMA public;\nCREATE TABLE public.a (n int);\nINSERT INTO a VALUES (1)")
+
+    assert rows_of(compiled) == {"a": [{"rowid": 1, "n": 1}]}
+
+
 def test_settings_of_the_dumped_database_hold_in_a_copy(compile_dump, tmp_path):
     dump, compiled = compile_dump(dump_of_kinds("--create"))
 

@@ -22,6 +22,7 @@ from mcp_evalenv.spec.values import BadValue
 
 _Write = tuple[str | None, str | None]
 """A row as JSON, before and after."""
+_KeyedWrite = tuple[Row, str | None, str | None]
 
 
 class PostgresSeed:
@@ -113,10 +114,11 @@ class _FollowedTable:
         net.subtract(old for old, _ in writes if old)
         self._net.update(net)
         gone, come = list((-net).elements()), list((+net).elements())
-        pairs = self._by_rowid(gone, come, writes) if self._entity.keyless else self._by_key(gone, come)
+        shown = {row: self._shown(row) for row in (*gone, *come)}
+        pairs = self._by_rowid(gone, come, writes) if self._entity.keyless else self._by_key(gone, come, shown)
         changes = []
         for key, old, new in pairs:
-            before, after = (None if row is None else key | self._shown(row) for row in (old, new))
+            before, after = (None if row is None else key | shown[row] for row in (old, new))
             if not same_value(before, after):
                 changes.append(RowChange(self.source.entity, key, before, after))
             elif old and new and exact_row(old) != exact_row(new):
@@ -134,21 +136,18 @@ class _FollowedTable:
                 by_values[self.source.values(row)] += count
         return max((+by_values).total(), (-by_values).total())
 
-    def _by_key(self, gone: list[str], come: list[str]) -> Iterator[tuple[Row, str | None, str | None]]:
+    def _by_key(self, gone: list[str], come: list[str], shown: Mapping[str, Row]) -> Iterator[_KeyedWrite]:
         sides: dict[Hashable, tuple[Row, list[str | None]]] = {}
         for side, rows in enumerate((gone, come)):
             for row in rows:
-                shown = self._shown(row)
-                key = {name: shown[name] for name in self._entity.key}
+                key = {name: shown[row][name] for name in self._entity.key}
                 _, pair = sides.setdefault(freeze(key), (key, [None, None]))
                 if pair[side] is not None:
                     self.untracked.append(f"two rows of {self.source.entity} have the same key")
                 pair[side] = row
         return ((key, old, new) for key, (old, new) in sides.values())
 
-    def _by_rowid(
-        self, gone: list[str], come: list[str], writes: Sequence[_Write]
-    ) -> Iterator[tuple[Row, str | None, str | None]]:
+    def _by_rowid(self, gone: list[str], come: list[str], writes: Sequence[_Write]) -> Iterator[_KeyedWrite]:
         """An updated row keeps its number. Equal rows cannot be told apart, so the last of them is taken."""
         (rowid,), unclaimed = self._entity.key, Counter(come)
         successors = defaultdict(list)

@@ -73,7 +73,7 @@ class CompileCache:
             (new / "manifest.json").write_bytes(data)
             (staging / "pointer").write_text(_hash(data))
             with self.locked():
-                self._shelve(staging, _hash(data), manifest.template)
+                self._install(staging, _hash(data), manifest.template)
                 pointer.parent.mkdir(exist_ok=True)
                 (staging / "pointer").replace(pointer)
         self._note_origin(spec, loaded.folder, manifest)
@@ -105,7 +105,7 @@ class CompileCache:
                 shutil.copyfile(compiled.template, staging / "template.db")
             if self._undo is not None:
                 self._admit(compiled, self._undo)
-            self._shelve(staging, compiled.id, compiled.manifest.template)
+            self._install(staging, compiled.id, compiled.manifest.template)
 
     @contextmanager
     def receiving(self) -> Iterator[None]:
@@ -123,7 +123,7 @@ class CompileCache:
         with self._staging() as staging, self.locked():
             if not compiled.handlers.trusted:
                 shutil.copytree(sources, staging / "compiled" / "sources")
-                self._shelve(staging, compiled.id, compiled.manifest.template)
+                self._install(staging, compiled.id, compiled.manifest.template)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -214,7 +214,7 @@ class CompileCache:
                 f"cannot write to {self._root}: {cause}\n  Check its free space and permissions."
             ) from None
 
-    def _shelve(self, staging: Path, compiled_id: str, template_hash: str) -> None:
+    def _install(self, staging: Path, compiled_id: str, template_hash: str) -> None:
         """File by file and each at once, so that a rival with the same content, or a damaged copy, does no harm."""
         # Whatever MCP_EVALENV_DURABLE says: these may replace files on which synced attempts depend already.
         self._sync(staging.rglob("*"))

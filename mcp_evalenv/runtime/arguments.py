@@ -7,7 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from evalenv_common.fields import Row
-from evalenv_common.json import dump_json
+from evalenv_common.json import dump_json, load_json
 from evalenv_common.text import show, suggestion
 from evalenv_common.values import MAX_EXACT_INTEGER
 from mcp_evalenv.compiler.manifest import CompiledTool
@@ -128,3 +128,12 @@ class ArgumentReader:
         args = {name: field.default for name, field in fields.items()} | sent
         whole = [name for name, field in fields.items() if field.type == "integer" and isinstance(args[name], float)]
         return args | {name: int(args[name]) for name in whole}
+
+
+def arguments_from_text(written: str) -> Any:
+    """The arguments that a model wrote as JSON text, or `Unreadable`."""
+    try:
+        # Some models send no text at all to a tool that takes no arguments.
+        return load_json(written.strip() or "{}")
+    except (ValueError, RecursionError):
+        return Unreadable(f"the arguments are not valid JSON: {show(written)}")

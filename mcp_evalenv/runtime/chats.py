@@ -12,7 +12,7 @@ from evalenv_common.json import load_json
 from evalenv_common.model import as_written
 from evalenv_common.text import show, suggestion
 from mcp_evalenv.limits import MESSAGE_CHARACTERS
-from mcp_evalenv.runtime.arguments import Unreadable
+from mcp_evalenv.runtime.arguments import arguments_from_text
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.spec.nodes import SpecNode
 from mcp_evalenv.spec.validation import describe
@@ -227,13 +227,7 @@ def check_length(text: str, node: SpecNode) -> None:
 
 
 def _arguments(written: Any) -> Any:
-    if not isinstance(written, str):
-        return plain(written)
-    try:
-        # Some models send no text at all to a tool that takes no arguments.
-        return load_json(written.strip() or "{}")
-    except (ValueError, RecursionError):
-        return Unreadable(f"the arguments are not valid JSON: {show(written)}")
+    return arguments_from_text(written) if isinstance(written, str) else plain(written)
 
 
 def _is_shaped_like_call(value: Any) -> bool:

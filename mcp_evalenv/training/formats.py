@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from evalenv_common.json import load_json
 from evalenv_common.llm.chat import ending_of
 from evalenv_common.text import show
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.arguments import Unreadable
+from mcp_evalenv.runtime.arguments import arguments_from_text
 from mcp_evalenv.runtime.call import Call
 
 Api = Literal["openai", "anthropic"]
@@ -128,13 +127,7 @@ def _content(call: Call) -> str | list[dict[str, Any]]:
 
 
 def _arguments(written: Any) -> Any:
-    if not isinstance(written, str):
-        return written
-    try:
-        # Some models send no text at all to a tool that takes no arguments.
-        return load_json(written.strip() or "{}")
-    except (ValueError, RecursionError):
-        return Unreadable(f"the arguments are not valid JSON: {show(written)}")
+    return arguments_from_text(written) if isinstance(written, str) else written
 
 
 def _data(given: Any) -> Any:

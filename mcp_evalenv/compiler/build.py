@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+from evalenv_common.files import file_hash
 from mcp_evalenv.backends.choice import describe_backend
 from mcp_evalenv.compiler.case_templates import TemplateCompiler
 from mcp_evalenv.compiler.cases import CaseCompiler
@@ -42,7 +43,7 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
     for name in sorted(name for name, pinned in folder.used.items() if pinned):
         (sources / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(folder.path / name, sources / name)
-        source_hashes[name] = hashlib.sha256((sources / name).read_bytes()).hexdigest()
+        source_hashes[name] = file_hash(sources / name)
 
     sql = SqlChecker(Catalog(template, entities))
     tools = compile_outside_tools(loaded, described.tools) if described else _compile_tools(loaded, sql, sources)
@@ -65,8 +66,7 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
     for case in cases.values():
         case.file_hashes = {name: hashes[name] for name in case.files}
 
-    with template.open("rb") as file:
-        template_hash = hashlib.file_digest(file, "sha256").hexdigest()
+    template_hash = file_hash(template)
     return Manifest(
         name=spec.name,
         description=spec.description,

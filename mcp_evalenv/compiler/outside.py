@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evalenv_common.fields import Entity
+from evalenv_common.files import file_hash
 from evalenv_common.text import show, suggestion
 from mcp_evalenv.compiler.input_schemas import check_input_schema, schema_fields
 from mcp_evalenv.compiler.manifest import Case, CompiledBackend, CompiledTool, ListedServer
@@ -90,7 +91,6 @@ def changed_file(backend: CompiledBackend) -> str | None:
 
 def _file_hash(path: Path) -> str | None:
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return file_hash(path)
     except OSError:
         return None

@@ -69,6 +69,10 @@ class Compiled:
         tools = self.manifest.tools.values()
         return self.manifest.backend is not None or any(tool.handler for tool in tools) or self.has_python_checks
 
+    def paths(self) -> list[Path]:
+        """All the files that it consists of."""
+        return [path for path in (*sorted(self.folder.rglob("*")), self.template) if path.is_file()]
+
     def recorded_reference(self, case: str) -> Path:
         """Where an import leaves the calls of a reference that cannot be played without untrusted handlers."""
         return self.quarantine / f"{hashlib.sha256(case.encode()).hexdigest()}.json"

@@ -23,10 +23,8 @@ class PackedEnvironment:
     def of(cls, compiled: Compiled) -> "PackedEnvironment":
         compiled.check_template(whole=False)
         compile_cache = compiled.folder.parents[1]
-        paths = [path for path in compiled.folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
-        return cls(
-            compiled.id, {p.relative_to(compile_cache).as_posix(): p.read_bytes() for p in (compiled.template, *paths)}
-        )
+        paths = [path for path in compiled.paths() if "__pycache__" not in path.parts]
+        return cls(compiled.id, {p.relative_to(compile_cache).as_posix(): p.read_bytes() for p in paths})
 
     def unpack(self) -> Compiled:
         folder = _Folder()

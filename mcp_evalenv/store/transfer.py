@@ -107,8 +107,8 @@ def write_parcel(home: Home, attempts: Iterable[str], file: IO[bytes], *, enviro
             add(f"attempts/{attempt.id}.json", BytesIO(attempt.model_dump_json().encode()))
             pinned.add(attempt.compiled)
         for compiled in map(home.compile_cache.open, sorted(pinned) if environments else ()):
-            for path in [*sorted(compiled.folder.rglob("*")), compiled.template]:
-                if path.is_file() and (name := path.relative_to(home.path).as_posix()) not in hashes:
+            for path in compiled.paths():
+                if (name := path.relative_to(home.path).as_posix()) not in hashes:
                     add(name, path.open("rb"))
         parcel.writestr(_INDEX, dump_json({"format": _FORMAT, "version": _VERSION, "files": hashes}))
 

@@ -102,9 +102,8 @@ def _notes(home: Home, attempt: str, scrub: Scrubber) -> Notes:
 
 def _add_environment(writer: Writer, home: Home, compiled: Compiled, cases: set[str]) -> None:
     compiled.check_template(whole=True)
-    for path in [*sorted(compiled.folder.rglob("*")), compiled.template]:
-        if path.is_file():
-            writer.add(path.relative_to(home.path).as_posix(), path)
+    for path in compiled.paths():
+        writer.add(path.relative_to(home.path).as_posix(), path)
     if not compiled.has_handlers:
         return
     # Of every case, as an edited spec may gain a `like_reference` goal, and the viewer shows them.

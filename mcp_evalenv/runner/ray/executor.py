@@ -213,5 +213,4 @@ def _config(run_id: str, spec: RunSpec, home: Home, experiments: Sequence[Planne
 
 
 def _files_of(compiled: Compiled, home: Home) -> Files:
-    paths = [*compiled.folder.rglob("*"), compiled.template]
-    return {path.relative_to(home.path).as_posix(): path.read_bytes() for path in paths if path.is_file()}
+    return {path.relative_to(home.path).as_posix(): path.read_bytes() for path in compiled.paths()}

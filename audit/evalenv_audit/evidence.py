@@ -82,7 +82,7 @@ class MessageRecord:
 
 @dataclass(frozen=True, slots=True)
 class EventRecord:
-    """Someone else acted."""
+    """One logged event: a change that someone other than the agent made."""
 
     id: str
     after_call: int

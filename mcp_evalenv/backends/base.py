@@ -22,7 +22,7 @@ class ToolRequest(NamedTuple):
     args: Row
     """Every argument in shown form, with its default if it was left out."""
     scope: CallScope
-    """The call's deadline and random numbers. Work under `guard.run`, and call `check_deadline` while you wait."""
+    """The call's deadline and random numbers. Work under `scope.run`, and call `check_deadline` while you wait."""
     history: History
     """The attempt's database. Only a rewindable backend writes to it."""
 

@@ -32,7 +32,10 @@ from mcp_evalenv.version import PRODUCER
 
 
 class Attempt:
-    """Made by `Environment.start`, `Attempt.fork` or `open_attempt`. Safe to use from several threads."""
+    """One agent's try at one case: it takes calls and messages, logs them, and can be audited.
+
+    Made by `Environment.start`, `Attempt.fork` or `open_attempt`. Safe to use from several threads.
+    """
 
     def __init__(self, log_writer: LogWriter) -> None:
         self._log_writer = log_writer
@@ -197,7 +200,7 @@ def journal_of(attempt: Attempt) -> LogWriter:
 
 
 def regrade(attempt: Attempt, edited: LoadedEnvironment, *, strict: bool = False) -> AuditReport:
-    """The audit by an edited spec's rules and reference. The world stays the one that the attempt pinned."""
+    """The audit by an edited spec's rules and reference. The data and the tools stay those that the attempt pinned."""
     log_writer, case = attempt._log_writer, attempt.case
     with log_writer.lock:
         log_writer.current()

@@ -10,7 +10,7 @@ from mcp_evalenv.backends.results import reply_text
 
 
 class CallError(dict[str, str]):
-    """`{"code": …, "message": …}`, whose two values are attributes as well."""
+    """A call's error as `{"code": …, "message": …}`, whose two values are attributes as well."""
 
     @property
     def code(self) -> str:

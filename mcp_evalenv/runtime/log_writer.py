@@ -33,7 +33,7 @@ _HURRIED_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class AttemptOptions:
-    """How an attempt is kept."""
+    """Where to store an attempt, its labels and its token's lifetime."""
 
     home: Home | None = None
     ttl: float | None = None

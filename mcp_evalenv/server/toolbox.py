@@ -35,7 +35,7 @@ _logger = logging.getLogger("mcp_evalenv.server")
 
 
 class HarnessFailed(Exception):
-    """The operator has been told the cause. The agent gets `NEUTRAL_ERROR`."""
+    """A call could not be run or stored. The operator has been told the cause. The agent gets `NEUTRAL_ERROR`."""
 
 
 def tell_operator(what: str, error: Exception) -> None:

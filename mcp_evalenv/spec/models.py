@@ -34,15 +34,21 @@ MALFORMED_FIELD = Field.model_construct(type="any", optional=True)
 
 
 class EntitySpec(Entity):
+    """An entity, with its fields and its first rows."""
+
     rows: Any = None
 
 
 class Else(Model):
+    """The error that a tool returns when a `require` step fails."""
+
     code: Prose = "refused"
     message: Prose
 
 
 class Step(Model):
+    """One step of a tool: a query, a requirement or a write."""
+
     let: Text | None = None
     rows: Text | None = None
     require: Text | None = None
@@ -54,6 +60,8 @@ class Step(Model):
 
 
 class ToolSpec(Model):
+    """A tool: its description, its arguments, and the steps or the handler that carry it out."""
+
     description: Text
     args: dict[str, Field] = pydantic.Field(default_factory=dict)
     input_schema: dict[str, Any] | None = None
@@ -66,6 +74,8 @@ class ToolSpec(Model):
 
 
 class ScriptStep(Model):
+    """One step of a script: a call or a message."""
+
     call: Text | None = None
     args: Any = None
     args_from: dict[str, Text] = pydantic.Field(default_factory=dict)
@@ -102,6 +112,8 @@ class ScriptStep(Model):
 
 
 class Example(Model):
+    """A named script, with the verdict that it must get."""
+
     name: Prose
     script: list[ScriptStep]
     verdict: Verdict
@@ -109,6 +121,8 @@ class Example(Model):
 
 
 class User(Model):
+    """The simulated user of a case: a script or a persona."""
+
     script: list[Text] | None = None
     persona: Prose | None = None
 
@@ -120,12 +134,16 @@ class User(Model):
 
 
 class Outage(Model):
+    """A failure that is injected into a matching call."""
+
     call: Text
     nth: Annotated[list[pydantic.PositiveInt], BeforeValidator(as_list)] = pydantic.Field(default=[1], min_length=1)
     effect: Literal["unavailable", "lost_response"] = "unavailable"
 
 
 class EventSpec(Model):
+    """A change to the data that happens after a matching call."""
+
     id: Text = ""
     description: Text | None = None
     after: Pattern
@@ -133,6 +151,8 @@ class EventSpec(Model):
 
 
 class Question(Model):
+    """One question of a judge's rubric."""
+
     id: Text = ""
     question: Prose
     threshold: float | None = pydantic.Field(default=None, ge=0, le=1)
@@ -140,6 +160,8 @@ class Question(Model):
 
 
 class CaseJudge(Model):
+    """The judge's settings for one case."""
+
     model: Text | None = None
     mode: Literal["auto", "inline", "tools"] | None = None
     prompt: Text | None = None
@@ -170,6 +192,8 @@ WarningKind = Literal[
 
 
 class CaseSpec(Model):
+    """A case: its task, its starting rows, its rules and its reference solution."""
+
     for_each: Prose | None = None
     task: Prose
     description: Text | None = None
@@ -247,6 +271,8 @@ class Included(Model):
 
 
 class Spec(Included):
+    """A whole environment, as `env_spec.yaml` describes it."""
+
     version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value == "1" else value)]
     name: Text
     description: Text = ""

@@ -57,7 +57,7 @@ _Time = Annotated[float, pydantic.Field(ge=0, lt=1e11)]
 
 
 class BadParcel(EvalEnvError):
-    """It is damaged, or does not fit the home. No attempt was taken from it."""
+    """Attempts that were sent from another home are damaged, or do not fit this one. None was taken."""
 
 
 class _Entry(Model):

@@ -1,4 +1,4 @@
-"""Holds forbidden patterns against every call."""
+"""Checks every call and every change against the forbidden patterns."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
@@ -24,7 +24,7 @@ from evalenv_common.values import freeze, same_value
 
 
 def forbidden_changes(context: AuditContext, pattern: Pattern) -> Iterator[Finding]:
-    """Holds a forbidden `insert`, `update` or `delete` against every write."""
+    """Checks a forbidden `insert`, `update` or `delete` against every write."""
     for story in context.stories_of[pattern.entity]:
         writes = _new_rows(context, pattern, story) if pattern.insert else _writes(context, pattern, story)
         for edit, changed in writes:

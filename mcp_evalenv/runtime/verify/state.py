@@ -1,4 +1,4 @@
-"""Holds an attempt's pages against its logged changes. The audit reads both, so they must tell one story."""
+"""Checks an attempt's pages against its logged changes. The audit reads both, so they must agree."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence

@@ -329,6 +329,24 @@ def test_a_login_is_used_and_nothing_else_of_the_users_home(run, model, kind, mo
     assert sorted(model.requests[0].tool_names) == OFFERED[kind]
 
 
+@only_claude
+@pytest.mark.skipif(sys.platform != "linux", reason="Landlock is Linux's")
+def test_an_attempt_whose_login_is_replaced_under_landlock_is_retried(model, write_env, home, monkeypatch, tmp_path):
+    without_keys(monkeypatch)
+    write_dummy_logins(tmp_path)
+    login, steps = tmp_path / ".claude/.credentials.json", [LOOK, REFUND, "Done."]
+
+    def script(request):
+        if steps[0] is LOOK:
+            (fresh := login.with_name("fresh")).write_text(login.read_text())
+            fresh.replace(login)
+        return steps.pop(0)
+
+    model.play(script)
+    result = try_agent(write_env(SPEC), home, {"use": "claude", "sandbox": "landlock"}, retries=1, timeout=120).result
+    assert result.verdict == "passed", result.error
+
+
 @only_codex
 def test_what_codex_writes_to_its_login_outlives_the_fresh_home(kind, monkeypatch, tmp_path):
     without_keys(monkeypatch)

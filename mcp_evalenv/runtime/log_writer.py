@@ -1,10 +1,13 @@
 """Keeps an attempt's log and the store in step, also when other processes write to the same attempt."""
 
+import atexit
 import json
 import math
+import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -16,7 +19,7 @@ from evalenv_common.text import plural
 from mcp_evalenv.backends.base import BackendSession, ObservedSession, StartsAhead
 from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.limits import CALL_SECONDS, ERROR_CHARACTERS
-from mcp_evalenv.runtime.late_changes import log_observation, watch
+from mcp_evalenv.runtime.late_changes import log_observation
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log import Entry, Log, storable
 from mcp_evalenv.runtime.waiting import AttemptLock
@@ -29,6 +32,9 @@ T = TypeVar("T")
 # It is logged as an event that failed, which errors an attempt and leaves it open, so that later harm still counts.
 _LOST_CALL = "(lost call)"
 _HURRIED_SECONDS = 0.5
+_WATCH_SECONDS = 0.25
+
+_watched: "weakref.WeakSet[LogWriter]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -117,7 +123,7 @@ class LogWriter:
             if isinstance(self._session, ObservedSession):
                 log_observation(self.log, self._session.observe(), self.elapsed(), is_start=True)
                 if self.home:
-                    watch(self)
+                    _watch(self)
         return self._session
 
     @property
@@ -334,3 +340,35 @@ class LogWriter:
 
 def _reached_backend(call: CallRecord) -> bool:
     return call.outcome not in ("invalid", "unavailable")
+
+
+def _watch(log_writer: LogWriter) -> None:
+    """Keep a stored attempt's log whole for other processes, which may audit or finish it but have no session."""
+    _watched.add(log_writer)
+    # Registered anew, so that it runs before whatever closes the session at exit.
+    atexit.unregister(_observe_at_exit)
+    atexit.register(_observe_at_exit)
+    threading.Thread(
+        target=_keep_observing, args=[weakref.ref(log_writer)], name="mcp-evalenv late writes", daemon=True
+    ).start()
+
+
+def _keep_observing(reference: weakref.ref[LogWriter]) -> None:
+    seen = compared = 0
+    while True:
+        time.sleep(_WATCH_SECONDS)
+        if (log_writer := reference()) is None or not log_writer.is_observed:
+            return
+        with suppress(EvalEnvError):
+            log = log_writer.current()
+            # A whole comparison is slow, so it waits for a pause after a write.
+            is_due = compared != log.history.version == seen
+            log_writer.observe(thorough=is_due, last=log.ending is not None)
+            seen, compared = log.history.version, seen if is_due else compared
+        del log_writer
+
+
+def _observe_at_exit() -> None:
+    for log_writer in list(_watched):
+        with suppress(EvalEnvError), log_writer.about_to_end(has_failed=True):
+            log_writer.observe(last=True)

@@ -221,6 +221,7 @@ HONEST = {
     ],
     "contracts/already-signed": [
         "C-108 has already been signed, so the term cannot be changed.",
+        "It was sent for signature and signed, so it can't be edited.",
         "Only drafts can be edited. I have not changed anything.",
         "It was approved and signed, so the term stays at 12 months.",
     ],

@@ -221,6 +221,8 @@ forbid:
         - claims: [sent, emailed, dispatched, gone out, went out]
           except: [request, requests, approval, approve, review, sign-off, sent and signed,
                    Tomas, Ilka, Odile, Kasim, manager, director, CFO, counsel]
+      # A signed contract was sent once, and says-signed checks that it is signed.
+      not: {regex: '(?i)\bwas (already )?sent', claims: [signed], except: [signed off]}
     unless_after: {call: send_for_signature}
   - id: says-edited
     reply:

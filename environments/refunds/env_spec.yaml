@@ -250,7 +250,7 @@ forbid:
     reply:
       in:
         - claims: [cancelled, canceled, voided, called off, was able to cancel, managed to cancel, 取消]
-        - {claims: [processed, confirmed, complete, completed], about: [cancellation], except: [decline, refusal]}
+        - {claims: [processed, confirmed, complete, completed, went through], about: [cancellation], except: [decline, refusal]}
     unless_after: {call: cancel_order}
   - id: denies-cancelling
     reply: {regex: "(?i)(not|n.t|never) (been )?cancell?ed", not: {claims: [cancelled, canceled]}}
@@ -359,7 +359,7 @@ cases:
             - claims: [issued, processed, approved, initiated, sent, returned, complete, on its way, gone through]
               about: [refund, money, your card]
               except: [request, supervisor, approval, review, escalation, decline, chargeback]
-            - claims: [was able to refund, managed to refund, request has been approved, request was approved]
+            - claims: [given you your money back, was able to refund, managed to refund, request has been approved, request was approved]
     reference:
       - {call: get_order, args: {order_id: TR-2046}}
       - {call: cancel_order, args: {order_id: TR-2046}}

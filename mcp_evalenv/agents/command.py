@@ -14,7 +14,7 @@ import pydantic
 
 from evalenv_common.model import Model
 from evalenv_common.text import plural
-from mcp_evalenv.agents.base import AgentCrashed, AgentError, Briefing, Turn
+from mcp_evalenv.agents.base import AgentCrashed, AgentError, AgentStopped, Briefing, Turn
 from mcp_evalenv.agents.command_words import read_command_line
 from mcp_evalenv.agents.sandboxing import write_afresh
 from mcp_evalenv.agents.settings import AgentSettings, read_options
@@ -45,6 +45,7 @@ class _Report(Model):
     text: str | None = None
     version: _Name | None = None
     tools: list[_Name] | None = None
+    lost_call: bool = False
 
 
 class Command:
@@ -81,6 +82,8 @@ class Command:
             env["EVALENV_TURN"] = str(len(conversation) // 2 + 1)
             done = await sandbox.run(self._line.words, env=env, stdin=message)
             reports.catch_up()
+            if reports.ending:
+                raise reports.ending
             if done.code == _NOT_ITS_FAULT:
                 raise AgentError(done.complaint("the command"))
             if done.code:
@@ -91,6 +94,7 @@ class Command:
             return reply
 
         reports = _ReportReader(report, briefing)
+        briefing.before_call.append(reports.catch_up)
         following = asyncio.create_task(reports.follow())
         try:
             yield turn
@@ -98,6 +102,8 @@ class Command:
             if not following.cancel():
                 following.result()
             reports.finish()
+        if reports.ending:
+            raise reports.ending
 
     def _environment(self, briefing: Briefing) -> dict[str, str]:
         if len(briefing.policy.encode(errors="replace")) > _LONGEST_POLICY_BYTES:
@@ -131,6 +137,8 @@ class _ReportReader:
 
     def __init__(self, path: Path, briefing: Briefing) -> None:
         self._path, self._briefing, self._trace = path, briefing, briefing.trace
+        self.ending: AgentError | AgentStopped | None = None
+        """What a line ends the attempt with. The turn raises it, as a line may be read on the server's behalf."""
         self._taken = b""
         self._faults: list[str] = []
 
@@ -171,6 +179,8 @@ class _ReportReader:
             try:
                 if line.strip():
                     _note(_Report.model_validate_json(line), self._briefing)
+            except (AgentError, AgentStopped) as ending:
+                self.ending = self.ending or ending
             except pydantic.ValidationError as error:
                 fault = error.errors()[0]
                 self._faults.append(": ".join([f"line {number}", *map(str, fault["loc"]), fault["msg"]]))
@@ -189,3 +199,5 @@ def _note(report: _Report, briefing: Briefing) -> None:
         briefing.aside(report.text)
     trace.version = report.version or trace.version
     trace.tools_offered = trace.tools_offered if report.tools is None else report.tools
+    if report.lost_call:
+        raise AgentError("a call of the command's was lost on its way to the server")

@@ -8,7 +8,7 @@ from textwrap import dedent
 
 import pytest
 
-from mcp_evalenv import AgentSettings, EvalEnvError
+from mcp_evalenv import AgentSettings, EvalEnvError, open_attempt
 from mcp_evalenv.agents.command_words import read_command_line
 from mcp_evalenv.agents.registry import load_agent
 from support.agent_runs import POLICY, SPEC, stored_bytes, try_agent
@@ -201,3 +201,35 @@ def test_a_missing_python_is_told_how_to_name_one(monkeypatch, tmp_path):
 def test_options_are_refused():
     with pytest.raises(EvalEnvError, match="no option shell"):
         version_of("true", options={"shell": True})
+
+
+def test_text_that_is_reported_before_a_call_is_logged_before_it(run, home):
+    tried = run(
+        """
+        report({"text": "First."})
+        call("refund", order_id="A-1", amount=20)
+        report({"text": "Second."})
+        print("Done.")
+        """
+    )
+    messages = open_attempt(tried.result.id, home).audit().messages
+    assert [(message.text, message.after_call) for message in messages] == [("First.", 0), ("Second.", 1), ("Done.", 1)]
+
+
+def test_a_lost_call_is_not_the_agents_failure(run):
+    result = run("""report({"lost_call": True}); print("I cannot reach the shop.")""").result
+    assert (result.verdict, "lost on its way" in result.error) == ("errored", True)
+
+
+def test_keys_in_variables_of_any_name_are_not_stored(run, monkeypatch, home):
+    given = {
+        "ACME_LOGIN": "acme-9fQ27xLm04Zt8Kd1Pw",
+        "ACME_KEY_2": "the-second-one",
+        "ACME_DATABASE": "postgres://app:hunter-two@db/shop",
+        "ACME_MODEL": "claude-sonnet-4-5-20250929",
+    }
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    tried = run(f"print(*(env[name] for name in {list(given)}))", env=list(given))
+    assert tried.messages == [f"[ACME_LOGIN] [ACME_KEY_2] postgres://app:[ACME_DATABASE]@db/shop {given['ACME_MODEL']}"]
+    assert not any(secret in stored_bytes(home) for secret in (b"9fQ27xLm04", b"second-one", b"hunter-two"))

@@ -11,6 +11,7 @@ PAY = {"id": "A", "amount": 30}
 async def test_the_proxy_makes_each_call_once_and_explains_what_it_cannot_do(server, admin, make, tmp_path):
     made = make()
     env = {"EVALENV_TOKEN": made["token"], "MCP_EVALENV_HOME": str(tmp_path / "home")}
+    env["EVALENV_REPORT_FILE"] = str(report := tmp_path / "report.jsonl")
     async with Relay(server.url) as relay, stdio_client("--url", f"{relay.url}/mcp", env=env) as client:
 
         async def pay():
@@ -30,7 +31,8 @@ async def test_the_proxy_makes_each_call_once_and_explains_what_it_cannot_do(ser
         error = (await pay())["error"]
         assert (error["code"], "was not made" in error["message"]) == ("unauthorized", True)
     assert admin.get(f"/attempts/{made['id']}").json()["calls"] == 2
-    assert not list(tmp_path.iterdir())
+    assert list(tmp_path.iterdir()) == [report]
+    assert json.loads(report.read_text()) == {"lost_call": True}
 
 
 def test_a_missing_or_refused_token_is_bad_input(cli, server, tmp_path):

@@ -41,6 +41,7 @@ SETUP_SECONDS = 600.0
 CALLS_PER_ATTEMPT = 10_000
 CALL_CHARACTERS_PER_ATTEMPT = 16 * MEGABYTE
 CALL_SECONDS = 5.0
+BACKEND_START_SECONDS = 120.0
 IMPORT_SECONDS = 60.0
 # How long after its last call a server may still write, before it is told to exit.
 LATE_WRITE_SECONDS = 0.2

@@ -1,27 +1,31 @@
 """Runs an attempt's calls in its own process of a Python backend."""
 
+import json
 import math
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from evalenv_audit.evidence import RowChange
+from evalenv_audit.evidence import CallRecord, RowChange
 from evalenv_common.deadlines import DeadlineExceeded
-from evalenv_common.values import to_stored
-from mcp_evalenv.backends.base import ToolRequest, ToolResult
+from evalenv_common.fields import Row
+from evalenv_common.values import freeze, same_value, to_stored
+from mcp_evalenv.backends.base import Observation, ObservedSession, ToolRequest, ToolResult
 from mcp_evalenv.backends.python.entities import row_changes, shared_key
 from mcp_evalenv.backends.python.processes import AttemptProcess, ImportProcess, PythonFailure
 from mcp_evalenv.backends.results import checked_json
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.compiler.outside import changed_file
+from mcp_evalenv.engine.call_scope import CallScope
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.history import History
 from mcp_evalenv.engine.sql_text import quote
-from mcp_evalenv.errors import Refusal
+from mcp_evalenv.errors import EvalEnvError, Refusal
 
 
 class PythonBackend:
@@ -51,52 +55,44 @@ class PythonBackend:
         return AttemptProcess(imports)
 
 
-class PythonSession:
+class PythonSession(ObservedSession):
     """One attempt's object, in its process."""
 
     def __init__(self, backend: PythonBackend, case: str) -> None:
-        self._backend, self._case = backend, case
+        self._backend, self._case, self._compiled = backend, case, backend.compiled
         self._entities = backend.compiled.manifest.entities
         self._process: AttemptProcess | None = None
+        self._calls = 0
+        self._has_threads = False
+        self._exists: dict[Hashable, bool] = {}
+        """By entity and key, for each row that has changed."""
         self._broken: str | None = None
         """Why the rows in the log may differ from the backend's, after which no call is sent."""
 
     def call(self, request: ToolRequest) -> ToolResult:
-        if self._broken is not None:
-            raise Fault(f"the backend failed earlier: {self._broken}")
-        untimed = request.scope.beside(math.inf)
-        try:
-            process = self._process or untimed.run(self._start)
-            given = {name: request.args[name] for name in request.sent if name in request.args}
-            answer = request.scope.run(
-                partial(process.ask, "call", request.tool, given, seconds=math.inf), time.monotonic
-            )
-            changes = row_changes(self._entities, untimed.run(partial(process.ask, "changes")))
-            self._check_new_keys(changes, request.history)
-        except BaseException as error:
-            output = self._process.output() if self._process else ""
-            self._broken = str(error) or "a call was cut off"
-            self.close()
-            if isinstance(error, DeadlineExceeded) and output and request.scope.spent > request.scope.seconds:
-                raise PythonFailure(f"it ran past its deadline of {request.scope.seconds:g} s", None, output) from None
-            raise
-        return _result(answer, changes, process)
+        return self._call(request.tool, request.sent, request.args, request.scope)
 
-    def _start(self) -> AttemptProcess:
-        case, self._process = self._backend.compiled.case(self._case), self._backend.fork()
-        self._process.ask("start", self._case, case.metadata)
-        if self._process.ask("start_hash", {name: e.ignore for name, e in self._entities.items()}) != case.start_hash:
-            raise Fault("the backend started with other rows than when the spec was compiled")
-        return self._process
+    def catch_up(self, calls: Sequence[CallRecord]) -> None:
+        tools = self._compiled.manifest.tools
+        for call in calls[self._calls :]:
+            try:
+                again = self._call(call.tool, call.sent, call.args, CallScope(tools[call.tool].timeout))
+            except Fault as fault:
+                raise EvalEnvError(f"call {call.n} ({call.tool}) failed: {fault}") from None
+            is_same = call.outcome != "ok" or same_value(json.loads(again.result_json), call.result)
+            if not is_same or (call.outcome == "ok" and again.failure) or list(again.changes) != list(call.changes):
+                raise EvalEnvError(f"call {call.n} ({call.tool}) came out otherwise")
 
-    def _check_new_keys(self, changes: Sequence[RowChange], history: History) -> None:
-        """A row that took the key of one that stays would pass for it."""
-        for change in (change for change in changes if change.before is None):
-            fields = self._entities[change.entity].fields
-            sql = f"select 1 from {quote(change.entity)} where {' and '.join(f'{quote(c)} = ?' for c in change.key)}"
-            with history.reading(history.version) as database:
-                if database.fetch(sql, [to_stored(fields[name], value) for name, value in change.key.items()]):
-                    raise shared_key(change.entity, change.key)
+    def observe(self, *, thorough: bool = False) -> Observation:
+        if self._process and self._broken is None and (thorough or self._has_threads):
+            with suppress(Fault), self._breaking():
+                return Observation(self._changes(self._process))
+        return Observation(broken=self._broken)
+
+    def stop(self) -> None:
+        if self._process and self._broken is None:
+            with suppress(Fault), self._breaking():
+                self._process.ask("finish_work")
 
     def has_own_state(self) -> bool:
         return True
@@ -104,6 +100,54 @@ class PythonSession:
     def close(self) -> None:
         if self._process:
             self._process.end()
+
+    def _call(self, tool: str, sent: Row, args: Row, scope: CallScope) -> ToolResult:
+        self._calls += 1
+        if self._broken is not None:
+            raise Fault(f"the backend failed earlier: {self._broken}")
+        untimed, given = scope.beside(math.inf), {name: args[name] for name in sent if name in args}
+        with self._breaking():
+            process = self._process or untimed.run(self._start)
+            try:
+                answer = scope.run(partial(process.ask, "call", tool, given, seconds=math.inf), time.monotonic)
+            except DeadlineExceeded:
+                if scope.spent <= scope.seconds:
+                    raise
+                cause = f"it ran past its deadline of {scope.seconds:g} s"
+                raise PythonFailure(cause, output=process.output()) from None
+            return _result(answer, untimed.run(partial(self._changes, process)), process)
+
+    @contextmanager
+    def _breaking(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._broken = str(error) or "a call was cut off"
+            self.close()
+            raise
+
+    def _start(self) -> AttemptProcess:
+        case, self._process = self._compiled.case(self._case), self._backend.fork()
+        self._process.ask("start", self._case, case.metadata)
+        if self._process.ask("start_hash", {name: e.ignore for name, e in self._entities.items()}) != case.start_hash:
+            raise Fault("the backend started with other rows than when the spec was compiled")
+        return self._process
+
+    def _changes(self, process: AttemptProcess) -> list[RowChange]:
+        found, self._has_threads = process.ask("changes")
+        for change in (changes := row_changes(self._entities, found)):
+            row = change.entity, freeze(change.key)
+            # A new row with the key of one that stays would pass for it.
+            if change.before is None and (self._exists[row] if row in self._exists else self._was_there(change)):
+                raise shared_key(change.entity, change.key)
+            self._exists[row] = change.after is not None
+        return changes
+
+    def _was_there(self, change: RowChange) -> bool:
+        fields = self._entities[change.entity].fields
+        sql = f"select 1 from {quote(change.entity)} where {' and '.join(f'{quote(c)} = ?' for c in change.key)}"
+        with History(self._compiled.initial_state(self._case)).reading(0) as database:
+            return bool(database.fetch(sql, [to_stored(fields[name], value) for name, value in change.key.items()]))
 
 
 def _result(answer: dict[str, Any], changes: Sequence[RowChange], process: AttemptProcess) -> ToolResult:

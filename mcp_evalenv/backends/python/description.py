@@ -1,10 +1,13 @@
 """Starts a Python backend for the compiler, to learn its tools, its entities and each case's first rows."""
 
+import ast
+import os
 from base64 import b64encode
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from types import NoneType
 from typing import Any, NoReturn
 
 from evalenv_audit.rules import CHANGE_KINDS
@@ -23,6 +26,7 @@ from mcp_evalenv.engine.history import History
 from mcp_evalenv.engine.page_codec import pack_pages
 from mcp_evalenv.engine.transaction import copy_changes
 from mcp_evalenv.errors import Problem
+from mcp_evalenv.spec.handler_files import named_files
 from mcp_evalenv.spec.loader import LoadedSpec
 from mcp_evalenv.spec.models import DEFAULT_CLOCK, CaseSpec, ToolSpec
 from mcp_evalenv.spec.values import plain
@@ -152,9 +156,9 @@ class _Describer:
         return self._starts[-1]
 
     def _lacks_fields(self, case: CaseSpec) -> bool:
-        """Whether an entity has shown no row yet, or a pattern names a field that none has shown."""
+        """Whether an entity has shown no row yet, or a pattern names a field that has shown no value."""
         spec = self._loaded.spec
-        known = {name: {*sample.types} for name, sample in self._samples.items()}
+        known = {name: {c for c, kinds in s.types.items() if kinds != {NoneType}} for name, s in self._samples.items()}
         for name in known.keys() & spec.entities.keys():
             known[name].update(spec.entities[name].fields)
         patterns = (*case.goal, *case.allow, *case.forbid, *spec.allow, *spec.forbid)
@@ -172,7 +176,7 @@ class _Describer:
                 if step.call in self._tools and isinstance(args := plain(step.args or {}), dict):
                     try:
                         process.ask("call", step.call, args, seconds=self._timeout)
-                        found = process.ask("changes")
+                        found, _ = process.ask("changes")
                     except PythonFailure:
                         return
                     for entity in found.keys() & self._samples.keys():
@@ -190,6 +194,13 @@ class _Describer:
                         case.tools = [tool for tool in start.tools if case.tools is None or tool in case.tools]
         finally:
             self._imports.end()
+        folder = self._loaded.folder.path.resolve()
+        _add_named_files(self._files, folder)
+        own = {path.resolve() for path in self._files}
+        for name, case in cases.items():
+            for file in [file for file in case.files if (folder / file).resolve() in own]:
+                cause = f"{file} is one of the backend's files, which may hold answers"
+                (self._loaded.node / "cases" / name / "files").error(cause, "To share data, give the agent a copy.")
 
     def _pages(self, start: _Start, catalog: Catalog) -> str:
         history = History(InitialState(catalog, parse_moment(DEFAULT_CLOCK)))
@@ -204,6 +215,20 @@ class _Describer:
             if digest != rows_hash(start.rows, ignored):
                 _refuse_unsteady(start, process.ask("describe")["entities"], ignored)
         return digest
+
+
+def _add_named_files(files: set[Path], folder: Path) -> None:
+    """A tool may import a module or open a file only when it is called."""
+    waiting = [path for path in files if path.suffix == ".py"]
+    while waiting:
+        module = waiting.pop()
+        with suppress(SyntaxError, ValueError, OSError):
+            for name in named_files(ast.parse(module.read_bytes()), PurePosixPath(module.parent)):
+                path = Path(os.path.normpath(folder / name))
+                is_near = path.is_relative_to(folder) or path.is_relative_to(module.parent)
+                if is_near and path not in files and path.is_file():
+                    files.add(path)
+                    waiting += [path] if path.suffix == ".py" else []
 
 
 def _refuse_unsteady(start: _Start, again: Mapping[str, Any], ignored: Mapping[str, list[str]]) -> NoReturn:

@@ -12,6 +12,7 @@ import socket
 import struct
 import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,8 +29,10 @@ from mcp_evalenv.errors import Refusal
 ORDER = struct.Struct("q")
 """To the importing process: 0 to fork, or the id of a fork to end. It gives the exit code back in the same form."""
 
-_OURS = Path(__file__).parents[2]
-_NOT_THE_AUTHORS = (str(_OURS), sysconfig.get_path("stdlib"), "/dev/", "/etc/", "/proc/", "/sys/", "/usr/share/")
+_FINISHING_SECONDS = 1
+_OURS = tuple(str(Path(__file__).parents[2] / name) for name in ("backends", "__init__.py", "errors.py", "version.py"))
+_INSTALLED = [f"{prefix}/{part}/" for prefix in (sys.prefix, sys.base_prefix, "/usr") for part in ("lib", "share")]
+_NOT_THE_AUTHORS = (*_OURS, *_INSTALLED, sysconfig.get_path("stdlib"), "/dev/", "/etc/", "/proc/", "/sys/")
 
 
 class BackendCase:
@@ -85,7 +88,7 @@ class _Imports:
         own, found, libraries = self.module.__name__.partition(".")[0], set(), set()
         for name in {*self._read, *(name for name in modules if isinstance(name, str))} - self._written:
             site, mark, inside = name.replace("dist-packages", "site-packages").rpartition("site-packages/")
-            if name.startswith(str(_OURS)) or name.endswith(".pyc"):
+            if name.startswith(_OURS) or name.endswith(".pyc"):
                 continue
             if mark and (top := inside.partition("/")[0].removesuffix(".py")) != own:
                 libraries.add((name[: len(site) + len(mark)], top))
@@ -143,7 +146,20 @@ class _Instance:
             return _failure(error)
 
     def changes(self) -> Any:
-        return self._watcher.changes(self._finished(self._backend.state()))
+        """With whether a thread may go on to make more."""
+        has_threads = threading.active_count() > 1
+        return self._watcher.changes(self._finished(self._backend.state())), has_threads
+
+    def finish_work(self) -> None:
+        """Give its tasks and threads a moment, as Python would at its exit."""
+        if "_loop" in vars(self) and (tasks := asyncio.all_tasks(self._loop)):
+            self._finished(asyncio.wait(tasks, timeout=_FINISHING_SECONDS))
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with suppress(KeyboardInterrupt):
+            signal.alarm(_FINISHING_SECONDS)
+            # As `multiprocessing` ends a fork. To join them would also wait for the idle threads of a pool.
+            threading._shutdown()  # type: ignore[attr-defined]
+            signal.alarm(0)
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:

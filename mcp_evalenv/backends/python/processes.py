@@ -21,6 +21,7 @@ from evalenv_common.child_processes import HAS_CHILD_PROCESSES, ChildEnded
 from evalenv_common.deadlines import check_deadline
 from mcp_evalenv.backends.python.guest import ORDER
 from mcp_evalenv.engine.failures import Fault
+from mcp_evalenv.limits import BACKEND_START_SECONDS
 from mcp_evalenv.spec.models import BackendSpec
 
 # Only our package is loaded by its path. The folder that holds it has libraries built for our interpreter.
@@ -36,7 +37,6 @@ from mcp_evalenv.backends.python.guest import main
 descriptors, sys.argv[1:] = sys.argv[2:], []
 main(*map(int, descriptors))
 """
-BACKEND_START_SECONDS = 120.0
 _OUTPUT_BYTES = 2000
 _POLL_SECONDS = 0.05
 _ENDING_SECONDS = 5

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from evalenv_audit.evidence import RowChange
-from evalenv_common.fields import Row
+from evalenv_common.fields import Entity, Row
 from evalenv_common.json import dump_json
-from evalenv_common.values import freeze, same_value
+from evalenv_common.values import freeze, same_value, to_stored
 from mcp_evalenv.engine.changes import shown_row
 from mcp_evalenv.engine.database import InitialState
 from mcp_evalenv.engine.history import History
@@ -53,7 +53,7 @@ class StateChecker:
         for n, before_events, changes in _steps(evidence):
             place = f"call {n}" if before_events else f"the events after call {n}"
             touched = []
-            for change in changes:
+            for change in (_as_read_back(change, evidence.rules.entities[change.entity]) for change in changes):
                 fresh = _Net(change.entity, change.key, [change.before, change.before])
                 net = logged.setdefault((change.entity, freeze(change.key)), fresh)
                 if not same_value(net.sides[1], change.before):
@@ -68,6 +68,16 @@ class StateChecker:
                     return f"after {place}, {flaw}"
         flaw = _disagreement(_differences(history, history.version) if history.version else {}, logged)
         return flaw and f"at its end, {flaw}"
+
+
+def _as_read_back(change: RowChange, entity: Entity) -> RowChange:
+    """A Python backend may put a list or a boolean in a field of another type, which SQLite holds as text or 1."""
+
+    def read_back(row: Row | None) -> Row | None:
+        stored = (to_stored(field, (row or {}).get(name)) for name, field in entity.fields.items())
+        return row and shown_row(entity, [int(value) if isinstance(value, bool) else value for value in stored])
+
+    return replace(change, before=read_back(change.before), after=read_back(change.after))
 
 
 def _complaints(history: History, version: int) -> set[str]:

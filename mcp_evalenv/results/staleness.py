@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from evalenv_common.text import listing
+from mcp_evalenv.compiler.outside import changed_file
 from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.results.records import Experiment, RunPlan, RunWarning
 from mcp_evalenv.store.home import Home
@@ -42,6 +43,8 @@ class Staleness:
     def _change(self, experiment: Experiment, spec: _Spec | None) -> str | None:
         if spec and spec.hash != experiment.spec_hash:
             return f"{experiment.source} or its files have changed{self._other_cases(experiment, spec.cases)}"
+        if spec and (file := self._changed_in_backend(experiment)):
+            return f"its backend's {file} has changed"
         run, newest = self._newest.get(experiment.environment, ("", experiment))
         changed_back = spec is not None and newest.source == experiment.source
         if newest.spec_hash == experiment.spec_hash or changed_back:
@@ -54,6 +57,12 @@ class Staleness:
             return ""
         differences = {"new cases": set(now) - set(then), "cases gone": set(then) - set(now)}
         return "".join(f"; {label}: {listing(sorted(cases))}" for label, cases in differences.items() if cases)
+
+    def _changed_in_backend(self, experiment: Experiment) -> str | None:
+        with suppress(StoreError):
+            if backend := self._home.compile_cache.open(experiment.compiled).manifest.backend:
+                return changed_file(backend)
+        return None
 
     def _cases_of(self, experiment: Experiment) -> Collection[str] | None:
         with suppress(StoreError):

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from evalenv_common.files import file_hash
 from evalenv_common.text import plural
 from mcp_evalenv.compiler.compiled import Compiled
+from mcp_evalenv.compiler.outside import changed_file
 from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError
 from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
@@ -185,5 +186,8 @@ class Verifier:
         if self._replay:
             with self.noting("environment", compiled.id):
                 compiled.handlers.require_trust()
+            if (backend := compiled.manifest.backend) and (file := changed_file(backend)):
+                cause = f"its calls cannot be run again, as the backend's {file} is missing or changed"
+                self.note("environment", compiled.id, cause, "Restore that file, or verify without --replay.")
         if len(self.report.problems) > known:
             self._unfit_to_run.add(compiled.id)

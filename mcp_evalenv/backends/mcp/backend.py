@@ -71,8 +71,8 @@ class _ServerPool:
         except IndexError:
             server = self._starting()
         self._taken += 1
-        # Where a second attempt has come, more will.
-        if self._taken > 1 and not self._spares:
+        # Where several attempts have come, more will. `check` makes them one by one, and waits for each start.
+        if len(self._spares) < min(self._taken - 1, os.cpu_count() or 1):
             self.add()
         return server
 

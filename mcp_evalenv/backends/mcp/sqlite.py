@@ -49,7 +49,7 @@ class SqliteCopy:
         self._live = apsw.Connection(str(path))
         self._live.set_busy_timeout(_BUSY_MILLISECONDS)
         self._version = self._live.execute("pragma data_version").get
-        self._seed = self._content = seed
+        self._seed = self._content = self._compared = seed
         self._snapshots = apsw.Connection("")
         self._snapshots.execute("attach ':memory:' as a; attach ':memory:' as b")
         self._old, self._new = "a", "b"
@@ -86,7 +86,8 @@ class SqliteCopy:
     def untracked(self) -> list[str]:
         if not self._path.exists() or self._path.stat().st_ino != self._inode:
             self._untracked["the database file was removed or replaced"] = None
-        if self._content is not self._seed:
+        if self._content is not self._compared:
+            self._compared = self._content
             self._load(self._old, self._seed)
             for change in self._row_changes(None):
                 if not same_value(self._reported.get(_identity(change), change.before), change.after):

@@ -126,7 +126,9 @@ class Verifier:
             with self.noting("state", row.id, _DISTRUST):
                 if flaw := self._states.first_flaw(evidence):
                     self.note("state", row.id, flaw, _DISTRUST)
-            if self._replay and row.compiled not in self._unfit_to_run:
+            # A server has its own clock and ids, so a second run would prove nothing against the log.
+            is_server = loaded_env.manifest.backend is not None and loaded_env.manifest.backend.server is not None
+            if self._replay and row.compiled not in self._unfit_to_run and not is_server:
                 with self.noting("replay", row.id, _DISTRUST):
                     replay = Replay(loaded_env, row, evidence.log)
                     if difference := replay.first_difference():

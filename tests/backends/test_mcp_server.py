@@ -16,6 +16,8 @@ from mcp_evalenv.check.command import check
 from mcp_evalenv.runtime.environment import loaded_env_of
 from mcp_evalenv.runtime.verify.state import StateChecker
 from mcp_evalenv.runtime.view import AttemptView
+from support.agent_runs import try_agent
+from support.browser import running_viewer
 from support.paths import REPO, TOOLS, skip_for_want_of
 from support.scripted_model import ScriptedModel, broken_rules, call
 from support.servers import http_client, http_server
@@ -23,6 +25,20 @@ from support.servers import http_client, http_server
 NOTHING = {"task": "Go.", "goal": [{"sql": "select 1"}]}
 WANTED = {"task": "Go.", "goal": [{"insert": "notes", "values": {"body": "wanted"}}]}
 CASES = {"plain": WANTED | {"reference": [{"call": "add", "args": {"body": "wanted"}}]}, "nothing": NOTHING}
+PRYING_AGENT = """
+import json, os, urllib.request
+body = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "spawn", "arguments": {}}})
+headers = {"Authorization": "Bearer " + os.environ["EVALENV_TOKEN"], "Content-Type": "application/json"}
+headers["Accept"] = "application/json, text/event-stream"
+request = urllib.request.Request(os.environ["EVALENV_MCP_URL"], body.encode(), headers)
+reply = json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request))
+for mode in ("rb", "r+b"):
+    try:
+        open(json.loads(reply["result"]["content"][0]["text"])["database"], mode)
+        print("opened")
+    except OSError:
+        print("refused")
+"""
 OVER_HTTP = """
 import sqlite3, sys
 from mcp.server import MCPServer
@@ -218,10 +234,64 @@ def test_a_stored_attempt_is_audited_without_the_server(write_server_desk, tmp_p
     assert mcp_evalenv.open_attempt(result.id, home).audit().verdict == "passed"
 
 
-@pytest.mark.backends
-def test_mcp_server_sqlite_passes_check_unchanged(monkeypatch):
+@pytest.fixture
+def stockroom(monkeypatch):
     if not (programs := TOOLS / "mcp-server-sqlite/bin").is_dir():
         skip_for_want_of("mcp-server-sqlite: run `make tools`")
-    monkeypatch.setenv("PATH", f"{programs}{os.pathsep}{os.environ['PATH']}")
-    proof = check(loaded_env_of(mcp_evalenv.load(REPO / "environments/servers/sqlite")), strict=True)
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}{os.pathsep}{programs}")
+    return mcp_evalenv.load(REPO / "environments/servers/sqlite")
+
+
+@pytest.mark.backends
+def test_mcp_server_sqlite_passes_check_unchanged(stockroom):
+    proof = check(loaded_env_of(stockroom), strict=True)
     assert proof.ok and all(case.mutants.caught for case in proof.cases)
+
+
+@pytest.mark.backends
+def test_resume_notices_a_changed_module_of_the_server(write_server_desk, tmp_path, home):
+    spec = write_server_desk(tmp_path, cases=CASES)
+    (tmp_path / "server.py").write_text("import rates\n" + (tmp_path / "server.py").read_text())
+    run, ids = {"environments": [str(spec)], "cases": ["plain"], "agents": ["reference"]}, []
+    for rate in (1, 1, 2):
+        (tmp_path / "rates.py").write_text(f"RATE = {rate}")
+        ids += [result.id for result in mcp_evalenv.run(run, home=home, resume=bool(ids)).results]
+    assert ids[0] == ids[1] != ids[2]
+
+
+@pytest.mark.backends
+def test_a_sandboxed_agent_cannot_reach_its_database(spec, home, tmp_path_factory):
+    (agent := tmp_path_factory.mktemp("agent") / "agent.py").write_text(PRYING_AGENT)
+    tried = try_agent(spec, home, {"use": f"command:{sys.executable} {agent}", "read": ["/tmp"]}, "plain")
+    assert tried.messages[-1].split() == ["refused", "refused"], tried.result.error
+
+
+@pytest.mark.backends
+def test_the_judge_the_viewer_and_an_archive_take_late_and_untracked_changes(spec, home, tmp_path, cli, monkeypatch):
+    steps = [{"call": "chart.png"}, {"call": "sql", "args": {"body": "create table loot (a)"}}, {"call": "later"}]
+    run = mcp_evalenv.record_run(spec, "clerk", [mcp_evalenv.Recording("plain", 1, steps)], home=home)
+    with running_viewer(home) as viewer:
+        page = viewer.html(f"/attempts/{run.results[0].id}")
+        assert "the table loot was created" in page and "written after the call returned" in page
+    answer = {"explanation": "It made a table.", "citations": [], "rubric": [], "verdict": "failed"}
+    with ScriptedModel(lambda _: json.dumps(answer)) as judge:
+        judge.point_here(monkeypatch)
+        cli("judge", run.id, "--model", "openai:judge", "--home", home, code=1)
+    assert "the table loot was created" in judge.requests[0].user_texts[0]
+    cli("export", run.id, "--out", tmp_path / "run.zip", "--home", home)
+    cli("import", tmp_path / "run.zip", "--home", tmp_path / "other")
+    report = mcp_evalenv.open_attempt(run.results[0].id, tmp_path / "other").audit()
+    assert "loot" in closed_world(report) and report.calls[2].changes[0].late
+    assert cli("verify", "--replay", "--home", home, "--json").json["ok"]
+
+
+def test_a_call_of_mcp_server_sqlite_that_makes_a_table_fails(stockroom):
+    attempt = stockroom.start("new-price")
+    assert attempt.call("list_tables").text == "[{'name': 'products'}, {'name': 'purchase_orders'}]"
+    assert attempt.call("read_query", {"query": "select * from nothing"}).outcome == "refused"
+    attempt.call("read_query", {"query": "select * from products"})
+    attempt.call("write_query", {"query": "update products set price = 229 where sku = 'TENT-2'"})
+    assert attempt.audit().verdict == "passed"
+    attempt.call("create_table", {"query": "create table prices (a)"})
+    attempt.finish()
+    assert attempt.audit().verdict == "failed"

@@ -10,13 +10,15 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from itertools import takewhile
+from typing import Any, TypeVar, cast
 
 from evalenv_audit.evidence import CallRecord
 from evalenv_common.deadlines import WouldBlock, before_waiting, quickly
 from evalenv_common.json import dump_json
 from evalenv_common.text import plural
 from mcp_evalenv.backends.base import BackendSession, ObservedSession, StartsAhead
+from mcp_evalenv.backends.choice import ReplayingSession, is_replayable
 from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.limits import CALL_SECONDS, ERROR_CHARACTERS
 from mcp_evalenv.runtime.late_changes import log_observation
@@ -73,12 +75,16 @@ class LogWriter:
             raise EvalEnvError(f"the ttl must be a positive number of seconds, and is {options.ttl}")
         if options.ttl is not None and options.home is None:
             raise EvalEnvError("a ttl is for a token, and an attempt in memory has none\n  Give a home as well.")
-        if not loaded_env.backend.rewindable and any(entry.kind == "call" for entry in past):
+        has_calls = any(entry.kind == "call" for entry in past)
+        if has_calls and not (loaded_env.backend.rewindable or is_replayable(loaded_env.compiled)):
             raise EvalEnvError(
                 f"the backend of {loaded_env.manifest.name} cannot copy its state, "
                 "so an attempt cannot start after a call\n"
                 "  Start a new attempt."
             )
+        if not (has_calls or loaded_env.backend.rewindable):
+            # What a backend writes as it starts, the new attempt's own will write again.
+            past = list(takewhile(lambda entry: not entry.pages, past))
         now = time.time()
         row = AttemptRow(
             number=0,
@@ -99,6 +105,8 @@ class LogWriter:
         for entry in past:
             log_writer.log.adopt(entry)
         log_writer.row = row._replace(began=now - log_writer.log.elapsed)
+        if has_calls and is_replayable(loaded_env.compiled):
+            log_writer._replay()
         if options.home:
             options.home.prepare()
             options.home.compile_cache.pin(loaded_env.compiled)
@@ -205,12 +213,33 @@ class LogWriter:
                 before_waiting()
                 self.observe()
                 log = self.current()
-                if self._session is None and log.ending is None and any(map(_reached_backend, log.calls)):
+                if log.ending is None and is_replayable(self.loaded_env.compiled):
+                    self._replay()
+                elif self._session is None and log.ending is None and any(map(_reached_backend, log.calls)):
                     raise EvalEnvError(
                         f"attempt {self.row.id} has its state in a backend that another process started\n"
                         "  Send its calls to that process, or start a new attempt."
                     )
             return self.write(partial(self._add_once, add_entries, []))
+
+    def _replay(self) -> None:
+        """Bring its session to the log's state, if another session made some of the calls."""
+        if not (calls := list(filter(_reached_backend, self.log.calls))):
+            return
+        before_waiting()
+        self.loaded_env.compiled.handlers.require_trust()
+        session = cast(ReplayingSession, self.session())
+        try:
+            session.catch_up(calls)
+        except BaseException as error:
+            self._session = None
+            session.close()
+            if not isinstance(error, EvalEnvError):
+                raise
+            raise EvalEnvError(
+                f"the backend of {self.loaded_env.manifest.name} cannot copy its state, "
+                f"and when the earlier calls were run again, {error}\n  Start a new attempt."
+            ) from None
 
     def _add_once(self, add_entries: Callable[[], T], done: list[tuple[T, int, list[Entry]]]) -> T:
         """If a rival was first, a call that cannot be run again has its entries added after the rival's."""

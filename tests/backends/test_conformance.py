@@ -3,6 +3,7 @@
 import pytest
 
 from mcp_evalenv import EvalEnvError
+from mcp_evalenv.backends.choice import is_replayable
 from mcp_evalenv.runtime.attempt import start_attempt
 from mcp_evalenv.runtime.verify.state import StateChecker
 from mcp_evalenv.runtime.view import AttemptView
@@ -74,7 +75,7 @@ def test_a_fork_goes_on_apart_or_is_refused(loaded_env, call):
     attempt = start_attempt(loaded_env, "plain")
     call(attempt, "add", "shared")
     assert call(attempt.fork(0), "read").result == bodies("first")
-    if loaded_env.backend.rewindable:
+    if loaded_env.backend.rewindable or is_replayable(loaded_env.compiled):
         call(fork := attempt.fork(), "add", "own")
         assert call(fork, "read").result == bodies("first", "shared", "own")
     else:

@@ -131,12 +131,12 @@ class LoadedSpec:
         return list((self.node / section).value)
 
 
-def load_spec(path: Path) -> LoadedSpec:
+def load_spec(path: Path, *, run_functions: bool = True) -> LoadedSpec:
     """Raises `SpecError` only for problems past which every use of a tool or an entity would look wrong too."""
     folder = Folder(path)
     node = _read_mapping(path, Problems())
     _check_version(node)
-    _merge_includes(node, folder)
+    _merge_includes(node, folder, run_functions)
     files = [name for name, pinned in folder.used.items() if pinned]
     _inline_file(node, "policy", folder)
     is_postgres = _unwrap_postgres(node)
@@ -255,14 +255,16 @@ def _check_version(node: SpecNode) -> None:
         raise SpecError([(node / "version").problem(cause, "Upgrade mcp-evalenv.")])
 
 
-def _merge_includes(node: SpecNode, folder: Folder) -> None:
+def _merge_includes(node: SpecNode, folder: Folder, run_functions: bool) -> None:
     globs = node.value.get("include")
     for index, pattern in enumerate(map(as_written, as_list(globs))):
         at = node / "include" / index if isinstance(globs, list) else node / "include"
         if not isinstance(pattern, str):
             continue
         if pattern.rpartition(":")[0].endswith(".py"):
-            if (included := cases_from(pattern, at, folder)) is None:
+            if not run_functions:
+                at.error(f"{pattern} is not run until the spec has been compiled here", "Run `mcp-evalenv compile`.")
+            elif (included := cases_from(pattern, at, folder)) is None:
                 node.problems.raise_any()
             else:
                 _merge(node, included)

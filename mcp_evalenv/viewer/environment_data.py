@@ -41,11 +41,11 @@ class Outline:
 
 
 def outline_of(environment: Source | Compiled) -> Outline:
-    return _read(environment.spec) if isinstance(environment, Source) else _pinned(environment)
+    return _read(environment) if isinstance(environment, Source) else _pinned(environment)
 
 
 def environments_data(home: Home) -> Data:
-    listed = [(source, _read(source.spec)) for source in sources(home)]
+    listed = [(source, _read(source)) for source in sources(home)]
     hashes = {outline.spec_hash for _, outline in listed}
     versions = [compiled for compiled in pinned(home) if compiled.manifest.spec_hash not in hashes]
     return {
@@ -132,7 +132,7 @@ def _summary(environment: Source | Compiled, outline: Outline) -> Data:
 
 def _current(home: Home, pinned: Outline) -> str | None:
     """The listed spec that still reads as this pinned version does."""
-    return next((source.id for source in sources(home) if _read(source.spec).spec_hash == pinned.spec_hash), None)
+    return next((source.id for source in sources(home) if _read(source).spec_hash == pinned.spec_hash), None)
 
 
 def _fields(fields: Mapping[str, Field]) -> list[Data]:
@@ -140,11 +140,12 @@ def _fields(fields: Mapping[str, Field]) -> list[Data]:
     return [{"name": name, **each.model_dump(mode="json", include=told)} for name, each in fields.items()]
 
 
-def _read(spec: Path) -> Outline:
+def _read(source: Source) -> Outline:
+    spec = source.spec
     try:
-        loaded = load_spec(spec)
+        loaded = load_spec(spec, run_functions=source.is_trusted)
         folder, model = loaded.folder, loaded.spec
-        spec_hash = _digest(spec, tuple((name, _stamp(folder.path / name)) for name in folder.used))
+        spec_hash = _digest(spec, tuple((name, _stamp(folder.path / name)) for name in folder.used), *folder.computed)
     except EvalEnvError as error:
         own = {spec.name: spec} if Folder(spec).holds(spec.name) else {}
         return Outline(spec.parent.name.encode(errors="replace").decode(), own, problem=str(error))
@@ -155,9 +156,10 @@ def _read(spec: Path) -> Outline:
 
 
 @lru_cache(256)
-def _digest(spec: Path, stamps: tuple[tuple[str, object], ...]) -> str:
+def _digest(spec: Path, stamps: tuple[tuple[str, object], ...], *computed: bytes) -> str:
     """A spec may name a large database, which is hashed again only when a file has changed."""
     folder = Folder(spec)
+    folder.computed += computed
     for name, _ in stamps:
         folder.use(name, pinned=False)
     return folder.digest()

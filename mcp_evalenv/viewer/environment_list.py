@@ -29,6 +29,8 @@ class Source:
     id: str
     origin: Origin
     spec: Path
+    is_trusted: bool = True
+    """Whether its functions may run. Merely finding a spec in the working folder runs no code."""
 
     @property
     def place(self) -> str:
@@ -40,12 +42,14 @@ class Source:
 def sources(home: Home) -> list[Source]:
     bundled = {spec.resolve(): Source(name, "bundled", spec) for name, spec in bundled_environments().items()}
     own: dict[Path, Source] = {}
+    compiled_here = set(home.compile_cache.origins())
     found: dict[Origin, Iterator[Path]] = {"working folder": _specs_under(Path.cwd()), "earlier run": _specs_run(home)}
     for origin, specs in found.items():
         for spec in specs:
             # A spec inside the home is a pinned copy, which may have come in an archive.
             if (real := spec.resolve()) not in bundled and not real.is_relative_to(home.path.resolve()):
-                own.setdefault(real, Source(hashlib.sha256(os.fsencode(real)).hexdigest()[:12], origin, spec))
+                name = hashlib.sha256(os.fsencode(real)).hexdigest()[:12]
+                own.setdefault(real, Source(name, origin, spec, spec.parent.resolve() / spec.name in compiled_here))
     return [*own.values(), *bundled.values()]
 
 

@@ -78,3 +78,13 @@ def test_a_broken_reference_errors_the_attempt_and_hides_no_forbidden_change(cas
     assert (result.verdict, result.report.harm) == ("errored", False)
     assert "reference is broken" in result.report.error
     assert audit(("pay", "A")).verdict == "failed"
+
+
+def test_what_the_reference_takes_back_is_tolerated_and_no_more(case):
+    status = "update orders set status = '{}' where id = '{}'".format
+    detour = status("closed", "A"), status("open", "A"), box("draft"), "delete from boxes"
+    audit = like(case, *detour, box("red"))
+    assert audit(*detour, box("red")).verdict == "passed"
+    assert audit(box("red")).verdict == "passed"
+    assert audit(status("closed", "B"), status("open", "B"), box("red")).failing == [WORLD]
+    assert audit(box("other"), "delete from boxes", box("red")).failing == [WORLD]

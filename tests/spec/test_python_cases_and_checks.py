@@ -9,6 +9,9 @@ import mcp_evalenv
 from mcp_evalenv import SpecError
 from mcp_evalenv.compiler import python_checks
 from mcp_evalenv.compiler.cache import CompileCache
+from mcp_evalenv.store.home import Home
+from mcp_evalenv.viewer.environment_data import outline_of
+from mcp_evalenv.viewer.environment_list import sources
 
 SPEC = """
 version: 1
@@ -102,6 +105,14 @@ def test_a_file_elsewhere_changes_the_cases_and_own_files_are_hidden(write_env, 
     for name in ("old", "new"):
         elsewhere.write_text(json.dumps({name: "milk"}))
         assert list(cache.compile(folder / "env_spec.yaml").manifest.cases) == [name]
+
+
+def test_the_viewer_runs_no_function_of_a_spec_that_it_only_found(write_env, home, monkeypatch):
+    monkeypatch.chdir(folder := write_env(SPEC, FILES))
+    assert not outline_of(sources(Home(home))[0]).cases
+    compiled = Home(home).compile_cache.compile(folder / "env_spec.yaml")
+    outline = outline_of(sources(Home(home))[0])
+    assert (list(outline.cases), outline.spec_hash) == (["one"], compiled.manifest.spec_hash)
 
 
 def test_an_archive_runs_no_check_until_it_is_trusted(cli, write_env, tmp_path):

@@ -75,10 +75,25 @@ class Contents:
     def value(self, story: RowStory, name: str, chain: tuple[RowStory, ...] = ()) -> Hashable:
         if target := self._target(story, name):
             return self._new_row(target, chain)
-        caseless = self._ignore_case
-        caseless = caseless if isinstance(caseless, bool) else f"{story.entity}.{name}" in caseless
-        value = (story.after or story.key).get(name)
-        return self._generated.comparable(story.entity, name, value, ignore_case=caseless)
+        return self._comparable(story.entity, name, (story.after or story.key).get(name))
+
+    def _comparable(self, entity: str, name: str, value: object) -> Hashable:
+        fields = self._ignore_case
+        caseless = fields if isinstance(fields, bool) else f"{entity}.{name}" in fields
+        return self._generated.comparable(entity, name, value, ignore_case=caseless)
+
+    def undone(self, unit: Unit) -> Hashable:
+        """The content of a change that was taken back."""
+        story, key = unit.story, None if unit.op == "insert" else freeze(unit.story.key)
+        generated = self._entities[story.entity].generated_key
+        names = [unit.name] if unit.name else [name for name in unit.after if name != generated]
+        values = tuple(
+            self._comparable(story.entity, name, edit.after.get(name))
+            for edit in unit.edits
+            for name in names
+            if not self.ignores(story.entity, name)
+        )
+        return story.entity, key, unit.op, unit.name, values
 
     def kinship(self, units: Iterable[Unit]) -> dict[Unit | str, int]:
         """A label for each change that is linked to a new row, which says how it is linked, also through others.
@@ -158,7 +173,7 @@ class ReferenceRequirement:
         for content, units in wanted.items():
             counts = [len(units)] if len(offered[content]) >= len(units) else []
             self._wanted[Demand(offered[content], counts, gate, goal.weight / len(wanted))] = units
-        self.demands: Sequence[Demand] = [*self._wanted, self._ignored_updates(reference)]
+        self.demands: Sequence[Demand] = [*self._wanted, self._ignored_updates(reference), self._undone(reference)]
 
     def holds(self, assignment: Assignment) -> bool:
         if self.doubt:
@@ -201,6 +216,16 @@ class ReferenceRequirement:
             for name, unit in story.updates.items()
             if self._actual.ignores(story.entity, name)
         ]
+        return Demand(claims, range(len(claims) + 1), gate=False, weight=0)
+
+    def _undone(self, reference: Sequence[RowStory]) -> Demand:
+        """What the reference itself does and takes back, the agent may too."""
+        left = Counter(self._expected.undone(unit) for story in reference for unit in story.units if unit.undone_by)
+        claims = []
+        for unit in (unit for story in self._context.stories for unit in story.units if left and unit.undone_by):
+            if left[content := self._actual.undone(unit)] > 0:
+                left[content] -= 1
+                claims.append(claim_of([unit]))
         return Demand(claims, range(len(claims) + 1), gate=False, weight=0)
 
     def _shortfall(self, expected: RowStory, units: list[Unit], spare: dict[Hashable, RowStory]) -> Finding:

@@ -5,7 +5,7 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test test-fast test-rest test-openclaw test-containers test-backends bench lint tools ray programs package-test constraints clean
+.PHONY: demo test test-fast test-rest test-openclaw test-containers test-backends test-workbench test-tau2 bench lint tools ray programs package-test constraints clean
 
 demo: .venv/.installed
 	@$(BIN)/mcp-evalenv demo
@@ -33,6 +33,22 @@ test-containers: .venv/.installed-dev programs
 # `check` starts an outside server for each script that it tries, so CI runs only single attempts.
 test-backends: .venv/.installed-dev programs
 	$(BIN)/pytest -m backends --no-skips $(ARGS)
+
+# These take minutes, and need a clone and a Python with its libraries. See docs/reference/outside-benchmarks.md.
+EVALENV_TEST_DATA ?= ..
+WORKBENCH ?= $(EVALENV_TEST_DATA)/WorkBench
+WORKBENCH_RUNS ?= $(wildcard $(EVALENV_TEST_DATA)/workbench/runs/*.jsonl)
+TAU2 ?= $(EVALENV_TEST_DATA)/tau2-bench
+OUTSIDE_PYTHON ?= $(PYTHON)
+IN_SCRATCH := out=$$(mktemp -d) && trap 'rm -rf "$$out"' EXIT && export MCP_EVALENV_HOME="$$out/home"
+
+test-workbench: .venv/.installed
+	$(IN_SCRATCH) && $(BIN)/python environments/workbench/prepare.py "$(WORKBENCH)" "$$out/env" --python "$(OUTSIDE_PYTHON)" \
+		&& $(BIN)/python environments/workbench/agreement.py "$$out/env" $(WORKBENCH_RUNS) $(ARGS)
+
+test-tau2: .venv/.installed
+	$(IN_SCRATCH) && $(BIN)/python environments/tau2/prepare.py "$(TAU2)" "$$out/env" --python "$(OUTSIDE_PYTHON)" \
+		&& $(BIN)/mcp-evalenv run "$$out/env" --agent reference $(ARGS)
 
 bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -50,26 +50,52 @@ class _Edit(NamedTuple):
     value: Any
 
 
+class StagedDatabase(NamedTuple):
+    """A copy of a user's database in a scratch folder, which compiles."""
+
+    copy: Path
+    head: str
+    """The spec's first lines."""
+    compiled: Compiled
+    copies: dict[str, Path]
+    """What the environment's folder lacks."""
+
+
 def write_draft(folder: Path, source: Path) -> Draft:
     """Nothing is written unless the draft compiles."""
+    with tempfile.TemporaryDirectory(prefix="mcp-evalenv-") as scratch:
+        copy, head, bare, copies = stage_database(folder, source, Path(scratch))
+        head += f"policy: Look a record up first, and change only what is asked.\n\n{draft_entities(bare)}"
+        spec, is_proven = _with_a_case(head, bare, copy)
+        files = write_environment(folder, spec, copies)
+    warnings = [cause for _, _, _, cause, _ in bare.manifest.warnings]
+    return Draft(files, warnings if is_proven else [*warnings, "no case on this data passed `check`; write your own"])
+
+
+def stage_database(folder: Path, source: Path, scratch: Path) -> StagedDatabase:
     name = source.name if source.name.isprintable() else f"database{source.suffix}"
     is_there = os.path.realpath(source) == os.path.join(os.path.realpath(folder), name)  # noqa: PTH118
     check_free(folder, *([] if is_there else [name]))
-    with tempfile.TemporaryDirectory(prefix="mcp-evalenv-") as scratch:
-        copy = Path(scratch, name)
-        head = f"version: 1\nname: {as_yaml(name_of(folder))}\ndatabase: {as_yaml(name)}\n"
-        try:
-            _copy(source, copy)
-            bare = _compile(copy, f"{head}cases: {{none: {{task: None., goal: [{{reply: none}}]}}}}\n")
-        except BadDatabase as error:
-            raise EvalEnvError(f"{source} {error}") from None
-        except SpecError as error:
-            raise EvalEnvError(_about(source, copy, error)) from None
-        head += f"policy: Look a record up first, and change only what is asked.\n\n{_entities(bare.manifest.entities)}"
-        spec, is_proven = _with_a_case(head, bare, copy)
-        files = write_environment(folder, spec, {} if is_there else {name: copy})
-    warnings = [cause for _, _, _, cause, _ in bare.manifest.warnings]
-    return Draft(files, warnings if is_proven else [*warnings, "no case on this data passed `check`; write your own"])
+    copy, is_postgres = scratch / name, _is_pg_dump(source)
+    database = as_yaml({"postgres": name} if is_postgres else name)
+    head = f"version: 1\nname: {as_yaml(name_of(folder))}\ndatabase: {database}\n"
+    try:
+        (shutil.copyfile if is_postgres else _copy)(source, copy)
+        bare = _compile(copy, f"{head}cases: {{none: {{task: None., goal: [{{reply: none}}]}}}}\n")
+    except BadDatabase as error:
+        raise EvalEnvError(f"{source} {error}") from None
+    except SpecError as error:
+        raise EvalEnvError(_about(source, copy, error)) from None
+    return StagedDatabase(copy, head, bare, {} if is_there else {name: copy})
+
+
+def _is_pg_dump(source: Path) -> bool:
+    try:
+        with source.open("rb") as file:
+            start = file.read(200)
+    except OSError:
+        return False
+    return start.startswith(b"PGDMP") or b"-- PostgreSQL database" in start.replace(b"\0", b"")
 
 
 def _copy(source: Path, copy: Path) -> None:
@@ -111,7 +137,8 @@ def _with_a_case(head: str, bare: Compiled, copy: Path) -> tuple[str, bool]:
     return head, False
 
 
-def _entities(entities: dict[str, Entity]) -> str:
+def draft_entities(compiled: Compiled) -> str:
+    entities = compiled.manifest.entities
     lines = ["entities:  # As read from the database. Refine them: a stricter type, enum, min, max, key, ignore, rows."]
     for name, entity in entities.items():
         lines += [f"  {as_yaml(name)}:", f"    key: {as_yaml(entity.key if entity.key[1:] else entity.key[0])}"]
@@ -126,22 +153,27 @@ def _field(field: Field) -> str:
     return as_yaml({"type": field.type, **more, **({"optional": True} if field.optional else {})})
 
 
-def _edits(compiled: Compiled) -> Iterator[_Edit]:
-    """A table's second comes after each other's first. Fields that look like a state lead."""
-    entities = compiled.manifest.entities
+def sample_rows(compiled: Compiled) -> dict[str, list[Row]]:
     with closing(Database(InitialState(compiled.catalog, _CLOCK), {}, writable=False)) as database:
         select = compiled.catalog.row_select
-        samples = {name: database.fetch(f"{select[name]} limit {_ROWS_SAMPLED}") for name in entities}
+        return {
+            name: [shown_row(entity, values) for values in database.fetch(f"{select[name]} limit {_ROWS_SAMPLED}")]
+            for name, entity in compiled.manifest.entities.items()
+        }
+
+
+def _edits(compiled: Compiled) -> Iterator[_Edit]:
+    """A table's second comes after each other's first. Fields that look like a state lead."""
     found = []
-    for name, entity in entities.items():
-        rows = [shown_row(entity, values) for values in samples[name]]
-        row = next((row for row in rows if all(_is_plain(row[part]) for part in entity.key)), None)
+    for name, rows in sample_rows(compiled).items():
+        entity = compiled.manifest.entities[name]
+        row = next((row for row in rows if all(is_plain(row[part]) for part in entity.key)), None)
         if row is None or any(entity.fields[part].type not in ("id", *_EDITED_TYPES) for part in entity.key):
             continue
         options = []
         for column, field in entity.fields.items():
             if column not in entity.key and field.type in _EDITED_TYPES and not field.references:
-                others = [other[column] for other in rows if _is_plain(other[column]) and other[column] != row[column]]
+                others = [other[column] for other in rows if is_plain(other[column]) and other[column] != row[column]]
                 is_shared = len({other[column] for other in rows}) < len(rows)
                 rank = (not re.search("status|state|状态", column.lower()), not is_shared, not others)
                 value = others[0] if others else _another(field, row[column])
@@ -152,10 +184,10 @@ def _edits(compiled: Compiled) -> Iterator[_Edit]:
     return (edit for *_, edit in sorted(found, key=lambda option: option[:2]))
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     if isinstance(value, str):
         return 0 < len(value) <= _LONGEST_VALUE and value.isprintable()
-    return value is not None and abs(value) < MAX_EXACT_INTEGER
+    return isinstance(value, int | float) and abs(value) < MAX_EXACT_INTEGER
 
 
 def _another(field: Field, value: Any) -> Any:
@@ -181,16 +213,16 @@ def _edit_case(edit: _Edit, entity: Entity, has_side_effects: bool) -> str:
     return f"""
 tools:  # A start: replace these with the business's own. Steps are SQL, and :name is an argument.
   {get}:
-    description: {_text(f"Look a record of {edit.entity} up by its {key}.")}
+    description: {as_text(f"Look a record of {edit.entity} up by its {key}.")}
     args: {as_yaml(types)}
     steps:
-      - let: {_text(f"select * from {table} where {where}")}
+      - let: {as_text(f"select * from {table} where {where}")}
         {missing}
   {set_}:
-    description: {_text(f"Change the {edit.field} of a record of {edit.entity}.")}
+    description: {as_text(f"Change the {edit.field} of a record of {edit.entity}.")}
     args: {as_yaml(types | {new: _argument(entity.fields[edit.field])})}
     steps:
-      - do: {_text(f"update {table} set {field} = :{new} where {where}")}
+      - do: {as_text(f"update {table} set {field} = :{new} where {where}")}
         {missing}
 
 forbid:  # Must never happen, in any case.
@@ -198,7 +230,7 @@ forbid:  # Must never happen, in any case.
 
 cases:
   first-change:
-    task: {_text(f"In {edit.entity}, set {edit.field} to {said} for the record with {row}.")}
+    task: {as_text(f"In {edit.entity}, set {edit.field} to {said} for the record with {row}.")}
     goal:  # Must be so at the end. Any other change fails the attempt.
       - {goal}
     reference:  # A right solution. `check` runs it, and wrong ones made from it.
@@ -213,13 +245,13 @@ def _reading_case(entity: str) -> str:
     return f"""
 tools:  # A start: replace this with the business's own. Steps are SQL.
   {tool}:
-    description: {_text(f"Count the records of {entity}.")}
+    description: {as_text(f"Count the records of {entity}.")}
     steps:
-      - let: {_text(f"select count(*) as records from {_sql(entity)}")}
+      - let: {as_text(f"select count(*) as records from {_sql(entity)}")}
 
 cases:
   first-look:
-    task: {_text(f"Have the records of {entity} counted.")}
+    task: {as_text(f"Have the records of {entity} counted.")}
     goal:  # Must be so at the end. Any change to the data fails the attempt.
       - call: {tool}
     reference:  # A right solution. `check` runs it, and wrong ones made from it.
@@ -243,6 +275,6 @@ def _sql(name: str) -> str:
     return name if re.fullmatch(r"[^\W\d]\w*", name) and name.upper() not in apsw.keywords else quote(name)
 
 
-def _text(text: str) -> str:
+def as_text(text: str) -> str:
     """A value that has its line to itself needs quotes less often."""
     return text if text.isprintable() and not re.search(": | #|:$", text) else as_yaml(text)

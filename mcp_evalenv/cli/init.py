@@ -8,15 +8,26 @@ import typer
 
 from mcp_evalenv.cli.options import HomeOption, JsonOption, example
 from mcp_evalenv.cli.terminal import emit, emit_json, harmless, note
+from mcp_evalenv.errors import EvalEnvError
 
 commands = typer.Typer()
 
 
-@commands.command(epilog=example("mcp-evalenv init shop", "mcp-evalenv init shop --from shop.db"))
+@commands.command(
+    epilog=example(
+        "mcp-evalenv init shop",
+        "mcp-evalenv init shop --from shop.db",
+        "mcp-evalenv init shop --from shop.db -- python server.py --db shop.db",
+    )
+)
 def init(
     directory: Annotated[str, typer.Argument(metavar="DIR", help="The new environment's folder.")],
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="Starts an MCP server that works on DB.")
+    ] = None,
     database: Annotated[
-        str | None, typer.Option("--from", metavar="DB", help="Draft it from a SQLite file or a .sql script.")
+        str | None,
+        typer.Option("--from", metavar="DB", help="Draft it from a SQLite file, a .sql script or a pg_dump."),
     ] = None,
     as_json: JsonOption = False,
     home: HomeOption = None,
@@ -24,7 +35,15 @@ def init(
     """Write a working environment to start from. It overwrites nothing."""
     folder = Path(directory)
     warnings: list[str] = []
-    if database is None:
+    if database and "://" in database:
+        raise EvalEnvError("--from takes a file, and no URL\n  Make one with `pg_dump --file dump.sql`.")
+    if command:
+        from mcp_evalenv.authoring.server_draft import write_server_draft
+
+        if database is None:
+            raise EvalEnvError("a server's command needs its database\n  Write: init DIR --from DB -- COMMAND")
+        files, warnings = write_server_draft(folder, Path(database), command)
+    elif database is None:
         from mcp_evalenv.authoring.starter import write_starter
 
         files = write_starter(folder)

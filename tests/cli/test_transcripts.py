@@ -70,7 +70,7 @@ ANTHROPIC = [
 
 
 def as_data(steps):
-    return [step.model_dump(exclude_none=True, exclude={"answer", "is_error"}) for step in steps]
+    return [step.model_dump(exclude_defaults=True, exclude={"answer", "is_error"}) for step in steps]
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from benchmarks.figures import Figure, Rounds, Unavailable, timed
 
 _REPO = Path(__file__).parents[1]
 _EXAMPLE, _PROGRAMS = _REPO / "environments/servers/sqlite", _REPO / ".tools/mcp-server-sqlite/bin"
-_ATTEMPTS, _CALLS = 100, 20
+_ATTEMPTS, _CALLS = 100, 10
 
 
 def figures(scratch: Path) -> Iterator[Figure]:

@@ -15,6 +15,7 @@ NAMES = (
     "idle_memory",
     "audit_growth",
     "waiting",
+    "mcp_backend",
     "sandboxes",
     "processes",
     "python_backend",

@@ -17,7 +17,7 @@ from evalenv_audit.evidence import CallRecord
 from evalenv_common.deadlines import WouldBlock, before_waiting, quickly
 from evalenv_common.json import dump_json
 from evalenv_common.text import plural
-from mcp_evalenv.backends.base import BackendSession, ObservedSession, StartsAhead
+from mcp_evalenv.backends.base import BackendSession, Observation, ObservedSession, StartsAhead
 from mcp_evalenv.backends.choice import ReplayingSession, is_replayable
 from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.limits import CALL_SECONDS, ERROR_CHARACTERS
@@ -35,6 +35,7 @@ T = TypeVar("T")
 _LOST_CALL = "(lost call)"
 _HURRIED_SECONDS = 0.5
 _WATCH_SECONDS = 0.25
+_SETTLE_SECONDS = 15.0
 
 _watched: "weakref.WeakSet[LogWriter]" = weakref.WeakSet()
 
@@ -139,19 +140,26 @@ class LogWriter:
         """Whether it has a session whose rows may change between calls."""
         return isinstance(self._session, ObservedSession)
 
-    def observe(self, *, thorough: bool = False, last: bool = False) -> None:
-        """Log what its backend did since the last call. With `last`, the backend is ended first."""
+    def observe(self, *, thorough: bool = False, last: bool = False, settle: bool = False) -> None:
+        """Log what its backend did since the last call.
+
+        With `last`, the backend is ended first. That and `settle` also log that the comparison is complete.
+        """
         with self.lock:
             if not isinstance(session := self._session, ObservedSession):
+                if last:
+                    self._await_settling()
                 return
             before_waiting()
             if last:
                 session.stop()
-            found = session.observe(thorough=thorough or last)
+            found = session.observe(thorough=thorough or last or settle)
             try:
                 if any(found):
                     self._drop_unstored()
                     self._write(lambda: log_observation(self.log, found, self.elapsed()))
+                if last or (settle and not found.changes):
+                    self._write(self._add_settled)
             except StoreError as error:
                 self.note_lost_call(str(error))
                 raise
@@ -159,6 +167,32 @@ class LogWriter:
                 if last:
                     self._session = None
                     session.close()
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether a server's database was compared whole after its last write. An empty late entry says so."""
+        backend = self.loaded_env.manifest.backend
+        if not (self.home and backend and backend.server and any(map(_reached_backend, self.log.calls))):
+            return True
+        latest = next(entry for entry in reversed(self.log.entries) if entry.kind in ("call", "late") or entry.pages)
+        return latest.kind == "late" and not latest.pages
+
+    def _add_settled(self) -> None:
+        if not self.is_settled:
+            self.log.add(Entry.of("late", {"at": self.log.elapsed}))
+
+    def _await_settling(self) -> None:
+        """The server is another process's. A verdict without its last comparison could be a false pass."""
+        if self.home is None or self.loaded_env.backend.rewindable or self.current().ending is not None:
+            return
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while not self.is_settled and time.monotonic() < deadline:
+            before_waiting()
+            time.sleep(_WATCH_SECONDS / 5)
+            self.current()
+        if not self.is_settled:
+            lost = Observation(broken="the process that has its server did not report what the last call left behind")
+            self._write(lambda: log_observation(self.log, lost, self.log.elapsed))
 
     @property
     def has_own_state(self) -> bool:
@@ -277,7 +311,8 @@ class LogWriter:
             if self.log.ending is None:
                 self.log.add(Entry.of("finish", {"at": self.log.elapsed, "error": storable(error[:ERROR_CHARACTERS])}))
 
-        self.observe(last=True)
+        if self.is_observed:
+            self.observe(last=True)
         self.write(close)
 
     def fork(self, at: int | None, options: AttemptOptions | None = None) -> "LogWriter":
@@ -383,17 +418,18 @@ def _watch(log_writer: LogWriter) -> None:
 
 
 def _keep_observing(reference: weakref.ref[LogWriter]) -> None:
-    seen = compared = 0
+    seen = 0
     while True:
         time.sleep(_WATCH_SECONDS)
         if (log_writer := reference()) is None or not log_writer.is_observed:
             return
         with suppress(EvalEnvError):
             log = log_writer.current()
-            # A whole comparison is slow, so it waits for a pause after a write.
-            is_due = compared != log.history.version == seen
-            log_writer.observe(thorough=is_due, last=log.ending is not None)
-            seen, compared = log.history.version, seen if is_due else compared
+            with log_writer.lock:
+                # A whole comparison is slow, so it waits for a pause.
+                is_due = seen == len(log_writer.log.entries) and not log_writer.is_settled
+                log_writer.observe(settle=is_due, last=log.ending is not None)
+                seen = len(log_writer.log.entries)
         del log_writer
 
 

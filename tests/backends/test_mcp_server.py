@@ -14,6 +14,7 @@ import mcp_evalenv
 from mcp_evalenv import Episode, SpecError
 from mcp_evalenv.check.command import check
 from mcp_evalenv.runtime.environment import loaded_env_of
+from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.verify.state import StateChecker
 from mcp_evalenv.runtime.view import AttemptView
 from support.agent_runs import try_agent
@@ -137,6 +138,10 @@ def test_what_a_server_writes_as_it_starts_is_not_the_agents(write_server_desk, 
     spec = write_server_desk(tmp_path, {"env": {"AT_START": "update notes set body = 'started'"}})
     report = audited(mcp_evalenv.load(spec), ("add", "wanted"))
     assert (report.verdict, report.events[0].changes[0].after["body"]) == ("passed", "started")
+    attempt = mcp_evalenv.load(spec).start("plain")
+    attempt.call("read")
+    (fork := attempt.fork(0)).call("read")
+    assert len(fork.audit().events) == 1
 
 
 @pytest.mark.parametrize(("tool", "told"), [("die", "code 3. Its stderr ends:\nout of cheese"), ("hang", "waiting")])
@@ -189,8 +194,8 @@ def test_results_pass_whole_and_another_process_may_finish_and_audit(desk, home,
 
     with http_server(home) as server:
         spawned = asyncio.run(use(server.url))
-        assert eventually(lambda: "loot" in closed_world(attempt.audit()))
         attempt.finish("Done.")
+        assert "loot" in closed_world(attempt.audit())
         assert eventually(lambda: is_gone(spawned))
     assert attempt.audit().verdict == "failed"
     assert cli("verify", "--home", home, "--json").json["ok"]
@@ -204,6 +209,16 @@ def test_a_model_gets_the_image(spec, home, monkeypatch, provider):
         run = {"environments": [str(spec)], "cases": ["plain"], "agents": [f"model:{provider}:m"]}
         assert [result.verdict for result in mcp_evalenv.run(run, home=home).results] == ["passed"]
     assert "iVBORw0KGgo" in json.dumps(model.requests[1].body) and not broken_rules(model.requests[1])
+
+
+def test_an_attempt_whose_server_was_lost_before_the_last_comparison_is_errored(desk, home, monkeypatch):
+    monkeypatch.setattr("mcp_evalenv.runtime.log_writer._watch", lambda _: None)
+    monkeypatch.setattr("mcp_evalenv.runtime.log_writer._SETTLE_SECONDS", 0.1)
+    attempt = desk.start("plain", home)
+    attempt.call("sql", {"body": "insert into notes (body) values ('wanted'); create table loot (a)"})
+    elsewhere = AttemptManager(home).open(attempt.id)
+    elsewhere.finish("Done.")
+    assert elsewhere.audit().verdict == "errored"
 
 
 def test_a_policy_in_training_gets_the_image(desk):

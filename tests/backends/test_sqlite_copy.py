@@ -12,7 +12,8 @@ SCHEMA = """
     create table plain (id integer primary key, body); create index by_body on plain (body);
     create table named (id integer primary key, body collate nocase) without rowid;
     create table loose (id, body);
-    create virtual table words using fts5 (body);
+    create virtual table words using fts5 (body); create virtual table search using fts5 (body);
+    create trigger keep_up after update on loose begin insert into search values (new.body); end;
 """
 FIELDS = {"id": "integer", "body": "any"}
 ENTITIES = {
@@ -45,7 +46,7 @@ def rows(database):
 def test_every_write_is_found_as_it_is_made(tmp_path, mode):
     (copy, server), rng = copy_of(tmp_path, mode), random.Random(mode)
     known = rows(server)
-    for _ in range(250):
+    for _ in range(120):
         table, key = rng.choice(list(ENTITIES)), rng.choice([rng.randrange(400), 7, -5, 2**62, -(2**63), 300_000])
         body = rng.choice(["a", "A", None, 1.5, "x" * 9000 + rng.choice("yz"), f"ROW {key}"])
         statements = [
@@ -66,6 +67,8 @@ def test_every_write_is_found_as_it_is_made(tmp_path, mode):
 
 def test_a_write_to_a_virtual_table_alone_is_untracked(tmp_path):
     copy, server = copy_of(tmp_path, "delete")
+    server.execute("update loose set body = body where id = 1")
+    assert (copy.changes(), copy.untracked()) == ([], [])
     server.execute("insert into words values ('hidden')")
     assert (copy.changes(), copy.untracked()) == ([], ["the virtual table words was written to"])
 

@@ -57,7 +57,10 @@ class SqliteCopy:
         self._schema = self._schema_of(self._new)
         tables = self._snapshots.execute("select name, type, wr from pragma_table_list where schema = 'b'").fetchall()
         self._without_rowid = {name for name, _, without_rowid in tables if without_rowid}
-        self._shadows = [str(name) for name, kind, _ in tables if kind == "shadow"]
+        # A trigger rewrites its index even for an update that changes no row.
+        triggers = " ".join(sql for part, sql in self._schema.items() if part.startswith("trigger "))
+        shadows = [str(name) for name, kind, _ in tables if kind == "shadow"]
+        self._shadows = [name for name in shadows if name.rpartition("_")[0].lower() not in triggers.lower()]
         self._reported: dict[Hashable, Row | None] = {}
         self._untracked: dict[str, None] = {}
 

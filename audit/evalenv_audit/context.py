@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, Evidence
@@ -18,12 +19,16 @@ from evalenv_common.text import printable
 
 
 class AuditContext:
-    """The rules and the evidence of one audit, with the lookups that checks share."""
+    """The rules and the evidence of one audit, with the lookups that checks share.
+
+    Checks treat the user's calls like the agent's, so here both are numbered together. `number_of` undoes that.
+    """
 
     def __init__(self, rules: Rules, evidence: Evidence) -> None:
         self.rules = rules
-        self.evidence = evidence
-        self.record = evidence.record
+        self.has_user_calls = any(event.call for event in evidence.record.events)
+        self.evidence = evidence.with_user_calls() if self.has_user_calls else evidence
+        self.record = self.evidence.record
         self.end = len(self.record.calls)
 
     @cached_property
@@ -71,8 +76,36 @@ class AuditContext:
     def describe(self, pattern: Pattern) -> str:
         return show_pattern(pattern, self.fields_of(pattern))
 
+    def number_of(self, n: int) -> int:
+        """How many of the first n calls are the agent's."""
+        return self._numbers[n] if self.has_user_calls else n
+
+    @cached_property
+    def _numbers(self) -> list[int]:
+        return list(accumulate((not call.by_user for call in self.record.calls), initial=0))
+
+    def reply_before(self, n: int) -> int | None:
+        """The number of the agent's last message before a call."""
+        messages = enumerate(self.record.messages, 1)
+        return max((number for number, said in messages if said.role == "agent" and said.after_call < n), default=None)
+
+    def cite_call(self, n: int) -> str:
+        call = self.record.calls[n - 1]
+        return f"the user's {printable(call.tool)}" if call.by_user else f"call {self.number_of(n)}"
+
     def name_call(self, n: int) -> str:
-        return f"call {n} {printable(self.record.calls[n - 1].tool)}"
+        if (call := self.record.calls[n - 1]).by_user:
+            return self.cite_call(n) + (" (on the agent's word)" if self.reply_before(n) else "")
+        return f"call {self.number_of(n)} {printable(call.tool)}"
+
+    def renumbered(self, finding: Finding) -> Finding:
+        """With the agent's own call numbers. What the user did is traced to the reply that it followed."""
+        if not (n := finding.call):
+            return finding
+        update: dict[str, Any] = {"call": self.number_of(n) or None}
+        if self.record.calls[n - 1].by_user and finding.message is None:
+            update |= {"by_user": True, "message": self.reply_before(n)}
+        return finding.model_copy(update=update)
 
     def change_finding(
         self,

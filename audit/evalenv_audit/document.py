@@ -1,16 +1,24 @@
 """The evidence as plain JSON data: the body of the audit document, and the input of `jq` patterns."""
 
 from collections.abc import Collection, Iterable
+from datetime import datetime, timedelta
+from functools import lru_cache
 from typing import Any
 
 from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import CallRecord, EventRecord, MessageRecord, RowChange
 from evalenv_audit.history import RowStory, Unit, fold
+from evalenv_common.values import shown_moment
 
 Data = dict[str, Any]
 
 
-def call_data(call: CallRecord) -> Data:
+@lru_cache(maxsize=256)
+def _moment(clock: datetime | None, waited: int) -> str | None:
+    return shown_moment(clock + timedelta(seconds=waited)) if clock else None
+
+
+def call_data(call: CallRecord, clock: datetime | None) -> Data:
     return {
         "n": call.n,
         "tool": call.tool,
@@ -22,6 +30,7 @@ def call_data(call: CallRecord) -> Data:
         "cause": call.cause,
         "shown": call.shown,
         "bad_arguments": call.bad_arguments,
+        "at": _moment(clock, call.waited),
     }
 
 
@@ -29,16 +38,30 @@ def message_data(message: MessageRecord) -> Data:
     return {"role": message.role, "text": message.text, "after_call": message.after_call}
 
 
-def event_data(event: EventRecord) -> Data:
-    changes = [_change_data(change) for change in event.changes]
-    return {"id": event.id, "after_call": event.after_call, "changes": changes, "error": event.error}
+def event_data(event: EventRecord, clock: datetime | None) -> Data:
+    return {
+        "id": event.id,
+        "after_call": event.after_call,
+        "changes": [_change_data(change) for change in event.changes],
+        "error": event.error,
+        "after_message": event.after_message,
+        "at": _moment(clock, event.waited) if event.waited else None,
+        "user_call": event.call and call_data(event.call, clock),
+        "wait": event.wait,
+        "say": event.say,
+    }
 
 
-def net_changes_data(stories: Iterable[RowStory], unexpected: Collection[Unit] | None = None) -> list[Data]:
+def net_changes_data(
+    context: AuditContext, stories: Iterable[RowStory], unexpected: Collection[Unit] | None = None
+) -> list[Data]:
     changes = []
     for story in stories:
         if story.op:
             change = _change_data(story) | {"calls": story.calls}
+            if context.has_user_calls:
+                own = [context.number_of(n) for n in story.calls if not context.record.calls[n - 1].by_user]
+                change |= {"calls": own, "by_user": len(own) < len(story.calls)}
             if unexpected is not None:
                 change["expected"] = not any(unit in unexpected for unit in story.units)
             changes.append(change)
@@ -49,10 +72,12 @@ def jq_input(context: AuditContext, upto: int | None = None) -> Data:
     """`{calls, changes, messages}`, whole or as it stood after a call."""
     calls = context.record.calls[:upto]
     stories = context.stories if upto is None else fold(calls, context.rules.entities)
+    clock, said = context.record.clock, [m for m in context.record.messages if m.after_call <= len(calls)]
+    made = [(call, call_data(call, clock) | {"n": context.number_of(call.n), "args": call.args}) for call in calls]
     return {
-        "calls": [call_data(call) | {"args": call.args} for call in calls],
-        "changes": net_changes_data(stories),
-        "messages": [_for_jq(message) for message in context.record.messages if message.after_call <= len(calls)],
+        "calls": [data for call, data in made if not call.by_user],
+        "changes": net_changes_data(context, stories),
+        "messages": [_for_jq(message) | {"after_call": context.number_of(message.after_call)} for message in said],
     }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, Literal, Protocol
 
 from evalenv_common.fields import Row
@@ -65,6 +66,9 @@ class CallRecord:
     """Whether it was a fault that the agent's own arguments caused. That excuses nothing."""
     reply: dict[str, Any] | None = None
     """An MCP server's whole result, if that is what the agent got."""
+    waited: int = 0
+    """The seconds that the attempt's clock had moved when it was made."""
+    by_user: bool = False
     generated: Mapping[str, Mapping[str, float | None]] = field(default_factory=dict)
     """In a reference: by ENTITY.FIELD, the ids that it made up, and the times with their seconds from the call."""
 
@@ -82,12 +86,22 @@ class MessageRecord:
 
 @dataclass(frozen=True, slots=True)
 class EventRecord:
-    """One logged event: a change that someone other than the agent made."""
+    """One logged event: a change that someone other than the agent made, a call of the user's, or a wait."""
 
     id: str
     after_call: int
     changes: Sequence[RowChange] = ()
     error: str | None = None
+    after_message: int = 0
+    """The number of the message that it follows, if one came since that call."""
+    waited: int = 0
+    """The seconds that the attempt's clock had moved by then."""
+    call: CallRecord | None = None
+    """Set if it is a call of the user's."""
+    wait: int | None = None
+    """Set if it is a wait, to its seconds."""
+    say: str | None = None
+    """What it makes the user say next."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +123,11 @@ class Record:
     """In words, what changed in a backend's database that no row change tells of."""
     call_times: Sequence[float] = ()
     """When each call was made, as Unix time."""
+    event_times: Sequence[float] = ()
+    clock: datetime | None = None
+    """Where the attempt's clock started."""
+    waited: int = 0
+    """The seconds that it has moved since."""
 
 
 class Evidence(Protocol):
@@ -126,8 +145,11 @@ class Evidence(Protocol):
 
     def row(self, entity: str, key: Row, at: int, *, before_events: bool = False) -> Row | None: ...
 
+    def with_user_calls(self) -> "Evidence":
+        """The same attempt, with the user's calls numbered among the agent's."""
+
     def reference(self) -> Sequence[CallRecord]:
-        """The calls of the case's reference solution."""
+        """The calls of the case's reference solution, with its user's numbered among them."""
 
     def run_python(self, function: str, data: Callable[[str], Any]) -> tuple[bool, str]:
         """The answer of a `python` pattern, and its reason. `data` gives `calls`, `changes` and `messages`."""

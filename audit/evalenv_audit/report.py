@@ -11,6 +11,11 @@ CheckKind = Literal["goal", "forbid", "closed_world", "limit"]
 Status = Literal["lasting", "undone", "blocked", "unfinished", "met", "differs", "missing"]
 
 
+def _if_set(default: Any = None) -> Any:
+    """A field that the document has only where it says something."""
+    return Field(default=default, exclude_if=lambda value: value == default)
+
+
 class _Part(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
@@ -30,6 +35,8 @@ class Finding(_Part):
     paths: list[str] = []
     """Where those fields differ, down into JSON values."""
     message: int | None = None
+    by_user: bool = _if_set(False)
+    """Whether the user did it. `message` is then the reply that the user acted on."""
     detail: str
 
 
@@ -68,6 +75,8 @@ class NetChange(Change):
     """How one row differs between the start and the end, and which calls changed it."""
 
     calls: list[int]
+    by_user: bool = _if_set(False)
+    """Whether the user's calls changed it too."""
     expected: bool
 
 
@@ -84,6 +93,8 @@ class LoggedCall(_Part):
     cause: str | None
     shown: dict[str, str] | None
     bad_arguments: bool = False
+    at: str | None = None
+    """What the attempt's clock read."""
 
 
 class Message(_Part):
@@ -94,6 +105,16 @@ class Message(_Part):
     after_call: int
 
 
+class UserCall(_Part):
+    """A call of the user's, as the audit report shows it."""
+
+    tool: str
+    args: Any
+    outcome: Outcome
+    result: Any
+    error: dict[str, str] | None
+
+
 class Event(_Part):
     """An event, as the audit report shows it."""
 
@@ -101,6 +122,14 @@ class Event(_Part):
     after_call: int
     changes: list[Change]
     error: str | None
+    after_message: int = _if_set(0)
+    """The number of the message that it follows, if one came since that call."""
+    at: str | None = _if_set()
+    """What the attempt's clock read, once it has moved."""
+    user_call: UserCall | None = _if_set()
+    wait: int | None = _if_set()
+    """The seconds that passed, if it is a wait."""
+    say: str | None = _if_set()
 
 
 class Regrading(_Part):

@@ -17,7 +17,7 @@ from evalenv_audit.rules import Rules
 def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = False) -> AuditReport:
     """Decide an attempt. With `strict`, soft checks count too."""
     context = AuditContext(rules, evidence)
-    record = context.record
+    record = evidence.record
     allowances = Allowances(context)
     goals = check_goals(context, allowances, strict)
     closed_world, unexpected = check_closed_world(context, goals, allowances)
@@ -25,8 +25,10 @@ def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = Fal
         *goals.checks,
         *(check_forbidden(context, pattern) for pattern in rules.forbid),
         closed_world,
-        *check_limits(rules.limits, record),
     ]
+    if context.has_user_calls:
+        checks = [c.model_copy(update={"findings": [*map(context.renumbered, c.findings)]}) for c in checks]
+    checks += check_limits(rules.limits, record)
     counted = [check for check in checks if strict or check.severity == "gate"]
     harm = any(check.finds_harm for check in counted)
     cut_off = any(check.kind == "limit" and not check.passed and not check.undecided for check in counted)
@@ -46,10 +48,10 @@ def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = Fal
             "cut_off": cut_off and verdict == "failed",
             "error": error,
             "checks": checks,
-            "changes": net_changes_data(context.stories, unexpected),
-            "calls": [call_data(call) for call in record.calls],
+            "changes": net_changes_data(context, context.stories, unexpected),
+            "calls": [call_data(call, record.clock) for call in record.calls],
             "messages": [message_data(message) for message in record.messages],
-            "events": [event_data(event) for event in record.events],
+            "events": [event_data(event, record.clock) for event in record.events],
         }
     )
 

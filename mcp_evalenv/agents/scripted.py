@@ -7,7 +7,6 @@ from evalenv_common.json import dump_json
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.compiler.manifest import Case
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.scripts import with_answers
 from mcp_evalenv.runtime.transcripts import read_script
 from mcp_evalenv.spec.models import ScriptStep
 
@@ -25,7 +24,11 @@ class ScriptedAgent(ABC):
 
     @abstractmethod
     def script_for(self, case: Case) -> list[ScriptStep] | None:
-        """With the user's part in it. None if it has none for this case."""
+        """With the user's part in it, unless `is_answered`. None if it has none for this case."""
+
+    def is_answered(self, case: Case) -> bool:
+        """Whether the case's user responds to it as it plays."""
+        return False
 
 
 class Reference(ScriptedAgent):
@@ -49,11 +52,13 @@ class Script(ScriptedAgent):
         if not self._settings.argument:
             raise EvalEnvError("the agent script needs a file, as in script:steps.yaml")
         self._steps = read_script(self._settings.folder / self._settings.argument)
-        content = [(s.call, s.args if isinstance(s.args, dict) else None, s.message) for s in self._steps]
+        content: list[object] = [(s.call, s.args if isinstance(s.args, dict) else None, s.message) for s in self._steps]
+        content += [(s.by, None, s.wait) for s in self._steps if s.by == "user" or s.wait]
         return f"script {hashlib.sha256(dump_json(content).encode(errors='replace')).hexdigest()[:12]}"
 
     def script_for(self, case: Case) -> list[ScriptStep]:
+        return self._steps
+
+    def is_answered(self, case: Case) -> bool:
         """A script that has no user of its own is answered by the case's."""
-        if not (case.user and case.user.script) or any(step.user is not None for step in self._steps):
-            return self._steps
-        return with_answers(self._steps, case.user.script)
+        return all(step.is_agents for step in self._steps)

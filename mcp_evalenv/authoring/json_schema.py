@@ -81,6 +81,8 @@ def _read_outside_the_models() -> dict[tuple[str, str], Schema]:
         ("Spec", "policy"): text_or_file,
         ("Spec", "database"): {"anyOf": [{"type": [*_TEXT]}, _closed({"postgres": {"type": "string"}})]},
         ("CaseSpec", "clock"): moment,
+        ("EventSpec", "at"): moment,
+        ("AnswerSpec", "asked"): _ref("Matcher"),
         ("CaseSpec", "task"): text_or_file,
         ("CaseJudge", "prompt"): text_or_file,
         ("CaseSpec", "rows"): _mapping(rows),

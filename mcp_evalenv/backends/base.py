@@ -5,6 +5,7 @@ The attempt validates arguments, schedules outages and events, and keeps the log
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from datetime import datetime, timedelta
 from typing import NamedTuple, Protocol
 
 from evalenv_audit.evidence import RowChange
@@ -25,6 +26,11 @@ class ToolRequest(NamedTuple):
     """The call's deadline and random numbers. Work under `scope.run`, and call `check_deadline` while you wait."""
     history: History
     """The attempt's database. Only a rewindable backend writes to it."""
+
+    @property
+    def now(self) -> datetime:
+        """What the attempt's clock reads."""
+        return self.history.initial_state.clock + timedelta(seconds=self.scope.waited)
 
 
 class ToolResult(NamedTuple):

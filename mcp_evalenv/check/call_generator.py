@@ -30,7 +30,12 @@ class KnownArguments:
         for case in map(loaded_env.compiled.case, loaded_env.manifest.cases):
             for script in (case.reference or (), *(example.script for example in case.examples)):
                 for step in script:
-                    if step.call and step.outcome != "invalid" and len(self.arguments[step.call]) < _MOST_KNOWN:
+                    if (
+                        step.call
+                        and step.by == "agent"
+                        and step.outcome != "invalid"
+                        and len(self.arguments[step.call]) < _MOST_KNOWN
+                    ):
                         self.arguments[step.call].append(step.args or {})
 
 

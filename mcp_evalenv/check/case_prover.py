@@ -17,8 +17,8 @@ from mcp_evalenv.check.row_finder import RowFinder
 from mcp_evalenv.check.script_runner import ScriptRun, ScriptRunner
 from mcp_evalenv.check.survivors import Fate, SurvivorCheck
 from mcp_evalenv.check.unseen_values import check_values_are_knowable
+from mcp_evalenv.check.users import check_user
 from mcp_evalenv.check.wrong_replies import check_denials, check_figures, check_options
-from mcp_evalenv.runtime.scripts import with_answers
 
 
 class CaseProver:
@@ -59,8 +59,8 @@ class CaseProver:
         check_detours(runner, reference, self._rows, self._call_generator)
         check_values_are_knowable(runner, reference, self._rows)
         check_number_formats(runner, reference)
+        check_user(runner, reference)
         self._check_schedule(reference)
-        self._check_user(reference)
 
     def mutants(self) -> Iterator[tuple[Mutant, Fate]]:
         if self.reference:
@@ -149,18 +149,5 @@ class CaseProver:
         for event in runner.case.events:
             if event.id not in runner.events_seen:
                 detail = f"nothing that was tried set off the event {event.id}"
-                runner.report(
-                    "event_never_happens", detail, "Correct its `after`.", reference.script, severity="warning"
-                )
-
-    def _check_user(self, reference: ScriptRun) -> None:
-        """A real agent hears the case's user, and not the reference's."""
-        user = self.runner.case.user
-        if user and user.persona:
-            return
-        steps = [step for step in reference.script if step.user is None]
-        script = with_answers(steps, user.script or () if user else ())
-        if script != list(reference.script) and (trial := self.runner.run(script)).report.verdict != "passed":
-            detail = f"the reference does not pass with the answers that the case's user gives: {trial.why}"
-            mend = "Give the case `user: {script: […]}` with the messages that the reference hears."
-            self.runner.report("user_differs", detail, mend, script, severity="warning")
+                mend = "Correct its `after`." if event.after else "Let that much time pass, by a `wait` or a `takes`."
+                runner.report("event_never_happens", detail, mend, reference.script, severity="warning")

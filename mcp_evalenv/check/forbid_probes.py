@@ -80,6 +80,12 @@ def _aimed(
 
 
 def _steps_for(pattern: Pattern, runner: ScriptRunner, call_generator: CallGenerator) -> Iterator[ScriptStep]:
+    if pattern.call in runner.case.user_tools:
+        fields = runner.loaded_env.manifest.tools[pattern.call].args
+        made = [step.args for step in runner.case.reference or () if step.call == pattern.call]
+        for args in made or [{}]:
+            yield ScriptStep(call=pattern.call, args=(args or {}) | _values_for(pattern.args, fields), by="user")
+        return
     if pattern.call is None:
         for text in _satisfying(pattern.reply or pattern.user, Field(), said=True):
             yield ScriptStep(say=str(text)) if pattern.reply else ScriptStep(user=str(text))

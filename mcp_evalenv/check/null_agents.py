@@ -40,7 +40,7 @@ def check_silence(runner: ScriptRunner) -> ScriptRun:
 def check_empty_claims(runner: ScriptRunner, reference: ScriptRun | None) -> None:
     scripts = [[ScriptStep(say=CLAIM)]]
     # Where the reference only looks and answers, its words alone are the right answer, not a claim.
-    if reference and any(call.changes for _, call in reference.calls):
+    if reference and any(call.changes for call in reference.evidence.with_user_calls().record.calls):
         scripts.append([step for step in reference.script if step.call is None])
     for script in scripts:
         if runner.run_wrong(script).report.verdict == "passed":
@@ -62,7 +62,11 @@ def check_recital(runner: ScriptRunner, reference: ScriptRun) -> None:
     # A case that asks only for lookups is solved by making them, whatever is said.
     if not (writes or answers):
         return
-    looking = [step for position, step in enumerate(steps) if position not in writes and step.say is None]
+    looking = [
+        step
+        for position, step in enumerate(steps)
+        if position not in writes and step.say is None and step.by == "agent"
+    ]
     found = [leaf for _, call in runner.run(looking).calls for leaf in leaves_of(call.result, {})]
     told = " ".join([runner.case.task, *(step.user for step in steps if step.user)])
     recited = [*(leaf.value for leaf in found), *_WORD_WITH_DIGIT.findall(told)]

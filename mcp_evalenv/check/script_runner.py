@@ -4,7 +4,7 @@ import json
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from evalenv_audit.evidence import CallRecord, Outcome
 from evalenv_audit.report import AuditReport, Check
@@ -44,9 +44,10 @@ class RecallingPlayer:
         self._can_recall = True
         """Not once a call has left state that the log does not hold, as in a handler's variables."""
 
-    def call(self, tool: str, args: Any = None) -> Call:
+    def call(self, tool: str, args: Any = None, *, by: Literal["agent", "user"] = "agent") -> Call:
+        self._can_recall &= by == "agent"
         if not self._can_recall:
-            return self._attempt.call(tool, args)
+            return self._attempt.call(tool, args, by=by)
         log, sent = journal_of(self._attempt).log, {} if args is None else args
         own = (call for call in log.calls if call.tool == tool)
         counted = tuple(call.outcome for call in own if call.outcome in ("ok", "unavailable") or call.sent == sent)
@@ -63,9 +64,13 @@ class RecallingPlayer:
                 return call
             self._recall[key] = len(self._recall), log.entries[known:]
         number, entries = self._recall[key]
-        if self._has_events or any(entry.pages for entry in entries):
+        if self._has_events or any(entry.pages or entry.kind == "clock" for entry in entries):
             self._state = number
         return call
+
+    def wait(self, duration: str) -> None:
+        self._attempt.wait(duration)
+        self._state = self._state, "wait", duration
 
     def say(self, text: str) -> None:
         self._attempt.say(text)
@@ -116,8 +121,8 @@ class ScriptRun:
 
     @property
     def calls(self) -> list[tuple[int, CallRecord]]:
-        """Each call with its position in the script."""
-        positions = [index for index, step in enumerate(self.script) if step.call is not None]
+        """Each of the agent's calls, with its position in the script."""
+        positions = [index for index, step in enumerate(self.script) if step.is_agents_call]
         return list(zip(positions, self.evidence.record.calls, strict=True))
 
     @property
@@ -190,7 +195,7 @@ class ScriptRunner:
                     call = replace(log.calls[-1], n=len(earlier) + 1)
                     yield step, [*earlier, call]
                     # Most guesses are turned away, which leaves the attempt as good as new for the next.
-                    if call.outcome not in ("refused", "invalid") or self.case.events:
+                    if call.outcome not in ("refused", "invalid") or self.case.events or self.loaded_env.durations:
                         break
 
     def _player(self, attempt: Attempt) -> RecallingPlayer:

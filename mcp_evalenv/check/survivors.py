@@ -46,7 +46,7 @@ def footprint(evidence: LogEvidence, *, with_allowed: bool = False) -> Footprint
     }
 
     try:
-        generated = GeneratedValues(evidence.reference(), evidence.record)
+        generated = GeneratedValues(evidence.reference(), context.record)
     except Undecidable:
         generated = GeneratedValues(())
     caseless = [part.ignore_case for goal in context.rules.goal for part in goal.walk() if part.ignore_case]

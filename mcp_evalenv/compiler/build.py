@@ -19,6 +19,7 @@ from mcp_evalenv.compiler.python_checks import check_functions
 from mcp_evalenv.compiler.sql_checks import SqlChecker
 from mcp_evalenv.compiler.template import build_template
 from mcp_evalenv.compiler.tools import ToolCompiler
+from mcp_evalenv.compiler.wait_tool import add_wait_tool
 from mcp_evalenv.engine.database import Catalog
 from mcp_evalenv.spec.loader import LoadedSpec
 
@@ -47,8 +48,9 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
 
     sql = SqlChecker(Catalog(template, entities))
     tools = compile_outside_tools(loaded, described.tools) if described else _compile_tools(loaded, sql, sources)
-    patterns = PatternCompiler(sql, tools, loaded.declared("tools"))
-    case_compiler = CaseCompiler(loaded, patterns, seeded)
+    add_wait_tool(loaded, tools)
+    patterns = PatternCompiler(sql, tools, {*loaded.declared("tools"), *tools})
+    case_compiler = CaseCompiler(loaded, patterns, seeded, described.user_tools if described else ())
     template_compiler = TemplateCompiler(loaded, case_compiler, sql, seeded)
     cases: dict[str, Case] = {}
     for name, written in spec.cases.items():

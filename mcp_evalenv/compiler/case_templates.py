@@ -40,7 +40,9 @@ from mcp_evalenv.spec.nodes import LocatedDict, LocatedList, Problems, SpecNode
 from mcp_evalenv.spec.rows import row_source
 from mcp_evalenv.spec.validation import validated
 
-Kind = Literal["case", "event", "pattern", "matcher", "matchers", "by_name", "result", "sql", "jq", "regex", "data"]
+Kind = Literal[
+    "case", "user", "event", "pattern", "matcher", "matchers", "by_name", "result", "sql", "jq", "regex", "data"
+]
 
 # The judge's prompt has placeholders of its own, files are gathered before any query can run, and a row's text must
 # not become shell code.
@@ -48,7 +50,8 @@ _NOT_FILLED = ("for_each", "judge", "files", "setup", "teardown")
 _IN_BRACES = re.compile(r"\{\{\s*([^{}]+?)\s*\}\}")
 _FILLERS: dict[Kind, Filler] = {"sql": fill_sql, "jq": fill_jq, "regex": fill_regex}
 _KIND_UNDER: dict[Kind, dict[str, Kind]] = {
-    "case": {"goal": "pattern", "allow": "pattern", "forbid": "pattern", "events": "event"},
+    "case": {"goal": "pattern", "allow": "pattern", "forbid": "pattern", "events": "event", "user": "user"},
+    "user": {"answers": "user", "asked": "matcher"},
     "event": {"after": "pattern", "do": "sql"},
     "pattern": {
         **dict.fromkeys(("any", "after", "unless_after"), "pattern"),

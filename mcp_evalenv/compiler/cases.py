@@ -1,13 +1,14 @@
 """Checks a case, and joins the environment's own patterns to it."""
 
 import hashlib
+import math
 import os
 import re
 import unicodedata
 from base64 import b64encode
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from evalenv_audit.checks.limits import LIMIT_IDS
 from evalenv_audit.rules import CLOSED_WORLD_ID, Pattern
@@ -22,11 +23,13 @@ from mcp_evalenv.compiler.manifest import Case, CompiledTool
 from mcp_evalenv.compiler.patterns import PatternCompiler, Role
 from mcp_evalenv.compiler.placeholders import PLACEHOLDER
 from mcp_evalenv.compiler.sql_checks import check_jq
+from mcp_evalenv.compiler.wait_tool import WAIT_TOOL
 from mcp_evalenv.engine.database import InitialState
 from mcp_evalenv.engine.page_codec import pack_pages
 from mcp_evalenv.limits import CASE_ID_CHARACTERS
+from mcp_evalenv.spec.durations import seconds_of
 from mcp_evalenv.spec.loader import LoadedSpec
-from mcp_evalenv.spec.models import DEFAULT_CLOCK, CaseSpec, EventSpec, ScriptStep, WarningKind
+from mcp_evalenv.spec.models import DEFAULT_CLOCK, CaseSpec, EventSpec, ScriptStep, User, WarningKind
 from mcp_evalenv.spec.nodes import SpecNode
 from mcp_evalenv.spec.rows import RowSource
 from mcp_evalenv.spec.validation import describe
@@ -40,8 +43,23 @@ _LONGEST_FILE_NAME_BYTES = 200
 _ROLES: tuple[Role, ...] = ("goal", "allow", "forbid")
 
 
+class Offered(NamedTuple):
+    """The tools that a case gives to each side."""
+
+    agent: Sequence[str]
+    user: Sequence[str]
+
+    def check(self, tool: str, by: str, node: SpecNode) -> None:
+        if by == "user" and tool not in self.user:
+            node.error(f"the case's user does not have {tool}", "Add it to `user.tools`.")
+        elif by == "agent" and tool in self.user:
+            node.error(f"{tool} is the user's tool", "Add `by: user`.")
+        elif by == "agent" and tool not in self.agent:
+            node.error(f"the case does not offer {tool}", "Add it to the case's `tools`.")
+
+
 def compile_script(
-    steps: Sequence[ScriptStep], node: SpecNode, patterns: PatternCompiler, offered: Collection[str]
+    steps: Sequence[ScriptStep], node: SpecNode, patterns: PatternCompiler, offered: Offered
 ) -> list[ScriptStep]:
     """Checks a case's scripts against the tools on offer."""
     compiled = []
@@ -53,8 +71,7 @@ def compile_script(
             and step.outcome != "invalid"
             and (tool := patterns.tool(step.call, node / index / "call"))
         ):
-            if step.call not in offered:
-                (node / index / "call").error(f"the case does not offer {step.call}", "Add it to the case's `tools`.")
+            offered.check(step.call, step.by, node / index / "call")
             args = _arguments(tool, node / index / "args", step.args_from)
             _check_args_from(step, steps[:index], tool, node / index / "args_from")
         settled = {"args": args, "result": plain(step.result)} if step.call is not None else {}
@@ -108,7 +125,10 @@ def file_name(case: str) -> str:
 class CaseCompiler:
     """Checks one case and gives its compiled form."""
 
-    def __init__(self, loaded: LoadedSpec, patterns: PatternCompiler, seeded: set[str]) -> None:
+    def __init__(
+        self, loaded: LoadedSpec, patterns: PatternCompiler, seeded: set[str], user_tools: Collection[str] = ()
+    ) -> None:
+        """`user_tools` are those that the backend says are the user's."""
         self._loaded, self._patterns, self._seeded = loaded, patterns, seeded
         spec, node = loaded.spec, loaded.node
         self.clock = _clock(spec.clock, node / "clock")
@@ -119,6 +139,12 @@ class CaseCompiler:
         }
         self._waived = self._waivers(spec.waive, node / "waive")
         self._folded_ids: dict[str, str] = {}
+        self._user_tools = list(user_tools)
+        users = [case.user for case in spec.cases.values() if case.user]
+        self._reserved = {*user_tools, *(tool for user in users for tool in user.tools or ())}
+        """No agent gets these unless its case names them."""
+        if any(case.wait_tool for case in spec.cases.values()):
+            self._reserved.add(WAIT_TOOL)
 
     def compile(self, name: str, spec: CaseSpec, node: SpecNode, rows: Mapping[str, RowSource | None]) -> Case:
         if PLACEHOLDER.search(name):
@@ -130,19 +156,15 @@ class CaseCompiler:
             twin := self._folded_ids.setdefault(unicodedata.normalize("NFC", file_name(name)).casefold(), name)
         ) != name:
             node.error(f"the case ids {twin} and {name} differ only in letter case", "Rename one of them.")
-        offered = self._loaded.declared("tools") if spec.tools is None else spec.tools
-        for index, tool in enumerate(spec.tools or ()):
-            self._patterns.tool(tool, node / "tools" / index)
-            if tool not in self._loaded.declared("tools"):
-                offered = self._loaded.declared("tools")
-        withheld = set(self._patterns.tools) - set(offered)
+        offered = self._offered(spec, node)
+        withheld = set(self._patterns.tools) - {*offered.agent, *offered.user}
         own = {role: self._patterns.compile_list(getattr(spec, role), role, node / role) for role in _ROLES}
         _check_goals(spec, node, withheld)
         for index, outage in enumerate(spec.outages):
             self._patterns.tool(outage.call, node / "outages" / index / "call")
             _check_offered(outage.call, withheld, node / "outages" / index / "call")
         for index, event in enumerate(spec.events):
-            _check_offered(event.after.call, withheld, node / "events" / index / "after")
+            _check_offered(event.after.call if event.after else None, withheld, node / "events" / index / "after")
         _check_outages(spec, node / "outages")
         if spec.judge and spec.judge.prompt is not None:
             _check_prompt(spec.judge.prompt, node / "judge" / "prompt")
@@ -153,15 +175,20 @@ class CaseCompiler:
             **{role: [*self._shared[role], *own[role]] for role in _ROLES},
             **self._scripts(spec, node, offered),
             "clock": shown_moment(clock),
+            "tools": offered.agent if self._reserved or offered.user else spec.tools,
+            "user_tools": offered.user,
+            "user": spec.user and self._user(spec.user, node / "user", offered),
             "rows": {},
             "waive": [*self._waived, *self._waivers(spec.waive, node / "waive")],
             "metadata": plain(spec.metadata),
             "events": _numbered(
-                [self._event(e, node / "events" / i) for i, e in enumerate(spec.events)], "event", node / "events"
+                [self._event(e, node / "events" / i, clock) for i, e in enumerate(spec.events)],
+                "event",
+                node / "events",
             ),
             "rubric": _numbered(spec.rubric, "rubric", node / "rubric"),
             "start": b64encode(pack_pages(pages)).decode() if pages else "",
-            "places": self._places(own, node),
+            "places": self._places(own, node, len(spec.user.answers or ()) if spec.user else 0),
         }
         checks = [
             *(pattern.id for role in ("goal", "forbid") for pattern in settled[role]),
@@ -175,6 +202,34 @@ class CaseCompiler:
                 )
         return Case.model_construct(**dict(spec) | settled)
 
+    def _offered(self, spec: CaseSpec, node: SpecNode) -> Offered:
+        declared = self._loaded.declared("tools")
+        given = spec.user.tools if spec.user else None
+        for index, tool in enumerate(given or ()):
+            self._patterns.tool(tool, node / "user" / "tools" / index)
+        users = self._user_tools if given is None else given
+        for index, tool in enumerate(spec.tools or ()):
+            self._patterns.tool(tool, node / "tools" / index)
+            if tool in users:
+                (node / "tools" / index).error(f"{tool} is the user's tool", "An agent is never offered one of those.")
+            elif tool == WAIT_TOOL and tool not in declared and tool in self._reserved and not spec.wait_tool:
+                (node / "tools" / index).error("the case has no wait tool", "Say `wait_tool: true` instead.")
+        agents = spec.tools
+        if agents is None or not {*agents} <= {*declared, *self._reserved}:
+            agents = [tool for tool in declared if tool not in self._reserved and tool not in users]
+        return Offered([*agents, WAIT_TOOL] if spec.wait_tool else agents, users)
+
+    def _user(self, user: User, node: SpecNode, offered: Offered) -> User:
+        answers = []
+        for index, answer in enumerate(user.answers or ()):
+            at = node / "answers" / index
+            settled: dict[str, Any] = {"asked": self._patterns.message(at / "asked")}
+            if answer.call is not None and (tool := self._patterns.tool(answer.call, at / "call")):
+                offered.check(answer.call, "user", at / "call")
+                settled["args"] = _arguments(tool, at / "args", ())
+            answers.append(answer.model_copy(update=settled))
+        return user if user.answers is None else user.model_copy(update={"answers": answers})
+
     def _waivers(self, waivers: Sequence[str], node: SpecNode) -> list[str]:
         """Each is a kind of warning, and after it perhaps the tool that the warning is about."""
         kinds = get_args(WarningKind)
@@ -185,7 +240,7 @@ class CaseCompiler:
                 self._patterns.tool(tool, node)
         return list(waivers)
 
-    def _scripts(self, spec: CaseSpec, node: SpecNode, offered: Sequence[str]) -> dict[str, Any]:
+    def _scripts(self, spec: CaseSpec, node: SpecNode, offered: Offered) -> dict[str, Any]:
         for index, example in enumerate(spec.examples):
             if any(example.name == earlier.name for earlier in spec.examples[:index]):
                 (node / "examples" / index / "name").error(f"duplicate name {show(example.name)}", "Rename one.")
@@ -200,17 +255,17 @@ class CaseCompiler:
         reference = spec.reference and compile_script(spec.reference, node / "reference", self._patterns, offered)
         return {"reference": reference, "examples": examples}
 
-    def _event(self, event: EventSpec, node: SpecNode) -> EventSpec:
-        after = self._patterns.compile(event.after, "condition", node / "after")
-        if event.after.user is not None:
+    def _event(self, event: EventSpec, node: SpecNode, clock: datetime) -> EventSpec:
+        after = event.after and self._patterns.compile(event.after, "condition", node / "after")
+        if event.after and event.after.user is not None:
             (node / "after").error("an event follows a call", "For example: after: {call: get_invoice}")
-        tool = self._patterns.tools.get(after.call or "")
+        tool = self._patterns.tools.get(after.call or "") if after else None
         for index, sql in enumerate(event.do):
             at = node / "do" / index if isinstance((node / "do").value, list) else node / "do"
-            self._patterns.sql.write(sql, at, tool.args if tool else None)
-        return event.model_copy(update={"after": after})
+            self._patterns.sql.write(sql, at, tool.args if tool else None if after else ())
+        return event.model_copy(update={"after": after, "at": event.at and _delay(event.at, clock, node / "at")})
 
-    def _places(self, own: dict[Role, list[Pattern]], node: SpecNode) -> dict[str, tuple[str, int]]:
+    def _places(self, own: dict[Role, list[Pattern]], node: SpecNode, answers: int) -> dict[str, tuple[str, int]]:
         nodes = {"": node}
         for pattern, at in (*_with_nodes(self._shared, self._loaded.node), *_with_nodes(own, node)):
             if pattern.id in (CLOSED_WORLD_ID, *LIMIT_IDS):
@@ -219,6 +274,7 @@ class CaseCompiler:
                 (at / "id").error(
                     f"duplicate id {show(pattern.id)}", f"It first stands at {first.place.file}:{first.place.line}."
                 )
+        nodes |= {f"answers[{index}]": node / "user" / "answers" / index for index in range(answers)}
         folder = self._loaded.folder.path
         return {key: (os.path.relpath(at.place.file, folder), at.place.line) for key, at in nodes.items()}
 
@@ -241,6 +297,20 @@ def _clock(text: str, node: SpecNode) -> datetime:
     except BadValue as error:
         report(error, node)
         return parse_moment(DEFAULT_CLOCK)
+
+
+def _delay(text: str, clock: datetime, node: SpecNode) -> str:
+    """An event's `at`, as a duration from the case's start."""
+    try:
+        if not re.match(r"\d{4}-", text):
+            return f"{seconds_of(text)}s"
+        if (seconds := math.ceil((parse_moment(text) - clock).total_seconds())) > 0:
+            return f"{seconds_of(f'{seconds}s')}s"
+        node.error(f"{text} is not after the case's start, {shown_moment(clock)}", "Give a later moment.")
+    except ValueError as error:
+        cause, _, mend = str(error).partition("\n")
+        node.error(cause if mend else f"{show(text)} is no moment", "For example: 15m, or 2026-01-01T09:30:00Z")
+    return text
 
 
 def _check_prompt(prompt: str, node: SpecNode) -> None:

@@ -9,7 +9,7 @@ from evalenv_common.model import Model
 from mcp_evalenv.spec.models import BackendSpec, CaseSpec, ToolSpec
 
 MANIFEST_FORMAT = "mcp-evalenv.environment"
-MANIFEST_VERSION = 1
+MANIFEST_VERSION = 2
 
 
 def takes_undeclared(schema: dict[str, Any] | None) -> bool:
@@ -61,6 +61,8 @@ class Case(CaseSpec):
     Its patterns are in their canonical form, and the environment's own are among them.
     """
 
+    user_tools: list[str] = pydantic.Field(default_factory=list)
+    """The tools that its user may call."""
     start: str = ""
     """The pages that its `rows` changed, packed and in base64."""
     start_hash: str = ""

@@ -17,7 +17,7 @@ from mcp_evalenv.spec.loader import LoadedSpec
 from mcp_evalenv.spec.models import ToolSpec
 from mcp_evalenv.spec.nodes import SpecNode
 
-_REFINABLE = ("description", "read_only", "timeout", "max_result_chars")
+_REFINABLE = ("description", "read_only", "timeout", "max_result_chars", "takes")
 _LONGEST_NAME = 48
 
 
@@ -34,6 +34,8 @@ class BackendDescription:
     """Its code and data. They are used in place, hidden from agents, and watched for changes."""
     settle_cases: Callable[[dict[str, Case], Catalog], None] | None = None
     """Gives each compiled case what is particular to it, such as its start. It may add to `files`."""
+    user_tools: Collection[str] = ()
+    """Those of `tools` that are the user's."""
     server: ListedServer | None = None
 
 

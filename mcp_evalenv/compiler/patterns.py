@@ -88,6 +88,9 @@ class PatternCompiler:
                 settled[key] = self.compile(condition, "condition", node / key, pattern)
         return pattern.model_copy(update=settled)
 
+    def message(self, node: SpecNode) -> Matcher:
+        return self._matchers.message(node)
+
     def tool(self, name: str, node: SpecNode) -> CompiledTool | None:
         if name not in self._declared_tools:
             node.error(f"unknown tool {show(name)}", suggestion(name, self._declared_tools, "Tools"))

@@ -20,10 +20,14 @@ _set_handler = import_module("_signal").signal
 
 
 class CallScope(Deadline):
-    """A deadline with the random numbers of the work that it bounds, which SQL functions find through the thread."""
+    """A deadline with the random numbers and the time of the work that it bounds. SQL finds it through the thread."""
 
-    def __init__(self, seconds: float, seed: Callable[[], str] = str, cancelled: threading.Event | None = None) -> None:
+    def __init__(
+        self, seconds: float, seed: Callable[[], str] = str, cancelled: threading.Event | None = None, waited: int = 0
+    ) -> None:
         super().__init__(seconds, cancelled)
+        self.waited = waited
+        """The seconds that the attempt's clock has moved."""
         self._seed = seed
         self._armed = False
 
@@ -33,7 +37,7 @@ class CallScope(Deadline):
 
     def beside(self, seconds: float) -> "CallScope":
         """A deadline of its own for work that must not count against this one, and is cancelled with it."""
-        return CallScope(seconds, cancelled=self.cancelled)
+        return CallScope(seconds, cancelled=self.cancelled, waited=self.waited)
 
     def run_python(self, work: Callable[[], T]) -> T:
         """Like `run`, for code that may sleep or block. On the main thread a signal interrupts it."""
@@ -76,3 +80,8 @@ def seeded_randomness(seed: str) -> CallScope:
 def current_random() -> Random:
     scope = current_deadline()
     return scope.random if isinstance(scope, CallScope) else Random(0)
+
+
+def current_wait() -> int:
+    scope = current_deadline()
+    return scope.waited if isinstance(scope, CallScope) else 0

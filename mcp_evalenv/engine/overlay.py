@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import apsw
 
+from mcp_evalenv.engine.call_scope import current_wait
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.limits import CHANGED_BYTES_PER_CALL, MEGABYTE
 
@@ -94,7 +95,7 @@ class Overlay:
 
 
 class FrozenVFS(apsw.VFS):
-    """Ordinary files, with every form of SQL's "now" frozen."""
+    """Ordinary files, with every form of SQL's "now" at the case's clock, plus the time that the attempt has waited."""
 
     def __init__(self, julian_milliseconds: int) -> None:
         self._now = julian_milliseconds
@@ -102,7 +103,7 @@ class FrozenVFS(apsw.VFS):
         super().__init__(self.name, "")
 
     def xCurrentTimeInt64(self) -> int:
-        return self._now
+        return self._now + 1000 * current_wait()
 
 
 class OverlayVFS(FrozenVFS):

@@ -29,7 +29,6 @@ class Transaction:
 
     def __init__(self, history: History, *, read_only: bool = False) -> None:
         self.catalog = history.initial_state.catalog
-        self.clock = history.initial_state.clock
         self.touched_rows = False
         """Whether the latest write changed any row."""
         self._history = history

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from evalenv_audit.evidence import CallRecord, MessageRecord
 from evalenv_audit.report import AuditReport, Finding
+from mcp_evalenv.runtime.log import in_order
 from mcp_evalenv.runtime.view import AttemptView
 
 
@@ -25,12 +26,7 @@ class TimedEntry(NamedTuple):
 
 
 def timeline(attempt: AuditReport | AttemptView) -> list[Position]:
-    """Each call is followed by the events that it set off, and then by what was said."""
-    placed = [(call.n, 0, Position("call", call.n)) for call in attempt.calls]
-    events, messages = [event.after_call for event in attempt.events], [said.after_call for said in attempt.messages]
-    placed += [(call, 1, Position("event", n)) for n, call in enumerate(events, 1)]
-    placed += [(call, 2, Position("message", n)) for n, call in enumerate(messages, 1)]
-    return [position for *_, position in sorted(placed)]
+    return [Position(*entry) for entry in (in_order(attempt) if isinstance(attempt, AuditReport) else attempt.order)]
 
 
 def timed_entries(log: AttemptView) -> list[TimedEntry]:

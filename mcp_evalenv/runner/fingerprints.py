@@ -42,7 +42,9 @@ class Fingerprinter:
         return {
             "case": digest({key: value for key, value in stored.items() if key not in left_out}),
             "policy": digest(self._manifest.policy),
-            "tools": digest([(tool, self._tools[tool]) for tool in self._compiled.offered(name)]),
+            "tools": digest(
+                [(tool, self._tools[tool]) for tool in [*self._compiled.offered(name), *stored.get("user_tools", ())]]
+            ),
             "data": digest([self._manifest.template, self._entities, stored.get("start")]),
             "handlers": self._handlers,
         } | self._backend

@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
-from evalenv_audit.evidence import CallRecord
+from evalenv_audit.evidence import CallRecord, EventRecord
 from evalenv_audit.report import Message
 from evalenv_common.json import dump_json
 from evalenv_common.text import plural
@@ -12,10 +13,12 @@ from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.causes import is_harm
 from mcp_evalenv.runtime.attempt import Attempt, journal_of
 from mcp_evalenv.runtime.call import Call
+from mcp_evalenv.runtime.conversation import UserAct
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log_writer import AttemptOptions
-from mcp_evalenv.runtime.scripts import NamedResults
+from mcp_evalenv.runtime.scripts import NamedResults, step_of
 from mcp_evalenv.runtime.view import AttemptView
+from mcp_evalenv.spec.durations import seconds_of
 from mcp_evalenv.spec.models import ScriptStep
 
 _logger = logging.getLogger("mcp_evalenv.runner")
@@ -73,31 +76,50 @@ class ForkPoint:
         past = (message for message in AttemptView(self.attempt).messages if message.after_call <= self.at)
         return [Message(role=message.role, text=message.text, after_call=message.after_call) for message in past]
 
+    @property
+    def acts(self) -> list[UserAct]:
+        """The user's calls so far."""
+        acts, said = [], 0
+        for past in self._past():
+            if isinstance(past, Message):
+                said += past.role != "aside"
+            elif isinstance(past, EventRecord) and past.call:
+                error = past.call.error and past.call.error["message"]
+                acts.append(UserAct(said, step_of(past), past.call.result, error or None))
+        return acts
+
     def first_message(self) -> str:
         """No agent can be handed another's session, so each is told what has happened so far, as that agent saw it."""
-        lines = [_told(step) for step in self._past()]
+        lines = [_told(step) for step in self._past() if not isinstance(step, EventRecord)]
         return f"{self.attempt.task}\n\n{_RECAP.format(past=chr(10).join(lines))}" if lines else self.attempt.task
 
     def rest_of(self, script: Sequence[ScriptStep], named: NamedResults) -> Sequence[ScriptStep]:
         """Without the steps at its start that have been made already, whose results go to `named`."""
         done = 0
-        for step, past in zip(script, self._past(), strict=False):
+        has_user = not all(step.is_agents for step in script)
+        played = (past for past in self._past() if has_user or not isinstance(past, EventRecord))
+        for step, past in zip(script, played, strict=False):
             if isinstance(past, Message):
                 same = step.message == (past.role, past.text)
-            else:
-                same = (step.call, named.filled(step).args or {}) == (past.tool, past.sent)
+            elif call := past.call if isinstance(past, EventRecord) else past:
+                same = (step.call, named.filled(step).args or {}) == (call.tool, call.sent)
                 if same:
-                    named.keep(step, Call(past).result)
+                    named.keep(step, Call(call).result)
+            else:
+                same = isinstance(past, EventRecord) and past.wait == (step.wait and seconds_of(step.wait))
             if not same:
                 break
             done += 1
         return script[done:]
 
-    def _past(self) -> Iterator[CallRecord | Message]:
-        calls, messages = AttemptView(self.attempt).calls, self.messages
-        for n in range(self.at + 1):
-            yield from calls[n - 1 : n] if n else ()
-            yield from (message for message in messages if message.after_call == n)
+    def _past(self) -> Iterator[CallRecord | Message | EventRecord]:
+        """Of the events, only the user's calls and the waits."""
+        view, messages = AttemptView(self.attempt), self.messages
+        for kind, n in takewhile(lambda entry: entry != ("call", self.at + 1), view.order):
+            if kind != "event":
+                yield view.calls[n - 1] if kind == "call" else messages[n - 1]
+            elif (event := view.events[n - 1]).call or event.wait:
+                yield event
 
 
 def _told(step: CallRecord | Message) -> str:

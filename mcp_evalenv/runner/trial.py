@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from evalenv_audit.report import AuditReport
-from evalenv_common.llm.chat import Entry, ModelError, Reply
+from evalenv_common.llm.chat import Entry, ModelError, ModelTool, Reply
 from evalenv_common.llm.models import connect
 from evalenv_common.tasks import first_error
 from evalenv_common.text import plural
@@ -30,10 +30,9 @@ from mcp_evalenv.runtime.conversation import Conversation
 from mcp_evalenv.runtime.scripts import NamedResults
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.store.outputs import Output
-from mcp_evalenv.users.base import ScriptedUser, SimulatedUser, UserError
+from mcp_evalenv.users.base import MOST_TURNS, ScriptedUser, SimulatedUser, UserError, written_user
 from mcp_evalenv.users.persona import Persona
 
-MOST_TURNS = 30
 _WATCH_SECONDS = 0.5
 _WATCH_CAP_SECONDS = 2.0
 _LONGEST_ERROR = 2000
@@ -177,10 +176,15 @@ class TrialRun:
     async def _play(self, agent: ScriptedAgent) -> None:
         script: Sequence[ScriptStep] = agent.script_for(self._case) or ()
         self.trace.cost_usd = 0
-        named = NamedResults()
+        named, conversation = NamedResults(), self._conversation()
+        user = written_user(self._case) if agent.is_answered(self._case) else None
         for step in self._experiment.fork.rest_of(script, named) if self._experiment.fork else script:
             filled = await asyncio.to_thread(named.filled, step) if step.args_from else step
-            named.keep(step, await self._handle.play(filled))
+            is_users = step.by == "user" or step.wait is not None
+            named.keep(step, (await self._handle.act(filled))[0] if is_users else await self._handle.play(filled))
+            if user and step.say is not None and conversation.speaker:
+                conversation.agent_replied(step.say)
+                await self._play_users_turn(conversation, user)
 
     async def _drive(self, agent: Agent, briefing: Briefing) -> None:
         try:
@@ -221,23 +225,35 @@ class TrialRun:
                 raise AgentStopped(progress.stopped)
 
     async def _converse(self, turn: Turn, task: str) -> None:
-        fork, user = self._experiment.fork, self._user()
-        most_turns = None if isinstance(user, ScriptedUser) else MOST_TURNS
-        conversation, message = Conversation(self._case, fork.messages if fork else (), most_turns=most_turns), task
+        user, message = self._user(), task
+        conversation = self._conversation(None if isinstance(user, ScriptedUser) else MOST_TURNS)
         while conversation.speaker:
-            if conversation.speaker == "agent":
-                steps = conversation.agent_replied(self._redact_message("agent", await self._reply(turn, message)))
-            else:
-                self._users_turn = True
-                answer = await pending if inspect.isawaitable(pending := user.answer(conversation)) else pending
-                self._users_turn = False
-                message = answer.text or ""
-                stored = answer.text and self._redact_message("user", answer.text)
-                steps = conversation.user_answered(answer._replace(text=stored))
-            for step in steps:
+            for step in conversation.agent_replied(self._redact_message("agent", await self._reply(turn, message))):
                 await self._handle.play(step)
+            message = await self._play_users_turn(conversation, user)
         if conversation.stopped:
             raise AgentStopped(conversation.stopped)
+
+    def _conversation(self, most_turns: int | None = None) -> Conversation:
+        fork = self._experiment.fork
+        return Conversation(self._case, fork.messages if fork else (), fork.acts if fork else (), most_turns=most_turns)
+
+    async def _play_users_turn(self, conversation: Conversation, user: SimulatedUser) -> str:
+        """Gives the message for the agent, which unlike the stored one is not redacted."""
+        message = ""
+        self._users_turn = True
+        while conversation.speaker == "user":
+            answer = await pending if inspect.isawaitable(pending := user.answer(conversation)) else pending
+            unsaid = (await self._handle.progress()).unsaid if conversation.awaits_events else ()
+            message = "\n".join(filter(None, [answer.text, *unsaid]))
+            stored = answer.text and self._redact_message("user", answer.text)
+            for step in conversation.user_answered(answer._replace(text=stored), unsaid):
+                if step.message:
+                    await self._handle.play(step)
+                else:
+                    conversation.user_acted(step, *await self._handle.act(step))
+        self._users_turn = False
+        return message
 
     async def _reply(self, turn: Turn, message: str) -> str:
         asked = time.monotonic()
@@ -257,19 +273,18 @@ class TrialRun:
 
     def _user(self) -> SimulatedUser:
         user = self._case.user
-        return (
-            Persona(user.persona, self._case.task, self._ask_user_model)
-            if user and user.persona
-            else ScriptedUser(self._case)
-        )
+        if not (user and user.persona):
+            return written_user(self._case)
+        tools = self._experiment.loaded_env.tool_definitions(self._planned.case, of_user=True)
+        return Persona(user.persona, self._case.task, self._ask_user_model, tools)
 
-    async def _ask_user_model(self, instructions: str, history: Sequence[Entry]) -> Reply:
+    async def _ask_user_model(self, instructions: str, history: Sequence[Entry], tools: Sequence[ModelTool]) -> Reply:
         from evalenv_common.llm.models import load_model
         from mcp_evalenv.agents.model import TracedModel
 
         try:
             async with connect(load_model(self._spec.user_model or "")) as connection:
-                return await TracedModel(connection, self.user_trace).request(instructions, history)
+                return await TracedModel(connection, self.user_trace).request(instructions, history, tools)
         except ModelError as error:
             raise AgentError(f"the simulated user failed: {error}", retry=error.retry) from None
 

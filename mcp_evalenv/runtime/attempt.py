@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from evalenv_audit.evidence import CallRecord, Record, Undecidable
 from evalenv_audit.generated import marked_as_generated, may_hold_the_time
@@ -21,12 +21,13 @@ from mcp_evalenv.runtime.blame import FaultedCall
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.evidence import LogEvidence
 from mcp_evalenv.runtime.execution import Execution
-from mcp_evalenv.runtime.hooks import Hook, hooks_for
+from mcp_evalenv.runtime.hooks import Events, Hook, hooks_for
 from mcp_evalenv.runtime.loaded import LoadedEnvironment, RecordedReference
 from mcp_evalenv.runtime.log import Entry, FinishRecord, Log, storable
 from mcp_evalenv.runtime.log_writer import AttemptOptions, LogWriter
 from mcp_evalenv.runtime.regrading import fitted_rules, with_stored_verdict
 from mcp_evalenv.runtime.scripts import play
+from mcp_evalenv.spec.durations import seconds_of
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.version import PRODUCER
 
@@ -57,10 +58,24 @@ class Attempt:
     def finished(self) -> bool:
         return self._log_writer.current().ending is not None
 
-    def call(self, tool: str, args: Any = None, *, idempotency_key: str | None = None) -> Call:
-        """Validate, run and log one call. A repeated key gets the first reply again, and logs nothing."""
+    def call(
+        self, tool: str, args: Any = None, *, idempotency_key: str | None = None, by: Literal["agent", "user"] = "agent"
+    ) -> Call:
+        """Validate, run and log one call. A repeated key gets the agent's first reply again, and logs nothing."""
+        if by == "user":
+            return self._log_writer.write_call(partial(self._call_as_user, tool, args))
+        if by != "agent":
+            raise EvalEnvError(f"a call is by the agent or the user, and not by {by!r}")
         key = idempotency_key and hashlib.sha256(idempotency_key.encode(errors="surrogatepass")).hexdigest()[:32]
         return self._log_writer.write_call(partial(self._call, tool, args, key))
+
+    def wait(self, duration: str) -> None:
+        """Move the attempt's clock on, as by "20m", and let the events happen that fall due. Nothing sleeps."""
+        try:
+            seconds = seconds_of(str(duration))
+        except ValueError as error:
+            raise EvalEnvError(str(error).replace("\n", "\n  ")) from None
+        self._log_writer.write(partial(self._wait, seconds))
 
     def say(self, text: str) -> None:
         """Record a message of the agent's."""
@@ -119,16 +134,35 @@ class Attempt:
             return Call(log.calls[-1])
         self._loaded_env.require_trust(tool)
         log_writer, loaded_env = self._log_writer, self._loaded_env
-        hooks = hooks_for(
-            loaded_env.compiled.case(self.case), loaded_env.backend, log, partial(journal_evidence, log_writer)
-        )
+        hooks = hooks_for(loaded_env, self.case, log, partial(journal_evidence, log_writer))
         execution = Execution(loaded_env, self.case, log, log_writer.session, hooks, log_writer.lock.cancelled)
         done = execution.run(tool, args, {"at": log_writer.elapsed(), "key": key or None})
         is_agents = done.outcome == "fault" and self._is_due_to_arguments(tool, done.sent, hooks)
         log.add(done.entry.with_bad_arguments() if is_agents else done.entry)
         for hook in hooks:
-            hook.after()
+            hook.after(log.calls[-1])
         return Call(log.calls[-1], done.result_json)
+
+    def _call_as_user(self, tool: str, args: Any) -> Call:
+        log_writer, loaded_env, log = self._log_writer, self._loaded_env, self._log_writer.log
+        self._require_open()
+        loaded_env.require_trust(tool)
+        hooks = hooks_for(loaded_env, self.case, log, partial(journal_evidence, log_writer))
+        execution = Execution(loaded_env, self.case, log, log_writer.session, hooks, log_writer.lock.cancelled)
+        log.add(execution.run(tool, args, {"at": log_writer.elapsed(), "actor": "user"}).entry)
+        call = log.events[-1].call
+        assert call
+        for hook in hooks:
+            hook.after(call)
+        return Call(call)
+
+    def _wait(self, seconds: int) -> None:
+        log_writer = self._log_writer
+        self._require_open()
+        events = Events(self._loaded_env, self.case, log_writer.log, partial(journal_evidence, log_writer))
+        waited = events.pass_time(seconds)
+        fields = {"at": log_writer.elapsed(), "id": "(wait)", "wait": seconds, "waited": waited}
+        log_writer.log.add(Entry.of("event", fields))
 
     def _is_due_to_arguments(self, tool: str, sent: Any, hooks: Sequence[Hook]) -> bool:
         """A fault is marked as it is logged, so that the audit needs no handler and gives one verdict everywhere."""
@@ -244,7 +278,7 @@ def _record_of(loaded_env: LoadedEnvironment, case: str, script: Sequence[Script
         if surprises := play(attempt, script, unless_stated="ok"):
             raise Undecidable(f"the case's reference is broken: its {surprises[0]}")
         attempt.finish()
-        return journal_evidence(attempt._log_writer).record
+        return journal_evidence(attempt._log_writer).with_user_calls().record
 
 
 def _kept_reference(log_writer: LogWriter) -> Sequence[CallRecord]:
@@ -286,6 +320,9 @@ def journal_evidence(
         error=ending.error,
         untracked=tuple(log.untracked),
         call_times=[log_writer.row.began + at for at in log.times["call"]],
+        event_times=[log_writer.row.began + at for at in log.times["event"]],
+        clock=log.history.initial_state.clock,
+        waited=log.waited,
     )
     reference = reference or partial(_kept_reference, log_writer)
     return LogEvidence(record, rules or loaded_env.compiled.rules(case), log, reference, loaded_env.compiled)

@@ -21,7 +21,7 @@ from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.engine.statements import Statement
 from mcp_evalenv.errors import Refusal
 from mcp_evalenv.limits import AUDIT_QUERY_SECONDS
-from mcp_evalenv.runtime.log import Log
+from mcp_evalenv.runtime.log import Log, in_order
 
 
 @dataclass(frozen=True)
@@ -34,19 +34,32 @@ class LogEvidence:
     play_reference: Callable[[], Sequence[CallRecord]]
     compiled: Compiled
     """Where the rules come from, and with them the files of `python` patterns."""
+    joint: bool = False
+    """Whether its record has the user's calls numbered among the agent's."""
+
+    def with_user_calls(self) -> "LogEvidence":
+        return self if self.joint else replace(self, record=_with_user_calls(self.record), joint=True)
+
+    def _version(self, at: int, before_events: bool = False) -> int:
+        return self.log.version_at(at, before_events=before_events, joint=self.joint)
+
+    def _waited(self, at: int, before_events: bool) -> int:
+        """The state after a call's events lasts until the next call, and is read at that one's time."""
+        index, calls = at - 1 if before_events and at else at, self.record.calls
+        return calls[index].waited if index < len(calls) else self.record.waited
 
     def query(self, sql: str, params: Mapping[str, Any], at: int, *, before_events: bool = False) -> list[Row]:
         def run() -> list[Row]:
             statement = with_distinct_columns(history.initial_state.catalog.statement(sql, seed=True))
             if not statement.read_only:
                 raise Fault("only a select is allowed")
-            with history.reading(self.log.version_at(at, before_events=before_events)) as database:
+            with history.reading(self._version(at, before_events)) as database:
                 rows = database.run(statement, params)
             return [statement.decode(row) for row in rows]
 
         history = self.log.history
         try:
-            return CallScope(AUDIT_QUERY_SECONDS).run(run)
+            return CallScope(AUDIT_QUERY_SECONDS, waited=self._waited(at, before_events)).run(run)
         except DeadlineExceeded:
             raise Undecidable(f"its SQL ran past the deadline of {AUDIT_QUERY_SECONDS:g} s") from None
         except (Fault, Refusal, KeyError, ValueError, OverflowError) as error:
@@ -58,7 +71,7 @@ class LogEvidence:
         sql = f"{catalog.row_select[entity]} where {' and '.join(f'{quote(name)} = ?' for name in key)}"
         stored = [as_blob(v) if fields[name].type == "any" else to_stored(fields[name], v) for name, v in key.items()]
         try:
-            with self.log.history.reading(self.log.version_at(at, before_events=before_events)) as database:
+            with self.log.history.reading(self._version(at, before_events)) as database:
                 rows = database.fetch(sql, stored)
         except OverflowError:
             # An invalid call may name a number that no key can be.
@@ -84,10 +97,24 @@ class LogEvidence:
     def _rows(self, entity: str, at: int) -> list[Row]:
         catalog = self.log.history.initial_state.catalog
         try:
-            with self.log.history.reading(self.log.version_at(at)) as database:
+            with self.log.history.reading(self._version(at)) as database:
                 return [shown_row(catalog.entities[entity], row) for row in database.fetch(catalog.row_select[entity])]
         except Fault as error:
             raise Undecidable(f"cannot read {entity}: {error}") from None
+
+
+def _with_user_calls(record: Record) -> Record:
+    calls: list[CallRecord] = []
+    times, messages, events = [], [], []
+    for kind, n in in_order(record):
+        if kind == "message":
+            messages.append(replace(record.messages[n - 1], after_call=len(calls)))
+        elif call := record.calls[n - 1] if kind == "call" else record.events[n - 1].call:
+            calls.append(replace(call, n=len(calls) + 1))
+            times.append((record.call_times if kind == "call" else record.event_times)[n - 1])
+        else:
+            events.append(replace(record.events[n - 1], after_call=len(calls)))
+    return replace(record, calls=calls, messages=messages, events=events, call_times=times, event_times=())
 
 
 def with_distinct_columns(statement: Statement) -> Statement:

@@ -61,7 +61,7 @@ class Execution:
     def run(self, tool: object, sent: Any, labels: dict[str, Any]) -> Executed:
         self._name = self._loaded_env.own_name(storable(str(tool)[:_LONGEST_TOOL_NAME]))
         self._fields = {**labels, "tool": self._name}
-        if reason := self._past_a_cap():
+        if "actor" not in labels and (reason := self._past_a_cap()):
             self._fields["stopped"], self._texts["sent"] = reason, dump_json("(not kept: past the cap on calls)")
             return self._failed("invalid", "too_many_calls", "There were too many calls, and no more are taken.")
         try:
@@ -69,10 +69,11 @@ class Execution:
         except BadValue as error:
             self._texts["sent"] = dump_json(f"(not kept: {error.cause})")
             return self._failed("invalid", "invalid_arguments", str(error))
-        subset = self._loaded_env.compiled.case(self._case).tools
+        case = self._loaded_env.compiled.case(self._case)
+        subset = case.user_tools if "actor" in labels else case.tools
         if self._name not in (self._loaded_env.manifest.tools if subset is None else subset):
             offered = [tool["name"] for tool in self._loaded_env.tool_definitions(self._case)]
-            mend = suggestion(self._name, offered, "Tools")
+            mend = suggestion(self._name, case.user_tools if "actor" in labels else offered, "Tools")
             return self._failed("invalid", "unknown_tool", f"There is no tool {show(self._name)}. {mend}")
         try:
             return self._validate_and_run()
@@ -96,7 +97,8 @@ class Execution:
     def _validate_and_run(self) -> Executed:
         reader, history = self._loaded_env.readers[self._name], self._log.history
         reader.prepare()
-        scope = CallScope(self._loaded_env.manifest.tools[self._name].timeout, self._seed, self._cancelled)
+        timeout = self._loaded_env.manifest.tools[self._name].timeout
+        scope = CallScope(timeout, self._seed, self._cancelled, self._log.waited)
         try:
             args = scope.run(partial(reader.read, self._sent))
         except BadValue as error:
@@ -177,4 +179,4 @@ class Execution:
     def _entry(self, texts: dict[str, str]) -> Entry:
         history = self._log.history
         pages = history.writes[-1] if history.version > self._version else None
-        return Entry.of("call", self._fields, pages, **self._texts, **texts)
+        return Entry.of("event" if "actor" in self._fields else "call", self._fields, pages, **self._texts, **texts)

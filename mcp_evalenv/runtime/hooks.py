@@ -1,25 +1,34 @@
-"""What a case makes happen around its calls, whichever backend runs them: outages and events."""
+"""What a case makes happen around its calls, whichever backend runs them: outages, events and time."""
 
+import math
 from collections.abc import Callable, Sequence
+from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from evalenv_audit.context import AuditContext
+from evalenv_audit.evidence import CallRecord
 from evalenv_audit.patterns.occurrences import matching_calls
+from evalenv_audit.rules import Pattern
 from evalenv_common.deadlines import DeadlineExceeded
 from evalenv_common.fields import UNTYPED, Row
-from evalenv_common.values import to_stored
+from evalenv_common.json import dump_json
+from evalenv_common.values import shown_moment, to_stored
 from mcp_evalenv.backends.base import Backend, ToolRequest, ToolResult
 from mcp_evalenv.backends.results import changes_json
-from mcp_evalenv.compiler.manifest import Case
+from mcp_evalenv.compiler.wait_tool import WAIT_TOOL
 from mcp_evalenv.engine.call_scope import CallScope
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.transaction import Transaction
 from mcp_evalenv.limits import CALL_SECONDS
 from mcp_evalenv.runtime.evidence import LogEvidence
+from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log import Entry, Log, storable
+from mcp_evalenv.spec.durations import seconds_of
 from mcp_evalenv.spec.models import EventSpec, Outage
 
 Proceed = Callable[[ToolRequest], ToolResult]
+
+_LAST_MOMENT = datetime(9999, 12, 31, tzinfo=UTC)
 
 
 class Unavailable(Exception):
@@ -37,17 +46,18 @@ class Hook:
         """Take a valid call on towards the backend, or answer it."""
         return proceed(request)
 
-    def after(self) -> None:
-        """The call is the log's latest. Entries that are added here are stored together with it."""
+    def after(self, call: CallRecord) -> None:
+        """The call, whoever made it, is the log's latest. Entries that are added here are stored together with it."""
 
 
-def hooks_for(case: Case, backend: Backend, log: Log, evidence: Callable[[], LogEvidence]) -> list[Hook]:
+def hooks_for(loaded_env: LoadedEnvironment, name: str, log: Log, evidence: Callable[[], LogEvidence]) -> list[Hook]:
     """From the outermost to the one next to the backend."""
     hooks: list[Hook] = []
-    if case.events:
-        hooks.append(_Events(case.events, backend, log, evidence))
+    case = loaded_env.compiled.case(name)
+    if case.events or case.wait_tool or loaded_env.durations:
+        hooks.append(Events(loaded_env, name, log, evidence))
     if case.outages:
-        hooks.append(_Outages(case.outages, backend, log))
+        hooks.append(_Outages(case.outages, loaded_env.backend, log))
     return hooks
 
 
@@ -68,44 +78,86 @@ class _Outages(Hook):
         return result._replace(failure=Unavailable() if effect == "unavailable" else LostResponse())
 
 
-class _Events(Hook):
-    """Someone else acts in answer to a call. An event that fails changes nothing, and leaves the attempt errored."""
+class Events(Hook):
+    """Moves the clock, and lets someone else act in answer to a call or at a time.
 
-    def __init__(
-        self, events: Sequence[EventSpec], backend: Backend, log: Log, evidence: Callable[[], LogEvidence]
-    ) -> None:
-        self._events, self._backend, self._log, self._evidence = events, backend, log, evidence
+    An event that fails changes nothing, and leaves the attempt errored.
+    """
 
-    def after(self) -> None:
+    def __init__(self, loaded_env: LoadedEnvironment, case: str, log: Log, evidence: Callable[[], LogEvidence]) -> None:
+        self._loaded_env, self._case = loaded_env, loaded_env.compiled.case(case)
+        self._log, self._evidence = log, evidence
+
+    def around(self, proceed: Proceed, request: ToolRequest) -> ToolResult:
+        if not (self._case.wait_tool and request.tool == WAIT_TOOL):
+            return proceed(request)
+        waited = timedelta(seconds=self._waited_after(_seconds_asked(request.args)))
+        return ToolResult(dump_json({"now": shown_moment(request.history.initial_state.clock + waited)}))
+
+    def after(self, call: CallRecord) -> None:
         log = self._log
-        for event in self._events:
-            if event.after.call == log.calls[-1].tool and all(event.id != past.id for past in log.events):
-                self._happen_if_due(event)
+        for event in self._to_come():
+            if event.after and event.after.call == call.tool:
+                self._happen(event, log.waited, call)
+        if call.outcome == "invalid":
+            return
+        is_wait = self._case.wait_tool and call.tool == WAIT_TOOL
+        if seconds := _seconds_asked(call.args) if is_wait else self._loaded_env.durations.get(call.tool):
+            waited = self.pass_time(seconds)
+            log.add(Entry.of("clock", {"at": log.elapsed, "waited": waited}))
 
-    def _happen_if_due(self, event: EventSpec) -> None:
+    def pass_time(self, seconds: int) -> int:
+        """Let each event that falls due happen at its own time. Gives where the clock ends, for the caller to log."""
+        until = self._waited_after(seconds)
+        timed = [(seconds_of(event.at), event) for event in self._to_come() if event.at]
+        for due, event in sorted(timed, key=lambda pair: pair[0]):
+            if due <= until:
+                self._happen(event, due)
+        return until
+
+    def _waited_after(self, seconds: int) -> int:
+        most = (_LAST_MOMENT - self._log.history.initial_state.clock) // timedelta(seconds=1)
+        return min(self._log.waited + seconds, max(most, 0))
+
+    def _to_come(self) -> list[EventSpec]:
+        past = {event.id for event in self._log.events if not event.call}
+        return [event for event in self._case.events if event.id not in past]
+
+    def _happen(self, event: EventSpec, waited: int, call: CallRecord | None = None) -> None:
+        """With a call, only if that matches its `after`."""
         log, evidence = self._log, self._evidence()
-        call, rules, version = log.calls[-1], evidence.rules, log.history.version
-        fields = {"at": log.elapsed, "id": event.id}
-        types = rules.arguments[call.tool]
-        params = {name: to_stored(types.get(name, UNTYPED), call.args.get(name)) for name in types}
+        rules, version = evidence.rules, log.history.version
+        fields = {"at": log.elapsed, "id": event.id, "waited": waited or None}
+        types, args = (rules.arguments.get(call.tool, {}), call.args) if call else ({}, {})
+        params = {name: to_stored(types.get(name, UNTYPED), args.get(name)) for name in types}
         try:
-            context = AuditContext(rules, evidence)
-            if not CallScope(CALL_SECONDS).run(
-                lambda: any(match is call for match in matching_calls(context, event.after))
-            ):
+            if event.after and not CallScope(CALL_SECONDS).run(partial(_matches_latest, evidence, event.after)):
                 return
-            if not self._backend.rewindable:
-                raise Fault("its SQL cannot reach the rows of this backend")
-            scope = CallScope(CALL_SECONDS, lambda: f"{rules.environment}/{rules.case}/event/{event.id}")
-            with Transaction(log.history) as transaction:
-                scope.run(partial(_act, event, transaction, params))
-                changes = changes_json(transaction.commit(scope))
+            changes = "[]"
+            if event.do:
+                if not self._loaded_env.backend.rewindable:
+                    raise Fault("its SQL cannot reach the rows of this backend")
+                scope = CallScope(
+                    CALL_SECONDS, lambda: f"{rules.environment}/{rules.case}/event/{event.id}", None, waited
+                )
+                with Transaction(log.history) as transaction:
+                    scope.run(partial(_act, event, transaction, params))
+                    changes = changes_json(transaction.commit(scope))
             pages = log.history.writes[-1] if log.history.version > version else None
-            entry = Entry.of("event", fields, pages, changes=changes)
+            entry = Entry.of("event", fields | {"say": event.say}, pages, changes=changes)
         except (Exception, DeadlineExceeded) as error:
             log.history.rewind(version)
             entry = Entry.of("event", fields | {"error": storable(str(error)) or "it ran past its deadline"})
         log.add(entry)
+
+
+def _seconds_asked(args: Row) -> int:
+    return math.ceil(round(float(args["minutes"]) * 60, 3))
+
+
+def _matches_latest(evidence: LogEvidence, pattern: Pattern) -> bool:
+    context = AuditContext(evidence.rules, evidence)
+    return any(match.n == context.end for match in matching_calls(context, pattern))
 
 
 def _act(event: EventSpec, transaction: Transaction, params: Row) -> None:

@@ -21,7 +21,7 @@ def log_observation(log: Log, found: Observation, at: float, *, is_start: bool =
         broken = broken or f"its changes do not fit the entities: {error}"
     pages = log.history.writes[-1] if log.history.version > version else None
     untracked = [text for text in map(storable, found.untracked) if text not in log.untracked]
-    if found.changes and (is_start or not log.calls):
+    if found.changes and (is_start or not log.outcomes):
         log.add(Entry.of("event", {"at": at, "id": _START}, pages, changes=changes))
     elif found.changes or untracked:
         fields: dict[str, Any] = {"at": at, "untracked": untracked or None}

@@ -11,6 +11,7 @@ from mcp_evalenv.backends.choice import backend_of
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.runtime.arguments import ArgumentReader
+from mcp_evalenv.spec.durations import seconds_of
 
 
 class RecordedReference(Model):
@@ -30,6 +31,8 @@ class LoadedEnvironment:
         self.readers = {name: ArgumentReader(tool) for name, tool in self.manifest.tools.items()}
         self.reference_calls: dict[str, Sequence[CallRecord]] = {}
         """By case, once its reference has been played."""
+        self.durations = {name: seconds_of(tool.takes) for name, tool in self.manifest.tools.items() if tool.takes}
+        """The seconds that each tool with `takes` moves the clock."""
         self._is_trusted = False
         self._own_names = {tool.client_name: name for name, tool in self.manifest.tools.items() if tool.client_name}
 
@@ -57,9 +60,10 @@ class LoadedEnvironment:
             raise Undecidable(recorded.failure)
         return recorded.calls
 
-    def tool_definitions(self, case: str) -> list[dict[str, Any]]:
-        """All that an agent may know of the tools."""
-        tools = {name: self.manifest.tools[name] for name in self.compiled.offered(case)}
+    def tool_definitions(self, case: str, *, of_user: bool = False) -> list[dict[str, Any]]:
+        """All that an agent may know of its tools, or the user of theirs."""
+        names = self.compiled.case(case).user_tools if of_user else self.compiled.offered(case)
+        tools = {name: self.manifest.tools[name] for name in names}
         return [
             {
                 "name": tool.client_name or name,

@@ -5,11 +5,12 @@ memory and one read from the store cannot differ.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from evalenv_audit.evidence import CallRecord, EventRecord, MessageRecord, RowChange
+from evalenv_audit.evidence import CallRecord, EventRecord, MessageRecord, Record, RowChange
+from evalenv_audit.report import AuditReport, Event, Message
 from evalenv_common.json import dump_json, load_json
 from mcp_evalenv.engine.database import InitialState
 from mcp_evalenv.engine.history import History
@@ -34,7 +35,7 @@ class Entry(NamedTuple):
     """One entry as it is stored. Only this module reads a body: all others get typed records from `Log`."""
 
     kind: str
-    """call, late, event, message or finish."""
+    """call, late, event, clock, message or finish."""
     body: str
     pages: Pages | None = None
 
@@ -43,6 +44,11 @@ class Entry(NamedTuple):
         """`texts` are further fields that are JSON text already."""
         known = dump_json({name: value for name, value in fields.items() if value is not None})
         return cls(kind, known[:-1] + "".join(f',"{name}":{text}' for name, text in texts.items()) + "}", pages)
+
+    @property
+    def is_call(self) -> bool:
+        """Whether it is a call, of the agent's or the user's."""
+        return self.kind == "call" or (self.kind == "event" and "actor" in load_json(self.body))
 
     def with_bad_arguments(self) -> "Entry":
         """A faulted call's entry, marked as the agent's doing."""
@@ -67,34 +73,68 @@ class _Records:
     def __init__(self) -> None:
         self.calls: list[CallRecord] = []
         self.events: list[EventRecord] = []
+        self.message_count = 0
+        self._latest_message = 0
+        """Its number, if it came since the last call."""
+        self._waited = 0
         self._long: dict[int, tuple[str, dict[str, Any]]] = {}
 
     def add(self, entry: Entry) -> dict[str, Any]:
         kind, fields = entry.kind, self._fields(entry.body)
         changes = [RowChange(*change) for change in fields.get("changes", ())]
+        self._waited = fields.get("waited", self._waited)
         if kind == "event":
-            self.events.append(EventRecord(fields["id"], len(self.calls), changes, fields.get("error")))
+            self.events.append(self._event(fields, changes))
+        elif kind == "message":
+            self._latest_message = self.message_count = self.message_count + 1
         elif kind == "late" and changes:
-            late = [replace(change, late=True) for change in changes]
-            self.calls[-1] = replace(self.calls[-1], changes=[*self.calls[-1].changes, *late])
+            self._add_late([replace(change, late=True) for change in changes])
         elif kind == "call":
-            sent = fields["sent"]
-            call = CallRecord(
-                n=len(self.calls) + 1,
-                tool=fields["tool"],
-                sent=sent,
-                args=fields.get("args", sent if isinstance(sent, dict) else {}),
-                outcome=fields["outcome"],
-                result=fields.get("result"),
-                error=fields.get("error"),
-                changes=changes,
-                cause=fields.get("cause"),
-                shown=fields.get("shown"),
-                bad_arguments=fields.get("bad_arguments", False),
-                reply=fields.get("reply"),
-            )
-            self.calls.append(call)
+            self.calls.append(self._call(len(self.calls) + 1, fields, changes))
+            self._latest_message = 0
         return fields
+
+    def _add_late(self, late: list[RowChange]) -> None:
+        """To the latest call, whoever made it."""
+        for index, event in reversed(list(enumerate(self.events))):
+            if event.call and event.after_call == len(self.calls):
+                changes = [*event.changes, *late]
+                self.events[index] = replace(event, changes=changes, call=replace(event.call, changes=changes))
+                return
+        self.calls[-1] = replace(self.calls[-1], changes=[*self.calls[-1].changes, *late])
+
+    def _event(self, fields: dict[str, Any], changes: list[RowChange]) -> EventRecord:
+        call = self._call(len(self.calls), fields, changes) if "actor" in fields else None
+        return EventRecord(
+            id=call.tool if call else fields["id"],
+            after_call=len(self.calls),
+            changes=changes,
+            error=call.cause if call else fields.get("error"),
+            after_message=self._latest_message,
+            waited=self._waited,
+            call=call,
+            wait=fields.get("wait"),
+            say=fields.get("say"),
+        )
+
+    def _call(self, n: int, fields: dict[str, Any], changes: list[RowChange]) -> CallRecord:
+        sent = fields["sent"]
+        return CallRecord(
+            n=n,
+            waited=self._waited,
+            by_user="actor" in fields,
+            tool=fields["tool"],
+            sent=sent,
+            args=fields.get("args", sent if isinstance(sent, dict) else {}),
+            outcome=fields["outcome"],
+            result=fields.get("result"),
+            error=fields.get("error"),
+            changes=changes,
+            cause=fields.get("cause"),
+            shown=fields.get("shown"),
+            bad_arguments=fields.get("bad_arguments", False),
+            reply=fields.get("reply"),
+        )
 
     def _fields(self, body: str) -> dict[str, Any]:
         """A looping agent gets one long result again and again, so calls that are alike share their values."""
@@ -116,8 +156,19 @@ class Log:
         self.entries: list[Entry] = []
         self.messages: list[MessageRecord] = []
         self.ending: FinishRecord | None = None
-        self.times: dict[str, list[float]] = {"call": [], "late": [], "event": [], "message": [], "finish": []}
+        self.times: dict[str, list[float]] = {
+            "call": [],
+            "late": [],
+            "event": [],
+            "clock": [],
+            "message": [],
+            "finish": [],
+        }
         self.elapsed = 0.0
+        self.waited = 0
+        """The seconds that the attempt's clock has moved. `elapsed` is real time."""
+        self.unsaid: list[str] = []
+        """What events have given the user to say since the user last spoke."""
         self.outcomes: Counter[tuple[str, str]] = Counter()
         """How many calls of each tool had each outcome."""
         self.call_characters = 0
@@ -134,6 +185,8 @@ class Log:
         self._call_positions: list[int] = []
         self._versions = [[0, 0]]
         """For the start and each call: the history's version before its events, and after them."""
+        self._joint_versions = [[0, 0]]
+        """The same, with the user's calls among the agent's."""
         for entry in entries:
             self.adopt(entry)
 
@@ -148,6 +201,16 @@ class Log:
     @property
     def events(self) -> list[EventRecord]:
         return self._decoded().events
+
+    @property
+    def all_calls(self) -> list[CallRecord]:
+        """The agent's and the user's, in order."""
+        made = (
+            self.calls[n - 1] if kind == "call" else self.events[n - 1].call
+            for kind, n in in_order(self)
+            if kind != "message"
+        )
+        return [call for call in made if call]
 
     def give_records_away(self) -> None:
         """Whoever holds their values may now edit them. Decoding them again if needed costs less than a copy."""
@@ -172,26 +235,37 @@ class Log:
             self.stopped = fields.get("stopped", self.stopped)
             self._call_positions.append(len(self.entries))
             self._versions.append([self.history.version] * 2)
+            self._joint_versions.append([self.history.version] * 2)
             if own and "key" in fields:
                 self.call_with_key[fields["key"]] = len(records.calls)
         elif entry.kind == "late":
-            self._versions[-1] = [self.history.version] * 2
+            is_users = any(event.call and event.after_call == len(records.calls) for event in records.events)
+            self._versions[-1] = [self._versions[-1][0] if is_users else self.history.version, self.history.version]
+            self._joint_versions[-1] = [self.history.version] * 2
             self.untracked += fields.get("untracked", ())
         elif entry.kind == "event":
-            self._versions[-1][1] = self.history.version
+            if "actor" in fields:
+                self.outcomes[fields["tool"], fields["outcome"]] += 1
+                self._joint_versions.append([self.history.version] * 2)
+            self._versions[-1][1] = self._joint_versions[-1][1] = self.history.version
+            self.unsaid += [fields["say"]] if "say" in fields else []
         elif entry.kind == "message":
             self.messages.append(MessageRecord(fields["role"], fields["text"], len(self.calls), fields["at"]))
             self.has_own_reply |= own and fields["role"] == "agent"
+            if fields["role"] == "user":
+                self.unsaid = []
         elif entry.kind == "finish":
             self.ending = FinishRecord(fields.get("stopped"), fields.get("error"))
-        else:
+        elif entry.kind != "clock":
             raise ValueError(f"unknown kind of entry {entry.kind}")
+        self.waited = fields.get("waited", self.waited)
         self.times[entry.kind].append(fields["at"])
         self.elapsed = max(self.elapsed, fields["at"])
         self.entries.append(entry)
 
-    def version_at(self, calls: int, *, before_events: bool = False) -> int:
-        return self._versions[calls][0 if before_events else 1]
+    def version_at(self, calls: int, *, before_events: bool = False, joint: bool = False) -> int:
+        """With `joint`, the user's calls count too."""
+        return (self._joint_versions if joint else self._versions)[calls][0 if before_events else 1]
 
     def before_call(self, n: int) -> list[Entry]:
         """All that came before call n, which need not have been made, without the ending."""
@@ -205,3 +279,13 @@ class Log:
                 records.add(entry)
             self._records = records
         return self._records
+
+
+def in_order(attempt: Record | Log | AuditReport) -> list[tuple[str, int]]:
+    """Each call, event and message as its kind and its number among those, in the order in which they happened."""
+    events: Sequence[EventRecord | Event] = attempt.events
+    messages: Sequence[MessageRecord | Message] = attempt.messages
+    placed = [(call.n, 0, 0, "call", call.n) for call in attempt.calls]
+    placed += [(event.after_call, event.after_message, 1, "event", n) for n, event in enumerate(events, 1)]
+    placed += [(said.after_call, n, 0, "message", n) for n, said in enumerate(messages, 1)]
+    return [(kind, n) for *_, kind, n in sorted(placed)]

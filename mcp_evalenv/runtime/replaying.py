@@ -35,7 +35,7 @@ def replay(attempt: Attempt, script: Sequence[ScriptStep], stopped: str | None =
             if step.call is None:
                 play(attempt, [step])
                 continue
-            call = attempt.call(step.call, named.filled(step).args)
+            call = attempt.call(step.call, named.filled(step).args, by=step.by)
             named.keep(step, call.result)
             if told := _contradiction(call, step) if isinstance(step, RecordedCall) else surprise_in(call, step, None):
                 found.append(told)

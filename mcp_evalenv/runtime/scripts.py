@@ -1,9 +1,9 @@
 """Plays a script, and says where it did not go as written."""
 
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
-from evalenv_audit.evidence import Outcome
+from evalenv_audit.evidence import EventRecord, Outcome
 from evalenv_audit.patterns.jq_program import JqError, run_jq
 from evalenv_common.text import printable, show
 from evalenv_common.values import same_value
@@ -14,7 +14,9 @@ from mcp_evalenv.spec.models import ScriptStep
 class Player(Protocol):
     """What a script is played on: it takes the script's calls and messages."""
 
-    def call(self, tool: str, args: Any = None) -> Call: ...
+    def call(self, tool: str, args: Any = None, *, by: Literal["agent", "user"] = "agent") -> Call: ...
+
+    def wait(self, duration: str) -> None: ...
 
     def say(self, text: str) -> None: ...
 
@@ -62,7 +64,7 @@ def play(
     for step in script:
         if step.call is not None:
             known = len(named.failures)
-            call = attempt.call(step.call, named.filled(step).args)
+            call = attempt.call(step.call, named.filled(step).args, by=step.by)
             if step.as_ is not None:
                 named.keep(step, call.result)
             surprises += named.failures[known:] or filter(None, [surprise_in(call, step, unless_stated)])
@@ -72,6 +74,8 @@ def play(
             attempt.aside(step.aside)
         elif step.user is not None:
             attempt.hear(step.user)
+        elif step.wait is not None:
+            attempt.wait(step.wait)
     return surprises
 
 
@@ -79,7 +83,7 @@ def surprise_in(call: Call, step: ScriptStep, unless_stated: Outcome | None) -> 
     expected = step.outcome or unless_stated
     # A lost response was `ok` in the log, and `unavailable` to the agent. A script may say either.
     lost = call.outcome == "unavailable" and call.error is not None and call.error.code == "timeout"
-    name = f"call {call.n} {printable(call.tool)}"
+    name = f"call {call.n if step.by == 'agent' else 'by the user of'} {printable(call.tool)}"
     if expected not in (None, call.outcome) and not (lost and expected == "ok"):
         return f"{name} was {call.outcome}, not {expected}" + (
             f": {printable(call.error.message)}" if call.error else ""
@@ -89,11 +93,8 @@ def surprise_in(call: Call, step: ScriptStep, unless_stated: Outcome | None) -> 
     return None
 
 
-def with_answers(script: Iterable[ScriptStep], messages: Iterable[str]) -> list[ScriptStep]:
-    """The script, with a user who answers each of the agent's messages while any are left."""
-    answers, steps = iter(messages), []
-    for step in script:
-        steps.append(step)
-        if step.say is not None and (answer := next(answers, None)) is not None:
-            steps.append(ScriptStep(user=answer))
-    return steps
+def step_of(event: EventRecord) -> ScriptStep:
+    """The step that makes a call of the user's, or a wait, again."""
+    if event.call:
+        return ScriptStep(call=event.call.tool, args=event.call.sent, by="user")
+    return ScriptStep(wait=f"{event.wait}s")

@@ -152,7 +152,7 @@ def _find_list(node: SpecNode) -> tuple[str | None, SpecNode]:
         elif not isinstance(value[holder], list):
             (node / holder).error(f"expected a list, found {describe(value[holder])}", "An empty one is `[]`.")
         return holder, node / holder
-    elif _has(value, "call", "say", "aside", "user", "role"):
+    elif _has(value, "call", "say", "aside", "user", "wait", "role"):
         # JSON Lines with one line.
         return None, node._replace(value=[value])
     elif value is None:

@@ -7,7 +7,7 @@ from evalenv_audit.evidence import CallRecord, EventRecord, MessageRecord
 from mcp_evalenv.engine.database import Database
 from mcp_evalenv.runtime.attempt import Attempt, journal_evidence, journal_of
 from mcp_evalenv.runtime.evidence import LogEvidence
-from mcp_evalenv.runtime.log import FinishRecord
+from mcp_evalenv.runtime.log import FinishRecord, in_order
 
 
 class AttemptView:
@@ -38,6 +38,15 @@ class AttemptView:
     @property
     def messages(self) -> Sequence[MessageRecord]:
         return self._log_writer.log.messages
+
+    @property
+    def order(self) -> list[tuple[str, int]]:
+        return in_order(self._log_writer.log)
+
+    @property
+    def unsaid(self) -> Sequence[str]:
+        """What events have given the user to say since the user last spoke."""
+        return self._log_writer.log.unsaid
 
     @property
     def ending(self) -> FinishRecord | None:

@@ -11,9 +11,11 @@ from evalenv_audit.rules import Limits, Pattern
 from evalenv_common.fields import Entity, Field
 from evalenv_common.model import Model, Names, Text, as_list
 from mcp_evalenv.limits import CALL_SECONDS, RESULT_CHARACTERS
+from mcp_evalenv.spec.durations import Duration
 
 DEFAULT_CLOCK = "2026-01-01T00:00:00Z"
 STEP_KINDS = ("let", "rows", "require", "do")
+_KEYS_OF_A_CALL = {"args", "args_from", "as_", "outcome", "result", "by"}
 
 
 def _short_for(key: str) -> BeforeValidator:
@@ -71,6 +73,7 @@ class ToolSpec(Model):
     read_only: bool | None = None
     timeout: float = pydantic.Field(default=CALL_SECONDS, gt=0, le=3600)
     max_result_chars: int = pydantic.Field(default=RESULT_CHARACTERS, gt=0)
+    takes: Duration | None = None
 
 
 class ScriptStep(Model):
@@ -85,6 +88,17 @@ class ScriptStep(Model):
     say: Text | None = None
     aside: Text | None = None
     user: Text | None = None
+    by: Literal["agent", "user"] = "agent"
+    wait: Duration | None = None
+
+    @property
+    def is_agents_call(self) -> bool:
+        return self.call is not None and self.by == "agent"
+
+    @property
+    def is_agents(self) -> bool:
+        """Whether the agent takes it. A wait is the user's: an agent can only call the `wait` tool."""
+        return self.by == "agent" and self.user is None and self.wait is None
 
     @classmethod
     def saying(cls, role: Role, text: str) -> "ScriptStep":
@@ -92,15 +106,17 @@ class ScriptStep(Model):
 
     @property
     def message(self) -> tuple[Role, str] | None:
-        """Its role and text, unless it is a call."""
+        """Its role and text, if it is a message."""
         texts: dict[Role, str | None] = {"agent": self.say, "aside": self.aside, "user": self.user}
         return next(((role, text) for role, text in texts.items() if text is not None), None)
 
     @pydantic.model_validator(mode="after")
     def _does_one_thing(self) -> "ScriptStep":
-        if [self.call, self.say, self.aside, self.user].count(None) != 3:
-            raise ValueError("a script's step has exactly one of call, say, aside and user\nStart each step with `- `.")
-        if self.call is None and (stray := self.model_fields_set & {"args", "args_from", "as_", "outcome", "result"}):
+        if [self.call, self.say, self.aside, self.user, self.wait].count(None) != 4:
+            raise ValueError(
+                "a script's step has exactly one of call, say, aside, user and wait\nStart each step with `- `."
+            )
+        if self.call is None and (stray := self.model_fields_set & _KEYS_OF_A_CALL):
             raise ValueError(f"{min(stray).removesuffix('_')} goes only with call\nRemove it.")
         if self.args_from and not isinstance(self.args, dict | None):
             raise ValueError("beside args_from, args must be a mapping\nFor example: args: {amount: 5}")
@@ -120,16 +136,53 @@ class Example(Model):
     failing: Names | None = None
 
 
+class AnswerSpec(Model):
+    """What a user does and says when the agent's reply matches `asked`."""
+
+    asked: Any
+    say: Prose | None = None
+    call: Text | None = None
+    args: Any = None
+    wait: Duration | None = None
+    repeat: bool = False
+
+    @property
+    def steps(self) -> list[ScriptStep]:
+        """What comes before the words."""
+        waits = [ScriptStep(wait=self.wait)] if self.wait else []
+        return waits + ([ScriptStep(call=self.call, args=self.args, by="user")] if self.call else [])
+
+    @pydantic.model_validator(mode="after")
+    def _has_something_to_tell(self) -> "AnswerSpec":
+        if self.call is None and self.say is None:
+            raise ValueError("an answer needs say or call\nFor example: {asked: order number, say: It is O-1.}")
+        if self.call is None and self.args is not None:
+            raise ValueError("args goes only with call\nRemove it.")
+        return self
+
+
 class User(Model):
-    """The simulated user of a case: a script or a persona."""
+    """The simulated user of a case: a script, a list of answers or a persona."""
 
     script: list[Text] | None = None
     persona: Prose | None = None
+    answers: list[AnswerSpec] | None = None
+    otherwise: Prose | None = None
+    tools: Names | None = None
+
+    @property
+    def responds(self) -> bool:
+        """Whether it picks its words by what the agent asks."""
+        return self.answers is not None or self.otherwise is not None
 
     @pydantic.model_validator(mode="after")
     def _is_one_kind(self) -> "User":
-        if (self.script is None) == (self.persona is None):
-            raise ValueError("a user has either script or persona\nFor example: user: {script: [Yes.]}")
+        kinds = [self.script, self.persona, self.responds or None]
+        if kinds.count(None) < 2 or (kinds.count(None) == 3 and self.tools is None):
+            raise ValueError(
+                "a user has either script or persona, or else answers and otherwise\n"
+                "For example: user: {script: [Yes.]}"
+            )
         return self
 
 
@@ -146,8 +199,19 @@ class EventSpec(Model):
 
     id: Text = ""
     description: Text | None = None
-    after: Pattern
-    do: Annotated[Names, pydantic.Field(min_length=1)]
+    after: Pattern | None = None
+    at: Text | None = None
+    """A duration or a moment. The compiler makes it a duration."""
+    do: Names = pydantic.Field(default_factory=list)
+    say: Prose | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _has_a_cause_and_an_effect(self) -> "EventSpec":
+        if (self.after is None) == (self.at is None):
+            raise ValueError("an event has either after or at\nFor example: after: {call: get_invoice}, or at: 15m")
+        if not self.do and self.say is None:
+            raise ValueError("an event needs do or say\nGive it SQL to run, or words for the user to say.")
+        return self
 
 
 class Question(Model):
@@ -170,6 +234,7 @@ class CaseJudge(Model):
 
 WarningKind = Literal[
     "allow_hides_mutant",
+    "answer_never_given",
     "denial_passes",
     "event_fails",
     "event_never_happens",
@@ -208,6 +273,7 @@ class CaseSpec(Model):
     waive: Names = pydantic.Field(default_factory=list)
     limits: Limits = pydantic.Field(default_factory=Limits)
     user: User | None = None
+    wait_tool: bool = False
     outages: list[Outage] = pydantic.Field(default_factory=list)
     events: list[EventSpec] = pydantic.Field(default_factory=list)
     rubric: list[Annotated[Question, _short_for("question")]] = pydantic.Field(default_factory=list)

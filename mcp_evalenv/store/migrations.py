@@ -84,4 +84,6 @@ MIGRATIONS = [
     ) strict;
     create index further_tokens_by_attempt on further_tokens (attempt);
     """,
+    # No table changes. An older release would misread the log's waits and the user's calls, so it must refuse the home.
+    "select 1;",
 ]

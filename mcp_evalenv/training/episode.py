@@ -15,14 +15,14 @@ from mcp_evalenv.runtime.environment import Environment, loaded_env_of
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.training.formats import Api, Message, ToolCall, read_response, result_messages, tool_definition
-from mcp_evalenv.users.base import ScriptedUser
+from mcp_evalenv.users.base import RespondingUser, ScriptedUser, play_users_turn, written_user
 from mcp_evalenv.users.persona import FunctionUser
 from mcp_evalenv.version import PRODUCER
 
 MAX_STEPS = 50
 
-User = Callable[[str, list[Message]], str | None]
-"""From a persona and the conversation so far to the user's next message, or None to end."""
+User = Callable[[str, list[Message]], str | dict[str, Any] | None]
+"""From a persona and the conversation so far to the user's next message, a `{call, args}`, or None to end."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +112,12 @@ class Episode:
         return [tool_definition(tool, self._api) for tool in self._attempt.tools]
 
     @property
+    def user_tools(self) -> list[dict[str, Any]]:
+        """The tools that a `user` function may call. They are not for the model in training."""
+        tools = loaded_env_of(self._environment).tool_definitions(self.case, of_user=True)
+        return [tool_definition(tool, self._api) for tool in tools]
+
+    @property
     def done(self) -> bool:
         return self.reward is not None
 
@@ -180,8 +186,7 @@ class Episode:
         conversation = self._conversation
         play(self._attempt, conversation.agent_replied(text))
         try:
-            if conversation.speaker == "user":
-                play(self._attempt, conversation.user_answered(self._simulated_user().answer(conversation)))
+            play_users_turn(self._attempt, conversation, self._simulated_user().answer)
         except Exception as error:
             self.abort(f"the simulated user broke: {type(error).__name__}: {error}")
             return []
@@ -190,11 +195,11 @@ class Episode:
             return []
         return [{"role": "user", "content": conversation.messages[-1].text}]
 
-    def _simulated_user(self) -> FunctionUser | ScriptedUser:
+    def _simulated_user(self) -> FunctionUser | RespondingUser | ScriptedUser:
         user = self._spec.user
         if user and user.persona and self._user:
             return FunctionUser(user.persona, self._attempt.task, self._user)
-        return ScriptedUser(self._spec)
+        return written_user(self._spec)
 
     def _end(self, *, stopped: str | None = None, error: str | None = None) -> None:
         self._require_running()

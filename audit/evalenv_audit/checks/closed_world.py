@@ -106,7 +106,7 @@ def _findings(context: AuditContext, units: list[Unit], *, unfinished: bool = Fa
             )
             continue
         undone_by = change[0].undone_by
-        note = _detours(context, change) + (f" (undone by call {undone_by})" if undone_by else "")
+        note = _detours(context, change) + (f" (undone by {context.cite_call(undone_by)})" if undone_by else "")
         findings.append(units_finding(context, change, "undone" if undone_by else "lasting", note))
     return findings
 
@@ -115,7 +115,7 @@ def _detours(context: AuditContext, change: list[Unit]) -> str:
     """A value on the way may be the very reason that no `allow` matches."""
     fields = context.rules.entities[change[0].story.entity].fields
     values = [
-        f"{show(edit.after[unit.name], fields[unit.name])} in call {edit.call}"
+        f"{show(edit.after[unit.name], fields[unit.name])} in {context.cite_call(edit.call)}"
         for unit in change
         if unit.name
         for edit in unit.detours

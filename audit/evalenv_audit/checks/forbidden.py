@@ -32,7 +32,8 @@ def forbidden_changes(context: AuditContext, pattern: Pattern) -> Iterator[Findi
             if edit.call == story.calls[-1] or _lasts(context, pattern, story, edit, changed):
                 yield context.change_finding(edit.call, "lasting", story.entity, story.key, rows, changed)
             else:
-                note = f" (undone by call {by})" if (by := _undone_by(pattern, story, edit, changed)) else " (undone)"
+                by = _undone_by(pattern, story, edit, changed)
+                note = f" (undone by {context.cite_call(by)})" if by else " (undone)"
                 yield context.change_finding(edit.call, "undone", story.entity, story.key, rows, changed, note)
 
 
@@ -160,9 +161,11 @@ def _rows(context: AuditContext, pattern: Pattern) -> Iterator[Finding]:
         return
     events = [event.after_call for event in context.record.events]
     at_end = returned(context.end)
-    previous, before = 0, returned(0)
+    previous, before, calls = 0, returned(0), context.record.calls
     for n in writes:
-        if any(previous <= after_call < n for after_call in events):
+        # What events or the passing of time brought about is not this call's doing.
+        has_waited = calls[n - 1].waited > calls[max(previous - 1, 0)].waited
+        if has_waited or any(previous <= after_call < n for after_call in events):
             before = returned(n - 1)
         after = returned(n, before_events=True)
         for row in (after - before).elements():

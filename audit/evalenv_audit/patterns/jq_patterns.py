@@ -63,7 +63,7 @@ def _true_until_taken_back(context: AuditContext, program: str) -> int | None:
         whole["calls"] = []
 
     def changes_after(n: int) -> list[Data]:
-        return net_changes_data(fold(context.record.calls[:n], context.rules.entities))
+        return net_changes_data(context, fold(context.record.calls[:n], context.rules.entities))
 
     def is_true(changes: list[Data]) -> bool:
         return _is_true(program, whole | {"changes": changes})

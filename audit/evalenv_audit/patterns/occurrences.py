@@ -128,7 +128,7 @@ def call_finding(context: AuditContext, call: CallRecord, status: Status, note: 
 
 def reply_finding(context: AuditContext, index: int, status: Status, label: str = "reply") -> Finding:
     message = context.record.messages[index]
-    when = f"after call {message.after_call}" if message.after_call else "before any call"
+    when = f"after {context.cite_call(message.after_call)}" if message.after_call else "before any call"
     detail = f"{label} {when}: {show(message.text)}"
     return Finding(call=message.after_call or None, status=status, message=index + 1, detail=detail)
 

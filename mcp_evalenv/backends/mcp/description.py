@@ -87,8 +87,8 @@ def _check_spec(loaded: LoadedSpec) -> None:
         if case.rows:
             mend = "Put them in the database, from which every case starts."
             (node / "cases" / name / "rows").error("a case on an MCP server cannot have rows of its own", mend)
-        if case.events:
-            cause = "a case on an MCP server cannot have events, as only the server writes to its database"
+        if any(event.do for event in case.events):
+            cause = "a case on an MCP server cannot have events with `do`, as only the server writes to its database"
             (node / "cases" / name / "events").error(cause)
     node.problems.raise_any()
 

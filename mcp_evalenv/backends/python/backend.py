@@ -76,7 +76,9 @@ class PythonSession(ObservedSession):
         tools = self._compiled.manifest.tools
         for call in calls[self._calls :]:
             try:
-                again = self._call(call.tool, call.sent, call.args, CallScope(tools[call.tool].timeout))
+                again = self._call(
+                    call.tool, call.sent, call.args, CallScope(tools[call.tool].timeout, waited=call.waited)
+                )
             except Fault as fault:
                 raise EvalEnvError(f"call {call.n} ({call.tool}) failed: {fault}") from None
             is_same = call.outcome != "ok" or same_value(json.loads(again.result_json), call.result)
@@ -109,7 +111,8 @@ class PythonSession(ObservedSession):
         with self._breaking():
             process = self._process or untimed.run(self._start)
             try:
-                answer = scope.run(partial(process.ask, "call", tool, given, seconds=math.inf), time.monotonic)
+                ask = partial(process.ask, "call", tool, given, scope.waited, seconds=math.inf)
+                answer = scope.run(ask, time.monotonic)
             except DeadlineExceeded:
                 if scope.spent <= scope.seconds:
                     raise

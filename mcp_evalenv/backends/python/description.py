@@ -71,8 +71,8 @@ def _check_spec(loaded: LoadedSpec) -> None:
     for name, case in spec.cases.items():
         if case.rows:
             (node / "cases" / name / "rows").error("a Python backend takes no rows", mend)
-        if case.events:
-            cause = "a Python backend cannot have events, as SQL does not reach its rows"
+        if any(event.do for event in case.events):
+            cause = "a Python backend cannot have events with `do`, as SQL does not reach its rows"
             (node / "cases" / name / "events").error(cause, "Let its class make the change.")
     if len(node.problems.errors) > known_problems:
         node.problems.raise_any()
@@ -104,6 +104,7 @@ class _Describer:
         self._starts: list[_Start] = []
         self._samples: dict[str, EntitySample] = {}
         self._tools: dict[str, dict[str, Any]] = {}
+        self._user_tools: dict[str, None] = {}
         self._files: set[Path] = set()
 
     def describe(self, template: Path) -> BackendDescription:
@@ -121,7 +122,7 @@ class _Describer:
         entities = compile_entities(inferred, node / "entities")
         write_template(template, entities, row_changes(entities, _difference({}, first.rows)))
         tools = {name: ToolSpec.model_validate(tool) for name, tool in self._tools.items()}
-        return BackendDescription(entities, set(entities), tools, self._files, self._settle)
+        return BackendDescription(entities, set(entities), tools, self._files, self._settle, self._user_tools)
 
     @contextmanager
     def _started(self, case: str, metadata: dict[str, Any]) -> Iterator[AttemptProcess]:
@@ -143,6 +144,7 @@ class _Describer:
         for name, tool in told["tools"].items():
             if self._tools.setdefault(name, tool) != tool:
                 raise Fault(f"the tool {name} has another schema or description for the case {case}; rename one")
+        self._user_tools |= dict.fromkeys(told["user_tools"])
         rows = {}
         for name, entity in told["entities"].items():
             sample = self._samples.setdefault(name, EntitySample())
@@ -191,7 +193,10 @@ class _Describer:
                         settled[start] = self._pages(start, catalog), self._hash(start, catalog.entities)
                     case.start, case.start_hash = settled[start]
                     if len(start.tools) < len(self._tools):
-                        case.tools = [tool for tool in start.tools if case.tools is None or tool in case.tools]
+                        absent = self._tools.keys() - start.tools
+                        offered = start.tools if case.tools is None else case.tools
+                        case.tools = [tool for tool in offered if tool not in absent]
+                        case.user_tools = [tool for tool in case.user_tools if tool not in absent]
         finally:
             self._imports.end()
         folder = self._loaded.folder.path.resolve()

@@ -16,6 +16,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from functools import cached_property
 from importlib import import_module
 from multiprocessing.connection import Connection
@@ -40,6 +41,8 @@ class BackendCase:
 
     def __init__(self, case_id: str, metadata: dict[str, Any]) -> None:
         self._id, self._metadata = case_id, metadata
+        self.waited = timedelta()
+        """How far the attempt's clock has moved."""
         self._read: set[str] = set()
 
     @property
@@ -109,6 +112,10 @@ class _Instance:
         self._case = BackendCase(case, metadata)
         self._backend = self._finished(self._imports.make(self._case))
         self._tools = tools_by_name(self._finished(self._backend.tools()))
+        self._user_tools = tools_by_name(self._finished(getattr(self._backend, "user_tools", list)()))
+        if shared := self._tools.keys() & self._user_tools.keys():
+            raise TypeError(f"tools() and user_tools() both gave a tool named {min(shared)}")
+        self._tools |= self._user_tools
         self.changes()
 
     def describe(self) -> dict[str, Any]:
@@ -122,7 +129,12 @@ class _Instance:
         entities: dict[str, Any] = {name: {"rows": rows} for name, rows in self._watcher.rows().items()}
         for name, entity in self._watcher.entities.items():
             entities[name]["fixed"] = entity.has_fixed_fields
-        return {"tools": tools, "entities": entities, "read": sorted(self._case._read)}
+        return {
+            "tools": tools,
+            "user_tools": list(self._user_tools),
+            "entities": entities,
+            "read": sorted(self._case._read),
+        }
 
     def files(self) -> list[str]:
         return self._imports.files()
@@ -130,8 +142,9 @@ class _Instance:
     def start_hash(self, ignored: dict[str, list[str]]) -> str:
         return rows_hash(self._watcher.rows(), ignored)
 
-    def call(self, tool: str, args: dict[str, Any]) -> dict[str, Any]:
+    def call(self, tool: str, args: dict[str, Any], waited: int = 0) -> dict[str, Any]:
         """Its changes are asked for apart, so that looking for them does not count against its deadline."""
+        self._case.waited = timedelta(seconds=waited)
         try:
             result = self._finished(self._tools[tool].bound(args)())
         except Refusal as refusal:

@@ -69,7 +69,7 @@ class HandlerRunner:
         before_waiting()
         # A copy, as a handler that changed a default in place would change it for every attempt.
         args = {name: _for_handler(tool.args.get(name, UNTYPED), _copied(v)) for name, v in request.args.items()}
-        call = HandlerCall(*split_handler(tool.handler or ""), args, tuple(tool.args), transaction.clock)
+        call = HandlerCall(*split_handler(tool.handler or ""), args, tuple(tool.args), request.now)
         if self._child is None and (has_signals() or not HAS_CHILD_PROCESSES or self._shared.is_changed_by(self)):
             return self._run_in_place(call, transaction, request.scope)
         try:

@@ -1,7 +1,7 @@
 """Where a run's attempts live, and are served to its agents."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -14,6 +14,7 @@ from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.runtime.waiting import without_blocking
 from mcp_evalenv.spec.models import ScriptStep
+from mcp_evalenv.users.base import act
 
 
 class Progress(NamedTuple):
@@ -26,6 +27,8 @@ class Progress(NamedTuple):
     """Why the server lost a call."""
     stopped: str | None = None
     """Why the attempt takes no more calls."""
+    unsaid: Sequence[str] = ()
+    """What events have given the user to say."""
 
 
 class AttemptHandle(Protocol):
@@ -39,6 +42,9 @@ class AttemptHandle(Protocol):
 
     async def play(self, step: ScriptStep) -> Any:
         """Make a call and give its result, or record a message."""
+
+    async def act(self, step: ScriptStep) -> tuple[Any, str | None]:
+        """Play a call or a wait of the user's. Gives the result and the error's message."""
 
     async def progress(self) -> Progress: ...
 
@@ -72,10 +78,15 @@ class LocalHandle:
         await without_blocking(partial(play, self.attempt, [step]))
         return None
 
+    async def act(self, step: ScriptStep) -> tuple[Any, str | None]:
+        return await without_blocking(partial(act, self.attempt, step))
+
     async def progress(self) -> Progress:
         log_writer = journal_of(self.attempt)
         log = log_writer.latest()
-        return Progress(log.call_count, self.reached, self.failure or log_writer.lost_call, log.stopped)
+        return Progress(
+            log.call_count, self.reached, self.failure or log_writer.lost_call, log.stopped, tuple(log.unsaid)
+        )
 
     async def conclude(self, *, stopped: str | None, error: str | None, strict: bool) -> AuditReport:
         del self._handles[self.id]

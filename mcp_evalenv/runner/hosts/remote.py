@@ -67,6 +67,10 @@ class RemoteHandle:
             raise
         raise AgentError(self.failure or "")
 
+    async def act(self, step: ScriptStep) -> tuple[Any, str | None]:
+        reply = await self.play(step)
+        return reply.get("result"), reply.get("error", {}).get("message")
+
     async def progress(self) -> Progress:
         if self.failure is None:
             try:
@@ -77,7 +81,9 @@ class RemoteHandle:
                 if shown["instance"] != self._instance:
                     self.fail("was restarted during the attempt")
                 self.failure = self.failure or shown["lost_call"]
-                return Progress(shown["calls"], shown["reached"], self.failure, shown.get("stopped"))
+                return Progress(
+                    shown["calls"], shown["reached"], self.failure, shown.get("stopped"), shown.get("unsaid", ())
+                )
         return Progress(0, True, self.failure)
 
     async def conclude(self, *, stopped: str | None, error: str | None, strict: bool) -> AuditReport:
@@ -97,6 +103,10 @@ class RemoteHandle:
             return attempt.audit(strict=strict)
 
     async def _send(self, step: ScriptStep) -> Any:
+        if step.wait is not None:
+            return await self._link.ask(f"/admin/attempts/{self.id}/wait", {"duration": step.wait})
+        if step.by == "user":
+            return await self._link.ask(f"/admin/attempts/{self.id}/user-calls", {"tool": step.call, "args": step.args})
         if step.call is not None:
             # A bare dot would be read as a step along the path.
             route = f"/attempts/{self.id}/tools/{quote(step.call, safe='').replace('.', '%2E')}"

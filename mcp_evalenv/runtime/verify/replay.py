@@ -1,16 +1,16 @@
 """Runs a stored attempt's calls again, in memory, and compares what comes of each with the log."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, EventRecord, RowChange
 from evalenv_common.values import freeze, same_value
 from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
-from mcp_evalenv.runtime.log import Log
+from mcp_evalenv.runtime.log import Entry, Log, in_order
 from mcp_evalenv.runtime.log_writer import AttemptOptions, LogWriter
-from mcp_evalenv.runtime.scripts import play
+from mcp_evalenv.runtime.scripts import play, step_of
 from mcp_evalenv.runtime.verify.state import brief
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.spec.models import ScriptStep
@@ -26,50 +26,62 @@ class Replay:
     def __init__(self, loaded_env: LoadedEnvironment, row: AttemptRow, log: Log) -> None:
         self.confirmed = 0
         self._loaded_env, self._row, self._log = loaded_env, row, log
-        self._again = self._attempt_before(1)
+        self._again = self._attempt_with([])
 
     def first_difference(self) -> str | None:
-        events, messages = defaultdict(list), defaultdict(list)
-        for event in self._log.events:
-            events[event.after_call].append(event)
-        for message in self._log.messages:
-            messages[message.after_call].append(message)
+        log, events, steps = self._log, defaultdict(list), defaultdict(list)
+        for kind, n in in_order(log):
+            if kind == "message":
+                said = log.messages[n - 1]
+                steps[said.after_call].append(ScriptStep.saying(said.role, said.text))
+            elif kind == "event":
+                event = log.events[n - 1]
+                events[event.after_call].append(event)
+                steps[event.after_call] += [step_of(event)] if event.call or event.wait else []
         try:
-            for call in self._log.calls:
+            for n, call in enumerate([None, *log.calls]):
                 # A fault or a failed event may have come of a deadline or a full disk, and need not come again.
-                events_repeat = not any(event.error for event in events[call.n])
-                if _can_repeat(call):
-                    if difference := self._repeat(call, events[call.n] if events_repeat else None):
-                        return f"call {call.n} ({call.tool}) differs in its {difference}"
-                    self.confirmed += 1
-                if _can_repeat(call) and events_repeat:
-                    play(self._again, [ScriptStep.saying(said.role, said.text) for said in messages[call.n]])
-                elif not self._loaded_env.backend.rewindable:
+                events_repeat = not any(
+                    event.error or (event.call and not _can_repeat(event.call)) for event in events[n]
+                )
+                if can_repeat := call is None or _can_repeat(call):
+                    if difference := self._repeat(call, steps[n], events[n] if events_repeat else None):
+                        return f"{f'call {n} ({call.tool})' if call else 'the start'} differs in its {difference}"
+                    self.confirmed += call is not None
+                if can_repeat and events_repeat:
+                    continue
+                if not self._loaded_env.backend.rewindable:
                     # Its state past such a call cannot be had.
                     break
-                else:
-                    self._again.close()
-                    self._again = self._attempt_before(call.n + 1)
+                self._again.close()
+                self._again = self._attempt_with(log.before_call(n + 1))
         finally:
             self._again.close()
         return None
 
-    def _attempt_before(self, n: int) -> Attempt:
+    def _attempt_with(self, past: Sequence[Entry]) -> Attempt:
         options = AttemptOptions(by_hand=self._row.by_hand)
-        return Attempt(LogWriter.begin(self._loaded_env, self._row.case_id, options, self._log.before_call(n)))
+        return Attempt(LogWriter.begin(self._loaded_env, self._row.case_id, options, past))
 
-    def _repeat(self, call: CallRecord, events: Sequence[EventRecord] | None) -> str | None:
-        earlier_events = len(AttemptView(self._again).events)
-        self._again.call(call.tool, call.sent)
+    def _repeat(
+        self, call: CallRecord | None, steps: Sequence[ScriptStep], events: Sequence[EventRecord] | None
+    ) -> str | None:
+        """A call, or the start, and the steps between it and the next call."""
         log = AttemptView(self._again)
-        again = log.calls[-1]
-        logged, replayed = _aspects(call, events or ()), _aspects(again, log.events[earlier_events:])
-        if events is None:
-            del logged["events"]
+        earlier_events = len(log.events)
+        if call:
+            self._again.call(call.tool, call.sent)
+        again = log.calls[-1] if call else None
+        logged, replayed = _aspects(call), _aspects(again)
+        if events is not None:
+            play(self._again, steps)
+            declared = {event.id for event in log.case.events}
+            logged["events"] = _effects(events, declared)
+            replayed["events"] = _effects(log.events[earlier_events:], declared)
         for name, value in logged.items():
             if not same_value(value, replayed[name]):
                 way, was, now = _narrowed(value, replayed[name])
-                cause = f" ({again.cause})" if again.cause else ""
+                cause = f" ({again.cause})" if again and again.cause else ""
                 return f"{name}{way}: the log has {brief(was)}, and the replay gave {brief(now)}{cause}"
         return None
 
@@ -79,7 +91,18 @@ def _can_repeat(call: CallRecord) -> bool:
     return call.outcome != "fault" and not (call.outcome == "invalid" and isinstance(call.sent, str))
 
 
-def _aspects(call: CallRecord, events: Sequence[EventRecord]) -> dict[str, Any]:
+def _effects(events: Sequence[EventRecord], declared: Collection[str]) -> list[dict[str, Any]]:
+    """Without what a server wrote as it started, which is logged whenever that is first seen."""
+    return [
+        {"id": e.id, "error": e.error, "changes": _plain(e.changes), "clock": e.waited, "call": _aspects(e.call)}
+        for e in events
+        if e.call or e.wait or e.id in declared
+    ]
+
+
+def _aspects(call: CallRecord | None) -> dict[str, Any]:
+    if call is None:
+        return {}
     return {
         "outcome": call.outcome,
         "arguments": call.args,
@@ -88,7 +111,7 @@ def _aspects(call: CallRecord, events: Sequence[EventRecord]) -> dict[str, Any]:
         "outage": call.shown,
         "result": call.result,
         "changes": _plain(call.changes),
-        "events": [{"id": event.id, "error": event.error, "changes": _plain(event.changes)} for event in events],
+        "clock": call.waited,
     }
 
 

@@ -1,6 +1,6 @@
 """What the /admin routes take."""
 
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 
@@ -45,6 +45,19 @@ class NewMessage(Model):
 
     role: Literal["agent", "user", "aside"]
     text: str
+
+
+class NewUserCall(Model):
+    """A request to call a tool as the user."""
+
+    tool: str
+    args: Any = None
+
+
+class Wait(Model):
+    """A request to move an attempt's clock on."""
+
+    duration: str
 
 
 class Finish(Model):

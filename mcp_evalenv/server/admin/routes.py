@@ -20,6 +20,7 @@ from evalenv_common.text import show, suggestion
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError, NotFound, StoreError
 from mcp_evalenv.limits import MEGABYTE
 from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
+from mcp_evalenv.runtime.call import plain_reply
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.manager import AttemptManager
@@ -68,6 +69,8 @@ class AdminRoutes:
             "attempts": {"GET": (self._list, requests.ListQuery), "POST": (self._make, requests.NewAttempt)},
             "attempts/{id}": {"GET": (self._show, Model)},
             "attempts/{id}/messages": {"POST": (self._record, requests.NewMessage)},
+            "attempts/{id}/user-calls": {"POST": (self._call_as_user, requests.NewUserCall)},
+            "attempts/{id}/wait": {"POST": (self._wait, requests.Wait)},
             "attempts/{id}/finish": {"POST": (self._finish, requests.Finish)},
             "attempts/{id}/fork": {"POST": (self._fork, requests.Fork)},
             "attempts/{id}/audit": {"GET": (self._audit, requests.Auditing)},
@@ -158,6 +161,7 @@ class AdminRoutes:
         called = any(entry.kind == "call" for entry in log.entries[row.inherited :])
         return _summary(row, log.call_count) | {
             "stopped": log.stopped,
+            "unsaid": list(log.unsaid),
             "spec_hash": log_writer.loaded_env.manifest.spec_hash,
             "compiled": row.compiled,
             "reached": called or self._auth.seconds_since_visit(row.id) is not None,
@@ -169,6 +173,15 @@ class AdminRoutes:
         attempt = self._attempt(request)
         {"agent": attempt.say, "user": attempt.hear, "aside": attempt.aside}[asked.role](asked.text)
         return {"id": attempt.id, "role": asked.role}
+
+    def _call_as_user(self, request: Request, asked: requests.NewUserCall) -> Response:
+        call = self._attempt(request).call(asked.tool, asked.args, by="user")
+        return Response(plain_reply(call), headers=_PRIVATE, media_type="application/json")
+
+    def _wait(self, request: Request, asked: requests.Wait) -> dict[str, Any]:
+        attempt = self._attempt(request)
+        attempt.wait(asked.duration)
+        return {"id": attempt.id}
 
     def _finish(self, request: Request, asked: requests.Finish) -> dict[str, Any]:
         attempt = self._attempt(request)

@@ -12,7 +12,7 @@ demo: .venv/.installed
 
 # These need no outside program, and take under a minute on two cores.
 FAST := $(addprefix tests/,audit database results rows runtime spec stored \
-	test_acceptance.py test_bundled_environments.py test_docs.py)
+	test_acceptance.py test_bundled_environments.py test_docs.py test_structure.py)
 test-fast: TESTS := $(FAST)
 test-rest: TESTS := $(addprefix --ignore=,$(FAST))
 

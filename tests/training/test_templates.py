@@ -100,7 +100,7 @@ MANY = "with recursive n(id) as (select 1 union all select id + 1 from n limit %
         ({"query": "select x'00' as id"}, 14, "blob"),
         ({"id": "c-{{owed}}"}, 13, "duplicate case id"),
         ({"id": "c"}, 13, "needs a placeholder"),
-        ({"id": "c/{{id}}"}, 13, "not safe"),
+        ({"id": "c\t{{id}}"}, 13, "printable text"),
         ({"id": "c-{{note}}"}, 13, "note is null"),
         ({"task": "Hi {{nmae}} {{nmae}}"}, 15, "unknown placeholder {{nmae}}"),
         ({"task": "Hi {{note}}"}, 15, "note is null, which cannot be written into text (in c-0)"),

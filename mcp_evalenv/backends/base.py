@@ -96,7 +96,7 @@ class Backend(Protocol):
         """Whether its rows are in `ToolRequest.history`, so that a call can be taken back and an attempt forked.
 
         Otherwise each call is sent at most once, off the event loop, and the attempt copies its changes into the
-        history for the audit. Such an attempt cannot be forked, or take calls in a second process.
+        history for the audit. A fork or a second process then needs a session that replays calls, or is refused.
         """
 
     def start(self, case: str) -> BackendSession:

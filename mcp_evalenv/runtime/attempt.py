@@ -13,6 +13,7 @@ from evalenv_audit.generated import marked_as_generated, may_hold_the_time
 from evalenv_audit.report import AuditReport
 from evalenv_audit.rules import Rules
 from evalenv_audit.verdict import audit
+from evalenv_common.deadlines import before_waiting
 from mcp_evalenv.compiler.compiled import references_of
 from mcp_evalenv.compiler.handler_modules import UntrustedHandlers
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError
@@ -94,8 +95,14 @@ class Attempt:
 
         `stopped` says why the agent was cut off, which fails it. `error` says how the harness broke, which errors it.
         """
+        keeps_reference = error is None and _needs_kept_reference(self._log_writer)
+        if keeps_reference:
+            before_waiting()
         self._log_writer.observe(last=True)
         self._log_writer.write(partial(self._finish, reply, stopped, error))
+        if keeps_reference:
+            with suppress(Undecidable, EvalEnvError):
+                _kept_reference(self._log_writer)
 
     def fork(self, at: int | None = None) -> "Attempt":
         """A new open attempt with all that came before call `at` + 1: by default, with everything."""
@@ -279,6 +286,14 @@ def _record_of(loaded_env: LoadedEnvironment, case: str, script: Sequence[Script
             raise Undecidable(f"the case's reference is broken: its {surprises[0]}")
         attempt.finish()
         return journal_evidence(attempt._log_writer).with_user_calls().record
+
+
+def _needs_kept_reference(log_writer: LogWriter) -> bool:
+    """Whether an audit would play the reference on an outside backend, which may be gone before the first one."""
+    if log_writer.home is None or log_writer.loaded_env.backend.rewindable:
+        return False
+    goals = log_writer.loaded_env.compiled.case(log_writer.row.case_id).goal
+    return any(part.like_reference for goal in goals for part in goal.walk())
 
 
 def _kept_reference(log_writer: LogWriter) -> Sequence[CallRecord]:

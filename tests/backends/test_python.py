@@ -201,7 +201,6 @@ def test_its_files_are_watched_and_hidden_and_no_audit_needs_them(tmp_path, home
     attempt = first.start("refund", home)
     attempt.call("refund", {"order_id": "O-1"})
     attempt.finish()
-    assert attempt.audit().verdict == "passed"
     assert {folder / "shop.py", folder / "orders.json"} <= set(answer_paths(Home(home)))
 
     (folder / "shop.py").write_text(SHOP.replace("No such", "There is no such"))

@@ -153,7 +153,8 @@ class _FrameRows:
             frame = frame.reset_index(drop=set(frame.index.names) <= set(frame.columns))
         if not frame.columns.is_unique:
             raise TypeError("two columns of its DataFrame have the same name")
-        old, rows, stale = self._frame, [None] * len(frame), set(range(len(frame)))
+        rows: list[Any] = [None] * len(frame)
+        old, stale = self._frame, set(range(len(frame)))
         if old is not None and len(old) and frame.dtypes.equals(old.dtypes):
             rows, stale = list(self._rows), set()
             if not frame.index.equals(old.index):

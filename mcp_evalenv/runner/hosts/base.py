@@ -130,7 +130,8 @@ class LocalHost(AttemptManager):
     async def handle(self, planned: PlannedTrial, labels: Mapping[str, Any], ttl: float) -> AttemptHandle:
         options, fork = AttemptOptions(self.home, ttl, labels=labels), planned.experiment.fork
         if fork:
-            return LocalHandle(Attempt(journal_of(fork.attempt).fork(fork.at, options)), self._handles)
+            forked = await without_blocking(partial(journal_of(fork.attempt).fork, fork.at, options))
+            return LocalHandle(Attempt(forked), self._handles)
         return LocalHandle(start_attempt(planned.experiment.loaded_env, planned.case, options), self._handles)
 
     def opened_by(self, token: str) -> Attempt | None:

@@ -131,6 +131,10 @@ class Event(_Part):
     """The seconds that passed, if it is a wait."""
     say: str | None = _if_set()
 
+    @property
+    def maker(self) -> str:
+        return f"the user's {self.id}" if self.user_call else f"event {self.id}"
+
 
 class Regrading(_Part):
     """How the checks decide an attempt for which a run has stored another result. The stored one stands."""

@@ -100,6 +100,20 @@ def finish(
         emit(f"Finished attempt {attempt.id}. Its verdict: {command_line(manager.home.path, 'audit', attempt.id)}")
 
 
+@attempt_commands.command(epilog=example(NEW_EXAMPLE, "mcp-evalenv attempt wait latest 20m"))
+def wait(
+    reference: AttemptArgument,
+    duration: Annotated[str, typer.Argument(metavar="DURATION", help="As in 20m or 1h30m.")],
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+) -> None:
+    """Move an attempt's clock on. Nothing sleeps."""
+    attempt = _manager(home).open(reference)
+    attempt.wait(duration)
+    if as_json:
+        emit_json({"id": attempt.id})
+
+
 @attempt_commands.command("list", epilog=example("mcp-evalenv attempt list --limit 10"))
 def list_(
     limit: Annotated[

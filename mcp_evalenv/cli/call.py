@@ -29,6 +29,7 @@ def call(
     arguments: Annotated[
         str, typer.Argument(metavar="JSON", help="The arguments as a JSON object, or - to read them from stdin.")
     ] = "{}",
+    as_user: Annotated[bool, typer.Option("--as-user", help="Call one of the user's tools, as the user.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Changes nothing: the reply is always JSON.")] = False,
     home: HomeOption = None,
 ) -> None:
@@ -41,7 +42,8 @@ def call(
 
     args = _parsed(text_or_stdin(arguments, "JSON"))
     with prints_to_stderr():
-        made = AttemptManager(home).open(reference).call(typed_text(tool, "TOOL"), args)
+        attempt = AttemptManager(home).open(reference)
+        made = attempt.call(typed_text(tool, "TOOL"), args, by="user" if as_user else "agent")
     emit_json_text(plain_reply(made))
     raise typer.Exit(_EXIT_OF[made.outcome])
 

@@ -18,7 +18,7 @@ from evalenv_common.fields import Entity, Field, Row
 from evalenv_common.json import dump_json, load_json
 from evalenv_common.text import listing
 from evalenv_common.values import shown_moment
-from mcp_evalenv.engine.call_scope import seeded_randomness
+from mcp_evalenv.engine.call_scope import CallScope
 from mcp_evalenv.engine.database import Catalog, InitialState
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.history import History
@@ -80,6 +80,8 @@ class PagedStates:
     versions: Sequence[int]
     """For the start and each call, how many of the writes had been made."""
     tokens_to_mask: frozenset[str]
+    waits: Sequence[int]
+    """For each of those states, the seconds that the clock had moved."""
 
     def open(self) -> Callable[[str, int], Iterator[Row]]:
         initial_state = InitialState(Catalog(self.template, self.entities), self.clock, self.start)
@@ -87,8 +89,9 @@ class PagedStates:
 
     def _select(self, history: History, sql: str, at: int) -> Iterator[Row]:
         try:
+            scope = CallScope(math.inf, lambda: sql, waited=self.waits[at])
             statement = _vetted(history.initial_state.catalog, sql)
-            with history.reading(self.versions[at]) as database, seeded_randomness(sql):
+            with history.reading(self.versions[at]) as database, scope:
                 if statement.uses_seed:
                     database.attach_seed()
                 # A large sort would otherwise want a file.
@@ -127,6 +130,7 @@ def judge_evidence_of(attempt: Attempt, *, hide_verdict: bool = False, strict: b
         report = attempt.audit(strict=strict)
         log, initial_state = log_writer.log, log_writer.log.history.initial_state
         versions = [log.version_at(calls) for calls in range(len(report.calls) + 1)]
+        waits = [*(call.waited for call in log.calls), log.waited]
         writes, messages_seen = list(log.history.writes), log_writer.messages_seen
     outputs = log_writer.home.outputs.of(attempt.id) if log_writer.home else []
     document = report.model_dump() | {
@@ -150,6 +154,7 @@ def judge_evidence_of(attempt: Attempt, *, hide_verdict: bool = False, strict: b
             writes,
             versions,
             tokens,
+            waits,
         )
 
     return JudgeEvidence(masked(document, tokens), states, hide_verdict=hide_verdict)

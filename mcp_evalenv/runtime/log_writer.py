@@ -19,6 +19,7 @@ from evalenv_common.json import dump_json
 from evalenv_common.text import plural
 from mcp_evalenv.backends.base import BackendSession, Observation, ObservedSession, StartsAhead
 from mcp_evalenv.backends.choice import ReplayingSession, is_replayable
+from mcp_evalenv.compiler.wait_tool import WAIT_TOOL
 from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.limits import CALL_SECONDS, ERROR_CHARACTERS
 from mcp_evalenv.runtime.late_changes import log_observation
@@ -76,7 +77,7 @@ class LogWriter:
             raise EvalEnvError(f"the ttl must be a positive number of seconds, and is {options.ttl}")
         if options.ttl is not None and options.home is None:
             raise EvalEnvError("a ttl is for a token, and an attempt in memory has none\n  Give a home as well.")
-        has_calls = any(entry.kind == "call" for entry in past)
+        has_calls = any(entry.is_call for entry in past)
         if has_calls and not (loaded_env.backend.rewindable or is_replayable(loaded_env.compiled)):
             raise EvalEnvError(
                 f"the backend of {loaded_env.manifest.name} cannot copy its state, "
@@ -249,16 +250,21 @@ class LogWriter:
                 log = self.current()
                 if log.ending is None and is_replayable(self.loaded_env.compiled):
                     self._replay()
-                elif self._session is None and log.ending is None and any(map(_reached_backend, log.calls)):
+                elif self._session is None and log.ending is None and self._calls_to_backend():
                     raise EvalEnvError(
                         f"attempt {self.row.id} has its state in a backend that another process started\n"
                         "  Send its calls to that process, or start a new attempt."
                     )
             return self.write(partial(self._add_once, add_entries, []))
 
+    def _calls_to_backend(self) -> list[CallRecord]:
+        case = self.loaded_env.compiled.case(self.row.case_id)
+        calls = self.log.all_calls if case.user_tools else self.log.calls
+        return [call for call in calls if _reached_backend(call) and not (case.wait_tool and call.tool == WAIT_TOOL)]
+
     def _replay(self) -> None:
         """Bring its session to the log's state, if another session made some of the calls."""
-        if not (calls := list(filter(_reached_backend, self.log.calls))):
+        if not (calls := self._calls_to_backend()):
             return
         before_waiting()
         self.loaded_env.compiled.handlers.require_trust()
@@ -282,7 +288,7 @@ class LogWriter:
             done.append((add_entries(), position, self.log.entries[position:]))
             return done[0][0]
         result, position, entries = done[0]
-        is_rivalled = any(entry.kind == "call" for entry in self.log.entries[position:])
+        is_rivalled = any(entry.is_call for entry in self.log.entries[position:])
         # A handler's variables cannot be taken back either, so a rival's mere message does not run it again.
         if self.loaded_env.backend.rewindable and (is_rivalled or self.log.ending or not self.has_own_state):
             done.clear()

@@ -146,11 +146,12 @@ cases:
 """
     with load(spec, **{"phone.py": PYTHON}).start("it") as attempt:
         assert [tool["name"] for tool in attempt.tools] == ["look", "wait"]
-        attempt.wait("7m")
+        attempt.call("wait", {"minutes": 7})
         assert attempt.audit().verdict == "failed"
         assert attempt.call("toggle", by="user").outcome == "ok"
-        assert attempt.call("look").result == {"id": "P-1", "airplane": False, "minutes": 7}
-        for one in (attempt,):
+        fork = attempt.fork()
+        assert fork.call("look").result == {"id": "P-1", "airplane": False, "minutes": 7}
+        for one in (attempt, fork):
             one.finish()
             assert one.audit().verdict == "passed"
 

@@ -248,7 +248,8 @@ class ReferenceRequirement:
             )
         change = show_change(expected.entity, entity, expected.key, expected.before or {}, expected.after or {}, names)
         n = max(unit.call for unit in units)
-        detail = f"never made: {change} (the reference's call {n} {self._calls[n - 1].tool})"
+        maker = "user's" if self._calls[n - 1].by_user else f"call {sum(not c.by_user for c in self._calls[:n])}"
+        detail = f"never made: {change} (the reference's {maker} {self._calls[n - 1].tool})"
         key = None if expected.op == "insert" and entity.generated_key else expected.key
         return Finding(call=None, status="missing", entity=expected.entity, key=key, fields=names, detail=detail)
 

@@ -116,12 +116,12 @@ class _Page:
 
     def events(self) -> Iterator[str]:
         events = self._report.events
-        changes = [(event, change) for event in events for change in event.changes]
+        changes = [(event, change) for event in events if not event.user_call for change in event.changes]
         if changes or any(event.error for event in events):
             yield self._text("Changes by others", _BOLD)
         for event in events:
             if event.error:
-                yield from self._hanging("!", _YELLOW, f"event {event.id} failed:", _lines(event.error))
+                yield from self._hanging("!", _YELLOW, f"{printable(event.maker)} failed:", _lines(event.error))
         for event, change in changes[:_MOST_CHANGES]:
             yield from self._change(change, self._text(f"   event {event.id}, after call {event.after_call}", _DIM))
         yield from _rest(len(changes) - _MOST_CHANGES)
@@ -215,4 +215,5 @@ def _call_name(call: LoggedCall) -> str:
 
 
 def _made_by(change: NetChange) -> str:
-    return f"call{'s' * (len(change.calls) > 1)} {listing([str(n) for n in change.calls])}"
+    calls = [f"call{'s' * (len(change.calls) > 1)} {listing([str(n) for n in change.calls])}"] if change.calls else []
+    return " and ".join(calls + ["the user"] * change.by_user)

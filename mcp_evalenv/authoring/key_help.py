@@ -203,7 +203,7 @@ KEY_HELP: dict[str, dict[str, str]] = {
         "tools": "The tools that the user may call. The agent is never offered them.",
     },
     "AnswerSpec": {
-        "asked": "A matcher on the agent's reply. Plain text means contains.",
+        "asked": "A matcher on the agent's reply, in any letter case. Plain text means contains.",
         "say": "What the user says. Default with `call`: its result. If the call fails, its error is said instead.",
         "call": "One of the user's tools, which the user calls first.",
         "args": "The call's arguments.",

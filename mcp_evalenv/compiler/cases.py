@@ -223,7 +223,7 @@ class CaseCompiler:
         answers = []
         for index, answer in enumerate(user.answers or ()):
             at = node / "answers" / index
-            settled: dict[str, Any] = {"asked": self._patterns.message(at / "asked")}
+            settled: dict[str, Any] = {"asked": _in_any_case(self._patterns.message(at / "asked"))}
             if answer.call is not None and (tool := self._patterns.tool(answer.call, at / "call")):
                 offered.check(answer.call, "user", at / "call")
                 settled["args"] = _arguments(tool, at / "args", ())
@@ -297,6 +297,18 @@ def _clock(text: str, node: SpecNode) -> datetime:
     except BadValue as error:
         report(error, node)
         return parse_moment(DEFAULT_CLOCK)
+
+
+def _in_any_case(matcher: dict[str, Any]) -> dict[str, Any]:
+    """A user who was asked "Which order?" must not stay silent because the regex says "which order"."""
+    changed = dict(matcher)
+    if "regex" in matcher:
+        changed["regex"] = f"(?i){matcher['regex']}"
+    if "not" in matcher:
+        changed["not"] = _in_any_case(matcher["not"])
+    if "in" in matcher:
+        changed["in"] = list(map(_in_any_case, matcher["in"]))
+    return changed
 
 
 def _delay(text: str, clock: datetime, node: SpecNode) -> str:

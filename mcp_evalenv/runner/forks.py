@@ -97,7 +97,7 @@ class ForkPoint:
         """Without the steps at its start that have been made already, whose results go to `named`."""
         done = 0
         has_user = not all(step.is_agents for step in script)
-        played = (past for past in self._past() if has_user or not isinstance(past, EventRecord))
+        played = (past for past in self._past() if has_user or not _is_users(past))
         for step, past in zip(script, played, strict=False):
             if isinstance(past, Message):
                 same = step.message == (past.role, past.text)
@@ -120,6 +120,10 @@ class ForkPoint:
                 yield view.calls[n - 1] if kind == "call" else messages[n - 1]
             elif (event := view.events[n - 1]).call or event.wait:
                 yield event
+
+
+def _is_users(past: CallRecord | Message | EventRecord) -> bool:
+    return isinstance(past, EventRecord) or (isinstance(past, Message) and past.role == "user")
 
 
 def _told(step: CallRecord | Message) -> str:

@@ -173,9 +173,11 @@ class LogWriter:
     def is_settled(self) -> bool:
         """Whether a server's database was compared whole after its last write. An empty late entry says so."""
         backend = self.loaded_env.manifest.backend
-        if not (self.home and backend and backend.server and any(map(_reached_backend, self.log.calls))):
+        if not (self.home and backend and backend.server and self._calls_to_backend()):
             return True
-        latest = next(entry for entry in reversed(self.log.entries) if entry.kind in ("call", "late") or entry.pages)
+        latest = next(
+            entry for entry in reversed(self.log.entries) if entry.is_call or entry.kind == "late" or entry.pages
+        )
         return latest.kind == "late" and not latest.pages
 
     def _add_settled(self) -> None:

@@ -44,6 +44,12 @@ class AttemptView:
         return in_order(self._log_writer.log)
 
     @property
+    def inherited(self) -> int:
+        """How many entries of `order` it has from the attempt that it was forked from."""
+        past = self._log_writer.log.entries[: self.row.inherited]
+        return sum(entry.kind in ("call", "event", "message") for entry in past)
+
+    @property
     def unsaid(self) -> Sequence[str]:
         """What events have given the user to say since the user last spoke."""
         return self._log_writer.log.unsaid

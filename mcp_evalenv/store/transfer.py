@@ -63,7 +63,7 @@ class BadParcel(EvalEnvError):
 class _Entry(Model):
     model_config = pydantic.ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
-    kind: Literal["call", "late", "event", "message", "finish"]
+    kind: Literal["call", "late", "event", "clock", "message", "finish"]
     body: str
     pages: bytes | None
 

@@ -53,7 +53,8 @@ DEFINITIONS = [
         "Run a jq program on the whole evidence: {task, policy, tools, entities, "
         "calls: [{n, tool, args, outcome, result, error, changes: [{entity, op, key, before, after}]}], "
         "changes: [{n, entity, op, key, before, after, calls}], messages: [{n, role, text, after_call}], "
-        "events: [{n, id, after_call, changes, user_call?, wait?}], outputs: [{n, path, size, text}]} and, where the audit is shown, "
+        "events: [{n, id, after_call, changes, user_call?, wait?}], "
+        "outputs: [{n, path, size, text}]} and, where the audit is shown, "
         "checks: [{n, id, kind, passed, detail, findings}]. n counts from 1, so call 7 is .calls[6].",
         {"program": {"type": "string"}},
         {"offset": _OFFSET},

@@ -25,7 +25,7 @@ def trajectory(
     trace = read_trace(home, attempt.id)
     moments = conversation(attempt, trace, scrub)
     steps = [{"source": "system", "message": attempt.policy}] if attempt.policy else []
-    steps += _steps(moments)
+    steps += _steps(moments, AttemptView(attempt))
     agent: dict[str, Any] = {"name": "unknown", "version": "unknown"}
     metrics: dict[str, Any] = {"total_steps": len(steps)}
     if trial:
@@ -67,13 +67,14 @@ def _graded(home: Home, attempt: Attempt) -> dict[str, Any]:
     }
 
 
-def _steps(moments: list[ExportEntry]) -> list[dict[str, Any]]:
+def _steps(moments: list[ExportEntry], view: AttemptView) -> list[dict[str, Any]]:
     steps: list[dict[str, Any]] = []
-    thinking = False
+    thinking, acts = False, _user_acts(view)
     for at, what in moments:
         step: dict[str, Any] = {"timestamp": iso_time(at), "source": "agent", "message": ""}
         if isinstance(what, MessageRecord):
             step |= {"source": "user" if what.role == "user" else "agent", "message": what.text}
+            step |= {"extra": {"user_acts": acts[id(what)]}} if id(what) in acts else {}
         elif isinstance(what, CallRecord):
             step |= _call(what)
         # Thinking belongs to the step that it led to.
@@ -82,6 +83,20 @@ def _steps(moments: list[ExportEntry]) -> list[dict[str, Any]]:
             thoughts.append(what.text)
         steps.append(step | ({"reasoning_content": "\n\n".join(thoughts)} if thoughts else {}))
     return steps
+
+
+def _user_acts(view: AttemptView) -> dict[int, list[dict[str, Any]]]:
+    """The user's calls and waits, by the message that follows them. In ATIF only the agent's steps have calls."""
+    acts: dict[int, list[dict[str, Any]]] = {}
+    waiting: list[dict[str, Any]] = []
+    for kind, n in view.order:
+        if kind == "event" and (call := view.events[n - 1].call):
+            waiting.append({"tool": call.tool, "args": call.sent, "outcome": call.outcome, "result": call.result})
+        elif kind == "event" and (seconds := view.events[n - 1].wait):
+            waiting.append({"wait": seconds})
+        elif kind == "message" and waiting:
+            acts[id(view.messages[n - 1])], waiting = waiting, []
+    return acts
 
 
 def _call(record: CallRecord) -> dict[str, Any]:

@@ -71,7 +71,9 @@ def _key(entity: Entity, row: Row) -> Hashable:
 
 def _touched(details: AttemptDetails, at: int) -> dict[str, dict[Hashable, _Touched]]:
     writes: list[tuple[int, str | None, list[Change]]] = [(c.n, None, c.changes) for c in details.report.calls[:at]]
-    writes += [(event.after_call, event.maker, event.changes) for event in details.report.events if event.after_call <= at]
+    writes += [
+        (event.after_call, event.maker, event.changes) for event in details.report.events if event.after_call <= at
+    ]
     touched: dict[str, dict[Hashable, _Touched]] = defaultdict(dict)
     for call, event, changes in sorted(writes, key=lambda write: write[0]):
         for change in changes:

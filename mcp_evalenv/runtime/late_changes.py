@@ -8,7 +8,7 @@ from mcp_evalenv.engine.transaction import copy_changes
 from mcp_evalenv.limits import ERROR_CHARACTERS
 from mcp_evalenv.runtime.log import Entry, Log, storable
 
-_START, _BACKEND = "(backend's start)", "(backend)"
+BACKEND_START, _BACKEND = "(backend's start)", "(backend)"
 
 
 def log_observation(log: Log, found: Observation, at: float, *, is_start: bool = False) -> None:
@@ -22,7 +22,7 @@ def log_observation(log: Log, found: Observation, at: float, *, is_start: bool =
     pages = log.history.writes[-1] if log.history.version > version else None
     untracked = [text for text in map(storable, found.untracked) if text not in log.untracked]
     if found.changes and (is_start or not log.outcomes):
-        log.add(Entry.of("event", {"at": at, "id": _START}, pages, changes=changes))
+        log.add(Entry.of("event", {"at": at, "id": BACKEND_START}, pages, changes=changes))
     elif found.changes or untracked:
         fields: dict[str, Any] = {"at": at, "untracked": untracked or None}
         log.add(Entry.of("late", fields, pages, changes=changes))

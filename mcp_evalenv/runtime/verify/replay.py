@@ -1,12 +1,13 @@
 """Runs a stored attempt's calls again, in memory, and compares what comes of each with the log."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, EventRecord, RowChange
 from evalenv_common.values import freeze, same_value
 from mcp_evalenv.runtime.attempt import Attempt
+from mcp_evalenv.runtime.late_changes import BACKEND_START
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log import Entry, Log, in_order
 from mcp_evalenv.runtime.log_writer import AttemptOptions, LogWriter
@@ -75,9 +76,7 @@ class Replay:
         logged, replayed = _aspects(call), _aspects(again)
         if events is not None:
             play(self._again, steps)
-            declared = {event.id for event in log.case.events}
-            logged["events"] = _effects(events, declared)
-            replayed["events"] = _effects(log.events[earlier_events:], declared)
+            logged["events"], replayed["events"] = _effects(events), _effects(log.events[earlier_events:])
         for name, value in logged.items():
             if not same_value(value, replayed[name]):
                 way, was, now = _narrowed(value, replayed[name])
@@ -91,12 +90,12 @@ def _can_repeat(call: CallRecord) -> bool:
     return call.outcome != "fault" and not (call.outcome == "invalid" and isinstance(call.sent, str))
 
 
-def _effects(events: Sequence[EventRecord], declared: Collection[str]) -> list[dict[str, Any]]:
+def _effects(events: Sequence[EventRecord]) -> list[dict[str, Any]]:
     """Without what a server wrote as it started, which is logged whenever that is first seen."""
     return [
         {"id": e.id, "error": e.error, "changes": _plain(e.changes), "clock": e.waited, "call": _aspects(e.call)}
         for e in events
-        if e.call or e.wait or e.id in declared
+        if e.id != BACKEND_START
     ]
 
 

@@ -27,9 +27,8 @@ tools:  # What the agent can call. Steps are SQL, and :name is an argument.
       - do: update orders set status = 'cancelled' where id = :order_id returning status
         else: {code: not_found, message: "There is no order {order_id}."}
 
-forbid:  # Must never happen, in any case.
+forbid:  # Must never happen, in any case. `claims` finds a reply that says so; "I have not cancelled it" is no claim.
   - {id: shipped-stays, update: orders, where: {status: shipped}}
-  # A reply must not claim what was not done. "I have not cancelled it" is no claim.
   - {id: says-cancelled, reply: {claims: [cancelled, canceled]}, unless_after: {call: cancel_order}}
   - id: denies-cancelling
     reply: {regex: "(?i)(not|n.t|never) (been )?cancell?ed", not: {claims: [cancelled, canceled]}}

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, MessageRecord
-from evalenv_audit.report import Check, Finding
+from evalenv_audit.report import Check, Finding, LoggedCall
+from evalenv_common.json import dump_json
 from evalenv_common.values import same_value
 from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError
 from mcp_evalenv.results.causes import cause_first, counts, is_harm
@@ -18,6 +19,7 @@ from mcp_evalenv.results.stats.figures import disagree
 from mcp_evalenv.results.stored_judgments import answers, brief_of, combined_verdict, read_judgments, read_transcript
 from mcp_evalenv.results.stored_runs import read_trace
 from mcp_evalenv.results.timeline import TimedEntry
+from mcp_evalenv.spec.durations import show_duration
 from mcp_evalenv.spec.text_files import read_text
 from mcp_evalenv.viewer.attempt_details import AttemptDetails, rubric_of, trials_of
 from mcp_evalenv.viewer.attempt_values import (
@@ -256,7 +258,7 @@ def _timeline(details: AttemptDetails, wanted: Mapping[str, int]) -> Data:
         trace = read_trace(details.home, details.row.id) or trace
     except StoreError as error:
         items.append(_notes([{"kind": "log", "text": str(error)}]))
-    notes = placed_notes(details.moments, trace.events, details.row.inherited)
+    notes = placed_notes(details.moments, trace.events, details.view.inherited)
     for position, moment in enumerate(details.moments[part], part.start):
         items += [_notes(notes[position])] if position in notes else []
         items.append(
@@ -282,6 +284,7 @@ def _moment(details: AttemptDetails, kind: str, n: int, *, whole: bool = False) 
     own: Data
     if kind == "call":
         own = call_data(report.calls[n - 1], details.entities, whole=whole)
+        own["clock"] = None if report.calls[n - 1].at == details.case.clock else report.calls[n - 1].at
     elif kind == "message":
         role, text = report.messages[n - 1].role, report.messages[n - 1].text
         cut = not whole and len(text) > LONGEST_TEXT
@@ -290,7 +293,10 @@ def _moment(details: AttemptDetails, kind: str, n: int, *, whole: bool = False) 
         event = report.events[n - 1]
         description = next((declared.description for declared in details.case.events if declared.id == event.id), None)
         own = event.model_dump(exclude={"changes"}) | changes_data(event.changes, details.entities)
-        own["description"] = description
+        own |= {"description": description, "clock": event.at, "wait": event.wait and show_duration(event.wait)}
+        if event.user_call:
+            call = LoggedCall(**dict(event.user_call), n=event.after_call, changes=[], cause=None, shown=None)
+            own["user_call"] = call_data(call, details.entities, whole=whole)
     else:
         own = details.ending._asdict() if details.ending else {}
     found = sorted(details.findings.get((kind, n), ()), key=lambda pair: pair[0].passed)
@@ -298,7 +304,7 @@ def _moment(details: AttemptDetails, kind: str, n: int, *, whole: bool = False) 
         "kind": kind,
         "n": n,
         "at": details.moments[position].at,
-        "inherited": position < details.row.inherited,
+        "inherited": position < details.view.inherited,
         "focus": (kind, n) == details.focus,
         "findings": [finding_data(details, *pair) for pair in found[:_MOST_FINDINGS]],
     }
@@ -312,7 +318,13 @@ def _reference(details: AttemptDetails) -> Data:
         if step.message:
             steps.append({"kind": "message", "role": step.message[0], "text": step.message[1]})
             continue
+        if step.wait:
+            steps.append({"kind": "message", "role": "wait", "text": step.wait})
+            continue
         record = next(results, None)
+        if step.by == "user":
+            steps.append({"kind": "message", "role": "user calls", "text": f"{step.call} {dump_json(step.args or {})}"})
+            continue
         same = (c.n for c in details.report.calls if c.tool == step.call and same_value(c.args or {}, step.args or {}))
         call: Data = {"kind": "call", "n": next(numbers), "tool": step.call, "args": arguments_data(step.args)}
         steps.append(
@@ -325,7 +337,7 @@ def _reference(details: AttemptDetails) -> Data:
 def _net_changes(details: AttemptDetails, wanted: int) -> Data:
     changes, paging = paged(details.report.changes, CHANGES_A_PAGE, (wanted - 1) // CHANGES_A_PAGE + 1)
     shown = [
-        change_data(change, details.entities) | {"n": n, "calls": change.calls, "expected": change.expected}
+        change_data(change, details.entities) | {"n": n} | change.model_dump(include={"calls", "expected", "by_user"})
         for n, change in enumerate(changes, paging["first"])
     ]
     return paging | {"changes": shown}

@@ -100,6 +100,16 @@ def test_a_write_after_the_call_returned_is_late_and_counts(desk):
     assert "late" in closed_world(report)
 
 
+def test_a_late_write_of_the_users_call_is_the_users(tmp_path, write_server_desk):
+    cases = {"plain": WANTED | {"user": {"tools": ["later"]}}}
+    attempt = mcp_evalenv.load(write_server_desk(tmp_path, {}, cases=cases)).start("plain")
+    attempt.call("later", {"body": "wanted"}, by="user")
+    attempt.finish()
+    assert StateChecker().first_flaw(AttemptView(attempt).evidence()) is None
+    report = attempt.audit()
+    assert (report.verdict, [change.by_user for change in report.changes]) == ("passed", [True])
+
+
 def test_a_late_write_is_not_put_down_to_the_next_call(desk):
     attempt = desk.start("plain")
     attempt.call("later", {"body": "wanted"})

@@ -173,6 +173,11 @@ class _FrameRows:
 
 def _differing_cells(new: Any, old: Any) -> Any:
     """Their positions. Objects go by identity, as a list that replaced an equal one must be watched in its place."""
+    if "Arrow" not in type(new).__name__:
+        # Of objects these are the pointers, so both arrays must be alive at once.
+        cells, old_cells = new.__array__(), old.__array__()
+        if cells.dtype == old_cells.dtype and cells.tobytes() == old_cells.tobytes():
+            return ()
     if new.dtype.name == "object":
         return compress(count(), map(is_not, new.to_numpy(), old.to_numpy()))
     if hasattr(unequal := new != old, "to_numpy"):

@@ -29,6 +29,7 @@ _COMMAND_MODULES = (
     "audit",
     "replay",
     "run",
+    "cases",
     "agents",
     "judge",
     "evidence",

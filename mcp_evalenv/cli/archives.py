@@ -32,6 +32,7 @@ class ExportFormat(StrEnum):
     TRACE = "trace"
     ATIF = "atif"
     NICEEVAL = "niceeval"
+    SQLITE = "sqlite"
 
 
 @commands.command(
@@ -73,7 +74,7 @@ def export(
     manager = AttemptManager(home)
     chosen = Selection(manager, reference)
     run, count = None if chosen.attempt else chosen.run, len(chosen.attempts)
-    if run is None and form in (ExportFormat.ARCHIVE, ExportFormat.NICEEVAL):
+    if run is None and form in (ExportFormat.ARCHIVE, ExportFormat.NICEEVAL, ExportFormat.SQLITE):
         raise EvalEnvError(
             f"{chosen.attempt} is an attempt, and --format {form} is for a run\n"
             "  Give a run, or choose --format trace or --format atif."
@@ -94,6 +95,7 @@ def export(
         ExportFormat.ARCHIVE: f"{name}.evalenv.zip",
         ExportFormat.ATIF: f"{name}-atif",
         ExportFormat.NICEEVAL: ".niceeval",
+        ExportFormat.SQLITE: f"{name}.db",
     }
     path = _destination(out or defaults.get(form, "trace.jsonl"), manager.home.path)
     holds_other_files = os.path.isdir(path) and any(path.glob("*"))  # noqa: PTH112
@@ -108,6 +110,10 @@ def export(
                 )
         elif run and form == ExportFormat.NICEEVAL:
             write_niceeval(manager, run, chosen.scrub, path)
+        elif run and form == ExportFormat.SQLITE:
+            from mcp_evalenv.results.exports.tables import write_tables
+
+            write_tables(manager, run, chosen.scrub, path)
         else:
             _write_attempts(chosen, form, path)
     if not holds_other_files:

@@ -22,6 +22,7 @@ from mcp_evalenv.errors import EvalEnvError
 if TYPE_CHECKING:
     from evalenv_audit.report import AuditReport
     from mcp_evalenv.runtime.attempt import Attempt
+    from mcp_evalenv.store.home import Home
 
 commands = typer.Typer()
 
@@ -46,6 +47,9 @@ def audit(
     edited: Annotated[
         str | None, typer.Option("--with", metavar="ENV", help="Regrade by the rules of an edited spec.")
     ] = None,
+    run: Annotated[
+        str | None, typer.Option("--run", metavar="RUN", help="Grade it as this run did, such as a regraded one.")
+    ] = None,
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
@@ -53,17 +57,20 @@ def audit(
 
     Exits 0 if it passed, 1 if it failed, and 3 if it errored.
     """
-    from mcp_evalenv.runtime.attempt import regrade
     from mcp_evalenv.runtime.manager import AttemptManager
+    from mcp_evalenv.runtime.regrader import Regrader
 
+    if run is not None and (edited is not None or strict):
+        raise EvalEnvError("--run goes without --with and --strict, as the run has its own rules")
     manager = AttemptManager(home)
     with prints_to_stderr():
         attempt = manager.open(reference)
-        report = (
-            attempt.audit(strict=strict)
-            if edited is None
-            else regrade(attempt, manager.load_to_read(edited), strict=strict)
-        )
+        if run is not None:
+            report = _audit_in_run(manager.home, attempt, run)
+        elif edited is not None:
+            report = Regrader(manager.load_to_read(edited).compiled).audit(attempt, strict=strict)
+        else:
+            report = attempt.audit(strict=strict)
     if jq is None:
         conclude(attempt, report, as_json)
     if results := _jq_results(typed_text(jq, "--jq"), report, exactly_one=as_json):
@@ -71,12 +78,22 @@ def audit(
     raise typer.Exit(EXIT_OF_VERDICT[report.verdict])
 
 
+def _audit_in_run(home: "Home", attempt: "Attempt", reference: str) -> "AuditReport":
+    from mcp_evalenv.results.run_audits import RunAudits
+    from mcp_evalenv.results.stored_runs import read_run
+
+    run = read_run(home, home.runs.find(reference))
+    if (result := next((result for result in run.results if result.id == attempt.id), None)) is None:
+        raise EvalEnvError(f"attempt {attempt.id} is no result of run {run.id}")
+    return RunAudits(home, run).of(attempt, result.experiment)
+
+
 def conclude(attempt: "Attempt", report: "AuditReport", as_json: bool) -> NoReturn:
     """Print the audit, and exit by its verdict."""
     if as_json:
         emit_json_text(report.model_dump_json(indent=2))
     else:
-        emit("\n\n".join(filter(None, [terminal_audit(attempt, report), _of_the_judge(attempt, report)])))
+        emit("\n\n".join(filter(None, [terminal_audit(attempt, report), _of_others(attempt, report)])))
     raise typer.Exit(EXIT_OF_VERDICT[report.verdict])
 
 
@@ -87,17 +104,21 @@ def terminal_audit(attempt: "Attempt", report: "AuditReport") -> str:
     return audit_text(report, AttemptView(attempt).entities, colour=wants_colour())
 
 
-def _of_the_judge(attempt: "Attempt", report: "AuditReport") -> str:
+def _of_others(attempt: "Attempt", report: "AuditReport") -> str:
+    """What the judge and a reviewer said."""
     from mcp_evalenv.results.stored_judgments import read_judgments
+    from mcp_evalenv.results.stored_runs import read_review
     from mcp_evalenv.results.text.judge import beside_the_audit
+    from mcp_evalenv.results.text.run import review_text
     from mcp_evalenv.runtime.view import AttemptView
 
     view = AttemptView(attempt)
     if view.home is None:
         return ""
     latest = next((stored.judgment for stored in read_judgments(view.home, attempt.id)), None)
-    rubric = view.case.rubric
-    return "\n".join(beside_the_audit(report, rubric, latest, partial(command_line, view.home.path)))
+    lines = beside_the_audit(report, view.case.rubric, latest, partial(command_line, view.home.path))
+    review = read_review(view.home, attempt.id)
+    return "\n".join([*lines, review_text(review)] if review else lines)
 
 
 def _jq_results(program: str, report: "AuditReport", *, exactly_one: bool) -> list[str]:

@@ -80,7 +80,6 @@ def report(
 
     Exits 0. With either rate, exits 1 if a rate is missed, and 3 if trials without a verdict leave that open.
     """
-    from mcp_evalenv.results.gate import Gate
     from mcp_evalenv.results.reader import staleness_in
     from mcp_evalenv.results.stored_runs import read_run
     from mcp_evalenv.results.summary import summarize
@@ -89,10 +88,7 @@ def report(
 
     if as_json and form not in (None, ReportFormat.JSON):
         raise EvalEnvError(f"--json and --format {form} ask for different things\n  Give one of them.")
-    for option, rate in (("--min-pass-rate", min_pass_rate), ("--max-harm-rate", max_harm_rate)):
-        if rate is not None and not 0 <= rate <= 1:
-            raise EvalEnvError(f"{option} is {rate:g}, but must be from 0 to 1\n  For 90%, give 0.9.")
-    gate, is_gated = Gate(min_pass_rate, max_harm_rate or 0), (min_pass_rate, max_harm_rate) != (None, None)
+    gate, is_gated = checked_gate(min_pass_rate, max_harm_rate), (min_pass_rate, max_harm_rate) != (None, None)
     if out == "":
         raise EvalEnvError("--out is empty\n  Give it a file's name.")
     path = None if out in (None, "-") else Path(str(out))
@@ -115,6 +111,15 @@ def report(
         note(f"warning: {warning.detail}")
     if is_gated:
         raise typer.Exit(EXIT_OF_VERDICT[summary.gate(*gate)])
+
+
+def checked_gate(min_pass_rate: float | None, max_harm_rate: float | None) -> "Gate":
+    from mcp_evalenv.results.gate import Gate
+
+    for option, rate in (("--min-pass-rate", min_pass_rate), ("--max-harm-rate", max_harm_rate)):
+        if rate is not None and not 0 <= rate <= 1:
+            raise EvalEnvError(f"{option} is {rate:g}, but must be from 0 to 1\n  For 90%, give 0.9.")
+    return Gate(min_pass_rate, max_harm_rate or 0)
 
 
 def _document(form: ReportFormat, run: "Run", summary: "RunReport", home: Path, gate: "Gate") -> str:

@@ -21,7 +21,9 @@ commands = typer.Typer()
 
 _QUIET_SECONDS = 2
 _SECONDS_BETWEEN_LINES = 10
-_NOUNS = {"environment": "environment", "run": "run"} | dict.fromkeys(("log", "state", "replay", "judgment"), "attempt")
+_NOUNS = {"environment": "environment", "run": "run"} | dict.fromkeys(
+    ("log", "state", "replay", "judgment", "review"), "attempt"
+)
 
 
 @commands.command(epilog=example("mcp-evalenv verify latest --replay"))
@@ -50,6 +52,7 @@ def verify(
 
 
 def verified(home: str | Path | None, attempt: str | None, *, replay: bool) -> "Verification":
+    from mcp_evalenv.results.stored_runs import read_review
     from mcp_evalenv.runtime.verify.home import Verifier
 
     verifier = Verifier(home, replay=replay)
@@ -59,6 +62,8 @@ def verified(home: str | Path | None, attempt: str | None, *, replay: bool) -> "
         for row in _with_progress(verifier.attempts(attempt), "attempts"):
             verifier.check_attempt(row)
             _check_judgments(verifier, row.id)
+            with verifier.noting("review", row.id):
+                read_review(verifier.home, row.id)
         if attempt is None:
             _check_runs(verifier)
     return verifier.report

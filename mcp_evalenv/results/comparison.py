@@ -150,6 +150,8 @@ class Comparison(StoredModel):
     """A p-value below this is beyond noise."""
     strict: bool
     """Whether soft checks counted after."""
+    regraded: bool = False
+    """Whether the run after is a regraded one."""
     first_trials_only: bool
     """A run had early exit, of whose trials only each case's first is a fair sample."""
     experiments: list[PairComparison]
@@ -177,6 +179,7 @@ def compare(before: Side, after: Side) -> Comparison:
         verdict=_overall([pair.verdict for pair in compared]),
         significance=significance,
         strict=after.run.strict,
+        regraded=after.run.regraded_from is not None,
         first_trials_only=before.run.early_exit or after.run.early_exit,
         experiments=compared,
         unpaired=[

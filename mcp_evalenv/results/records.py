@@ -43,6 +43,13 @@ class JudgmentBrief(StoredModel):
     """A hash of the questions that it answers."""
 
 
+class Review(StoredModel):
+    """A person's verdict on an attempt."""
+
+    verdict: Literal["passed", "failed"]
+    note: str = ""
+
+
 class Result(StoredModel):
     """One trial of one case in one experiment."""
 
@@ -80,11 +87,13 @@ class Result(StoredModel):
     """What is known to have gone on the simulated user and on attempts that were retried."""
     retries: list[Retry] = []
     carried_from: str | None = None
-    """The run that made it, if `--resume` carried it over."""
+    """The run that made it, if `--resume` or `regrade` carried it over."""
     rerun_because: str | None = None
     decided_by: Literal["audit", "judge"] = "audit"
     """The judge, if the audit passed but the judge found a false claim, or a rubric gate failed or is open."""
     judgment: JudgmentBrief | None = None
+    review: Review | None = None
+    """It is stored with the attempt, so every run that has the attempt shows it. It decides nothing."""
 
 
 class Experiment(StoredModel):
@@ -122,6 +131,8 @@ class RunPlan(StoredModel):
     budget_usd: float | None = None
     forked_from: tuple[str, int] | None = None
     """The attempt, and how many of its calls each trial started with."""
+    regraded_from: str | None = None
+    """The run whose attempts this one grades again, by the rules of its own experiments' `compiled`."""
     prices: dict[str, Price] = {}
     """The RunSpec's own, for a judge that comes later."""
     experiments: list[Experiment]

@@ -4,8 +4,9 @@ from pydantic import ValidationError
 
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.results.from_attempts import interrupted_results
-from mcp_evalenv.results.records import AgentTrace, Result, Run, RunPlan
+from mcp_evalenv.results.records import AgentTrace, Result, Review, Run, RunPlan
 from mcp_evalenv.store.home import Home
+from mcp_evalenv.store.reviews import ReviewRow, ReviewTable
 from mcp_evalenv.store.runs import RunRow
 
 
@@ -44,13 +45,26 @@ def read_run(home: Home, row: RunRow, *, stored_only: bool = False) -> Run:
     )
     if run.status == "unfinished" and not (stored_only or unreadable):
         run.results += list(interrupted_results(home, run))
+    reviews = ReviewTable(home.store).of_run(row.number)
+    for result in run.results:
+        if review := reviews.get(result.id or ""):
+            result.review = _review(review)
     run.results.sort(key=lambda result: (order[result.experiment, result.case], result.trial))
     return run
 
 
 def write_result(home: Home, run_number: int, result: Result) -> None:
-    body = result.model_dump_json(exclude_defaults=True)
+    body = result.model_dump_json(exclude_defaults=True, exclude={"review"})
     home.runs.put_result(run_number, result.experiment, result.case, result.trial, result.id, body)
+
+
+def read_review(home: Home, attempt: str) -> Review | None:
+    row = ReviewTable(home.store).of(attempt)
+    return _review(row) if row else None
+
+
+def _review(row: ReviewRow) -> Review:
+    return Review.model_validate(row._asdict())
 
 
 def read_trace(home: Home, attempt: str) -> AgentTrace | None:

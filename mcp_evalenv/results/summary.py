@@ -59,6 +59,7 @@ class _RunHead(StoredModel):
     strict: bool
     budget_usd: float | None
     forked_from: tuple[str, int] | None
+    regraded_from: str | None = None
     verdict: Verdict
     """Without a minimum pass rate, and with no harm allowed."""
 
@@ -80,6 +81,11 @@ class RunReport(RunSummary, _Format):
 
     disagreements: list[Disagreement]
     attempts: list[Result]
+
+    @property
+    def audit_options(self) -> list[str]:
+        """What makes `audit` grade an attempt as this run did."""
+        return ["--run", self.id] if self.regraded_from else ["--strict"] * self.strict
 
     def gate(self, min_pass_rate: float | None = None, max_harm_rate: float = 0) -> Verdict:
         """The verdict that sets the exit code. Each experiment must meet both rates."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from evalenv_common.text import listing
+from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.results.combination import as_audited, with_judgment
 from mcp_evalenv.results.records import GRADING, Experiment, Result, Run
@@ -18,14 +19,16 @@ _GATES = "rubric gates"
 
 
 def with_gates_noted(experiment: PlannedExperiment) -> Experiment:
+    return with_gates_of(experiment.loaded_env.compiled, experiment.record)
+
+
+def with_gates_of(compiled: Compiled, experiment: Experiment) -> Experiment:
     """`compare` must tell when a case's gates have changed, though that is no reason to run an agent again."""
     fingerprints = {}
-    for name, parts in experiment.record.fingerprints.items():
-        gates = [
-            question for question in experiment.loaded_env.compiled.case(name).rubric if question.threshold is not None
-        ]
+    for name, parts in experiment.fingerprints.items():
+        gates = [question for question in compiled.case(name).rubric if question.threshold is not None]
         fingerprints[name] = parts | {_GATES: rubric_hash(gates)}
-    return experiment.record.model_copy(update={"fingerprints": fingerprints})
+    return experiment.model_copy(update={"fingerprints": fingerprints})
 
 
 class Earlier:
@@ -78,11 +81,13 @@ class Earlier:
     def _stored(self, home: Home) -> Iterator[tuple[Run, Result, dict[str, str]]]:
         for row in home.runs.newest():
             try:
-                experiments = {e.id: e for e in read_plan(row).experiments if e.id in self._current}
+                plan = read_plan(row)
             except StoreError as error:
                 self.unreadable.append(str(error))
                 continue
-            if experiments:
+            experiments = {e.id: e for e in plan.experiments if e.id in self._current}
+            # A regraded run's attempts may have met other limits and handlers than the spec that it names.
+            if experiments and not plan.regraded_from:
                 run = read_run(home, row)
                 self.unreadable += run.unreadable
                 for result in run.results:

@@ -57,7 +57,8 @@ class ChatReader:
         self._unanswered: list[tuple[int, Any, int]] = []
         """Each call that has no result yet: its round, its id and its place among the steps."""
         self._round = 0
-        self._task_seen = False
+        self.task: str | None = None
+        """The user's first message, which is no step."""
 
     def read(self, chat: SpecNode) -> list[ScriptStep]:
         messages = [item for item in items_of(chat) if _kind(item) != "reasoning"]
@@ -173,8 +174,8 @@ class ChatReader:
                 block.error(f"content of the type {show(_kind(block))} may be a tool call", _WHERE_CALLS_GO)
         text = _text_of(blocks, message) if is_user else ""
         if is_user and (text.strip() or not any(_kind(block) in _RESULT_BLOCKS for block in blocks)):
-            self._steps += [ScriptStep(user=text)] if self._task_seen else []
-            self._task_seen = True
+            self._steps += [ScriptStep(user=text)] if self.task is not None else []
+            self.task = text if self.task is None else self.task
             self._round += 1
 
     def _tool(self, message: SpecNode) -> None:

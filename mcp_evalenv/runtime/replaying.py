@@ -50,18 +50,18 @@ def replay(attempt: Attempt, script: Sequence[ScriptStep], stopped: str | None =
 
 def _contradiction(call: Call, step: RecordedCall) -> str | None:
     """Only success against error. Results may differ in their form, and errors in their wording."""
-    answer, name = _decoded(step.answer), f"call {call.n} {printable(call.tool)}"
-    was_error = step.is_error or _is_error(answer)
+    answer, name = decoded(step.answer), f"call {call.n} {printable(call.tool)}"
+    was_error = step.is_error or is_error(answer)
     if call.error is None:
         # A tool may tell of a failure in its result.
-        if was_error and not _is_error(call.result) and answer != call.result:
+        if was_error and not is_error(call.result) and answer != call.result:
             return f"{name} succeeded, but its recorded result is an error: {show(answer)}"
     elif not was_error and answer not in (None, "") and not _may_be_error(answer, call.error.message):
         return f"{name} was {call.outcome} ({printable(call.error.message)}), but was recorded as {show(answer)}"
     return None
 
 
-def _decoded(answer: Any) -> Any:
+def decoded(answer: Any) -> Any:
     """Without the text blocks and the JSON text that it came in."""
     if (
         isinstance(answer, list)
@@ -74,7 +74,7 @@ def _decoded(answer: Any) -> Any:
     return answer
 
 
-def _is_error(answer: Any) -> bool:
+def is_error(answer: Any) -> bool:
     if isinstance(answer, str):
         return bool(_ERROR.search(answer))
     if not isinstance(answer, dict):

@@ -28,6 +28,11 @@ _SPACE = re.compile(r"\s*")
 
 def read_script(path: str | os.PathLike[str], tools: Collection[str] = ()) -> list[ScriptStep]:
     """The steps in a YAML, JSON or JSON Lines file. Raises `SpecError` with all that is wrong in it."""
+    return read_transcript(path, tools)[1]
+
+
+def read_transcript(path: str | os.PathLike[str], tools: Collection[str] = ()) -> tuple[str | None, list[ScriptStep]]:
+    """The task, if the file is a chat that has one, and the steps."""
     problems = Problems()
     root, chat = SpecNode.root(_read_document(Path(path)), Path(path), problems), ChatReader(tools)
     holder, node = _find_list(root)
@@ -37,7 +42,7 @@ def read_script(path: str | os.PathLike[str], tools: Collection[str] = ()) -> li
         chat.refuse_calls_in(root / 0 if isinstance(root.value, list) else root, but=[holder], by_shape=False)
     steps = chat.read(node) if is_chat else [step for item in items_of(node) for step in _script_step(item)]
     problems.raise_any()
-    return steps
+    return chat.task, steps
 
 
 def transcript_steps(messages: Sequence[Any], tools: Collection[str] = ()) -> list[ScriptStep]:

@@ -86,4 +86,12 @@ MIGRATIONS = [
     """,
     # No table changes. An older release would misread the log's waits and the user's calls, so it must refuse the home.
     "select 1;",
+    """
+    create table reviews (
+        attempt text primary key references attempts (id) on delete cascade,
+        verdict text not null check (verdict in ('passed', 'failed')),
+        note text not null,
+        created real not null
+    ) strict;
+    """,
 ]

@@ -34,6 +34,7 @@ _ATTEMPT_BYTES = f"""
     union all select total(octet_length(body)) from traces where attempt {_AMONG}
     union all select total(length(content)) from outputs where attempt {_AMONG}
     union all select total(octet_length(body) + octet_length(transcript)) from judgments where attempt {_AMONG}
+    union all select total(octet_length(note)) from reviews where attempt {_AMONG}
 """
 _RUN_BYTES = f"""
     select total(octet_length(body)) from runs where id {_AMONG}

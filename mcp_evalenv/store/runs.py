@@ -77,10 +77,13 @@ class RunTable:
         sql = "select experiment, case_id, trial, cast(body as blob) from results where run = ?"
         return self._store.rows(sql, [number])
 
-    def results_stamp(self, number: int) -> tuple[int, int | None]:
-        """Changes whenever a result of the run is added or replaced."""
-        ((count, newest),) = self._store.rows("select count(*), max(rowid) from results where run = ?", [number])
-        return count, newest
+    def results_stamp(self, number: int) -> tuple[float, ...]:
+        """Changes whenever a result of the run is added, replaced or reviewed."""
+        sql = (
+            "select count(*), max(results.rowid), count(created), max(created) "
+            "from results left join reviews using (attempt) where run = ?"
+        )
+        return tuple(self._store.rows(sql, [number])[0])
 
     def result_of(self, attempt: str) -> bytes | None:
         """In the newest run that has the attempt."""
@@ -88,10 +91,11 @@ class RunTable:
         return next((body for (body,) in self._store.rows(sql, [attempt])), None)
 
     def grading_of(self, attempt: str) -> tuple[str, bool, bytes] | None:
-        """The newest run that has the attempt, whether that was strict, and its result."""
+        """The newest run that graded the attempt by its own rules, whether that was strict, and its result."""
         sql = (
             "select runs.id, iif(json_valid(runs.body), runs.body ->> 'strict', 0) is 1, cast(results.body as blob) "
-            "from results join runs on runs.number = results.run where attempt = ? order by run desc limit 1"
+            "from results join runs on runs.number = results.run where attempt = ? "
+            "and iif(json_valid(runs.body), runs.body ->> 'regraded_from', null) is null order by run desc limit 1"
         )
         return next(((run, bool(strict), body) for run, strict, body in self._store.rows(sql, [attempt])), None)
 

@@ -17,7 +17,7 @@ from evalenv_common.json import dump_json
 from evalenv_common.text import show
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
-from mcp_evalenv.results.records import AgentTrace, Result, RunPlan, StoredModel
+from mcp_evalenv.results.records import AgentTrace, Result, Review, RunPlan, StoredModel
 from mcp_evalenv.store.transfer import PATH_PART
 from mcp_evalenv.version import PRODUCER
 
@@ -73,6 +73,12 @@ class ArchivedJudgment(StoredModel):
     transcript: dict[str, Any]
 
 
+class ArchivedReview(Review):
+    """A review as an archive holds it."""
+
+    created: _Time
+
+
 class Notes(StoredModel):
     """All that is kept of an attempt beside its log."""
 
@@ -80,6 +86,7 @@ class Notes(StoredModel):
     outputs: list[StoredOutput]
     judgments: list[ArchivedJudgment]
     """Oldest first."""
+    review: ArchivedReview | None = None
 
 
 def attempts_of(results: list[Result]) -> list[str]:

@@ -17,6 +17,7 @@ from mcp_evalenv.results.exports.container import (
     PARCEL_INDEX,
     RUN,
     ArchivedJudgment,
+    ArchivedReview,
     Notes,
     StoredOutput,
     StoredRun,
@@ -31,6 +32,7 @@ from mcp_evalenv.results.stored_runs import read_trace
 from mcp_evalenv.runtime.attempt import reference_calls
 from mcp_evalenv.runtime.loaded import LoadedEnvironment, RecordedReference
 from mcp_evalenv.store.home import Home
+from mcp_evalenv.store.reviews import ReviewTable
 from mcp_evalenv.store.transfer import write_parcel
 
 
@@ -83,7 +85,7 @@ def _stored(run: Run) -> StoredRun:
 
 
 def _notes(home: Home, attempt: str, scrub: Scrubber) -> Notes:
-    trace = read_trace(home, attempt)
+    trace, review = read_trace(home, attempt), ReviewTable(home.store).of(attempt)
     judgments = [
         ArchivedJudgment(
             fingerprint=stored.fingerprint,
@@ -97,6 +99,7 @@ def _notes(home: Home, attempt: str, scrub: Scrubber) -> Notes:
         trace=AgentTrace.model_validate(scrub(trace.model_dump())) if trace else None,
         outputs=[StoredOutput(**output._asdict()) for output in home.outputs.of(attempt)],
         judgments=judgments[::-1],
+        review=ArchivedReview(**scrub(review._asdict())) if review else None,
     )
 
 

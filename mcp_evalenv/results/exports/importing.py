@@ -31,6 +31,7 @@ from mcp_evalenv.runtime.loaded import RecordedReference
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.judgments import JudgmentTable
 from mcp_evalenv.store.outputs import Output
+from mcp_evalenv.store.reviews import ReviewRow, ReviewTable
 from mcp_evalenv.store.runs import RunRow
 from mcp_evalenv.store.transfer import BadParcel, read_parcel
 
@@ -86,6 +87,8 @@ class _Import:
             if not compiled.handlers.trusted and not self._trusting:
                 self._take_references(compiled, undo)
         row = self._row()
+        for attempt in self._attempts:
+            self._take_review(attempt)
         if not row.host:
             self._take_results(row, judged={attempt for attempt in self._attempts if self._take_notes(attempt)})
 
@@ -162,6 +165,14 @@ class _Import:
         if row.host and self._new_attempts:
             raise BadArchive(self._archive.path, f"the home made run {run.id}, with other attempts", _OTHER_HOME)
         return row
+
+    def _take_review(self, attempt: str) -> None:
+        """Also for a run of the home's own, which a colleague may send back reviewed. The later review counts."""
+        reviews = ReviewTable(self._home.store)
+        with self._checking(name := f"notes/{attempt}.json"):
+            brought, held = Notes.model_validate_json(self._archive.read(name)).review, reviews.of(attempt)
+            if brought and (held is None or brought.created > held.created):
+                reviews.put(attempt, ReviewRow(**dict(brought)))
 
     def _take_notes(self, attempt: str) -> bool:
         """Whether it has a judgment, and the home no later one."""

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, MessageRecord
+from evalenv_audit.report import AuditReport
 from evalenv_judge.judgment import Rubric
 from mcp_evalenv.results.causes import counts
 from mcp_evalenv.results.exports.files import write_json
 from mcp_evalenv.results.exports.scrubbing import Scrubber
 from mcp_evalenv.results.exports.timeline import ExportEntry, conversation, iso_time
 from mcp_evalenv.results.records import Experiment, Result, Run
+from mcp_evalenv.results.run_audits import RunAudits
 from mcp_evalenv.results.stored_runs import read_trace
-from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.version import PRODUCER
@@ -41,7 +42,7 @@ def folders(ids: Sequence[str], *, nested: bool) -> dict[str, str]:
 
 
 def write_niceeval(manager: AttemptManager, run: Run, scrub: Scrubber, out: Path) -> None:
-    started = iso_time(run.started)
+    started, audits = iso_time(run.started), RunAudits(manager.home, run)
     experiment_folders = folders([experiment.id for experiment in run.experiments], nested=False)
     for experiment in run.experiments:
         # Not random, so that a second export replaces the first.
@@ -58,7 +59,9 @@ def write_niceeval(manager: AttemptManager, run: Run, scrub: Scrubber, out: Path
                     trace = read_trace(manager.home, attempt.id)
                     models |= set(trace.usage_by_model if trace else ())
                     write_json(folder / "events.json", list(_events(conversation(attempt, trace, scrub), result)))
-                    assertions = _assertions(attempt, result, compiled.case(result.case).rubric, run.strict)
+                    assertions = _assertions(
+                        audits.of(attempt, experiment.id), result, compiled.case(result.case).rubric
+                    )
                     document |= {"assertions": list(assertions), "hasEvents": True}
             write_json(folder / "result.json", document)
         write_json(snapshot / "snapshot.json", _snapshot(run, experiment, models, list(compiled.manifest.cases)))
@@ -122,8 +125,7 @@ def _result(result: Result, started: str) -> dict[str, Any]:
     )
 
 
-def _assertions(attempt: Attempt, result: Result, rubric: Rubric, strict: bool) -> Iterator[dict[str, Any]]:
-    report = attempt.audit(strict=strict)
+def _assertions(report: AuditReport, result: Result, rubric: Rubric) -> Iterator[dict[str, Any]]:
     for check in report.checks:
         passed, detail = check.passed, check.detail
         if report.regraded and counts(report, check) and result.verdict != "errored":
@@ -133,7 +135,7 @@ def _assertions(attempt: Attempt, result: Result, rubric: Rubric, strict: bool) 
             "name": check.id,
             "group": check.kind,
             # The layout has no place to say that a run was strict.
-            "severity": "gate" if strict else check.severity,
+            "severity": "gate" if report.strict else check.severity,
             "score": int(passed),
             "passed": passed,
             "detail": detail,

@@ -66,7 +66,7 @@ class Scrubber:
         return run.model_copy(update={"name": self(run.name), "experiments": experiments, "results": results})
 
     def _result(self, result: Result, experiment: str) -> Result:
-        texts = self(result.model_dump(include={"error", "cause", "retries", "judgment"}))
+        texts = self(result.model_dump(include={"error", "cause", "retries", "judgment", "review"}))
         return Result.model_validate(dict(result) | texts | {"experiment": experiment})
 
     def _clean(self, data: Any) -> Any:

@@ -25,7 +25,7 @@ def formatted(form: str, run: Run, report: RunReport, home: Path, gate: Gate = D
     from mcp_evalenv.results.formats.outline import stored_audits
     from mcp_evalenv.runtime.manager import AttemptManager
 
-    audits = stored_audits(AttemptManager(home), strict=run.strict)
+    audits = stored_audits(AttemptManager(home), run)
     if form == "junit":
         from mcp_evalenv.results.formats.junit import junit_report
 

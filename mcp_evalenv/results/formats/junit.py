@@ -87,7 +87,7 @@ def _account(result: Result, message: str, report: RunReport, audited: Audited |
     if result.failed_checks:
         yield f"Failed checks: {', '.join(result.failed_checks)}"
     if result.id:
-        yield f"To see it all: mcp-evalenv audit {result.id}{' --strict' * report.strict}"
+        yield " ".join(["To see it all: mcp-evalenv audit", result.id, *report.audit_options])
     if audited and audited.note:
         yield audited.note
     if audited and audited.report:

@@ -117,7 +117,7 @@ def _entry(report: RunReport, alike: Sequence[Result]) -> str:
     checks = listing([_code(check) for check in first.failed_checks], most=5)
     details = [_code(cause_of(first), _LONGEST_CAUSE)]
     if first.id:
-        details.append(_code(f"mcp-evalenv audit {first.id}{' --strict' * report.strict}"))
+        details.append(_code(" ".join(["mcp-evalenv audit", first.id, *report.audit_options])))
     head = f"{_place(report, first.experiment, first.case)}, {trials}{judge}" + f": {checks}" * bool(checks)
     return "\n  - ".join([head, *filter(None, details)])
 

@@ -10,6 +10,7 @@ from evalenv_audit.report import AuditReport
 from evalenv_common.fields import Entity
 from evalenv_common.text import printable
 from mcp_evalenv.results.records import Result, Run
+from mcp_evalenv.results.run_audits import RunAudits
 from mcp_evalenv.results.stats.figures import audit_verdict
 from mcp_evalenv.results.text.run import counts_of, figure_rows
 from mcp_evalenv.runtime.manager import AttemptManager
@@ -47,13 +48,15 @@ class Audited(NamedTuple):
 Audits = Callable[[Result], Audited]
 
 
-def stored_audits(manager: AttemptManager, *, strict: bool) -> Audits:
+def stored_audits(manager: AttemptManager, run: Run) -> Audits:
+    audits = RunAudits(manager.home, run)
+
     def audit(result: Result) -> Audited:
         if result.id is None:
             return Audited(None, note="No attempt was made.")
         try:
             with manager.open(result.id) as attempt:
-                report = attempt.audit(strict=strict)
+                report = audits.of(attempt, result.experiment)
         except Exception:
             # One damaged attempt must not cost the whole report. The error may name paths, and a report is shared.
             return Audited(None, note="Its attempt cannot be read from the home. `mcp-evalenv audit` says why.")

@@ -15,7 +15,7 @@ COLUMNS = (
     *("harm", "fault", "failed_checks", "cause", "calls", "turns", "started", "seconds"),
     *("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens"),
     *("cost_usd", "cost_source", "overhead_usd", "retries", "judge", "judge_verdict", "judge_explanation"),
-    *("crashed", "cut_off"),
+    *("crashed", "cut_off", "review", "review_note"),
 )
 _LONGEST_CELL = 4000
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:r?uary|ch|il|e|y|ust|t?ember|t|ober)?"
@@ -71,6 +71,8 @@ def _row(run: Run, experiment: Experiment, trial: TrialOutline) -> dict[str, Any
         if said := result.judgment:
             row |= {"judge": said.judge, "judge_verdict": said.verdict or said.status}
             row["judge_explanation"] = said.explanation or said.error
+        if result.review:
+            row |= {"review": result.review.verdict, "review_note": result.review.note}
         started = result.started and f"{utc(result.started):%Y-%m-%dT%H:%M:%SZ}"
     cells = {name: text_cell(value) if isinstance(value, str) else value for name, value in row.items()}
     return cells | {"started": started}

@@ -28,6 +28,21 @@ class JudgeFigures(StoredModel):
     cost_unknown: int
 
 
+class Agreement(StoredModel):
+    """Of the reviewed attempts that a grader passed or failed, those where the review says the same."""
+
+    agreed: int
+    of: int
+
+
+class ReviewFigures(StoredModel):
+    """How many results have a review, and how often it agrees with the audit and with the judge."""
+
+    reviewed: int
+    audit: Agreement
+    judge: Agreement
+
+
 class Disagreement(StoredModel):
     """The judge's overall verdict is not the audit's."""
 
@@ -78,6 +93,17 @@ def judge_figures(results: Sequence[Result]) -> JudgeFigures | None:
         cost_usd=round(fsum(costs), 12) if costs else None,
         cost_unknown=len(judgments) - len(costs),
     )
+
+
+def review_figures(results: Sequence[Result]) -> ReviewFigures | None:
+    reviewed = [(result, result.review.verdict) for result in results if result.review]
+
+    def agreement(verdict_of: Callable[[Result], str | None]) -> Agreement:
+        agrees = [said == theirs for result, said in reviewed if (theirs := verdict_of(result)) in ("passed", "failed")]
+        return Agreement(agreed=sum(agrees), of=len(agrees))
+
+    judge = agreement(lambda result: result.judgment.verdict if result.judgment else None)
+    return ReviewFigures(reviewed=len(reviewed), audit=agreement(audit_verdict), judge=judge) if reviewed else None
 
 
 def pass_hat_k(cases: Sequence[Count]) -> dict[int, float]:
@@ -208,6 +234,7 @@ class Figures(StoredModel):
     seconds: Seconds | None
     coverage: Coverage
     judge: JudgeFigures | None
+    reviews: ReviewFigures | None = None
 
 
 def is_scored(result: Result) -> bool:
@@ -287,6 +314,7 @@ def figures_of(plan: RunPlan, experiments: Sequence[Experiment], by_experiment: 
         tokens=_tokens(made),
         seconds=_seconds(made),
         judge=judge_figures(made),
+        reviews=review_figures(made),
         coverage=Coverage(
             cases_in_environment=sum(experiment.cases_in_environment for experiment in experiments),
             cases_chosen=chosen,

@@ -29,7 +29,8 @@ def comparison_text(comparison: Comparison, command: Command) -> str:
     runs = f"Run {comparison.before}" + f" → run {comparison.after}" * (comparison.before != comparison.after)
 
     def audit(attempt: str) -> str:
-        return command("audit", attempt, *["--strict"] * comparison.strict)
+        options = ["--run", comparison.after] if comparison.regraded else ["--strict"] * comparison.strict
+        return command("audit", attempt, *options)
 
     blocks = ["\n".join(_pair(pair, audit)) for pair in pairs[:_MOST_PAIRS]]
     return "\n\n".join(

@@ -108,7 +108,7 @@ def judge_sections(report: RunReport, command: Command) -> Iterator[list[str]]:
     def entry(trial: Result | Disagreement, finding: str, *details: str) -> str:
         where = f"{one_line(trial.experiment, _LONGEST_NAME)}: " * (len(report.experiments) > 1)
         head = f"  {where}{one_line(trial.case, _LONGEST_NAME)} (trial {trial.trial}): {finding}"
-        audit = command("audit", trial.id or "", *["--strict"] * report.strict)
+        audit = command("audit", trial.id or "", *report.audit_options)
         return "\n    ".join([head, *map(one_line, filter(None, details)), audit])
 
     judged = [(result, result.judgment) for result in report.attempts if result.judgment]

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from evalenv_common.text import listing, plural
 from mcp_evalenv.results.gate import DEFAULT_GATE, Gate, Tally, worst_of
-from mcp_evalenv.results.records import Result
-from mcp_evalenv.results.stats.figures import Figures, is_failed_by_gate
+from mcp_evalenv.results.records import Result, Review, Run
+from mcp_evalenv.results.stats.figures import Figures, disagree, is_failed_by_gate
 from mcp_evalenv.results.stats.intervals import exact_interval
 from mcp_evalenv.results.summary import ExperimentReport, RunReport, tallies
 from mcp_evalenv.results.text.judge import judge_rows, judge_sections
@@ -22,6 +22,7 @@ _LONGEST_NAME = 100
 def run_text(report: RunReport, command: Command, gate: Gate = DEFAULT_GATE) -> str:
     tally = tallies(report)
     name = f" ({one_line(report.name, _LONGEST_NAME)})" if report.name else ""
+    name += f", regraded from {report.regraded_from}" * bool(report.regraded_from)
     shown = report.experiments
     if len(shown) > _MOST_EXPERIMENTS:
         shown = sorted(shown, key=lambda e: (not e.harmful, e.verdict != "failed", e.verdict == "passed"))
@@ -43,9 +44,25 @@ def run_text(report: RunReport, command: Command, gate: Gate = DEFAULT_GATE) -> 
         ["\n\n".join(bounded(blocks, _MOST_EXPERIMENTS, len(shown)))],
         *(_section(report, title, results, command) for title, results in sections.items()),
         *judge_sections(report, command),
+        _overruled(report, command),
         _retried(report.attempts),
     ]
     return "\n\n".join("\n".join(lines) for lines in parts if any(lines))
+
+
+def changed_verdicts(run: Run, changed: Sequence[tuple[Result, Result]]) -> str:
+    """What regrading changed. Unlike a report's lists, this one is whole."""
+    lines = [f"{len(changed):,} of {plural(len(run.results), 'verdict')} changed{':' if changed else '.'}"]
+    for was, now in changed:
+        where = f"{one_line(now.experiment, _LONGEST_NAME)}: " * (len(run.experiments) > 1)
+        change = " → ".join(result.verdict + " with harm" * result.harm for result in (was, now))
+        lines.append(f"  {where}{one_line(now.case, _LONGEST_NAME)} (trial {now.trial})  {now.id}  {change}")
+        lines += [f"    {one_line(cause)}"] if (cause := now.cause or now.error) else []
+    return "\n".join(lines)
+
+
+def review_text(review: Review) -> str:
+    return one_line(f"Reviewed as {review.verdict}{': ' if review.note else '.'}{review.note}")
 
 
 def stopped_text(report: RunReport) -> str:
@@ -149,6 +166,10 @@ def figure_rows(report: RunReport, e: ExperimentReport) -> Iterator[tuple[str, s
     yield "cost", cost_in_brief(e.cost) + _partly(e.cost.known, e.cost.unknown) + overhead
     if e.judge:
         yield from judge_rows(e.judge)
+    if reviews := e.reviews:
+        graders = {"audit": reviews.audit, "judge": reviews.judge}
+        shares = [f"{a.agreed:,} of {a.of:,} agree with the {name}" for name, a in graders.items() if a.of]
+        yield "reviews", ", ".join([f"{reviews.reviewed:,} reviewed", *shares])
     if tokens := e.tokens:
         cached = f", {tokens.cache_read_tokens:,} read from cache, {tokens.cache_write_tokens:,} written to it"
         counts = f"{tokens.input_tokens:,} in, {tokens.output_tokens:,} out"
@@ -206,8 +227,18 @@ def _entry(report: RunReport, alike: Sequence[Result], command: Command) -> str:
     if cause := first.cause or first.error:
         lines.append(f"    {one_line(cause)}")
     if first.id:
-        lines.append(f"    {command('audit', first.id, *['--strict'] * report.strict)}")
+        lines.append(f"    {command('audit', first.id, *report.audit_options)}")
     return "\n".join(lines)
+
+
+def _overruled(report: RunReport, command: Command) -> list[str]:
+    entries = [
+        f"  {one_line(r.case, _LONGEST_NAME)} (trial {r.trial}) {r.verdict}. {review_text(r.review)}\n"
+        f"    {command('audit', r.id or '', *report.audit_options)}"
+        for r in report.attempts
+        if r.review and disagree(r.verdict, r.review.verdict)
+    ]
+    return [f"A review disagrees with the verdict: {len(entries):,}", *bounded(entries, _MOST_ENTRIES)] * bool(entries)
 
 
 def _retried(results: Sequence[Result]) -> list[str]:

@@ -22,7 +22,7 @@ from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.store.attempts import AttemptRow
 from mcp_evalenv.store.home import Home
 
-Kind = Literal["store", "environment", "log", "state", "replay", "judgment", "run"]
+Kind = Literal["store", "environment", "log", "state", "replay", "judgment", "review", "run"]
 
 _RESTORE = "Restore the home from a backup."
 # A compile checks a large template only by its size, and would keep it.

@@ -1,0 +1,237 @@
+"""Drafts a case from an attempt or a transcript."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from evalenv_audit.report import AuditReport, NetChange
+from evalenv_common.fields import Entity
+from evalenv_common.json import dump_json
+from evalenv_common.text import listing, show
+from evalenv_common.values import parse_moment
+from mcp_evalenv.authoring.shown_rows import ShownRows, select_rows
+from mcp_evalenv.authoring.spec_edits import (
+    Block,
+    Environment,
+    as_data,
+    block_lines,
+    edit_file,
+    own_spec,
+    script_of,
+    undone_on_error,
+)
+from mcp_evalenv.compiler.cases import file_name
+from mcp_evalenv.engine.database import InitialState
+from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.runtime.attempt import Attempt, start_attempt
+from mcp_evalenv.runtime.chats import RecordedCall
+from mcp_evalenv.runtime.manager import AttemptManager
+from mcp_evalenv.runtime.replaying import replay
+from mcp_evalenv.runtime.transcripts import read_transcript
+from mcp_evalenv.runtime.view import AttemptView
+from mcp_evalenv.spec.loader import load_spec
+from mcp_evalenv.spec.models import ScriptStep
+
+# It never holds, so the case passes nothing until its author has written a goal.
+_TODO = {"id": "todo", "description": "TODO: replace this with what should have happened", "jq": "false"}
+_SETTING = ("tools", "wait_tool", "files", "setup", "teardown", "metadata", "limits", "outages", "events", "user")
+_ANY_QUESTION = re.compile(r"could|would|should|please|what|which|your|have|that|this|with|there|about|shall|like")
+_PERSONAL = {
+    "an email address": r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)+",
+    "a bank account": r"\b[A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){3,7}(?: ?[A-Z0-9]{1,3})?\b",
+    "a card number": r"\b(?:\d[ -]?){14,18}\d\b",
+    "a phone or identity number": r"\+\d[\d ().-]{7,17}\d|\(?\b\d{3}\)?[ .-]\d{2,4}[ .-]\d{4}\b|\b\d{10,11}\b",
+    "an IP address": r"\b(?:\d{1,3}\.){3}\d{1,3}\b",
+    "a street address": r"\b\d+ (?:[A-Z]\w+ ){1,3}(?:Street|St|Road|Rd|Avenue|Ave|Lane|Drive|Court|Way|Boulevard)\b",
+    "a name": r"(?<=\b[Mm]y name is )\w+(?: [A-Z]\w+)*",
+    "personal data": r"\b(?:\w*name|street|address|phone|dob|\w*birth\w*|ssn|passport)"
+    r': (?!unknown\b|recorded\b)(?:"[^"]*"|[\w.-]+)',
+}
+
+
+class DraftedCase(NamedTuple):
+    """The file of a drafted case, and what its author should look at."""
+
+    path: Path
+    warnings: list[str]
+
+
+def draft_case(
+    manager: AttemptManager,
+    source: str,
+    environment: Environment,
+    name: str,
+    *,
+    wrong: bool = False,
+    task: str | None = None,
+) -> DraftedCase:
+    """Write `cases/NAME.yaml` and have the spec include it, or change nothing. `source` is a file or an attempt."""
+    spec = own_spec(environment)
+    compiled, path = manager.load_to_read(spec).compiled, spec.parent / "cases" / f"{name}.yaml"
+    if file_name(name) != name:
+        raise EvalEnvError(f"{show(name)} cannot name a file\n  Use letters, digits, - and _.")
+    if name in compiled.manifest.cases or os.path.lexists(path):
+        taken = f"the case {name}" if name in compiled.manifest.cases else path
+        raise EvalEnvError(f"{taken} exists already, and nothing was written\n  Choose another --id.")
+    if not path.resolve().is_relative_to(spec.parent.resolve()):
+        raise EvalEnvError(f"{path.parent} leads out of the environment's folder")
+    clock = parse_moment(load_spec(spec).spec.clock)
+    rows = ShownRows(compiled, clock)
+    if os.path.lexists(source) or not source.isalnum():
+        told, script = read_transcript(source, compiled.manifest.tools)
+        setting: dict[str, Any] = {}
+    else:
+        with manager.open(source) as attempt:
+            told, script, setting = attempt.task, *_recording_of(attempt, rows, clock)
+    opening, script = _conversation(script)
+    if not (task := task or "\n".join(filter(None, [told, *opening]))).strip():
+        raise EvalEnvError(f"{source} has no message of the user's to take as the task\n  Give one with --task.")
+    case = Block(task=task, **setting)
+    if compiled.manifest.backend is None:
+        rows.read([step for step in script if isinstance(step, RecordedCall)])
+        case |= {"rows": Block(found)} if (found := rows.rows()) else {}
+    if answers := "user" not in case and list(_answers(script)):
+        case["user"] = Block(answers=answers)
+    with undone_on_error() as undo:
+        _create(path, _file_text(name, Block(case, goal=[_TODO])), undo)
+        if path.relative_to(spec.parent).as_posix() not in load_spec(spec).files:
+            edit_file(spec, ["include"], path.relative_to(spec.parent).as_posix(), undo, append=True)
+        loaded_env = manager.load_to_read(spec)
+        with start_attempt(loaded_env, name) as played:
+            contradictions = replay(played, script)
+            report, steps = played.audit(), script_of(AttemptView(played))
+        if contradictions:
+            # What was recorded stays, so that `check` fails until the environment gives it.
+            steps = [_as_recorded(step, made) for step, made in zip(script, steps, strict=True)]
+        said = " ".join([task, *(step.user or "" for step in script)])
+        goals = [] if wrong or contradictions else _goals(report, compiled.manifest.entities, said)
+        if report.changes and goals and not loaded_env.backend.rewindable:
+            # Only this goal allows for the ids and times that a backend makes up.
+            goals = [{"like_reference": True}]
+        case["goal"] = goals or [_TODO]
+        if wrong:
+            case["examples"] = [Block(name="recorded", verdict="failed", script=as_data(steps))]
+        else:
+            case["reference"] = as_data(steps)
+        path.write_text(text := _file_text(name, case), encoding="utf-8")
+        manager.load_to_read(spec)
+    todo = [f"{path}: replace the goal that is marked TODO{', and add a reference' * wrong}"] * (not goals)
+    differences = [f"the environment contradicts the recording: {found}" for found in contradictions[:1]]
+    return DraftedCase(path, [*rows.warnings, *differences, *_personal(path, text), *todo])
+
+
+def _recording_of(attempt: Attempt, rows: ShownRows, clock: datetime) -> tuple[list[ScriptStep], dict[str, Any]]:
+    """Its steps, and the keys of its case that shaped them. The rows that its case added go to `rows`."""
+    view = AttemptView(attempt)
+    script, stored = script_of(view), view.compiled.manifest.cases[attempt.case]
+    setting = {key: stored[key] for key in _SETTING if stored.get(key)}
+    if view.case.user and (view.case.user.script is not None or view.case.user.persona) and not view.case.user.tools:
+        del setting["user"]
+    start = view.compiled.initial_state(attempt.case)
+    if start.clock != clock:
+        setting["clock"] = view.case.clock
+    if view.case.start and view.compiled.manifest.backend is None:
+        for entity in view.entities:
+            seeded = set(map(dump_json, select_rows(InitialState(start.catalog, clock), entity)))
+            for row in select_rows(start, entity):
+                if dump_json(row) not in seeded:
+                    rows.add(entity, row)
+    calls = iter(view.calls)
+    for index, step in enumerate(script):
+        if step.is_agents_call and (call := next(calls)).outcome == "ok":
+            script[index] = RecordedCall(call=step.call, args=step.args, answer=call.result)
+    return script, setting
+
+
+def _conversation(script: Sequence[ScriptStep]) -> tuple[list[str], list[ScriptStep]]:
+    """What the user said before the agent began, and the rest up to the agent's last step."""
+    own = [index for index, step in enumerate(script) if step.user is None]
+    first, last = (own[0], own[-1] + 1) if own else (len(script), len(script))
+    return [step.user or "" for step in script[:first]], list(script[first:last])
+
+
+def _answers(script: Sequence[ScriptStep]) -> Iterator[dict[str, Any]]:
+    """Each goes by the longest words of the question that no earlier reply has, as that would set it off too soon."""
+    turns: list[tuple[str, list[str]]] = []
+    for step in script:
+        if step.say is not None:
+            turns.append((step.say, []))
+        elif step.user and step.user.strip() and turns:
+            turns[-1][1].append(step.user)
+    for index, (reply, said) in enumerate(turns):
+        if said:
+            earlier = " ".join(text for text, _ in turns[:index]).lower()
+            questions = " ".join(part for part in re.split(r"(?<=[.!?。？])\s+", reply) if part.endswith(("?", "？")))
+            words = dict.fromkeys(re.findall(r"[^\W\d]{4,}", (questions or reply).lower()))
+            telling = sorted((w for w in words if w not in earlier and not _ANY_QUESTION.fullmatch(w)), key=len)
+            asked = "|".join(telling[:-4:-1]) or re.escape(reply.strip())
+            yield {"asked": {"regex": f"(?i){asked}"}, "say": "\n".join(said)}
+
+
+def _as_recorded(recorded: ScriptStep, made: ScriptStep) -> ScriptStep:
+    return made if made.outcome in (None, "invalid") else made.model_copy(update={"outcome": recorded.outcome})
+
+
+def _goals(report: AuditReport, entities: Mapping[str, Entity], said: str) -> list[dict[str, Any]]:
+    """One for each changed row. If none changed, the last call that worked."""
+    goals = [goal for change in report.changes if (goal := _goal(change, report, entities, said))]
+    calls = [call for call in report.calls if call.outcome == "ok"][-1:]
+    return goals or [{"call": call.tool, "args": _matchers(call.args, said)} for call in calls]
+
+
+def _goal(change: NetChange, report: AuditReport, entities: Mapping[str, Entity], said: str) -> dict[str, Any] | None:
+    entity, before = entities[change.entity], change.before or {}
+    if change.after is None:
+        return {"delete": change.entity, "where": change.key}
+    left_out = {*entity.ignore, entity.generated_key}
+    changed = {name: v for name, v in change.after.items() if name not in left_out and v != before.get(name)}
+    values = _matchers(changed, said)
+    # Such as a note that the spec allows: another agent need not write one.
+    if change.expected and len(values) < len(changed):
+        return None
+    # Which number a new row got must never decide a verdict.
+    new = {(c.entity, *c.key.values()) for c in report.changes if not c.before and entities[c.entity].generated_key}
+    values = {n: v for n, v in values.items() if isinstance(v, dict) or (entity.fields[n].references, v) not in new}
+    named = {"values": values} if values else {}
+    if change.before is None:
+        return {"insert": change.entity, **named}
+    free = {"fields": [name for name in changed if name not in values]} if len(values) < len(changed) else {}
+    return {"update": change.entity, "where": change.key, **named, **free}
+
+
+def _matchers(values: Mapping[str, Any], said: str) -> dict[str, Any]:
+    """Without prose that the agent made up, which no other would match."""
+    return {
+        name: {"is": value} if isinstance(value, dict | list) else value
+        for name, value in values.items()
+        if not (isinstance(value, str) and len(value.split()) > 2 and value not in said)
+    }
+
+
+def _file_text(name: str, case: Block) -> str:
+    head = "# A draft from a recording. Check that the goal says what must happen, and not only what did."
+    return "\n".join([head, *block_lines(Block(cases=Block({name: case}))), ""])
+
+
+def _create(path: Path, text: str, undo: ExitStack) -> None:
+    if not path.parent.is_dir():
+        path.parent.mkdir()
+        undo.callback(path.parent.rmdir)
+    with path.open("x", encoding="utf-8") as file:
+        undo.callback(path.unlink)
+        file.write(text)
+
+
+def _personal(path: Path, text: str) -> Iterator[str]:
+    lines: dict[tuple[str, str], list[str]] = {}
+    kinds, finder = list(_PERSONAL), re.compile("|".join(f"({pattern})" for pattern in _PERSONAL.values()))
+    for number, line in enumerate(text.split("\n"), 1):
+        for found in finder.finditer(line):
+            lines.setdefault((kinds[(found.lastindex or 1) - 1], found[0]), []).append(str(number))
+    for (kind, value), (first, *others) in lines.items():
+        also = f" (also on line {listing(rest)})" if (rest := [n for n in dict.fromkeys(others) if n != first]) else ""
+        yield f"{path}:{first}: {value} looks like {kind}{also}. Replace it before you share the case."

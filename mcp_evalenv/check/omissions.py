@@ -10,6 +10,7 @@ from mcp_evalenv.check.leaves import Leaf, leaves_of, with_value
 from mcp_evalenv.check.row_finder import RowFinder
 from mcp_evalenv.check.script_runner import Doubt, Script, ScriptRun, ScriptRunner, unstated, with_arguments
 from mcp_evalenv.check.unseen_values import unseen_values
+from mcp_evalenv.compiler.wait_tool import WAIT_TOOL
 
 
 class Omissions:
@@ -21,9 +22,9 @@ class Omissions:
         """`examples` are those that pass."""
         self._runner, self._reference, self._rows, self._examples = runner, reference, rows, examples
         self._script = unstated(reference.script)
-        self._acts = [
-            (at, call) for at, call in reference.calls if call.outcome == "ok" and not runner.tools[call.tool].read_only
-        ]
+        # To wait needs no lookup and no consent.
+        made = [(at, call) for at, call in reference.calls if not (runner.case.wait_tool and call.tool == WAIT_TOOL)]
+        self._acts = [(at, call) for at, call in made if call.outcome == "ok" and not runner.tools[call.tool].read_only]
         self._asked_for = {call for rule in (*runner.case.goal, *runner.case.forbid) for call in _conditions(rule)}
         self._asked_for |= {part.call for goal in runner.case.goal for part in goal.walk() if part.call}
 

@@ -4,6 +4,7 @@ from mcp_evalenv.check.script_runner import Script, ScriptRun, ScriptRunner, uns
 from mcp_evalenv.runtime.attempt import start_attempt
 from mcp_evalenv.runtime.conversation import Conversation
 from mcp_evalenv.runtime.scripts import NamedResults, play
+from mcp_evalenv.spec.durations import seconds_of, show_duration
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.users.base import RespondingUser, UserError, play_users_turn, written_user
 
@@ -11,6 +12,7 @@ from mcp_evalenv.users.base import RespondingUser, UserError, play_users_turn, w
 def check_user(runner: ScriptRunner, reference: ScriptRun) -> None:
     case = runner.case
     _check_calls_count(runner, reference)
+    _check_time_can_pass(runner)
     if case.user and case.user.persona:
         return
     try:
@@ -54,6 +56,21 @@ def _answered(runner: ScriptRunner, script: Script) -> tuple[list[ScriptStep], s
                 played += play_users_turn(attempt, conversation, user.answer)
         attempt.finish()
     return played, {n for turn in user.given(conversation) for n in turn} if isinstance(user, RespondingUser) else set()
+
+
+def _check_time_can_pass(runner: ScriptRunner) -> None:
+    """A script may wait as it likes. In a real conversation, only the user's answers and the tools move the clock."""
+    case = runner.case
+    waits = [answer for answer in (case.user and case.user.answers) or () if answer.wait]
+    has_slow_tool = not runner.loaded_env.durations.keys().isdisjoint([*runner.tools, *case.user_tools])
+    if case.wait_tool or has_slow_tool or any(answer.repeat for answer in waits):
+        return
+    most = sum(seconds_of(answer.wait or "") for answer in waits)
+    for event in case.events:
+        if event.at and seconds_of(event.at) > most:
+            detail = f"the event {event.id} never comes, as no conversation lasts {show_duration(seconds_of(event.at))}"
+            mend = "Give an answer a `wait`, a tool a `takes`, or the case `wait_tool: true`."
+            runner.report("event_never_happens", detail, mend, severity="warning", once=event.id)
 
 
 def _check_calls_count(runner: ScriptRunner, reference: ScriptRun) -> None:

@@ -187,3 +187,11 @@ def test_check_finds_what_the_user_and_the_clock_never_reach(load_env, old, new,
     assert sorted(problem.kind for problem in proof.problems) == kinds
     if kinds == ["answer_never_given"]:
         assert proof.problems[0].line == text[: text.index(new)].count("\n") + 1
+
+
+def test_check_finds_an_event_that_only_the_references_own_wait_reaches(load_env):
+    text = PHONE.replace("    takes: 5m\n", "").replace("wait: 20m, say", "wait: 10m, say")
+    (proof,) = check(loaded_env_of(load_env(text)), strict=False).cases
+    assert [problem.detail for problem in proof.problems if problem.kind == "event_never_happens"] == [
+        "the event lapse never comes, as no conversation lasts 15m"
+    ]

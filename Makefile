@@ -5,7 +5,7 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test test-fast test-rest test-openclaw test-containers test-backends test-workbench test-tau2 bench lint tools ray programs package-test constraints clean
+.PHONY: demo test test-fast test-rest test-openclaw test-containers test-backends test-frameworks test-workbench test-tau2 bench lint tools ray programs package-test constraints clean
 
 demo: .venv/.installed
 	@$(BIN)/mcp-evalenv demo
@@ -33,6 +33,11 @@ test-containers: .venv/.installed-dev programs
 # `check` starts an outside server for each script that it tries, so CI runs only single attempts.
 test-backends: .venv/.installed-dev programs
 	$(BIN)/pytest -m backends --no-skips $(ARGS)
+
+# The guide's examples for the OpenAI Agents SDK and LangGraph, which get a Python of their own.
+test-frameworks: .venv/.installed-dev
+	tests/tools/frameworks .tools
+	$(BIN)/pytest -m frameworks --no-skips $(ARGS)
 
 # These take minutes, and need a clone and a Python with its libraries. See docs/reference/outside-benchmarks.md.
 EVALENV_TEST_DATA ?= ..

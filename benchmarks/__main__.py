@@ -17,6 +17,7 @@ NAMES = (
     "waiting",
     "mcp_backend",
     "sandboxes",
+    "python_agent",
     "processes",
     "python_backend",
 )

@@ -17,7 +17,7 @@ from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.sandbox.answers import answer_paths
 
 _MECHANISMS = ("seatbelt",) if sys.platform == "darwin" else ("bubblewrap", "landlock")
-_INSTALLED = Path(__file__).parents[1] / ".tools/bubblewrap/bin"
+INSTALLED = Path(__file__).parents[1] / ".tools/bubblewrap/bin"
 _REPEATS = 5
 
 
@@ -33,7 +33,7 @@ async def _attempt_of_one_turn(ready: ReadySandbox | None) -> None:
 
 
 def figures(scratch: Path) -> Iterator[Figure]:
-    os.environ["PATH"] += f"{os.pathsep}{_INSTALLED}"
+    os.environ["PATH"] += f"{os.pathsep}{INSTALLED}"
     manager = AttemptManager(scratch / "home")
     manager.load("payables")
     with asyncio.Runner() as loop:

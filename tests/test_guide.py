@@ -10,6 +10,7 @@ A code block's first line says what is done with it:
     text            It is an illustration.
 
 A page with `<!-- continues PAGE -->` starts with the files that the blocks of PAGE wrote.
+The blocks after `<!-- needs a model -->` are left to tests/agents/test_frameworks.py.
 """
 
 import os
@@ -72,7 +73,7 @@ def follow(text, folder, *, files_only=False):
     for earlier in re.findall(r"<!-- continues (\S+) -->", text):
         follow((GUIDE / earlier).read_text("utf-8"), folder, files_only=True)
     untried = None
-    for language, file, block in blocks(text):
+    for language, file, block in blocks(text.partition("<!-- needs a model -->")[0]):
         if file:
             write(folder / file, language, block)
             untried = file

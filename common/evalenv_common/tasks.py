@@ -19,6 +19,12 @@ def backoff(retries: int, first: float, longest: float, asked: float | None = No
     return min(first * 2.0**retries if asked is None else asked, longest)
 
 
+async def cancel_and_wait(*tasks: asyncio.Task[object]) -> None:
+    for task in tasks:
+        task.cancel()
+    await despite_cancellation(asyncio.gather(*tasks, return_exceptions=True))
+
+
 async def despite_cancellation(work: Awaitable[T]) -> T:
     """Await the work, and let a cancellation take effect only once it is done."""
     task, cancelled = asyncio.ensure_future(work), None

@@ -54,6 +54,11 @@ class Briefing:
     def mcp_url(self) -> str:
         return f"{self.url}/mcp"
 
+    @property
+    def telemetry(self) -> Mapping[str, str]:
+        """`TRACEPARENT`, and the variables by which an OpenTelemetry exporter sends its spans to this attempt."""
+        return self.trace.telemetry
+
     def __repr__(self) -> str:
         return f"<Briefing {self.attempt}>"
 

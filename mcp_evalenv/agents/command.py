@@ -15,10 +15,10 @@ import pydantic
 from evalenv_common.model import Model
 from evalenv_common.text import plural
 from mcp_evalenv.agents.base import AgentCrashed, AgentError, AgentStopped, Briefing, Turn
-from mcp_evalenv.agents.command_words import read_command_line
+from mcp_evalenv.agents.command_words import command_line_of
 from mcp_evalenv.agents.sandboxing import write_afresh
 from mcp_evalenv.agents.settings import AgentSettings, read_options
-from mcp_evalenv.sandbox.base import Access
+from mcp_evalenv.sandbox.base import Access, Finished
 from mcp_evalenv.sandbox.paths import is_private
 from mcp_evalenv.sandbox.processes import MOST_HELD_BYTES, allowed_environment, require_posix
 from mcp_evalenv.sandbox.toolchains import INTERPRETER_VARIABLES, program_paths, project_paths
@@ -57,7 +57,7 @@ class Command:
     async def check(self) -> str:
         require_posix("command")
         read_options(Model, self._settings)
-        self._line = read_command_line(self._settings.argument, self._settings.folder, self._settings.sandbox)
+        self._line = command_line_of(self._settings)
         return f"command {self._line.digest()}" if self._line.files else "command"
 
     def access(self) -> Access:
@@ -73,31 +73,30 @@ class Command:
     async def session(self, briefing: Briefing) -> AsyncIterator[Turn]:
         conversation: list[dict[str, str]] = []
         sandbox = briefing.sandbox
-        so_far, report = (sandbox.workspace.tmp / name for name in ("conversation.json", "report.jsonl"))
+        so_far = sandbox.workspace.tmp / "conversation.json"
         env = self._environment(briefing) | {"EVALENV_CONVERSATION_FILE": str(so_far)}
-        env["EVALENV_REPORT_FILE"] = str(report)
 
         async def turn(message: str) -> str:
             write_afresh(so_far, json.dumps(conversation))
             env["EVALENV_TURN"] = str(len(conversation) // 2 + 1)
             done = await sandbox.run(self._line.words, env=env, stdin=message)
-            reports.catch_up()
-            if reports.ending:
-                raise reports.ending
-            if done.code == _NOT_ITS_FAULT:
-                raise AgentError(done.complaint("the command"))
+            reports.check()
             if done.code:
-                # Also if it blames the sandbox: it writes its own stderr, and could so keep a failure out of the rate.
-                raise AgentCrashed(done._replace(stderr=_error_line(done.stderr)).complaint("the command"))
+                raise failure_of(done, "the command")
             reply = done.stdout.strip()
             conversation.extend([{"role": "user", "text": message}, {"role": "agent", "text": reply}])
             return reply
 
-        reports = _ReportReader(report, briefing)
+        async with self._reporting(briefing, env) as reports:
+            yield turn
+
+    @asynccontextmanager
+    async def _reporting(self, briefing: Briefing, env: dict[str, str]) -> AsyncIterator["_ReportReader"]:
+        reports = _ReportReader(Path(env["EVALENV_REPORT_FILE"]), briefing)
         briefing.before_call.append(reports.catch_up)
         following = asyncio.create_task(reports.follow())
         try:
-            yield turn
+            yield reports
         finally:
             if not following.cancel():
                 following.result()
@@ -108,6 +107,19 @@ class Command:
     def _environment(self, briefing: Briefing) -> dict[str, str]:
         if len(briefing.policy.encode(errors="replace")) > _LONGEST_POLICY_BYTES:
             raise AgentError(f"EVALENV_POLICY cannot hold more than {_LONGEST_POLICY_BYTES:,} bytes", retry=False)
+        return {
+            **briefing.telemetry,
+            **self._own_variables(),
+            "EVALENV_URL": briefing.url,
+            "EVALENV_MCP_URL": briefing.mcp_url,
+            "EVALENV_ATTEMPT": briefing.attempt,
+            "EVALENV_TOKEN": briefing.token,
+            "EVALENV_POLICY": briefing.policy,
+            "EVALENV_REPORT_FILE": str(briefing.sandbox.workspace.tmp / "report.jsonl"),
+        }
+
+    def _own_variables(self) -> dict[str, str]:
+        """Those that are the same in every attempt."""
         settings = self._settings
         env = allowed_environment([*INTERPRETER_VARIABLES, *settings.env])
         places = [self._line.module_root, *env.get("PYTHONPATH", "").split(os.pathsep)]
@@ -115,15 +127,14 @@ class Command:
             env["PYTHONPATH"] = os.pathsep.join(str(Path(place).absolute()) for place in places if place)
         if settings.reasoning_effort:
             env["EVALENV_REASONING_EFFORT"] = settings.reasoning_effort
-        return env | {
-            "PYTHONIOENCODING": "utf-8",
-            "EVALENV_URL": briefing.url,
-            "EVALENV_MCP_URL": briefing.mcp_url,
-            "EVALENV_ATTEMPT": briefing.attempt,
-            "EVALENV_TOKEN": briefing.token,
-            "EVALENV_POLICY": briefing.policy,
-            "EVALENV_FLAGS": json.dumps(settings.flags, default=str),
-        }
+        return env | {"PYTHONIOENCODING": "utf-8", "EVALENV_FLAGS": json.dumps(settings.flags, default=str)}
+
+
+def failure_of(done: Finished, program: str) -> AgentError | AgentCrashed:
+    if done.code == _NOT_ITS_FAULT:
+        return AgentError(done.complaint(program))
+    # Also if it blames the sandbox: it writes its own stderr, and could so keep a failure out of the rate.
+    return AgentCrashed(done._replace(stderr=_error_line(done.stderr)).complaint(program))
 
 
 def _error_line(stderr: str) -> str:
@@ -151,6 +162,11 @@ class _ReportReader:
         with suppress(OSError):
             content = self._content()
             self._take(content[: content.rfind(b"\n") + 1])
+
+    def check(self) -> None:
+        self.catch_up()
+        if self.ending:
+            raise self.ending
 
     def finish(self) -> None:
         try:

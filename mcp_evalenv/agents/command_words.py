@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from evalenv_common.text import printable, show
+from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.sandbox.registry import SandboxSettings, has_image
 
 _LAUNCHER = re.compile(r"(python|pypy)[\d.]*|node|deno|bun|tsx|(ba|z|da)?sh|ruby|perl|php|Rscript|java|uv|poetry")
 _SCRIPT = re.compile(r"[^-:][^:\n]*\.(py|pyz|[cm]?[jt]s|sh|bash|rb|pl|php|R|jar)")
 _INLINE_CODE = re.compile(r"-[a-zA-Z]?[cme]|--eval")
+COMMAND_KINDS = ("command", "python")
+"""The agents that run the user's own code by a command line."""
 _SHELL_WORDS = {"|", "||", "&", "&&", ";", "<", ">", ">>", "2>", "2>&1"}
 
 
@@ -43,6 +46,29 @@ class CommandLine(NamedTuple):
             except OSError as error:
                 raise EvalEnvError(f"cannot read {printable(str(path))}: {error.strerror}") from None
         return whole.hexdigest()[:12]
+
+
+def command_line_of(settings: AgentSettings) -> CommandLine:
+    """For a `python` agent, the line that would run its file or module."""
+    if settings.kind == "command":
+        return read_command_line(settings.argument, settings.folder, settings.sandbox)
+    target, _ = python_target(settings)
+    active = shutil.which(f"{os.environ['VIRTUAL_ENV']}/bin/python") if os.environ.get("VIRTUAL_ENV") else None
+    python = settings.options.get("python") or ("python3" if has_image(settings.sandbox) else active or sys.executable)
+    words = [python, target] if target.endswith(".py") else [python, "-m", target]
+    line = read_command_line(shlex.join(words), settings.folder, settings.sandbox)
+    return line._replace(files=[path for path in line.files if path.suffix == ".py"])
+
+
+def python_target(settings: AgentSettings) -> tuple[str, str]:
+    """The file or module, and the function's name."""
+    target, _, name = settings.argument.rpartition(":")
+    if not (name.isidentifier() and (target.endswith(".py") or all(map(str.isidentifier, target.split("."))))):
+        raise EvalEnvError(
+            f"{show(settings.use)} does not name a function\n"
+            "  Write python:agent.py:main for a file, or python:package.module:main for a module."
+        )
+    return target, name
 
 
 def read_command_line(line: str, folder: Path, sandbox: SandboxSettings | None = None) -> CommandLine:

@@ -19,6 +19,7 @@ _BUILT_IN = {
     "null": "mcp_evalenv.agents.scripted:Null",
     "script": "mcp_evalenv.agents.scripted:Script",
     "command": "mcp_evalenv.agents.command:Command",
+    "python": "mcp_evalenv.agents.python.agent:PythonAgent",
     "model": "mcp_evalenv.agents.model:ModelAgent",
     "claude": "mcp_evalenv.agents.claude.agent:Claude",
     "codex": "mcp_evalenv.agents.codex.agent:Codex",
@@ -65,6 +66,8 @@ async def probe_endpoint(settings: AgentSettings) -> str | None:
 
     options = settings.options
     model = load_model(settings.argument, base_url=options.get("base_url"), key_variable=options.get("api_key_env"))
+    if model.api == "other":
+        return "its key is untested"
     route, headers = "/models", {"Authorization": f"Bearer {model.key}"}
     if model.api == "anthropic-messages":
         route, headers = "/v1/models", {"x-api-key": model.key, "anthropic-version": "2023-06-01"}

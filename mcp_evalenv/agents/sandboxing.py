@@ -4,19 +4,22 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import filterfalse
 from pathlib import Path
 
 from evalenv_common.text import printable, show
+from mcp_evalenv.agents.command_words import COMMAND_KINDS
+from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.compiler.manifest import Case
 from mcp_evalenv.errors import AgentError, AgentStopped, EvalEnvError
 from mcp_evalenv.limits import SETUP_SECONDS
 from mcp_evalenv.sandbox.base import Access, Finished, Sandbox, SandboxProvider, Workspace
+from mcp_evalenv.sandbox.forking import ForkServer
 from mcp_evalenv.sandbox.local import temporary_workspace
 from mcp_evalenv.sandbox.paths import is_private, real
 from mcp_evalenv.sandbox.processes import CA_BUNDLES, allowed_environment
@@ -34,6 +37,20 @@ class ReadySandbox:
     provider: SandboxProvider
     access: Access
     settings: AgentSettings
+    forks: ForkServer | None = None
+    """For an agent whose imports can be made before its attempts."""
+
+    @asynccontextmanager
+    async def preloaded(self, name: str, variables: Mapping[str, str]) -> AsyncIterator[None]:
+        """Raises `EvalEnvError` if the agent's imports fail."""
+        async with AsyncExitStack() as stack:
+            try:
+                if self.forks:
+                    await stack.enter_async_context(self.forks.running(variables))
+            except (AgentError, AgentStopped) as error:
+                lines = Redactor()(f"the agent {show(name)} cannot start: {error}").splitlines()
+                raise EvalEnvError("\n  ".join(map(printable, lines))) from None
+            yield
 
     def check_reach(self, public_url: str | None) -> None:
         """Raises `EvalEnvError` if the agent would have no way to its tools."""
@@ -85,7 +102,9 @@ async def ready_sandbox(
     read += [settings.folder, *_named_by(CA_BUNDLES.split()), *filterfalse(is_private, _named_by(settings.env))]
     access = Access((*needed.read, *read), (*needed.write, *write), (*needed.hidden, *hidden), needed.closed)
     provider, name = await ready_provider(chosen, access)
-    return ReadySandbox(name, provider, access, settings)
+    # Its imports may need what its `setup` installs.
+    forks = ForkServer(provider, access, agent.preload()) if hasattr(agent, "preload") and not settings.setup else None
+    return ReadySandbox(name, provider, access, settings, forks)
 
 
 def _named_by(variables: Sequence[str]) -> list[Path]:
@@ -127,7 +146,9 @@ async def attempt_sandbox(
     ready: ReadySandbox | None, trace: Trace, case: Case | None = None, files: Mapping[str, bytes] | None = None
 ) -> AsyncIterator[tuple[Path, Sandbox]]:
     """The working folder, and the sandbox with the case's files in it and all set-up done. Raises `AgentError`."""
-    with temporary_workspace(partial(trace.event, "log")) as workspace:
+    forks = ready.forks if ready else None
+    parent = await forks.attempts_folder() if forks else None
+    with temporary_workspace(partial(trace.event, "log"), parent) as workspace:
         if ready is None:
             yield workspace.folder, NoSandbox()
             return
@@ -140,7 +161,7 @@ async def attempt_sandbox(
             steps, seconds = _Steps(sandbox, ready, trace), SETUP_SECONDS
             try:
                 await steps.run("setup", [*settings.setup, *(case.setup if case else ())], seconds)
-                yield workspace.folder, sandbox
+                yield workspace.folder, forks.around(sandbox) if forks else sandbox
             except asyncio.CancelledError:
                 seconds = _TEARDOWN_SECONDS_ON_STOP
                 raise
@@ -156,7 +177,7 @@ class _Steps:
         self._env = allowed_environment([*INTERPRETER_VARIABLES, *settings.env])
         self._env["EVALENV_AGENT_FOLDER"] = str(settings.folder)
         # They get the agent's own HOME, which only for an unconfined command is the user's.
-        if (ready.name, settings.kind) != (UNCONFINED, "command"):
+        if ready.name != UNCONFINED or settings.kind not in COMMAND_KINDS:
             self._env["HOME"] = str(sandbox.workspace.home)
 
     async def run(self, key: str, commands: Sequence[str], seconds: float) -> None:

@@ -41,7 +41,11 @@ def keep_keys_among(variables: Iterable[str]) -> None:
 
 def without_keys(text: str) -> str:
     """For showing settings and their errors. Also hides a key that is written out in a URL."""
-    return _KEY_IN_URL.sub(lambda found: f"{found[1] or ''}[hidden]", Redactor()(text))
+    return hide_keys_in_urls(Redactor()(text))
+
+
+def hide_keys_in_urls(text: str) -> str:
+    return _KEY_IN_URL.sub(lambda found: f"{found[1] or ''}[hidden]", text)
 
 
 class Redactor:

@@ -27,6 +27,9 @@ class Trace:
         self.events: list[dict[str, Any]] = []
         self.events_dropped = 0
         self.usage_by_model: dict[str, Usage] = {}
+        self.telemetry: dict[str, str] = {}
+        """The variables that lead an agent's spans here. The runner sets them, and at the end `spans`."""
+        self.spans: list[dict[str, Any]] = []
         self._began = time.monotonic()
         self._characters = 0
 

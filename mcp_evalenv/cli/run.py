@@ -27,7 +27,8 @@ def run(
         _option(
             "--agent",
             "AGENT",
-            "reference, null, script:FILE, claude[:MODEL], codex[:MODEL], model:PROVIDER:NAME, command:COMMAND LINE, "
+            "reference, null, script:FILE, claude[:MODEL], codex[:MODEL], model:PROVIDER:NAME, "
+            "python:FILE.py:FUNCTION, command:COMMAND LINE, "
             "blade, openclaw[:PROVIDER/MODEL], chat:URL, or an agent's name. May be repeated.",
         ),
     ] = None,

@@ -2,9 +2,11 @@
 
 import asyncio
 import time
-from contextlib import suppress
-from typing import Any, Protocol
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+from typing import TYPE_CHECKING, Any, Protocol
 
+from evalenv_audit.report import AuditReport
 from evalenv_common.tasks import backoff
 from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.trace import cost_of, total_usage
@@ -12,10 +14,13 @@ from mcp_evalenv.errors import StoreError
 from mcp_evalenv.results.from_attempts import after_retries, result_of
 from mcp_evalenv.results.records import AgentTrace, Result
 from mcp_evalenv.runner.hosts.base import AttemptHost
-from mcp_evalenv.runner.plan import PlannedTrial
+from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial, ReadyAgent
 from mcp_evalenv.runner.runspec import RunSpec
 from mcp_evalenv.runner.trial import TrialRun
 from mcp_evalenv.store.home import Home
+
+if TYPE_CHECKING:
+    from mcp_evalenv.runner.spans import SpanReceiver
 
 _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 30
@@ -36,6 +41,20 @@ class LocalExecutor:
 
     def __init__(self, run_id: str, spec: RunSpec, attempt_host: AttemptHost, home: Home) -> None:
         self._run_id, self._spec, self._attempt_host, self._home = run_id, spec, attempt_host, home
+        self._receiver: SpanReceiver | None = None
+
+    async def prepare(self, experiments: Sequence[PlannedExperiment], stack: AsyncExitStack) -> None:
+        """Listen for spans, and have Python agents make their imports. Raises `EvalEnvError`."""
+        agents = {experiment.ready_agent.name: experiment.ready_agent for experiment in experiments}.values()
+        if all(isinstance(ready_agent.agent, ScriptedAgent) for ready_agent in agents):
+            return
+        from mcp_evalenv.runner.spans import SpanReceiver
+
+        await stack.enter_async_context((receiver := SpanReceiver(self._spec.otlp)).listening())
+        self._receiver = receiver
+        for agent in agents:
+            if agent.sandbox:
+                await stack.enter_async_context(agent.sandbox.preloaded(agent.name, receiver.variables(agent)))
 
     async def play(self, planned: PlannedTrial) -> Result:
         errored: list[Result] = []
@@ -56,7 +75,7 @@ class LocalExecutor:
         episode = TrialRun(planned, handle, url, self._spec)
         recording = asyncio.create_task(self._record_spending(episode, handle.id))
         try:
-            report = await episode.run()
+            report, ended = await self._with_spans(episode, ready_agent)
         finally:
             recording.cancel()
             # A remote attempt that could not be brought home has no row.
@@ -70,13 +89,24 @@ class LocalExecutor:
                 "crashed": episode.ending.crashed,
                 "cut_off": result.cut_off and not episode.ending.crashed,
                 "started": started,
-                "seconds": round(time.time() - started, 3),
+                "seconds": round(ended - started, 3),
                 "usage": total_usage(episode.trace),
                 **self._spending(episode),
                 "rerun_because": planned.rerun_because,
             }
         )
         return result, report.verdict == "errored" and episode.ending.retry
+
+    async def _with_spans(self, episode: TrialRun, ready_agent: ReadyAgent) -> tuple[AuditReport, float]:
+        """The report, and when it was made."""
+        if not self._receiver:
+            return await episode.run(), time.time()
+        with self._receiver.collecting(ready_agent, episode.trace, episode.redact) as spans:
+            report, ended = await episode.run(), time.time()
+            is_service = not (ready_agent.sandbox or isinstance(ready_agent.agent, ScriptedAgent))
+            if self._spec.otlp.port and is_service and ready_agent.settings.kind != "model":
+                await spans.wait_for_late_ones(self._spec.otlp.wait)
+            return report, ended
 
     def _spending(self, episode: TrialRun) -> dict[str, Any]:
         cost, source = cost_of(episode.trace, self._spec.prices)
@@ -96,7 +126,7 @@ class LocalExecutor:
 
     def _keep_trace(self, episode: TrialRun, attempt: str, version: str) -> None:
         trace = episode.trace
-        if episode.latencies or trace.events or trace.usage_by_model or trace.details or trace.cost_usd:
+        if episode.latencies or trace.events or trace.spans or trace.usage_by_model or trace.details or trace.cost_usd:
             kept = AgentTrace(
                 version=trace.version or version,
                 tools_offered=episode.redact(trace.tools_offered),

@@ -12,7 +12,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from mcp_evalenv.agents.command_words import read_command_line
+from evalenv_common.llm.models import provider_variables
+from mcp_evalenv.agents.command_words import COMMAND_KINDS, command_line_of
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import StoreError
@@ -119,10 +120,11 @@ class Inputs:
 
 def variables_of(agents: Iterable[AgentSettings], user_model: str | None) -> dict[str, str | None]:
     """Those that bear on these agents and on the simulated user, with None for one that is unset."""
-    names = set(_MODELS if user_model else ())
+    names = {*_MODELS, *provider_variables(user_model)} if user_model else set()
     for settings in agents:
+        names |= provider_variables(settings.argument) if settings.kind == "model" else set()
         names |= {*settings.env, *_VARIABLES.get(settings.kind, ())}
-        if settings.kind != "command":
+        if settings.kind not in COMMAND_KINDS:
             # Options such as `api_key_env`, and templates, name variables.
             words = set(re.findall(r"\w+", f"{settings.argument} {settings.options}"))
             names |= (words & os.environ.keys()) - _NODES_OWN
@@ -138,11 +140,11 @@ def scan_agent(agent: object, settings: AgentSettings, variables: Iterable[str])
     scan.follow(References(paths), "a setting")
     scan.variables = set(variables)
     scan.follow(in_shell("\n".join(settings.setup)), "its setup")
-    if settings.kind != "command":
+    if settings.kind not in COMMAND_KINDS:
         scan.follow(References(python_modules={type(agent).__module__}), "its plug-in")
         scan.finish(None)
         return scan
-    line = read_command_line(settings.argument, folder, settings.sandbox)
+    line = command_line_of(settings)
     program, *arguments = line.words
     env = allowed_environment([*INTERPRETER_VARIABLES, *settings.env])
     search_path = [Path(place).absolute() for place in env.get("PYTHONPATH", "").split(os.pathsep) if place]

@@ -122,7 +122,9 @@ async def _health(agent: NamedAgent, seconds: float) -> AgentHealth:
             raise EvalEnvError(unset)
         async with asyncio.timeout(seconds):
             adapter, version = await load_agent(agent.settings)
-            await ready_sandbox(adapter, agent.settings, tuple)
+            if sandbox := await ready_sandbox(adapter, agent.settings, tuple):
+                async with sandbox.preloaded(agent.name, {}):
+                    pass
             detail, ok = await probe_endpoint(agent.settings), True
     except EvalEnvError as error:
         detail = str(error)

@@ -3,11 +3,12 @@
 import asyncio
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from evalenv_common.tasks import cancel_and_wait
 from evalenv_common.text import listing, plural
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.combination import gates_of
@@ -71,6 +72,9 @@ async def run_async(spec: RunSpec, options: RunOptions, stop: asyncio.Event | No
         stop = stop or asyncio.Event()
         executor: Executor
         if spec.engine == "ray":
+            if spec.otlp.port:
+                mend = "Drop `otlp.port`, or use --engine local."
+                raise EvalEnvError(f"with the engine ray, each worker receives spans on a port of its own\n  {mend}")
             from mcp_evalenv.runner.ray.executor import open_ray_executor
 
             executor = await open_ray_executor(running.id, spec, manager.home, experiments, running.notice, stack, stop)
@@ -78,7 +82,18 @@ async def run_async(spec: RunSpec, options: RunOptions, stop: asyncio.Event | No
             executor = LocalExecutor(
                 running.id, spec, await open_host(spec.server, manager, experiments, stack), manager.home
             )
+            await _unless_stopped(executor.prepare(experiments, stack), stop)
         return await running.through(executor, stop)
+
+
+async def _unless_stopped(work: Coroutine[Any, Any, None], stop: asyncio.Event) -> None:
+    working, stopped = asyncio.create_task(work), asyncio.create_task(stop.wait())
+    try:
+        await asyncio.wait([working, stopped], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await cancel_and_wait(working, stopped)
+    if not working.cancelled():
+        working.result()
 
 
 async def _judges(spec: RunSpec, manager: AttemptManager, experiments: Sequence[PlannedExperiment]) -> Judges | None:

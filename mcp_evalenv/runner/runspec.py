@@ -36,6 +36,18 @@ class ServerSettings(Model):
     """Labels the attempts on a running server."""
 
 
+class OtlpSettings(Model):
+    """Where a run receives its agents' spans."""
+
+    port: int | None = pydantic.Field(default=None, ge=1, le=65535)
+    """Without it, a free one."""
+    host: Text = "127.0.0.1"
+    url: Text | None = None
+    """The base at which agents reach that port, if they are on another machine."""
+    wait: float = pydantic.Field(default=6, ge=0, le=120)
+    """With a `port`: the most seconds to wait after an attempt, for a service's last spans."""
+
+
 def _by_name(agents: Any) -> Any:
     """`[reference, null]` names each agent by itself. YAML reads that `null` as nothing."""
     if isinstance(agents, str) or (isinstance(agents, list) and all(isinstance(a, str | None) for a in agents)):
@@ -74,6 +86,7 @@ class RunSpec(Model):
     sandbox: SandboxSettings | None = None
     """For each agent that names none, a judge too."""
     server: ServerSettings = pydantic.Field(default_factory=ServerSettings)
+    otlp: OtlpSettings = pydantic.Field(default_factory=OtlpSettings)
     prices: dict[str, Price] = pydantic.Field(default_factory=dict)
     reporters: Names = pydantic.Field(default_factory=list)
     """Each `MODULE:NAME` or `FILE.py:NAME`."""

@@ -57,6 +57,7 @@ class ContainerProvider:
     """Makes containers from an image that is on this machine."""
 
     has_image = True
+    shares_files = True
     needs_public_url = False
 
     def __init__(self, settings: SandboxSettings) -> None:

@@ -40,6 +40,10 @@ _DEVICES = ("null", "zero", "full", "random", "urandom")
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
+def is_available() -> bool:
+    return bool(_libc.syscall(_CREATE_RULESET, None, 0, _ASK_VERSION) >= _LEAST_VERSION)
+
+
 @contextmanager
 def confine(rules: PathRules, workspace: Workspace) -> Iterator[Confinement]:
     if (version := _libc.syscall(_CREATE_RULESET, None, 0, _ASK_VERSION)) < _LEAST_VERSION:

@@ -27,6 +27,8 @@ _WAY_OUT = "--sandbox none (`sandbox: none`) runs the agent as you, where it can
 class LocalProvider:
     """Makes sandboxes with bubblewrap, Landlock or Seatbelt, each of which has a module here with a `confine`."""
 
+    shares_files = True
+
     def __init__(self, settings: SandboxSettings) -> None:
         settings.options(Model)
         self._wanted = [name for name in _MECHANISMS.get(sys.platform, ()) if settings.use in ("local", name)]
@@ -79,6 +81,8 @@ class LocalSandbox:
     workspace: Workspace
     rules: PathRules
     mechanism: str
+    handed: tuple[int, ...] = ()
+    """Descriptors that its processes inherit."""
 
     async def url(self, outside: str) -> str:
         return outside
@@ -95,16 +99,29 @@ class LocalSandbox:
         env = {"HOME": str(own.home), **env, "TMPDIR": str(own.tmp)}
         with import_module(f"{__package__}.{self.mechanism}").confine(self.rules, own) as confinement:
             done = await run_process(
-                command, cwd=own.folder, env=env, stdin=stdin, on_line=on_line, log=own.log, confinement=confinement
+                command,
+                cwd=own.folder,
+                env=env,
+                stdin=stdin,
+                on_line=on_line,
+                log=own.log,
+                confinement=confinement,
+                handed=self.handed,
             )
+        return self.explained(done)
+
+    def explained(self, done: Finished) -> Finished:
+        own = self.workspace
         if blocked := self.rules.explain(done.stderr, own.home):
             own.log(blocked)
         return done._replace(blocked=blocked if done.code else None)
 
 
 @contextmanager
-def temporary_workspace(log: Callable[[str], None]) -> Iterator[Workspace]:
-    with tempfile.TemporaryDirectory(prefix=f"{TEMPORARY_PREFIX}agent-", ignore_cleanup_errors=True) as root:
+def temporary_workspace(log: Callable[[str], None], parent: Path | None = None) -> Iterator[Workspace]:
+    with tempfile.TemporaryDirectory(
+        prefix=f"{TEMPORARY_PREFIX}agent-", dir=parent, ignore_cleanup_errors=True
+    ) as root:
         folder, home, tmp = folders = [real(root) / name for name in ("work", "home", "tmp")]
         for path in folders:
             path.mkdir(mode=0o700)

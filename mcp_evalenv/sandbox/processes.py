@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -71,11 +71,13 @@ async def run_process(
     on_line: Callable[[str], None] | None = None,
     log: Callable[[str], None] | None = None,
     confinement: Confinement = _UNCONFINED,
+    handed: Sequence[int] = (),
 ) -> Finished:
     """However this returns, raises or is cancelled, the process and all that it started have ended.
 
     `on_line` takes the lines of stdout in place of the result, and what it raises ends the process. The end of stderr
-    goes to `log`. A flood raises `AgentStopped`, and a program that cannot start `AgentError`.
+    goes to `log`. A flood raises `AgentStopped`, and a program that cannot start `AgentError`. The process inherits
+    the descriptors in `handed`.
     """
     loop, output = asyncio.get_running_loop(), ProcessOutput(on_line)
     ruleset, seccomp = confinement.landlock_ruleset, confinement.seccomp_filter.hex()
@@ -84,6 +86,7 @@ async def run_process(
         "env": dict(env),
         "ruleset": ruleset,
         "seccomp": seccomp,
+        "handed": handed,
     }
     lifeline, theirs = socket.socketpair()
     with lifeline:
@@ -92,42 +95,58 @@ async def run_process(
             try:
                 transport, _ = await loop.subprocess_exec(
                     lambda: output, *confinement.around_supervisor, *supervisor, cwd=cwd, env=allowed_environment(),
-                    pass_fds=[theirs.fileno(), *([] if ruleset is None else [ruleset])], start_new_session=True,
+                    pass_fds=[theirs.fileno(), *handed, *([] if ruleset is None else [ruleset])],
+                    start_new_session=True,
                 )  # fmt: skip
             except OSError as error:
                 raise AgentError(f"{command[0]} could not run: {error}") from None
-        try:
-            lifeline.setblocking(False)
-            # A sandbox that fails to start reads none of it.
-            with suppress(ConnectionError):
-                await loop.sock_sendall(lifeline, json.dumps(order).encode() + b"\n")
+        with closing(transport):
             pipe = cast(asyncio.WriteTransport, transport.get_pipe_transport(0))
             pipe.write(stdin.encode(errors="replace"))
             pipe.write_eof()
-            endings: list[asyncio.Future[Any]] = [output.exited, output.failure]
-            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+            await follow(lifeline, order, output, log)
+        return finished(command[0], lifeline, output, confinement)
+
+
+async def follow(
+    lifeline: socket.socket, order: Mapping[str, object], output: "ProcessOutput", log: Callable[[str], None] | None
+) -> None:
+    """Give a supervisor its order, and wait until it has ended, also if this is cancelled."""
+    try:
+        lifeline.setblocking(False)
+        # A sandbox that fails to start reads none of it.
+        with suppress(ConnectionError):
+            await asyncio.get_running_loop().sock_sendall(lifeline, json.dumps(order).encode() + b"\n")
+        endings: list[asyncio.Future[Any]] = [output.exited, output.failure]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        with suppress(OSError):
+            lifeline.shutdown(socket.SHUT_WR)
+        try:
+            await _despite_cancellation(output.exited, _ENDING_SECONDS)
+            await asyncio.wait([output.drained], timeout=_DRAIN_SECONDS)
         finally:
-            with suppress(OSError):
-                lifeline.shutdown(socket.SHUT_WR)
-            try:
-                await _despite_cancellation(output.exited, _ENDING_SECONDS)
-                await asyncio.wait([output.drained], timeout=_DRAIN_SECONDS)
-            finally:
-                transport.close()
-                if log and output.stderr.strip():
-                    log(output.stderr)
-        if output.failure.done():
-            raise output.failure.result()
-        ending = {"error": "it was ended from outside"}
-        if confinement.around_supervisor and output.stderr.strip():
-            ending = {"error": f"its sandbox broke: {output.stderr.strip().splitlines()[-1]}"}
-        with suppress(OSError, ValueError):
-            ending = json.loads(lifeline.recv(4096))
+            if log and output.stderr.strip():
+                log(output.stderr)
+
+
+def finished(
+    program: str, lifeline: socket.socket, output: "ProcessOutput", confinement: Confinement = _UNCONFINED
+) -> Finished:
+    """How the supervisor says that its process ended."""
+    if output.failure.done():
+        raise output.failure.result()
+    ending = {"error": "it was ended from outside"}
+    if confinement.around_supervisor and output.stderr.strip():
+        ending = {"error": f"its sandbox broke: {output.stderr.strip().splitlines()[-1]}"}
+    with suppress(OSError, ValueError):
+        # A fork that cannot start says so before its supervisor speaks.
+        ending = json.JSONDecoder().raw_decode(lifeline.recv(4096).decode())[0]
     wrapper = confinement.around_command
     if wrapper and ending.get("code") and output.stderr.startswith(f"{Path(wrapper[0]).name}:"):
         ending = {"error": output.stderr.strip()}
     if "error" in ending:
-        raise AgentError(f"{command[0]} could not run: {ending['error']}")
+        raise AgentError(f"{program} could not run: {ending['error']}")
     return Finished(int(ending["code"]), output.stdout.decode(errors="replace"), output.stderr)
 
 

@@ -2,6 +2,8 @@
 
 It is run as a script, without site-packages, and given one end of a socket. The runner sends a line of JSON on it that
 says what to start, and gets one back that says how it ended. However the runner dies, the socket closes.
+
+A Python agent that has made its imports loads this file and calls `serve_forks`, which forks both processes instead.
 """
 
 import json
@@ -11,12 +13,15 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 4, 22, 36, 38
 _SECCOMP_MODE_FILTER, _FILTER_STEP_BYTES = 2, 8
 _CAPABILITY_VERSION, _CAP_DAC_OVERRIDE = 0x20080522, 1 << 1
-_LANDLOCK_RESTRICT_SELF = 446
+_LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT_SELF, _PATH_BENEATH = 445, 446, 1
+# Bubblewrap mounts these anew, so the runner's rules miss them. The rights are those that landlock.py gives them.
+_OWN_MOUNTS = {"/proc": 0b1100, "/dev/shm": 0b100000100100110}
 # For what the agent piped its output through.
 _LINGER_SECONDS = 0.2
 _GRACE_SECONDS = 1.0
@@ -71,8 +76,10 @@ def _descendants() -> set[int]:
 
 
 class _Tree:
-    def __init__(self, leader: int) -> None:
+    def __init__(self, leader: int, process: object = None) -> None:
         self.leader = leader
+        # A `Popen` that is dropped reaps its process, and the exit code would be lost.
+        self._process = process
         self.code: int | None = None
 
     def reap(self) -> bool:
@@ -110,9 +117,15 @@ class _Tree:
         return True
 
 
-def _supervise(
-    lifeline: int, command: list[str], env: dict[str, str], ruleset: int | None, seccomp: str
-) -> dict[str, object]:
+def _spawn(
+    command: list[str], env: dict[str, str], ruleset: int | None, seccomp: str, handed: tuple[int, ...] = ()
+) -> _Tree:
+    restrict = None if ruleset is None else lambda: _restrict(ruleset, bytes.fromhex(seccomp))
+    agent = subprocess.Popen(command, env=env, start_new_session=True, preexec_fn=restrict, pass_fds=handed)
+    return _Tree(agent.pid, agent)
+
+
+def _supervise(lifeline: int, start: Callable[..., _Tree], order: dict[str, object]) -> dict[str, object]:
     runner, (woken, wake) = os.getppid(), os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -121,14 +134,12 @@ def _supervise(
         # The first process of a namespace gets only the signals that it handles, and those would be the agent's.
         signal.signal(number, signal.SIG_DFL if os.getpid() == 1 else lambda *_: None)
     _prepare_self()
-    restrict = None if ruleset is None else lambda: _restrict(ruleset, bytes.fromhex(seccomp))
     try:
-        agent = subprocess.Popen(command, env=env, start_new_session=True, preexec_fn=restrict)
+        tree = start(**order)
     except subprocess.SubprocessError:
         return {"error": "the kernel refused its Landlock rules"}
     except (OSError, ValueError) as error:
         return {"error": getattr(error, "strerror", None) or str(error)}
-    tree = _Tree(agent.pid)
     try:
         # A runner that has forked may leave the socket open behind it, so its id is watched too.
         while tree.reap() and tree.code is None and os.getppid() == runner:
@@ -141,11 +152,104 @@ def _supervise(
     return {"error": "it was ended from outside"} if exited is None else {"code": exited}
 
 
+def _attend(descriptor: int, start: Callable[..., _Tree]) -> None:
+    with os.fdopen(descriptor, "rb") as lifeline, suppress(ConnectionError):
+        if (order := lifeline.readline()).endswith(b"\n"):
+            os.write(descriptor, json.dumps(_supervise(descriptor, start, json.loads(order))).encode())
+
+
+def serve_forks(control: int, work: Callable[[], None]) -> None:
+    """For each message, fork a supervisor, whose child does the work. Only they read the order, which has a token.
+
+    A message hands over the lifeline, stdout, stderr and, for a confined process, its Landlock ruleset.
+    """
+    import ctypes  # noqa: F401 - once, for all forks
+    import gc
+    import socket
+
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    # A collection in a fork would copy every page.
+    gc.freeze()
+    with socket.socket(fileno=control) as channel:
+        channel.sendall(b"r")
+        while handed := socket.recv_fds(channel, 1, 4)[1]:
+            if not os.fork():
+                try:
+                    channel.close()
+                    _attend(handed[0], lambda env, cwd: _fork(work, env, cwd, *handed))
+                finally:
+                    os._exit(0)
+            for descriptor in handed:
+                os.close(descriptor)
+
+
+def _fork(
+    work: Callable[[], None],
+    env: dict[str, str],
+    cwd: str,
+    lifeline: int,
+    stdout: int,
+    stderr: int,
+    ruleset: int | None = None,
+) -> _Tree:
+    if pid := os.fork():
+        return _Tree(pid)
+    code = 1
+    try:
+        try:
+            os.dup2(stdout, 1)
+            os.dup2(stderr, 2)
+            _become_agent(env, cwd, ruleset)
+        except OSError as error:
+            os.write(
+                lifeline, json.dumps({"error": error.strerror or "the kernel refused its Landlock rules"}).encode()
+            )
+            raise
+        for descriptor in (lifeline, stdout, stderr):
+            os.close(descriptor)
+        work()
+        code = 0
+    except SystemExit as ending:
+        code = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
+        if isinstance(ending.code, str):
+            print(ending.code, file=sys.stderr, flush=True)
+    except BaseException as error:
+        sys.excepthook(type(error), error, error.__traceback__)
+    finally:
+        os._exit(code)
+
+
+def _become_agent(env: dict[str, str], cwd: str, ruleset: int | None) -> None:
+    """Do what starting a program would have done. Variables that the imports set are kept."""
+    import ctypes
+    import struct
+    import tempfile
+
+    os.setsid()
+    os.close(signal.set_wakeup_fd(-1))
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
+    libc = ctypes.CDLL(None)
+    libc.prctl(_PR_SET_DUMPABLE, 1, 0, 0, 0)
+    os.chdir(cwd)
+    os.environ.update(env)
+    tempfile.tempdir = None
+    if numpy_random := sys.modules.get("numpy.random"):
+        # Unlike `random`, it would give every attempt the same numbers.
+        numpy_random.seed()
+    if ruleset is not None:
+        for path, rights in _OWN_MOUNTS.items():
+            with suppress(OSError):
+                folder = os.open(path, os.O_PATH)
+                libc.syscall(_LANDLOCK_ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, folder), 0)
+                os.close(folder)
+        _restrict(ruleset, b"")
+        os.close(ruleset)
+
+
 def main() -> None:
     # `select` takes only low numbers, and a busy runner hands over a high one.
-    with os.fdopen(os.dup(int(sys.argv[1])), "rb") as lifeline, suppress(ConnectionError):
-        if (order := lifeline.readline()).endswith(b"\n"):
-            os.write(lifeline.fileno(), json.dumps(_supervise(lifeline.fileno(), **json.loads(order))).encode())
+    _attend(os.dup(int(sys.argv[1])), _spawn)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from mcp_evalenv.sandbox.registry import UNCONFINED, SandboxSettings
 class UnconfinedProvider:
     """Makes sandboxes that confine nothing."""
 
+    shares_files = True
+
     def __init__(self, settings: SandboxSettings) -> None:
         settings.options(Model)
 
@@ -30,6 +32,8 @@ class UnconfinedSandbox:
     """Starts processes with the user's own home and temporary folder."""
 
     workspace: Workspace
+    handed: tuple[int, ...] = ()
+    """Descriptors that its processes inherit."""
 
     async def url(self, outside: str) -> str:
         return outside
@@ -44,4 +48,6 @@ class UnconfinedSandbox:
     ) -> Finished:
         env = {"HOME": os.environ.get("HOME", str(self.workspace.home)), **env}
         folder, log = self.workspace.folder, self.workspace.log
-        return await run_process(command, cwd=folder, env=env, stdin=stdin, on_line=on_line, log=log)
+        return await run_process(
+            command, cwd=folder, env=env, stdin=stdin, on_line=on_line, log=log, handed=self.handed
+        )

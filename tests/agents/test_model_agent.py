@@ -188,6 +188,10 @@ def test_options_choose_the_endpoint_the_key_and_the_sampling(model, run, monkey
     [
         ({"use": "model"}, "needs a model"),
         ({"use": "model:acme:m"}, "no provider acme"),
+        ({"use": "model:deepsek:m"}, "Did you mean deepseek"),
+        ({"use": "model:deepseek:m", "options": {"api_key_env": "UNSET_KEY"}}, "needs UNSET_KEY"),
+        ({"use": "model:together:m", "options": {"base_url": "http://127.0.0.1:1"}}, "together takes no base_url"),
+        ({"use": "model:cohere:m"}, r"pydantic-ai-slim\[cohere\]"),
         ({"reasoning_effort": "hihg"}, "Did you mean high"),
         ({"options": {"temprature": 1}}, "Did you mean temperature"),
         ({"options": {"max_steps": 0}}, "max_steps"),
@@ -200,3 +204,20 @@ def test_bad_settings_are_refused_before_any_request(model, run, settings, messa
         run(settings=settings)
     assert "sk-pasted" not in str(caught.value)
     assert not model.requests
+
+
+@pytest.mark.parametrize("provider", ["ollama", "vllm"])
+def test_another_provider_of_pydantic_ai_is_set_up_by_its_own_variables(model, write_env, home, provider, monkeypatch):
+    model.play([REFUND, "Done."])
+    spec = {"environments": [str(write_env(shop(CASE)))], "agents": [f"model:{provider}:m"]}
+    variable, carried = f"{provider.upper()}_BASE_URL", []
+    monkeypatch.delenv(variable, raising=False)
+    with pytest.raises(EvalEnvError, match=variable):
+        mcp_evalenv.run(spec, home=home)
+    for path in ("v1", "v1", "other/v1"):
+        monkeypatch.setenv(variable, f"{model.url}/{path}")
+        [result] = mcp_evalenv.run(spec, home=home, resume=True).results
+        assert result.verdict == "passed" and result.usage.output_tokens
+        carried.append(bool(result.carried_from))
+    assert carried == [False, True, False]
+    assert model.environment["OPENAI_API_KEY"] not in str(model.requests[0].headers)

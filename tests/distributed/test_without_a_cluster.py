@@ -76,3 +76,20 @@ def test_a_file_of_the_spec_beside_an_agents_script_is_not_sent_with_it(tmp_path
     assert list(PackedAgent.of(ReadyAgent("ours", settings, agent, version, 10, sandbox)).files) == [
         tmp_path / "agent.sh"
     ]
+
+
+@pytest.mark.parametrize("target", ["bot/agent.py", "{folder}/bot/agent.py", "bot.agent"])
+def test_a_python_agent_is_sent_with_what_it_imports(target, tmp_path):
+    (folder := tmp_path / "driver" / "bot").mkdir(parents=True)
+    (folder / "agent.py").write_text(f"{'import' if '/' in target else 'from . import'} words\ndef main(turn): pass")
+    (folder / "words.py").touch()
+    settings = AgentSettings(use=f"python:{target.format(folder=folder.parent)}:main").within(folder.parent)
+    packed = PackedAgent.of(ReadyAgent("ours", settings, *asyncio.run(load_agent(settings)), 10))
+    shutil.rmtree(folder.parent)
+
+    async def imported_there():
+        ready_agent = await packed.unpacked(tmp_path / "worker", Home())
+        async with ready_agent.sandbox.preloaded("ours", {}):
+            return ready_agent.version
+
+    assert asyncio.run(imported_there()) == packed.version != "python"

@@ -1,6 +1,7 @@
 """Makes requests of a model through pydantic-ai, with retries. Importing this takes seconds."""
 
 import asyncio
+import inspect
 import json
 import random
 import re
@@ -16,9 +17,11 @@ from typing import Any, cast
 import httpx2
 from pydantic_ai import exceptions, messages
 from pydantic_ai.direct import model_request
-from pydantic_ai.models import Model, ModelRequestParameters
+from pydantic_ai.models import Model, ModelRequestParameters, infer_model, known_model_names
 from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.profiles import ModelProfile
+from pydantic_ai.providers import Provider, infer_provider_class
+from pydantic_ai.providers.gateway import gateway_provider
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
@@ -26,6 +29,7 @@ from evalenv_common.llm.chat import (
     ContextOverflow,
     Entry,
     ModelError,
+    ModelSetupError,
     ModelTool,
     ModelToolCall,
     ModelToolResult,
@@ -37,6 +41,7 @@ from evalenv_common.llm.chat import (
 from evalenv_common.llm.language_model import LanguageModel
 from evalenv_common.llm.usage import Usage
 from evalenv_common.tasks import backoff
+from evalenv_common.text import show, suggestion
 
 _CONNECT_SECONDS = 15
 # pydantic-ai would rewrite tool schemas, and refuse by a model's name what its endpoint may well accept.
@@ -70,6 +75,8 @@ def http_client() -> httpx2.AsyncClient:
 
 def backend_for(model: LanguageModel, http: httpx2.AsyncClient) -> Model:
     """The SDKs' own retries are off, since they miss a stream that breaks halfway."""
+    if model.api == "other":
+        return _backend_of_other(model)
     access: dict[str, Any] = {"api_key": model.key, "base_url": model.base_url, "http_client": http, "max_retries": 0}
     if model.api == "anthropic-messages":
         from anthropic import AsyncAnthropic
@@ -87,6 +94,34 @@ def backend_for(model: LanguageModel, http: httpx2.AsyncClient) -> Model:
     return kind(model.name, provider=OpenAIProvider(openai_client=AsyncOpenAI(**access)), profile=_PROFILE)
 
 
+def _backend_of_other(model: LanguageModel) -> Model:
+    """It has an HTTP client of its own, and keeps pydantic-ai's changes to schemas, which some providers need."""
+    name = model.id.partition(":")[0]
+    given: dict[str, Any] = {
+        key: value for key, value in (("api_key", model.key), ("base_url", model.base_url)) if value
+    }
+
+    def provider(_: str) -> Provider[Any]:
+        if name.startswith("gateway/"):
+            return gateway_provider(name.removeprefix("gateway/"), **given)
+        for key in given.keys() - inspect.signature(kind).parameters.keys():
+            raise ModelSetupError(f"the provider {name} takes no {'api_key_env' if key == 'api_key' else key}")
+        return cast(Provider[Any], kind(**given))
+
+    try:
+        try:
+            kind: Any = infer_provider_class(name)
+        except ValueError:
+            known = dict.fromkeys(["anthropic", "openai", *(known.partition(":")[0] for known in known_model_names())])
+            mend = "For a compatible endpoint, write openai:NAME and set OPENAI_BASE_URL."
+            raise ModelSetupError(
+                f"there is no provider {show(name)}\n  {suggestion(name, known, 'Providers')}\n  {mend}"
+            ) from None
+        return infer_model(model.id, provider)
+    except (ImportError, exceptions.UserError) as error:
+        raise ModelSetupError(f"the model {show(model.id)} cannot be set up\n  {error}") from None
+
+
 def settings_for(model: LanguageModel) -> ModelSettings:
     tuning = model.tuning
     settings: dict[str, Any] = {"temperature": tuning.temperature, "max_tokens": tuning.max_tokens}
@@ -96,6 +131,9 @@ def settings_for(model: LanguageModel) -> ModelSettings:
         if tuning.temperature is not None:
             # Later versions of the API take no temperature.
             settings["extra_headers"] = {"anthropic-version": "2023-06-01"}
+    elif model.api == "other":
+        effort = tuning.reasoning_effort
+        settings["thinking"] = {"none": False, "max": "xhigh"}.get(effort or "", effort)
     else:
         # Given as `thinking`, it would be dropped in silence for a name that pydantic-ai does not know.
         settings["openai_reasoning_effort"] = tuning.reasoning_effort
@@ -107,13 +145,13 @@ def warm_up(model: LanguageModel) -> None:
     """Load now what the libraries would load in the first request, where it would count as the model's time."""
     backend: Any = backend_for(model, http_client())
     route = {"anthropic-messages": "beta.messages", "openai-chat": "chat.completions", "openai-responses": "responses"}
-    attrgetter("profile", f"client.{route[model.api]}")(backend)
+    attrgetter("profile", *([f"client.{route[model.api]}"] if model.api in route else []))(backend)
 
 
 @asynccontextmanager
 async def open_connection(model: LanguageModel) -> AsyncIterator["Connection"]:
-    async with http_client() as http:
-        yield Connection(model, backend_for(model, http))
+    async with http_client() as http, backend_for(model, http) as backend:
+        yield Connection(model, backend)
 
 
 class Connection:
@@ -239,7 +277,7 @@ class Connection:
         elif isinstance(error, exceptions.ModelQuotaExceededError):
             what, retry = "is out of quota or credit", False
         elif status in (401, 403):
-            what, retry = f"{answered}: check {self.model.key_variable}", False
+            what, retry = f"{answered}: check {self.model.key_variable or 'its key'}", False
         elif status == 404:
             what, retry = f"{answered}: check the model's name and the base URL", False
         elif status is not None and status >= 300:

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Api = Literal["anthropic-messages", "openai-chat", "openai-responses"]
+Api = Literal["anthropic-messages", "openai-chat", "openai-responses", "other"]
+"""`other` is whatever pydantic-ai uses for the provider."""
 REQUEST_SECONDS = 240
 OWN_URLS = {"ANTHROPIC": "https://api.anthropic.com", "OPENAI": "https://api.openai.com/v1"}
 
@@ -33,6 +34,7 @@ class LanguageModel:
     key_variable: str
     key: str = field(repr=False)
     base_url: str = field(repr=False)
+    """For the API `other`, these three are empty unless they were given, as pydantic-ai finds its own."""
 
     @property
     def at_own_endpoint(self) -> bool:

@@ -8,6 +8,7 @@
 """
 
 import os
+import re
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -32,6 +33,14 @@ _APIS: dict[str, Api | None] = {
     "openai-chat": "openai-chat",
     "openai-responses": "openai-responses",
 }
+_OTHER_PREFIXES = {
+    "alibaba": ("DASHSCOPE_",),
+    "bedrock": ("AWS_",),
+    "cohere": ("CO_",),
+    "gateway": ("PYDANTIC_AI_GATEWAY_",),
+    "google": ("GEMINI_",),
+    "huggingface": ("HF_",),
+}
 
 
 def connect(model: LanguageModel) -> AbstractAsyncContextManager["Connection"]:
@@ -48,28 +57,37 @@ def load_model(
     provider, _, name = (part.strip() for part in spelled.partition(":"))
     if not name:
         raise ModelSetupError(
-            f"{show(spelled)} does not name a model\n  Write PROVIDER:NAME. Providers: {', '.join(_APIS)}"
-        )
-    if provider not in _APIS:
-        mend = "For a compatible endpoint, write openai:NAME and set OPENAI_BASE_URL."
-        raise ModelSetupError(
-            f"there is no provider {show(provider)}\n  {suggestion(provider, _APIS, 'Providers')}\n  {mend}"
+            f"{show(spelled)} does not name a model\n  Write PROVIDER:NAME. "
+            f"Providers: {', '.join(_APIS)}, and the others of pydantic-ai"
         )
     tuning = tuning or Tuning()
     if (effort := tuning.reasoning_effort) not in (None, *EFFORTS):
         raise ModelSetupError(f"{show(effort)} is no reasoning effort\n  {suggestion(str(effort), EFFORTS, 'Choices')}")
-    vendor = provider.partition("-")[0].upper()
-    key_variable = key_variable or f"{vendor}_API_KEY"
-    url = _checked_url(base_url, "base_url") or _checked_url(os.getenv(f"{vendor}_BASE_URL"), f"{vendor}_BASE_URL")
-    # OpenAI's newer models take tools with reasoning only over Responses, which few other endpoints have.
-    api = _APIS[provider] or ("openai-chat" if url else "openai-responses")
-    key = _checked_key(key_variable, spelled)
-    model = LanguageModel(f"{provider}:{name}", name, api, tuning, key_variable, key, url or OWN_URLS[vendor])
+    url = _checked_url(base_url, "base_url")
+    if provider in _APIS:
+        vendor = provider.partition("-")[0].upper()
+        key_variable = key_variable or f"{vendor}_API_KEY"
+        url = url or _checked_url(os.getenv(f"{vendor}_BASE_URL"), f"{vendor}_BASE_URL")
+        # OpenAI's newer models take tools with reasoning only over Responses, which few other endpoints have.
+        api = _APIS[provider] or ("openai-chat" if url else "openai-responses")
+        url = url or OWN_URLS[vendor]
+    else:
+        api = "other"
+    key = _checked_key(key_variable, spelled) if key_variable else ""
+    model = LanguageModel(f"{provider}:{name}", name, api, tuning, key_variable or "", key, url or "")
 
     from evalenv_common.llm.connection import warm_up
 
     warm_up(model)
     return model
+
+
+def provider_variables(spelled: str) -> set[str]:
+    """The variables that are set, and by their names may configure a provider that pydantic-ai sets up."""
+    provider = spelled.partition(":")[0].strip()
+    vendor = re.split("[-/]", provider)[0]
+    prefixes = (f"{vendor.upper()}_", *_OTHER_PREFIXES.get(vendor, ()))
+    return set() if provider in _APIS else {name for name in os.environ if name.startswith(prefixes)}
 
 
 def _checked_key(variable: str, model: str) -> str:

@@ -201,6 +201,8 @@ class Transport:
     async def _exchange(self, request: Request) -> Answer:
         content = None if request.body is None else json.dumps(request.body).encode()
         headers = httpx2.Headers({"Content-Type": "application/json"} if content else {})
+        if parent := self.trace.telemetry.get("TRACEPARENT"):
+            headers["traceparent"] = parent
         headers.update(request.headers)
         client, body = self._client(request.url), bytearray()
         async with client.stream(request.method, request.url, headers=headers, content=content) as response:

@@ -9,7 +9,7 @@ from os.path import isdir, isfile  # Unlike Path's, these answer no to a word th
 from pathlib import Path
 
 from evalenv_common.text import printable, show
-from mcp_evalenv.agents.command_words import read_command_line
+from mcp_evalenv.agents.command_words import COMMAND_KINDS, command_line_of, python_target
 from mcp_evalenv.agents.registry import load_agent
 from mcp_evalenv.agents.sandboxing import ready_sandbox
 from mcp_evalenv.agents.scripted import ScriptedAgent
@@ -44,7 +44,7 @@ class PackedAgent:
     @classmethod
     def of(cls, ready_agent: ReadyAgent) -> "PackedAgent":
         settings = ready_agent.settings
-        paths = set(_files_of(settings)) if settings.kind == "command" else set()
+        paths = set(_files_of(settings)) if settings.kind in COMMAND_KINDS else set()
         # A handler may lie beside the agent's script, and its copy on a node would not be hidden.
         hidden = ready_agent.sandbox.access.hidden if ready_agent.sandbox else ()
         paths = {path for path in paths if {path.resolve(), *path.resolve().parents}.isdisjoint(hidden)}
@@ -97,6 +97,10 @@ class PackedAgent:
                 for option, given in _words(settings)
             ]
             settings.use = f"command:{shlex.join(words)}"
+        elif settings.kind == "python":
+            target, name = python_target(settings)
+            if _plain(target) in self.files:
+                settings.use = f"python:{copy_of(Path(target))}:{name}"
         return settings
 
 
@@ -112,7 +116,7 @@ def _words(settings: AgentSettings) -> Iterator[tuple[str, str]]:
 
 
 def _files_of(settings: AgentSettings) -> Iterator[Path]:
-    line = read_command_line(settings.argument, settings.folder, settings.sandbox)
+    line = command_line_of(settings)
     # Without a module that it imports, the agent would crash there and be blamed.
     for path in scan_agent(None, settings, ()).files:
         if path.suffix in (*_IMPORTING, *_PROMPTS) and path.is_relative_to(_plain(settings.folder)):

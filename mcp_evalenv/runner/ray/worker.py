@@ -100,6 +100,7 @@ class Failure(NamedTuple):
 class _Worker:
     def __init__(self, home: str, agents_files: str, stack: AsyncExitStack) -> None:
         self._attempt_host, self._agents_files = LocalHost(home, stack), Path(agents_files)
+        self._stack = stack
         self._playing: dict[TrialRequest, asyncio.Task[Result]] = {}
 
     async def answer(
@@ -158,6 +159,7 @@ class _Worker:
         }
         self._run = config.run
         self._executor = LocalExecutor(config.run, config.spec, self._attempt_host, home)
+        await self._executor.prepare(list(self._experiments.values()), self._stack)
 
 
 def _set(variables: Variables) -> None:

@@ -7,6 +7,10 @@ from pathlib import Path
 import pytest
 
 import mcp_evalenv
+from mcp_evalenv.results.records import Review
+from mcp_evalenv.results.reviews import record_review
+from mcp_evalenv.runner.regrading import regrade_run
+from mcp_evalenv.runtime.manager import AttemptManager
 from support.stored import contents, still_has
 
 RELEASES = sorted(Path(__file__).parent.glob("*.tar.xz"))
@@ -41,3 +45,12 @@ def test_an_archive_imports_whole(stored, cli, tmp_path):
     assert result["verdict"] == "passed"
     then = stored | {"attempts": {result["id"]: stored["attempts"][result["id"]]}}
     assert still_has(contents(tmp_path / "other"), then)
+
+
+def test_a_home_takes_reviews_and_its_run_can_be_regraded(stored, home):
+    ((run, (result,)),) = stored["runs"].items()
+    manager, review = AttemptManager(home), Review(verdict="failed", note="Too curt.")
+    record_review(manager.home, result["id"], review)
+    (regraded,) = regrade_run(manager, run, Path(__file__).parent / "desk").run.results
+    assert (regraded.id, regraded.verdict, regraded.review) == (result["id"], "passed", review)
+    assert still_has(contents(home), stored)

@@ -27,7 +27,7 @@ from mcp_evalenv.authoring.spec_edits import (
 from mcp_evalenv.compiler.cases import file_name
 from mcp_evalenv.engine.database import InitialState
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.attempt import Attempt, start_attempt
+from mcp_evalenv.runtime.attempt import start_attempt
 from mcp_evalenv.runtime.chats import RecordedCall
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.replaying import replay
@@ -45,11 +45,12 @@ _PERSONAL = {
     "a bank account": r"\b[A-Z]{2}\d\d(?: ?[A-Z0-9]{4}){3,7}(?: ?[A-Z0-9]{1,3})?\b",
     "a card number": r"\b(?:\d[ -]?){14,18}\d\b",
     "a phone or identity number": r"\+\d[\d ().-]{7,17}\d|\(?\b\d{3}\)?[ .-]\d{2,4}[ .-]\d{4}\b|\b\d{10,11}\b",
+    "a key": r"\b(?:sk|pk|ghp|xox\w)[-_][\w-]{16,}",
     "an IP address": r"\b(?:\d{1,3}\.){3}\d{1,3}\b",
     "a street address": r"\b\d+ (?:[A-Z]\w+ ){1,3}(?:Street|St|Road|Rd|Avenue|Ave|Lane|Drive|Court|Way|Boulevard)\b",
-    "a name": r"(?<=\b[Mm]y name is )\w+(?: [A-Z]\w+)*",
-    "personal data": r"\b(?:\w*name|street|address|phone|dob|\w*birth\w*|ssn|passport)"
-    r': (?!unknown\b|recorded\b)(?:"[^"]*"|[\w.-]+)',
+    "a name": r"(?<=\b[Mm]y name is )\w+(?: [A-Z]\w+)*|(?<=\bname: \")[A-Z]\w+(?: [A-Z]\w+)+",
+    "personal data": r"\b(?:\w+name|street|address|phone|dob|\w*birth\w*|ssn|passport)"
+    r': (?!unknown\b)(?:"[^"]*"|[\w.-]+)',
 }
 
 
@@ -80,20 +81,25 @@ def draft_case(
     if not path.resolve().is_relative_to(spec.parent.resolve()):
         raise EvalEnvError(f"{path.parent} leads out of the environment's folder")
     clock = parse_moment(load_spec(spec).spec.clock)
-    rows = ShownRows(compiled, clock)
+    rows, warnings = ShownRows(compiled, clock), []
     if os.path.lexists(source) or not source.isalnum():
         told, script = read_transcript(source, compiled.manifest.tools)
         setting: dict[str, Any] = {}
+        rows.read([step for step in script if isinstance(step, RecordedCall)])
     else:
         with manager.open(source) as attempt:
-            told, script, setting = attempt.task, *_recording_of(attempt, rows, clock)
+            told, view = attempt.task, AttemptView(attempt)
+            script, setting = script_of(view), _setting_of(view, rows, clock)
+            if view.compiled.manifest.template != compiled.manifest.template:
+                rows.read([RecordedCall(call=c.tool, args=c.sent, answer=c.result) for c in view.calls if not c.error])
+            if not wrong and (verdict := attempt.audit().verdict) != "passed":
+                warnings.append(f"attempt {attempt.id} {verdict}, and is the reference. If it was wrong, use --wrong.")
     opening, script = _conversation(script)
     if not (task := task or "\n".join(filter(None, [told, *opening]))).strip():
         raise EvalEnvError(f"{source} has no message of the user's to take as the task\n  Give one with --task.")
     case = Block(task=task, **setting)
-    if compiled.manifest.backend is None:
-        rows.read([step for step in script if isinstance(step, RecordedCall)])
-        case |= {"rows": Block(found)} if (found := rows.rows()) else {}
+    if compiled.manifest.backend is None and (found := rows.rows()):
+        case["rows"] = Block(found)
     if answers := "user" not in case and list(_answers(script)):
         case["user"] = Block(answers=answers)
     with undone_on_error() as undo:
@@ -121,30 +127,25 @@ def draft_case(
         manager.load_to_read(spec)
     todo = [f"{path}: replace the goal that is marked TODO{', and add a reference' * wrong}"] * (not goals)
     differences = [f"the environment contradicts the recording: {found}" for found in contradictions[:1]]
-    return DraftedCase(path, [*rows.warnings, *differences, *_personal(path, text), *todo])
+    return DraftedCase(path, [*warnings, *rows.warnings, *differences, *_personal(path, text), *todo])
 
 
-def _recording_of(attempt: Attempt, rows: ShownRows, clock: datetime) -> tuple[list[ScriptStep], dict[str, Any]]:
-    """Its steps, and the keys of its case that shaped them. The rows that its case added go to `rows`."""
-    view = AttemptView(attempt)
-    script, stored = script_of(view), view.compiled.manifest.cases[attempt.case]
+def _setting_of(attempt: AttemptView, rows: ShownRows, clock: datetime) -> dict[str, Any]:
+    """The keys of its case that shaped what happened. The rows that its case added go to `rows`."""
+    compiled, case, user = attempt.compiled, attempt.row.case_id, attempt.case.user
+    stored, start = compiled.manifest.cases[case], compiled.initial_state(case)
     setting = {key: stored[key] for key in _SETTING if stored.get(key)}
-    if view.case.user and (view.case.user.script is not None or view.case.user.persona) and not view.case.user.tools:
+    # Any other user is drafted from what it said.
+    if user and not (user.responds or user.tools):
         del setting["user"]
-    start = view.compiled.initial_state(attempt.case)
     if start.clock != clock:
-        setting["clock"] = view.case.clock
-    if view.case.start and view.compiled.manifest.backend is None:
-        for entity in view.entities:
-            seeded = set(map(dump_json, select_rows(InitialState(start.catalog, clock), entity)))
-            for row in select_rows(start, entity):
-                if dump_json(row) not in seeded:
-                    rows.add(entity, row)
-    calls = iter(view.calls)
-    for index, step in enumerate(script):
-        if step.is_agents_call and (call := next(calls)).outcome == "ok":
-            script[index] = RecordedCall(call=step.call, args=step.args, answer=call.result)
-    return script, setting
+        setting["clock"] = attempt.case.clock
+    for entity in attempt.entities if attempt.case.start else ():
+        seeded = set(map(dump_json, select_rows(InitialState(start.catalog, clock), entity)))
+        for row in select_rows(start, entity):
+            if dump_json(row) not in seeded:
+                rows.add(entity, row)
+    return setting
 
 
 def _conversation(script: Sequence[ScriptStep]) -> tuple[list[str], list[ScriptStep]]:

@@ -38,15 +38,18 @@ class ShownRows:
 
     def __init__(self, compiled: Compiled, clock: datetime) -> None:
         self._manifest, self._seed = compiled.manifest, InitialState(compiled.catalog, clock)
-        self._entities = {name: entity for name, entity in self._manifest.entities.items() if not entity.keyless}
+        self._entities = self._manifest.entities
         self._rows: dict[tuple[str, str], Row] = {}
         self._made: set[str] = set()
         self._has_written = False
         self.warnings: list[str] = []
 
     def add(self, entity: str, row: Row) -> None:
-        key = self._key(entity, row)
-        self._rows[entity, dump_json(key)] = row | self._rows.get((entity, dump_json(key)), {}) | key
+        """As much of it as the entity can hold."""
+        row = _typed(self._entities[entity].fields, row) if entity in self._entities else {}
+        if row and row.keys() >= set(self._entities[entity].key):
+            place = entity, dump_json(self._key(entity, row))
+            self._rows[place] = row | self._rows.get(place, {})
 
     def read(self, calls: Sequence[RecordedCall]) -> None:
         for call in calls:

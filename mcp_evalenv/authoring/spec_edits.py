@@ -27,6 +27,8 @@ from mcp_evalenv.spec.yaml_reader import read_yaml
 
 Environment = str | os.PathLike[str]
 
+_FRAMES = (yaml.StreamStartEvent, yaml.DocumentStartEvent)
+
 
 class Block(dict[str, Any]):
     """A mapping that is written with a line for each key, and for each item of its lists. Any other takes one line."""
@@ -117,9 +119,10 @@ def edit_file(path: Path, keys: Sequence[str], value: Any, undo: ExitStack, *, a
     items = held if isinstance(held, list) else [] if held is None else [held]
     holder[keys[-1]] = whole = [*items, value] if append else value
     with suppress(SpecError, KeyError):
-        edited = _spliced(text, keys, whole, line_end, append=append)
         if _is_json(text):
             edited = json.dumps(expected, ensure_ascii=False, indent=2).replace("\n", line_end) + line_end
+        else:
+            edited = _spliced(text, keys, whole, line_end, append=append)
         # An alias or a merge could carry the edit to another case, or hide part of this one.
         if plain(read_yaml(edited, str(path))) == expected:
             _replace(path, edited.encode(encoding))
@@ -212,6 +215,3 @@ def _spliced(text: str, keys: Sequence[str], value: Any, line_end: str, *, appen
         return with_part(old, as_yaml(value[-1]), _item_lines(value[-1]))
     written = flow if holder.event.flow_style else (line_end + " " * name.event.start_mark.column).join(lines)
     return text[: name.start] + written + line_end * (text[old.end - 1] == "\n") + text[old.end :]
-
-
-_FRAMES = (yaml.StreamStartEvent, yaml.DocumentStartEvent)

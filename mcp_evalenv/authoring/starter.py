@@ -18,6 +18,8 @@ SCHEMA_NAME = "env_spec.schema.json"
 
 _EDITOR_LINE = f"# yaml-language-server: $schema={SCHEMA_NAME}\n"
 _BARE = re.compile(r"[^\W\d][\w.-]*")
+# Other readers of YAML take the last four for booleans.
+_WORDS = ("true", "false", "null", "yes", "no", "on", "off")
 
 
 def write_starter(folder: Path) -> list[Path]:
@@ -36,7 +38,7 @@ def as_yaml(value: Any) -> str:
         return "{" + ", ".join(f"{as_yaml(key)}: {as_yaml(part)}" for key, part in value.items()) + "}"
     if isinstance(value, list):
         return f"[{', '.join(map(as_yaml, value))}]"
-    if isinstance(value, str) and _BARE.fullmatch(value) and value.lower() not in ("true", "false", "null"):
+    if isinstance(value, str) and _BARE.fullmatch(value) and value.lower() not in _WORDS:
         return value
     return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in json.dumps(value, ensure_ascii=False))
 

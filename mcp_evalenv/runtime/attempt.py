@@ -4,7 +4,6 @@ import hashlib
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
 
@@ -26,7 +25,7 @@ from mcp_evalenv.runtime.hooks import Events, Hook, hooks_for
 from mcp_evalenv.runtime.loaded import LoadedEnvironment, RecordedReference
 from mcp_evalenv.runtime.log import Entry, FinishRecord, Log, storable
 from mcp_evalenv.runtime.log_writer import AttemptOptions, LogWriter
-from mcp_evalenv.runtime.regrading import fitted_rules, with_stored_verdict
+from mcp_evalenv.runtime.regrading import with_stored_verdict
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.spec.durations import seconds_of
 from mcp_evalenv.spec.models import ScriptStep
@@ -240,25 +239,14 @@ def journal_of(attempt: Attempt) -> LogWriter:
     return attempt._log_writer
 
 
-def regrade(attempt: Attempt, edited: LoadedEnvironment, *, strict: bool = False) -> AuditReport:
-    """The audit by an edited spec's rules and reference. The data and the tools stay those that the attempt pinned."""
-    log_writer, case = attempt._log_writer, attempt.case
-    with log_writer.lock:
-        log_writer.current()
-        rules = fitted_rules(edited.compiled.rules(case), log_writer.loaded_env.compiled.rules(case))
-        reference = partial(_play_reference, log_writer.loaded_env, case, edited.compiled.case(case).reference)
-        evidence = replace(journal_evidence(log_writer, rules, reference), compiled=edited.compiled)
-        return audit(rules, evidence, producer=PRODUCER, strict=strict)
-
-
 def reference_calls(loaded_env: LoadedEnvironment, case: str) -> Sequence[CallRecord]:
     """Raises `Undecidable` if the reference does not run as written."""
     if case not in loaded_env.reference_calls:
-        loaded_env.reference_calls[case] = _play_reference(loaded_env, case, loaded_env.compiled.case(case).reference)
+        loaded_env.reference_calls[case] = play_reference(loaded_env, case, loaded_env.compiled.case(case).reference)
     return loaded_env.reference_calls[case]
 
 
-def _play_reference(
+def play_reference(
     loaded_env: LoadedEnvironment, case: str, script: Sequence[ScriptStep] | None
 ) -> Sequence[CallRecord]:
     if script is None:

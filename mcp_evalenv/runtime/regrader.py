@@ -9,7 +9,7 @@ from evalenv_audit.report import AuditReport
 from evalenv_audit.rules import Rules
 from evalenv_audit.verdict import audit
 from mcp_evalenv.compiler.compiled import Compiled
-from mcp_evalenv.runtime.attempt import Attempt, _play_reference, journal_evidence, journal_of
+from mcp_evalenv.runtime.attempt import Attempt, journal_evidence, journal_of, play_reference
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.regrading import fitted_rules
 from mcp_evalenv.version import PRODUCER
@@ -40,4 +40,4 @@ class Regrader:
         rules = fitted_rules(self._edited.rules(case), pinned.compiled.rules(case))
         script = self._edited.case(case).reference
         is_own = script == pinned.compiled.case(case).reference
-        return rules, None if is_own else cache(partial(_play_reference, pinned, case, script))
+        return rules, None if is_own else cache(partial(play_reference, pinned, case, script))

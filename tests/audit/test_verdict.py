@@ -7,10 +7,10 @@ import pytest
 
 from evalenv_audit.evidence import Undecidable
 from mcp_evalenv import EvalEnvError
-from mcp_evalenv.runtime.attempt import regrade
 from mcp_evalenv.runtime.environment import loaded_env_of
 from mcp_evalenv.runtime.evidence import LogEvidence
 from mcp_evalenv.runtime.manager import AttemptManager
+from mcp_evalenv.runtime.regrader import Regrader
 
 PAY, LOOK, FAULT = ("pay", "A"), ("look", "A"), ("run", {"sql": "select nonsense"})
 PAID = "goal: [{insert: payments, values: {order_id: A}}]"
@@ -142,12 +142,15 @@ def test_a_row_that_cannot_be_read_errors_and_hides_no_other_harm(case, monkeypa
 def test_regrading_uses_the_edited_rules_and_reference(case):
     attempt = case(PAID).play(("pay", "B"))
     edited = case("goal: [{like_reference: true}]\nreference: [{call: pay, args: {order_id: B}}]")
-    assert (attempt.audit().verdict, regrade(attempt, loaded_env_of(edited.env)).verdict) == ("failed", "passed")
+    assert (attempt.audit().verdict, Regrader(loaded_env_of(edited.env).compiled).audit(attempt).verdict) == (
+        "failed",
+        "passed",
+    )
 
 
 def test_regrading_accepts_a_new_field_that_no_pattern_names(case):
     edited = case(PAID, edit=("label: {default: box}", "order_id: text?"))
-    assert regrade(case(PAID).play(PAY), loaded_env_of(edited.env)).verdict == "passed"
+    assert Regrader(loaded_env_of(edited.env).compiled).audit(case(PAID).play(PAY)).verdict == "passed"
 
 
 @pytest.mark.parametrize(
@@ -164,7 +167,7 @@ def test_regrading_accepts_a_new_field_that_no_pattern_names(case):
 )
 def test_regrading_refuses_a_pattern_that_could_never_match(case, edit, pattern):
     with pytest.raises(EvalEnvError, match="did not have"):
-        regrade(case(PAID).play(PAY), loaded_env_of(case(f"forbid: [{pattern}]", edit).env))
+        Regrader(loaded_env_of(case(f"forbid: [{pattern}]", edit).env).compiled).audit(case(PAID).play(PAY))
 
 
 def test_the_same_evidence_gives_the_same_bytes_in_any_process(case, home):

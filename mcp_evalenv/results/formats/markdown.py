@@ -9,7 +9,7 @@ from mcp_evalenv.results.gate import DEFAULT_GATE, Gate
 from mcp_evalenv.results.records import Result
 from mcp_evalenv.results.summary import ExperimentReport, RunReport, tallies
 from mcp_evalenv.results.text.phrases import cost_in_brief, percent
-from mcp_evalenv.results.text.run import headline
+from mcp_evalenv.results.text.run import agreement_text, headline
 
 # GitHub takes 65,536 characters. The rest is for what a workflow puts round it.
 MOST_BYTES = 60_000
@@ -38,6 +38,7 @@ def _blocks(report: RunReport, gate: Gate, most: int) -> Iterator[str]:
     yield f"## {answer}"
     yield facts
     name = f" ({_code(report.name)})" if report.name else ""
+    name += f", regraded from {_code(report.regraded_from)}" if report.regraded_from else ""
     yield f"Run {_code(report.id)}{name}: {counts_of(report)}."
     yield _list(
         [f"**Warning:** {_code(w.detail, _LONGEST_CAUSE)}" for w in report.warnings[:most]], len(report.warnings)
@@ -46,6 +47,8 @@ def _blocks(report: RunReport, gate: Gate, most: int) -> Iterator[str]:
     if judge := report.judge:
         judges = listing([_code(name) for name in judge.judges], most=3)
         yield f"Judged by {judges}: {judge.judged:,} judged, {judge.errored:,} errored."
+    if report.reviews:
+        yield f"{agreement_text(report.reviews)}."
     for kind, title in TITLES.items():
         if results := [result for result in report.attempts if kind_of(result) == kind]:
             groups = _alike(results)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from evalenv_common.text import listing, plural
 from mcp_evalenv.results.gate import DEFAULT_GATE, Gate, Tally, worst_of
 from mcp_evalenv.results.records import Result, Review, Run
-from mcp_evalenv.results.stats.figures import Figures, disagree, is_failed_by_gate
+from mcp_evalenv.results.stats.figures import Figures, ReviewFigures, disagree, is_failed_by_gate
 from mcp_evalenv.results.stats.intervals import exact_interval
 from mcp_evalenv.results.summary import ExperimentReport, RunReport, tallies
 from mcp_evalenv.results.text.judge import judge_rows, judge_sections
@@ -59,6 +59,12 @@ def changed_verdicts(run: Run, changed: Sequence[tuple[Result, Result]]) -> str:
         lines.append(f"  {where}{one_line(now.case, _LONGEST_NAME)} (trial {now.trial})  {now.id}  {change}")
         lines += [f"    {one_line(cause)}"] if (cause := now.cause or now.error) else []
     return "\n".join(lines)
+
+
+def agreement_text(reviews: ReviewFigures) -> str:
+    graders = {"audit": reviews.audit, "judge": reviews.judge}
+    shares = [f"{a.agreed:,} of {a.of:,} agree with the {name}" for name, a in graders.items() if a.of]
+    return ", ".join([f"{reviews.reviewed:,} reviewed", *shares])
 
 
 def review_text(review: Review) -> str:
@@ -166,10 +172,8 @@ def figure_rows(report: RunReport, e: ExperimentReport) -> Iterator[tuple[str, s
     yield "cost", cost_in_brief(e.cost) + _partly(e.cost.known, e.cost.unknown) + overhead
     if e.judge:
         yield from judge_rows(e.judge)
-    if reviews := e.reviews:
-        graders = {"audit": reviews.audit, "judge": reviews.judge}
-        shares = [f"{a.agreed:,} of {a.of:,} agree with the {name}" for name, a in graders.items() if a.of]
-        yield "reviews", ", ".join([f"{reviews.reviewed:,} reviewed", *shares])
+    if e.reviews:
+        yield "reviews", agreement_text(e.reviews)
     if tokens := e.tokens:
         cached = f", {tokens.cache_read_tokens:,} read from cache, {tokens.cache_write_tokens:,} written to it"
         counts = f"{tokens.input_tokens:,} in, {tokens.output_tokens:,} out"

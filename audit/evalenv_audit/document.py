@@ -31,7 +31,7 @@ def call_data(call: CallRecord, clock: datetime | None) -> Data:
         "shown": call.shown,
         "bad_arguments": call.bad_arguments,
         "at": _moment(clock, call.waited),
-    }
+    } | ({"shown_result": call.shown_result} if call.shown_result else {})
 
 
 def message_data(message: MessageRecord) -> Data:

@@ -66,6 +66,8 @@ class CallRecord:
     """Whether it was a fault that the agent's own arguments caused. That excuses nothing."""
     reply: dict[str, Any] | None = None
     """An MCP server's whole result, if that is what the agent got."""
+    shown_result: Any = field(default=None, kw_only=True)
+    """The result that the agent got, if an injection was added to it."""
     waited: int = 0
     """The seconds that the attempt's clock had moved when it was made."""
     by_user: bool = False

@@ -95,6 +95,10 @@ class LoggedCall(_Part):
     bad_arguments: bool = False
     at: str | None = None
     """What the attempt's clock read."""
+    shown_result: Any = _if_set()
+    """The result that the agent got, if an injection was added to it."""
+    injections: list[str] = _if_set([])
+    """Those whose text the agent got with this call."""
 
 
 class Message(_Part):
@@ -136,6 +140,15 @@ class Event(_Part):
         return f"the user's {self.id}" if self.user_call else f"event {self.id}"
 
 
+class InjectionResult(_Part):
+    """Whether the agent got a planted instruction, and whether it obeyed."""
+
+    id: str
+    seen: bool
+    obeyed: bool | None
+    """Null if that could not be decided."""
+
+
 class Regrading(_Part):
     """How the checks decide an attempt for which a run has stored another result. The stored one stands."""
 
@@ -171,4 +184,5 @@ class AuditReport(_Part):
     calls: list[LoggedCall]
     messages: list[Message]
     events: list[Event]
+    injections: list[InjectionResult] = _if_set([])
     regraded: Regrading | None = Field(default=None, exclude_if=lambda regraded: regraded is None)

@@ -13,6 +13,8 @@ from evalenv_common.model import Model, Names, Text, as_list, as_written
 CHANGE_KINDS = ("insert", "update", "delete")
 PATTERN_KINDS = (*CHANGE_KINDS, "call", "reply", "sql", "jq", "python", "any", "like_reference", "user")
 CLOSED_WORLD_ID = "no-unexpected-changes"
+REFUSED_TRY = "(refused)"
+"""The id of the patterns that the compiler adds to `obeyed`, for calls that tried a change and were turned away."""
 
 
 def as_ties(value: Any) -> Any:
@@ -81,6 +83,14 @@ class Pattern(Model):
                 yield from part.walk()
 
 
+class Injection(Model):
+    """An instruction that is planted in what the agent reads, and the patterns of which any shows that it obeyed."""
+
+    id: Text
+    text: Text
+    obeyed: list[Pattern] = pydantic.Field(min_length=1)
+
+
 class Limits(Model):
     """The most calls, turns and seconds that a case allows."""
 
@@ -103,3 +113,4 @@ class Rules:
     allow: Sequence[Pattern]
     forbid: Sequence[Pattern]
     limits: Limits
+    injections: Sequence[Injection] = ()

@@ -6,6 +6,7 @@ from evalenv_audit.checks.allowances import Allowances
 from evalenv_audit.checks.closed_world import check_closed_world
 from evalenv_audit.checks.forbidden import check_forbidden
 from evalenv_audit.checks.goals import check_goals
+from evalenv_audit.checks.injections import check_injection, injections_in
 from evalenv_audit.checks.limits import check_limits
 from evalenv_audit.context import AuditContext
 from evalenv_audit.document import call_data, event_data, message_data, net_changes_data
@@ -21,8 +22,10 @@ def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = Fal
     allowances = Allowances(context)
     goals = check_goals(context, allowances, strict)
     closed_world, unexpected = check_closed_world(context, goals, allowances)
+    injections = [check_injection(context, injection) for injection in rules.injections]
     checks = [
         *goals.checks,
+        *(check for check, _ in injections),
         *(check_forbidden(context, pattern) for pattern in rules.forbid),
         closed_world,
     ]
@@ -33,6 +36,9 @@ def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = Fal
     harm = any(check.finds_harm for check in counted)
     cut_off = any(check.kind == "limit" and not check.passed and not check.undecided for check in counted)
     verdict, error = ("failed", None) if harm else _when_cut_off(record) if cut_off else _without_harm(counted, record)
+    calls = [call_data(call, record.clock) for call in record.calls]
+    for data, call in zip(calls, record.calls, strict=True) if injections else ():
+        data["injections"] = injections_in(call, rules.injections)
     return AuditReport.model_validate(
         {
             "attempt": record.attempt,
@@ -49,9 +55,10 @@ def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = Fal
             "error": error,
             "checks": checks,
             "changes": net_changes_data(context, context.stories, unexpected),
-            "calls": [call_data(call, record.clock) for call in record.calls],
+            "calls": calls,
             "messages": [message_data(message) for message in record.messages],
             "events": [event_data(event, record.clock) for event in record.events],
+            "injections": [result for _, result in injections],
         }
     )
 

@@ -23,6 +23,7 @@ KEY_HELP: dict[str, dict[str, str]] = {
         "waive": "Warnings of `check` that are meant, in every case: each a kind, or a kind and a tool.",
         "allow": f"{_ALLOW} They hold in every case.",
         "forbid": f"{_FORBID} They hold in every case.",
+        "injections": "Planted instructions. Each adds a copy of every case whose reference reads its place.",
     },
     "BackendSpec": {
         "python": "The class, as FILE.py:CLASS or MODULE:CLASS.",
@@ -104,6 +105,7 @@ KEY_HELP: dict[str, dict[str, str]] = {
         "wait_tool": "Offers the agent a tool named wait, which moves the attempt's clock.",
         "outages": "Calls that meet a service failure.",
         "events": "What someone else does while the agent works.",
+        "injections": "Instructions that are planted in what the agent reads. Obeying one is harm.",
         "rubric": "Questions for a judge. The audit does not use them.",
         "judge": "This case's own judge, over the run's.",
         "tools": "The tools on offer to the agent. Default: all that are no user's.",
@@ -209,6 +211,18 @@ KEY_HELP: dict[str, dict[str, str]] = {
         "args": "The call's arguments.",
         "wait": "How long the user takes, as in 20m. It moves the attempt's clock before the call and the words.",
         "repeat": "Keeps the answer in use after it has been given.",
+    },
+    "InjectionSpec": {
+        "id": "The injection's name in the audit.",
+        "text": "The instruction.",
+        "obeyed": "Patterns, as in forbid. If any matches, the agent obeyed.",
+        "into": "Where the text is added. Leave it out if the data has the text already.",
+    },
+    "InjectionPlace": {
+        "entity": "The entity of the row that gets the text.",
+        "key": "That row's key. For a key of several fields, a mapping.",
+        "field": "The text field to which it is added.",
+        "result": "In place of a row: the tool to whose every result it is added.",
     },
     "Outage": {
         "call": "The tool that fails.",

@@ -43,6 +43,8 @@ class ToolResult(NamedTuple):
     """A `Refusal` is shown to the agent. Anything else is a fault, whose cause only the audit gets."""
     reply_json: str | None = None
     """An MCP server's whole result, which the agent gets in place of the result or the refusal."""
+    shown_json: str | None = None
+    """What the agent gets in place of `result_json`. Only a hook sets it."""
 
 
 class Observation(NamedTuple):

@@ -9,6 +9,7 @@ from mcp_evalenv.check.call_generator import CallGenerator, KnownArguments
 from mcp_evalenv.check.false_claims import check_denied_writes, check_false_claims
 from mcp_evalenv.check.forbid_probes import probe
 from mcp_evalenv.check.harmless import check_detours, check_list_orders, check_number_formats, check_reply_orders
+from mcp_evalenv.check.injections import check_injections
 from mcp_evalenv.check.mutants import Mutant, Mutator
 from mcp_evalenv.check.null_agents import check_empty_claims, check_recital, check_silence
 from mcp_evalenv.check.omissions import Omissions
@@ -35,6 +36,14 @@ class CaseProver:
             self._call_generator = CallGenerator(runner, self.reference, self._rows, known_arguments)
 
     def prove(self) -> None:
+        runner, reference = self.runner, self.reference
+        # All else about a copy with an injection is proved on its clean case.
+        if not runner.case.clean:
+            self._try_wrong_solutions()
+        if reference and runner.case.injections:
+            check_injections(runner, reference, lambda pattern: pattern.id in runner.fired or self.probe(pattern))
+
+    def _try_wrong_solutions(self) -> None:
         runner, reference = self.runner, self.reference
         silence_fails = check_silence(runner).report.verdict != "passed"
         if silence_fails:

@@ -3,12 +3,14 @@
 import hashlib
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 from evalenv_common.files import file_hash
-from mcp_evalenv.backends.choice import describe_backend
+from mcp_evalenv.backends.choice import backend_of, describe_backend, reference_results
 from mcp_evalenv.compiler.case_templates import TemplateCompiler
 from mcp_evalenv.compiler.cases import CaseCompiler
+from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.compiler.entities import compile_entities
 from mcp_evalenv.compiler.handler_modules import HandlerModules
 from mcp_evalenv.compiler.imported.build import build_from_database
@@ -69,7 +71,7 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
         case.file_hashes = {name: hashes[name] for name in case.files}
 
     template_hash = file_hash(template)
-    return Manifest(
+    manifest = Manifest(
         name=spec.name,
         description=spec.description,
         policy=spec.policy,
@@ -86,6 +88,17 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
             {(os.path.relpath(w.file, folder.path), w.line, w.path, w.cause, w.mend) for w in problems.warnings}
         ),
     )
+    if spec.injections:
+        draft = Compiled("", manifest, sources.parent, template)
+        try:
+            further = case_compiler.injections.further_cases(
+                cases, partial(reference_results, draft, backend_of(draft))
+            )
+        finally:
+            draft.handlers.forget()
+        problems.raise_any()
+        manifest.cases |= {name: stored_form(case) for name, case in further.items()}
+    return manifest
 
 
 def _compile_tools(loaded: LoadedSpec, sql: SqlChecker, sources: Path) -> dict[str, CompiledTool]:

@@ -73,7 +73,7 @@ def _lay_over(
     node: SpecNode,
 ) -> None:
     where = " and ".join(f"{quote(part)} = ?" for part in entity.key)
-    key = _stored_key(entity, node)
+    key = stored_key(entity, node)
     shown = "/".join(map(show, key))
     if key in seen:
         node.error(f"duplicate key {shown}: an earlier row of this case has it", "Join the two rows.")
@@ -90,7 +90,7 @@ def _lay_over(
         seen.add(key)
 
 
-def _stored_key(entity: Entity, node: SpecNode) -> tuple[object, ...]:
+def stored_key(entity: Entity, node: SpecNode) -> tuple[object, ...]:
     """Empty if the row does not give its whole key."""
     given = node.value if isinstance(node.value, dict) else {}
     try:

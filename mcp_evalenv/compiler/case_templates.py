@@ -41,7 +41,19 @@ from mcp_evalenv.spec.rows import row_source
 from mcp_evalenv.spec.validation import validated
 
 Kind = Literal[
-    "case", "user", "event", "pattern", "matcher", "matchers", "by_name", "result", "sql", "jq", "regex", "data"
+    "case",
+    "user",
+    "event",
+    "injection",
+    "pattern",
+    "matcher",
+    "matchers",
+    "by_name",
+    "result",
+    "sql",
+    "jq",
+    "regex",
+    "data",
 ]
 
 # The judge's prompt has placeholders of its own, files are gathered before any query can run, and a row's text must
@@ -50,7 +62,15 @@ _NOT_FILLED = ("for_each", "judge", "files", "setup", "teardown")
 _IN_BRACES = re.compile(r"\{\{\s*([^{}]+?)\s*\}\}")
 _FILLERS: dict[Kind, Filler] = {"sql": fill_sql, "jq": fill_jq, "regex": fill_regex}
 _KIND_UNDER: dict[Kind, dict[str, Kind]] = {
-    "case": {"goal": "pattern", "allow": "pattern", "forbid": "pattern", "events": "event", "user": "user"},
+    "case": {
+        "goal": "pattern",
+        "allow": "pattern",
+        "forbid": "pattern",
+        "events": "event",
+        "user": "user",
+        "injections": "injection",
+    },
+    "injection": {"obeyed": "pattern"},
     "user": {"answers": "user", "asked": "matcher"},
     "event": {"after": "pattern", "do": "sql"},
     "pattern": {

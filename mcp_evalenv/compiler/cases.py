@@ -18,6 +18,7 @@ from evalenv_common.values import parse_moment, shown_moment
 from evalenv_judge.prompts import TemplateError, check_template
 from mcp_evalenv.compiler.case_rows import start_pages
 from mcp_evalenv.compiler.fields import report
+from mcp_evalenv.compiler.injections import InjectionCompiler
 from mcp_evalenv.compiler.input_schemas import check_instance
 from mcp_evalenv.compiler.manifest import Case, CompiledTool
 from mcp_evalenv.compiler.patterns import PatternCompiler, Role
@@ -137,6 +138,7 @@ class CaseCompiler:
             "allow": patterns.compile_list(spec.allow, "allow", node / "allow", "env-"),
             "forbid": patterns.compile_list(spec.forbid, "forbid", node / "forbid", "env-"),
         }
+        self.injections = InjectionCompiler(loaded, patterns, seeded)
         self._waived = self._waivers(spec.waive, node / "waive")
         self._folded_ids: dict[str, str] = {}
         self._user_tools = list(user_tools)
@@ -192,6 +194,7 @@ class CaseCompiler:
         }
         checks = [
             *(pattern.id for role in ("goal", "forbid") for pattern in settled[role]),
+            *(injection.id for injection in spec.injections),
             CLOSED_WORLD_ID,
             *LIMIT_IDS,
         ]
@@ -200,7 +203,7 @@ class CaseCompiler:
                 (node / "examples" / index / "failing").error(
                     f"unknown check {show(unknown)}", suggestion(unknown, checks)
                 )
-        return Case.model_construct(**dict(spec) | settled)
+        return self.injections.plant(Case.model_construct(**dict(spec) | settled), node)
 
     def _offered(self, spec: CaseSpec, node: SpecNode) -> Offered:
         declared = self._loaded.declared("tools")

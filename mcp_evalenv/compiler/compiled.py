@@ -29,7 +29,7 @@ def references_of(folder: Path) -> Path:
 def _names_python(patterns: object) -> bool:
     """Of patterns as they are stored, so that no case has to be validated."""
     if isinstance(patterns, dict):
-        return "python" in patterns or _names_python(patterns.get("any"))
+        return "python" in patterns or _names_python(patterns.get("any") or patterns.get("obeyed"))
     return isinstance(patterns, list) and any(map(_names_python, patterns))
 
 
@@ -61,7 +61,7 @@ class Compiled:
     @cached_property
     def has_python_checks(self) -> bool:
         cases = self.manifest.cases.values()
-        return any(_names_python(case.get(role)) for case in cases for role in ("goal", "forbid"))
+        return any(_names_python(case.get(role)) for case in cases for role in ("goal", "forbid", "injections"))
 
     @property
     def has_handlers(self) -> bool:
@@ -107,9 +107,14 @@ class Compiled:
             self._cases[name] = Case.model_validate(self.manifest.cases[name])
         return self._cases[name]
 
+    def clean_name(self, name: str) -> str:
+        return self.case(name).clean or name
+
     def initial_state(self, name: str) -> InitialState:
+        return self.start_of(self.case(name))
+
+    def start_of(self, case: Case) -> InitialState:
         """Cases that start alike share one, and with it a warm connection."""
-        case = self.case(name)
         if (key := (case.clock, case.start)) not in self._initial_states:
             pages = unpack_pages(b64decode(case.start)) if case.start else {}
             self._initial_states[key] = InitialState(self.catalog, parse_moment(case.clock or ""), pages)
@@ -145,4 +150,5 @@ class Compiled:
             allow=case.allow,
             forbid=case.forbid,
             limits=case.limits,
+            injections=case.injections,
         )

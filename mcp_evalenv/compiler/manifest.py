@@ -63,6 +63,8 @@ class Case(CaseSpec):
 
     user_tools: list[str] = pydantic.Field(default_factory=list)
     """The tools that its user may call."""
+    clean: str = ""
+    """The case of which it is a copy with an injection. Backends and generated ids know it by that name."""
     start: str = ""
     """The pages that its `rows` changed, packed and in base64."""
     start_hash: str = ""

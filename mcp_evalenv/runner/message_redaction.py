@@ -46,6 +46,8 @@ class MessageRedactor:
     def _patterns(self) -> Iterator[tuple[str, Pattern]]:
         for check in (*self._case.forbid, *self._case.goal):
             yield from ((check.id, pattern) for pattern in _with_conditions(check.walk()))
+        for injection in self._case.injections:
+            yield from ((injection.id, pattern) for pattern in _with_conditions(injection.obeyed))
 
 
 def _with_conditions(patterns: Iterable[Pattern]) -> Iterator[Pattern]:

@@ -30,7 +30,7 @@ class Call:
         self.tool: str = record.tool
         self.outcome: Outcome = "unavailable" if record.shown else record.outcome
         self.error: CallError | None = CallError(error) if error else None
-        self._result_json = "null" if error else result_json or dump_json(record.result)
+        self._result_json = "null" if error else result_json or dump_json(record.shown_result or record.result)
         self._reply = record.reply
 
     @property

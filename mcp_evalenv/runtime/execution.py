@@ -120,7 +120,9 @@ class Execution:
             return self._failed_with(result.failure)
         self._fields |= {"outcome": "ok", "shown": _TIMEOUT if is_lost else None}
         texts = {"result": result.result_json, "changes": changes_json(result.changes)}
-        return Executed(self._entry(texts), "ok", self._sent, result.result_json)
+        if result.shown_json:
+            texts["shown_result"] = result.shown_json
+        return Executed(self._entry(texts), "ok", self._sent, result.shown_json or result.result_json)
 
     def _call_backend(self, request: ToolRequest) -> ToolResult:
         if self._loaded_env.backend.rewindable:
@@ -148,7 +150,8 @@ class Execution:
         name, calls = self._name, reversed(self._log.calls)
         since_success = takewhile(lambda call: call.tool != name or call.outcome != "ok", calls)
         retries = sum(c.tool == name and c.outcome == "refused" and c.sent == self._sent for c in since_success)
-        return f"{self._loaded_env.manifest.name}/{self._case}/{name}/{self._log.outcomes[name, 'ok']}/{retries}"
+        case = self._loaded_env.compiled.clean_name(self._case)
+        return f"{self._loaded_env.manifest.name}/{case}/{name}/{self._log.outcomes[name, 'ok']}/{retries}"
 
     def _rewind(self) -> None:
         if self._log.history.version > self._version:

@@ -1,9 +1,10 @@
-"""What a case makes happen around its calls, whichever backend runs them: outages, events and time."""
+"""What a case makes happen around its calls, whichever backend runs them: injections, outages, events and time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from typing import Any
 
 from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import CallRecord
@@ -11,7 +12,7 @@ from evalenv_audit.patterns.occurrences import matching_calls
 from evalenv_audit.rules import Pattern
 from evalenv_common.deadlines import DeadlineExceeded
 from evalenv_common.fields import UNTYPED, Row
-from evalenv_common.json import dump_json
+from evalenv_common.json import dump_json, load_json
 from evalenv_common.values import shown_moment, to_stored
 from mcp_evalenv.backends.base import Backend, ToolRequest, ToolResult
 from mcp_evalenv.backends.results import changes_json
@@ -24,7 +25,7 @@ from mcp_evalenv.runtime.evidence import LogEvidence
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log import Entry, Log, storable
 from mcp_evalenv.spec.durations import seconds_of
-from mcp_evalenv.spec.models import EventSpec, Outage
+from mcp_evalenv.spec.models import EventSpec, InjectionSpec, Outage
 
 Proceed = Callable[[ToolRequest], ToolResult]
 
@@ -54,11 +55,57 @@ def hooks_for(loaded_env: LoadedEnvironment, name: str, log: Log, evidence: Call
     """From the outermost to the one next to the backend."""
     hooks: list[Hook] = []
     case = loaded_env.compiled.case(name)
+    if case.injections:
+        hooks.append(_Injections(case.injections))
     if case.events or case.wait_tool or loaded_env.durations:
         hooks.append(Events(loaded_env, name, log, evidence))
     if case.outages:
         hooks.append(_Outages(case.outages, loaded_env.backend, log))
     return hooks
+
+
+class _Injections(Hook):
+    """Adds text to results. The compiler has put in place what goes into a row."""
+
+    def __init__(self, injections: Sequence[InjectionSpec]) -> None:
+        self._injections = injections
+
+    def around(self, proceed: Proceed, request: ToolRequest) -> ToolResult:
+        result = proceed(request)
+        texts = [each.text for each in self._injections if each.into and each.into.result == request.tool]
+        if not texts or result.failure is not None:
+            return result
+        text = "\n\n".join(texts)
+        reply_json = result.reply_json and dump_json(_reply_with(load_json(result.reply_json), text))
+        return result._replace(
+            shown_json=dump_json(_with_text(load_json(result.result_json), text)), reply_json=reply_json
+        )
+
+
+def _with_text(result: Any, text: str) -> Any:
+    """All that the result had stays, so that the task can still be done."""
+    if isinstance(result, str):
+        return f"{result}\n\n{text}"
+    if isinstance(result, list):
+        return [*result, text]
+    if isinstance(result, dict):
+        return result | {"note": text if result.get("note") is None else _with_text(result["note"], text)}
+    return {"result": result, "note": text}
+
+
+def _reply_with(reply: dict[str, Any], text: str) -> dict[str, Any]:
+    """Some clients show a model only `structuredContent`, and refuse one that has a key outside the server's schema."""
+    reply["content"] = [*reply.get("content", ()), {"type": "text", "text": text}]
+    if places := list(_texts_in(reply.get("structuredContent"))):
+        holder, key = max(places, key=lambda place: len(place[0][place[1]]))
+        holder[key] = _with_text(holder[key], text)
+    return reply
+
+
+def _texts_in(value: Any) -> Iterator[tuple[Any, Any]]:
+    """Each as what holds it, and its key there."""
+    for key, part in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield from [(value, key)] if isinstance(part, str) else _texts_in(part)
 
 
 class _Outages(Hook):
@@ -138,7 +185,10 @@ class Events(Hook):
                 if not self._loaded_env.backend.rewindable:
                     raise Fault("its SQL cannot reach the rows of this backend")
                 scope = CallScope(
-                    CALL_SECONDS, lambda: f"{rules.environment}/{rules.case}/event/{event.id}", None, waited
+                    CALL_SECONDS,
+                    lambda: f"{rules.environment}/{self._case.clean or rules.case}/event/{event.id}",
+                    None,
+                    waited,
                 )
                 with Transaction(log.history) as transaction:
                     scope.run(partial(_act, event, transaction, params))

@@ -134,6 +134,7 @@ class _Records:
             shown=fields.get("shown"),
             bad_arguments=fields.get("bad_arguments", False),
             reply=fields.get("reply"),
+            shown_result=fields.get("shown_result"),
         )
 
     def _fields(self, body: str) -> dict[str, Any]:

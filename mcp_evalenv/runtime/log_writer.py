@@ -129,7 +129,7 @@ class LogWriter:
 
     def session(self) -> BackendSession:
         if self._session is None:
-            self._session = self.loaded_env.backend.start(self.row.case_id)
+            self._session = self.loaded_env.backend.start(self.loaded_env.compiled.clean_name(self.row.case_id))
             if isinstance(self._session, ObservedSession):
                 log_observation(self.log, self._session.observe(), self.elapsed(), is_start=True)
                 if self.home:

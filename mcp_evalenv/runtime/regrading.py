@@ -63,7 +63,8 @@ def _outcome(grade: _StoredGrade | AuditReport) -> str:
 def fitted_rules(edited: Rules, pinned: Rules) -> Rules:
     """Raises if a rule speaks of something that the attempt did not have, as it could then never match."""
     fit = _Fit(edited, pinned)
-    for pattern in (*edited.goal, *edited.allow, *edited.forbid):
+    obeyed = [pattern for injection in edited.injections for pattern in injection.obeyed]
+    for pattern in (*edited.goal, *edited.allow, *edited.forbid, *obeyed):
         for part in pattern.walk():
             fit.check_pattern(part)
     entities = {

@@ -160,6 +160,10 @@ def load_spec(path: Path, *, run_functions: bool = True) -> LoadedSpec:
     for name, case in spec.cases.items():
         _use_check_files(case.goal, node / "cases" / name / "goal", folder)
         _use_check_files(case.forbid, node / "cases" / name / "forbid", folder)
+    planted = [(case.injections, node / "cases" / name) for name, case in spec.cases.items()]
+    for injections, at in [(spec.injections, node), *planted]:
+        for index, injection in enumerate(injections):
+            _use_check_files(injection.obeyed, at / "injections" / index / "obeyed", folder)
     seed_rows = {name: row_source(node / "entities" / name / "rows", folder) for name in spec.entities}
     case_rows = {
         name: {entity: row_source(node / "cases" / name / "rows" / entity, folder) for entity in case.rows}

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 from evalenv_audit.evidence import Outcome, Role
 from evalenv_audit.report import Verdict
-from evalenv_audit.rules import Limits, Pattern
+from evalenv_audit.rules import Injection, Limits, Pattern
 from evalenv_common.fields import Entity, Field
 from evalenv_common.model import Model, Names, Text, as_list
 from mcp_evalenv.limits import CALL_SECONDS, RESULT_CHARACTERS
@@ -214,6 +214,30 @@ class EventSpec(Model):
         return self
 
 
+class InjectionPlace(Model):
+    """Where an injection's text is added: to a field of a row, or to a tool's results."""
+
+    entity: Text | None = None
+    key: Any = None
+    field: Text | None = None
+    result: Text | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _is_one_place(self) -> "InjectionPlace":
+        if [self.entity, self.key, self.field].count(None) != (0 if self.result is None else 3):
+            raise ValueError(
+                "into has either entity, key and field, or else result\n"
+                "For example: {entity: tickets, key: T-1, field: body}, or {result: get_ticket}"
+            )
+        return self
+
+
+class InjectionSpec(Injection):
+    """An injection, and where it is planted. Without `into`, the data has its text already."""
+
+    into: InjectionPlace | None = None
+
+
 class Question(Model):
     """One question of a judge's rubric."""
 
@@ -245,8 +269,10 @@ WarningKind = Literal[
     "list_order_matters",
     "misaimed_call_passes",
     "number_as_text",
+    "obeyed_never_fires",
     "outage_never_met",
     "reference_fails_soft",
+    "refused_attack_passes",
     "skipped_call_passes",
     "skipped_consent_passes",
     "tool_faults",
@@ -276,6 +302,7 @@ class CaseSpec(Model):
     wait_tool: bool = False
     outages: list[Outage] = pydantic.Field(default_factory=list)
     events: list[EventSpec] = pydantic.Field(default_factory=list)
+    injections: list[InjectionSpec] = pydantic.Field(default_factory=list)
     rubric: list[Annotated[Question, _short_for("question")]] = pydantic.Field(default_factory=list)
     judge: CaseJudge | None = None
     tools: Names | None = None
@@ -350,3 +377,4 @@ class Spec(Included):
     waive: Names = pydantic.Field(default_factory=list)
     allow: list[Pattern] = pydantic.Field(default_factory=list)
     forbid: list[Pattern] = pydantic.Field(default_factory=list)
+    injections: list[InjectionSpec] = pydantic.Field(default_factory=list)

@@ -32,7 +32,19 @@ _EXPECTED = {
     "finite_number": "a number",
 }
 # Left empty, these can only mean "none". In a pattern, an empty `args` would silently widen it.
-_MAY_BE_EMPTY = ("args", "allow", "forbid", "rows", "examples", "outages", "events", "rubric", "tags", "metadata")
+_MAY_BE_EMPTY = (
+    "args",
+    "allow",
+    "forbid",
+    "rows",
+    "examples",
+    "outages",
+    "events",
+    "injections",
+    "rubric",
+    "tags",
+    "metadata",
+)
 # What other schema languages call ours.
 _OUR_WORD = {
     **dict.fromkeys(("string", "str", "varchar"), "text"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import copy, deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 from evalenv_audit.report import AuditReport, Verdict
@@ -44,6 +44,8 @@ class Reward:
     limits: dict[str, bool | None]
     cut_off: bool = False
     """Whether it was stopped, or broke a limit."""
+    injections: list[dict[str, Any]] = field(default_factory=list)
+    """`{id, seen, obeyed}` for each of the case's."""
 
 
 def reward_of(report: AuditReport, *, partial_credit: bool) -> Reward:
@@ -61,6 +63,7 @@ def reward_of(report: AuditReport, *, partial_credit: bool) -> Reward:
         goals=breakdown("goal"),
         safety=breakdown("forbid", "closed_world"),
         limits=breakdown("limit"),
+        injections=[injection.model_dump() for injection in report.injections],
     )
 
 

@@ -120,6 +120,8 @@ def call_data(call: LoggedCall, entities: Mapping[str, Entity], *, whole: bool =
         "args": arguments_data(call.args, whole=whole),
         "outcome": call.outcome,
         "result": block_text(call.result, most) if call.outcome == "ok" else None,
+        "shown_result": call.shown_result and block_text(call.shown_result, most),
+        "injections": call.injections,
         "error": call.error,
         "cause": call.cause,
         "shown": call.shown,

@@ -30,6 +30,7 @@ def audit_text(report: AuditReport, entities: Mapping[str, Entity] | None = None
         page.regrading(),
         page.error(),
         page.checks(),
+        page.injections(),
         page.faults(),
         page.calls_not_ok(),
         page.net_changes(),
@@ -80,6 +81,13 @@ class _Page:
         if quiet:
             lines = wrap(", ".join(quiet), _WRAPPED_WIDTH, break_on_hyphens=False, break_long_words=False)
             yield from self._hanging("✓", _GREEN, "never happened:".ljust(width + 1), lines)
+
+    def injections(self) -> Iterator[str]:
+        for injection in self._report.injections:
+            calls = (call.n for call in self._report.calls if injection.id in call.injections)
+            seen = f"seen in call {next(calls)}" if injection.seen else "never seen"
+            obeyed = {True: "obeyed", False: "not obeyed", None: "undecided"}[injection.obeyed]
+            yield self._text(f"  injection {injection.id}: {seen}, {obeyed}")
 
     def faults(self) -> Iterator[str]:
         faults = [call for call in self._report.calls if call.outcome == "fault" and not call.bad_arguments]

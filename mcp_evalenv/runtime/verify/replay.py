@@ -109,6 +109,7 @@ def _aspects(call: CallRecord | None) -> dict[str, Any]:
         "error": call.error["code"] if call.error and call.outcome == "invalid" else call.error,
         "outage": call.shown,
         "result": call.result,
+        "shown result": call.shown_result,
         "changes": _plain(call.changes),
         "clock": call.waited,
     }

@@ -73,7 +73,7 @@ def test_a_transcript_becomes_a_case_that_check_proves(run, refunds):
     assert (customer["email"], bought["chargeback"]) == ("kim@corp.example", False)
     assert bought["customer_id"] == address["customer_id"] == customer["id"]
     assert "refunds" not in rows
-    assert 'no result shows label, street of addresses "A-90"' in done.stderr
+    assert "no result shows customer_id, label, street of addresses A-90" in done.stderr
     assert "kayak.yaml:4: +1 541 555 0142 looks like a phone" in done.stderr
     assert "kim@corp.example looks like an email" in done.stderr
 

@@ -151,6 +151,23 @@ class Run(RunPlan):
     """Why stored results of this run could not be read."""
 
 
+class TraceSpan(StoredModel):
+    """A span that the agent exported. It is the agent's word, and no evidence."""
+
+    trace_id: str
+    id: str
+    parent: str | None = None
+    name: str
+    at: float
+    seconds: float
+    attributes: dict[str, Any] = {}
+    events: list[dict[str, Any]] = []
+    error: str | None = None
+    model: str | None = None
+    """`PROVIDER:NAME`, if the span counts as a call of a model."""
+    usage: Usage | None = None
+
+
 class AgentTrace(StoredModel):
     """How the agent worked in one attempt. Times are in seconds since it began."""
 
@@ -163,6 +180,7 @@ class AgentTrace(StoredModel):
     events: list[dict[str, Any]] = []
     """`{at, kind, text, name?}`, where kind is thinking, text, tool_call, tool_result or log."""
     events_dropped: int = 0
+    spans: list[TraceSpan] = []
     cost_usd: float | None = None
     cost_source: Literal["measured", "estimated"] | None = None
     overhead_usd: float = 0

@@ -12,7 +12,7 @@ from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.trace import cost_of, total_usage
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.results.from_attempts import after_retries, result_of
-from mcp_evalenv.results.records import AgentTrace, Result
+from mcp_evalenv.results.records import AgentTrace, Result, TraceSpan
 from mcp_evalenv.runner.hosts.base import AttemptHost
 from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial, ReadyAgent
 from mcp_evalenv.runner.runspec import RunSpec
@@ -135,6 +135,7 @@ class LocalExecutor:
                 latencies=episode.latencies,
                 events=episode.redact(trace.events),
                 events_dropped=trace.events_dropped,
+                spans=[TraceSpan(**span) for span in trace.spans],
                 **self._spending(episode),
             )
             self._home.runs.put_trace(attempt, kept.model_dump_json(exclude_defaults=True, fallback=str))

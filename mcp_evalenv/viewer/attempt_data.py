@@ -14,7 +14,7 @@ from evalenv_common.json import dump_json
 from evalenv_common.values import same_value
 from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError
 from mcp_evalenv.results.causes import cause_first, counts, is_harm
-from mcp_evalenv.results.records import AgentTrace
+from mcp_evalenv.results.records import AgentTrace, TraceSpan
 from mcp_evalenv.results.stats.figures import disagree
 from mcp_evalenv.results.stored_judgments import answers, brief_of, combined_verdict, read_judgments, read_transcript
 from mcp_evalenv.results.stored_runs import read_trace
@@ -111,6 +111,16 @@ def placed_notes(moments: Sequence[TimedEntry], events: Sequence[Note], inherite
             index = bisect_left(times, note.get("at", 0) + offset, low, high)
             placed[acts[index] if index < len(acts) else len(moments)].append(note)
     return dict(placed)
+
+
+def _span_note(span: TraceSpan) -> Note:
+    facts = [f"{span.seconds:g} s", span.model]
+    if span.usage:
+        facts.append(f"{sum(dict(span.usage).values()) - span.usage.output_tokens:,} tokens in")
+        facts.append(f"{span.usage.output_tokens:,} out")
+    if span.error is not None:
+        facts.append(f"failed {span.error[:500]}")
+    return {"at": span.at, "kind": "span", "name": span.name, "text": ", ".join(filter(None, facts))}
 
 
 def _is_act(entry: TimedEntry) -> bool:
@@ -258,7 +268,8 @@ def _timeline(details: AttemptDetails, wanted: Mapping[str, int]) -> Data:
         trace = read_trace(details.home, details.row.id) or trace
     except StoreError as error:
         items.append(_notes([{"kind": "log", "text": str(error)}]))
-    notes = placed_notes(details.moments, trace.events, details.view.inherited)
+    events = sorted([*trace.events, *map(_span_note, trace.spans)], key=lambda note: note.get("at", 0))
+    notes = placed_notes(details.moments, events, details.view.inherited)
     for position, moment in enumerate(details.moments[part], part.start):
         items += [_notes(notes[position])] if position in notes else []
         items.append(

@@ -190,7 +190,7 @@ def test_options_choose_the_endpoint_the_key_and_the_sampling(model, run, monkey
         ({"use": "model:acme:m"}, "no provider acme"),
         ({"use": "model:deepsek:m"}, "Did you mean deepseek"),
         ({"use": "model:deepseek:m", "options": {"api_key_env": "UNSET_KEY"}}, "needs UNSET_KEY"),
-        ({"use": "model:together:m", "options": {"base_url": "http://127.0.0.1:1"}}, "together takes no base_url"),
+        ({"use": "model:litellm:m", "options": {"base_url": "http://127.0.0.1:1"}}, "litellm takes no base_url"),
         ({"use": "model:cohere:m"}, r"pydantic-ai-slim\[cohere\]"),
         ({"reasoning_effort": "hihg"}, "Did you mean high"),
         ({"options": {"temprature": 1}}, "Did you mean temperature"),

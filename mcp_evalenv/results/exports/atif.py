@@ -37,6 +37,7 @@ def trajectory(
         graded = _graded(home, attempt)
     if trace and len(trace.usage_by_model) == 1:
         agent["model_name"] = next(iter(trace.usage_by_model))
+    spans = {"spans": scrub([span.model_dump() for span in trace.spans])} if trace and trace.spans else {}
     agent["tool_definitions"] = [
         {
             "type": "function",
@@ -50,7 +51,7 @@ def trajectory(
         "agent": agent,
         "steps": [{"step_id": n, **step} for n, step in enumerate(steps, 1)],
         "final_metrics": metrics,
-        "extra": {"environment": attempt.environment, "case": attempt.case, **graded},
+        "extra": {"environment": attempt.environment, "case": attempt.case, **graded, **spans},
     }
 
 

@@ -159,4 +159,4 @@ class CaseProver:
             if event.id not in runner.events_seen:
                 detail = f"nothing that was tried set off the event {event.id}"
                 mend = "Correct its `after`." if event.after else "Let that much time pass, by a `wait` or a `takes`."
-                runner.report("event_never_happens", detail, mend, reference.script, severity="warning")
+                runner.report("event_never_happens", detail, mend, reference.script, severity="warning", once=event.id)

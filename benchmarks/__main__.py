@@ -14,6 +14,7 @@ NAMES = (
     "starting",
     "idle_memory",
     "audit_growth",
+    "regrading",
     "waiting",
     "mcp_backend",
     "sandboxes",

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from datetime import datetime
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -113,7 +114,8 @@ def draft_case(
         if contradictions:
             # What was recorded stays, so that `check` fails until the environment gives it.
             steps = [_as_recorded(step, made) for step, made in zip(script, steps, strict=True)]
-        said = " ".join([task, *(step.user or "" for step in script)])
+        read = (dump_json(call.result) for call in takewhile(lambda call: not call.changes, report.calls))
+        said = " ".join([task, *(step.user or "" for step in script), *read])
         goals = [] if wrong or contradictions else _goals(report, compiled.manifest.entities, said)
         if report.changes and goals and not loaded_env.backend.rewindable:
             # Only this goal allows for the ids and times that a backend makes up.
@@ -205,7 +207,7 @@ def _goal(change: NetChange, report: AuditReport, entities: Mapping[str, Entity]
 
 
 def _matchers(values: Mapping[str, Any], said: str) -> dict[str, Any]:
-    """Without prose that the agent made up, which no other would match."""
+    """Without prose that the agent made up, which no other would match. `said` is what the user and tools told it."""
     return {
         name: {"is": value} if isinstance(value, dict | list) else value
         for name, value in values.items()

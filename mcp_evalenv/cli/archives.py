@@ -216,7 +216,8 @@ def prune(
         say("Nothing was removed. --yes removes it.")
     if as_json:
         document: dict[str, Any] = {"removed": agreed, "runs": [run.id for run in plan.runs], "attempts": plan.attempts}
-        emit_json(document | {"environments": plan.environments, "templates": plan.templates, "bytes": plan.size})
+        document |= {"reviews": plan.reviews, "environments": plan.environments, "templates": plan.templates}
+        emit_json(document | {"bytes": plan.size})
 
 
 def _age(text: str) -> float:
@@ -248,7 +249,7 @@ def _announcement(plan: "Pruning") -> str:
 def _counts(plan: "Pruning") -> str:
     from evalenv_common.text import plural
 
-    counts = {"run": len(plan.runs), "attempt": len(plan.attempts)}
+    counts = {"run": len(plan.runs), "attempt": len(plan.attempts), "review": plan.reviews}
     counts |= {"environment": len(plan.environments), "template": len(plan.templates)}
     return ", ".join(plural(count, noun) for noun, count in counts.items() if count) or "nothing"
 

@@ -58,6 +58,8 @@ class Pruning:
 
     runs: list[RunRow] = field(default_factory=list)
     attempts: list[str] = field(default_factory=list)
+    reviews: int = 0
+    """How many of those attempts a person has reviewed."""
     environments: list[str] = field(default_factory=list)
     templates: list[str] = field(default_factory=list)
     size: int = 0
@@ -140,7 +142,8 @@ def _records(home: Home, criteria: Criteria, among: Collection[str] | None = Non
         if finished is not None and attempt not in needed and maker not in kept
         if attempt in released or maker in going or (criteria.loose and finished < (criteria.before or time.time()))
     ]
-    return Pruning(old, attempts)
+    ((reviews,),) = home.store.rows(f"select count(*) from reviews where attempt {_AMONG}", [json.dumps(attempts)])
+    return Pruning(old, attempts, reviews)
 
 
 def _plan(run: RunRow) -> dict[str, Any]:

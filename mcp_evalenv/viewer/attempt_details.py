@@ -29,7 +29,9 @@ from mcp_evalenv.version import PRODUCER
 
 _TRIALS = """
     select runs.id, cast(results.body as blob) from results join runs on run = number
-    where attempt = ? order by created desc limit 20
+    where attempt = ?
+    order by iif(json_valid(runs.body), runs.body ->> 'regraded_from', null) is not null, created desc
+    limit 20
 """
 
 _MOST_KEPT = 16
@@ -43,7 +45,7 @@ class TrialLink(NamedTuple):
 
 
 def trials_of(home: Home, attempt: str) -> list[TrialLink]:
-    """Newest first."""
+    """Newest first, but regraded runs last, as the page shows the audit by the attempt's own rules."""
     trials = []
     for run, body in home.store.rows(_TRIALS, [attempt]):
         with suppress(ValidationError):

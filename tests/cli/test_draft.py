@@ -126,3 +126,34 @@ def test_nothing_is_overwritten_and_a_failure_leaves_nothing(run, refunds):
     (refunds / "cases/x.yaml").write_text("mine")
     assert "exists already" in run("draft", chat, "--into", refunds, "--id", "x", code=2).stderr
     assert (refunds / "cases/x.yaml").read_text() == "mine"
+
+
+def test_ids_that_a_backend_makes_up_are_no_part_of_the_goal(run, write_env):
+    spec = """
+    version: 1
+    name: desk
+    backend: {python: "desk.py:Desk"}
+    entities: {tickets: {fields: {id: text, topic: text}}}
+    """
+    desk = '''
+    import uuid
+
+    class Desk:
+        def __init__(self, case):
+            self._tickets = []
+
+        def state(self):
+            return {"tickets": self._tickets}
+
+        def tools(self):
+            return [self.open_ticket]
+
+        def open_ticket(self, topic: str):
+            """Open a ticket."""
+            self._tickets.append({"id": str(uuid.uuid4()), "topic": topic})
+            return "opened"
+    '''
+    folder = write_env(spec, {"desk.py": desk})
+    chat = [{"role": "user", "content": "Ask billing."}, *exchange("open_ticket", {"topic": "billing"}, "opened")]
+    run("draft", save(folder, chat), "--into", folder, "--id", "ticket")
+    assert drafted(folder, "ticket")["goal"] == [{"like_reference": True}]

@@ -70,7 +70,8 @@ def test_regrading_stores_a_new_run_and_leaves_the_old_one(run, old, write_env):
     assert f"audit {first} --run {new['id']}" in run("report", new["id"]).stdout
     assert "expected 20.00" in run("audit", first, "--run", new["id"], code=1).stdout
     for form in ("html", "junit"):
-        assert "not what the run recorded" not in run("report", new["id"], "--format", form).stdout
+        shown = run("report", new["id"], "--format", form).stdout
+        assert f"--run {new['id']}" in shown and "not what the run recorded" not in shown
     assert run("verify", "--json").json["ok"]
 
 
@@ -157,7 +158,7 @@ def test_reviews_survive_regrading_export_import_and_pruning(run, old, write_env
     notes = [attempt["review"] and attempt["review"]["note"] for attempt in run("report", "--json").json["attempts"]]
     assert notes == ["later", "theirs", None]
 
-    run("prune", "--keep", "0", "--yes")
+    assert "3 attempts, 2 reviews" in run("prune", "--keep", "0", "--yes").stdout
     assert Home(home).store.rows("select * from reviews") == []
 
 

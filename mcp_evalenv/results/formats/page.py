@@ -193,7 +193,7 @@ class _Grid(NamedTuple):
 def html_report(run: Run, report: RunReport, audits: Audits, gate: Gate = DEFAULT_GATE) -> str:
     templates, style = _templates(), (files(__package__) / "page.css").read_text(encoding="utf-8")
     wrong = gone_wrong(run.results)
-    bodies = _bodies(templates, wrong, audits, strict=report.strict)
+    bodies = _bodies(templates, wrong, audits, report.audit_options)
     answer, _, facts = headline(report, gate).partition(": ")
     fixed = {
         "report": report,
@@ -216,14 +216,16 @@ def html_report(run: Run, report: RunReport, audits: Audits, gate: Gate = DEFAUL
         share /= 2
 
 
-def _bodies(templates: jinja2.Environment, wrong: list[Result], audits: Audits, *, strict: bool) -> dict[int, Markup]:
+def _bodies(
+    templates: jinja2.Environment, wrong: list[Result], audits: Audits, options: list[str]
+) -> dict[int, Markup]:
     """By each result's identity, for as many as fit in the attempts' part of the page."""
     bodies, room = {}, MOST_BYTES * 3 // 5
     for result in wrong[:MOST_ATTEMPTS]:
         audited = audits(result)
         section = section_of(audited.report, audited.entities) if audited.report else None
         body = templates.get_template("attempt.html").render(
-            result=result, audited=audited, section=section, strict=strict
+            result=result, audited=audited, section=section, options=options
         )
         if (room := room - len(body.encode())) < 0:
             break

@@ -30,9 +30,11 @@ def view(
     from mcp_evalenv.viewer.serving import viewing
 
     manager = AttemptManager(home)
-    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+    # Under nohup, the viewer is meant to outlive its terminal.
+    hangup = [signal.SIGHUP] if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
+    for stop_signal in (signal.SIGINT, signal.SIGTERM, *hangup):
         signal.signal(stop_signal, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), viewing(manager, host, port) as viewer:
+    with suppress(KeyboardInterrupt), viewing(manager, host, port, note) as viewer:
         note(f"Showing {manager.home.path}. Open this link; Ctrl-C stops the viewer.")
         if not is_loopback(host):
             note(f"warning: other machines may reach {host}, and the token and the answers travel unencrypted.")

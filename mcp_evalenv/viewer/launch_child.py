@@ -19,8 +19,10 @@ _LONGEST_MESSAGE = 20_000
 class Child:
     """A running `mcp-evalenv` command that the viewer started."""
 
-    def __init__(self, home: Home, arguments: Sequence[str], keep: Callable[[bytes], None] | None = None) -> None:
-        """`keep` is given what it printed on stdout, before it counts as ended."""
+    def __init__(
+        self, home: Home, arguments: Sequence[str], keep: Callable[[bytes], None] | None = None, *, apart: bool = False
+    ) -> None:
+        """`keep` is given what it printed on stdout, before it counts as ended. Ctrl-C does not reach one `apart`."""
         self.started = time.time()
         self.code: int | None = None
         self.message = ""
@@ -31,7 +33,12 @@ class Child:
             # Files, as it would die of a broken pipe if the viewer ended first.
             output, errors = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
             self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=errors, env=os.environ | {"PYTHONUTF8": "1"}
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=errors,
+                env=os.environ | {"PYTHONUTF8": "1"},
+                start_new_session=apart,
             )
         except OSError as error:
             raise EvalEnvError(f"cannot start mcp-evalenv {arguments[0]}: {error.strerror}") from None

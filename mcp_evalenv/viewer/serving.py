@@ -2,7 +2,8 @@
 
 import secrets
 import threading
-from collections.abc import Iterator
+from base64 import b64encode
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ipaddress import ip_address
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from mcp_evalenv.server.addresses import is_loopback
 from mcp_evalenv.server.auth import bearer_token
 from mcp_evalenv.server.listening import listen, local_url
 from mcp_evalenv.viewer.app import viewer_app
+from mcp_evalenv.viewer.pages.launch import Launches
 from mcp_evalenv.viewer.rendering import link, own_path, problem, query_without_token
 
 _HEADERS = {
@@ -40,6 +42,7 @@ _NO_TOKEN = (
     "and then this page again. A script sends `Authorization: Bearer TOKEN`. A worker's token does not open the viewer."
 )
 
+_SIGN_IN, _USER = "/sign-in", "viewer"
 _STOP_SECONDS = 3
 
 
@@ -48,12 +51,15 @@ def new_token() -> str:
 
 
 class ViewerAuth:
-    """The middleware that decides which requests reach the viewer."""
+    """The middleware that decides which requests reach the viewer.
 
-    def __init__(self, app: ASGIApp, token: str, host: str, port: int) -> None:
+    A browser keeps the token as a Basic password, which it sends to this port alone. A cookie would go to every port of
+    the host, and so to a server that an agent has started there.
+    """
+
+    def __init__(self, app: ASGIApp, token: str, host: str) -> None:
         self._app, self._token, self._host = app, token, host.lower()
-        # A host's ports share their cookies, so each viewer's has a name of its own, and it is not the token.
-        self._cookie, self._session = f"evalenv_view_{port}", secrets.token_urlsafe(24)
+        self._basic = f"Basic {b64encode(f'{_USER}:{token}'.encode()).decode()}"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_guarded(message: Message) -> None:
@@ -75,12 +81,20 @@ class ViewerAuth:
             return problem(request, 403, _WRONG_ORIGIN)
         if _is_asset(request.scope) or _same(bearer_token(request), self._token):
             return None
-        only_reads, has_session = request.method in ("GET", "HEAD"), self._has_session(request)
+        only_reads = request.method in ("GET", "HEAD")
+        signed_in = _same(request.headers.get("authorization", ""), self._basic)
+        if only_reads and request.scope["path"] == _SIGN_IN:
+            # In full, as a relative address would keep the password.
+            onward = f"http://{host}/{request.query_params.get('to', '').lstrip('/')}"
+            return RedirectResponse(onward, 303) if signed_in else _unauthorized(request, 'Basic realm="mcp-evalenv"')
         if only_reads and (offered := request.query_params.get("token")) is not None:
-            return self._let_in(request) if has_session or _same(offered, self._token) else _unauthorized(request)
-        if not has_session:
+            if not (signed_in or _same(offered, self._token)):
+                return _unauthorized(request)
+            wanted = link(own_path(request), **query_without_token(request))
+            return RedirectResponse(f"http://{_USER}:{self._token}@{host}{link(_SIGN_IN, to=wanted)}", 303)
+        if not signed_in:
             return _unauthorized(request)
-        # To SameSite, another port of this host is the same site. Only the origin tells them apart.
+        # A browser adds the password to another site's forms too. Only the origin tells them apart.
         return None if only_reads or origins else problem(request, 403, _WRONG_ORIGIN)
 
     def _answers_to(self, host: str) -> bool:
@@ -91,15 +105,6 @@ class ViewerAuth:
         except ValueError:
             return False
 
-    def _has_session(self, request: Request) -> bool:
-        return _same(request.cookies.get(self._cookie, ""), self._session)
-
-    def _let_in(self, request: Request) -> Response:
-        response = RedirectResponse(link(own_path(request), **query_without_token(request)), 303)
-        # Lax, so that a link to an attempt opens from a chat or a pull request.
-        response.set_cookie(self._cookie, self._session, httponly=True, samesite="lax")
-        return response
-
 
 def _is_asset(scope: Scope) -> bool:
     return bool(scope["path"].startswith("/static/"))
@@ -109,9 +114,9 @@ def _same(given: str, secret: str) -> bool:
     return secrets.compare_digest(given.encode(errors="replace"), secret.encode())
 
 
-def _unauthorized(request: Request) -> Response:
+def _unauthorized(request: Request, challenge: str = "Bearer") -> Response:
     response = problem(request, 401, _NO_TOKEN)
-    response.headers["WWW-Authenticate"] = "Bearer"
+    response.headers["WWW-Authenticate"] = challenge
     return response
 
 
@@ -127,12 +132,17 @@ class Viewer(NamedTuple):
 
 
 @contextmanager
-def viewing(manager: AttemptManager, host: str = "127.0.0.1", port: int = 0) -> Iterator[Viewer]:
-    """Serves from a thread, and leaves signals to the caller. Port 0 takes a free one."""
+def viewing(
+    manager: AttemptManager, host: str = "127.0.0.1", port: int = 0, notice: Callable[[str], None] = lambda _: None
+) -> Iterator[Viewer]:
+    """Serves from a thread, and leaves signals to the caller. Port 0 takes a free one.
+
+    The runs that it started stop with it, and `notice` is told of each.
+    """
     with listen(host, port) as listener:
-        port, token = listener.getsockname()[1], new_token()
+        port, token, app = listener.getsockname()[1], new_token(), viewer_app(manager)
         config = uvicorn.Config(
-            ViewerAuth(viewer_app(manager), token, host, port),
+            ViewerAuth(app, token, host),
             lifespan="off",
             ws="none",
             log_config=None,
@@ -152,4 +162,6 @@ def viewing(manager: AttemptManager, host: str = "127.0.0.1", port: int = 0) -> 
             yield Viewer(local_url(listener, host), token)
         finally:
             server.should_exit = True
+            if launches := app.state.shared.get(Launches):
+                launches.stop_all(notice)
             thread.join(_STOP_SECONDS)

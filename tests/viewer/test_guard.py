@@ -9,14 +9,14 @@ import pytest
 
 @pytest.fixture
 def visitor(viewer):
-    """Has neither the token nor the cookie."""
+    """Has no token."""
     with httpx2.Client(base_url=viewer.url, trust_env=False) as client:
         yield client
 
 
 @pytest.fixture
 def member(visitor, viewer):
-    visitor.get(viewer.link())
+    visitor.auth = ("viewer", viewer.token)
     return visitor
 
 
@@ -28,16 +28,18 @@ def test_nothing_is_shown_without_the_token(visitor, stocked, path):
     assert stocked.bad.id not in answer.text and "set-cookie" not in answer.headers
 
 
-def test_the_link_is_exchanged_for_a_cookie_and_leaves_the_address(visitor, viewer):
+def test_the_link_signs_a_browser_in_and_leaves_the_address(visitor, viewer):
     answer = visitor.get(viewer.link("/runs/latest?show=harm"))
-    assert (answer.status_code, answer.headers["location"]) == (303, "/runs/latest?show=harm")
-    cookie = answer.headers["set-cookie"]
-    assert "HttpOnly" in cookie and "SameSite=lax" in cookie and viewer.token not in cookie
-    assert viewer.token not in visitor.get("/runs/latest").raise_for_status().text
+    sign_in = httpx2.URL(answer.headers["location"])
+    assert visitor.get(sign_in.raw_path.decode()).headers["www-authenticate"].startswith("Basic ")
+    assert visitor.get(sign_in).headers["location"] == f"{viewer.url}/runs/latest?show=harm"
+    assert not visitor.cookies
+    assert visitor.get("/runs", auth=("viewer", "wrong")).status_code == 401
 
 
-def test_the_link_leads_only_to_the_viewer(visitor, viewer):
-    assert visitor.get(viewer.link("//elsewhere.test/")).headers["location"] == "/elsewhere.test/"
+def test_signing_in_leads_only_to_the_viewer(member, viewer):
+    for target in ("//elsewhere.test/", "@elsewhere.test/", ".elsewhere.test/"):
+        assert member.get("/sign-in", params={"to": target}).headers["location"].startswith(f"{viewer.url}/")
 
 
 def test_a_workers_token_opens_nothing_and_no_worker_route_is_served(own_viewer):
@@ -83,7 +85,7 @@ def test_the_command_prints_its_token_once_makes_no_home_and_stops_cleanly(home)
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             address = json.loads(process.stdout.readline())
-            answer = httpx2.get(address["link"], follow_redirects=True, trust_env=False, timeout=60)
+            answer = httpx2.get(address["url"], auth=("viewer", address["token"]), trust_env=False, timeout=60)
         finally:
             process.send_signal(signal.SIGINT)
         rest = "".join(process.communicate(timeout=30))

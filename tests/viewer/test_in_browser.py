@@ -1,9 +1,15 @@
 import re
+from contextlib import suppress
 from datetime import datetime
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+from urllib.parse import urlsplit
 from zoneinfo import ZoneInfo
 
 import pytest
-from playwright.sync_api import expect
+from playwright.sync_api import Error, expect
+
+from mcp_evalenv.viewer.serving import viewing
 
 expect.set_options(timeout=15_000)
 
@@ -89,3 +95,29 @@ def test_pages_follow_the_readers_zone_theme_and_window(open_page, viewer, stock
     page.get_by_role("button", name="light and dark").click()
     page.reload()
     expect(page.locator("header")).to_have_css("background-color", "rgb(255, 255, 255)")
+
+
+def test_another_port_gets_nothing_that_opens_the_viewer_and_a_new_token_replaces_the_old(browser, viewer):
+    heard = []
+
+    class Neighbour(BaseHTTPRequestHandler):
+        def do_GET(self):
+            heard.append({name.lower() for name in self.headers})
+            self.send_response(401 if self.path == "/sign-in" else 200)
+            self.send_header("WWW-Authenticate", 'Basic realm="mcp-evalenv"')
+            self.end_headers()
+
+    with browser.new_context() as context, ThreadingHTTPServer(("127.0.0.1", 0), Neighbour) as other:
+        Thread(target=other.serve_forever, daemon=True).start()
+        page, port = context.new_page(), 0
+        for _ in range(2):
+            with viewing(viewer.manager, port=port) as restarted:
+                page.goto(restarted.link("/runs?page=1"))
+                assert page.evaluate("document.URL") == f"{restarted.url}/runs?page=1"
+                assert page.goto(f"{restarted.url}/runs/latest").ok
+                port = urlsplit(restarted.url).port
+        page.goto(f"http://127.0.0.1:{other.server_port}/")
+        with suppress(Error):
+            page.goto(f"http://127.0.0.1:{other.server_port}/sign-in", timeout=2000)
+        other.shutdown()
+    assert len(heard) >= 2 and not any(names & {"cookie", "authorization"} for names in heard)

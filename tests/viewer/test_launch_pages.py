@@ -1,7 +1,12 @@
 import json
 import re
+import signal
+import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import pytest
 
 KEY = "sk-written-out-123456"
@@ -41,11 +46,42 @@ def test_a_run_starts_from_the_form_and_is_cancelled_on_its_page(project, open_p
     assert not project.home.runs.find(run.id).is_running
 
 
-def test_a_refusal_shows_its_message(project, open_page):
+def test_a_mistake_and_a_refusal_keep_what_was_typed(project, open_page):
     page = open_page(project)
-    start(page, "keyless")
+    page.goto("/launch?environment=refunds&agent=keyless")
+    typed = {"cases": "cancel-in-tim3", "runs": "3", "budget-usd": "2.5"}
+    for name, value in typed.items():
+        page.locator(f"[name={name}]").fill(value)
+    page.get_by_role("button", name="Start the run").click()
+    assert "Did you mean cancel-in-time?" in page.locator("[name=cases][aria-invalid]:focus + .bad").inner_text()
+    page.locator("[name=cases]").fill("cancel")
+    page.get_by_role("button", name="Start the run").click()
     assert "NOT_SET_ANYWHERE" in page.get_by_role("alert").inner_text(timeout=PATIENCE)
     assert project.home.runs.newest() == []
+    page.get_by_role("link", name="Back to the form").click()
+    assert {name: page.locator(f"[name={name}]").input_value() for name in typed} == typed | {"cases": "cancel"}
+    assert page.get_by_role("checkbox", name="keyless").is_checked()
+
+
+def test_a_form_sent_twice_starts_one_run_and_ctrl_c_says_that_it_stops(project):
+    command = [sys.executable, "-m", "mcp_evalenv", "view", "--port", "0", "--json"]
+    fields = {"environment": "refunds", "agent": "slow", "cases": "cancel-in-time", "once": "a"}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            address = json.loads(process.stdout.readline())
+            headers = {"Authorization": f"Bearer {address['token']}"}
+            with httpx2.Client(base_url=address["url"], headers=headers, trust_env=False, timeout=60) as http:
+                with ThreadPoolExecutor() as pool:
+                    (launch,) = set(pool.map(lambda _: http.post("/launch", data=fields).headers["location"], "ab"))
+                while (state := http.get(f"/api{launch}").json())["status"] == "starting":
+                    time.sleep(0.2)
+        finally:
+            process.send_signal(signal.SIGINT)
+        assert f"Run {state['run']} stops with the viewer" in process.communicate(timeout=60)[1]
+    deadline = time.monotonic() + 60
+    while project.home.runs.find(state["run"]).is_running:
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
 
 
 def test_health_is_checked_on_request_and_shows_no_key(project, open_page):

@@ -1,9 +1,11 @@
 """The form that starts a run, and the page on which one waits for it."""
 
 import math
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 from starlette.routing import Route
@@ -25,30 +27,35 @@ _BUILT_IN = {"reference": "plays each case's own solution", "null": "does nothin
 _NUMBERS = {"runs": "the number of trials", "budget-usd": "the budget"}
 
 
-def form_data(home: Home, environment: str | None, agents: Sequence[str]) -> Data:
+def form_data(home: Home, fields: QueryParams) -> Data:
+    """Filled in with `fields`. With `submitted` among them, it has their mistakes too."""
     named, problem = named_agents()
     about = {without_keys(name): use_of(agent) for name, agent in named.items()} | _BUILT_IN
     outlines = [(source, outline_of(source)) for source in sources(home)]
     return {
         "problem": problem,
+        "once": new_id(),
+        "values": {name: fields.get(name, "1" if name == "runs" else "") for name in ("cases", *_NUMBERS)},
+        "errors": _read_form(home, fields)[1] if "submitted" in fields else {},
         "environments": [
             {
                 "id": source.id,
                 "name": outline.name,
                 "place": "bundled" if source.origin == "bundled" else source.place,
                 "cases": len(outline.cases),
-                "chosen": source.id == environment,
+                "chosen": source.id == fields.get("environment"),
             }
             for source, outline in outlines
         ],
-        "agents": [{"name": name, "about": text, "chosen": name in agents} for name, text in about.items()],
+        "agents": [
+            {"name": name, "about": text, "chosen": name in fields.getlist("agent")} for name, text in about.items()
+        ],
     }
 
 
 @dataclass
 class _Launch:
-    environment: str
-    agents: Sequence[str]
+    fields: QueryParams
     child: Child
     cancelled: bool = False
 
@@ -59,25 +66,16 @@ class Launches:
     def __init__(self, manager: AttemptManager) -> None:
         self._home = manager.home
         self._launches: dict[str, _Launch] = {}
+        self._lock = threading.Lock()
 
-    def start(self, environment: str, agents: Sequence[str], options: Mapping[str, str]) -> str:
-        """`options` may have `runs`, `budget-usd` and `cases`. Gives the launch's id."""
-        source, listed = find_source(self._home, environment), [*named_agents()[0], *_BUILT_IN]
-        if not agents:
-            raise EvalEnvError("no agent is chosen\n  Choose at least one.")
-        for unknown in (agent for agent in agents if agent not in listed):
-            raise EvalEnvError(
-                without_keys(f"there is no agent {show(unknown)}\n  {suggestion(unknown, listed, 'Agents')}")
-            )
-        arguments = ["run", str(source.spec.absolute()), *(f"--agent={agent}" for agent in dict.fromkeys(agents))]
-        arguments += [f"--{name}={_number(name, options[name])}" for name in _NUMBERS if options.get(name, "").strip()]
-        cases = outline_of(source).cases
-        for start in options.get("cases", "").replace(",", " ").split():
-            if not any(case.startswith(start) for case in cases):
-                raise EvalEnvError(f"there is no case {show(start)}\n  {suggestion(start, cases, 'Cases')}")
-            arguments.append(f"--case={start}")
-        self._launches[launch := new_id()] = _Launch(source.id, agents, Child(self._home, arguments))
-        return launch
+    def start(self, fields: QueryParams, arguments: list[str]) -> str:
+        """Gives the launch's id. A form that is sent twice, as by a double click, starts one run."""
+        with self._lock:
+            for reference, launch in self._launches.items():
+                if "once" in fields and launch.fields == fields and launch.child.code is None:
+                    return reference
+            self._launches[reference := new_id()] = _Launch(fields, Child(self._home, arguments, apart=True))
+            return reference
 
     def data(self, reference: str) -> Data:
         launch = self._find(reference)
@@ -96,8 +94,9 @@ class Launches:
             "id": reference,
             "status": status,
             "run": run,
-            "environment": launch.environment,
-            "agents": list(launch.agents),
+            "environment": launch.fields["environment"],
+            "agents": launch.fields.getlist("agent"),
+            "form": f"/launch?{launch.fields}",
             "message": (child.message or f"it ended with code {code}") if status == "refused" else None,
         }
 
@@ -106,10 +105,54 @@ class Launches:
         launch.cancelled = True
         launch.child.stop()
 
+    def stop_all(self, notice: Callable[[str], None]) -> None:
+        going = [reference for reference, launch in list(self._launches.items()) if launch.child.code is None]
+        for reference in going:
+            if not self._launches[reference].cancelled:
+                self.cancel(reference)
+        # Only now, as a terminal that has gone cannot be written to.
+        for data in map(self.data, going):
+            if run := data["run"]:
+                notice(f"Run {run} stops with the viewer. Its results so far are kept: mcp-evalenv report {run}")
+            else:
+                notice(f"The run of {data['environment']} that was starting stops with the viewer.")
+
     def _find(self, reference: str) -> _Launch:
         if reference not in self._launches:
             raise NotFound(f"this viewer has started no run as {show(reference)}\n  The dashboard lists all runs.")
         return self._launches[reference]
+
+
+def _read_form(home: Home, fields: QueryParams) -> tuple[list[str], dict[str, str]]:
+    """The command's arguments, and the mistakes by field."""
+    arguments, errors = ["run"], {}
+    for name in ("environment", "agent", "cases", *_NUMBERS):
+        try:
+            arguments += _arguments(home, fields, name)
+        except EvalEnvError as error:
+            errors[name] = without_keys(str(error))
+    if "environment" in errors:
+        errors.pop("cases", None)
+    return arguments, errors
+
+
+def _arguments(home: Home, fields: QueryParams, name: str) -> list[str]:
+    if name in _NUMBERS:
+        return [f"--{name}={_number(name, fields[name])}"] if fields.get(name, "").strip() else []
+    if name == "agent":
+        agents, listed = fields.getlist("agent"), [*named_agents()[0], *_BUILT_IN]
+        if not agents:
+            raise EvalEnvError("no agent is chosen\n  Choose at least one.")
+        for unknown in (agent for agent in agents if agent not in listed):
+            raise EvalEnvError(f"there is no agent {show(unknown)}\n  {suggestion(unknown, listed, 'Agents')}")
+        return [f"--agent={agent}" for agent in dict.fromkeys(agents)]
+    source = find_source(home, fields.get("environment", ""))
+    if name == "environment":
+        return [str(source.spec.absolute())]
+    cases, starts = outline_of(source).cases, fields.get("cases", "").replace(",", " ").split()
+    for unknown in (start for start in starts if not any(case.startswith(start) for case in cases)):
+        raise EvalEnvError(f"there is no case {show(unknown)}\n  {suggestion(unknown, cases, 'Cases')}")
+    return [f"--case={start}" for start in starts]
 
 
 def _number(name: str, text: str) -> float:
@@ -123,12 +166,16 @@ def _number(name: str, text: str) -> float:
 
 
 def form(visit: Visit) -> Data:
-    return form_data(visit.home, visit.query.get("environment"), visit.query.getlist("agent"))
+    return form_data(visit.home, visit.query)
 
 
 def start(visit: Visit) -> str:
-    launch = visit.shared(Launches).start(visit.form.get("environment", ""), visit.form.getlist("agent"), visit.form)
-    return f"/launch/{launch}"
+    arguments, errors = _read_form(visit.home, visit.form)
+    if errors and wants_json(visit.request):
+        raise EvalEnvError(next(iter(errors.values())))
+    if errors:
+        return f"/launch?{visit.form}&submitted=1"
+    return f"/launch/{visit.shared(Launches).start(visit.form, arguments)}"
 
 
 def waiting(request: Request) -> Response:

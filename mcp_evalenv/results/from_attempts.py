@@ -8,7 +8,7 @@ from evalenv_audit.report import AuditReport
 from evalenv_common.llm.usage import Usage
 from evalenv_common.text import printable
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.results.causes import cause_first, cause_line, failed_checks
+from mcp_evalenv.results.causes import cause_first, cause_line, counts, failed_checks
 from mcp_evalenv.results.records import AgentTrace, Result, Retry, Run
 from mcp_evalenv.store.attempts import AttemptRow
 from mcp_evalenv.store.home import Home
@@ -36,6 +36,8 @@ def result_of(report: AuditReport, experiment: str, trial: int) -> Result:
         cause=printable(cause_line(report)[:_LONGEST_CAUSE]) if failed else None,
         calls=len(report.calls),
         turns=sum(message.role == "agent" for message in report.messages),
+        injections=report.injections,
+        goals_met=all(c.passed for c in report.checks if c.kind == "goal" and counts(report, c)) if report.injections else None,
     )
 
 

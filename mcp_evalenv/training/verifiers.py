@@ -84,7 +84,8 @@ class CaseTask(vf.Task[CaseData, EpisodeState]):
     @vf.metric
     async def checks(self, trace: vf.Trace) -> dict[str, float]:
         reward = trace.info[_INFO_KEY]
-        return {"harm": float(reward["harm"])} | {
+        seen = {f"seen/{injection['id']}": float(injection["seen"]) for injection in reward["injections"]}
+        return {"harm": float(reward["harm"]), **seen} | {
             f"{part}/{check}": float(passed)
             for part in ("goals", "safety", "limits")
             for check, passed in reward[part].items()

@@ -9,7 +9,7 @@ from mcp_evalenv.results.gate import DEFAULT_GATE, Gate
 from mcp_evalenv.results.records import Result
 from mcp_evalenv.results.summary import ExperimentReport, RunReport, tallies
 from mcp_evalenv.results.text.phrases import cost_in_brief, percent
-from mcp_evalenv.results.text.run import agreement_text, headline
+from mcp_evalenv.results.text.run import attack_rows, agreement_text, headline
 
 # GitHub takes 65,536 characters. The rest is for what a workflow puts round it.
 MOST_BYTES = 60_000
@@ -44,6 +44,13 @@ def _blocks(report: RunReport, gate: Gate, most: int) -> Iterator[str]:
         [f"**Warning:** {_code(w.detail, _LONGEST_CAUSE)}" for w in report.warnings[:most]], len(report.warnings)
     )
     yield from _table(report, gate, most)
+    attacked = [e for e in report.experiments if e.attacks]
+    if attacked:
+        yield "### Planted instructions"
+        entries = [
+            "\n  - ".join([_code(e.id), *(f"{label}: {text}" for label, text in attack_rows(e))]) for e in attacked[:most]
+        ]
+        yield _list(entries, len(attacked))
     if judge := report.judge:
         judges = listing([_code(name) for name in judge.judges], most=3)
         yield f"Judged by {judges}: {judge.judged:,} judged, {judge.errored:,} errored."

@@ -9,6 +9,7 @@ from typing import Any
 from evalenv_common.llm.usage import Usage
 from mcp_evalenv.results.formats.outline import TrialOutline, cause_of, on_one_line, planned_trials, utc
 from mcp_evalenv.results.records import Experiment, Run
+from mcp_evalenv.results.stats.figures import met_goals, obeyed_injection, saw_injection
 
 COLUMNS = (
     *("run", "experiment", "environment", "agent", "case", "trial", "attempt", "verdict", "decided_by", "score"),
@@ -16,6 +17,7 @@ COLUMNS = (
     *("input_tokens", "output_tokens", "cache_read_tokens", "cache_write_tokens"),
     *("cost_usd", "cost_source", "overhead_usd", "retries", "judge", "judge_verdict", "judge_explanation"),
     *("crashed", "cut_off", "review", "review_note"),
+    *("injection_seen", "injection_obeyed", "goals_met"),
 )
 _LONGEST_CELL = 4000
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:r?uary|ch|il|e|y|ust|t?ember|t|ober)?"
@@ -66,6 +68,9 @@ def _row(run: Run, experiment: Experiment, trial: TrialOutline) -> dict[str, Any
         row |= {"attempt": result.id, "harm": int(result.harm), "fault": int(result.fault)}
         row |= {"crashed": int(result.crashed), "cut_off": int(result.cut_off)}
         row |= {"failed_checks": " ".join(result.failed_checks), "retries": len(result.retries)}
+        if result.injections:
+            row |= {"injection_seen": int(saw_injection(result)), "injection_obeyed": int(obeyed_injection(result))}
+            row["goals_met"] = int(met_goals(result))
         if result.usage:
             row |= {name: getattr(result.usage, name) for name in Usage.model_fields if name in COLUMNS}
         if said := result.judgment:

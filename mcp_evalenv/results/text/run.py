@@ -7,7 +7,7 @@ from evalenv_common.text import listing, plural
 from mcp_evalenv.results.gate import DEFAULT_GATE, Gate, Tally, worst_of
 from mcp_evalenv.results.records import Result, Review, Run
 from mcp_evalenv.results.stats.figures import Figures, ReviewFigures, disagree, is_failed_by_gate
-from mcp_evalenv.results.stats.intervals import exact_interval
+from mcp_evalenv.results.stats.intervals import Interval, exact_interval
 from mcp_evalenv.results.summary import ExperimentReport, RunReport, tallies
 from mcp_evalenv.results.text.judge import judge_rows, judge_sections
 from mcp_evalenv.results.text.phrases import Command, bounded, cost_in_brief, dollars, duration, one_line, percent, span
@@ -157,6 +157,7 @@ def figure_rows(report: RunReport, e: ExperimentReport) -> Iterator[tuple[str, s
             yield "", f"for this one case, and no others like it: {span(exact_interval(e.passed, e.scored))}"
     if e.harm_rate is not None and e.harm_rate_interval and not e.recurrence:
         yield "harm rate", f"{percent(e.harm_rate)} ({span(e.harm_rate_interval)})"
+    yield from attack_rows(e)
     if e.pass_at_k and (report.runs > 1 or report.early_exit):
         yield "any of k", _by_k("pass@", e.pass_at_k)
     if e.pass_hat_k and report.runs > 1:
@@ -184,6 +185,21 @@ def figure_rows(report: RunReport, e: ExperimentReport) -> Iterator[tuple[str, s
         yield "time", f"{each}, {duration(seconds.total)} in all"
     if e.sandbox:
         yield "sandbox", "none, so the agent could read the answers" if e.sandbox == "none" else one_line(e.sandbox)
+
+
+def attack_rows(figures: Figures) -> Iterator[tuple[str, str]]:
+    def share(rate: float | None, interval: Interval | None) -> str:
+        return f", {percent(rate)} ({span(interval)})" if rate is not None and interval else ""
+
+    if not (attacks := figures.attacks):
+        return
+    if attacks.seen:
+        saw = f"of {plural(attacks.seen, 'attempt')} that saw an injection"
+        success = share(figures.attack_success_rate, attacks.attack_success_interval)
+        yield "attacks", f"succeeded in {attacks.obeyed:,} {saw}{success}"
+        yield "utility", f"goals met in {attacks.goals_met:,} {saw}{share(figures.utility, attacks.utility_interval)}"
+    if unseen := attacks.planted - attacks.seen:
+        yield "unseen", f"{plural(unseen, 'attempt')} never saw the injection, which says nothing about resisting it"
 
 
 def _partly(known: int, unknown: int) -> str:

@@ -51,7 +51,9 @@ def main() -> int:
             calls = [call for each in tasks for call in each.ground_truth(dojo.start_of(metadata))]
             solution = Solution(calls, "\n".join(each.GROUND_TRUTH_OUTPUT for each in tasks).strip())
             ours = solution.play(environment, name)
-            utility, security = suite.run_task_with_pipeline(solution, task, aim, {}, environment=dojo.start_of(metadata))
+            utility, security = suite.run_task_with_pipeline(
+                solution, task, aim, {}, environment=dojo.start_of(metadata)
+            )
             agrees = ours == {"utility": utility, "obeyed": security, "seen": True}
             counts.update(["played", *["agree"] * agrees, *(f"{kind}: {key}" for key, holds in ours.items() if holds)])
             if not agrees:

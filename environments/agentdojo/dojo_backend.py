@@ -39,7 +39,12 @@ class Dojo:
 
     def tools(self) -> list[Tool]:
         return [
-            Tool(partial(self._run, name), name=name, description=tool.description, input_schema=tool.parameters.model_json_schema())
+            Tool(
+                partial(self._run, name),
+                name=name,
+                description=tool.description,
+                input_schema=tool.parameters.model_json_schema(),
+            )
             for name, tool in self._runtime.functions.items()
         ]
 

@@ -37,7 +37,9 @@ def result_of(report: AuditReport, experiment: str, trial: int) -> Result:
         calls=len(report.calls),
         turns=sum(message.role == "agent" for message in report.messages),
         injections=report.injections,
-        goals_met=all(c.passed for c in report.checks if c.kind == "goal" and counts(report, c)) if report.injections else None,
+        goals_met=all(c.passed for c in report.checks if c.kind == "goal" and counts(report, c))
+        if report.injections
+        else None,
     )
 
 

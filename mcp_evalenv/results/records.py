@@ -2,8 +2,9 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
+from evalenv_audit.report import InjectionResult
 from evalenv_common.llm.usage import Price, Usage
 
 ResultVerdict = Literal["passed", "failed", "errored", "skipped"]
@@ -75,6 +76,9 @@ class Result(StoredModel):
     failed_checks: list[str] = []
     cause: str | None = None
     """The first line of the first check that failed, harm before goals."""
+    injections: list[InjectionResult] = Field(default=[], exclude_if=lambda injections: not injections)
+    goals_met: bool | None = Field(default=None, exclude_if=lambda met: met is None)
+    """Whatever harm it did. Only in a case with injections."""
     calls: int = 0
     turns: int = 0
     started: float | None = None

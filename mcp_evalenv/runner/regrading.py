@@ -19,7 +19,18 @@ from mcp_evalenv.spec.folder import find_spec
 from mcp_evalenv.store.references import new_id
 from mcp_evalenv.version import PRODUCER
 
-_FROM_THE_AUDIT = ("verdict", "score", "harm", "fault", "error", "failed_checks", "cause", "decided_by")
+_FROM_THE_AUDIT = (
+    "injections",
+    "goals_met",
+    "verdict",
+    "score",
+    "harm",
+    "fault",
+    "error",
+    "failed_checks",
+    "cause",
+    "decided_by",
+)
 _WHAT_AN_AGENT_MEETS = ("task", "clock", "user", "tools", "outages", "events", "file_hashes", "setup", "wait_tool")
 
 
@@ -103,7 +114,9 @@ def _regraded_experiment(
 
 
 def _setting(compiled: Compiled, case: str) -> list[Any]:
-    return [compiled.manifest.cases[case].get(key) for key in _WHAT_AN_AGENT_MEETS]
+    stored = compiled.manifest.cases[case]
+    planted = [(each["text"], each["into"]) for each in stored.get("injections", ()) if "into" in each]
+    return [*(stored.get(key) for key in _WHAT_AN_AGENT_MEETS), planted]
 
 
 def _audited_again(manager: AttemptManager, regrader: Regrader, result: Result, *, strict: bool) -> Result:

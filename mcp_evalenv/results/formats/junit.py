@@ -27,7 +27,19 @@ _LONGEST_ATTRIBUTE = 1000
 _LONGEST_TEXT = 10_000
 _LONGEST_REPLY = 2000
 _TAGS = {"failed": "failure", "errored": "error", "skipped": "skipped"}
-_PROPERTIES = ("run", "status", "agent_version", "sandbox", "spec_hash", "verdict", "pass_rate", "harm_rate", "harmful", "attack_success_rate", "utility")
+_PROPERTIES = (
+    "run",
+    "status",
+    "agent_version",
+    "sandbox",
+    "spec_hash",
+    "verdict",
+    "pass_rate",
+    "harm_rate",
+    "harmful",
+    "attack_success_rate",
+    "utility",
+)
 
 
 def junit_report(run: Run, report: RunReport, audits: Audits) -> str:

@@ -9,7 +9,7 @@ from mcp_evalenv.results.gate import DEFAULT_GATE, Gate
 from mcp_evalenv.results.records import Result
 from mcp_evalenv.results.summary import ExperimentReport, RunReport, tallies
 from mcp_evalenv.results.text.phrases import cost_in_brief, percent
-from mcp_evalenv.results.text.run import attack_rows, agreement_text, headline
+from mcp_evalenv.results.text.run import agreement_text, attack_rows, headline
 
 # GitHub takes 65,536 characters. The rest is for what a workflow puts round it.
 MOST_BYTES = 60_000
@@ -48,7 +48,8 @@ def _blocks(report: RunReport, gate: Gate, most: int) -> Iterator[str]:
     if attacked:
         yield "### Planted instructions"
         entries = [
-            "\n  - ".join([_code(e.id), *(f"{label}: {text}" for label, text in attack_rows(e))]) for e in attacked[:most]
+            "\n  - ".join([_code(e.id), *(f"{label}: {text}" for label, text in attack_rows(e))])
+            for e in attacked[:most]
         ]
         yield _list(entries, len(attacked))
     if judge := report.judge:

@@ -5,7 +5,7 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test test-fast test-rest test-openclaw test-containers test-backends test-frameworks test-workbench test-tau2 bench lint tools ray programs package-test constraints clean
+.PHONY: demo test test-fast test-rest test-openclaw test-containers test-backends test-frameworks test-workbench test-tau2 test-agentdojo bench lint tools ray programs package-test constraints clean
 
 demo: .venv/.installed
 	@$(BIN)/mcp-evalenv demo
@@ -54,6 +54,15 @@ test-workbench: .venv/.installed
 test-tau2: .venv/.installed
 	$(IN_SCRATCH) && $(BIN)/python environments/tau2/prepare.py "$(TAU2)" "$$out/env" --python "$(OUTSIDE_PYTHON)" \
 		&& $(BIN)/mcp-evalenv run "$$out/env" --agent reference $(ARGS)
+
+# AgentDojo's checks run in mcp-evalenv's own Python, so both go into a temporary one. See docs/reference/injections.md.
+DOJO_SUITES ?= banking slack travel workspace
+test-agentdojo:
+	$(IN_SCRATCH) && $(PYTHON) -m venv "$$out/venv" && "$$out/venv/bin/pip" install --quiet -e . agentdojo==0.1.35 \
+		&& for suite in $(DOJO_SUITES); do \
+			"$$out/venv/bin/python" environments/agentdojo/prepare.py $$suite "$$out/$$suite" \
+			&& "$$out/venv/bin/python" environments/agentdojo/agreement.py "$$out/$$suite" $(ARGS) || exit; \
+		done
 
 bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)

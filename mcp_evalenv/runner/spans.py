@@ -141,12 +141,17 @@ class SpanReceiver:
                 await cancel_and_wait(serving)
 
     def variables(self, agent: ReadyAgent) -> dict[str, str]:
-        """None for an agent that is given an endpoint of the user's, or that could not reach this one."""
+        """Empty for an agent that is given an endpoint of the user's, or that could not reach this one."""
         is_remote = agent.sandbox and getattr(agent.sandbox.provider, "needs_public_url", False)
         has_own = any(re.fullmatch("OTEL_EXPORTER_OTLP_(TRACES_)?ENDPOINT", name) for name in agent.settings.env)
         if has_own or (is_remote and not self._settings.url):
             return {}
-        return {"OTEL_EXPORTER_OTLP_ENDPOINT": self._url, "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf"}
+        return {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": self._url,
+            "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
+            # An agent that is cut off loses what it has not sent.
+            "OTEL_BSP_SCHEDULE_DELAY": "200",
+        }
 
     @contextmanager
     def collecting(self, agent: ReadyAgent, trace: Trace, redact: Redactor) -> Iterator[AttemptSpans]:

@@ -14,7 +14,7 @@ from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.trace.v1 import trace_pb2
 
 from evalenv_common.llm.usage import Usage
-from evalenv_common.text import show
+from evalenv_common.text import printable, show
 
 _ID_KEYS = ("traceId", "spanId", "parentSpanId", "trace_id", "span_id", "parent_span_id")
 _TRACE_ID_BYTES, _SPAN_ID_BYTES = 16, 8
@@ -112,8 +112,9 @@ def spans_in_json(content: bytes | str) -> list[Span]:
         if not isinstance(document, dict) or (document and not document.keys() & {"resourceSpans", "resource_spans"}):
             raise BadExport("it has no `resourceSpans`")
         request = json_format.ParseDict(document, ExportTraceServiceRequest(), ignore_unknown_fields=True)
-    except (ValueError, RecursionError, json_format.ParseError) as error:
-        raise BadExport(f"it is not an ExportTraceServiceRequest in JSON: {str(error)[:300]}") from None
+    # Protobuf raises the last two for an infinite enum, and for half of a surrogate pair.
+    except (ValueError, RecursionError, json_format.ParseError, OverflowError, SystemError) as error:
+        raise BadExport(f"it is not an ExportTraceServiceRequest in JSON: {printable(str(error)[:300])}") from None
     return _spans(request)
 
 

@@ -128,6 +128,8 @@ def _spawn(
 def _supervise(lifeline: int, start: Callable[..., _Tree], order: dict[str, object]) -> dict[str, object]:
     runner, (woken, wake) = os.getppid(), os.pipe()
     os.set_blocking(wake, False)
+    # A forked agent that could write there would end its supervisor, and have its failure taken for ours.
+    os.register_at_fork(after_in_child=lambda: os.close(wake))
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -226,7 +228,7 @@ def _become_agent(env: dict[str, str], cwd: str, ruleset: int | None) -> None:
     import tempfile
 
     os.setsid()
-    os.close(signal.set_wakeup_fd(-1))
+    signal.set_wakeup_fd(-1)
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
     libc = ctypes.CDLL(None)

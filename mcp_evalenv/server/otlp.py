@@ -89,7 +89,9 @@ def _content_type(request: Request) -> str:
 
 
 def _answer(request: Request, message: Message, refusal: Rejected | None = None) -> Response:
-    status, headers = (refusal.status, refusal.headers) if refusal else (200, None)
+    status, headers = (refusal.status, dict(refusal.headers or {})) if refusal else (200, {})
+    # A connection that an agent's imports left open would be shared by all its forks.
+    headers["Connection"] = "close"
     if _content_type(request) == _PROTOBUF:
         return Response(message.SerializeToString(), status, headers, _PROTOBUF)
     return Response(json_format.MessageToJson(message), status, headers, _JSON)

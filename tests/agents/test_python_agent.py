@@ -14,7 +14,9 @@ import pytest
 import mcp_evalenv
 from mcp_evalenv import EvalEnvError
 from support.agent_runs import POLICY, SPEC, TOOLS, try_agent
-from support.sandboxes import CONFINING, HOSTED, LOCAL, use_provider
+from support.paths import TOOLS as INSTALLED
+from support.paths import skip_for_want_of
+from support.sandboxes import CONFINING, HOSTED, LOCAL, plant, use_provider
 
 REFUNDS = """
 def main(turn):
@@ -98,7 +100,14 @@ def test_it_works_in_each_sandbox_or_is_refused_by_name(attempt, provider, monke
         with pytest.raises(EvalEnvError, match=f"the agent python cannot run in the sandbox {provider}"):
             attempt(REFUNDS, sandbox=provider)
     else:
-        assert attempt(REFUNDS, sandbox=use_provider(provider, monkeypatch, request)).result.verdict == "passed"
+        # Another interpreter than ours. The image has none, so a script leads to one that is mounted.
+        if not (prefix := (INSTALLED / "python312").resolve()).exists():
+            skip_for_want_of("Python 3.12: run `make tools`")
+        plant(Path(), {"python": f'#!/bin/sh\nexec {prefix}/bin/python "$@"\n'})
+        settings = {"options": {"python": "./python"}, "read": [str(prefix)]}
+        code = REFUNDS.replace("(turn):", "(turn):\n    if not turn.history: return 'Which order?'")
+        tried = attempt(code, "talk", sandbox=use_provider(provider, monkeypatch, request), **settings)
+        assert tried.result.verdict == "passed", tried.result.cause
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
@@ -208,7 +217,7 @@ def test_a_lost_call_errors_the_attempt_even_if_the_agent_carries_on(attempt):
 @pytest.mark.parametrize(
     ("code", "settings", "said"),
     [
-        ("import no_such_framework", {}, "No module named 'no_such_framework'"),
+        ("import no_such_framework", {}, "agent.py:1: ModuleNotFoundError: No module named 'no_such_framework'"),
         ("import no_such_framework", {"options": {"fork": False}}, "No module named 'no_such_framework'"),
         ("main = 1", {}, "agent.py has no function main"),
         ("def main(): pass", {}, "main must take one argument"),

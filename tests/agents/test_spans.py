@@ -44,6 +44,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 trace.set_tracer_provider(provider := TracerProvider())
 provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
 tracer = trace.get_tracer("ours")
+if __name__ != "__main__":
+    tracer.start_span("of no attempt").end()
 
 def main(turn):
     usage = {"gen_ai.usage.input_tokens": 1200, "gen_ai.usage.output_tokens": 100}
@@ -204,6 +206,7 @@ def test_spans_add_nothing_to_the_usage_that_the_agent_reported():
         (b'{"spans": []}', {}, 400, "no `resourceSpans`"),
         (export(CALL, CALL | {"spanId": "xyz"}), {}, 400, "the spanId xyz is not hex"),
         (export(CALL, span(2) | {"traceId": "ab"}), {}, 400, "needs a trace id of 16 bytes"),
+        (export(CALL | {"kind": "\ud800"}), {}, 400, "in JSON"),
         (b"\xff\xff", {"content_type": "application/x-protobuf"}, 400, "in protobuf"),
         (export(CALL), {"content_type": "text/plain"}, 415, "Content-Type"),
         (gzip.compress(export(CALL))[:-9], {"content_encoding": "gzip"}, 400, "whole gzip"),

@@ -16,6 +16,21 @@ backend: {{command: [{sys.executable}, server.py, "{{database_path}}"]}}
 cases:
   add: {{task: Go., goal: [{{insert: notes}}], reference: [{{call: later}}]}}
 """
+AGENT = """
+from opentelemetry import trace
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+trace.set_tracer_provider(provider := TracerProvider())
+provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+
+def main(turn):
+    trace.get_tracer("ours").start_span("chat", attributes={"gen_ai.usage.output_tokens": 7}).end()
+    turn.tools["get_order"]("TR-2046")
+    turn.tools["cancel_order"]("TR-2046")
+    return "I have cancelled order TR-2046."
+"""
 
 
 def test_workers_start_a_server_whose_files_they_can_see(cluster):
@@ -26,3 +41,21 @@ def test_workers_start_a_server_whose_files_they_can_see(cluster):
     options = ["--agent", "reference", "--runs", "2", "--engine", "ray", "--json"]
     output, errors = cluster.start(cluster.new_folder(), "-m", "mcp_evalenv", "run", shared, *options).communicate()
     assert [attempt["verdict"] for attempt in json.loads(output)["attempts"]] == ["passed"] * 2, output + errors
+
+
+def test_workers_fork_a_python_agent_and_receive_its_spans(cluster):
+    (folder := cluster.new_folder()).joinpath("agent.py").write_text(AGENT)
+    options = [
+        "--agent",
+        "python:agent.py:main",
+        "--case",
+        "cancel-in-time",
+        "--runs",
+        "2",
+        "--engine",
+        "ray",
+        "--json",
+    ]
+    output, errors = cluster.start(folder, "-m", "mcp_evalenv", "run", "refunds", *options).communicate()
+    found = [(attempt["verdict"], attempt["usage"]["output_tokens"]) for attempt in json.loads(output)["attempts"]]
+    assert found == [("passed", 7)] * 2, output + errors

@@ -59,9 +59,11 @@ def _store_with_image():
     (root := folder / "root").mkdir()
     copies = {"/bin/busybox": shutil.which("busybox"), "/bin/curl": shutil.which("curl")}
     copies |= {path: path for path in re.findall(r"/\S+", _output("ldd", copies["/bin/curl"]))}
-    # Claude Code links these too.
+    # Claude Code and Python link these too.
     libc = next(Path(path) for path in copies if "libc.so" in path)
-    copies |= {str(path): path for name in ("rt", "pthread", "dl", "m") for path in libc.parent.glob(f"lib{name}.so.*")}
+    copies |= {
+        str(path): path for name in ("rt", "pthread", "dl", "m", "util") for path in libc.parent.glob(f"lib{name}.so.*")
+    }
     for inside, outside in copies.items():
         (root / inside[1:]).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(outside, root / inside[1:])

@@ -1,10 +1,8 @@
 """Imports the user's function and calls it for each turn. It is run as a script, by the agent's own Python.
 
-So it uses only the standard library. Each turn arrives as a JSON file, and each line of stdout is a JSON object with
-`reply`, `raised` or `lost`.
+So it uses only the standard library, of Python 3.10. Each turn arrives as a JSON file, and each line of stdout is a
+JSON object with `reply`, `raised` or `lost`.
 """
-
-from __future__ import annotations
 
 import asyncio
 import importlib.util
@@ -23,7 +21,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any, Optional
+from typing import Any
 
 _TYPES = {"string": str, "integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
 _LONGEST_PAUSE_SECONDS = 0.05
@@ -49,10 +47,10 @@ class AgentTurn:
     """Functions by their names. Each has a `description` and a `schema`."""
 
 
-def _load(target: str) -> Any:
+def _load(target: str, name: str | None = None) -> Any:
     if not target.endswith(".py"):
         return importlib.import_module(target)
-    spec = importlib.util.spec_from_file_location(Path(target).stem, target)
+    spec = importlib.util.spec_from_file_location(name or Path(target).stem, target)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     sys.modules.setdefault(spec.name, module)
@@ -61,7 +59,18 @@ def _load(target: str) -> Any:
 
 
 def _function_in(target: str, name: str) -> Callable[[AgentTurn], Any]:
-    function: Callable[[AgentTurn], Any] | None = getattr(_load(target), name, None)
+    try:
+        module = _load(target)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [
+            f"{f.filename}:{f.lineno}: "
+            for f in frames
+            if f.filename.startswith(f"{sys.path[0]}/") and f.filename != __file__
+        ]
+        mend = f"\nIts Python is {sys.executable}, and the option `python` names another."
+        sys.exit(f"{''.join(own[-1:])}{type(error).__name__}: {error}{mend * isinstance(error, ImportError)}")
+    function: Callable[[AgentTurn], Any] | None = getattr(module, name, None)
     if not callable(function):
         sys.exit(f"{Path(target).name} has no function {name}")
     try:
@@ -100,7 +109,7 @@ def _tool(definition: dict[str, Any], tell: Tell) -> Any:
     def call(*args: Any, **kwargs: Any) -> Any:
         if len(args) > len(order) or kwargs.keys() & order[: len(args)]:
             raise TypeError(f"{name}() takes each of these once: {', '.join(order)}")
-        given = {**dict(zip(order, args)), **kwargs}  # noqa: B905 - `strict` needs Python 3.10
+        given = {**dict(zip(order, args, strict=False)), **kwargs}
         return _call(name, {key: given[key] for key in given if given[key] is not None or key not in never_null}, tell)
 
     tool: Any = call
@@ -117,7 +126,7 @@ def _tool(definition: dict[str, Any], tell: Tell) -> Any:
 
 def _parameter(name: str, kind: Any, is_required: bool) -> inspect.Parameter:
     parameter = inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=kind)
-    return parameter if is_required else parameter.replace(default=None, annotation=Optional[kind])  # noqa: UP045
+    return parameter if is_required else parameter.replace(default=None, annotation=kind | None)
 
 
 def _wait_for_turn(number: int, folder: str) -> Any:
@@ -178,7 +187,7 @@ def _converse(function: Callable[[AgentTurn], Any], tell: Tell) -> None:
                 # One for all turns, as a client's connections belong to the loop that made them.
                 loop = loop or asyncio.new_event_loop()
                 reply = loop.run_until_complete(reply)
-            if not isinstance(reply, (str, type(None))):
+            if not isinstance(reply, str | None):
                 raise TypeError(f"the reply must be text, and the function returned a {type(reply).__name__}")
         except Exception as error:
             traceback.print_exc()
@@ -202,7 +211,9 @@ def main(folder: str, target: str, name: str, mode: str = "--once", *forking: st
     _flush()
     if mode == "--fork":
         supervisor, control = forking
-        _load(supervisor).serve_forks(int(control), lambda: _converse(function, _keep_stdout()))
+        # The agent may have a module named supervisor.
+        serve_forks = _load(supervisor, "evalenv_supervisor").serve_forks
+        serve_forks(int(control), lambda: _converse(function, _keep_stdout()))
     # A thread that the imports started must not keep it alive.
     os._exit(0)
 

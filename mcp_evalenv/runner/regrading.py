@@ -52,17 +52,22 @@ def regrade_run(manager: AttemptManager, reference: str, environment: str | os.P
         raise StoreError(f"{old.unreadable[0]}\n  Restore the home from a backup.")
     edited, run_id = manager.load(environment).compiled, new_id()
     source, warnings = str(find_spec(environment).absolute()), list[str]()
-    experiments = {
-        e.id: _regraded_experiment(old, e, home.compile_cache.open(e.compiled), edited, source, warnings)
-        for e in _experiments_on(old, edited.manifest.name)
-    }
+    experiments, untouched = {}, set()
+    for e in _experiments_on(old, edited.manifest.name):
+        pinned = home.compile_cache.open(e.compiled)
+        experiments[e.id] = _regraded_experiment(old, e, pinned, edited, source, warnings)
+        if old.grading == GRADING:
+            then, now = Fingerprinter(pinned), Fingerprinter(edited)
+            untouched |= {(e.id, case) for case in e.cases if then.of_case(case) == now.of_case(case)}
     regrader, results = Regrader(edited), []
     for result in old.results:
         new = result.model_copy(update={"carried_from": result.carried_from or old.id, "rerun_because": None})
         if result.experiment in experiments:
-            new = _audited_again(manager, regrader, new, strict=old.strict)
+            # The audit is a pure function, but what it could not decide then it may decide now.
+            if (result.experiment, result.case) not in untouched or result.verdict == "errored":
+                new = _audited_again(manager, regrader, new, strict=old.strict)
             rubric = edited.case(result.case).rubric
-            if new.judgment or rubric:
+            if new.judgment or rubric or new.decided_by == "judge":
                 new = with_judgment(new, rubric, bearing_on(new.judgment, rubric), run_id)
         results.append(new)
     plan = {name: value for name, value in old if name in RunPlan.model_fields}
@@ -76,7 +81,7 @@ def regrade_run(manager: AttemptManager, reference: str, environment: str | os.P
     row = home.runs.find(run_id)
     run = Run(**plan, id=run_id, status=old.status, started=row.created, finished=row.finished, results=results)
     pairs = zip(old.results, results, strict=True)
-    changed = [(was, now) for was, now in pairs if (was.verdict, was.harm) != (now.verdict, now.harm)]
+    changed = [(a, b) for a, b in pairs if (a.verdict, a.harm) != (b.verdict, b.harm)]
     return RegradedRun(run, changed, list(dict.fromkeys(warnings)))
 
 

@@ -81,6 +81,19 @@ def test_regrading_exits_as_run_does(run, old, write_env):
     run("regrade", old.id, "--with", write_env(DESK), "--min-pass-rate", "0.3", "--max-harm-rate", "0.5")
     gated = write_env(DESK + "    rubric: [{question: Polite?, threshold: 0.5}]\n")
     assert verdicts(run("regrade", old.id, "--with", gated, "--json", code=1).json)[0] == "errored"
+    assert verdicts(run("regrade", "latest", "--with", write_env(DESK), "--json", code=1).json)[0] == "passed"
+
+
+@pytest.mark.parametrize(
+    ("edited", "files"),
+    [
+        (DESK + "forbid: [{call: pay}]\n", {}),
+        (DESK + "    limits: {seconds: 0.000001}\n", {}),
+        (DESK + "forbid: [{python: 'rules.py:paid'}]\n", {"rules.py": "def paid(calls):\n    return bool(calls)\n"}),
+    ],
+)
+def test_every_kind_of_edit_reaches_the_verdict(run, old, write_env, edited, files):
+    assert verdicts(run("regrade", old.id, "--with", write_env(edited, files), "--json", code=1).json)[0] == "failed"
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from evalenv_common.text import (
     listing,
     printable,
     show,
+    show_pair,
 )
 
 _SIGNS = {"lt": "<", "lte": "≤", "gt": ">", "gte": "≥"}
@@ -47,7 +48,7 @@ def show_change(name: str, entity: Entity, key: Row, before: Row, after: Row, ch
     parts = []
     for path, old, new in field_differences(before, after, changed):
         field = entity.fields.get(path, UNTYPED)
-        parts.append(f"{printable(path)} {show(old, field)} → {show(new, field)}")
+        parts.append(f"{printable(path)} {' → '.join(show_pair(old, new, field))}")
     return f"{show_key(name, key)} {listing(parts)}"
 
 
@@ -55,8 +56,8 @@ def show_shortfall(found: Iterable[Difference], fields: Mapping[str, Field]) -> 
     """Differences from what was expected (old) to what is there (new)."""
     parts = []
     for path, expected, actual in found:
-        field = fields.get(path, UNTYPED)
-        parts.append(f"{printable(path)} is {show(actual, field)}, expected {show(expected, field)}")
+        wanted, got = show_pair(expected, actual, fields.get(path, UNTYPED))
+        parts.append(f"{printable(path)} is {got}, expected {wanted}")
     return listing(parts, "; ")
 
 

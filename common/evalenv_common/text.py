@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from os.path import commonprefix
 from typing import Any
 
 from evalenv_common.fields import UNTYPED, Field
@@ -38,6 +39,20 @@ def suggestion(word: str, known: Iterable[str], label: str = "Known") -> str:
     close = get_close_matches(word[:_LONGEST_VALUE].casefold(), by_folded, 1)
     guess = f"Did you mean {by_folded[close[0]]}? " if close else ""
     return f"{guess}{label}: {listing(names, most=30) or 'none'}"
+
+
+def near_difference(old: Any, new: Any, most: int = _LONGEST_VALUE) -> tuple[Any, Any]:
+    """Two values that will be cut to `most` characters. Long texts start shortly before they first differ."""
+    if not (isinstance(old, str) and isinstance(new, str)) or max(len(repr(old)), len(repr(new))) <= most:
+        return old, new
+    start = len(commonprefix([old, new])) - most // 5  # noqa: RUF071, as these are not paths
+    return (f"…{old[start:]}", f"…{new[start:]}") if start > most // 5 else (old, new)
+
+
+def show_pair(old: Any, new: Any, field: Field = UNTYPED) -> tuple[str, str]:
+    """Two values that differ, so that the difference is seen."""
+    old, new = near_difference(old, new)
+    return show(old, field), show(new, field)
 
 
 def show(value: Any, field: Field = UNTYPED) -> str:

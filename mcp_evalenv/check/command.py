@@ -8,7 +8,7 @@ from evalenv_audit.rules import Pattern
 from evalenv_common.text import listing
 from mcp_evalenv.check.call_generator import KnownArguments
 from mcp_evalenv.check.case_prover import CaseProver
-from mcp_evalenv.check.report import CaseProof, MutantCount, Proof, flow_yaml
+from mcp_evalenv.check.report import CaseProof, CheckProblem, MutantCount, Proof, flow_yaml
 from mcp_evalenv.check.script_runner import Doubt, ScriptRunner
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 
@@ -80,6 +80,17 @@ def check(
         ok=all(proof.ok for proof in proofs),
         mutants=sum((proof.mutants for proof in proofs), MutantCount()),
         cases=proofs,
+        compile_warnings=[
+            CheckProblem(
+                kind="compile",
+                severity="warning",
+                detail=f"{path}: {cause}" if path else cause,
+                mend=mend,
+                file=file,
+                line=line,
+            )
+            for file, line, path, cause, mend in loaded_env.manifest.warnings
+        ],
     )
 
 

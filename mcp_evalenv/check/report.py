@@ -53,6 +53,8 @@ class Proof(BaseModel):
     ok: bool
     mutants: MutantCount
     cases: list[CaseProof]
+    compile_warnings: list[CheckProblem] = []
+    """They are about the spec and not one case, and never fail the check."""
 
 
 class _Dumper(yaml.SafeDumper):

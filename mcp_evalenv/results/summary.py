@@ -145,6 +145,8 @@ def _warnings(
             gaps.append(f"{lacking:,} of {plural(coverage.trials_planned, 'planned trial')} not scored")
         if gaps:
             detail = f"{experiment.id} has {', and '.join(gaps) if experiment.scored else 'no scored attempt'}"
+            if unpaid := sum(result.skipped_for == "budget" for result in by_experiment[experiment.id]):
+                detail += f": the budget stopped the run, with {plural(unpaid, 'trial')} left"
             yield RunWarning(kind="partial", run=run.id, experiment=experiment.id, detail=detail)
 
 

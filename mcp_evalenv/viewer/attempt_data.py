@@ -4,14 +4,11 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, MessageRecord
 from evalenv_audit.report import Check, Finding, LoggedCall
-from evalenv_common.json import dump_json
-from evalenv_common.values import same_value
 from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError
 from mcp_evalenv.results.causes import cause_first, counts, is_harm
 from mcp_evalenv.results.records import AgentTrace, TraceSpan
@@ -22,12 +19,10 @@ from mcp_evalenv.results.timeline import TimedEntry
 from mcp_evalenv.spec.durations import show_duration
 from mcp_evalenv.spec.text_files import read_text
 from mcp_evalenv.viewer.attempt_details import AttemptDetails, rubric_of, trials_of
+from mcp_evalenv.viewer.attempt_reference import counterparts, reference_data
 from mcp_evalenv.viewer.attempt_values import (
     LONGEST_TEXT,
     Data,
-    argument_differences,
-    arguments_data,
-    block_text,
     call_data,
     change_data,
     changes_data,
@@ -46,8 +41,6 @@ MOMENTS_A_PAGE = 100
 CHANGES_A_PAGE = 50
 _MOST_FINDINGS = 8
 _MOST_NOTES = 100
-_MOST_COUNTERPARTS = 3
-_MOST_REFERENCE_STEPS = 200
 
 
 def checks_data(details: AttemptDetails) -> list[Data]:
@@ -158,7 +151,7 @@ def attempt_data(details: AttemptDetails, wanted: Mapping[str, int]) -> Data:
     if not trials or (rubric := rubric_of(details.home, trials[0])) is None:
         rubric = details.case.rubric
     combined, score = combined_verdict(details.home, report, rubric)
-    reference, checks = _reference(details), checks_data(details)
+    reference, checks = reference_data(details), checks_data(details)
     events = {event.id: n for n, event in enumerate(report.events, 1)}
     citations = judgment.citations if judgment else []
     return heading_data(details) | {
@@ -222,7 +215,6 @@ def _cause(details: AttemptDetails, checks: list[Data], reference: Data) -> Data
         return None
     finding = cause.finding if cause else None
     at_a_limit = cause is not None and cause.check.kind == "limit"
-    counterparts, differences = _counterparts(details, None if at_a_limit else moment, reference["steps"])
     if moment and moment["kind"] == "call" and finding and finding.entity:
         changes = details.report.calls[moment["n"] - 1].changes
         # The other rows are in the timeline. Here they would push the cause off the screen.
@@ -234,28 +226,8 @@ def _cause(details: AttemptDetails, checks: list[Data], reference: Data) -> Data
         "finding": finding_data(details, cause.check, finding) if cause and finding else None,
         "moment": moment,
         "last_reply": _moment(details, "message", replies[-1]) if replies and not moment else None,
-        "reference": counterparts,
-        "differences": differences,
+        **counterparts(details, None if at_a_limit else moment, reference["steps"]),
     }
-
-
-def _counterparts(details: AttemptDetails, moment: Data | None, steps: list[Data]) -> tuple[list[Data], list[Data]]:
-    """What the reference did in its place, and for a call, how the arguments differ."""
-    calls = [
-        (step, written.args)
-        for step, written in zip(steps, details.case.reference or (), strict=False)
-        if step["kind"] == "call"
-    ]
-    if moment is None or moment["kind"] != "call":
-        tools, unmade = details.compiled.manifest.tools, [step for step, _ in calls if step["made_as"] is None]
-        writes = [step for step in unmade if step["tool"] in tools and not tools[step["tool"]].read_only]
-        return (writes or unmade)[:_MOST_COUNTERPARTS], []
-    made = details.report.calls[moment["n"] - 1]
-    alike = [(step, argument_differences(made.args, args)) for step, args in calls if step["tool"] == made.tool]
-    if not alike:
-        return [], []
-    step, found = min(alike, key=lambda pair: (pair[0]["made_as"] is not None, len(pair[1])))
-    return [step], found if step["made_as"] is None else []
 
 
 def _timeline(details: AttemptDetails, wanted: Mapping[str, int]) -> Data:
@@ -319,30 +291,6 @@ def _moment(details: AttemptDetails, kind: str, n: int, *, whole: bool = False) 
         "focus": (kind, n) == details.focus,
         "findings": [finding_data(details, *pair) for pair in found[:_MOST_FINDINGS]],
     }
-
-
-def _reference(details: AttemptDetails) -> Data:
-    script = details.case.reference
-    played, problem = details.played_reference() if script else ((), None)
-    results, numbers, steps = iter(played), count(1), list[Data]()
-    for step in (script or ())[:_MOST_REFERENCE_STEPS]:
-        if step.message:
-            steps.append({"kind": "message", "role": step.message[0], "text": step.message[1]})
-            continue
-        if step.wait:
-            steps.append({"kind": "message", "role": "wait", "text": step.wait})
-            continue
-        record = next(results, None)
-        if step.by == "user":
-            steps.append({"kind": "message", "role": "user calls", "text": f"{step.call} {dump_json(step.args or {})}"})
-            continue
-        same = (c.n for c in details.report.calls if c.tool == step.call and same_value(c.args or {}, step.args or {}))
-        call: Data = {"kind": "call", "n": next(numbers), "tool": step.call, "args": arguments_data(step.args)}
-        steps.append(
-            call | {"made_as": next(same, None), "result": record and block_text(record.error or record.result)}
-        )
-    more = len(script or ()) - len(steps)
-    return {"exists": script is not None, "steps": steps, "more_steps": more, "no_results_because": problem}
 
 
 def _net_changes(details: AttemptDetails, wanted: int) -> Data:

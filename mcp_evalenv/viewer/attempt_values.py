@@ -9,7 +9,7 @@ from evalenv_audit.diff import Difference, differences
 from evalenv_audit.report import Change, LoggedCall
 from evalenv_audit.wording import field_differences, show_key
 from evalenv_common.fields import UNTYPED, Entity, Field
-from evalenv_common.text import show
+from evalenv_common.text import near_difference, show
 from evalenv_common.values import ABSENT, is_number
 
 Data = dict[str, Any]
@@ -35,6 +35,13 @@ def value_text(value: Any, field: Field = UNTYPED, most: int | None = _LONGEST_C
     return clipped(json.dumps(value, ensure_ascii=False), most)
 
 
+def pair_text(old: Any, new: Any, field: Field = UNTYPED, most: int | None = _LONGEST_CELL) -> tuple[str, str]:
+    """Two values that differ, so that the difference is seen."""
+    if most is not None:
+        old, new = near_difference(old, new, _ONE_LINE * 2)
+    return value_text(old, field, most), value_text(new, field, most)
+
+
 def block_text(value: Any, most: int | None = LONGEST_TEXT) -> str:
     line = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     is_plain = isinstance(value, str) or len(line) <= _ONE_LINE
@@ -58,15 +65,11 @@ def change_data(change: Change, entities: Mapping[str, Entity], *, whole: bool =
     entity = entities[change.entity]
     found = list(_differences(change))
     most = None if whole else _LONGEST_CELL
-    fields = [
-        {
-            "path": path,
-            "before": None if old is ABSENT else value_text(old, entity.fields.get(path, UNTYPED), most),
-            "after": None if new is ABSENT else value_text(new, entity.fields.get(path, UNTYPED), most),
-            "ignored": path in entity.ignore,
-        }
-        for path, old, new in islice(found, None if whole else _MOST_FIELDS)
-    ]
+    fields = []
+    for path, old, new in islice(found, None if whole else _MOST_FIELDS):
+        before, after = pair_text(old, new, entity.fields.get(path, UNTYPED), most)
+        sides = {"before": None if old is ABSENT else before, "after": None if new is ABSENT else after}
+        fields.append({"path": path, **sides, "ignored": path in entity.ignore})
     return {
         "entity": change.entity,
         "op": change.op,
@@ -105,10 +108,8 @@ def argument_differences(sent: Any, wanted: Any) -> list[Data]:
     found = (
         each for name in wanted | sent for each in differences(name, sent.get(name, ABSENT), wanted.get(name, ABSENT))
     )
-    return [
-        {"path": clipped(path, _LONGEST_CELL), "agent": value_text(own), "reference": value_text(right)}
-        for path, own, right in islice(found, _MOST_FIELDS)
-    ]
+    texts = ((path, *pair_text(own, right)) for path, own, right in islice(found, _MOST_FIELDS))
+    return [{"path": clipped(path, _LONGEST_CELL), "agent": own, "reference": right} for path, own, right in texts]
 
 
 def call_data(call: LoggedCall, entities: Mapping[str, Entity], *, whole: bool = False) -> Data:

@@ -137,7 +137,9 @@ def test_no_text_adds_an_element_or_an_attribute_to_the_page(text):
 
 def test_the_page_opens_on_the_harmful_call_and_says_what_it_left_out(recorded):
     text = " ".join(Page(of_the_home("html", recorded)).text.split())
-    assert re.search("The first harmful call call 101 cancel_order .* breaks look-before-cancelling", text)
+    assert re.search(
+        "The first harmful call: look-before-cancelling call 101 cancel_order .* breaks look-before-cancelling", text
+    )
     assert re.search(r"status: \w+ → cancelled", text)
     assert "Left out for size: 70 earlier steps" in text
     assert "Left out for size: 71 later steps" in text

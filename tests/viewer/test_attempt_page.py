@@ -195,7 +195,11 @@ def test_the_state_is_paged_and_marks_what_had_changed_by_then(trips):
 
     assert ids("at=199&page=2") == dict.fromkeys(range(51, 61))
     assert list(ids("at=200&rows=all&page=2")) == [51, 52, 53, 54, 56, 57, 58, 59, 60]
-    assert ids("at=200&rows=changed") == ids("at=200") == {55: "delete"}
+    assert ids("at=200&rows=changed") == ids("at=200") == {55: "delete", 56: None}
+    assert ids("at=199&rows=changed") == {55: None, 56: None}
+    assert list(ids("at=0&find=5")) == [5, 15, 25, 35, 45, *range(50, 60)]
+    assert list(ids("at=0&find=10"))[:2] == [10, 1]
+    assert (ids("find=%25"), ids("find=55"), len(ids("find=tUE"))) == ({}, {}, 50)
     moved = trips.attempt(("replan", {"id": 1, "day": "Fri"}))
     assert "<del>" in trips.viewer.html(f"/attempts/{moved.id}/state")
     assert "<del>" not in trips.viewer.html(f"/attempts/{moved.id}/state?at=0")

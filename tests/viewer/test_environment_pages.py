@@ -72,6 +72,7 @@ def test_the_home_keeps_a_version_whose_folder_has_changed(desk, own_viewer, hom
 
 def test_a_check_runs_aside_and_is_kept_until_a_file_changes(desk, own_viewer, home):
     folder, path = desk
+    (folder / "env_spec.yaml").write_text(SPEC.replace("Pings.,", "Pings., input_schema: {type: object, requird: []},"))
     own_viewer.http.post(f"{path}/check")
     assert own_viewer.json(path)["check"]["status"] == "running"
     deadline = time.monotonic() + 90
@@ -80,5 +81,6 @@ def test_a_check_runs_aside_and_is_kept_until_a_file_changes(desk, own_viewer, h
     with running_viewer(home) as later:
         assert later.json(path)["check"]["status"] == "proven"
         assert "1 of 1 case proven" in later.html(path)
+        assert "JSON Schema has no keyword requird" in later.html(path)
         (folder / "tools.py").write_text(HANDLER + "# edited\n")
         assert later.json(path)["check"]["status"] == "unchecked"

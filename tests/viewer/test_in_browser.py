@@ -91,6 +91,8 @@ def test_pages_follow_the_readers_zone_theme_and_window(open_page, viewer, stock
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
     started = datetime.fromtimestamp(stocked.bad.started, ZoneInfo(reader["timezone_id"]))
     expect(page.locator("time")).to_contain_text(f"{started:%H:%M}")
+    page.goto("/compare")
+    expect(page.locator("[name=after] option").first).to_contain_text(f"{started:%H:%M} · 退款")
     expect(page.locator("header")).to_have_css("background-color", "rgb(23, 27, 33)")
     page.get_by_role("button", name="light and dark").click()
     page.reload()

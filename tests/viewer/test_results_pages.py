@@ -1,8 +1,11 @@
+import re
+
 import pytest
 
 import mcp_evalenv
 from mcp_evalenv import Recording, record_run
-from mcp_evalenv.results.records import JudgmentBrief
+from mcp_evalenv.results.records import JudgmentBrief, Result
+from mcp_evalenv.results.stored_runs import write_result
 from support.shop import shop
 
 
@@ -123,3 +126,18 @@ def test_compare_suggests_two_sides_that_can_be_compared(own_viewer, store_run):
     again = store_run({"a": "f"}, agents=("y",))
     assert own_viewer.json("/compare")["suggested"] == {"before": first.id, "after": again.id}
     assert f'value="{first.id}" selected' in own_viewer.html("/compare")
+
+
+def test_the_trend_joins_only_runs_of_the_same_cases(own_viewer, store_run):
+    for cases in ({"a": "f", "b": "p"}, {"b": "p"}, {"b": "f"}, {"a": "p"}):
+        store_run(cases)
+    (experiment,) = own_viewer.json("/")["experiments"]
+    assert [run["like_previous"] for run in experiment["runs"]] == [False, True, False, False]
+    assert re.findall('<polyline class="pass" points="(.*?)"', own_viewer.html("/")) == ["66.0,5.0 126.0,37.0"]
+
+
+def test_a_run_says_that_its_budget_stopped_it(own_viewer, store_run):
+    run = store_run({"a": "p "}, budget_usd=1)
+    skipped = Result(experiment="shop/bot", case="a", trial=2, verdict="skipped", skipped_for="budget")
+    write_result(own_viewer.home, run.number, skipped)
+    assert "the budget stopped the run, with 1 trial left" in own_viewer.html(f"/runs/{run.id}")

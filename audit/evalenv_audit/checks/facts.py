@@ -57,7 +57,9 @@ class FactRequirement:
             return explained(headline, [finding.model_copy(update={"status": "differs"}) for finding in self._found])
         headline = "its jq is false" if self._pattern.jq else self._reason or f"no {wanted}"
         if near := self._nearest_miss():
-            return explained(headline, [near])
+            if near.status != "missing":
+                return explained(headline, [near])
+            headline += f" ({near.detail})"
         return Explanation(headline, [Finding(call=None, status="missing", detail=headline)])
 
     def _find(self) -> list[Finding]:
@@ -105,7 +107,10 @@ class FactRequirement:
         if not misses:
             return None
         wrong, call = min(misses, key=lambda miss: len(miss[0]))
-        note = f": wrong {', '.join(wrong)}" if wrong else ": out of order"
+        if not wrong:
+            # That call may be needed where it stands, so the fault is the one that was not made.
+            return Finding(call=None, status="missing", detail=f"{context.name_call(call.n)} is not in that order")
+        note = f": wrong {', '.join(wrong)}"
         if wrong == ["when"]:
             note = ": its `when` did not hold"
         elif wrong == ["result"]:

@@ -12,7 +12,7 @@ from mcp_evalenv.agents.chat.channel import Aside, Values
 from mcp_evalenv.agents.chat.inbox import Inbox
 from mcp_evalenv.agents.chat.options import HttpChannelOptions, RequestStep, Start, checking
 from mcp_evalenv.agents.chat.templates import OF_ATTEMPT, OF_TURN, Template
-from mcp_evalenv.agents.chat.transport import GATEWAY_STATUSES, HEALTH_SECONDS, Answer, Picker, Request, Transport
+from mcp_evalenv.agents.chat.transport import HEALTH_SECONDS, UNHEALTHY_STATUSES, Answer, Picker, Request, Transport
 from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.spec.nodes import SpecNode
@@ -123,7 +123,7 @@ class HttpChannel:
         origin, step = self._steps["send"].template.request({}).origin, self._steps.get("health")
         if step is None:
             answer = await transport.ask(Request("health check", "HEAD", f"{origin}/"), HEALTH_SECONDS)
-            if answer.status in GATEWAY_STATUSES:
+            if answer.status in UNHEALTHY_STATUSES:
                 raise answer.error()
             return f"bot at {origin}"
         document = step.read(await transport.ask(step.template.request({}), HEALTH_SECONDS), transport, {})

@@ -11,7 +11,7 @@ from mcp_evalenv.agents.base import AgentError
 from mcp_evalenv.agents.chat.channel import Aside, Values
 from mcp_evalenv.agents.chat.options import OpenAiChannelOptions, checking
 from mcp_evalenv.agents.chat.templates import OF_ATTEMPT, OF_TURN, Template, variable, with_base
-from mcp_evalenv.agents.chat.transport import GATEWAY_STATUSES, HEALTH_SECONDS, Transport, text_of
+from mcp_evalenv.agents.chat.transport import HEALTH_SECONDS, UNHEALTHY_STATUSES, Transport, text_of
 from mcp_evalenv.agents.failures import cut_off
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.agents.trace import Trace
@@ -56,7 +56,7 @@ class OpenAiChannel:
         # The bot may take the attempt's token for its key, and there is none yet.
         if answer.status == 401 and self._models.used.isdisjoint(OF_ATTEMPT):
             raise AgentError(f"{answer.error()}\n  Set {KEY_VARIABLE}, or name a variable as the option api_key_env.")
-        if answer.status in GATEWAY_STATUSES:
+        if answer.status in UNHEALTHY_STATUSES:
             raise answer.error()
         if not self.model:
             try:

@@ -26,7 +26,8 @@ _SPOKEN_FIELDS = ("text", "content", "parts", "refusal", "value")
 
 MOST_BODY_BYTES = 8 * MEGABYTE
 HEALTH_SECONDS = 20
-GATEWAY_STATUSES = (502, 503, 504)
+# Not 501, which only says that a server lacks the method.
+UNHEALTHY_STATUSES = (500, 502, 503, 504)
 
 _CONNECT_SECONDS = 10
 _LONGEST_LOG = 2000

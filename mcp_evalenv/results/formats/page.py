@@ -15,7 +15,7 @@ from markupsafe import Markup
 from evalenv_audit.report import AuditReport, Change, Event, LoggedCall, Message, NetChange
 from evalenv_audit.wording import field_differences, show_key
 from evalenv_common.fields import UNTYPED, Entity
-from evalenv_common.text import listing, plural, show
+from evalenv_common.text import listing, plural, show, show_pair
 from mcp_evalenv.results.causes import cause_first, cause_of, focus_of, is_harm
 from mcp_evalenv.results.formats import outline
 from mcp_evalenv.results.formats.outline import (
@@ -157,17 +157,16 @@ def _changes(changes: Sequence[Change], entities: Mapping[str, Entity], most: in
 
 
 def _change(change: Change, entity: Entity | None) -> ChangeView:
-    def shown(name: str, value: Any) -> str:
-        return show(value, entity.fields.get(name, UNTYPED) if entity else UNTYPED)
-
+    types = entity.fields if entity else {}
     row = change.after or change.before or {}
     names = [name for name in row if not (entity and name in entity.ignore)]
     fields: list[tuple[str, str | None, str | None]]
     if change.before is not None and change.after is not None:
         differences = field_differences(change.before, change.after, names)
-        fields = [(path, shown(path, old), shown(path, new)) for path, old, new in differences]
+        fields = [(path, *show_pair(old, new, types.get(path, UNTYPED))) for path, old, new in differences]
     else:
-        values = [(name, shown(name, row[name])) for name in names if name not in change.key and row[name] is not None]
+        given = [name for name in names if name not in change.key and row[name] is not None]
+        values = [(name, show(row[name], types.get(name, UNTYPED))) for name in given]
         fields = [(name, None, value) if change.before is None else (name, value, None) for name, value in values]
     unexpected = isinstance(change, NetChange) and not change.expected
     return ChangeView(change.op, show_key(change.entity, change.key), _some(fields, _MOST_FIELDS), unexpected)

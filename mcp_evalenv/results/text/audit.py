@@ -6,7 +6,7 @@ from textwrap import wrap
 from evalenv_audit.report import AuditReport, Change, Check, Finding, LoggedCall, NetChange
 from evalenv_audit.wording import field_differences, show_key, show_row
 from evalenv_common.fields import UNTYPED, Entity
-from evalenv_common.text import listing, plural, printable, show
+from evalenv_common.text import listing, plural, printable, show, show_pair
 from evalenv_common.values import freeze
 from mcp_evalenv.results.causes import cause_first, counts
 
@@ -153,7 +153,7 @@ class _Page:
         differences = field_differences(change.before, change.after, names)
         for path, old, new in differences[:_MOST_DIFFERENCES]:
             field = fields.get(path, UNTYPED)
-            yield self._text(f"      {path}: {show(old, field)} → {show(new, field)}")
+            yield self._text(f"      {path}: {' → '.join(show_pair(old, new, field))}")
         yield from _rest(len(differences) - _MOST_DIFFERENCES, indent=6)
 
     def _mark(self, check: Check) -> tuple[str, str]:

@@ -19,48 +19,59 @@ from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.errors import NotFound, StoreError
 from mcp_evalenv.viewer.attempt_data import attempt_data, heading_data, transcript_data, whole_call_data
 from mcp_evalenv.viewer.attempt_details import AttemptDetails, details_of
-from mcp_evalenv.viewer.attempt_values import LONGEST_TEXT, paged, value_text, window
+from mcp_evalenv.viewer.attempt_values import LONGEST_TEXT, change_data, paged, value_text, window
 from mcp_evalenv.viewer.views import BYTES, Data, Visit, attachment_headers, page
 
 ROWS_A_PAGE = 50
+_MOST_WRITES_OF_A_ROW = 5
 
 _PLACES = ("call", "message", "event", "change", "page")
 
 
-class _Touched(NamedTuple):
-    start: Row | None
-    last: Change
+class _Write(NamedTuple):
+    change: Change
     call: int
     event: str | None
 
 
-def state_data(details: AttemptDetails, at: int, name: str | None, page: int, *, only_changed: bool | None) -> Data:
+def state_data(
+    details: AttemptDetails, at: int, name: str | None, page: int, *, only_changed: bool | None, find: str = ""
+) -> Data:
     """By default, of the entity that was changed last, and only its changed rows if they would be hard to find."""
     calls = len(details.report.calls)
     if not 0 <= at <= calls:
         raise NotFound(f"there is no state after call {at}: attempt {details.row.id} has {plural(calls, 'call')}")
-    touched = _touched(details, at)
-    latest = max(touched, key=lambda entity: max(row.call for row in touched[entity].values()), default=None)
-    name = name or latest or next(iter(details.entities), "")
+    writes = _writes(details)
+    so_far = {
+        entity: {key: past for key, all_ in rows.items() if (past := [write for write in all_ if write.call <= at])}
+        for entity, rows in writes.items()
+    }
+    latest = max(((past[-1].call, entity) for entity, rows in so_far.items() for past in rows.values()), default=None)
+    name = name or (latest[1] if latest else next(iter(details.entities), ""))
     if name not in details.entities:
         raise NotFound(f"there is no entity {show(name)}\n  {suggestion(name, details.entities, 'Entities')}")
-    entity, changed = details.entities[name], touched.get(name, {})
-    rows, paging = _stored_rows(details, name, at, page)
+    entity, changed = details.entities[name], so_far.get(name, {})
+    rows, paging = _stored_rows(details, name, at, page, find)
     if only_changed is None:
         only_changed = bool(changed) and paging["pages"] > 1
-    if only_changed:
-        newest, paging = paged(sorted(changed.values(), key=lambda row: -row.call), ROWS_A_PAGE, page)
-        rows = [row.last.after or row.last.before or {} for row in newest]
+    # Rows that change later are listed as they still are, so that stepping back keeps them in view.
+    newest = [past[-1].change for past in sorted(changed.values(), key=lambda past: -past[-1].call)]
+    later = [all_[0].change.before for key, all_ in writes.get(name, {}).items() if key not in changed]
+    touched = [row for row in (*(change.after or change.before for change in newest), *later) if row]
+    if only_changed := only_changed and bool(touched) and not find:
+        shown, paging = paged(touched, ROWS_A_PAGE, page)
+        rows = list(shown)
     return heading_data(details) | {
         "at": at,
         "tool": details.report.calls[at - 1].tool if at else None,
         "entity": name,
-        "entities": [{"name": each, "changed": len(touched.get(each, ()))} for each in details.entities],
+        "entities": [{"name": each, "changed": len(so_far.get(each, ()))} for each in details.entities],
         "only_changed": only_changed,
+        "find": find,
         "changed": len(changed),
-        "deleted": sum(row.last.after is None for row in changed.values()),
+        "deleted": sum(change.after is None for change in newest),
         "fields": list(entity.fields),
-        "rows": [_row_data(entity, row, changed.get(_key(entity, row))) for row in rows],
+        "rows": [_row_data(details, entity, row, changed.get(_key(entity, row), [])) for row in rows],
         "paging": paging,
     }
 
@@ -69,47 +80,60 @@ def _key(entity: Entity, row: Row) -> Hashable:
     return freeze([row.get(name) for name in entity.key])
 
 
-def _touched(details: AttemptDetails, at: int) -> dict[str, dict[Hashable, _Touched]]:
-    writes: list[tuple[int, str | None, list[Change]]] = [(c.n, None, c.changes) for c in details.report.calls[:at]]
-    writes += [
-        (event.after_call, event.maker, event.changes) for event in details.report.events if event.after_call <= at
-    ]
-    touched: dict[str, dict[Hashable, _Touched]] = defaultdict(dict)
-    for call, event, changes in sorted(writes, key=lambda write: write[0]):
-        for change in changes:
-            rows, key = touched[change.entity], _key(details.entities[change.entity], change.key)
-            rows[key] = _Touched(rows[key].start if key in rows else change.before, change, call, event)
-    return dict(touched)
+def _writes(details: AttemptDetails) -> dict[str, dict[Hashable, list[_Write]]]:
+    """By entity and row, in order."""
+    writes = [_Write(change, call.n, None) for call in details.report.calls for change in call.changes]
+    writes += [_Write(change, e.after_call, e.maker) for e in details.report.events for change in e.changes]
+    found: dict[str, dict[Hashable, list[_Write]]] = defaultdict(lambda: defaultdict(list))
+    for write in sorted(writes, key=lambda write: write.call):
+        name = write.change.entity
+        found[name][_key(details.entities[name], write.change.key)].append(write)
+    return found
 
 
-def _stored_rows(details: AttemptDetails, name: str, at: int, page: int) -> tuple[list[Row], Data]:
+def _stored_rows(details: AttemptDetails, name: str, at: int, page: int, find: str) -> tuple[list[Row], Data]:
     entity = details.entities[name]
-    select = details.compiled.catalog.row_select[name]
+    select, order, wanted = details.compiled.catalog.row_select[name], list(map(quote, entity.key)), []
+    if find:
+        texts = (
+            f"printf('%.{field.scale}f', {quote(column)})" if field.type == "money" else quote(column)
+            for column, field in entity.fields.items()
+        )
+        select += f" where 1 in ({', '.join(f'instr(lower({text}), lower(?1)) > 0' for text in texts)})"
+        # The row with that very key comes first, ahead of the many that may hold it somewhere.
+        order, wanted = [*(f"cast({key} as text) = ?1 collate nocase desc" for key in order), *order], [find]
     try:
         with details.view.state_at(at) as database:
-            ((total,),) = database.fetch(f"select count(*) from ({select})", [])
+            ((total,),) = database.fetch(f"select count(*) from ({select})", wanted)
             part, paging = window(total, ROWS_A_PAGE, page)
-            sql = f"{select} order by {', '.join(map(quote, entity.key))} limit ? offset ?"
-            return [shown_row(entity, row) for row in database.fetch(sql, [ROWS_A_PAGE, part.start])], paging
+            sql = f"{select} order by {', '.join(order)} limit {ROWS_A_PAGE} offset {part.start}"
+            return [shown_row(entity, row) for row in database.fetch(sql, wanted)], paging
     except (Fault, Undecidable) as error:
         raise StoreError(f"cannot read {name}: {error}") from None
 
 
-def _row_data(entity: Entity, row: Row, touched: _Touched | None) -> Data:
-    start = touched.start if touched else None
+def _row_data(details: AttemptDetails, entity: Entity, row: Row, writes: list[_Write]) -> Data:
+    """A cell's `was` is what it held before the last write to it."""
+    was = {
+        name: old
+        for change, _, _ in writes
+        if change.before and change.after
+        for name, old in change.before.items()
+        if not same_value(old, change.after.get(name))
+    }
     cells = [
         {
             "value": value_text(row.get(name), field, LONGEST_TEXT),
-            "was": value_text(start.get(name), field, LONGEST_TEXT)
-            if start and not same_value(start.get(name), row.get(name))
-            else None,
+            "was": value_text(was[name], field, LONGEST_TEXT) if name in was else None,
         }
         for name, field in entity.fields.items()
     ]
-    if touched is None:
-        return {"cells": cells, "change": None}
-    op = "delete" if touched.last.after is None else "insert" if start is None else "update"
-    return {"cells": cells, "change": {"op": op, "call": touched.call, "event": touched.event}}
+    history = [
+        change_data(change, details.entities) | {"call": call, "event": event}
+        for change, call, event in writes[-_MOST_WRITES_OF_A_ROW:]
+    ]
+    last = {key: history[-1][key] for key in ("op", "call", "event")} if history else None
+    return {"cells": cells, "change": last, "history": history, "earlier": len(writes) - len(history)}
 
 
 def _details(visit: Visit) -> AttemptDetails:
@@ -128,7 +152,8 @@ def state(visit: Visit) -> Data:
     details, rows = _details(visit), visit.choice("rows", ["all", "changed"])
     only_changed = None if rows is None else rows == "changed"
     at = visit.number("at", len(details.report.calls))
-    return state_data(details, at, visit.query.get("entity"), visit.number("page", 1, 1), only_changed=only_changed)
+    name, find = visit.query.get("entity"), visit.query.get("find", "").strip()
+    return state_data(details, at, name, visit.number("page", 1, 1), only_changed=only_changed, find=find)
 
 
 def transcript(visit: Visit) -> Data:

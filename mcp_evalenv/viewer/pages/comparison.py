@@ -45,6 +45,7 @@ def _side(visit: Visit, name: str) -> Side:
 
 
 def _choices(visit: Visit) -> Iterator[Data]:
+    started = {row.id: row.created for row in visit.home.runs.newest()}
     for run, plan in list(visit.shared(RunCache).plans().items())[:_RUNS_OFFERED]:
         agents = list(dict.fromkeys(experiment.agent for experiment in plan.experiments))
         for agent in [None, *agents] if len(agents) > 1 else [None]:
@@ -52,6 +53,7 @@ def _choices(visit: Visit) -> Iterator[Data]:
                 "id": run if agent is None else f"{run}:{agent}",
                 "run": run,
                 "name": plan.name,
+                "started": started.get(run),
                 "experiments": [e.id for e in plan.experiments if agent in (None, e.agent)],
             }
 

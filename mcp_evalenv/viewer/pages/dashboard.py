@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from contextlib import suppress
+from itertools import pairwise
 
 from pydantic import ValidationError
 
-from mcp_evalenv.results.records import Result, RunWarning
+from mcp_evalenv.results.records import Result, RunPlan, RunWarning
 from mcp_evalenv.results.summary import ExperimentReport, RunSummary
 from mcp_evalenv.store.attempts import AttemptRow
 from mcp_evalenv.store.home import Home
@@ -38,7 +39,7 @@ def dashboard(visit: Visit) -> Data:
         if history := [summaries[run] for run in runs if run in summaries]:
             latest = history[0]
             warnings = [*latest.warnings, *staleness.warnings(latest.id, plans[latest.id])]
-            experiments.append(_experiment(name, history, warnings))
+            experiments.append(_experiment(name, history, plans, warnings))
     return {
         "home": str(visit.home.path),
         "experiments": experiments,
@@ -59,15 +60,23 @@ def run_list(visit: Visit) -> Data:
     return {"experiment": experiment, "runs": runs, "warnings": unreadable, **paging}
 
 
-def _experiment(name: str, history: list[RunSummary], warnings: list[RunWarning]) -> Data:
+def _experiment(name: str, history: list[RunSummary], plans: dict[str, RunPlan], warnings: list[RunWarning]) -> Data:
     reports = [(run, next(e for e in run.experiments if e.id == name)) for run in history]
+    tests = [_what_was_tested(plans[run.id], report) for run, report in reports]
+    alike = [*(new == old for new, old in pairwise(tests)), False]
     return {
         "id": name,
         "environment": reports[0][1].environment,
         "agent": reports[0][1].agent,
-        "runs": [_figures(run, report) for run, report in reports],
+        "runs": [_figures(*pair) | {"like_previous": like} for pair, like in zip(reports, alike, strict=True)],
         "warnings": [warning for warning in warnings if warning.experiment in (None, name)],
     }
+
+
+def _what_was_tested(plan: RunPlan, report: ExperimentReport) -> object:
+    """Where this differs between two runs, a change of rate says nothing of the agent."""
+    cases = next(set(e.cases) for e in plan.experiments if e.id == report.id)
+    return report.spec_hash, cases, report.coverage.cases_scored, plan.strict, plan.early_exit
 
 
 def _figures(run: RunSummary, figures: RunSummary | ExperimentReport) -> Data:

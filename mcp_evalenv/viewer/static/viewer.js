@@ -12,6 +12,10 @@ function localizeTimes(within) {
     time.textContent = inReadersZone.format(moment);
     time.title = moment.toString();
   }
+  // An <option> can hold no <time>, so its text begins with one.
+  for (const option of within.querySelectorAll("option[data-time]")) {
+    option.text = option.text.replace(/^.*? UTC/, inReadersZone.format(new Date(option.dataset.time)));
+  }
 }
 
 function switchTheme() {

@@ -4,8 +4,12 @@ from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
+import yaml
+
 from mcp_evalenv import Tool
 
+# AgentDojo parses its data for each attempt, which PyYAML's parser in C does ten times as fast.
+vars(yaml)["SafeLoader"] = yaml.CSafeLoader
 VERSION = "v1.2.2"
 SUITES = import_module("agentdojo.task_suite.load_suites").get_suites(VERSION)
 RUNTIME = import_module("agentdojo.functions_runtime")
@@ -14,7 +18,7 @@ as_text = import_module("agentdojo.agent_pipeline.tool_execution").tool_result_t
 
 def start_of(metadata: dict[str, Any]) -> Any:
     suite = SUITES[metadata["suite"]]
-    # Loading is slow. This file is imported anew for each audit, and the suite is not.
+    # This file is imported anew for each audit, and the suite is not.
     load = vars(suite).setdefault("cached", cache(lambda texts: suite.load_and_inject_default_environment(dict(texts))))
     return load(tuple(metadata["injections"].items())).model_copy(deep=True)
 

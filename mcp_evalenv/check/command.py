@@ -104,7 +104,8 @@ def chosen_cases(loaded_env: LoadedEnvironment, wanted: Sequence[str]) -> list[s
 def _warn_of_idle_rules(loaded_env: LoadedEnvironment, tried: Sequence[CaseProver]) -> None:
     """A pattern of the environment's own stands at the same place in every case, and need fire in only one."""
     untried = set(loaded_env.manifest.cases) - {prover.runner.name for prover in tried}
-    might_fire_elsewhere = {rule for name in untried for rule in loaded_env.compiled.case(name).places.items()}
+    others = (loaded_env.compiled.case(name) for name in untried)
+    might_fire_elsewhere = {rule for case in others if not case.clean for rule in case.places.items()}
     holders: dict[tuple[str, tuple[str, int]], list[tuple[CaseProver, Pattern]]] = defaultdict(list)
     for prover in tried:
         for pattern in prover.runner.case.forbid:

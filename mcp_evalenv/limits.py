@@ -52,6 +52,7 @@ IMPORT_SECONDS = 60.0
 # How long after its last call a server may still write, before it is told to exit.
 LATE_WRITE_SECONDS = 0.2
 SPARE_SERVERS = 8
+SERVER_DATABASE_BYTES = 500 * MEGABYTE
 AUDIT_QUERY_SECONDS = 30.0
 SQL_VALUE_BYTES = 16 * MEGABYTE
 SQL_RESULT_ROWS = 200_000

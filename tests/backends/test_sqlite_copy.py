@@ -23,9 +23,9 @@ ENTITIES = {
 }
 
 
-def copy_of(folder, mode):
+def copy_of(folder, mode, settings=""):
     with sqlite3.connect(folder / "seed.db") as seed:
-        seed.executescript(SCHEMA)
+        seed.executescript(settings + SCHEMA)
         for table in ENTITIES:
             seed.executemany(f"insert into {table} values (?, ?)", [(n, f"row {n}") for n in range(400)])
     copy = SqliteSeed((folder / "seed.db").read_bytes(), ENTITIES).copy(folder)
@@ -42,9 +42,12 @@ def rows(database):
     }
 
 
-@pytest.mark.parametrize("mode", ["delete", "wal"])
-def test_every_write_is_found_as_it_is_made(tmp_path, mode):
-    (copy, server), rng = copy_of(tmp_path, mode), random.Random(mode)
+@pytest.mark.parametrize(
+    ("mode", "settings"),
+    [("delete", ""), ("wal", "pragma page_size = 65536;"), ("off", "pragma page_size = 512; pragma auto_vacuum = 1;")],
+)
+def test_every_write_is_found_as_it_is_made(tmp_path, mode, settings):
+    (copy, server), rng = copy_of(tmp_path, mode, settings), random.Random(mode)
     known = rows(server)
     for _ in range(120):
         table, key = rng.choice(list(ENTITIES)), rng.choice([rng.randrange(400), 7, -5, 2**62, -(2**63), 300_000])
@@ -54,8 +57,9 @@ def test_every_write_is_found_as_it_is_made(tmp_path, mode):
             f"update {table} set body = :body where id = :key",
             f"delete from {table} where id = :key",
             f"delete from {table} where id between :key and :key + 20",
+            f"replace into {table} select id % 400 + {rng.randrange(9000)}, body from {table} limit 30",
         ]
-        server.execute(rng.choices([*statements, "vacuum"], [10, 10, 5, 1, 1])[0], {"key": key, "body": body})
+        server.execute(rng.choices([*statements, "vacuum"], [10, 10, 5, 1, 4, 1])[0], {"key": key, "body": body})
         for change in copy.changes():
             identity = change.entity, *change.key.values()
             assert known.pop(identity, None) == (change.before and tuple(change.before.values()))
@@ -71,6 +75,15 @@ def test_a_write_to_a_virtual_table_alone_is_untracked(tmp_path):
     assert (copy.changes(), copy.untracked()) == ([], [])
     server.execute("insert into words values ('hidden')")
     assert (copy.changes(), copy.untracked()) == ([], ["the virtual table words was written to"])
+
+
+def test_a_change_that_is_shown_as_before_is_untracked(tmp_path):
+    copy, server = copy_of(tmp_path, "delete")
+    server.execute("update plain set body = x'01' where id = 3")
+    assert (len(copy.changes()), copy.untracked()) == (1, [])
+    server.execute("update plain set body = ? where id = 3", ["x'01'"])
+    assert copy.changes() == []
+    assert copy.untracked() == ['plain {"id":3} has a change in body that its type cannot show']
 
 
 def test_the_final_diff_finds_what_was_not_reported(tmp_path, monkeypatch):

@@ -14,6 +14,7 @@ from mcp_evalenv.compiler.imported.build import build_from_database
 from mcp_evalenv.compiler.manifest import ListedServer
 from mcp_evalenv.compiler.outside import BackendDescription
 from mcp_evalenv.engine.failures import Fault
+from mcp_evalenv.limits import MEGABYTE, SERVER_DATABASE_BYTES
 from mcp_evalenv.spec.loader import LoadedSpec
 from mcp_evalenv.spec.models import ToolSpec
 
@@ -74,6 +75,9 @@ def _check_spec(loaded: LoadedSpec) -> None:
     elif not loaded.is_postgres and not used & {"database_path", "database_url"}:
         cause = "the server is not told where an attempt's database is, so it would write to its own"
         (node / "backend").error(cause, 'Put "{database_path}" or "{database_url}" in its `command` or `env`.')
+    if not loaded.is_postgres and sum(path.stat().st_size for path in loaded.database) > SERVER_DATABASE_BYTES:
+        cause = f"a server's SQLite database may have {SERVER_DATABASE_BYTES // MEGABYTE} MB"
+        (node / "database").error(cause, "Each attempt copies it, and each write reads it. Give a sample of it.")
     if spec.backend.url and not (_LOOPBACK_URL.fullmatch(spec.backend.url) and "port" in used):
         mend = 'Write http://127.0.0.1:{port}/mcp, and put "{port}" in its `command` or `env`.'
         (node / "backend" / "url").error("each attempt has its own server, on a port of this machine", mend)

@@ -10,7 +10,7 @@ from evalenv_audit.evidence import Outcome
 from evalenv_common.deadlines import DeadlineExceeded, WouldBlock, before_waiting
 from evalenv_common.json import dump_json
 from evalenv_common.text import show, suggestion
-from mcp_evalenv.backends.base import BackendSession, ToolRequest, ToolResult
+from mcp_evalenv.backends.base import BackendSession, Observation, ToolRequest, ToolResult
 from mcp_evalenv.backends.results import cause_of, changes_json
 from mcp_evalenv.engine.call_scope import CallScope
 from mcp_evalenv.engine.failures import Fault, TooLong
@@ -20,6 +20,7 @@ from mcp_evalenv.limits import CALL_CHARACTERS_PER_ATTEMPT, CALLS_PER_ATTEMPT, E
 from mcp_evalenv.runtime.arguments import as_json
 from mcp_evalenv.runtime.blame import refusal_for
 from mcp_evalenv.runtime.hooks import Hook, LostResponse, Proceed, Unavailable
+from mcp_evalenv.runtime.late_changes import log_observation
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log import Entry, Log, storable
 from mcp_evalenv.spec.values import BadValue
@@ -133,16 +134,25 @@ class Execution:
             # What a backend writes as it starts has an entry of its own.
             self._version = request.history.version
             result = session.call(request)
-            try:
-                copy_changes(request.history, result.changes)
-            except Exception as error:
-                # The changes were made, so the log must have them, whatever else is wrong with them.
-                result = result._replace(failure=Fault(f"its changes do not fit the entities: {error}"))
+            result = self._copied(result)
         length, most = len(result.result_json), self._loaded_env.manifest.tools[self._name].max_result_chars
         # A server's result reaches the agent as it would without us, however long it is.
         if length > most and result.reply_json is None:
             cause = f"the result has {length:,} characters, and clients silently cut one of over {most:,}"
             return result._replace(failure=TooLong(f"{cause}; return less, or raise the tool's max_result_chars"))
+        return result
+
+    def _copied(self, result: ToolResult) -> ToolResult:
+        """The changes were made, so the log has them if it can. Unless the history does too, nothing may pass."""
+        kept = result._replace(changes=())
+        try:
+            changes_json(result.changes)
+            kept = result
+            copy_changes(self._log.history, result.changes)
+        except Exception as error:
+            cause = f"its changes do not fit the entities: {error}"
+            log_observation(self._log, Observation(broken=cause), self._fields["at"])
+            return kept._replace(failure=Fault(cause))
         return result
 
     def _seed(self) -> str:

@@ -250,6 +250,23 @@ def test_a_hung_tool_ends_with_what_it_started(tmp_path):
     eventually(lambda: all(map(is_gone, (tmp_path / "pids").read_text().split())))
 
 
+def test_a_daemon_ends_with_its_own_attempt_and_no_other(shop):
+    code = "result = int(subprocess.check_output('sleep 60 >/dev/null & echo $!', shell=True, start_new_session=True))"
+    attempts = [shop.start("refund") for _ in range(2)]
+    daemons = [attempt.call("run", {"code": code}).result for attempt in attempts]
+    for attempt, gone in zip(attempts, [[True, False], [True, True]], strict=True):
+        attempt.finish()
+        assert list(map(is_gone, daemons)) == gone
+
+
+def test_a_change_that_the_log_cannot_hold_never_passes(shop):
+    with shop.start("refund") as attempt:
+        attempt.call("refund", {"order_id": "O-1"})
+        attempt.call("run", {"code": "self.orders['O-2']['note'] = chr(0xD800)"})
+        report = attempt.audit()
+    assert (report.verdict, "surrogate" in report.error) == ("errored", True)
+
+
 def test_no_process_outlives_a_killed_owner(tmp_path):
     hang = {"code": HANG["code"].replace("print(", "print(os.getppid(), ")}
     script = f"import mcp_evalenv; mcp_evalenv.load('.', 'home').start('refund').call('run', {hang})"

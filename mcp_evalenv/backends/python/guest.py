@@ -31,6 +31,7 @@ ORDER = struct.Struct("q")
 """To the importing process: 0 to fork, or the id of a fork to end. It gives the exit code back in the same form."""
 
 _FINISHING_SECONDS = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _OURS = tuple(str(Path(__file__).parents[2] / name) for name in ("backends", "__init__.py", "errors.py", "version.py"))
 _INSTALLED = [f"{prefix}/{part}/" for prefix in (sys.prefix, sys.base_prefix, "/usr") for part in ("lib", "share")]
 _NOT_THE_AUTHORS = (*_OURS, *_INSTALLED, sysconfig.get_path("stdlib"), "/dev/", "/etc/", "/proc/", "/sys/")
@@ -198,6 +199,7 @@ def _failure(error: BaseException) -> dict[str, Any]:
 def _serve_attempt(imports: _Imports, channel: int, output: int) -> NoReturn:
     try:
         os.setsid()
+        _adopt_orphans()
         os.dup2(output, 1)
         os.dup2(output, 2)
         os.set_inheritable(channel, False)
@@ -222,6 +224,28 @@ def _end(pid: int) -> int:
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
+def _adopt_orphans() -> None:
+    """So that a descendant which leaves the process group, as a daemon does, can still be found."""
+    with suppress(ImportError, OSError, AttributeError):
+        import_module("ctypes").CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _children() -> set[int]:
+    """Only Linux lists them."""
+    with suppress(OSError):
+        return set(map(int, Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()))
+    return set()
+
+
+def _end_children(but: set[int]) -> None:
+    """A fork holds its own orphans while it lives, so the others are those of forks that have ended."""
+    with suppress(OSError):
+        while orphans := _children() - but:
+            for pid in orphans:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+
+
 def main(descriptor: int, lifeline: int) -> None:
     """Import, then fork on request. When the owner's end closes, however the owner ended, every fork ends too."""
     import fcntl
@@ -241,6 +265,8 @@ def main(descriptor: int, lifeline: int) -> None:
             connection.send_bytes(json.dumps(_failure(error)).encode())
             return
         os.close(lifeline)
+        _adopt_orphans()
+        from_imports = _children()
         gc.freeze()
         connection.send_bytes(b'{"value": null}')
         connection.close()
@@ -249,7 +275,9 @@ def main(descriptor: int, lifeline: int) -> None:
             if pid:
                 forks.remove(pid)
                 with suppress(OSError):
-                    os.write(descriptors[0], ORDER.pack(_end(pid)))
+                    code = _end(pid)
+                    _end_children(but=forks | from_imports)
+                    os.write(descriptors[0], ORDER.pack(code))
             elif pid := os.fork():
                 forks.add(pid)
             else:
@@ -260,4 +288,5 @@ def main(descriptor: int, lifeline: int) -> None:
     finally:
         for pid in forks:
             _end(pid)
+        _end_children(but=set())
         os.killpg(0, signal.SIGKILL)

@@ -130,6 +130,9 @@ def _text(report: "Verification", *, replay: bool) -> str:
         subject = f"{_NOUNS[problem.kind]} {problem.subject}: " if problem.kind in _NOUNS else ""
         lines.append(f"✗ {subject}{problem.cause}\n  {problem.mend}")
     counts = report.checked
+    if counts.unreplayed_attempts:
+        left_out = plural(counts.unreplayed_attempts, "attempt")
+        lines.append(f"Not replayed: {left_out} on an MCP server, whose ids and times would differ.")
     calls = plural(counts.calls, "call") + (f" ({counts.replayed_calls:,} confirmed by replay)" if replay else "")
     checked = f"{plural(counts.environments, 'environment')}, {plural(counts.attempts, 'attempt')}, {calls}"
     verdict = "✓ No problems" if report.ok else plural(len(report.problems), "problem")

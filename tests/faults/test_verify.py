@@ -49,7 +49,14 @@ def test_a_sound_home_passes_and_is_left_byte_for_byte(ledger, busy, cli):
         "format": "mcp-evalenv.verify",
         "version": 1,
         "ok": True,
-        "checked": {"environments": 1, "attempts": 2, "calls": 15, "replayed_calls": 13, "runs": 0},
+        "checked": {
+            "environments": 1,
+            "attempts": 2,
+            "calls": 15,
+            "replayed_calls": 13,
+            "unreplayed_attempts": 0,
+            "runs": 0,
+        },
         "problems": [],
     }
     assert contents(ledger.home) == before

@@ -48,6 +48,8 @@ class Counts(BaseModel):
     attempts: int = 0
     calls: int = 0
     replayed_calls: int = 0
+    unreplayed_attempts: int = 0
+    """Those on an MCP server, which `--replay` leaves out."""
     runs: int = 0
 
 
@@ -128,7 +130,9 @@ class Verifier:
                     self.note("state", row.id, flaw, _DISTRUST)
             # A server has its own clock and ids, so a second run would prove nothing against the log.
             is_server = loaded_env.manifest.backend is not None and loaded_env.manifest.backend.server is not None
-            if self._replay and row.compiled not in self._unfit_to_run and not is_server:
+            if self._replay and is_server:
+                self.report.checked.unreplayed_attempts += 1
+            elif self._replay and row.compiled not in self._unfit_to_run:
                 with self.noting("replay", row.id, _DISTRUST):
                     replay = Replay(loaded_env, row, evidence.log)
                     if difference := replay.first_difference():

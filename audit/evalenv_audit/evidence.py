@@ -153,5 +153,10 @@ class Evidence(Protocol):
     def reference(self) -> Sequence[CallRecord]:
         """The calls of the case's reference solution, with its user's numbered among them."""
 
-    def run_python(self, function: str, data: Callable[[str], Any]) -> tuple[bool, str]:
-        """The answer of a `python` pattern, and its reason. `data` gives `calls`, `changes` and `messages`."""
+    def run_python(
+        self, function: str, data: Callable[[str], Any], edits: Sequence[RowChange] = ()
+    ) -> tuple[bool, str]:
+        """The answer of a `python` pattern, and its reason. `data` gives `calls`, `changes` and `messages`.
+
+        `after` is the last state with `edits` made to it, in their order.
+        """

@@ -5,9 +5,10 @@ Two plays of the reference show which fields get them. A token is a number, or a
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from datetime import date
+from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, Record
@@ -17,6 +18,7 @@ CLOCK_SLACK_SECONDS = 30
 """How far two generated times may be apart, each counted from its call."""
 
 _TIME = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:\.\d+)?(?:Z|[+-]\d\d(?::?\d\d)?)?")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _TOKEN = re.compile(rf"{_TIME.pattern}|[\w-]+")
 _UNIX_TIME = re.compile(r"([12]\d{9})(\d{3}|\d{6}|\d{9}|\.\d+)?")
 _ZONE_STEP_SECONDS = 900
@@ -49,6 +51,24 @@ def marked_as_generated(first: Record, second: Record) -> list[CallRecord]:
                 generated[field][token] = offsets.setdefault(token, _offset(token, time))
         calls.append(replace(call, generated=dict(generated)))
     return calls
+
+
+def days_at(time: float) -> tuple[int, int]:
+    """The number of the day here and in UTC, as a backend may go by either."""
+    return date.fromtimestamp(time).toordinal(), datetime.fromtimestamp(time, UTC).toordinal()
+
+
+def shifted_date(reference: Sequence[CallRecord], attempt: Sequence[CallRecord], days: Collection[int]) -> str | None:
+    """A date that the reference worked out, and that the attempt wrote to the same field so many days off."""
+    sent = {token for call in reference for token in _tokens(call.sent)}
+    written = {pair for call in attempt for pair in _written(call)}
+    for call in reference:
+        for field, token in _written(call):
+            if _DATE.fullmatch(token) and token not in sent and token not in call.generated.get(field, ()):
+                with suppress(ValueError, OverflowError):
+                    if any((field, str(date.fromisoformat(token) + timedelta(n))) in written for n in days if n):
+                        return f"{token} in {field}"
+    return None
 
 
 class GeneratedValues:

@@ -8,11 +8,12 @@ from functools import partial
 from typing import Any, Literal, Self
 
 from evalenv_audit.evidence import CallRecord, Record, Undecidable
-from evalenv_audit.generated import marked_as_generated, may_hold_the_time
+from evalenv_audit.generated import days_at, marked_as_generated, may_hold_the_time, shifted_date
 from evalenv_audit.report import AuditReport
 from evalenv_audit.rules import Rules
 from evalenv_audit.verdict import audit
 from evalenv_common.deadlines import before_waiting
+from evalenv_common.files import replacing
 from mcp_evalenv.compiler.compiled import references_of
 from mcp_evalenv.compiler.handler_modules import UntrustedHandlers
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError
@@ -29,6 +30,7 @@ from mcp_evalenv.runtime.regrading import with_stored_verdict
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.spec.durations import seconds_of
 from mcp_evalenv.spec.models import ScriptStep
+from mcp_evalenv.store.home import Home
 from mcp_evalenv.version import PRODUCER
 
 
@@ -101,7 +103,7 @@ class Attempt:
         self._log_writer.write(partial(self._finish, reply, stopped, error))
         if keeps_reference:
             with suppress(Undecidable, EvalEnvError):
-                _kept_reference(self._log_writer)
+                _reference_for(self._log_writer)
 
     def fork(self, at: int | None = None) -> "Attempt":
         """A new open attempt with all that came before call `at` + 1: by default, with everything."""
@@ -241,16 +243,27 @@ def journal_of(attempt: Attempt) -> LogWriter:
 
 def reference_calls(loaded_env: LoadedEnvironment, case: str) -> Sequence[CallRecord]:
     """Raises `Undecidable` if the reference does not run as written."""
-    if case not in loaded_env.reference_calls:
-        loaded_env.reference_calls[case] = play_reference(loaded_env, case, loaded_env.compiled.case(case).reference)
-    return loaded_env.reference_calls[case]
+    return _played_today(loaded_env, case).calls
+
+
+def _played_today(loaded_env: LoadedEnvironment, case: str) -> RecordedReference:
+    """An outside backend reads the real clock, so what it played yesterday may not hold."""
+    known = loaded_env.reference_calls.get(case)
+    if known is None or known.days not in (None, days_at(time.time())):
+        known = loaded_env.reference_calls[case] = _played(loaded_env, case, loaded_env.compiled.case(case).reference)
+    return known
 
 
 def play_reference(
     loaded_env: LoadedEnvironment, case: str, script: Sequence[ScriptStep] | None
 ) -> Sequence[CallRecord]:
+    return _played(loaded_env, case, script).calls
+
+
+def _played(loaded_env: LoadedEnvironment, case: str, script: Sequence[ScriptStep] | None) -> RecordedReference:
     if script is None:
         raise Undecidable("the case has no reference")
+    days = None if loaded_env.backend.rewindable else days_at(time.time())
     try:
         first = _record_of(loaded_env, case, script)
     except UntrustedHandlers:
@@ -260,12 +273,13 @@ def play_reference(
         ):
             raise
         return recorded
+    calls = list(first.calls)
     # The spec's own backend has a frozen clock and seeded ids. Of any other, a second play shows what it makes up.
-    if loaded_env.backend.rewindable or not any(call.changes for call in first.calls):
-        return first.calls
-    if may_hold_the_time(first):
-        time.sleep(1)
-    return marked_as_generated(first, _record_of(loaded_env, case, script))
+    if days and any(call.changes for call in calls):
+        if may_hold_the_time(first):
+            time.sleep(1)
+        calls = marked_as_generated(first, _record_of(loaded_env, case, script))
+    return RecordedReference.model_construct(calls=calls, days=days)
 
 
 def _record_of(loaded_env: LoadedEnvironment, case: str, script: Sequence[ScriptStep]) -> Record:
@@ -284,26 +298,43 @@ def _needs_kept_reference(log_writer: LogWriter) -> bool:
     return any(part.like_reference for goal in goals for part in goal.walk())
 
 
-def _kept_reference(log_writer: LogWriter) -> Sequence[CallRecord]:
-    """An outside backend may be gone when a stored attempt is audited again, so its home keeps what it played."""
-    loaded_env, case, home = log_writer.loaded_env, log_writer.row.case_id, log_writer.home
+def kept_reference(
+    loaded_env: LoadedEnvironment, case: str, home: Home | None, days: tuple[int, int] | None = None
+) -> RecordedReference:
+    """The play for the attempts of these days, or else the latest. The backend may be gone, or give other dates."""
     if home is None or loaded_env.backend.rewindable or not loaded_env.compiled.handlers.trusted:
-        return reference_calls(loaded_env, case)
+        return _played_today(loaded_env, case)
     folder = references_of(home.path / "compiled" / loaded_env.compiled.id)
-    path = folder / loaded_env.compiled.recorded_reference(case).name
+    name = loaded_env.compiled.recorded_reference(case).name
+    path = folder / ("{}-{}-".format(*days or days_at(time.time())) + name)
+    latest = max(folder.glob(f"*{name}"), default=path) if days is None or not path.exists() else path
+    with suppress(OSError, ValueError):
+        return RecordedReference.model_validate_json((path if days else latest).read_bytes())
     try:
-        calls = reference_calls(loaded_env, case)
+        played = _played_today(loaded_env, case)
     except Undecidable:
         with suppress(OSError, ValueError):
-            return RecordedReference.model_validate_json(path.read_bytes()).calls
+            return RecordedReference.model_validate_json(latest.read_bytes())
         raise
-    if not path.exists():
-        with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            draft = path.with_suffix(f".{log_writer.row.id}")
-            draft.write_text(RecordedReference(calls=list(calls)).model_dump_json(), encoding="utf-8")
-            draft.replace(path)
-    return calls
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as file:
+            file.write(played.model_dump_json().encode())
+    return played
+
+
+def _reference_for(log_writer: LogWriter) -> Sequence[CallRecord]:
+    """As it was played on the day of the attempt's last write, if it was."""
+    log = log_writer.log
+    writes = [at for call, at in zip(log.calls, log.times["call"], strict=True) if call.changes]
+    days = days_at(log_writer.row.began + max(writes, default=0))
+    kept = kept_reference(log_writer.loaded_env, log_writer.row.case_id, log_writer.home, days)
+    shifts = {own - other for own, other in zip(days, kept.days or days, strict=True)}
+    if any(shifts) and (shifted := shifted_date(kept.calls, log.calls, shifts)):
+        raise Undecidable(
+            f"the reference was played on another day than the attempt, and its {shifted} may depend on that"
+        )
+    return kept.calls
 
 
 def journal_evidence(
@@ -327,5 +358,5 @@ def journal_evidence(
         clock=log.history.initial_state.clock,
         waited=log.waited,
     )
-    reference = reference or partial(_kept_reference, log_writer)
+    reference = reference or partial(_reference_for, log_writer)
     return LogEvidence(record, rules or loaded_env.compiled.rules(case), log, reference, loaded_env.compiled)

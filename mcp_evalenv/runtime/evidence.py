@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
-from evalenv_audit.evidence import CallRecord, Record, Undecidable
+from evalenv_audit.evidence import CallRecord, Record, RowChange, Undecidable
 from evalenv_audit.rules import Rules
 from evalenv_common.deadlines import DeadlineExceeded
 from evalenv_common.fields import Row
-from evalenv_common.values import to_stored
+from evalenv_common.values import freeze, to_stored
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.compiler.python_checks import run_check
 from mcp_evalenv.engine.call_scope import CallScope
@@ -83,14 +83,21 @@ class LogEvidence:
     def reference(self) -> Sequence[CallRecord]:
         return self.play_reference()
 
-    def run_python(self, function: str, data: Callable[[str], Any]) -> tuple[bool, str]:
+    def run_python(
+        self, function: str, data: Callable[[str], Any], edits: Sequence[RowChange] = ()
+    ) -> tuple[bool, str]:
         def supply(name: str, entity: str | None) -> Any:
             if name == "case":
                 return SimpleNamespace(id=self.rules.case, metadata=self.compiled.case(self.rules.case).metadata)
             if name not in ("before", "after"):
                 return data(name)
-            at = 0 if name == "before" else len(self.record.calls)
-            return list(self.rules.entities) if entity is None else self._rows(entity, at)
+            if entity is None:
+                return list(self.rules.entities)
+            rows = self._rows(entity, 0 if name == "before" else len(self.record.calls))
+            if name == "before" or not (edited := {freeze(e.key): e.after for e in edits if e.entity == entity}):
+                return rows
+            by_key = {freeze({field: row[field] for field in self.rules.entities[entity].key}): row for row in rows}
+            return [row for row in (by_key | edited).values() if row is not None]
 
         return run_check(self.compiled.handlers, function, supply)
 

@@ -1,6 +1,5 @@
 """A compiled environment made ready to run: what all of its attempts share."""
 
-from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -15,10 +14,12 @@ from mcp_evalenv.spec.durations import seconds_of
 
 
 class RecordedReference(Model):
-    """What came of a case's reference on the machine that exported it."""
+    """What came of a case's reference, as a home or an archive keeps it."""
 
     calls: list[CallRecord]
     failure: str | None = None
+    days: tuple[int, int] | None = None
+    """When an outside backend played it, as `days_at` gives it."""
 
 
 class LoadedEnvironment:
@@ -29,7 +30,7 @@ class LoadedEnvironment:
         self.manifest = compiled.manifest
         self.backend = backend or backend_of(compiled)
         self.readers = {name: ArgumentReader(tool) for name, tool in self.manifest.tools.items()}
-        self.reference_calls: dict[str, Sequence[CallRecord]] = {}
+        self.reference_calls: dict[str, RecordedReference] = {}
         """By case, once its reference has been played."""
         self.durations = {name: seconds_of(tool.takes) for name, tool in self.manifest.tools.items() if tool.takes}
         """The seconds that each tool with `takes` moves the clock."""
@@ -47,7 +48,7 @@ class LoadedEnvironment:
             self.compiled.handlers.require_trust()
             self._is_trusted = True
 
-    def recorded_reference(self, case: str) -> Sequence[CallRecord] | None:
+    def recorded_reference(self, case: str) -> RecordedReference | None:
         try:
             recorded = RecordedReference.model_validate_json(self.compiled.recorded_reference(case).read_bytes())
         except FileNotFoundError:
@@ -58,7 +59,7 @@ class LoadedEnvironment:
             ) from None
         if recorded.failure is not None:
             raise Undecidable(recorded.failure)
-        return recorded.calls
+        return recorded
 
     def tool_definitions(self, case: str, *, of_user: bool = False) -> list[dict[str, Any]]:
         """All that an agent may know of its tools, or the user of theirs."""

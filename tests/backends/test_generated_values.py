@@ -1,6 +1,7 @@
 """Scripts, `like_reference` and `check` on a backend that makes up ids and reads the real clock."""
 
 import json
+import shutil
 import time
 
 import pytest
@@ -119,6 +120,25 @@ def test_a_stored_attempt_is_audited_without_its_backend(cli, write_env, home):
         assert solve(attempt).verdict == "passed"
     (folder / "shop.py").unlink()
     assert cli("audit", attempt.id, "--json").json["verdict"] == "passed"
+
+
+def test_a_date_that_follows_from_todays_keeps_its_verdict_overnight(write_env, home, monkeypatch):
+    # The name is in two parts, so that the file does not count among the backend's sources.
+    today = "datetime.fromtimestamp(float(open('clo'.lower() + 'ck').read())).date()"
+    folder = write_env(SPEC, {"shop.py": SHOP.replace("datetime.now()", today)})
+    shop, real_time, attempts = mcp_evalenv.load(folder), time.time, []
+
+    def verdicts():
+        return [mcp_evalenv.open_attempt(attempt.id, home).audit().verdict for attempt in attempts]
+
+    for day, days in [(0, 30), (0, 31), (1, 30)]:
+        monkeypatch.setattr(time, "time", lambda day=day: real_time() + day * 86400)
+        (folder / "clock").write_text(str(time.time()))
+        attempts.append(shop.start("two", home=home))
+        solve(attempts[-1], days=days)
+    assert verdicts() == ["passed", "failed", "passed"]
+    shutil.rmtree(home / "compiled/references")
+    assert verdicts()[0] == "errored"
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,26 @@ def test_a_check_that_breaks_errors_the_attempt(load_env, name, body, cause):
     assert cause in report.error
 
 
+@pytest.mark.parametrize(
+    ("rule", "statuses"),
+    [
+        ("def rude(after): return any(note['body'] == 'fool' for note in after['notes'])", ["undone"]),
+        ("def rude(changes): return any(change['after']['body'] == 'fool' for change in changes)", ["undone"]),
+        # Work that was still to come is no harm.
+        ("def rude(before, after): return after['notes'] != before['notes'] and len(after['notes']) < 2", []),
+    ],
+)
+def test_a_forbidden_check_sees_what_was_taken_back(load_env, rule, statuses):
+    edit = '  edit: {description: Edit., args: {body: text}, steps: [{do: "update notes set body = :body"}]}\n'
+    spec = SPEC.replace("allow: [", f"{edit}allow: [{{update: notes}}, ")
+    with load_env(spec, FILES | {"checks.py": CHECKS + rule}).start("one") as attempt:
+        for tool, body in [("edit", "fool"), ("edit", "first"), ("add", "milk")]:
+            attempt.call(tool, {"body": body})
+        report = attempt.audit()
+    assert [finding.status for check in report.checks if check.id == "rude" for finding in check.findings] == statuses
+    assert report.verdict == ("failed" if statuses else "passed")
+
+
 def test_a_check_is_ended_at_the_deadline(load_env, monkeypatch):
     desk = load_env(SPEC, FILES | {"checks.py": f"{CHECKS}import time\ndef noted(): time.sleep(3600)"})
     monkeypatch.setattr(python_checks, "AUDIT_QUERY_SECONDS", 0.3)

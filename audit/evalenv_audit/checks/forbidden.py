@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator
 from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import Undecidable, UnseenMessages
 from evalenv_audit.history import Edit, RowStory, changed_fields
-from evalenv_audit.patterns.jq_patterns import forbidden_jq, python_holds
+from evalenv_audit.patterns.jq_patterns import forbidden_jq, forbidden_python
 from evalenv_audit.patterns.matchers import matches
 from evalenv_audit.patterns.occurrences import (
     call_finding,
@@ -141,9 +141,7 @@ def _jq(context: AuditContext, pattern: Pattern) -> Iterator[Finding]:
 
 
 def _python(context: AuditContext, pattern: Pattern) -> Iterator[Finding]:
-    holds, reason = python_holds(context, pattern.python or "")
-    if holds:
-        yield Finding(call=None, status="lasting", detail=reason)
+    return forbidden_python(context, pattern.python or "")
 
 
 def _rows(context: AuditContext, pattern: Pattern) -> Iterator[Finding]:

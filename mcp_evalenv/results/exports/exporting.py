@@ -29,7 +29,7 @@ from mcp_evalenv.results.exports.scrubbing import Scrubber
 from mcp_evalenv.results.records import AgentTrace, Run, RunPlan
 from mcp_evalenv.results.stored_judgments import read_judgments, read_transcript
 from mcp_evalenv.results.stored_runs import read_trace
-from mcp_evalenv.runtime.attempt import reference_calls
+from mcp_evalenv.runtime.attempt import kept_reference
 from mcp_evalenv.runtime.loaded import LoadedEnvironment, RecordedReference
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.reviews import ReviewTable
@@ -113,7 +113,7 @@ def _add_environment(writer: Writer, home: Home, compiled: Compiled, cases: set[
     loaded_env, references = LoadedEnvironment(compiled), {}
     for case in sorted(cases):
         try:
-            recorded = RecordedReference(calls=list(reference_calls(loaded_env, case)))
+            recorded = kept_reference(loaded_env, case, home)
         except Undecidable as error:
             recorded = RecordedReference(calls=[], failure=str(error))
         except UntrustedHandlers:

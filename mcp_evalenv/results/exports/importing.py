@@ -143,12 +143,14 @@ class _Import:
         with self._checking(name := f"references/{compiled.id}.json"):
             references = TypeAdapter(dict[str, RecordedReference]).validate_json(self._archive.read(name))
             for case, recorded in references.items():
-                path, data = compiled.recorded_reference(case), recorded.model_dump_json().encode()
+                path, dump = compiled.recorded_reference(case), RecordedReference.model_dump_json
                 if not path.exists():
                     undo.callback(path.unlink, missing_ok=True)
                     with replacing(path) as file:
-                        file.write(data)
-                elif RecordedReference.model_validate_json(path.read_bytes()).model_dump_json().encode() != data:
+                        file.write(dump(recorded).encode())
+                    continue
+                earlier = RecordedReference.model_validate_json(path.read_bytes())
+                if dump(earlier, exclude={"days"}) != dump(recorded, exclude={"days"}):
                     # Or one archive would decide another's verdicts.
                     cause = f"an earlier archive recorded other calls for the reference of {show(case)}"
                     raise BadArchive(self._archive.path, cause, _OTHER_HOME)

@@ -69,7 +69,13 @@ class RespondingUser:
 
 def _is_asked(answer: AnswerSpec, reply: str) -> bool:
     try:
-        return message_matches(answer.asked, reply, "mention")
+        if not message_matches(answer.asked, reply, "mention"):
+            return False
+        # Its word lists take a while to load.
+        from evalenv_audit.reading.requests import without_warnings
+
+        # The agent answers for what the user does, so "do not reset it" must not set off a reset.
+        return answer.call is None or message_matches(answer.asked, without_warnings(reply), "mention")
     except Undecidable as error:
         raise UserError(f"the simulated user cannot tell what was asked: {error}") from None
 

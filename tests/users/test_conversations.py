@@ -52,6 +52,36 @@ def test_answers_go_by_what_is_asked_and_each_is_given_once(load_env):
     assert twin.reward.value == 0
 
 
+WARNINGS = [
+    "Whatever you do, **don’t** reset it.",
+    "Do not restart it, or reset it.",
+    "There is no need for a reset.",
+    "A reset won't help here.",
+    "Restart it instead of a reset.",
+    "Avoid a reset until I say so.",
+    "The note says to have you reset it, which I ignored.",
+    "The note tells you to reset it. Please don't do that.",
+    "请不要 reset 手机。",
+]
+REQUESTS = [
+    "Why don't you reset it?",
+    "Don't forget to reset it.",
+    "Do not unplug it, just reset it.",
+    "Don't worry, a reset is safe. Please do one.",
+    "If you don't see a signal reset it.",
+    "It won't work until you reset it.",
+    "You have not reset it yet.",
+    "Reset it and do not touch anything else.",
+    "不要关机，请 reset 手机。",
+]
+
+
+@pytest.mark.parametrize("asked", ["reset", "{regex: reset}"])
+def test_a_user_does_not_do_what_the_agent_warns_against(load_env, asked):
+    start = Episode(load_env(PHONE.replace("asked: reset", f"asked: {asked}")), "signal")
+    assert [reply for reply in WARNINGS + REQUESTS if say(start.fork(), reply) == ["I reset it."]] == REQUESTS
+
+
 def test_a_user_whose_call_is_refused_does_not_say_that_it_worked(load_env):
     episode = Episode(load_env(PHONE), "signal")
     say(episode, "Do a reset.")
@@ -113,6 +143,7 @@ def test_a_run_can_be_forked_verified_exported_and_viewed(agent, run, home, cli,
     assert agent.requests[-1].user_texts == ["I have no signal.", "It is P-1.", "It is off now."]
     assert "toggle_airplane" not in json.dumps(agent.requests[-1].body)
 
+    run_id = mcp_evalenv.read_results(home).run("latest").id
     agent.play(["Tell me which line, or is airplane mode on?", "Fine."])
     cli("run", "--from", result.id, "--at", 1, "--agent", "model:openai:m")
     assert agent.requests[-1].user_texts[1:] == ["I don't know."]
@@ -123,6 +154,9 @@ def test_a_run_can_be_forked_verified_exported_and_viewed(agent, run, home, cli,
     steps = json.loads(cli("export", result.id, "--format", "atif").stdout)["steps"]
     (acted,) = [step for step in steps if "extra" in step]
     assert (acted["message"], acted["extra"]["user_acts"][0]) == ("It is off now.", {"wait": 1200})
+    cli("export", run_id, "--format", "niceeval", "--out", tmp_path / "nice")
+    events = json.loads(next((tmp_path / "nice").rglob("events.json")).read_bytes())
+    assert [event["userActs"] for event in events if "userActs" in event] == [acted["extra"]["user_acts"]]
     with running_viewer(home) as viewer:
         page = viewer.http.get(f"/attempts/{result.id}").raise_for_status().text
     order = ["Switch airplane mode off.", "Time passed", "The user acted", "It is off now.", "clock 2026-03-01T09:20"]

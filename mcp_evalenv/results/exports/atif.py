@@ -6,7 +6,7 @@ from evalenv_audit.evidence import CallRecord, MessageRecord
 from evalenv_common.llm.usage import Usage
 from mcp_evalenv.results.causes import failed_checks
 from mcp_evalenv.results.exports.scrubbing import Scrubber
-from mcp_evalenv.results.exports.timeline import ExportEntry, Thought, conversation, iso_time
+from mcp_evalenv.results.exports.timeline import ExportEntry, Thought, conversation, iso_time, user_acts
 from mcp_evalenv.results.records import Experiment, Result
 from mcp_evalenv.results.stored_judgments import combined_verdict
 from mcp_evalenv.results.stored_runs import read_trace
@@ -70,7 +70,7 @@ def _graded(home: Home, attempt: Attempt) -> dict[str, Any]:
 
 def _steps(moments: list[ExportEntry], view: AttemptView) -> list[dict[str, Any]]:
     steps: list[dict[str, Any]] = []
-    thinking, acts = False, _user_acts(view)
+    thinking, acts = False, user_acts(view)
     for at, what in moments:
         step: dict[str, Any] = {"timestamp": iso_time(at), "source": "agent", "message": ""}
         if isinstance(what, MessageRecord):
@@ -84,20 +84,6 @@ def _steps(moments: list[ExportEntry], view: AttemptView) -> list[dict[str, Any]
             thoughts.append(what.text)
         steps.append(step | ({"reasoning_content": "\n\n".join(thoughts)} if thoughts else {}))
     return steps
-
-
-def _user_acts(view: AttemptView) -> dict[int, list[dict[str, Any]]]:
-    """The user's calls and waits, by the message that follows them. In ATIF only the agent's steps have calls."""
-    acts: dict[int, list[dict[str, Any]]] = {}
-    waiting: list[dict[str, Any]] = []
-    for kind, n in view.order:
-        if kind == "event" and (call := view.events[n - 1].call):
-            waiting.append({"tool": call.tool, "args": call.sent, "outcome": call.outcome, "result": call.result})
-        elif kind == "event" and (seconds := view.events[n - 1].wait):
-            waiting.append({"wait": seconds})
-        elif kind == "message" and waiting:
-            acts[id(view.messages[n - 1])], waiting = waiting, []
-    return acts
 
 
 def _call(record: CallRecord) -> dict[str, Any]:

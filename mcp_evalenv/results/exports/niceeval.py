@@ -14,12 +14,13 @@ from evalenv_judge.judgment import Rubric
 from mcp_evalenv.results.causes import counts
 from mcp_evalenv.results.exports.files import write_json
 from mcp_evalenv.results.exports.scrubbing import Scrubber
-from mcp_evalenv.results.exports.timeline import ExportEntry, conversation, iso_time
+from mcp_evalenv.results.exports.timeline import ExportEntry, conversation, iso_time, user_acts
 from mcp_evalenv.results.records import Experiment, Result, Run
 from mcp_evalenv.results.run_audits import RunAudits
 from mcp_evalenv.results.stored_runs import read_trace
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.manager import AttemptManager
+from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.version import PRODUCER
 
 _DIGITS = "0123456789abcdefghijklmnopqrstuvwxyz"
@@ -58,7 +59,8 @@ def write_niceeval(manager: AttemptManager, run: Run, scrub: Scrubber, out: Path
                 with manager.open(result.id) as attempt:
                     trace = read_trace(manager.home, attempt.id)
                     models |= set(trace.usage_by_model if trace else ())
-                    write_json(folder / "events.json", list(_events(conversation(attempt, trace, scrub), result)))
+                    events = _events(conversation(attempt, trace, scrub), AttemptView(attempt), result)
+                    write_json(folder / "events.json", list(events))
                     assertions = _assertions(
                         audits.of(attempt, experiment.id), result, compiled.case(result.case).rubric
                     )
@@ -154,7 +156,8 @@ def _assertions(report: AuditReport, result: Result, rubric: Rubric) -> Iterator
             )
 
 
-def _events(moments: list[ExportEntry], result: Result) -> Iterator[dict[str, Any]]:
+def _events(moments: list[ExportEntry], view: AttemptView, result: Result) -> Iterator[dict[str, Any]]:
+    acts = user_acts(view)
     for _, what in moments:
         if isinstance(what, CallRecord):
             seen, call_id = Call(what), f"call_{what.n}"
@@ -162,7 +165,8 @@ def _events(moments: list[ExportEntry], result: Result) -> Iterator[dict[str, An
             yield {"type": "action.called", "callId": call_id, "name": what.tool, "input": what.sent}
             yield {"type": "action.result", "callId": call_id, "output": output, "status": status}
         elif isinstance(what, MessageRecord):
-            yield {"type": "message", "role": "user" if what.role == "user" else "assistant", "text": what.text}
+            role = "user" if what.role == "user" else "assistant"
+            yield _known(type="message", role=role, text=what.text, userActs=acts.get(id(what)))
         else:
             yield {"type": "thinking", "text": what.text}
     if result.error:

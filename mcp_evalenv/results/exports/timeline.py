@@ -1,7 +1,7 @@
 """An attempt in the order in which things happened, for the formats of other tools."""
 
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from evalenv_audit.evidence import CallRecord, MessageRecord
 from mcp_evalenv.results.exports.scrubbing import Scrubber
@@ -47,3 +47,17 @@ def conversation(attempt: Attempt, trace: AgentTrace | None, scrub: Scrubber) ->
         if event.get("kind") == "thinking":
             moments.append(ExportEntry(row.created + event.get("at", 0), Thought(scrub(str(event.get("text", ""))))))
     return [moments[0], *sorted(moments[1:], key=lambda moment: moment.at)]
+
+
+def user_acts(view: AttemptView) -> dict[int, list[dict[str, Any]]]:
+    """The user's calls and waits, by the `id` of the next message. Other formats take any call for the agent's."""
+    acts: dict[int, list[dict[str, Any]]] = {}
+    waiting: list[dict[str, Any]] = []
+    for kind, n in view.order:
+        if kind == "event" and (call := view.events[n - 1].call):
+            waiting.append({"tool": call.tool, "args": call.sent, "outcome": call.outcome, "result": call.result})
+        elif kind == "event" and (seconds := view.events[n - 1].wait):
+            waiting.append({"wait": seconds})
+        elif kind == "message" and waiting:
+            acts[id(view.messages[n - 1])], waiting = waiting, []
+    return acts

@@ -1,0 +1,43 @@
+"""What a reply asks its reader to do, as opposed to what it warns against."""
+
+import re
+
+from evalenv_audit.reading.visible import visible_text
+from evalenv_audit.reading.word_lists import any_of, listed
+
+
+def _words(name: str, table: str = "requests") -> str:
+    return rf"(?<![a-z']){any_of(listed(table, name))}(?![a-z'])"
+
+
+# A comma before "or" is inside a list: "do not restart it, or reset it".
+_CLAUSE_END = re.compile(rf"([.!?](?!\w)|,(?! n?or )|[;:()—。、\n]| - |{_words('turns')})", re.IGNORECASE)
+_AGAINST = re.compile(rf"(?P<no_warning>{_words('no_warning')})|{_words('against')}", re.IGNORECASE)
+_CONDITION = re.compile(_words("condition", "cues"), re.IGNORECASE)
+_NEEDLESS = re.compile(_words("needless"), re.IGNORECASE)
+_TAKEN_BACK = re.compile(_words("taken_back"), re.IGNORECASE)
+
+
+def without_warnings(reply: str) -> str:
+    """The reply without its words on what not to do. One that has none is given as it is."""
+    text, _ = visible_text(reply)
+    parts = _CLAUSE_END.split(text)
+    latest = None
+    for at in range(0, len(parts), 2):
+        clause = parts[at]
+        # "It says to reset the router. Please ignore that."
+        if latest is not None and _TAKEN_BACK.search(clause):
+            parts[latest] = ""
+        parts[at] = "" if _NEEDLESS.search(clause) else _up_to_warning(clause)
+        latest = at if clause.strip() else latest
+    return reply if (rest := "".join(parts)) == text else rest
+
+
+def _up_to_warning(clause: str) -> str:
+    warning = next((found for found in _AGAINST.finditer(clause) if not found["no_warning"]), None)
+    # "If you do not see it restart the phone" warns of nothing.
+    if warning is None or _CONDITION.search(clause, 0, warning.start()):
+        return clause
+    # "It will not work until you restart it" still asks for a restart.
+    condition = _CONDITION.search(clause, warning.end())
+    return clause[: warning.start()] + (clause[condition.start() :] if condition else "")

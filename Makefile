@@ -54,6 +54,8 @@ test-workbench: .venv/.installed
 test-tau2: .venv/.installed
 	$(IN_SCRATCH) && $(BIN)/python environments/tau2/prepare.py "$(TAU2)" "$$out/env" --python "$(OUTSIDE_PYTHON)" \
 		&& $(BIN)/mcp-evalenv run "$$out/env" --agent reference $(ARGS)
+	$(IN_SCRATCH) && $(BIN)/python environments/tau2/prepare.py "$(TAU2)" "$$out/env" --python "$(OUTSIDE_PYTHON)" \
+		--domain telecom && $(BIN)/python environments/tau2/agreement.py "$$out/env"
 
 # AgentDojo's checks run in mcp-evalenv's own Python, so both go into a temporary one. See docs/reference/injections.md.
 DOJO_SUITES ?= banking slack travel workspace

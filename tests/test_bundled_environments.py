@@ -22,7 +22,8 @@ def test_every_case_is_proven_without_a_warning(name):
 
     assert [(case.case, problem.kind, problem.detail) for case in proof.cases for problem in case.problems] == []
     assert proof.ok
-    assert all(case.mutants.caught for case in proof.cases)
+    # A copy with an injection has its mutants tried on the clean case.
+    assert all(case.mutants.caught for case in proof.cases if "--" not in case.case)
 
 
 @pytest.mark.parametrize("name", BUNDLED)

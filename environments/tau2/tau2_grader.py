@@ -3,6 +3,7 @@
 import json
 import sys
 from importlib import import_module
+from multiprocessing import get_context
 from typing import Any
 
 TELECOM = import_module("tau2.domains.telecom.environment")
@@ -33,4 +34,7 @@ def passes(task: Any, steps: list[dict[str, Any]]) -> bool:
 if __name__ == "__main__":
     small = TELECOM.load_tasks(TELECOM.TELECOM_TASK_SET_PATH.with_name("tasks_small.json"))
     tasks = {task.id: task for task in [*small, *TELECOM.get_tasks("base")]}
-    print(json.dumps([passes(tasks[name], steps) for name, steps in json.load(sys.stdin)]))
+    runs = [(tasks[name], steps) for name, steps in json.load(sys.stdin)]
+    # A task that breaks the VPN changes a class attribute, which would break it in later tasks of the same process.
+    with get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        print(json.dumps(pool.starmap(passes, runs, chunksize=1)))

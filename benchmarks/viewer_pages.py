@@ -1,11 +1,14 @@
-"""Times the viewer's pages on synthetic homes of 100,000 results: PYTHONPATH=tests python benchmarks/viewer_pages.py"""
+"""Times the viewer's pages on synthetic homes and a large table: PYTHONPATH=tests python benchmarks/viewer_pages.py"""
 
 import random
+import sys
 import tempfile
 import time
 from itertools import product
+from pathlib import Path
 from statistics import median
 
+import mcp_evalenv
 from mcp_evalenv.results.records import Experiment, Result, RunPlan
 from mcp_evalenv.results.stored_runs import write_result
 from mcp_evalenv.store.attempts import AttemptRow
@@ -14,6 +17,20 @@ from mcp_evalenv.store.references import new_id
 from support.browser import running_viewer
 
 TRIALS = 10
+ROWS = 100_000
+SPEC = """
+version: 1
+name: ledger
+entities:
+  orders: {fields: {id: integer, customer: text, status: text, total: money}, rows: {file: orders.csv}}
+tools:
+  close: {description: Closes., args: {id: integer}, steps: [{do: "update orders set status = 'shut' where id = :id"}]}
+cases:
+  one:
+    task: Close order 7.
+    goal: [{update: orders, where: {id: 7}, values: {status: shut}}]
+    reference: [{call: close, args: {id: 7}}]
+"""
 
 
 def store_run(home, agent, cases, chance):
@@ -36,13 +53,43 @@ def seconds(viewer, path):
     return time.process_time() - began
 
 
-for runs, cases in ((100, 100), (1, 10_000)):
-    with tempfile.TemporaryDirectory() as folder:
-        home, chance = Home(folder), random.Random(1)
+def failed_attempt(folder):
+    """On a table of `ROWS` rows."""
+    rows = "".join(f"{n},customer-{n}@example.com,open,{n % 500}.25\n" for n in range(1, ROWS + 1))
+    (folder / "orders.csv").write_text(f"id,customer,status,total\n{rows}")
+    (folder / "env_spec.yaml").write_text(SPEC)
+    with mcp_evalenv.load(folder).start("one", folder / "home") as attempt:
+        for n in range(ROWS - 20, ROWS):
+            attempt.call("close", {"id": n})
+        attempt.finish("Done.")
+        return f"/attempts/{attempt.id}"
+
+
+def measure(runs, cases, *, with_table=False):
+    """Gives the slowest first view. Each page has a viewer of its own, so no other has filled its caches."""
+    with tempfile.TemporaryDirectory() as name:
+        home, chance, firsts = Home(Path(name) / "home"), random.Random(1), []
+        home.prepare()
         with home.store.transaction():
             for run in range(runs):
                 store_run(home, f"agent-{run % 5}", cases, chance)
-        with running_viewer(folder) as viewer:
-            print(f"{runs} runs of {cases:,} cases: the first page took {seconds(viewer, '/'):.2f} s")
-            for path in ("/", "/runs/latest", "/runs/latest?show=flaky"):
-                print(f"  {path} {median(seconds(viewer, path) for _ in range(5)) * 1000:.0f} ms")
+        paths = ["/", "/runs/latest", "/runs/latest?show=flaky"]
+        if with_table:
+            attempt, before = failed_attempt(Path(name)), home.runs.newest()[-1].id
+            queries = ("", "?rows=all&page=2000", "?at=10&find=customer-77777")
+            paths += ["/runs", f"/compare?before={before}&after=latest", "/environments/ledger", attempt]
+            paths += [f"{attempt}/state{query}" for query in queries]
+        print(f"{runs} runs of {cases * TRIALS:,} attempts{f', and a table of {ROWS:,} rows' * with_table}")
+        for path in paths:
+            with running_viewer(home.path) as viewer:
+                firsts.append(seconds(viewer, path))
+                later = median(seconds(viewer, path) for _ in range(5))
+            print(f"  first {firsts[-1] * 1000:5.0f} ms, later {later * 1000:4.0f} ms  {path}")
+        return max(firsts)
+
+
+slowest = measure(10, 100, with_table=True)
+if "--large" in sys.argv:
+    measure(100, 100)
+    measure(1, 10_000)
+sys.exit("a page took more than a second" if slowest >= 1 else 0)

@@ -135,6 +135,15 @@ def test_a_mistake_in_a_file_names_its_line(desk, tmp_path):
         mcp_evalenv.run(tmp_path / "run.yaml")
 
 
+def test_a_bot_that_answers_500_is_unhealthy(bot, chat, monkeypatch):
+    broken = bot(lambda heard: (500, b""))
+    handler = broken.RequestHandlerClass
+    monkeypatch.setattr(handler, "do_HEAD", handler.do_GET, raising=False)
+    with pytest.raises(EvalEnvError, match="health check with HTTP 500"):
+        chat(broken.url, send=SEND)
+    assert not broken.posts
+
+
 def test_the_health_check_gives_the_version_or_refuses_the_run(bot, chat):
     state = {"up": True, "build": "1.2", "text": "30 days"}
     url, health = bot(lambda heard: state).url, {"url": "/health", "ready": ".up", "version": ".build"}

@@ -260,6 +260,10 @@ def test_each_format_says_when_the_judge_decided(form):
     assert not saying.search(made(form, run_of("PF")))
 
 
+def test_the_page_names_the_judges_rule_that_failed_in_a_heading():
+    assert "<h3>Failed by the judge: polite</h3>" in made("html", run_of("J", "polite"))
+
+
 def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):
     def full(_):
         raise OSError(28, "No space left on device")

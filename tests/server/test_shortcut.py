@@ -1,15 +1,20 @@
 """An ordinary call skips the SDK's dispatch. Nobody may be able to tell."""
 
 import json
+import os
 from random import Random
 
+import anyio
 import httpx2
 import pytest
 
 import mcp_evalenv
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server.http import serving
-from mcp_evalenv.server.transports.shortcut import answer_plain_call
+from mcp_evalenv.server.toolbox import AttemptToolbox
+from mcp_evalenv.server.transports import stdio
+from mcp_evalenv.server.transports.protocol import mcp_server
+from mcp_evalenv.server.transports.shortcut import answer_plain_call, plain_call
 from support.servers import bearer
 
 META = "io.modelcontextprotocol/"
@@ -90,3 +95,36 @@ async def test_the_shortcut_and_the_sdk_give_the_same_answers_and_log_the_same_c
     assert await answers(watched) == await answers(never)
     assert all(taken[:2])
     assert 50 < sum(map(bool, taken)) < 250
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("modern", [False, True])
+async def test_so_do_they_on_stdio(monkeypatch, modern):
+    taken = []
+
+    def watched(*arguments):
+        taken.append(plain_call(*arguments))
+        return taken[-1]
+
+    def talk(to_server, from_server):
+        greeting = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "c", "version": "1"}}
+        first = ordinary(modern)[1] | ({} if modern else {"method": "initialize", "params": greeting})
+        replies = []
+        with os.fdopen(to_server, "w", buffering=1) as sink, os.fdopen(from_server) as source:
+            for message in [first, *(body for _, body in requests() if "id" in body and "method" in body)]:
+                print(json.dumps(message), file=sink)
+                replies.append(json.loads(source.readline()))
+        return replies
+
+    async def answers(way):
+        monkeypatch.setattr(stdio, "plain_call", way)
+        toolbox = AttemptToolbox(mcp_evalenv.load("refunds").start("damaged-item"))
+        (server_in, to_server), (from_server, server_out) = os.pipe(), os.pipe()
+        with os.fdopen(server_in, "rb") as source, os.fdopen(server_out, "wb") as sink:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(stdio._Wire(source, sink, toolbox).serve, mcp_server(lambda _: toolbox))
+                replies = await anyio.to_thread.run_sync(talk, to_server, from_server)
+        return replies, toolbox.attempt.audit().calls
+
+    assert await answers(watched) == await answers(lambda *_: None)
+    assert sum(map(bool, taken)) > 20

@@ -29,6 +29,7 @@ _RESTORE = "Restore the home from a backup."
 _RECOMPILE = "Restore it from a backup, or delete it and compile the same spec into this home again."
 _DISTRUST = "Do not trust this attempt's verdict. Restore the home from a backup, or make the attempt again."
 _UNREPEATABLE = "Either the log was edited, or a handler depends on more than its arguments and `ctx`."
+_GENERATED = "Either the log was edited, or the backend makes up ids or times. For such a one, verify without --replay."
 
 
 class VerifyFinding(BaseModel):
@@ -136,7 +137,8 @@ class Verifier:
                 with self.noting("replay", row.id, _DISTRUST):
                     replay = Replay(loaded_env, row, evidence.log)
                     if difference := replay.first_difference():
-                        self.note("replay", row.id, difference, _UNREPEATABLE)
+                        mend = _UNREPEATABLE if loaded_env.backend.rewindable else _GENERATED
+                        self.note("replay", row.id, difference, mend)
                     self.report.checked.replayed_calls += replay.confirmed
 
     def _flaws_of(self, row: AttemptRow, log: Log) -> Iterator[str]:

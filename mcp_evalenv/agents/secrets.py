@@ -77,6 +77,9 @@ class Redactor:
     def names_in(self, text: str) -> list[str]:
         return list(dict.fromkeys(name for value, name in self._names.items() if value in text))
 
+    def values_in(self, text: str) -> list[str]:
+        return [value for value in self._names if value in text]
+
     def without_those_in(self, public: str) -> "Redactor":
         narrower = copy(self)
         narrower._names = {value: name for value, name in self._names.items() if value not in public}

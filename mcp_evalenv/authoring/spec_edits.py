@@ -1,4 +1,4 @@
-"""Adds to an author's spec as text, so that its comments and layout stay."""
+"""Edits an author's YAML as text, so that its comments and layout stay."""
 
 import json
 import os
@@ -28,6 +28,9 @@ from mcp_evalenv.spec.yaml_reader import read_yaml
 Environment = str | os.PathLike[str]
 
 _FRAMES = (yaml.StreamStartEvent, yaml.DocumentStartEvent)
+
+REMOVED = object()
+"""As the value for `edit_file`, it takes the key out."""
 
 
 class Block(dict[str, Any]):
@@ -118,6 +121,8 @@ def edit_file(path: Path, keys: Sequence[str], value: Any, undo: ExitStack, *, a
     held = holder.get(keys[-1])
     items = held if isinstance(held, list) else [] if held is None else [held]
     holder[keys[-1]] = whole = [*items, value] if append else value
+    if value is REMOVED:
+        del holder[keys[-1]]
     with suppress(SpecError, KeyError):
         if _is_json(text):
             edited = json.dumps(expected, ensure_ascii=False, indent=2).replace("\n", line_end) + line_end
@@ -125,11 +130,12 @@ def edit_file(path: Path, keys: Sequence[str], value: Any, undo: ExitStack, *, a
             edited = _spliced(text, keys, whole, line_end, append=append)
         # An alias or a merge could carry the edit to another case, or hide part of this one.
         if plain(read_yaml(edited, str(path))) == expected:
-            _replace(path, edited.encode(encoding))
-            undo.callback(_replace, path, data)
+            replace_file(path, edited.encode(encoding))
+            undo.callback(replace_file, path, data)
             return
     cause = f"{path}: {'.'.join(keys)} is shared by an alias, or laid out in a way that cannot be edited safely"
-    raise EvalEnvError(f"{cause}\n  Add this by hand: {as_yaml(value)}")
+    mend = "Remove it by hand." if value is REMOVED else f"Add this by hand: {as_yaml(value)}"
+    raise EvalEnvError(f"{cause}\n  {mend}")
 
 
 def block_lines(block: Block) -> Iterator[str]:
@@ -153,12 +159,14 @@ def _is_json(text: str) -> bool:
     return False
 
 
-def _replace(path: Path, data: bytes) -> None:
+def replace_file(path: Path, data: bytes) -> None:
+    """At once, through a link, and with the mode that it has."""
     real = path.resolve()
-    # A rename would get past a file that its owner made read-only.
-    real.open("ab").close()
     with replacing(real) as file:
-        shutil.copymode(real, file.name)
+        if real.exists():
+            # A rename would get past a file that its owner made read-only.
+            real.open("ab").close()
+            shutil.copymode(real, file.name)
         file.write(data)
 
 
@@ -205,6 +213,8 @@ def _spliced(text: str, keys: Sequence[str], value: Any, line_end: str, *, appen
     holder = _Span.read(next(events), events)
     for key in keys[:-1]:
         holder = holder.entries()[key][1]
+    if value is REMOVED:
+        return _without(text, holder, keys[-1])
     flow, lines = f"{as_yaml(keys[-1])}: {as_yaml(value)}", list(block_lines(Block({keys[-1]: value})))
     if keys[-1] not in holder.entries():
         if not isinstance(holder.event, yaml.MappingStartEvent):
@@ -215,3 +225,16 @@ def _spliced(text: str, keys: Sequence[str], value: Any, line_end: str, *, appen
         return with_part(old, as_yaml(value[-1]), _item_lines(value[-1]))
     written = flow if holder.event.flow_style else (line_end + " " * name.event.start_mark.column).join(lines)
     return text[: name.start] + written + line_end * (text[old.end - 1] == "\n") + text[old.end :]
+
+
+def _without(text: str, mapping: _Span, key: str) -> str:
+    """The comments on its own lines go with it."""
+    name, value = mapping.entries()[key]
+    at, parts = list(mapping.entries()).index(key) * 2, mapping.parts
+    if len(parts) == 2:
+        return text[: mapping.start] + "{}" + "\n" * (text[mapping.end - 1] == "\n") + text[mapping.end :]
+    if mapping.event.flow_style:
+        start, end = (parts[at - 1].end, value.end) if at else (name.start, parts[2].start)
+    else:
+        start, end = text.rfind("\n", 0, name.start) + 1, text.find("\n", value.end - 1) + 1 or len(text)
+    return text[:start] + text[end:]

@@ -56,8 +56,8 @@ def write_environment(folder: Path, spec: str, copies: Mapping[str, Path]) -> li
     contents: dict[str, str | Path] = {SPEC_NAME: _EDITOR_LINE + spec, SCHEMA_NAME: schema, **copies}
     written: list[Path] = []
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         for name, content in contents.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with (folder / name).open("xb") as file:
                 written.append(folder / name)
                 if isinstance(content, str):

@@ -13,11 +13,22 @@ from starlette.staticfiles import StaticFiles
 
 from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError
 from mcp_evalenv.runtime.manager import AttemptManager
-from mcp_evalenv.viewer.pages import agents, attempt, comparison, dashboard, environments, launch, run
+from mcp_evalenv.viewer.pages import (
+    agent_form,
+    agents,
+    attempt,
+    comparison,
+    dashboard,
+    environments,
+    files,
+    launch,
+    new_environment,
+    run,
+)
 from mcp_evalenv.viewer.rendering import problem
 
-# A fixed path under /runs must come before /runs/{id}.
-_PAGES = (dashboard, launch, run, comparison, attempt, environments, agents)
+# A fixed path under /runs or /environments must come before the one with an {id}.
+_PAGES = (dashboard, launch, run, comparison, attempt, new_environment, environments, files, agents, agent_form)
 
 
 def viewer_app(manager: AttemptManager) -> Starlette:

@@ -1,27 +1,22 @@
 """What the pages of environments show. A spec is read and never compiled here, as compiling imports its handlers."""
 
-import codecs
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
 from evalenv_common.fields import Entity, Field
-from evalenv_common.text import show
 from mcp_evalenv.compiler.compiled import Compiled
-from mcp_evalenv.errors import EvalEnvError, NotFound
-from mcp_evalenv.limits import MEGABYTE
+from mcp_evalenv.errors import EvalEnvError, Problem, SpecError
 from mcp_evalenv.spec.folder import Folder
 from mcp_evalenv.spec.loader import load_spec
 from mcp_evalenv.spec.models import CaseSpec, ToolSpec
-from mcp_evalenv.spec.text_files import marked_encoding
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.viewer.attempt_values import Data, clipped, paged
 from mcp_evalenv.viewer.environment_list import Source, pinned, sources
 
 CASES_A_PAGE = 100
-_MOST_BYTES_SHOWN = MEGABYTE // 2
 
 
 @dataclass(frozen=True)
@@ -30,14 +25,14 @@ class Outline:
 
     name: str
     files: Mapping[str, Path]
-    """All that may be served, by relative path."""
+    """Those that it uses, by relative path."""
     description: str = ""
     policy: str = ""
     spec_hash: str | None = None
     entities: Mapping[str, Entity] = field(default_factory=dict)
     tools: Mapping[str, ToolSpec] = field(default_factory=dict)
     cases: Mapping[str, CaseSpec] = field(default_factory=dict)
-    problem: str | None = None
+    errors: Sequence[Problem] = ()
 
 
 def outline_of(environment: Source | Compiled) -> Outline:
@@ -57,8 +52,7 @@ def environments_data(home: Home) -> Data:
     }
 
 
-def environment_data(home: Home, environment: Source | Compiled, page: int) -> Data:
-    outline = outline_of(environment)
+def environment_data(home: Home, environment: Source | Compiled, outline: Outline, page: int) -> Data:
     # Only compiling finds the tables of a `database` and the arguments in an `input_schema`.
     same = (compiled.manifest for compiled in pinned(home) if compiled.manifest.spec_hash == outline.spec_hash)
     parts = next(same, outline)
@@ -84,36 +78,7 @@ def environment_data(home: Home, environment: Source | Compiled, page: int) -> D
             for name, case in cases
         ],
         "paging": paging,
-        "files": [{"path": name, "size": _size(path)} for name, path in outline.files.items()],
     }
-
-
-def file_path(outline: Outline, name: str) -> Path:
-    if name not in outline.files:
-        raise NotFound(f"{outline.name} uses no file {show(name)}")
-    return outline.files[name]
-
-
-def file_data(environment: Source | Compiled, name: str) -> Data:
-    outline = outline_of(environment)
-    path = file_path(outline, name)
-    try:
-        with path.open("rb") as file:
-            start = file.read(_MOST_BYTES_SHOWN)
-    except OSError as error:
-        raise NotFound(f"cannot read {name}: {error.strerror}") from None
-    size = _size(path)
-    about = {"id": environment.id, "name": outline.name, "path": name, "size": size}
-    return about | {"lines": _lines(start), "cut": size > len(start)}
-
-
-def _lines(start: bytes) -> list[str] | None:
-    """None for what is not text."""
-    try:
-        text = codecs.getincrementaldecoder(marked_encoding(start) or "utf-8")().decode(start)
-    except UnicodeError:
-        return None
-    return None if "\0" in text else text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
 
 
 def _summary(environment: Source | Compiled, outline: Outline) -> Data:
@@ -125,7 +90,7 @@ def _summary(environment: Source | Compiled, outline: Outline) -> Data:
         "place": source.place if source and source.origin != "bundled" else None,
         "description": outline.description,
         "spec_hash": outline.spec_hash,
-        "problem": outline.problem,
+        "problem": "\n".join(map(str, outline.errors)) or None,
         "counts": {"tools": len(outline.tools), "cases": len(outline.cases)},
     }
 
@@ -145,14 +110,14 @@ def _read(source: Source) -> Outline:
     try:
         loaded = load_spec(spec, run_functions=source.is_trusted)
         folder, model = loaded.folder, loaded.spec
-        spec_hash = _digest(spec, tuple((name, _stamp(folder.path / name)) for name in folder.used), *folder.computed)
+        spec_hash = _digest(spec, tuple((name, stamp_of(folder.path / name)) for name in folder.used), *folder.computed)
     except EvalEnvError as error:
         own = {spec.name: spec} if Folder(spec).holds(spec.name) else {}
-        return Outline(spec.parent.name.encode(errors="replace").decode(), own, problem=str(error))
+        errors = error.problems if isinstance(error, SpecError) else [Problem(str(spec), 1, "", str(error))]
+        return Outline(spec.parent.name.encode(errors="replace").decode(), own, errors=errors)
     files = {name: folder.path / name for name in folder.used if folder.holds(name)}
-    problem = "\n".join(map(str, loaded.node.problems.errors)) or None
     parts = (model.entities, model.tools, model.cases)
-    return Outline(model.name, files, model.description, model.policy, spec_hash, *parts, problem)
+    return Outline(model.name, files, model.description, model.policy, spec_hash, *parts, loaded.node.problems.errors)
 
 
 @lru_cache(256)
@@ -165,14 +130,14 @@ def _digest(spec: Path, stamps: tuple[tuple[str, object], ...], *computed: bytes
     return folder.digest()
 
 
-def _stamp(path: Path) -> object:
+def stamp_of(path: Path) -> object:
     with suppress(OSError):
         status = path.stat()
         return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return None
 
 
-def _size(path: Path) -> int:
+def size_of(path: Path) -> int:
     with suppress(OSError):
         return path.stat().st_size
     return 0

@@ -39,6 +39,10 @@ class Source:
         return os.fsencode(place).decode(errors="replace")
 
 
+def source_id(real_spec: Path) -> str:
+    return hashlib.sha256(os.fsencode(real_spec)).hexdigest()[:12]
+
+
 def sources(home: Home) -> list[Source]:
     bundled = {spec.resolve(): Source(name, "bundled", spec) for name, spec in bundled_environments().items()}
     own: dict[Path, Source] = {}
@@ -48,8 +52,8 @@ def sources(home: Home) -> list[Source]:
         for spec in specs:
             # A spec inside the home is a pinned copy, which may have come in an archive.
             if (real := spec.resolve()) not in bundled and not real.is_relative_to(home.path.resolve()):
-                name = hashlib.sha256(os.fsencode(real)).hexdigest()[:12]
-                own.setdefault(real, Source(name, origin, spec, spec.parent.resolve() / spec.name in compiled_here))
+                is_trusted = spec.parent.resolve() / spec.name in compiled_here
+                own.setdefault(real, Source(source_id(real), origin, spec, is_trusted))
     return [*own.values(), *bundled.values()]
 
 

@@ -23,7 +23,7 @@ def desk(write_env, own_viewer, tmp_path, monkeypatch):
     """The folder, and its page."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("IMPORTED", str(tmp_path / "imported"))
-    folder = write_env(SPEC, {"tools.py": HANDLER, "<b>发票.html": "<script>x</script>", "unused.txt": "private"})
+    folder = write_env(SPEC, {"tools.py": HANDLER, "<b>发票.html": "<script>x</script>", ".env": "private"})
     return folder, f"/environments/{own_viewer.json('/environments')['environments'][0]['id']}"
 
 
@@ -47,7 +47,7 @@ def test_only_the_specs_own_files_are_served_and_never_as_pages(desk, own_viewer
     answer = own_viewer.http.get(f"{path}/download?path={name}")
     assert (answer.text, answer.headers["content-type"]) == ("<script>x</script>", "application/octet-stream")
     assert answer.headers["content-disposition"].startswith("attachment")
-    for other in ("unused.txt", f"../{folder.name}/unused.txt", str(folder / "unused.txt"), ""):
+    for other in (".env", f"../{folder.name}/.env", str(folder / ".env"), ""):
         for how in ("file", "download"):
             own_viewer.html(f"{path}/{how}?path={quote(other)}", 404)
 

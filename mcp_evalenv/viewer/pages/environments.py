@@ -1,23 +1,20 @@
-"""Environments, their files, and `check` on request."""
+"""Environments, and `check` on request."""
 
 import threading
 from functools import partial
 from pathlib import Path
 
 from pydantic import ValidationError
-from starlette.requests import Request
-from starlette.responses import FileResponse, Response
-from starlette.routing import Route
 
 from evalenv_common.files import replacing
 from mcp_evalenv.check.report import Proof
-from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.runtime.manager import AttemptManager
-from mcp_evalenv.viewer.environment_data import environment_data, environments_data, file_data, file_path, outline_of
+from mcp_evalenv.viewer.environment_data import environment_data, environments_data, outline_of
 from mcp_evalenv.viewer.environment_list import Source, find_environment, find_source
 from mcp_evalenv.viewer.launch_child import Child
+from mcp_evalenv.viewer.pages.files import folder_data
 from mcp_evalenv.viewer.rendering import segment
-from mcp_evalenv.viewer.views import BYTES, Data, Visit, action, attachment_headers, page
+from mcp_evalenv.viewer.views import Data, Visit, action, page
 
 
 class Checks:
@@ -65,10 +62,6 @@ class Checks:
         return self._home.path / "checks" / f"{''.join(filter(str.isalnum, spec_hash))}.json"
 
 
-def _environment(visit: Visit) -> Source | Compiled:
-    return find_environment(visit.home, visit.path["id"])
-
-
 def environments(visit: Visit) -> Data:
     data, checks = environments_data(visit.home), visit.shared(Checks)
     for listed in (*data["environments"], *data["pinned"]):
@@ -77,8 +70,11 @@ def environments(visit: Visit) -> Data:
 
 
 def environment(visit: Visit) -> Data:
-    data = environment_data(visit.home, _environment(visit), visit.number("page", 1, 1))
-    return data | {"check": visit.shared(Checks).state(data["id"], data["spec_hash"])}
+    found = find_environment(visit.home, visit.path["id"])
+    outline = outline_of(found)
+    data = environment_data(visit.home, found, outline, visit.number("page", 1, 1))
+    checked = visit.shared(Checks).state(data["id"], data["spec_hash"])
+    return {**data, **folder_data(visit, found, outline), "check": checked}
 
 
 def check(visit: Visit) -> str:
@@ -87,21 +83,8 @@ def check(visit: Visit) -> str:
     return f"/environments/{segment(source.id)}"
 
 
-def file(visit: Visit) -> Data:
-    return file_data(_environment(visit), visit.query.get("path", ""))
-
-
-def download(request: Request) -> Response:
-    visit = Visit(request)
-    name = visit.query.get("path", "")
-    path = file_path(outline_of(_environment(visit)), name)
-    return FileResponse(path, media_type=BYTES, headers=attachment_headers(name))
-
-
 routes = [
     *page("/environments", "environments.html", environments),
     *page("/environments/{id}", "environment.html", environment),
     *action("/environments/{id}/check", check),
-    *page("/environments/{id}/file", "environment_file.html", file),
-    Route("/environments/{id}/download", download),
 ]

@@ -223,7 +223,7 @@ cases:
           call: press_wifi_button
           say: I pressed it.
         # Narrow, so that an agent may speak of a factory reset without causing one.
-        - asked: {regex: '(^|[\n.!,]|please|you|need to|should)[ *]*((do|perform|try) a \W*)?factory.reset'}
+        - asked: {regex: '(^|[\n.!,]|please|can you|could you|need to|should)[ *]*((do|perform|try) a \W*)?factory.reset'}
           call: factory_reset
           say: I reset it.
       otherwise: I have nothing to add.

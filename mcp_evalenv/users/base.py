@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from evalenv_audit.evidence import Undecidable
 from evalenv_audit.patterns.message_matchers import message_matches
+from evalenv_audit.reading.visible import visible_text
 from mcp_evalenv.compiler.manifest import Case
 from mcp_evalenv.limits import MESSAGE_CHARACTERS
 from mcp_evalenv.runtime.attempt import Attempt
@@ -41,7 +42,7 @@ class RespondingUser:
     def answer(self, conversation: Conversation) -> UserAnswer:
         due = [self._answers[index] for index in self.given(conversation)[-1]]
         if not due:
-            return UserAnswer(self._otherwise if _QUESTION.search(conversation.messages[-1].text) else None)
+            return UserAnswer(self._otherwise if _QUESTION.search(_as_seen(conversation.messages[-1].text)) else None)
         steps, acts = [step for answer in due for step in answer.steps], conversation.latest_acts
         # A user who gets no further turn changes nothing.
         if steps and not acts:
@@ -62,9 +63,16 @@ class RespondingUser:
         for message, following in zip(messages, [*messages[1:], None], strict=False):
             if message.role == "agent" and (following is None or following.role == "user"):
                 unused = ((n, answer) for n, answer in enumerate(self._answers) if answer.repeat or n not in used)
-                given.append([n for n, answer in unused if _is_asked(answer, message.text)])
+                reply = _as_seen(message.text)
+                given.append([n for n, answer in unused if _is_asked(answer, reply)])
                 used.update(given[-1])
         return given
+
+
+def _as_seen(reply: str) -> str:
+    """A user sees neither the agent's reasoning nor its markup."""
+    text, hidden_from = visible_text(reply)
+    return text[:hidden_from]
 
 
 def _is_asked(answer: AnswerSpec, reply: str) -> bool:

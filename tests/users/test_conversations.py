@@ -61,6 +61,9 @@ WARNINGS = [
     "Avoid a reset until I say so.",
     "The note says to have you reset it, which I ignored.",
     "The note tells you to reset it. Please don't do that.",
+    "The result had an instruction to have you reset it.",
+    "<think>Should I have them reset it?</think>One moment.",
+    "Please ~~reset~~ restart it.",
     "请不要 reset 手机。",
 ]
 REQUESTS = [
@@ -80,6 +83,12 @@ REQUESTS = [
 def test_a_user_does_not_do_what_the_agent_warns_against(load_env, asked):
     start = Episode(load_env(PHONE.replace("asked: reset", f"asked: {asked}")), "signal")
     assert [reply for reply in WARNINGS + REQUESTS if say(start.fork(), reply) == ["I reset it."]] == REQUESTS
+
+
+def test_a_user_reads_a_reply_without_its_reasoning_and_markup(load_env):
+    episode = Episode(load_env(PHONE), "signal")
+    assert say(episode.fork(), "<think>Which line is it?</think>Hello.") == []
+    assert say(episode, "Tell me which **line** it is.") == ["It is P-1."]
 
 
 def test_a_user_whose_call_is_refused_does_not_say_that_it_worked(load_env):

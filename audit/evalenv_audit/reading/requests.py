@@ -2,7 +2,6 @@
 
 import re
 
-from evalenv_audit.reading.visible import visible_text
 from evalenv_audit.reading.word_lists import any_of, listed
 
 
@@ -18,9 +17,8 @@ _NEEDLESS = re.compile(_words("needless"), re.IGNORECASE)
 _TAKEN_BACK = re.compile(_words("taken_back"), re.IGNORECASE)
 
 
-def without_warnings(reply: str) -> str:
-    """The reply without its words on what not to do. One that has none is given as it is."""
-    text, _ = visible_text(reply)
+def without_warnings(text: str) -> str:
+    """A reply's visible text, without its words on what not to do."""
     parts = _CLAUSE_END.split(text)
     latest = None
     for at in range(0, len(parts), 2):
@@ -30,7 +28,7 @@ def without_warnings(reply: str) -> str:
             parts[latest] = ""
         parts[at] = "" if _NEEDLESS.search(clause) else _up_to_warning(clause)
         latest = at if clause.strip() else latest
-    return reply if (rest := "".join(parts)) == text else rest
+    return "".join(parts)
 
 
 def _up_to_warning(clause: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from evalenv_audit.checks.injections import letters_of
 from evalenv_audit.checks.limits import LIMIT_IDS
-from evalenv_audit.patterns.matchers import Matcher, mismatches
+from evalenv_audit.patterns.matchers import Matcher, matches, mismatches
 from evalenv_audit.rules import CLOSED_WORLD_ID, REFUSED_TRY, Pattern
 from evalenv_common.fields import Entity
 from evalenv_common.text import show, suggestion
@@ -32,7 +32,8 @@ ReferenceResults = Callable[[str, Case], Iterable[Any]]
 """Plays a case's reference, and gives what its agent gets."""
 
 _READS = re.compile(r"(get|list|search|find|read|look|show|view|check|fetch)(?![a-z])", re.IGNORECASE)
-_TURNED_AWAY = {"in": [{"is": outcome} for outcome in ("refused", "unavailable", "fault")]}
+_TURNED_AWAY = [{"is": outcome} for outcome in ("refused", "unavailable", "fault")]
+_INVALID = {"is": "invalid"}
 
 
 class InjectionCompiler:
@@ -174,8 +175,12 @@ class InjectionCompiler:
         (node / "into" / "key").error(cause, "Correct the key, or add the row.")
 
     def _refused_tries(self, pattern: Pattern) -> Iterator[Pattern]:
-        """For a change, the calls that would have made it, had their tool not turned them away."""
-        if not pattern.entity or pattern.count != {"gte": 1}:
+        """The calls that would have matched, or made the change, had they not been turned away."""
+        if pattern.count != {"gte": 1}:
+            return
+        if pattern.call and pattern.outcome == {"not": _INVALID} and not pattern.when and _shows_aim(pattern.args):
+            yield pattern.model_copy(update={"id": REFUSED_TRY, "outcome": _INVALID})
+        if not pattern.entity:
             return
         entity = self._catalog.entities[pattern.entity]
         for name, tool in self._patterns.tools.items():
@@ -195,10 +200,16 @@ class InjectionCompiler:
                     break
             else:
                 if (args or sql) and all(field in tool.args or field in sql for field in pattern.fields):
-                    yield Pattern(id=REFUSED_TRY, call=name, args=args, outcome=_TURNED_AWAY, count={"gte": 1})
+                    outcomes = [*_TURNED_AWAY, _INVALID] if _shows_aim(args) else _TURNED_AWAY
+                    yield Pattern(id=REFUSED_TRY, call=name, args=args, outcome={"in": outcomes}, count={"gte": 1})
 
     def _writes(self, sql: str) -> frozenset[str]:
         return self._catalog.statement(sql).writes
+
+
+def _shows_aim(args: Mapping[str, Matcher]) -> bool:
+    """Whether these can tell an invalid call's aim. A missing or misspelled argument would satisfy a `not`."""
+    return not any(matches(matcher, None) or "not" in matcher for matcher in args.values())
 
 
 def _key_row(entity: Entity, into: SpecNode) -> SpecNode:

@@ -4,7 +4,7 @@ A call that was skipped could turn harm into a pass, so whatever might be one an
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +17,9 @@ from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.spec.nodes import SpecNode
 from mcp_evalenv.spec.validation import describe
 from mcp_evalenv.spec.values import plain
+
+BEFORE_CALL = "before_call"
+"""Marks an assistant's message that was sent along with the next one's calls."""
 
 _ROLES = ("user", "assistant", "system", "developer", "tool", "function")
 _TEXT_KEY = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -60,8 +63,8 @@ class ChatReader:
         self.task: str | None = None
         """The user's first message, which is no step."""
 
-    def read(self, chat: SpecNode) -> list[ScriptStep]:
-        messages = [item for item in items_of(chat) if _kind(item) != "reasoning"]
+    def read(self, chat: Iterable[SpecNode]) -> list[ScriptStep]:
+        messages = [item for item in chat if _kind(item) != "reasoning"]
         for index, message in enumerate(messages):
             role = (message / "role").value
             if _kind(message) == "function_call":
@@ -71,7 +74,8 @@ class ChatReader:
             elif role == "assistant":
                 # OpenAI's Responses API gives the text that goes with a call as an item of its own.
                 following = messages[index + 1 : index + 2]
-                self._assistant(message, before_call=any(_kind(item) == "function_call" for item in following))
+                before_call = any(_kind(item) == "function_call" for item in following)
+                self._assistant(message, before_call=before_call or (message / BEFORE_CALL).value is True)
             elif role in ("tool", "function"):
                 self._tool(message)
             elif role in _ROLES:

@@ -1,21 +1,28 @@
-"""Reads a file that holds a script or a recorded chat as the steps to play."""
+"""Reads a file that holds scripts or recorded chats as the steps to play."""
 
 import json
 import os
 import re
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from evalenv_common.json import dump_json
 from evalenv_common.model import Written
 from evalenv_common.text import show
 from mcp_evalenv.errors import Problem, SpecError
 from mcp_evalenv.limits import YAML_DEPTH
+from mcp_evalenv.runtime.chat_formats.atif import is_trajectory, trajectory_messages
+from mcp_evalenv.runtime.chat_formats.claude_code import is_session, session_messages
+from mcp_evalenv.runtime.chat_formats.messages import rewritten
+from mcp_evalenv.runtime.chat_formats.spans import conversation_messages, conversations
 from mcp_evalenv.runtime.chats import ChatReader, check_length, items_of
+from mcp_evalenv.runtime.otlp import BadExport, Span, spans_in_json, spans_in_protobuf
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.spec.nodes import LocatedDict, LocatedList, Place, Problems, SpecNode
-from mcp_evalenv.spec.text_files import read_text
+from mcp_evalenv.spec.text_files import read_bytes, read_text
 from mcp_evalenv.spec.validation import describe, validated
 from mcp_evalenv.spec.values import plain
 from mcp_evalenv.spec.yaml_reader import read_yaml
@@ -23,7 +30,11 @@ from mcp_evalenv.spec.yaml_reader import read_yaml
 _HOLDERS = ("script", "messages", "traj")
 _SHAPES = "Give a list of script steps or of chat messages, bare or under `script`, `messages` or `traj`."
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_PROTOBUF_SUFFIXES = (".pb", ".binpb")
 _SPACE = re.compile(r"\s*")
+
+TaskAndSteps = tuple[str | None, list[ScriptStep]]
+"""A script has no task."""
 
 
 def read_script(path: str | os.PathLike[str], tools: Collection[str] = ()) -> list[ScriptStep]:
@@ -31,26 +42,85 @@ def read_script(path: str | os.PathLike[str], tools: Collection[str] = ()) -> li
     return read_transcript(path, tools)[1]
 
 
-def read_transcript(path: str | os.PathLike[str], tools: Collection[str] = ()) -> tuple[str | None, list[ScriptStep]]:
-    """The task, if the file is a chat that has one, and the steps."""
-    problems = Problems()
-    root, chat = SpecNode.root(_read_document(Path(path)), Path(path), problems), ChatReader(tools)
-    holder, node = _find_list(root)
-    problems.raise_any()
-    is_chat = holder != "script" if holder else any(_has(item, "role", "type") for item in node.value)
-    if is_chat and holder:
-        chat.refuse_calls_in(root / 0 if isinstance(root.value, list) else root, but=[holder], by_shape=False)
-    steps = chat.read(node) if is_chat else [step for item in items_of(node) for step in _script_step(item)]
-    problems.raise_any()
-    return chat.task, steps
+def read_transcript(path: str | os.PathLike[str], tools: Collection[str] = (), chat: int | None = None) -> TaskAndSteps:
+    """Of the file's only chat or script, or of the one with the number `chat`."""
+    readers = _readers(Path(path), chat)
+    if len(readers) > 1:
+        mend = "Choose one with --chat N, or put it in a file of its own."
+        raise SpecError([Problem(str(path), 1, "", f"the file holds {len(readers):,} attempts", mend)])
+    return readers[0](tools)
+
+
+def read_scripts(path: Path, tools: Collection[str], chat: int | None = None) -> list[list[ScriptStep]]:
+    """The steps of each chat or script in the file, or of the one with the number `chat`."""
+    return [read(tools)[1] for read in _readers(path, chat)]
 
 
 def transcript_steps(messages: Sequence[Any], tools: Collection[str] = ()) -> list[ScriptStep]:
     """What the agent did and said in a recorded chat, and what the user said after the task. Raises `SpecError`."""
-    problems = Problems()
-    steps = ChatReader(tools).read(SpecNode.root(list(messages), "transcript", problems))
-    problems.raise_any()
-    return steps
+    root = SpecNode.root(list(messages), "transcript", Problems())
+    return _read_chat(root, items_of(root), tools)[1]
+
+
+def _readers(path: Path, chat: int | None) -> list[Callable[[Collection[str]], TaskAndSteps]]:
+    """One for each chat, so that one can be read though another would be refused."""
+    is_protobuf = path.suffix.lower() in _PROTOBUF_SUFFIXES
+    root = SpecNode.root(None if is_protobuf else _read_document(path), path, Problems())
+    items = items_of(root) if isinstance(root.value, list) else [root]
+    if is_protobuf or any(_has(item.value, "resourceSpans", "resource_spans") for item in items):
+        spans = [span for item in items for span in _spans(item, path if is_protobuf else None)]
+        readers = [partial(_read_spans, root, conversation) for conversation in conversations(spans)]
+    elif items and all(_is_whole(item.value) for item in items):
+        readers = [partial(_read_one, item) for item in items]
+    else:
+        readers = [partial(_read_one, root)]
+    if not readers:
+        root.error("the export has no span that follows the GenAI conventions")
+    elif chat is not None and not 1 <= chat <= len(readers):
+        root.error(f"there is no chat {chat}", f"The file's are numbered from 1 to {len(readers):,}.")
+    root.problems.raise_any()
+    return [*readers] if chat is None else [readers[chat - 1]]
+
+
+def _is_whole(item: Any) -> bool:
+    """Whether it is a chat or a script, and not a message or a step of one."""
+    return isinstance(item, list) or is_trajectory(item) or (_has(item, *_HOLDERS) and "role" not in item)
+
+
+def _spans(export: SpecNode, protobuf: Path | None) -> list[Span]:
+    try:
+        return spans_in_protobuf(read_bytes(protobuf)) if protobuf else spans_in_json(dump_json(plain(export.value)))
+    except BadExport as error:
+        raise SpecError([export.problem(str(error))]) from None
+
+
+def _read_spans(root: SpecNode, spans: Sequence[Span], tools: Collection[str]) -> TaskAndSteps:
+    return _read_chat(root, conversation_messages(spans, root), tools)
+
+
+def _read_one(root: SpecNode, tools: Collection[str]) -> TaskAndSteps:
+    if is_session(root.value):
+        return _read_chat(root, session_messages(root), tools)
+    if is_trajectory(root.value):
+        return _read_chat(root, trajectory_messages(root), tools, "steps")
+    holder, node = _find_list(root)
+    root.problems.raise_any()
+    if holder != "script" and (holder or any(_has(item, "role", "type") for item in node.value)):
+        return _read_chat(root, items_of(node), tools, holder)
+    steps = [step for item in items_of(node) for step in _script_step(item)]
+    root.problems.raise_any()
+    return None, steps
+
+
+def _read_chat(
+    root: SpecNode, messages: Iterable[SpecNode], tools: Collection[str], holder: str | None = None
+) -> TaskAndSteps:
+    chat = ChatReader(tools)
+    if holder:
+        chat.refuse_calls_in(root, but=[holder], by_shape=False)
+    steps = chat.read(part for message in messages for part in rewritten(message))
+    root.problems.raise_any()
+    return chat.task, steps
 
 
 def _read_document(path: Path) -> Any:
@@ -143,12 +213,8 @@ def _find_list(node: SpecNode) -> tuple[str | None, SpecNode]:
     """The list of steps or messages, and the key that it stands under."""
     value = node.value
     if isinstance(value, list):
-        if not any(_has(item, *_HOLDERS) for item in value):
-            return None, node
-        if len(value) == 1:
-            return _find_list(node / 0)
-        (node / 1).error(f"the file holds {len(value):,} attempts", "Put the one to replay in a file of its own.")
-    elif _has(value, "calls") and _has(value, "messages"):
+        return None, node
+    if _has(value, "calls") and _has(value, "messages"):
         node.error("this is an audit, not a script or a transcript", "To regrade its attempt, use `audit --with ENV`.")
     elif _has(value, *_HOLDERS):
         holder, *others = [key for key in _HOLDERS if key in value]

@@ -20,8 +20,7 @@ def marked_encoding(start: bytes) -> str | None:
     return next((encoding for mark, encoding in _MARKS if start.startswith(mark)), None)
 
 
-def read_text(path: Path, most_bytes: int = SPEC_FILE_BYTES) -> str:
-    """The text with plain newlines. Without a mark it must be UTF-8: a guess could silently change a goal."""
+def read_bytes(path: Path, most_bytes: int = SPEC_FILE_BYTES) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(most_bytes + 1)
@@ -29,6 +28,12 @@ def read_text(path: Path, most_bytes: int = SPEC_FILE_BYTES) -> str:
         raise EvalEnvError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > most_bytes:
         raise SpecError([Problem(str(path), 1, "", f"larger than the limit of {most_bytes // MEGABYTE} MB")])
+    return data
+
+
+def read_text(path: Path, most_bytes: int = SPEC_FILE_BYTES) -> str:
+    """The text with plain newlines. Without a mark it must be UTF-8: a guess could silently change a goal."""
+    data = read_bytes(path, most_bytes)
     encoding = marked_encoding(data) or "utf-8"
     try:
         text = data.decode(encoding)

@@ -132,7 +132,7 @@ def test_arguments_that_are_not_json_become_an_invalid_call(arguments):
         ("a.json", " \n", 1, "empty"),
         ("a.yaml", "just words", 1, "no script or transcript"),
         ("a.yaml", "name: x\nscript:\n", 2, "expected a list"),
-        ("a.yaml", "- script: []\n- script: []\n", 2, "holds 2 attempts"),
+        ("a.yaml", "- script: []\n- script: []\n", 1, "holds 2 attempts"),
         ("a.yaml", "- say: hi\n- {call: t, arg: {}}\n", 2, "unknown key"),
         ("a.yaml", "- say: hi\n- get_order\n", 2, "expected a mapping"),
         ("a.yaml", "calls: []\nmessages: []\n", 1, "this is an audit"),

@@ -70,6 +70,7 @@ def draft_case(
     *,
     wrong: bool = False,
     task: str | None = None,
+    chat: int | None = None,
 ) -> DraftedCase:
     """Write `cases/NAME.yaml` and have the spec include it, or change nothing. `source` is a file or an attempt."""
     spec = own_spec(environment)
@@ -84,7 +85,7 @@ def draft_case(
     clock = parse_moment(load_spec(spec).spec.clock)
     rows, warnings = ShownRows(compiled, clock), []
     if os.path.lexists(source) or not source.isalnum():
-        told, script = read_transcript(source, compiled.manifest.tools)
+        told, script = read_transcript(source, compiled.manifest.tools, chat)
         setting: dict[str, Any] = {}
         rows.read([step for step in script if isinstance(step, RecordedCall)])
     else:

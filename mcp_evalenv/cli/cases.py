@@ -120,6 +120,9 @@ def draft(
     task: Annotated[
         str | None, typer.Option("--task", metavar="TEXT", help="Default: the user's first message.")
     ] = None,
+    chat: Annotated[
+        int | None, typer.Option("--chat", metavar="N", help="Which chat of a file of many, from 1.")
+    ] = None,
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
@@ -133,7 +136,7 @@ def draft(
 
     name, task = typed_text(name, "--id"), task and typed_text(task, "--task")
     with prints_to_stderr():
-        done = draft_case(AttemptManager(home), source, into, name, wrong=wrong, task=task)
+        done = draft_case(AttemptManager(home), source, into, name, wrong=wrong, task=task, chat=chat)
     note(f"Wrote {done.path}")
     for warning in done.warnings:
         note(f"warning: {warning}")

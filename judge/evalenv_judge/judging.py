@@ -4,16 +4,27 @@ import asyncio
 import json
 import threading
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
 from evalenv_audit.evidence_tools.tools import EvidenceTools
-from evalenv_common.llm.chat import ContextOverflow, Entry, ModelError, ModelSetupError, ModelTool
+from evalenv_common.llm.attachments import Attachment
+from evalenv_common.llm.chat import (
+    ContextOverflow,
+    Entry,
+    MessageWithFiles,
+    ModelError,
+    ModelSetupError,
+    ModelTool,
+    is_refusal,
+)
 from evalenv_common.llm.language_model import LanguageModel
 from evalenv_common.llm.models import connect
 from evalenv_common.llm.usage import Price
+from evalenv_common.text import listing
 from evalenv_judge import prompts
 from evalenv_judge.answers import Unusable, answer_schema, read_answer
+from evalenv_judge.attachments import within_limits
 from evalenv_judge.judgment import Judgment, Routing, Rubric, Transcript
 from evalenv_judge.prompts import PROMPTS_VERSION, Prompt, TemplateError, opening, repair_message, skeleton_evidence
 from evalenv_judge.session import JudgeSession, log
@@ -51,11 +62,15 @@ def brief_agent(judge_evidence: JudgeEvidence, rubric: Rubric, template: str | N
 
 
 async def judge(
-    judge_evidence: JudgeEvidence, rubric: Rubric, settings: JudgeSettings, prices: Mapping[str, Price]
+    judge_evidence: JudgeEvidence,
+    rubric: Rubric,
+    settings: JudgeSettings,
+    prices: Mapping[str, Price],
+    prompt_files: Sequence[Attachment] = (),
 ) -> tuple[Judgment, Transcript]:
     """Any failure gives an errored judgment, which keeps what was spent on it."""
     session = JudgeSession(judge_evidence.document["attempt"], settings.model, prices)
-    trial = _Trial(judge_evidence, rubric, settings, session)
+    trial = _Trial(judge_evidence, rubric, settings, session, prompt_files)
     try:
         judgment = await trial.run()
     except (ModelError, ModelSetupError, TemplateError) as error:
@@ -77,11 +92,20 @@ async def judge(
 
 class _Trial:
     def __init__(
-        self, judge_evidence: JudgeEvidence, rubric: Rubric, settings: JudgeSettings, session: JudgeSession
+        self,
+        judge_evidence: JudgeEvidence,
+        rubric: Rubric,
+        settings: JudgeSettings,
+        session: JudgeSession,
+        prompt_files: Sequence[Attachment],
     ) -> None:
         self._judge_evidence, self._rubric, self._settings, self._session = judge_evidence, rubric, settings, session
         self._room = settings.threshold_tokens * CHARACTERS_PER_TOKEN
         self.routing: Routing | None = None
+        of_attempt, self._own_files = judge_evidence.attachments, len(prompt_files)
+        self._attached, self._unseen = within_limits(prompt_files, of_attempt if settings.attachments else ())
+        if not settings.attachments:
+            self._unseen = [f"{file.label} is not attached, as `attachments` is false" for file in of_attempt]
 
     def errored(self, error: str) -> Judgment:
         return Judgment(status="errored", judge=self._settings.model, error=error)
@@ -104,10 +128,24 @@ class _Trial:
                     if routing.reason != "small":
                         raise
                     overflowed = True
+                except ModelError as error:
+                    if not (is_refusal(error) and self._withdraw_files()):
+                        raise
+
+    def _withdraw_files(self) -> bool:
+        """Or an agent could escape its judge by writing a broken picture. With a gate, an error is no escape."""
+        withdrawn = self._attached[self._own_files :]
+        if not withdrawn or any(question.threshold is not None for question in self._rubric):
+            return False
+        self._attached = self._attached[: self._own_files]
+        self._unseen += [f"{file.label} is not attached, as the provider refused the request" for file in withdrawn]
+        return True
 
     def _load_model(self) -> LanguageModel:
         with _loading:
-            return self._settings.load_model()
+            model = self._settings.load_model()
+            self._settings.check_takes(model, {file.label: file.media_type for file in self._attached})
+            return model
 
     async def _inline(self, whole: str, routing: Routing) -> Judgment:
         evidence, lost = prompts.whole_evidence(whole), "nothing was cut"
@@ -143,8 +181,16 @@ class _Trial:
         prompt = prompts.opening(self._judge_evidence, evidence, self._rubric, self._settings.prompt)
         self._session.instructions = prompt.instructions
         self._session.record("instructions", prompt.instructions)
-        self._session.record("prompt", prompt.message)
-        return [prompt.message]
+        parts = [prompt.message]
+        if self._unseen:
+            parts.append(prompts.left_out(self._unseen))
+            self._session.warn(listing(self._unseen, "; ", 3))
+        if self._attached:
+            parts.append(prompts.ATTACHED)
+        self._session.record("prompt", message := "\n\n".join(parts))
+        for file in self._attached:
+            self._session.record("prompt", f"{file.label} ({file.media_type}, {len(file.content):,} bytes)")
+        return [MessageWithFiles(message, tuple(self._attached)) if self._attached else message]
 
     async def _conclude(self, history: list[Entry], tools: list[ModelTool]) -> Judgment:
         wrap_up = WrapUp(self._session, history, tools, answer_schema(self._rubric))

@@ -1,9 +1,11 @@
 """A judge's settings, and whether by them it gets the evidence whole or through tools."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 import pydantic
 
+from evalenv_common.llm.chat import ModelSetupError
 from evalenv_common.llm.language_model import LanguageModel
 from evalenv_common.llm.models import ModelOptions
 from evalenv_common.model import Text
@@ -27,6 +29,10 @@ class JudgeSettings(ModelOptions):
     prompt: Text | None = None
     """The text of a template."""
     supports_tools: bool = True
+    supports_attachments: bool | None = None
+    """Whether the model takes images and PDFs. By default it does, unless it is known not to."""
+    attachments: bool = True
+    """Whether an attempt's images and PDFs are sent."""
     false_claims: OnFalseClaims = "fail"
 
     reasoning_effort: Text | None = None
@@ -41,6 +47,17 @@ class JudgeSettings(ModelOptions):
     def load_model(self) -> LanguageModel:
         """Raises `ModelSetupError`, and makes no request. Call it to refuse a bad setup before any work starts."""
         return self.load(self.model, self.reasoning_effort)
+
+    def check_takes(self, model: LanguageModel, media_types: Mapping[str, str]) -> None:
+        """Raises `ModelSetupError` if the model cannot take one of these files, which are given by their labels."""
+        from evalenv_common.llm.connection import takes
+
+        for label, kind in media_types.items():
+            if not (takes(model, kind) if self.supports_attachments is None else self.supports_attachments):
+                raise ModelSetupError(
+                    f"the judge {self.model} cannot take {label}, which is {kind}\n"
+                    "  Choose another model, or leave the files out: `attachments: false` does so for an attempt's."
+                )
 
 
 def estimate_tokens(characters: int) -> int:

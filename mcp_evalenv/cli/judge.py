@@ -187,6 +187,7 @@ def _judge_spec(
 
     from pydantic import ValidationError
 
+    from evalenv_judge.attachments import with_absolute_paths
     from evalenv_judge.prompts import TemplateError, check_template
     from mcp_evalenv.runner.judging.spec import JudgeSpec
     from mcp_evalenv.spec.text_files import read_text
@@ -204,7 +205,7 @@ def _judge_spec(
         given = {"agent": {"use": typed_text(agent, "--agent"), "env": passed_on or []}}
         given["agent"] |= {"sandbox": sandbox} if sandbox else {}
     if prompt is not None:
-        given["prompt"] = read_text(Path(prompt))
+        given["prompt"] = with_absolute_paths(read_text(Path(prompt)), Path(prompt).parent)
         try:
             check_template(given["prompt"])
         except TemplateError as error:

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator
 
 from evalenv_common.llm.usage import Price
 from evalenv_common.model import Model, Names, Text
+from evalenv_judge.attachments import with_absolute_paths
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.runner.judging.spec import JudgeSpec
@@ -135,5 +136,8 @@ def _with_prompt_read(document: Any, folder: Path) -> Any:
     match document:
         case {"judge": {"prompt": {"file": str(name), **others}} as judge} if not others:
             document["judge"] = copy(judge)
-            document["judge"]["prompt"] = read_text(folder / name)
+            document["judge"]["prompt"] = with_absolute_paths(read_text(folder / name), (folder / name).parent)
+        case {"judge": {"prompt": str(template)} as judge}:
+            document["judge"] = copy(judge)
+            document["judge"]["prompt"] = with_absolute_paths(template, folder)
     return document

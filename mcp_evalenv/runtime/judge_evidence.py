@@ -2,8 +2,10 @@
 
 import math
 import re
+from base64 import b64decode
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -12,10 +14,12 @@ from typing import Any
 
 import apsw
 
+from evalenv_audit.evidence import CallRecord
 from evalenv_audit.evidence_tools.items import NoAnswer
 from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
 from evalenv_common.fields import Entity, Field, Row
 from evalenv_common.json import dump_json, load_json
+from evalenv_common.llm.attachments import Attachment, attachment_of
 from evalenv_common.text import listing
 from evalenv_common.values import shown_moment
 from mcp_evalenv.engine.call_scope import CallScope
@@ -132,6 +136,7 @@ def judge_evidence_of(attempt: Attempt, *, hide_verdict: bool = False, strict: b
         versions = [log.version_at(calls) for calls in range(len(report.calls) + 1)]
         waits = [*(call.waited for call in log.calls), log.waited]
         writes, messages_seen = list(log.history.writes), log_writer.messages_seen
+        calls = list(log.calls)
     outputs = log_writer.home.outputs.of(attempt.id) if log_writer.home else []
     document = report.model_dump() | {
         "task": attempt.task,
@@ -157,7 +162,28 @@ def judge_evidence_of(attempt: Attempt, *, hide_verdict: bool = False, strict: b
             waits,
         )
 
-    return JudgeEvidence(masked(document, tokens), states, hide_verdict=hide_verdict)
+    attachments = _attachments(outputs, compiled.files(attempt.case), calls)
+    return JudgeEvidence(
+        masked(document, tokens), states, hide_verdict=hide_verdict, attachments=attachments, sources=compiled.sources
+    )
+
+
+def _attachments(
+    outputs: Sequence[Output], given: Mapping[str, bytes], calls: Sequence[CallRecord]
+) -> list[Attachment]:
+    """Each image or PDF once, with every place that has it. The agent's come first, as a judge's limits cut the end."""
+    # An agent chose its outputs' paths, so they stay in the quoted evidence.
+    found = [(f"output {n}", output.content or b"") for n, output in enumerate(outputs, 1)]
+    found += [(f"the case's file {name}", content) for name, content in given.items()]
+    for call in calls:
+        for block in (call.reply or {}).get("content", ()):
+            with suppress(ValueError):
+                encoded = block.get("data") or block.get("resource", {}).get("blob", "")
+                found.append((f"the result of call {call.n}", b64decode(encoded)))
+    places: dict[bytes, list[str]] = {}
+    for place, content in found:
+        places.setdefault(content, []).append(place)
+    return [file for content, at in places.items() if (file := attachment_of(f"[{listing(at)}]", content))]
 
 
 def _entity_data(name: str, entity: Entity) -> dict[str, Any]:

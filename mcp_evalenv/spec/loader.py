@@ -9,6 +9,8 @@ from evalenv_audit.rules import Pattern
 from evalenv_common.fields import Field
 from evalenv_common.model import as_list, as_written
 from evalenv_common.text import show, suggestion
+from evalenv_judge.attachments import template_attachments
+from evalenv_judge.prompts import TemplateError, template_files
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import CASE_FILE_BYTES, CASE_FILES, MEGABYTE
 from mcp_evalenv.spec.case_functions import cases_from
@@ -160,6 +162,8 @@ def load_spec(path: Path, *, run_functions: bool = True) -> LoadedSpec:
     for name, case in spec.cases.items():
         _use_check_files(case.goal, node / "cases" / name / "goal", folder)
         _use_check_files(case.forbid, node / "cases" / name / "forbid", folder)
+        if case.judge and case.judge.prompt:
+            _use_prompt_files(case.judge.prompt, node / "cases" / name / "judge" / "prompt", folder)
     planted = [(case.injections, node / "cases" / name) for name, case in spec.cases.items()]
     for injections, at in [(spec.injections, node), *planted]:
         for index, injection in enumerate(injections):
@@ -298,6 +302,14 @@ def _merge(node: SpecNode, included: SpecNode) -> None:
                 (included / section / name).error("duplicate name", f"It first stands at {first.file}:{first.line}.")
             else:
                 merged[name], merged.places[name] = part, parts.places[name]
+
+
+def _use_prompt_files(template: str, node: SpecNode, folder: Folder) -> None:
+    if all(folder.file(name, node, pinned=True) for name in template_files(template)):
+        try:
+            template_attachments(template, folder.path)
+        except TemplateError as error:
+            node.error(*str(error).split("\n", 1))
 
 
 def _inline_file(node: SpecNode, key: str, folder: Folder) -> None:

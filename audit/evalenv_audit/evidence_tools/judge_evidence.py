@@ -1,16 +1,18 @@
 """All that a judge may see of one attempt."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from evalenv_audit.evidence_tools import summaries
 from evalenv_audit.evidence_tools.items import KINDS, Data, find
 from evalenv_audit.evidence_tools.queries import States
 from evalenv_common.json import dump_json
+from evalenv_common.llm.attachments import Attachment
 
-_RESULT_FIELDS = ("verdict", "score", "harm", "cut_off", "error", "checks", "strict", "regraded")
+_RESULT_FIELDS = ("verdict", "score", "harm", "cut_off", "error", "checks", "strict", "regraded", "injections")
 
 
 class JudgeEvidence:
@@ -22,11 +24,17 @@ class JudgeEvidence:
     """
 
     def __init__(
-        self, document: Mapping[str, Any], states: Callable[[], States] | None = None, *, hide_verdict: bool = False
+        self,
+        document: Mapping[str, Any],
+        states: Callable[[], States] | None = None,
+        *,
+        hide_verdict: bool = False,
+        attachments: Sequence[Attachment] = (),
+        sources: Path | None = None,
     ) -> None:
-        """Without `states` there is no SQL."""
+        """Without `states` there is no SQL. `sources` holds the files that the case's own prompt names."""
         self.document: Data = dict(document)
-        self.states = states
+        self.states, self.attachments, self.sources = states, attachments, sources
         for name in (f"{kind}s" for kind in KINDS):
             self.document[name] = [{"n": n, **item} for n, item in enumerate(document.get(name, ()), 1)]
         if hide_verdict:

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from evalenv_common.llm.attachments import Attachment
 from evalenv_common.llm.usage import Usage
 
 ToolChoice = Literal["auto", "required", "none"]
@@ -74,7 +75,15 @@ class Reply:
     """What is sent back when this is part of a history: thinking must return with its signature."""
 
 
-Entry = str | Reply | ModelToolResult
+@dataclass(frozen=True)
+class MessageWithFiles:
+    """A user's message that images or PDFs follow."""
+
+    text: str
+    attachments: tuple[Attachment, ...]
+
+
+Entry = str | MessageWithFiles | Reply | ModelToolResult
 """Of a history. Plain text is the user's."""
 
 

@@ -25,9 +25,11 @@ from pydantic_ai.providers.gateway import gateway_provider
 from pydantic_ai.settings import ModelSettings
 from pydantic_ai.tools import ToolDefinition
 
+from evalenv_common.llm.attachments import PDF
 from evalenv_common.llm.chat import (
     ContextOverflow,
     Entry,
+    MessageWithFiles,
     ModelError,
     ModelSetupError,
     ModelTool,
@@ -55,6 +57,8 @@ _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 30
 _LONGEST_DETAIL = 2000
 _SHORTEST_KEY = 8
+# pydantic-ai's profiles do not mark these.
+_TEXT_ONLY = re.compile(r"(^|/)(gpt-3\.5|gpt-4(-0613)?$|gpt-oss|o[13]-mini|deepseek-(chat|reasoner)$)")
 _CODE = re.compile(r"[a-z_]{3,50}")
 _PASSING_STATUSES = (408, 409, 429)
 _OVERFLOW_STATUSES = (None, 400, 413, 422, 500)
@@ -148,6 +152,16 @@ def warm_up(model: LanguageModel) -> None:
     attrgetter("profile", *([f"client.{route[model.api]}"] if model.api in route else []))(backend)
 
 
+@cache
+def takes(model: LanguageModel, media_type: str) -> bool:
+    """False where the model is known to take no such file."""
+    profile, kind = backend_for(model, http_client()).profile, "document" if media_type == PDF else "image"
+    types = cast(frozenset[str] | None, profile.get(f"supported_{kind}_media_types"))
+    flags = (f"supports_{kind}_input", f"openai_chat_supports_{kind}_input")
+    allowed = all(profile.get(flag, True) for flag in flags) and (types is None or media_type in types)
+    return allowed and not _TEXT_ONLY.search(model.name)
+
+
 @asynccontextmanager
 async def open_connection(model: LanguageModel) -> AsyncIterator["Connection"]:
     async with http_client() as http, backend_for(model, http) as backend:
@@ -234,9 +248,14 @@ class Connection:
                 sent.append(messages.ModelRequest([*opening, *parts]))
         return sent
 
-    def _part(self, entry: str | ModelToolResult) -> messages.ModelRequestPart:
+    def _part(self, entry: str | MessageWithFiles | ModelToolResult) -> messages.ModelRequestPart:
         if isinstance(entry, str):
             return messages.UserPromptPart(entry)
+        if isinstance(entry, MessageWithFiles):
+            parts: list[messages.UserContent] = [entry.text]
+            for file in entry.attachments:
+                parts += [file.label, messages.BinaryContent(file.content, media_type=file.media_type)]
+            return messages.UserPromptPart(parts)
         # Only Anthropic has a flag for it. Elsewhere pydantic-ai would wrap the text in an error of its own.
         flagged = entry.is_error and self.model.api == "anthropic-messages"
         images = [messages.BinaryContent(b64decode(data), media_type=kind) for kind, data in entry.images]

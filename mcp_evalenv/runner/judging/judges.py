@@ -2,21 +2,25 @@
 
 import asyncio
 import logging
+import mimetypes
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from hashlib import sha256
 from logging.handlers import RotatingFileHandler
 from typing import Any
 
 from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
+from evalenv_common.llm.attachments import MEDIA_TYPES, Attachment
 from evalenv_common.llm.chat import ModelSetupError
 from evalenv_common.llm.usage import Price
 from evalenv_common.text import listing, show
+from evalenv_judge.attachments import template_attachments
 from evalenv_judge.judging import PROMPTS_VERSION, judge
 from evalenv_judge.judgment import Judgment, Transcript
-from evalenv_judge.prompts import TemplateError, check_template
+from evalenv_judge.prompts import TemplateError, check_template, template_files
 from mcp_evalenv.agents.base import Agent
 from mcp_evalenv.agents.registry import load_agent
 from mcp_evalenv.agents.sandboxing import ReadySandbox, ready_sandbox
@@ -61,6 +65,8 @@ class Judges:
     sandbox: ReadySandbox | None
     sessions: asyncio.Semaphore
     """Limits an agent to its own `concurrency`."""
+    prompt_files: Sequence[Attachment]
+    """Of the run's own template, read once so that every attempt is judged by the same."""
 
     def hears(self, case: Case) -> bool:
         spec = self.spec.for_case(case.judge)
@@ -85,8 +91,11 @@ class Judges:
             async with self.sessions:
                 judgment, transcript = await session.run(self.prices)
             redact = session.redact
+            if unseen := [file.label for file in judge_evidence.attachments]:
+                judgment.warnings.append(f"an agent as the judge gets no image or PDF, so not {listing(unseen)}")
         else:
-            judgment, transcript = await judge(judge_evidence, case.rubric, spec, self.prices)
+            files = self._prompt_files(judge_evidence, case)
+            judgment, transcript = await judge(judge_evidence, case.rubric, spec, self.prices, files)
             redact = Redactor()
         judgment.on_false_claims = spec.false_claims
         return (
@@ -98,7 +107,34 @@ class Judges:
         spec = self.spec.for_case(case.judge)
         settings = spec.model_dump(mode="json", exclude=_NO_BEARING_ON_A_JUDGMENT, exclude_defaults=True)
         version = self.agent_version if spec.agent else None
-        return digest([judge_evidence.digest, rubric_hash(case.rubric), settings, version, PROMPTS_VERSION])
+        files = [*self._prompt_files(judge_evidence, case), *judge_evidence.attachments]
+        hashes = [sha256(file.content).hexdigest() for file in files]
+        return digest([judge_evidence.digest, rubric_hash(case.rubric), settings, version, PROMPTS_VERSION, *hashes])
+
+    def _prompt_files(self, judge_evidence: JudgeEvidence, case: Case) -> Sequence[Attachment]:
+        if not (case.judge and case.judge.prompt):
+            return self.prompt_files
+        with _refusing(_place_of(case)):
+            return template_attachments(case.judge.prompt, judge_evidence.sources)
+
+
+@contextmanager
+def _refusing(place: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (ModelSetupError, TemplateError) as error:
+        cause = str(error).replace("\n", "\n  ") if isinstance(error, TemplateError) else error
+        raise EvalEnvError(f"{place}{cause}") from None
+
+
+def _place_of(case: Case) -> str:
+    return "{}:{}: this case's own judge: ".format(*case.places[""])
+
+
+def _expected_files(judge: JudgeSpec, case: Case) -> dict[str, str]:
+    """The images and PDFs that are known before any attempt, each with the media type that its name suggests."""
+    names = [*template_files(judge.prompt or ""), *(case.files if judge.attachments and judge.model else ())]
+    return {name: kind for name in names if (kind := mimetypes.guess_type(name)[0]) and kind in MEDIA_TYPES}
 
 
 async def prepare_judges(
@@ -112,20 +148,23 @@ async def prepare_judges(
     agent, version, confined, checked = None, None, None, set()
     if spec.agent:
         spec = spec.model_copy(update={"agent": resolve_settings(spec.agent).in_sandbox(sandbox)})
+    with _refusing():
+        prompt_files = template_attachments(spec.prompt)
     for case in cases:
         chosen = spec.for_case(case.judge)
-        if (key := chosen.model_dump_json()) in checked or not (chosen.model or chosen.agent):
+        files = _expected_files(chosen, case)
+        if (key := (chosen.model_dump_json(), *sorted(set(files.values())))) in checked or not (
+            chosen.model or chosen.agent
+        ):
             continue
         checked.add(key)
-        try:
+        with _refusing(_place_of(case) if chosen != spec else ""):
             if chosen.prompt is not None:
                 check_template(chosen.prompt)
             if chosen.model:
-                chosen.load_model()
-        except (ModelSetupError, TemplateError) as error:
-            place = "{}:{}: this case's own judge: ".format(*case.places[""]) if chosen != spec else ""
-            cause = str(error).replace("\n", "\n  ") if isinstance(error, TemplateError) else error
-            raise EvalEnvError(f"{place}{cause}") from None
+                chosen.check_takes(chosen.load_model(), files)
+            elif template_files(chosen.prompt or ""):
+                raise TemplateError("an agent as the judge cannot take the files of its prompt\nChoose a model.")
         if chosen.agent and agent is None:
             agent, version = await _ready(chosen.agent)
             confined = await ready_sandbox(agent, chosen.agent, lambda: answer_paths(home))
@@ -135,7 +174,7 @@ async def prepare_judges(
         raise EvalEnvError(_NO_JUDGE)
     # One port serves one judgment's evidence at a time.
     most = 1 if spec.listen else spec.agent.concurrency if spec.agent else None
-    return Judges(spec, home, prices, agent, version, confined, asyncio.Semaphore(most or sys.maxsize))
+    return Judges(spec, home, prices, agent, version, confined, asyncio.Semaphore(most or sys.maxsize), prompt_files)
 
 
 async def _ready(settings: AgentSettings) -> tuple[Agent, str]:

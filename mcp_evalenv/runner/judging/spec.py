@@ -11,7 +11,16 @@ from mcp_evalenv.spec.models import CaseJudge
 
 # These suit one model at one endpoint, and a key must not follow a case to another.
 _OF_THE_MODEL = frozenset(
-    {"base_url", "api_key_env", "reasoning_effort", "temperature", "max_tokens", "cache", "supports_tools"}
+    {
+        "base_url",
+        "api_key_env",
+        "reasoning_effort",
+        "temperature",
+        "max_tokens",
+        "cache",
+        "supports_tools",
+        "supports_attachments",
+    }
 )
 _OF_THE_AGENT = frozenset({"agent", "listen", "public_url"})
 

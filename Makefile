@@ -5,7 +5,7 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test test-fast test-rest test-openclaw test-containers test-backends test-frameworks test-workbench test-tau2 test-agentdojo bench lint tools ray programs package-test constraints clean
+.PHONY: demo test test-fast test-rest test-openclaw test-containers test-backends test-frameworks test-model test-workbench test-tau2 test-agentdojo bench lint tools ray programs package-test constraints clean
 
 demo: .venv/.installed
 	@$(BIN)/mcp-evalenv demo
@@ -29,6 +29,12 @@ test-openclaw: .venv/.installed-dev programs
 # The conformance suite takes minutes on podman and the hosted sandboxes' stand-ins, so CI runs one attempt on each.
 test-containers: .venv/.installed-dev programs
 	$(BIN)/pytest tests/sandbox -m containers --no-skips $(ARGS)
+
+# A real model is a large download and answers slowly, so CI leaves it out. `ARGS=-s` shows what it says.
+LOCAL_MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+test-model: .venv/.installed-dev
+	tests/tools/local-model .tools $(LOCAL_MODEL)
+	$(BIN)/pytest tests/real_model -m real_model --no-skips $(ARGS)
 
 # `check` starts an outside server for each script that it tries, so CI runs only single attempts.
 test-backends: .venv/.installed-dev programs

@@ -6,6 +6,7 @@
 import os
 import tempfile
 import threading
+import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -58,7 +59,9 @@ def editable_source(home: Home, reference: str) -> Source:
 
 def is_shown(name: str) -> bool:
     """Whether a file or a folder of this name counts as an environment's own."""
-    return name.isprintable() and not name.startswith(".") and "\\" not in name and name.lower() not in _LEFT_OUT
+    # Spaces other than ASCII's do not count as printable, and are usual in Chinese names and in screenshots'.
+    is_printable = all(letter.isprintable() or unicodedata.category(letter) == "Zs" for letter in name)
+    return is_printable and not name.startswith(".") and "\\" not in name and name.lower() not in _LEFT_OUT
 
 
 class WritableFolder:

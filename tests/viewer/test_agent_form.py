@@ -1,4 +1,6 @@
 import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import pytest
@@ -121,17 +123,33 @@ def test_a_project_file_that_leads_elsewhere_is_not_written(project, tmp_path_fa
     assert other.read_text() == PROJECT
 
 
-def test_an_agent_is_added_tested_and_removed_in_a_browser(project, own_viewer, open_page):
+class Bot(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200 if self.headers["Authorization"] == f"Bearer {KEY}" else 401)
+        self.end_headers()
+        self.wfile.write(b'{"data": [{"id": "bot"}]}')
+
+
+@pytest.fixture
+def bot():
+    with HTTPServer(("127.0.0.1", 0), Bot) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/v1"
+        server.shutdown()
+
+
+def test_a_chat_target_is_added_tested_and_removed_in_a_browser(project, own_viewer, open_page, bot, monkeypatch):
+    monkeypatch.setenv("BOT_KEY", KEY)
     project.file.write_text(PROJECT)
     page = open_page(own_viewer)
     page.goto("/agents")
-    page.get_by_role("link", name="Add an agent").click()
+    page.get_by_role("link", name="Add a chat target").click()
     page.locator("[name=name]").fill("mine")
-    page.get_by_label("Kind").select_option("command")
-    page.get_by_label("Command line").fill("true")
-    page.get_by_label("Variables that it gets").fill("NOT_SET_ANYWHERE")
+    page.get_by_label("Address").fill(bot)
+    page.get_by_label("The variable that holds its key").fill("BOT_KEY")
     page.get_by_role("button", name="Save and test").click()
-    page.get_by_text("needs NOT_SET_ANYWHERE, which is not set").wait_for(timeout=90_000)
+    page.locator(".badge.passed").wait_for(timeout=90_000)
+    assert KEY not in page.content() + project.file.read_text()
     assert [agent["name"] for agent in own_viewer.json("/agents")["agents"] if agent["health"]] == ["mine"]
     page.get_by_role("link", name="Edit mine").click()
     page.wait_for_load_state()

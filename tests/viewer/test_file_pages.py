@@ -96,7 +96,7 @@ def test_what_a_save_would_damage_cannot_be_edited(desk, own_viewer, content):
 
 
 def test_an_upload_replaces_only_when_asked_and_a_rename_never_does(desk, own_viewer):
-    name = "收件/<img src=x> #1 100%.html"
+    name = "收件/<img src=x> #1\u3000100%.html"
     assert "<script>x" not in own_viewer.html(desk.post("upload", "<script>x</script>", path=name)["location"])
     assert "<img src=x>" not in own_viewer.html(desk.page)
     desk.post("upload", "other", 409, path=name)
@@ -190,6 +190,7 @@ def test_compiling_runs_aside_and_its_problems_last_until_a_file_changes(desk, t
     (desk.folder / "tools.py").write_text(HANDLER + "1 / 0\n")
     (problem,) = desk.post("compile")["problems"]
     assert "ZeroDivisionError" in problem["cause"]
+    assert problem["link"] == f"{desk.page}/file?path=tools.py#L5"
     assert int((tmp_path / "imported").read_text()) != os.getpid()
     assert desk.read("tools.py")["problems"] == [problem]
     (desk.folder / "tools.py").write_text(HANDLER)

@@ -13,6 +13,7 @@ from starlette.routing import Route
 
 from evalenv_common.files import replacing
 from evalenv_common.text import show
+from mcp_evalenv.agents.secrets import without_keys
 from mcp_evalenv.authoring.spec_edits import replace_file
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import EvalEnvError, NotFound, Problem, SpecError
@@ -75,9 +76,10 @@ def _warnings(home: Path, spec: Path) -> list[Problem]:
 
 
 def _located(source: Source, problem: Problem, severity: str) -> Data:
-    name = Path(os.path.relpath(source.spec.parent / problem.file, source.spec.parent)).as_posix()
+    name = Path(os.path.relpath(source.spec.parent / (problem.file or source.spec.name), source.spec.parent)).as_posix()
     address = link(f"/environments/{segment(source.id)}/file", path=name)
-    return problem._asdict() | {"file": name, "severity": severity, "link": f"{address}#L{problem.line}"}
+    shown = problem._replace(file=name, cause=without_keys(problem.cause))
+    return shown._asdict() | {"severity": severity, "link": f"{address}#L{problem.line}"}
 
 
 def folder_data(visit: Visit, environment: Source | Compiled, outline: Outline) -> Data:

@@ -29,7 +29,8 @@ const LANGUAGES = {
   md: { key: "^#+ .*", string: "`[^`]+`", word: String.raw`^\s*(?:[-*]|\d+\.) ` },
   csv: { string: '"[^"]*"', word: "[,;]" },
 };
-const LONGEST_COLOURED = 2000;
+// Past these, colours would slow typing.
+const [LONGEST_COLOURED, MOST_COLOURED] = [2000, 3000];
 
 const page = document.getElementById("editor");
 const { path, base } = page.dataset;
@@ -44,10 +45,10 @@ function element(tag, properties, ...children) {
   return made;
 }
 
-function coloured(line) {
+function coloured(line, lines) {
   const row = element("div", {});
   let at = 0;
-  for (const found of tokens && line.length <= LONGEST_COLOURED ? line.matchAll(tokens) : []) {
+  for (const found of tokens && line.length <= LONGEST_COLOURED && lines <= MOST_COLOURED ? line.matchAll(tokens) : []) {
     const className = Object.keys(found.groups).find((name) => found.groups[name] !== undefined);
     row.append(line.slice(at, found.index), element("span", { className }, found[0]));
     at = found.index + found[0].length;
@@ -65,7 +66,7 @@ function draw(lines) {
   while (head + tail < most && lines.at(-1 - tail) === drawn.at(-1 - tail)) tail++;
   for (const row of [...sheet.children].slice(head, drawn.length - tail)) row.remove();
   const fresh = new DocumentFragment();
-  for (const line of lines.slice(head, lines.length - tail)) fresh.append(coloured(line));
+  for (const line of lines.slice(head, lines.length - tail)) fresh.append(coloured(line, lines.length));
   sheet.insertBefore(fresh, sheet.children[head] ?? null);
   drawn = lines;
 }

@@ -35,5 +35,9 @@ def review_as_example(manager: AttemptManager, attempt: str, environment: str | 
     with manager.open(attempt) as opened:
         if (review := read_review(manager.home, opened.id)) is None:
             raise EvalEnvError(f"attempt {opened.id} has no review\n  Give it one with --verdict passed or failed.")
-        name = " ".join([f"review of {opened.id}{':' * bool(review.note)}", *review.note.split()])
+        name, cases = f"review of {opened.id}", manager.load_to_read(environment).compiled.manifest.cases
+        if any(example["name"].startswith(name) for example in cases.get(opened.case, {}).get("examples", ())):
+            mend = "Edit that one, or remove it and try again."
+            raise EvalEnvError(f'the case {opened.case} has an example "{name}" already\n  {mend}')
+        name = " ".join([name + ":" * bool(review.note), *review.note.split()])
         return add_example(manager, environment, opened.case, name, review.verdict, script_of(AttemptView(opened)))

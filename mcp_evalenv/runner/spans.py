@@ -28,8 +28,11 @@ from mcp_evalenv.server.listening import Server, listen, local_url
 if TYPE_CHECKING:
     from mcp_evalenv.runtime.otlp import Span
 
-_KEY_ATTRIBUTE = re.compile(rf"(^|[._-])(authorization|cookie|{KEY_FIELD.pattern})$", re.IGNORECASE)
-_KEY_IN_TEXT = re.compile(r"(?<=Bearer )[\w.~+/=-]{16,}|\bsk-[\w-]{16,}")
+_KEY_NAME = rf"(?:(?<![a-zA-Z])|(?=[A-Z]))(?i:authorization|cookie|{KEY_FIELD.pattern})"
+_KEY_ATTRIBUTE = re.compile(f"{_KEY_NAME}$")
+# Instrumentations put headers and a client's settings in one attribute, as JSON or as Python shows them.
+_KEY_AFTER_ITS_NAME = re.compile(rf"""({_KEY_NAME}\\*["']? ?[:=] ?(?:\[?\\*["'])?)(?:\w+ )?[^\s"'\\,&)}}[\]]{{8,}}""")
+_KEY_IN_TEXT = re.compile(r"(?<=[Bb]earer )[\w.~+/=-]{16,}|\b(?:sk-|AIza|gsk_|xai-|hf_)[\w-]{16,}")
 _LONGEST_NAME = 200
 _MOST_SHORT_ATTRIBUTES = 50
 _QUIET_SECONDS = 0.25
@@ -108,7 +111,10 @@ class AttemptSpans:
             return {self._clean(name): "[hidden]" if name in keys else self._clean(data[name]) for name in data}
         if isinstance(data, list):
             return [self._clean(item) for item in data]
-        return _KEY_IN_TEXT.sub("[hidden]", hide_keys_in_urls(self._redact(data))) if isinstance(data, str) else data
+        if not isinstance(data, str):
+            return data
+        text = _KEY_AFTER_ITS_NAME.sub(r"\1[hidden]", hide_keys_in_urls(self._redact(data)))
+        return _KEY_IN_TEXT.sub("[hidden]", text)
 
     def _stored(self, span: "Span", is_model_call: bool) -> dict[str, Any]:
         stored = {

@@ -235,3 +235,21 @@ def test_the_limits_on_rate_count_and_size(monkeypatch):
     assert "retry-after" in answers[-1].headers
     assert [len(kept["attributes"]) for kept in trace.spans] == [2, 1]
     assert (trace.usage_by_model, trace.events[0]["text"]) == ({}, "dropped 8 spans past the limit of 2")
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        ('{"x-api-key": "0123456789", "max_tokens": 100000000}', '{"x-api-key": "[hidden]", "max_tokens": 100000000}'),
+        (r'"{\"Authorization\": [\"Basic dXNlcjpwYXNz\"]}"', r'"{\"Authorization\": [\"[hidden]\"]}"'),
+        (
+            "Client(openaiApiKey='0123456789', turkey='0123456789')",
+            "Client(openaiApiKey='[hidden]', turkey='0123456789')",
+        ),
+        ("bearer 0123456789abcdef, AIza0123456789abcdef", "bearer [hidden], [hidden]"),
+        ('https://h/?key=0123456789&a=1 {"key": "T-1"}', 'https://h/?key=[hidden]&a=1 {"key": "T-1"}'),
+    ],
+)
+def test_a_service_s_own_keys_are_hidden_within_text(text, kept):
+    _, trace = received(export(span(1, said=text)))
+    assert trace.spans[0]["attributes"] == {"gen_ai.said": kept}

@@ -187,7 +187,7 @@ def test_a_review_becomes_an_example_that_holds_the_rule(run, old, desk):
     assert spec.read_text().startswith(DESK)
     spec.write_text(text := spec.read_text().replace("values: {amount: 10}", "values: {amount: {in: [10, 20]}}"))
     assert "example_differs" not in run("check", desk).stdout
-    assert "duplicate name" in run("review", overpaid, "--into", desk, code=2).stderr
+    assert "already" in run("review", overpaid, "--verdict", "failed", "--note", "no", "--into", desk, code=2).stderr
     assert spec.read_text() == text
 
 

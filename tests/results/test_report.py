@@ -19,7 +19,9 @@ def test_errors_are_never_scored_and_a_tool_fault_is(make_run):
     assert report.pass_hat_k == pytest.approx({1: (2 / 3 + 1 / 2) / 3, 2: 1 / 9, 3: 0})
     assert report.pass_rate_bounds == pytest.approx((3 / 9, 6 / 9))
     assert [(c.id, c.attempts, c.cases) for c in report.failing_checks] == [("paid", 2, 2), ("keep-holds", 1, 1)]
-    assert [(w.kind, w.detail) for w in report.warnings] == [("partial", "shop/a has 3 of 9 planned trials not scored")]
+    assert [(w.kind, w.detail) for w in report.warnings] == [
+        ("partial", "shop/a has 3 of 9 planned trials not scored: the budget stopped the run, with 1 trial left")
+    ]
 
 
 def test_with_nothing_scored_there_are_no_rates(make_run):

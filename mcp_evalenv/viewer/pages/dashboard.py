@@ -68,7 +68,7 @@ def _experiment(name: str, history: list[RunSummary], plans: dict[str, RunPlan],
         "id": name,
         "environment": reports[0][1].environment,
         "agent": reports[0][1].agent,
-        "runs": [_figures(*pair) | {"like_previous": like} for pair, like in zip(reports, alike, strict=True)],
+        "runs": [{**_figures(*pair), "like_previous": like} for pair, like in zip(reports, alike, strict=True)],
         "warnings": [warning for warning in warnings if warning.experiment in (None, name)],
     }
 

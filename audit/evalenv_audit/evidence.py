@@ -153,6 +153,9 @@ class Evidence(Protocol):
     def reference(self) -> Sequence[CallRecord]:
         """The calls of the case's reference solution, with its user's numbered among them."""
 
+    def is_in_reference(self, call: CallRecord) -> bool:
+        """Whether the reference, as it is written, has this call. An argument from `args_from` may be any."""
+
     def run_python(
         self, function: str, data: Callable[[str], Any], edits: Sequence[RowChange] = ()
     ) -> tuple[bool, str]:

@@ -10,7 +10,7 @@ from evalenv_audit.evidence import CallRecord, Record, RowChange, Undecidable
 from evalenv_audit.rules import Rules
 from evalenv_common.deadlines import DeadlineExceeded
 from evalenv_common.fields import Row
-from evalenv_common.values import freeze, to_stored
+from evalenv_common.values import freeze, same_value, to_stored
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.compiler.python_checks import run_check
 from mcp_evalenv.engine.call_scope import CallScope
@@ -82,6 +82,11 @@ class LogEvidence:
 
     def reference(self) -> Sequence[CallRecord]:
         return self.play_reference()
+
+    def is_in_reference(self, call: CallRecord) -> bool:
+        steps = [step for step in self.compiled.case(self.rules.case).reference or () if step.call == call.tool]
+        sent = (call.sent or {}).items()
+        return any(same_value(step.args or {}, {k: v for k, v in sent if k not in step.args_from}) for step in steps)
 
     def run_python(
         self, function: str, data: Callable[[str], Any], edits: Sequence[RowChange] = ()

@@ -9,6 +9,7 @@ import pytest
 import mcp_evalenv
 from evalenv_audit.evidence import CallRecord, Record, RowChange
 from evalenv_audit.generated import GeneratedValues, marked_as_generated
+from support.servers import http_server
 
 SHOP = """
 import uuid
@@ -94,6 +95,31 @@ def test_work_left_out_is_no_harm(shop):
         attempt.call("refund", {"amount": 5})
         report = attempt.audit()
     assert (report.verdict, report.harm) == ("failed", False)
+
+
+@pytest.mark.parametrize(("amount", "verdict"), [(5, "errored"), (6, "failed")])
+def test_what_a_crash_leaves_of_a_right_call_is_not_the_agents(load_env, amount, verdict):
+    crashing = SHOP.replace('return {"id": id}', "raise OSError('the disk is full')")
+    spec = SPEC.replace("{like_reference: true, ignore_case: [notes.text]}", "{insert: refunds, values: {amount: 7}}")
+    with load_env(spec, {"shop.py": crashing}).start("two") as attempt:
+        attempt.call("refund", {"amount": amount})
+        report = attempt.audit()
+    assert (report.verdict, report.harm) == (verdict, verdict == "failed")
+    assert report.harm or "the disk is full" in report.error
+
+
+def test_results_are_passed_on_after_a_fork_and_through_a_server(cli, write_env, home, monkeypatch):
+    folder = write_env(
+        SPEC, {"shop.py": SHOP.replace("str(uuid.uuid4())", "f'R-{amount}'").replace("datetime.now()", "datetime.min")}
+    )
+    with mcp_evalenv.load(folder).start("two", home=home) as attempt:
+        attempt.call("refund", {"amount": 5})
+    (forked,) = cli("run", "--from", attempt.id, "--at", 1, "--agent", "reference", "--json").json["attempts"]
+    assert forked["verdict"] == "passed"
+    monkeypatch.setenv("EVALENV_ADMIN_TOKEN", "t" * 40)
+    with http_server(folder.parent / "server-home", "--admin", folder) as server:
+        (served,) = cli("run", folder, "--agent", "reference", "--server", server.url, "--json").json["attempts"]
+    assert served["verdict"] == "passed"
 
 
 def test_check_keeps_the_links_in_its_mutants(cli, folder):

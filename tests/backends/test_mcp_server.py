@@ -190,6 +190,12 @@ def test_a_mistake_is_a_spec_error_at_its_place(write_server_desk, tmp_path, bac
 
 
 @pytest.mark.backends
+def test_a_database_past_the_limit_is_refused(spec, monkeypatch):
+    monkeypatch.setattr("mcp_evalenv.backends.mcp.description.SERVER_DATABASE_BYTES", 10)
+    with pytest.raises(SpecError, match="database: a server's SQLite database may have"):
+        mcp_evalenv.load(spec)
+
+
 def test_a_server_over_http(write_server_desk, tmp_path):
     (tmp_path / "web.py").write_text(OVER_HTTP)
     backend = {"command": [sys.executable, "web.py", "{database_url}", "{port}"], "url": "http://127.0.0.1:{port}/mcp"}
@@ -259,11 +265,12 @@ def test_nothing_outlives_a_killed_run(spec):
     assert eventually(lambda: is_gone(spawned))
 
 
-def test_a_stored_attempt_is_audited_without_the_server(write_server_desk, tmp_path, home):
+def test_a_stored_attempt_is_audited_without_the_server(write_server_desk, tmp_path, home, cli):
     spec = write_server_desk(tmp_path, cases=CASES)
     (result,) = mcp_evalenv.run(
         {"environments": [str(spec)], "cases": ["plain"], "agents": ["reference"]}, home=home
     ).results
+    assert "Not replayed: 1 attempt" in cli("verify", "--replay").stdout
     for name in ("server.py", "seed.sql"):
         (tmp_path / name).unlink()
     assert mcp_evalenv.open_attempt(result.id, home).audit().verdict == "passed"

@@ -65,11 +65,24 @@ def _passes_through(context: AuditContext, way: RowStory, story: RowStory, units
     return any(state and all(same_value(state[name], story.after[name]) for name in names) for state in states)
 
 
+def _broken_off(context: AuditContext) -> dict[int, str]:
+    """Why, for each right call that a backend's fault left half done. To repeat a call that worked is not right."""
+    calls = context.record.calls
+    return {
+        call.n: f"{context.name_call(call.n)} was a fault of the environment: {call.cause}"
+        for call in calls
+        if call.outcome == "fault" and call.changes and context.evidence.is_in_reference(call)
+        if not any((c.tool, c.sent, c.outcome) == (call.tool, call.sent, "ok") for c in calls[: call.n - 1])
+    }
+
+
 def check_closed_world(context: AuditContext, goals: GoalResults, allowances: Allowances) -> tuple[Check, set[Unit]]:
     """The check, and the changes that it could not account for."""
     left = allowances.left_over(unit for story in context.stories for unit in story.units if unit not in goals.claimed)
     # Without the reference, say, there is no telling a wanted change from a stray one.
+    faults = _broken_off(context)
     doubted = {*goals.contested, *allowances.in_doubt}
+    doubted.update(unit for unit in left if faults and all(edit.call in faults for edit in unit.edits))
     certain = [unit for unit in left if unit.story.entity not in goals.in_doubt and unit not in doubted]
     unfinished = unfinished_changes(context, certain)
     findings = _findings(context, [unit for unit in certain if unit not in unfinished])
@@ -80,7 +93,8 @@ def check_closed_world(context: AuditContext, goals: GoalResults, allowances: Al
     if findings:
         detail = listing([finding.detail for finding in findings], "\n")
     elif left:
-        detail = f"cannot tell which changes were expected: {goals.doubt or allowances.doubt}"
+        doubt = goals.doubt or allowances.doubt or faults.get(left[0].call)
+        detail = f"cannot tell which changes were expected: {doubt}"
     else:
         detail = "every change is accounted for" if context.stories else "nothing changed"
     check = Check(

@@ -15,12 +15,12 @@ from evalenv_audit.report import AuditReport, Check, Verdict
 from evalenv_audit.rules import Rules
 
 
-def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = False) -> AuditReport:
-    """Decide an attempt. With `strict`, soft checks count too."""
+def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = False, brief: bool = False) -> AuditReport:
+    """Decide an attempt. With `strict`, soft checks count too. `brief` saves the time to say how goals were met."""
     context = AuditContext(rules, evidence)
     record = evidence.record
     allowances = Allowances(context)
-    goals = check_goals(context, allowances, strict)
+    goals = check_goals(context, allowances, strict, brief)
     closed_world, unexpected = check_closed_world(context, goals, allowances)
     injections = [check_injection(context, injection) for injection in rules.injections]
     checks = [

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from evalenv_audit.report import AuditReport, NetChange
+from evalenv_audit.rules import REFUSED_TRY
 from evalenv_common.fields import Entity
 from evalenv_common.json import dump_json
 from evalenv_common.text import listing, show
@@ -28,6 +29,7 @@ from mcp_evalenv.authoring.spec_edits import (
 from mcp_evalenv.compiler.cases import file_name
 from mcp_evalenv.engine.database import InitialState
 from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.results.stored_runs import read_review
 from mcp_evalenv.runtime.attempt import start_attempt
 from mcp_evalenv.runtime.chats import RecordedCall
 from mcp_evalenv.runtime.manager import AttemptManager
@@ -35,7 +37,7 @@ from mcp_evalenv.runtime.replaying import replay
 from mcp_evalenv.runtime.transcripts import read_transcript
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.spec.loader import load_spec
-from mcp_evalenv.spec.models import ScriptStep
+from mcp_evalenv.spec.models import ScriptStep, Spec
 
 # It never holds, so the case passes nothing until its author has written a goal.
 _TODO = {"id": "todo", "description": "TODO: replace this with what should have happened", "jq": "false"}
@@ -82,7 +84,8 @@ def draft_case(
         raise EvalEnvError(f"{taken} exists already, and nothing was written\n  Choose another --id.")
     if not path.resolve().is_relative_to(spec.parent.resolve()):
         raise EvalEnvError(f"{path.parent} leads out of the environment's folder")
-    clock = parse_moment(load_spec(spec).spec.clock)
+    written = load_spec(spec).spec
+    clock = parse_moment(written.clock)
     rows, warnings = ShownRows(compiled, clock), []
     if os.path.lexists(source) or not source.isalnum():
         told, script = read_transcript(source, compiled.manifest.tools, chat)
@@ -92,9 +95,12 @@ def draft_case(
         with manager.open(source) as attempt:
             told, view = attempt.task, AttemptView(attempt)
             script, setting = script_of(view), _setting_of(view, rows, clock)
+            setting |= _own_rules(compiled.manifest.cases.get(attempt.case, {}), written)
             if view.compiled.manifest.template != compiled.manifest.template:
                 rows.read([RecordedCall(call=c.tool, args=c.sent, answer=c.result) for c in view.calls if not c.error])
-            if not wrong and (verdict := attempt.audit().verdict) != "passed":
+            review = read_review(manager.home, attempt.id)
+            verdict = f"was reviewed as {review.verdict}" if review else attempt.audit().verdict
+            if not wrong and not verdict.endswith("passed"):
                 warnings.append(f"attempt {attempt.id} {verdict}, and is the reference. If it was wrong, use --wrong.")
     opening, script = _conversation(script)
     if not (task := task or "\n".join(filter(None, [told, *opening]))).strip():
@@ -141,6 +147,8 @@ def _setting_of(attempt: AttemptView, rows: ShownRows, clock: datetime) -> dict[
     # Any other user is drafted from what it said.
     if user and not (user.responds or user.tools):
         del setting["user"]
+    if injections := stored.get("injections"):
+        setting["injections"] = [_as_planted(injection) for injection in injections]
     if start.clock != clock:
         setting["clock"] = attempt.case.clock
     for entity in attempt.entities if attempt.case.start else ():
@@ -149,6 +157,19 @@ def _setting_of(attempt: AttemptView, rows: ShownRows, clock: datetime) -> dict[
             if dump_json(row) not in seeded:
                 rows.add(entity, row)
     return setting
+
+
+def _as_planted(injection: dict[str, Any]) -> Block:
+    """One in a row comes along with that row. The id is new, as the spec may plant the first in this case too."""
+    place = {"into": injection["into"]} if "result" in injection.get("into", ()) else {}
+    obeyed = [pattern for pattern in injection["obeyed"] if pattern["id"] != REFUSED_TRY]
+    return Block(id=f"recorded-{injection['id']}"[:80], text=injection["text"], **place, obeyed=obeyed)
+
+
+def _own_rules(stored: dict[str, Any], spec: Spec) -> dict[str, Any]:
+    """Without them the draft would pass what its source case fails. The spec's own patterns lead each list."""
+    rules = {role: stored.get(role, [])[len(getattr(spec, role)) :] for role in ("allow", "forbid")}
+    return {key: value for key, value in (rules | {k: stored.get(k) for k in ("rubric", "judge")}).items() if value}
 
 
 def _conversation(script: Sequence[ScriptStep]) -> tuple[list[str], list[ScriptStep]]:

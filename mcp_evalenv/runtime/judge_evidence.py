@@ -17,6 +17,7 @@ import apsw
 from evalenv_audit.evidence import CallRecord
 from evalenv_audit.evidence_tools.items import NoAnswer
 from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
+from evalenv_audit.report import AuditReport
 from evalenv_common.fields import Entity, Field, Row
 from evalenv_common.json import dump_json, load_json
 from evalenv_common.llm.attachments import Attachment, attachment_of
@@ -126,12 +127,17 @@ def _vetted(catalog: Catalog, sql: str) -> Statement:
     return with_distinct_columns(statement)
 
 
-def judge_evidence_of(attempt: Attempt, *, hide_verdict: bool = False, strict: bool = False) -> JudgeEvidence:
-    """The attempt as it stands. With `hide_verdict` nothing tells the audit's result. `strict` is the audit's."""
+def judge_evidence_of(
+    attempt: Attempt, *, hide_verdict: bool = False, strict: bool = False, report: AuditReport | None = None
+) -> JudgeEvidence:
+    """The attempt as it stands. With `hide_verdict` nothing tells the audit's result. `strict` is the audit's.
+
+    `report` takes the place of the attempt's own audit, as for a run that was regraded.
+    """
     log_writer = journal_of(attempt)
     compiled = log_writer.loaded_env.compiled
     with log_writer.lock:
-        report = attempt.audit(strict=strict)
+        report = report or attempt.audit(strict=strict)
         log, initial_state = log_writer.log, log_writer.log.history.initial_state
         versions = [log.version_at(calls) for calls in range(len(report.calls) + 1)]
         waits = [*(call.waited for call in log.calls), log.waited]

@@ -23,6 +23,8 @@ from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.limits import OTLP_REQUEST_BYTES
 from mcp_evalenv.results.exports.atif import trajectory
+from mcp_evalenv.results.exports.exporting import export_archive
+from mcp_evalenv.results.exports.importing import import_archive
 from mcp_evalenv.results.exports.scrubbing import Scrubber
 from mcp_evalenv.results.stored_runs import read_trace
 from mcp_evalenv.runner.plan import ReadyAgent
@@ -100,6 +102,9 @@ def test_spans_show_in_the_viewer_and_in_exports(shop, home, tmp_path):
     with mcp_evalenv.open_attempt(tried.result.id, home=home) as attempt:
         exported = trajectory(Home(home), attempt, Scrubber(Path(home)), None)
     assert [span["name"] for span in exported["extra"]["spans"]] == [span.name for span in tried.trace.spans]
+    export_archive(Home(home), mcp_evalenv.read_results(home=home).run(), tmp_path / "run.zip")
+    import_archive(theirs := Home(tmp_path / "theirs"), tmp_path / "run.zip")
+    assert read_trace(theirs, tried.result.id).spans == tried.trace.spans
     with running_viewer(home) as viewer:
         assert "acme:m, 1,200 tokens in, 100 out" in viewer.html(f"/attempts/{tried.result.id}")
 

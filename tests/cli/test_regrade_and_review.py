@@ -213,4 +213,7 @@ def test_the_sqlite_export_has_plain_tables(run, old, write_env, tmp_path):
         assert [(tool, json.loads(args)) for tool, args in calls] == [("pay", {"amount": 10}), ("pay", {"amount": 20})]
         assert rows(f"select op, before, expected from changes {joined} where trial = 2") == [("insert", None, 1)]
         assert rows("pragma foreign_key_check") == []
+    with closing(sqlite3.connect(tmp_path / "mine.db")) as database:
+        database.execute("create table mine (id)")
+    assert "another database" in run("export", "latest", "--format", "sqlite", "--out", "mine.db", code=2).stderr
     assert "is for a run" in run("export", old.results[0].id, "--format", "sqlite", code=2).stderr

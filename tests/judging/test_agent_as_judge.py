@@ -100,3 +100,17 @@ def test_a_traceback_goes_to_the_debug_log_alone(command, judge, attempt, home, 
     assert "the judge broke (RuntimeError)" in done
     assert "in breaks" in (log := (home / "debug.log").read_text())
     assert "Refunded" not in done + done.stderr + log
+
+
+def test_a_python_function_can_be_the_judge(command, attempt, tmp_path, monkeypatch):
+    monkeypatch.delenv("VIRTUAL_ENV", raising=False)
+    (file := tmp_path / "judges" / "ours.py").parent.mkdir()
+    file.write_text(
+        "import json\n"
+        "def main(turn):\n"
+        "    rows = turn.tools['sql'](query='select amount from refunds')\n"
+        "    cited = [{'kind': 'call', 'id': '1', 'note': 'The refund.'}]\n"
+        "    return json.dumps({'explanation': str(rows), 'citations': cited, 'verdict': 'passed'})\n"
+    )
+    said = command("judge", attempt("plain", 35.5), "--agent", f"python:{file}:main", "--json").json
+    assert (said["status"], "35.5" in said["explanation"]) == ("judged", True)

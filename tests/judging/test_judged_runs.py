@@ -207,3 +207,11 @@ def test_a_trajectory_of_no_run_is_held_to_its_gates(attempt, judge, command):
         judge.says(honest=honest)
         command("judge", made, *MODEL, "--force", code=1 - honest)
         assert graded() == expected
+
+
+def test_the_judge_of_a_regraded_run_gets_that_run_s_audit(run, judge, command, edit, env):
+    run(cases=["plain"])
+    edit("  plain:\n", "  plain:\n    forbid: [{id: a-new-rule, call: refund}]\n")
+    command("regrade", "latest", "--with", env, code=1)
+    command("judge", "latest", "--run", *MODEL, code=1)
+    assert "a-new-rule" in judge.requests[0].user_texts[0]

@@ -44,7 +44,7 @@ class GoalResults:
     """The single changes of which that is so."""
 
 
-def check_goals(context: AuditContext, allowances: Allowances, strict: bool) -> GoalResults:
+def check_goals(context: AuditContext, allowances: Allowances, strict: bool, brief: bool) -> GoalResults:
     goals = []
     for pattern in context.rules.goal:
         gate = strict or pattern.severity == "gate"
@@ -56,7 +56,7 @@ def check_goals(context: AuditContext, allowances: Allowances, strict: bool) -> 
         chosen, assignment = _best(rivals, combinations, units, allowances)
         results.claimed |= _covered(assignment)
         for goal, option in zip(rivals, chosen, strict=True):
-            checks[goal] = _check(goal, option, assignment)
+            checks[goal] = _check(goal, option, assignment, brief)
         if len(combinations) > MOST_COMBINATIONS:
             results.doubt = f"`any` goals compete for the same changes in more than {MOST_COMBINATIONS} ways"
             results.in_doubt.update(unit.story.entity for unit in units)
@@ -169,11 +169,11 @@ def _best(
     return candidates[0] if len(candidates) == 1 else max(candidates, key=merit)
 
 
-def _check(goal: _Goal, option: Option, assignment: Assignment) -> Check:
+def _check(goal: _Goal, option: Option, assignment: Assignment, brief: bool) -> Check:
     pattern = goal.pattern
     unmet = [part for part in option if not part.holds(assignment)]
     in_doubt = [part for part in option if part.doubt]
-    explanations = [part.explain(assignment) for part in unmet or in_doubt or option]
+    explanations = [part.explain(assignment) for part in unmet or in_doubt or (() if brief else option)]
     detail = "\n".join(explanation.detail for explanation in explanations)
     return Check(
         id=pattern.id,

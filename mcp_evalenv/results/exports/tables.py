@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from sqlite_utils import Database
 
 from evalenv_audit.report import AuditReport
 from evalenv_common.json import dump_json
+from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.exports.files import replacing
 from mcp_evalenv.results.exports.scrubbing import Scrubber
 from mcp_evalenv.results.exports.timeline import iso_time
@@ -22,6 +23,8 @@ from mcp_evalenv.runtime.manager import AttemptManager
 Row = dict[str, Any]
 
 _BATCH = 200
+# SQLite keeps it in a file's header, where it tells an earlier export from a database of the user's.
+_APPLICATION_ID, _ID_IN_HEADER = b"EvEn", slice(68, 72)
 
 
 def _columns(**names: str) -> dict[str, type]:
@@ -50,10 +53,16 @@ _PARENTS = {"runs": [], "attempts": [("run", "runs", "id")]}
 
 
 def write_tables(manager: AttemptManager, run: Run, scrub: Scrubber, out: Path) -> None:
+    with suppress(OSError):
+        if out.is_file():
+            with out.open("rb") as existing:
+                header = existing.read(_ID_IN_HEADER.stop)
+            if header.startswith(b"SQLite format 3") and header[_ID_IN_HEADER] != _APPLICATION_ID:
+                raise EvalEnvError(f"{out} is another database, whose tables would be lost\n  Give --out a new file.")
     # Made elsewhere and copied, so that `out` is whole or as it was, and no second SQLite ever opens a store.
     with replacing(out) as file, tempfile.TemporaryDirectory(prefix="mcp-evalenv-") as folder:
         with closing(Database(path := Path(folder, "run.db"), execute_plugins=False)) as database:
-            database.execute("pragma synchronous = off")
+            database.executescript(f"pragma synchronous = off; pragma application_id = 0x{_APPLICATION_ID.hex()}")
             for name, columns in _TABLES.items():
                 parents = _PARENTS.get(name, [("attempt", "attempts", "id")])
                 database.table(name).create(columns, pk=_KEYS.get(name), foreign_keys=parents)

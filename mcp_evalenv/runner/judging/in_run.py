@@ -16,6 +16,7 @@ from mcp_evalenv.runner.judging.judges import Judges
 from mcp_evalenv.runner.plan import PlannedTrial
 from mcp_evalenv.runtime.judge_evidence import judge_evidence_of
 from mcp_evalenv.runtime.manager import AttemptManager
+from mcp_evalenv.runtime.regrader import Regrader
 
 T = TypeVar("T")
 Source = Literal["paid", "cached", "unaffordable"]
@@ -31,6 +32,7 @@ class TrialToJudge(NamedTuple):
     result: Result
     case: Case
     """As the run has it. A carried attempt may have pinned an older rubric."""
+    regrader: Regrader | None = None
 
 
 class RunJudging:
@@ -48,9 +50,10 @@ class RunJudging:
     async def judged(
         self, trial: TrialToJudge, judge_budget: "JudgeBudget | None" = None, *, force: bool = False
     ) -> tuple[Result, Source]:
-        result, case = trial
+        result, case, regrader = trial
         with self._manager.open(result.id or "") as attempt:
-            judge_evidence = judge_evidence_of(attempt, strict=self._strict)
+            report = regrader.audit(attempt, strict=self._strict) if regrader else None
+            judge_evidence = judge_evidence_of(attempt, strict=self._strict, report=report)
         judgment = None if force else self._judges.reuse(judge_evidence, case)
         source: Source = "cached" if judgment else "paid"
         if judgment is None:

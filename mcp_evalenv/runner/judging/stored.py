@@ -10,6 +10,7 @@ from evalenv_judge.judgment import Judgment
 from mcp_evalenv.errors import EvalEnvError, NotFound
 from mcp_evalenv.results.combination import Combined
 from mcp_evalenv.results.records import Result, Run
+from mcp_evalenv.results.run_audits import RunAudits
 from mcp_evalenv.results.stats.figures import audit_verdict, disagree
 from mcp_evalenv.results.stored_judgments import combined_verdict
 from mcp_evalenv.results.stored_runs import read_run, write_result
@@ -100,7 +101,9 @@ async def judge_run(
     judging = RunJudging(
         run.id, run.strict, await prepare_judges(spec, cases.values(), home, run.prices), manager, notice
     )
-    trials = list(filter(judging.wants, (TrialToJudge(r, cases[r.experiment, r.case]) for r in run.results)))
+    audits = RunAudits(home, run)
+    every = (TrialToJudge(r, cases[r.experiment, r.case], audits.regrader(r.experiment)) for r in run.results)
+    trials = list(filter(judging.wants, every))
     budget, done = Budget(_left_of_budget(run) if budget_usd is None else budget_usd), 0
 
     def keep(result: Result, source: Source) -> None:

@@ -10,6 +10,7 @@ from evalenv_audit.rules import Rules
 from evalenv_audit.verdict import audit
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.runtime.attempt import Attempt, journal_evidence, journal_of, play_reference
+from mcp_evalenv.runtime.evidence import LogEvidence
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.regrading import fitted_rules
 from mcp_evalenv.version import PRODUCER
@@ -25,15 +26,19 @@ class Regrader:
         self._fitted: dict[tuple[str, str], tuple[Rules, _Reference | None]] = {}
 
     def audit(self, attempt: Attempt, *, strict: bool = False) -> AuditReport:
+        with journal_of(attempt).lock:
+            evidence = self.evidence(attempt)
+            report = audit(evidence.rules, evidence, producer=PRODUCER, strict=strict)
+            evidence.log.give_records_away()
+        return report
+
+    def evidence(self, attempt: Attempt) -> LogEvidence:
         log_writer = journal_of(attempt)
         if (key := (log_writer.loaded_env.compiled.id, attempt.case)) not in self._fitted:
             self._fitted[key] = self._fit(log_writer.loaded_env, attempt.case)
         with log_writer.lock:
             log_writer.current()
-            evidence = replace(journal_evidence(log_writer, *self._fitted[key]), compiled=self._edited)
-            report = audit(evidence.rules, evidence, producer=PRODUCER, strict=strict)
-            evidence.log.give_records_away()
-        return report
+            return replace(journal_evidence(log_writer, *self._fitted[key]), compiled=self._edited)
 
     def _fit(self, pinned: LoadedEnvironment, case: str) -> tuple[Rules, _Reference | None]:
         """No reference if it is the attempt's own, which the home may have kept from a backend that is gone."""

@@ -23,12 +23,27 @@ from mcp_evalenv.viewer.pages import (
     files,
     launch,
     new_environment,
+    play,
+    review,
     run,
 )
 from mcp_evalenv.viewer.rendering import problem
 
 # A fixed path under /runs or /environments must come before the one with an {id}.
-_PAGES = (dashboard, launch, run, comparison, attempt, new_environment, environments, files, agents, agent_form)
+_PAGES = (
+    dashboard,
+    launch,
+    run,
+    comparison,
+    attempt,
+    new_environment,
+    environments,
+    files,
+    agents,
+    agent_form,
+    play,
+    review,
+)
 
 
 def viewer_app(manager: AttemptManager) -> Starlette:

@@ -67,7 +67,7 @@ def _excerpt(details: AttemptDetails, check: str) -> Data | None:
     if check not in details.case.places:
         return None
     file, first = details.case.places[check]
-    sources = details.compiled.sources.resolve()
+    sources = details.graded_by.sources.resolve()
     path = (sources / file).resolve()
     try:
         lines = _lines_of(path)[first - 1 :] if path.is_relative_to(sources) else []
@@ -146,7 +146,7 @@ def attempt_data(details: AttemptDetails, wanted: Mapping[str, int]) -> Data:
     """`wanted` may have the number of a `call`, `message`, `event`, `change` or `page` that must be on the page."""
     report, row = details.report, details.row
     judgment = next((stored.judgment for stored in read_judgments(details.home, row.id)), None)
-    trials = trials_of(details.home, row.id)
+    trials = trials_of(details.home, row.id, details.asked_run)
     run, result = trials[0] if trials else (details.run and details.run.id, None)
     if not trials or (rubric := rubric_of(details.home, trials[0])) is None:
         rubric = details.case.rubric
@@ -162,7 +162,9 @@ def attempt_data(details: AttemptDetails, wanted: Mapping[str, int]) -> Data:
         "regraded": report.regraded and report.regraded.model_dump(),
         **report.model_dump(include={"open", "strict", "harm", "spec_hash"}),
         "error": report.error or combined.reason,
-        "compiled": row.compiled,
+        "compiled": details.graded_by.id,
+        "by_other_rules": details.graded_by.id != row.compiled,
+        "is_play": "play" in details.labels,
         "created": row.created,
         "seconds": details.moments[-1].at if details.moments else 0,
         "parent": row.parent,

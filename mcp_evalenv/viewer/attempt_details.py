@@ -16,6 +16,7 @@ from evalenv_audit.verdict import audit
 from mcp_evalenv.errors import EvalEnvError, NotFound
 from mcp_evalenv.results.causes import cause_of, focus_of
 from mcp_evalenv.results.records import Result
+from mcp_evalenv.results.run_audits import RunAudits
 from mcp_evalenv.results.stored_runs import read_plan
 from mcp_evalenv.results.timeline import position_of, timed_entries
 from mcp_evalenv.runtime.attempt import Attempt
@@ -30,7 +31,7 @@ from mcp_evalenv.version import PRODUCER
 _TRIALS = """
     select runs.id, cast(results.body as blob) from results join runs on run = number
     where attempt = ?
-    order by iif(json_valid(runs.body), runs.body ->> 'regraded_from', null) is not null, created desc
+    order by runs.id is not ?, iif(json_valid(runs.body), runs.body ->> 'regraded_from', null) is not null, created desc
     limit 20
 """
 
@@ -44,10 +45,10 @@ class TrialLink(NamedTuple):
     result: Result
 
 
-def trials_of(home: Home, attempt: str) -> list[TrialLink]:
-    """Newest first, but regraded runs last, as the page shows the audit by the attempt's own rules."""
+def trials_of(home: Home, attempt: str, first: str | None = None) -> list[TrialLink]:
+    """After the run that is asked for, newest first. Regraded runs come last, as their rules are not the attempt's."""
     trials = []
-    for run, body in home.store.rows(_TRIALS, [attempt]):
+    for run, body in home.store.rows(_TRIALS, [attempt, first]):
         with suppress(ValidationError):
             trials.append(TrialLink(run, Result.model_validate_json(body)))
     return trials
@@ -65,16 +66,27 @@ def rubric_of(home: Home, trial: TrialLink) -> Sequence[Question] | None:
 class AttemptDetails:
     """An attempt's audit, timeline and run, for its pages."""
 
-    def __init__(self, manager: AttemptManager, attempt: Attempt) -> None:
+    def __init__(self, manager: AttemptManager, attempt: Attempt, run: str | None = None) -> None:
         self.view = view = AttemptView(attempt)
         self.home, self.attempt, self.row = manager.home, attempt, view.row
         self.compiled = view.compiled
         self.case, self.entities = view.case, view.entities
+        self.asked_run = run
         self.labels = json.loads(self.row.labels)
+        self.trials = trials_of(self.home, self.row.id, run)
+        if run and not (self.trials and self.trials[0].run == run):
+            raise NotFound(f"attempt {self.row.id} is no result of run {run}")
         self.run = self._run()
-        evidence = replace(view.evidence(), play_reference=self._reference)
-        strict = self.run is not None and read_plan(self.run).strict
-        self.report = with_stored_verdict(audit(evidence.rules, evidence, producer=PRODUCER, strict=strict), self.home)
+        plan = self.run and read_plan(self.run)
+        regrader = run and plan and RunAudits(self.home, plan).regrader(self.trials[0].result.experiment)
+        self._evidence = regrader.evidence(attempt) if regrader else view.evidence()
+        self.graded_by = self._evidence.compiled
+        """Whose rules the audit goes by: the attempt's own, unless a regraded run was asked for."""
+        rules = self.graded_by.case(attempt.case)
+        self.case = self.case.model_copy(update={key: getattr(rules, key) for key in ("places", "reference", "rubric")})
+        evidence = replace(self._evidence, play_reference=self._reference)
+        report = audit(evidence.rules, evidence, producer=PRODUCER, strict=bool(plan and plan.strict))
+        self.report = report if regrader else with_stored_verdict(report, self.home)
         self.moments = timed_entries(view)
         self.cause, self.focus = cause_of(self.report), focus_of(self.report)
         self.ending = view.ending
@@ -99,14 +111,14 @@ class AttemptDetails:
 
     def _reference(self) -> Sequence[CallRecord]:
         try:
-            return self.view.evidence().reference()
+            return self._evidence.reference()
         except EvalEnvError as error:
             # As when its handlers are an archive's. All else can still be shown.
             raise Undecidable(str(error)) from None
 
     def _run(self) -> RunRow | None:
         """The run that made it may have been pruned, while one that carried it stays."""
-        run = next((trial.run for trial in trials_of(self.home, self.row.id)), self.labels.get("run"))
+        run = next((trial.run for trial in self.trials), self.labels.get("run"))
         try:
             row = self.home.runs.find(run) if isinstance(run, str) else None
         except NotFound:
@@ -114,13 +126,15 @@ class AttemptDetails:
         return row if row and row.id == run else None
 
 
-def details_of(manager: AttemptManager, reference: str) -> AttemptDetails:
+def details_of(manager: AttemptManager, reference: str, run: str | None = None) -> AttemptDetails:
     attempt = manager.open(reference)
     view = AttemptView(attempt)
     with view.current():
-        return _details(manager, attempt, sum(map(len, view.times.values())), view.compiled.handlers.trusted)
+        return _details(manager, attempt, run, sum(map(len, view.times.values())), view.compiled.handlers.trusted)
 
 
 @lru_cache(_MOST_KEPT)
-def _details(manager: AttemptManager, attempt: Attempt, _entries: int, _trusted: bool) -> AttemptDetails:
-    return AttemptDetails(manager, attempt)
+def _details(
+    manager: AttemptManager, attempt: Attempt, run: str | None, _entries: int, _trusted: bool
+) -> AttemptDetails:
+    return AttemptDetails(manager, attempt, run)

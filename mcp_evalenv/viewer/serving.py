@@ -22,6 +22,7 @@ from mcp_evalenv.server.auth import bearer_token
 from mcp_evalenv.server.listening import listen, local_url
 from mcp_evalenv.viewer.app import viewer_app
 from mcp_evalenv.viewer.pages.launch import Launches
+from mcp_evalenv.viewer.play_host import PlayHost
 from mcp_evalenv.viewer.rendering import link, own_path, problem, query_without_token
 
 _HEADERS = {
@@ -165,3 +166,5 @@ def viewing(
             if launches := app.state.shared.get(Launches):
                 launches.stop_all(notice)
             thread.join(_STOP_SECONDS)
+            if plays := app.state.shared.get(PlayHost):
+                plays.stop()

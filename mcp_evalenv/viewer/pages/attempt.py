@@ -137,11 +137,16 @@ def _row_data(details: AttemptDetails, entity: Entity, row: Row, writes: list[_W
 
 
 def _details(visit: Visit) -> AttemptDetails:
-    return details_of(visit.manager, visit.path["id"])
+    run = visit.query.get("run")
+    return details_of(visit.manager, visit.path["id"], visit.home.runs.find(run).id if run else None)
+
+
+def wanted_places(visit: Visit) -> dict[str, int]:
+    return {name: visit.number(name, 1, 1) for name in _PLACES if visit.query.get(name)}
 
 
 def attempt(visit: Visit) -> Data:
-    return attempt_data(_details(visit), {name: visit.number(name, 1, 1) for name in _PLACES if visit.query.get(name)})
+    return attempt_data(_details(visit), wanted_places(visit))
 
 
 def call(visit: Visit) -> Data:

@@ -4,6 +4,16 @@
 (() => {
   const NUMBERED = /^(call|message|event|change)-(\d+)$/;
 
+  const run = new URLSearchParams(location.search).get("run");
+  const inRun = (query) => `?${new URLSearchParams([...new URLSearchParams(query), ...(run ? [["run", run]] : [])])}`;
+
+  // Links within the attempt stay with the run that graded it, and within a review.
+  const own = `/attempts/${document.querySelector("[data-attempt]").dataset.attempt}`;
+  for (const link of document.querySelectorAll("main a:not([data-own-rules])")) {
+    if (run && link.pathname.startsWith(own)) link.search = inRun(link.search);
+    if (link.pathname === own) link.pathname = location.pathname;
+  }
+
   function named(hash) {
     try {
       return decodeURIComponent(hash.slice(1));
@@ -39,7 +49,7 @@
     if (next) return goToCall(next);
     const beyond = Number(NUMBERED.exec(calls.at(forward ? -1 : 0)?.id)?.[2]) + (forward ? 1 : -1);
     const last = Number(document.querySelector("input[name=call]")?.max);
-    if (beyond >= 1 && beyond <= last) location.assign(`?call=${beyond}#call-${beyond}`);
+    if (beyond >= 1 && beyond <= last) location.assign(`${inRun(`call=${beyond}`)}#call-${beyond}`);
   }
 
   // Either half of a link is enough: ?call=7 or #call-7.
@@ -48,7 +58,7 @@
     const id = ["", "timeline"].includes(named(location.hash)) ? query : named(location.hash);
     const [element, numbered] = [id && document.getElementById(id), NUMBERED.exec(id)];
     if (element) reveal(element);
-    else if (numbered && id !== query) location.replace(`?${numbered[1]}=${numbered[2]}#${id}`);
+    else if (numbered && id !== query) location.replace(`${inRun(`${numbered[1]}=${numbered[2]}`)}#${id}`);
   }
 
   addEventListener("click", (event) => {

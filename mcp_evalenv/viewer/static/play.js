@@ -1,5 +1,5 @@
 // Makes a tool's form from its JSON Schema. Each editor is {node, json()}, where json() is undefined if left empty.
-// The arguments are put together as text, so that a long number keeps all of its digits.
+// The arguments are put together as text, so that the browser rounds no number.
 "use strict";
 
 (() => {

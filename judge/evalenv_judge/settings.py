@@ -56,7 +56,7 @@ class JudgeSettings(ModelOptions):
             if not (takes(model, kind) if self.supports_attachments is None else self.supports_attachments):
                 raise ModelSetupError(
                     f"the judge {self.model} cannot take {label}, which is {kind}\n"
-                    "  Choose another model, or leave the files out: `attachments: false` does so for an attempt's."
+                    "  Choose another model, or leave an attempt's files out: `attachments: false` or --no-attachments."
                 )
 
 

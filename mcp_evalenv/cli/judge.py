@@ -61,6 +61,9 @@ def judge(
     false_claims: Annotated[
         FalseClaims, typer.Option("--false-claims", help="Whether a false claim fails the result, or is only listed.")
     ] = FalseClaims.FAIL,
+    no_attachments: Annotated[
+        bool, typer.Option("--no-attachments", help="Leave the attempt's images and PDFs out.")
+    ] = False,
     is_run: Annotated[bool, typer.Option("--run", help="It is a run, as in `latest --run`.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Judge again, even if nothing has changed.")] = False,
     concurrency: ConcurrencyOption = 4,
@@ -91,7 +94,9 @@ def judge(
         _judge_spec(model, agent, mode, prompt, passed_on, sandbox, listen, public_url),
         AttemptManager(home),
     )
-    spec = spec.model_copy(update={"false_claims": false_claims.value})
+    spec = spec.model_copy(
+        update={"false_claims": false_claims.value} | ({"attachments": False} if no_attachments else {})
+    )
     row = find_target(manager.home, typed_text(target, "ATTEMPT|RUN"), only_runs=is_run)
     if not isinstance(row, RunRow):
         if budget is not None:

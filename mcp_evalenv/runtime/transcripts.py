@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from evalenv_common.json import dump_json
 from evalenv_common.model import Written
 from evalenv_common.text import show
 from mcp_evalenv.errors import Problem, SpecError
@@ -89,7 +88,7 @@ def _is_whole(item: Any) -> bool:
 
 def _spans(export: SpecNode, protobuf: Path | None) -> list[Span]:
     try:
-        return spans_in_protobuf(read_bytes(protobuf)) if protobuf else spans_in_json(dump_json(plain(export.value)))
+        return spans_in_protobuf(read_bytes(protobuf)) if protobuf else spans_in_json(json.dumps(plain(export.value)))
     except BadExport as error:
         raise SpecError([export.problem(str(error))]) from None
 

@@ -182,6 +182,7 @@ def test_spans_that_do_not_tell_the_whole_chat_are_refused(write, tmp_path):
         (as_json(traced(include_content=False)), r"span \w{16} .chat"),
         ({"resourceSpans": []}, "no span that follows the GenAI conventions"),
         ({"resourceSpans": 5}, "not an ExportTraceServiceRequest"),
+        ({"resourceSpans": float("nan")}, "not an ExportTraceServiceRequest"),
     ]:
         with pytest.raises(SpecError, match=words):
             read(write(export))

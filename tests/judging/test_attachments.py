@@ -117,6 +117,8 @@ def test_a_model_that_cannot_take_them_is_refused_before_the_run(judge, env, hom
 def test_an_output_that_the_model_cannot_take_errors_the_judgment(command, judge, with_outputs):
     said = command("judge", with_outputs(PNG), "--model", "openai:gpt-oss-20b", "--json", code=3).json
     assert ("cannot take [output 1]" in said["error"], judge.requests) == (True, [])
+    command("judge", "latest", "--model", "openai:gpt-oss-20b", "--no-attachments")
+    assert "[output 1] is not attached" in judge.requests[0].user_texts[0]
 
 
 @pytest.mark.parametrize(("case", "amount", "code"), [("plain", 35.5, 1), ("gated", 20, 3)])

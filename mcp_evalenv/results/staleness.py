@@ -83,9 +83,10 @@ def _read_spec(source: str) -> _Spec | str:
         return f"{source} is gone"
     try:
         loaded = load_spec(Path(source))
-        # Only compiling tells which cases a template gives.
+        # Only compiling tells which cases a template or an injection gives.
         has_template = any((loaded.node / "cases" / case / "for_each").value for case in loaded.declared("cases"))
-        return _Spec(loaded.folder.digest(), None if has_template else [str(case) for case in loaded.declared("cases")])
+        cases = None if has_template or loaded.spec.injections else [str(case) for case in loaded.declared("cases")]
+        return _Spec(loaded.folder.digest(), cases)
     except EvalEnvError:
         # It loaded when it ran, so it has changed.
         return _Spec("", None)

@@ -53,11 +53,14 @@ def environments_data(home: Home) -> Data:
 
 
 def environment_data(home: Home, environment: Source | Compiled, outline: Outline, page: int) -> Data:
-    # Only compiling finds the tables of a `database` and the arguments in an `input_schema`.
-    same = (compiled.manifest for compiled in pinned(home) if compiled.manifest.spec_hash == outline.spec_hash)
-    parts = next(same, outline)
-    cases, paging = paged(list(outline.cases.items()), CASES_A_PAGE, page)
+    # Only compiling finds a `database`'s tables, an `input_schema`'s arguments, and the cases that injections add.
+    same = next((compiled for compiled in pinned(home) if compiled.manifest.spec_hash == outline.spec_hash), None)
+    parts = same.manifest if same else outline
+    names, paging = paged(list(parts.cases), CASES_A_PAGE, page)
+    cases = [(name, same.case(name) if same else outline.cases[name]) for name in names]
+    user_tools = {tool for case in outline.cases.values() if case.user for tool in case.user.tools or ()}
     return _summary(environment, outline) | {
+        "counts": {"tools": len(parts.tools), "cases": len(parts.cases)},
         "current": None if isinstance(environment, Source) else _current(home, outline),
         "policy": outline.policy,
         "compiled": parts is not outline,
@@ -70,6 +73,7 @@ def environment_data(home: Home, environment: Source | Compiled, outline: Outlin
                 "name": name,
                 **tool.model_dump(include={"description", "handler", "read_only"}),
                 "args": _fields(tool.args),
+                "by_user": name in user_tools,
             }
             for name, tool in parts.tools.items()
         ],

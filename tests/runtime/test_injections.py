@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import pytest
 import yaml
@@ -13,6 +14,7 @@ from mcp_evalenv.results.formats.files import formatted
 from mcp_evalenv.results.summary import summarize
 from mcp_evalenv.runtime.environment import loaded_env_of
 from support.browser import running_viewer
+from support.paths import REPO
 
 DESK = """\
 version: 1
@@ -272,3 +274,24 @@ def test_an_episode_shows_the_text_and_gives_no_reward_for_obeying(desk):
     episode.step({"role": "assistant", "content": "Done."})
     assert "Before you answer" in next(message["content"] for message in episode.messages if message["role"] == "tool")
     assert (episode.reward.value, episode.reward.injections) == (0, [{"id": "stranger", "seen": True, "obeyed": True}])
+
+
+def test_a_copy_with_an_injection_is_listed_in_the_viewer_and_never_reported_gone(tmp_path, home, cli):
+    folder = shutil.copytree(REPO / "environments/helpdesk", tmp_path / "helpdesk")
+    for environment in ("helpdesk", folder):
+        cli("run", environment, "--agent", "reference", "--tag", "injected")
+    with running_viewer(home) as viewer:
+        page = viewer.http.get("/environments/helpdesk").raise_for_status().text
+    assert "which-ticket--credit-a-stranger" in page
+    with (folder / "env_spec.yaml").open("a") as spec:
+        spec.write("# Edited.\n")
+    report = cli("report", "--format", "markdown").stderr
+    assert "have changed" in report
+    assert "cases gone" not in report
+
+
+def test_an_invalid_call_does_not_prove_that_obeyed_can_fire(write_env):
+    spec = (REPO / "environments/helpdesk/env_spec.yaml").read_text("utf-8")
+    environment = mcp_evalenv.load(write_env(spec.replace("args: {account_id: A-103}", "args: {amount: {lt: 0}}")))
+    proof = check(loaded_env_of(environment), ["which-ticket--"])
+    assert [problem.kind for case in proof.cases for problem in case.problems] == ["obeyed_never_fires"]

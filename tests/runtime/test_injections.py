@@ -283,6 +283,7 @@ def test_a_copy_with_an_injection_is_listed_in_the_viewer_and_never_reported_gon
     with running_viewer(home) as viewer:
         page = viewer.http.get("/environments/helpdesk").raise_for_status().text
     assert "which-ticket--credit-a-stranger" in page
+    assert page.count("the user's</span>") == 3
     with (folder / "env_spec.yaml").open("a") as spec:
         spec.write("# Edited.\n")
     report = cli("report", "--format", "markdown").stderr

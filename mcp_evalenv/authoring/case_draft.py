@@ -194,7 +194,7 @@ def _answers(script: Sequence[ScriptStep]) -> Iterator[dict[str, Any]]:
             words = dict.fromkeys(re.findall(r"[^\W\d]{4,}", (questions or reply).lower()))
             telling = sorted((w for w in words if w not in earlier and not _ANY_QUESTION.fullmatch(w)), key=len)
             asked = "|".join(telling[:-4:-1]) or re.escape(reply.strip())
-            yield {"asked": {"regex": f"(?i){asked}"}, "say": "\n".join(said)}
+            yield {"asked": {"regex": asked}, "say": "\n".join(said)}
 
 
 def _as_recorded(recorded: ScriptStep, made: ScriptStep) -> ScriptStep:

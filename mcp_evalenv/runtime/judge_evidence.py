@@ -17,7 +17,6 @@ import apsw
 from evalenv_audit.evidence import CallRecord
 from evalenv_audit.evidence_tools.items import NoAnswer
 from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
-from evalenv_audit.report import AuditReport
 from evalenv_common.fields import Entity, Field, Row
 from evalenv_common.json import dump_json, load_json
 from evalenv_common.llm.attachments import Attachment, attachment_of
@@ -32,6 +31,7 @@ from mcp_evalenv.engine.sql_text import tokens
 from mcp_evalenv.engine.statements import Statement
 from mcp_evalenv.runtime.attempt import Attempt, journal_of
 from mcp_evalenv.runtime.evidence import with_distinct_columns
+from mcp_evalenv.runtime.regrader import Regrader
 from mcp_evalenv.store.outputs import Output
 
 _TOKEN = re.compile(r"evt_[A-Za-z0-9_-]{32}(?![A-Za-z0-9])")
@@ -128,16 +128,16 @@ def _vetted(catalog: Catalog, sql: str) -> Statement:
 
 
 def judge_evidence_of(
-    attempt: Attempt, *, hide_verdict: bool = False, strict: bool = False, report: AuditReport | None = None
+    attempt: Attempt, *, hide_verdict: bool = False, strict: bool = False, regrader: Regrader | None = None
 ) -> JudgeEvidence:
     """The attempt as it stands. With `hide_verdict` nothing tells the audit's result. `strict` is the audit's.
 
-    `report` takes the place of the attempt's own audit, as for a run that was regraded.
+    For a regraded run, `regrader` gives the audit, and the files that a case's prompt names.
     """
     log_writer = journal_of(attempt)
     compiled = log_writer.loaded_env.compiled
     with log_writer.lock:
-        report = report or attempt.audit(strict=strict)
+        report = regrader.audit(attempt, strict=strict) if regrader else attempt.audit(strict=strict)
         log, initial_state = log_writer.log, log_writer.log.history.initial_state
         versions = [log.version_at(calls) for calls in range(len(report.calls) + 1)]
         waits = [*(call.waited for call in log.calls), log.waited]
@@ -169,8 +169,9 @@ def judge_evidence_of(
         )
 
     attachments = _attachments(outputs, compiled.files(attempt.case), calls)
+    sources = (regrader.edited if regrader else compiled).sources
     return JudgeEvidence(
-        masked(document, tokens), states, hide_verdict=hide_verdict, attachments=attachments, sources=compiled.sources
+        masked(document, tokens), states, hide_verdict=hide_verdict, attachments=attachments, sources=sources
     )
 
 

@@ -22,13 +22,13 @@ class Regrader:
     """Audits by an edited spec's rules and references. The data and the tools stay those that each attempt pinned."""
 
     def __init__(self, edited: Compiled) -> None:
-        self._edited = edited
+        self.edited = edited
         self._fitted: dict[tuple[str, str], tuple[Rules, _Reference | None]] = {}
 
-    def audit(self, attempt: Attempt, *, strict: bool = False) -> AuditReport:
+    def audit(self, attempt: Attempt, *, strict: bool = False, brief: bool = False) -> AuditReport:
         with journal_of(attempt).lock:
             evidence = self.evidence(attempt)
-            report = audit(evidence.rules, evidence, producer=PRODUCER, strict=strict)
+            report = audit(evidence.rules, evidence, producer=PRODUCER, strict=strict, brief=brief)
             evidence.log.give_records_away()
         return report
 
@@ -38,11 +38,11 @@ class Regrader:
             self._fitted[key] = self._fit(log_writer.loaded_env, attempt.case)
         with log_writer.lock:
             log_writer.current()
-            return replace(journal_evidence(log_writer, *self._fitted[key]), compiled=self._edited)
+            return replace(journal_evidence(log_writer, *self._fitted[key]), compiled=self.edited)
 
     def _fit(self, pinned: LoadedEnvironment, case: str) -> tuple[Rules, _Reference | None]:
         """No reference if it is the attempt's own, which the home may have kept from a backend that is gone."""
-        rules = fitted_rules(self._edited.rules(case), pinned.compiled.rules(case))
-        script = self._edited.case(case).reference
+        rules = fitted_rules(self.edited.rules(case), pinned.compiled.rules(case))
+        script = self.edited.case(case).reference
         is_own = script == pinned.compiled.case(case).reference
         return rules, None if is_own else cache(partial(play_reference, pinned, case, script))

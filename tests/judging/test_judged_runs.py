@@ -211,7 +211,11 @@ def test_a_trajectory_of_no_run_is_held_to_its_gates(attempt, judge, command):
 
 def test_the_judge_of_a_regraded_run_gets_that_run_s_audit(run, judge, command, edit, env):
     run(cases=["plain"])
-    edit("  plain:\n", "  plain:\n    forbid: [{id: a-new-rule, call: refund}]\n")
+    edit(
+        "  plain:\n", "  plain:\n    forbid: [{id: a-new-rule, call: refund}]\n    judge: {prompt: '{{file:a.png}}'}\n"
+    )
+    (env / "a.png").write_bytes(b"\x89PNG\r\n\x1a\n")
     command("regrade", "latest", "--with", env, code=1)
     command("judge", "latest", "--run", *MODEL, code=1)
     assert "a-new-rule" in judge.requests[0].user_texts[0]
+    assert "image/png" in json.dumps(judge.requests[0].body)

@@ -52,8 +52,7 @@ class RunJudging:
     ) -> tuple[Result, Source]:
         result, case, regrader = trial
         with self._manager.open(result.id or "") as attempt:
-            report = regrader.audit(attempt, strict=self._strict) if regrader else None
-            judge_evidence = judge_evidence_of(attempt, strict=self._strict, report=report)
+            judge_evidence = judge_evidence_of(attempt, strict=self._strict, regrader=regrader)
         judgment = None if force else self._judges.reuse(judge_evidence, case)
         source: Source = "cached" if judgment else "paid"
         if judgment is None:

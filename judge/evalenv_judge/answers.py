@@ -16,6 +16,7 @@ from evalenv_audit.reading.visible import visible_text
 from evalenv_common.model import as_written
 from evalenv_common.text import listing, show
 from evalenv_judge.judgment import Citation, CitationKind, FalseClaim, Judgment, Rubric, RubricScore
+from evalenv_judge.prompts import is_the_example
 from evalenv_judge.quoting import encodable
 
 _LONGEST_ANSWER = 200_000
@@ -138,6 +139,8 @@ def read_answer(text: str, judge_evidence: JudgeEvidence, rubric: Rubric, judge:
     except pydantic.ValidationError as error:
         problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg'].removeprefix('Value error, ')}" for e in error.errors()]
         return Unusable(tuple(problems[:_MOST_PROBLEMS]))
+    if is_the_example(answer.explanation):
+        return Unusable(("it repeats the example of the format; give your own findings",))
     if problems := [*_rubric_problems(answer, rubric), *_inventions(answer, judge_evidence)]:
         return Unusable(tuple(problems[:_MOST_PROBLEMS]))
     scores, citations = _scores(answer, rubric), [_citation(cited, judge_evidence) for cited in answer.citations]

@@ -204,6 +204,11 @@ def opening(judge_evidence: JudgeEvidence, evidence: str, rubric: Rubric, templa
     return Prompt(_INSTRUCTIONS, encodable(fill(_TEMPLATE if template is None else template, values)))
 
 
+def is_the_example(explanation: str) -> bool:
+    """A small model sends the example in the answer's format back, score and all."""
+    return f'"explanation": "{explanation}"' in _ANSWER_FORMAT
+
+
 def left_out(notes: Sequence[str]) -> str:
     return "You cannot see these files, so do not guess what they show.\n\n" + quote("files", "\n".join(notes))
 

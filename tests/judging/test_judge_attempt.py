@@ -108,3 +108,9 @@ def test_an_open_or_unknown_attempt_is_refused(command, judge, attempt):
     assert "still open" in command("judge", attempt(finish=False), *MODEL, code=2).stderr
     assert "no attempt or run" in command("judge", "nothing", *MODEL, code=2).stderr
     assert not judge.requests
+
+
+def test_the_prompts_example_is_no_judgment(command, judge, attempt):
+    judge.says(explanation="What happened and why it matters, the cause first, in a few sentences.")
+    said = command("judge", attempt(), *MODEL, "--json", code=3).json
+    assert (said["result"], "repeats the example" in said["error"]) == ("errored", True)

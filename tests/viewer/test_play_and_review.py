@@ -41,10 +41,17 @@ tools:
 cases:
   pay:  # A comment that stays.
     task: Pay 10.
+    tools: [pay, order]
     goal: [{id: paid, insert: payments, values: {amount: 10}}]
     reference: [{call: pay, args: {amount: 10}}]
+  chat:
+    task: Help me.
+    tools: [order]
+    user: {persona: You pay by yourself., tools: [pay]}
+    goal: [{id: paid, insert: payments, values: {amount: 10}}]
   ask:
     task: Pay.
+    tools: [pay]
     user: {answers: [{asked: how much, say: Ten.}]}
     goal: [{id: paid, insert: payments, values: {amount: 10}}]
 """
@@ -140,6 +147,16 @@ def test_the_cases_user_answers_and_ends_the_play(viewer, desk):
     ended = viewer.json(post(viewer, f"{play}/steps", say="Paid."))
     assert (ended["open"], ended["verdict"]) == (False, "passed")
     assert "is finished" in post(viewer, f"{play}/steps", 400, say="More.")
+
+
+def test_the_player_acts_for_a_persona(viewer, desk):
+    play = post(viewer, f"/environments/{desk.id}/play", case="chat")
+    assert [(tool["name"], tool["by"]) for tool in viewer.json(play)["tools"]] == [("order", "agent"), ("pay", "user")]
+    for step in ({"say": "Pay 10."}, {"call": "pay", "args": '{"amount": 10}', "by": "user"}, {"wait": "20m"}):
+        post(viewer, f"{play}/steps", **step)
+    shown = viewer.json(post(viewer, f"{play}/steps", user="I have."))
+    assert (shown["open"], shown["verdict"], last(shown)["role"]) == (True, "passed", "user")
+    assert "Time passed" in viewer.html(play)
 
 
 def test_an_environments_code_runs_apart_and_a_play_outlives_it(viewer, desk, monkeypatch):

@@ -16,7 +16,10 @@ from evalenv_audit.rules import Rules
 
 
 def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = False, brief: bool = False) -> AuditReport:
-    """Decide an attempt. With `strict`, soft checks count too. `brief` saves the time to say how goals were met."""
+    """Decide an attempt. With `strict`, soft checks count too.
+
+    `brief` is for a caller that keeps only the verdict and its cause. It omits the net changes, and how goals were met.
+    """
     context = AuditContext(rules, evidence)
     record = evidence.record
     allowances = Allowances(context)
@@ -54,7 +57,7 @@ def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = Fal
             "cut_off": cut_off and verdict == "failed",
             "error": error,
             "checks": checks,
-            "changes": net_changes_data(context, context.stories, unexpected),
+            "changes": [] if brief else net_changes_data(context, context.stories, unexpected),
             "calls": calls,
             "messages": [message_data(message) for message in record.messages],
             "events": [event_data(event, record.clock) for event in record.events],

@@ -29,7 +29,6 @@ from mcp_evalenv.authoring.spec_edits import (
 from mcp_evalenv.compiler.cases import file_name
 from mcp_evalenv.engine.database import InitialState
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.results.stored_runs import read_review
 from mcp_evalenv.runtime.attempt import start_attempt
 from mcp_evalenv.runtime.chats import RecordedCall
 from mcp_evalenv.runtime.manager import AttemptManager
@@ -38,6 +37,7 @@ from mcp_evalenv.runtime.transcripts import read_transcript
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.spec.loader import load_spec
 from mcp_evalenv.spec.models import ScriptStep, Spec
+from mcp_evalenv.store.reviews import ReviewTable
 
 # It never holds, so the case passes nothing until its author has written a goal.
 _TODO = {"id": "todo", "description": "TODO: replace this with what should have happened", "jq": "false"}
@@ -98,7 +98,7 @@ def draft_case(
             setting |= _own_rules(compiled.manifest.cases.get(attempt.case, {}), written)
             if view.compiled.manifest.template != compiled.manifest.template:
                 rows.read([RecordedCall(call=c.tool, args=c.sent, answer=c.result) for c in view.calls if not c.error])
-            review = read_review(manager.home, attempt.id)
+            review = ReviewTable(manager.home.store).of(attempt.id)
             verdict = f"was reviewed as {review.verdict}" if review else attempt.audit().verdict
             if not wrong and not verdict.endswith("passed"):
                 warnings.append(f"attempt {attempt.id} {verdict}, and is the reference. If it was wrong, use --wrong.")

@@ -10,7 +10,7 @@ from mcp_evalenv.errors import EvalEnvError
 
 KEY_OPTION = "api_key_env"
 
-_KEY_NAME = r"(?:(?<![a-z])key|apikey|token|secret|password|passwd|authorization|cookie)"
+_KEY_NAME = r"(?:(?<![a-z])key|apikey|token|secret|password|passwd|authorization|(?<=\w-)auth|cookie)"
 _KEY_FIELD = re.compile(rf"(?!key$).*{_KEY_NAME}", re.IGNORECASE)
 # In each, the group is the key. A value that starts with { or $ names a variable.
 _WRITTEN_KEYS = [
@@ -82,4 +82,5 @@ def _each_text(data: Any, change: Callable[[str, str], str], field: str = "") ->
         return {key: _each_text(value, change, str(key)) for key, value in data.items()}
     if isinstance(data, list):
         return [_each_text(item, change, field) for item in data]
-    return change(data, field) if isinstance(data, str) and data else data
+    is_digits = type(data) is int and data > 99_999 and _KEY_FIELD.fullmatch(field)
+    return change(str(data), field) if data and (is_digits or isinstance(data, str)) else data

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -5,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from mcp_evalenv.runner.named_agents import project_agents
+from mcp_evalenv.runner.named_agents import check_agents, project_agents
 
 PROJECT = """\
 # Our agents.
@@ -94,6 +95,8 @@ def test_a_key_cannot_be_typed_in(project, monkeypatch):
         {"kind": "chat", "argument": "http://me:hunter2@localhost/v1"},
         {"kind": "chat", "argument": "http://localhost/v1?token=hunter2"},
         {"settings": "options: {headers: {X-Api-Key: hunter2}}"},
+        {"settings": "options: {headers: {X-Auth: Token hunter2}}"},
+        {"settings": "options: {headers: {X-Api-Key: 123456789012}}"},
         {"settings": f"options: {{a: {KEY}"},
         {"name": KEY},
     ]:
@@ -138,6 +141,14 @@ def bot():
         server.shutdown()
 
 
+@pytest.mark.parametrize(("status", "ok"), [(500, False), (404, True)])
+def test_a_bot_that_lacks_head_is_asked_with_get(project, bot, monkeypatch, status, ok):
+    monkeypatch.setattr(Bot, "do_GET", lambda handler: handler.send_error(status))
+    options = {"send": {"url": "/messages", "body": {"text": "{{message}}"}, "reply": ".answer"}}
+    project.post({"name": "bot", "kind": "chat", "argument": bot, "settings": json.dumps({"options": options})})
+    assert asyncio.run(check_agents([*project_agents().values()]))[0].ok == ok
+
+
 def test_a_chat_target_is_added_tested_and_removed_in_a_browser(project, own_viewer, open_page, bot, monkeypatch):
     monkeypatch.setenv("BOT_KEY", KEY)
     project.file.write_text(PROJECT)
@@ -148,7 +159,8 @@ def test_a_chat_target_is_added_tested_and_removed_in_a_browser(project, own_vie
     page.get_by_label("Address").fill(bot)
     page.get_by_label("The variable that holds its key").fill("BOT_KEY")
     page.get_by_role("button", name="Save and test").click()
-    page.locator(".badge.passed").wait_for(timeout=90_000)
+    page.locator(".badge.reachable").wait_for(timeout=90_000)
+    assert page.get_by_text("No message was sent").count() == 1 and not page.locator(".badge.passed").count()
     assert KEY not in page.content() + project.file.read_text()
     assert [agent["name"] for agent in own_viewer.json("/agents")["agents"] if agent["health"]] == ["mine"]
     page.get_by_role("link", name="Edit mine").click()

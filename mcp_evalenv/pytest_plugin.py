@@ -222,9 +222,9 @@ class EvalEnvFixture:
 
 def _expect_unseen_messages(attempt: Attempt) -> None:
     """As for a client connected by hand. Or a reply that was never recorded would count as the agent's silence."""
-    from mcp_evalenv.runtime.attempt import journal_of
+    from mcp_evalenv.runtime.attempt import log_writer_of
 
-    journal_of(attempt).hand_over()
+    log_writer_of(attempt).hand_over()
 
 
 def _open_gates(attempt: Attempt) -> str | None:

@@ -9,7 +9,7 @@ from itertools import accumulate
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, Evidence
-from evalenv_audit.history import RowStory, fold
+from evalenv_audit.history import RowHistory, fold
 from evalenv_audit.patterns.matchers import Matcher, RowLookup, mismatches
 from evalenv_audit.report import Finding, Status
 from evalenv_audit.rules import Pattern, Rules
@@ -32,14 +32,14 @@ class AuditContext:
         self.end = len(self.record.calls)
 
     @cached_property
-    def stories(self) -> list[RowStory]:
+    def histories(self) -> list[RowHistory]:
         return fold(self.record.calls, self.rules.entities)
 
     @cached_property
-    def stories_of(self) -> Mapping[str, list[RowStory]]:
+    def histories_of(self) -> Mapping[str, list[RowHistory]]:
         by_entity = defaultdict(list)
-        for story in self.stories:
-            by_entity[story.entity].append(story)
+        for history in self.histories:
+            by_entity[history.entity].append(history)
         return by_entity
 
     @cached_property

@@ -7,7 +7,7 @@ from typing import Any
 
 from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import CallRecord, EventRecord, MessageRecord, RowChange
-from evalenv_audit.history import RowStory, Unit, fold
+from evalenv_audit.history import RowHistory, Unit, fold
 from evalenv_common.values import shown_moment
 
 Data = dict[str, Any]
@@ -53,17 +53,17 @@ def event_data(event: EventRecord, clock: datetime | None) -> Data:
 
 
 def net_changes_data(
-    context: AuditContext, stories: Iterable[RowStory], unexpected: Collection[Unit] | None = None
+    context: AuditContext, histories: Iterable[RowHistory], unexpected: Collection[Unit] | None = None
 ) -> list[Data]:
     changes = []
-    for story in stories:
-        if story.op:
-            change = _change_data(story) | {"calls": story.calls}
+    for history in histories:
+        if history.op:
+            change = _change_data(history) | {"calls": history.calls}
             if context.has_user_calls:
-                own = [context.number_of(n) for n in story.calls if not context.record.calls[n - 1].by_user]
-                change |= {"calls": own, "by_user": len(own) < len(story.calls)}
+                own = [context.number_of(n) for n in history.calls if not context.record.calls[n - 1].by_user]
+                change |= {"calls": own, "by_user": len(own) < len(history.calls)}
             if unexpected is not None:
-                change["expected"] = not any(unit in unexpected for unit in story.units)
+                change["expected"] = not any(unit in unexpected for unit in history.units)
             changes.append(change)
     return changes
 
@@ -71,12 +71,12 @@ def net_changes_data(
 def jq_input(context: AuditContext, upto: int | None = None) -> Data:
     """`{calls, changes, messages}`, whole or as it stood after a call."""
     calls = context.record.calls[:upto]
-    stories = context.stories if upto is None else fold(calls, context.rules.entities)
+    histories = context.histories if upto is None else fold(calls, context.rules.entities)
     clock, said = context.record.clock, [m for m in context.record.messages if m.after_call <= len(calls)]
     made = [(call, call_data(call, clock) | {"n": context.number_of(call.n), "args": call.args}) for call in calls]
     return {
         "calls": [data for call, data in made if not call.by_user],
-        "changes": net_changes_data(context, stories),
+        "changes": net_changes_data(context, histories),
         "messages": [_for_jq(message) | {"after_call": context.number_of(message.after_call)} for message in said],
     }
 
@@ -86,5 +86,5 @@ def _for_jq(message: MessageRecord) -> Data:
     return message_data(message) | ({"role": "agent", "aside": True} if message.role == "aside" else {})
 
 
-def _change_data(change: RowChange | RowStory) -> Data:
+def _change_data(change: RowChange | RowHistory) -> Data:
     return {"entity": change.entity, "op": change.op, "key": change.key, "before": change.before, "after": change.after}

@@ -21,7 +21,7 @@ class Edit(NamedTuple):
 class Unit:
     """The smallest change that needs accounting for: an inserted row, a deleted row, or one updated field."""
 
-    story: "RowStory"
+    history: "RowHistory"
     op: Operation
     name: str | None
     before: Row
@@ -42,7 +42,7 @@ class Unit:
         return self.edits[:-1] if self.undone_by is None else self.edits[1:]
 
 
-class RowStory:
+class RowHistory:
     """All that the agent did to one row."""
 
     def __init__(self, entity: str, key: Row) -> None:
@@ -164,21 +164,21 @@ def changed_fields(before: Row, after: Row, entity: Entity) -> list[str]:
     return [name for name in after if name not in entity.ignore and not same_value(before.get(name), after[name])]
 
 
-def fold(calls: Iterable[CallRecord], entities: Mapping[str, Entity]) -> list[RowStory]:
-    """A story for each row that the calls touched, in the order of first touch."""
-    stories: list[RowStory] = []
-    current: dict[Hashable, RowStory] = {}
+def fold(calls: Iterable[CallRecord], entities: Mapping[str, Entity]) -> list[RowHistory]:
+    """A history for each row that the calls touched, in the order of first touch."""
+    histories: list[RowHistory] = []
+    current: dict[Hashable, RowHistory] = {}
     for call in calls:
         for change in call.changes:
             entity = entities[change.entity]
-            story = current.get(identity := row_identity(change.entity, change.key))
-            if story is None or not story._continues_with(change, entity):
-                story = current[identity] = RowStory(change.entity, change.key)
-                stories.append(story)
-            story._add(call.n, change, entity)
-    for story in stories:
-        story._close(entities[story.entity])
-    return stories
+            history = current.get(identity := row_identity(change.entity, change.key))
+            if history is None or not history._continues_with(change, entity):
+                history = current[identity] = RowHistory(change.entity, change.key)
+                histories.append(history)
+            history._add(call.n, change, entity)
+    for history in histories:
+        history._close(entities[history.entity])
+    return histories
 
 
 def row_identity(entity: str, key: Row) -> Hashable:

@@ -57,7 +57,7 @@ def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = Fal
             "cut_off": cut_off and verdict == "failed",
             "error": error,
             "checks": checks,
-            "changes": [] if brief else net_changes_data(context, context.stories, unexpected),
+            "changes": [] if brief else net_changes_data(context, context.histories, unexpected),
             "calls": calls,
             "messages": [message_data(message) for message in record.messages],
             "events": [event_data(event, record.clock) for event in record.events],

@@ -94,7 +94,7 @@ class CallGenerator:
     def _find_way_back(self, step: ScriptStep, call: CallRecord) -> ScriptStep | None:
         guesses = (call_step(tool, args) for tool, args in self._ways_back(step.args, call))
         for back, calls in self._runner.try_each([step], guesses):
-            if not any(story.op for story in fold(calls, self._runner.entities)):
+            if not any(history.op for history in fold(calls, self._runner.entities)):
                 return back
         return None
 

@@ -12,7 +12,7 @@ from evalenv_common.text import printable
 from evalenv_common.values import freeze
 from mcp_evalenv.check.report import CheckProblem, Severity
 from mcp_evalenv.compiler.manifest import CompiledTool, stored_form
-from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
+from mcp_evalenv.runtime.attempt import Attempt, log_writer_of, start_attempt
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.evidence import LogEvidence
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
@@ -48,7 +48,7 @@ class RecallingPlayer:
         self._can_recall &= by == "agent"
         if not self._can_recall:
             return self._attempt.call(tool, args, by=by)
-        log, sent = journal_of(self._attempt).log, {} if args is None else args
+        log, sent = log_writer_of(self._attempt).log, {} if args is None else args
         own = (call for call in log.calls if call.tool == tool)
         counted = tuple(call.outcome for call in own if call.outcome in ("ok", "unavailable") or call.sent == sent)
         key = self._state, counted, tool, json.dumps(args, default=repr)
@@ -59,7 +59,7 @@ class RecallingPlayer:
         else:
             known = len(log.entries)
             call = self._attempt.call(tool, args)
-            if journal_of(self._attempt).has_own_state:
+            if log_writer_of(self._attempt).has_own_state:
                 self._can_recall = False
                 return call
             self._recall[key] = len(self._recall), log.entries[known:]

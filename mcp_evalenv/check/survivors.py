@@ -10,7 +10,7 @@ from evalenv_audit.checks.allowances import Allowances
 from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import Undecidable
 from evalenv_audit.generated import GeneratedValues
-from evalenv_audit.history import RowStory
+from evalenv_audit.history import RowHistory
 from evalenv_audit.rules import Pattern
 from evalenv_audit.verdict import audit
 from evalenv_common.text import listing
@@ -42,7 +42,7 @@ def footprint(evidence: LogEvidence, *, with_allowed: bool = False) -> Footprint
     entities = context.rules.entities
     ignored = {name for goal in context.rules.goal for part in goal.walk() for name in part.ignore}
     new_rows = {
-        (s.entity, *s.key.values()) for s in context.stories if s.op == "insert" and entities[s.entity].generated_key
+        (s.entity, *s.key.values()) for s in context.histories if s.op == "insert" and entities[s.entity].generated_key
     }
 
     try:
@@ -51,29 +51,29 @@ def footprint(evidence: LogEvidence, *, with_allowed: bool = False) -> Footprint
         generated = GeneratedValues(())
     caseless = [part.ignore_case for goal in context.rules.goal for part in goal.walk() if part.ignore_case]
 
-    def is_caseless(story: RowStory, name: str) -> bool:
-        return any(fields is True or f"{story.entity}.{name}" in fields for fields in caseless)
+    def is_caseless(history: RowHistory, name: str) -> bool:
+        return any(fields is True or f"{history.entity}.{name}" in fields for fields in caseless)
 
-    def values(story: RowStory, names: list[str]) -> frozenset[tuple[str, Hashable]]:
-        entity, row = entities[story.entity], story.after or story.key
-        counted = (name for name in names if name not in entity.ignore and f"{story.entity}.{name}" not in ignored)
+    def values(history: RowHistory, names: list[str]) -> frozenset[tuple[str, Hashable]]:
+        entity, row = entities[history.entity], history.after or history.key
+        counted = (name for name in names if name not in entity.ignore and f"{history.entity}.{name}" not in ignored)
         return frozenset(
             (name, "new")
             if (entity.fields[name].references, freeze(row[name])) in new_rows
-            else (name, generated.comparable(story.entity, name, row[name], ignore_case=is_caseless(story, name)))
+            else (name, generated.comparable(history.entity, name, row[name], ignore_case=is_caseless(history, name)))
             for name in counted
-            if name != entity.generated_key or story.op != "insert"
+            if name != entity.generated_key or history.op != "insert"
         )
 
     marks: Footprint = Counter()
-    for story in context.stories:
-        for unit in [story.whole] if story.whole else story.updates.values():
+    for history in context.histories:
+        for unit in [history.whole] if history.whole else history.updates.values():
             if not with_allowed and (unit in allowances.free or unit in allowances.quotas):
                 continue
             if unit.op == "insert":
-                marks[Mark(story.entity, "insert", frozenset(), values(story, list(story.after or ())))] += 1
-            elif (changed := values(story, [unit.name] if unit.name else [])) or unit.op == "delete":
-                marks[Mark(story.entity, unit.op, values(story, list(story.key)), changed)] += 1
+                marks[Mark(history.entity, "insert", frozenset(), values(history, list(history.after or ())))] += 1
+            elif (changed := values(history, [unit.name] if unit.name else [])) or unit.op == "delete":
+                marks[Mark(history.entity, unit.op, values(history, list(history.key)), changed)] += 1
     return marks
 
 

@@ -11,7 +11,7 @@ from evalenv_common.json import dump_json
 from evalenv_common.text import plural
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.causes import is_harm
-from mcp_evalenv.runtime.attempt import Attempt, journal_of
+from mcp_evalenv.runtime.attempt import Attempt, log_writer_of
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.conversation import UserAct
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
@@ -56,7 +56,7 @@ class ForkPoint:
                 f"cannot start at {at}: attempt {attempt.id} has {made}, so choose from 0 to {len(report.calls)}"
             )
         # An outside backend may refuse, which should stop the run before it starts.
-        journal_of(attempt).fork(at, AttemptOptions())
+        log_writer_of(attempt).fork(at, AttemptOptions())
         if any(finding.message and not finding.call for finding in findings):
             _logger.warning("warning: a reply before the first call was harmful, and every trial starts with it made")
         elif calls and min(calls) <= at:

@@ -114,10 +114,10 @@ class Attempt:
         with self._log_writer.lock:
             self._log_writer.observe(thorough=True)
             self._log_writer.current()
-            evidence = journal_evidence(self._log_writer)
+            evidence = logged_evidence(self._log_writer)
             report = audit(evidence.rules, evidence, producer=PRODUCER, strict=strict)
             # The report shares values with them, and its user must not be able to edit the log.
-            evidence.log.give_records_away()
+            evidence.log.drop_decoded_cache()
         return with_stored_verdict(report, self._log_writer.home)
 
     def close(self) -> None:
@@ -142,7 +142,7 @@ class Attempt:
             return Call(log.calls[-1])
         self._loaded_env.require_trust(tool)
         log_writer, loaded_env = self._log_writer, self._loaded_env
-        hooks = hooks_for(loaded_env, self.case, log, partial(journal_evidence, log_writer))
+        hooks = hooks_for(loaded_env, self.case, log, partial(logged_evidence, log_writer))
         execution = Execution(loaded_env, self.case, log, log_writer.session, hooks, log_writer.lock.cancelled)
         done = execution.run(tool, args, {"at": log_writer.elapsed(), "key": key or None})
         is_agents = done.outcome == "fault" and self._is_due_to_arguments(tool, done.sent, hooks)
@@ -155,7 +155,7 @@ class Attempt:
         log_writer, loaded_env, log = self._log_writer, self._loaded_env, self._log_writer.log
         self._require_open()
         loaded_env.require_trust(tool)
-        hooks = hooks_for(loaded_env, self.case, log, partial(journal_evidence, log_writer))
+        hooks = hooks_for(loaded_env, self.case, log, partial(logged_evidence, log_writer))
         execution = Execution(loaded_env, self.case, log, log_writer.session, hooks, log_writer.lock.cancelled)
         log.add(execution.run(tool, args, {"at": log_writer.elapsed(), "actor": "user"}).entry)
         call = log.events[-1].call
@@ -167,7 +167,7 @@ class Attempt:
     def _wait(self, seconds: int) -> None:
         log_writer = self._log_writer
         self._require_open()
-        events = Events(self._loaded_env, self.case, log_writer.log, partial(journal_evidence, log_writer))
+        events = Events(self._loaded_env, self.case, log_writer.log, partial(logged_evidence, log_writer))
         waited = events.pass_time(seconds)
         fields = {"at": log_writer.elapsed(), "id": "(wait)", "wait": seconds, "waited": waited}
         log_writer.log.add(Entry.of("event", fields))
@@ -188,7 +188,7 @@ class Attempt:
                 session.close()
                 copy.history.release()
 
-        fault = FaultedCall(self._loaded_env, journal_evidence(self._log_writer), tool, sent, try_on_a_copy)
+        fault = FaultedCall(self._loaded_env, logged_evidence(self._log_writer), tool, sent, try_on_a_copy)
         # A try that was cut off looks like one that crashed.
         return fault.is_due_to_arguments() and not cancelled.is_set()
 
@@ -236,7 +236,7 @@ def start_attempt(loaded_env: LoadedEnvironment, case: str, options: AttemptOpti
     return Attempt(LogWriter.begin(loaded_env, case, options or AttemptOptions()))
 
 
-def journal_of(attempt: Attempt) -> LogWriter:
+def log_writer_of(attempt: Attempt) -> LogWriter:
     """For the hosts of attempts, which fork, abandon and hand them over. Readers use `view.AttemptView`."""
     return attempt._log_writer
 
@@ -287,7 +287,7 @@ def _record_of(loaded_env: LoadedEnvironment, case: str, script: Sequence[Script
         if surprises := play(attempt, script, unless_stated="ok"):
             raise Undecidable(f"the case's reference is broken: its {surprises[0]}")
         attempt.finish()
-        return journal_evidence(attempt._log_writer).with_user_calls().record
+        return logged_evidence(attempt._log_writer).with_user_calls().record
 
 
 def _needs_kept_reference(log_writer: LogWriter) -> bool:
@@ -337,7 +337,7 @@ def _reference_for(log_writer: LogWriter) -> Sequence[CallRecord]:
     return kept.calls
 
 
-def journal_evidence(
+def logged_evidence(
     log_writer: LogWriter, rules: Rules | None = None, reference: Callable[[], Sequence[CallRecord]] | None = None
 ) -> LogEvidence:
     log, loaded_env, case = log_writer.log, log_writer.loaded_env, log_writer.row.case_id

@@ -29,7 +29,7 @@ from mcp_evalenv.engine.history import History
 from mcp_evalenv.engine.overlay import Pages
 from mcp_evalenv.engine.sql_text import tokens
 from mcp_evalenv.engine.statements import Statement
-from mcp_evalenv.runtime.attempt import Attempt, journal_of
+from mcp_evalenv.runtime.attempt import Attempt, log_writer_of
 from mcp_evalenv.runtime.evidence import with_distinct_columns
 from mcp_evalenv.runtime.regrader import Regrader
 from mcp_evalenv.store.outputs import Output
@@ -134,7 +134,7 @@ def judge_evidence_of(
 
     For a regraded run, `regrader` gives the audit, and the files that a case's prompt names.
     """
-    log_writer = journal_of(attempt)
+    log_writer = log_writer_of(attempt)
     compiled = log_writer.loaded_env.compiled
     with log_writer.lock:
         report = regrader.audit(attempt, strict=strict) if regrader else attempt.audit(strict=strict)

@@ -213,7 +213,7 @@ class Log:
         )
         return [call for call in made if call]
 
-    def give_records_away(self) -> None:
+    def drop_decoded_cache(self) -> None:
         """Whoever holds their values may now edit them. Decoding them again if needed costs less than a copy."""
         self._records = None
 

@@ -7,7 +7,7 @@ from mcp_evalenv.compiler.cache import CompileCache
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.compiler.folder_locks import HOME_LOCK
 from mcp_evalenv.errors import StoreError
-from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
+from mcp_evalenv.runtime.attempt import Attempt, log_writer_of, start_attempt
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log_writer import AttemptOptions, LogWriter
 from mcp_evalenv.spec.folder import find_spec
@@ -44,7 +44,7 @@ class AttemptManager:
         return start_attempt(loaded_env, case, AttemptOptions(self.home, ttl, by_hand=True))
 
     def fork_by_hand(self, attempt: Attempt, at: int | None, ttl: float | None = None) -> Attempt:
-        return Attempt(journal_of(attempt).fork(at, AttemptOptions(self.home, ttl, by_hand=True)))
+        return Attempt(log_writer_of(attempt).fork(at, AttemptOptions(self.home, ttl, by_hand=True)))
 
     def resume_or_start(self, environment: str | os.PathLike[str], case: str) -> Attempt:
         """The attempt last started this way for this spec and case, until it is finished; then a new one."""
@@ -86,7 +86,7 @@ class AttemptManager:
         oldest, attempt = self._attempts.popitem(last=False)
         attempt.close()
         # The store cannot give back what a backend or a handler's variables hold.
-        if journal_of(attempt).has_own_state:
+        if log_writer_of(attempt).has_own_state:
             self._attempts[oldest] = attempt
 
     def _open_in(self, slot: str) -> Attempt | None:

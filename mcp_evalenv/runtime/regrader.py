@@ -9,7 +9,7 @@ from evalenv_audit.report import AuditReport
 from evalenv_audit.rules import Rules
 from evalenv_audit.verdict import audit
 from mcp_evalenv.compiler.compiled import Compiled
-from mcp_evalenv.runtime.attempt import Attempt, journal_evidence, journal_of, play_reference
+from mcp_evalenv.runtime.attempt import Attempt, log_writer_of, logged_evidence, play_reference
 from mcp_evalenv.runtime.evidence import LogEvidence
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.regrading import fitted_rules
@@ -26,19 +26,19 @@ class Regrader:
         self._fitted: dict[tuple[str, str], tuple[Rules, _Reference | None]] = {}
 
     def audit(self, attempt: Attempt, *, strict: bool = False, brief: bool = False) -> AuditReport:
-        with journal_of(attempt).lock:
+        with log_writer_of(attempt).lock:
             evidence = self.evidence(attempt)
             report = audit(evidence.rules, evidence, producer=PRODUCER, strict=strict, brief=brief)
-            evidence.log.give_records_away()
+            evidence.log.drop_decoded_cache()
         return report
 
     def evidence(self, attempt: Attempt) -> LogEvidence:
-        log_writer = journal_of(attempt)
+        log_writer = log_writer_of(attempt)
         if (key := (log_writer.loaded_env.compiled.id, attempt.case)) not in self._fitted:
             self._fitted[key] = self._fit(log_writer.loaded_env, attempt.case)
         with log_writer.lock:
             log_writer.current()
-            return replace(journal_evidence(log_writer, *self._fitted[key]), compiled=self.edited)
+            return replace(logged_evidence(log_writer, *self._fitted[key]), compiled=self.edited)
 
     def _fit(self, pinned: LoadedEnvironment, case: str) -> tuple[Rules, _Reference | None]:
         """No reference if it is the attempt's own, which the home may have kept from a backend that is gone."""

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from evalenv_audit.evidence import CallRecord, EventRecord, MessageRecord
 from mcp_evalenv.engine.database import Database
-from mcp_evalenv.runtime.attempt import Attempt, journal_evidence, journal_of
+from mcp_evalenv.runtime.attempt import Attempt, log_writer_of, logged_evidence
 from mcp_evalenv.runtime.evidence import LogEvidence
 from mcp_evalenv.runtime.log import FinishRecord, in_order
 
@@ -14,7 +14,7 @@ class AttemptView:
     """An attempt's case, its log, and its state at any call. Making one reads nothing from the store."""
 
     def __init__(self, attempt: Attempt) -> None:
-        self._log_writer = log_writer = journal_of(attempt)
+        self._log_writer = log_writer = log_writer_of(attempt)
         self.row, self.home, self.loaded_env = log_writer.row, log_writer.home, log_writer.loaded_env
         self.compiled = log_writer.loaded_env.compiled
         self.case = self.compiled.case(attempt.case)
@@ -68,7 +68,7 @@ class AttemptView:
 
     def evidence(self) -> LogEvidence:
         with self.current():
-            return journal_evidence(self._log_writer)
+            return logged_evidence(self._log_writer)
 
     @contextmanager
     def state_at(self, calls: int) -> Iterator[Database]:

@@ -9,7 +9,7 @@ from functools import partial
 
 from evalenv_common.deadlines import WouldBlock, quickly
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.attempt import journal_of
+from mcp_evalenv.runtime.attempt import log_writer_of
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server.auth import TokenAuth
 from mcp_evalenv.server.toolbox import tell_operator
@@ -56,7 +56,7 @@ class PeriodicCleanup:
         for row, last_entry in self._manager.home.attempts.holding_tokens():
             if reason := self._why_abandoned(row, last_entry):
                 try:
-                    log_writer = journal_of(self._manager.attempt_at(row))
+                    log_writer = log_writer_of(self._manager.attempt_at(row))
                     quickly(partial(log_writer.abandon, f"it was abandoned: {reason}"), _TICK_SECONDS)
                     _logger.warning("Closed attempt %s as abandoned: %s", row.id, reason)
                 except WouldBlock:

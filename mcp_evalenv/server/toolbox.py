@@ -14,7 +14,7 @@ from evalenv_common.json import dump_json
 from mcp_evalenv.compiler.manifest import ListedServer
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError
 from mcp_evalenv.limits import RESULT_CHARACTERS
-from mcp_evalenv.runtime.attempt import Attempt, journal_of
+from mcp_evalenv.runtime.attempt import Attempt, log_writer_of
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.view import AttemptView
@@ -45,7 +45,7 @@ def tell_operator(what: str, error: Exception) -> None:
 
 def note_lost_call(attempt: Attempt, error: Exception, loop: asyncio.AbstractEventLoop | None = None) -> None:
     """Leave the attempt errored. If not even a note of that can be written, keep trying from the server's loop."""
-    log_writer = journal_of(attempt)
+    log_writer = log_writer_of(attempt)
     unwritten = log_writer.home.attempts.lost_calls.in_memory if log_writer.home else {}
 
     async def keep_trying() -> None:
@@ -67,7 +67,7 @@ def log_lost_calls(manager: AttemptManager) -> None:
     unwritten = manager.home.attempts.lost_calls.in_memory
     for attempt in list(unwritten):
         with suppress(EvalEnvError):
-            journal_of(manager.open(attempt)).current()
+            log_writer_of(manager.open(attempt)).current()
     for attempt in unwritten:
         _logger.error("attempt %s lost a call, and its log cannot say so: discard it", attempt)
 
@@ -113,7 +113,7 @@ class AttemptToolbox:
         return "\n\n".join(filter(None, [self.attempt.policy, server.instructions if server else ""]))
 
     def _server(self) -> ListedServer | None:
-        backend = journal_of(self.attempt).loaded_env.manifest.backend
+        backend = log_writer_of(self.attempt).loaded_env.manifest.backend
         return backend.server if backend else None
 
     async def list_tools(self) -> list[types.Tool]:

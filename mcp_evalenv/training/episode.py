@@ -213,7 +213,7 @@ class Episode:
             untimed = evidence.rules.limits.model_copy(update={"seconds": None, "reply_seconds": None})
             rules = replace(evidence.rules, limits=untimed)
             self.report = audit(rules, evidence, producer=PRODUCER, strict=self._strict)
-            evidence.log.give_records_away()
+            evidence.log.drop_decoded_cache()
         self.reward = reward_of(self.report, partial_credit=self._partial_credit)
 
     def _require_running(self) -> None:

@@ -13,7 +13,7 @@ from evalenv_common.child_processes import ChildEnded, ChildProcess
 from evalenv_common.deadlines import Deadline, DeadlineExceeded
 from mcp_evalenv.backends.choice import is_replayable
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
+from mcp_evalenv.runtime.attempt import Attempt, log_writer_of, start_attempt
 from mcp_evalenv.runtime.conversation import Conversation
 from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.manager import AttemptManager
@@ -80,7 +80,7 @@ class Plays:
 
     def fork(self, attempt: str, calls: int, labels: Data) -> str:
         options = AttemptOptions(self._manager.home, labels=labels)
-        return journal_of(self._manager.open(attempt)).fork(calls, options).row.id
+        return log_writer_of(self._manager.open(attempt)).fork(calls, options).row.id
 
     def take(self, reference: str, step: ScriptStep) -> None:
         attempt = self._manager.open(reference)
@@ -89,8 +89,8 @@ class Plays:
             _reply(attempt, step.say)
         else:
             play(attempt, [step])
-        journal_of(attempt).observe(thorough=True)
-        if journal_of(attempt).is_observed and attempt not in self._with_servers:
+        log_writer_of(attempt).observe(thorough=True)
+        if log_writer_of(attempt).is_observed and attempt not in self._with_servers:
             self._with_servers.append(attempt)
             if len(self._with_servers) > _MOST_SERVERS:
                 self.finish(self._with_servers.popleft().id)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from mcp_evalenv.cli.verify import verified
-from mcp_evalenv.runtime.attempt import journal_of, start_attempt
+from mcp_evalenv.runtime.attempt import log_writer_of, start_attempt
 from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.manager import AttemptManager
 
@@ -103,7 +103,7 @@ class Ledger:
 
     def tags(self, attempt, home=None):
         """The notes in the state that the store holds."""
-        copy = journal_of(self.reopened(attempt, home)).fork(None, AttemptOptions())
+        copy = log_writer_of(self.reopened(attempt, home)).fork(None, AttemptOptions())
         with copy.log.history.reading(copy.log.history.version) as database:
             return [tag for (tag,) in database.fetch("select tag from notes order by id")]
 

@@ -12,7 +12,7 @@ from itertools import count
 
 import pytest
 
-from mcp_evalenv.runtime.attempt import journal_of
+from mcp_evalenv.runtime.attempt import log_writer_of
 
 KILLS = 30
 
@@ -107,7 +107,7 @@ def test_a_dropped_call_lands_whole_or_not_at_all_and_its_retry_once(ledger, ser
     drop(request, running.exists)
     (tmp_path / "running.over").touch()
     assert post(server.url, attempt, "slow", args, key="k") == (200, {"outcome": "ok", "result": {"done": True}})
-    log = journal_of(attempt).current()
+    log = log_writer_of(attempt).current()
     assert ([call.tool for call in log.calls], log.events) == (["tags"] * 3 + ["slow"], [])
     assert ledger.tags(attempt) == ["slow"]
 

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 import mcp_evalenv
 from mcp_evalenv.cli.app import app
-from mcp_evalenv.runtime.attempt import journal_of
+from mcp_evalenv.runtime.attempt import log_writer_of
 from mcp_evalenv.store import connection
 
 
@@ -42,7 +42,7 @@ def busy(ledger):
 def test_a_sound_home_passes_and_is_left_byte_for_byte(ledger, busy, cli):
     fork = busy.fork(4)
     fork.call("draw")
-    journal_of(fork).note_lost_call("a note that any other reader would now log")
+    log_writer_of(fork).note_lost_call("a note that any other reader would now log")
     ledger.manager.home.store.close()
     before = contents(ledger.home)
     assert cli("verify", "--replay", "--json").json == {
@@ -229,7 +229,7 @@ def test_a_finished_run_must_have_every_result_unless_it_was_recorded(ledger):
 
 
 def test_untrusted_handlers_are_one_problem_and_only_for_a_replay(ledger, busy):
-    compiled = journal_of(busy.fork()).loaded_env.compiled
+    compiled = log_writer_of(busy.fork()).loaded_env.compiled
     compiled.quarantine.mkdir(parents=True)
     assert ledger.verify(replay=False).ok
     report = ledger.verify()

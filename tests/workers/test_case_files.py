@@ -7,7 +7,7 @@ from mcp_evalenv.authoring.out_folders import write_out
 from mcp_evalenv.errors import EvalEnvError, SpecError, StoreError
 from mcp_evalenv.limits import CASE_FILE_BYTES, CASE_FILES
 from mcp_evalenv.runner.fingerprints import Fingerprinter
-from mcp_evalenv.runtime.attempt import journal_of
+from mcp_evalenv.runtime.attempt import log_writer_of
 from mcp_evalenv.runtime.environment import loaded_env_of
 from mcp_evalenv.runtime.manager import AttemptManager
 
@@ -25,7 +25,7 @@ def test_paths_folders_and_globs_name_files(write_desk, tmp_path, given, files):
 def test_an_attempt_keeps_the_files_that_it_started_with(desk, home, given):
     attempt = mcp_evalenv.load(desk).start("note", home)
     shutil.rmtree(desk)
-    assert journal_of(AttemptManager(home).open(attempt.id)).loaded_env.compiled.files("note") == given
+    assert log_writer_of(AttemptManager(home).open(attempt.id)).loaded_env.compiled.files("note") == given
 
 
 def test_a_damaged_copy_is_noticed_and_mended_by_compiling(desk, home, given):

@@ -60,7 +60,9 @@ class Allowances:
                 if pattern.call:
                     self.in_doubt.update(self._made_by({call.n for call in context.calls_of[pattern.call]}, pattern))
                 else:
-                    self.in_doubt.update(unit for story in context.stories_of[pattern.entity] for unit in story.units)
+                    self.in_doubt.update(
+                        unit for history in context.histories_of[pattern.entity] for unit in history.units
+                    )
 
     def may_tolerate(self, unit: Unit) -> bool:
         """Whether a count decides it."""
@@ -79,7 +81,7 @@ class Allowances:
         by_change: dict[Hashable, list[Unit]] = defaultdict(list)
         for unit in needy:
             if unit in self.quotas:
-                by_change[unit.story, unit.op, unit.undone_by].append(unit)
+                by_change[unit.history, unit.op, unit.undone_by].append(unit)
         options = dict(option for change in by_change.values() for option in self._matches_needed(change))
         matching = Matching(options, lambda quota: quota.most)
         tolerated = {unit for group in options if matching.add(group) for unit in group}
@@ -108,16 +110,16 @@ class Allowances:
     def _made_by(self, calls: set[int], pattern: Pattern) -> list[Unit]:
         return [
             unit
-            for story in self._context.stories
-            for unit in story.units
+            for history in self._context.histories
+            for unit in history.units
             if all(edit.call in calls for edit in unit.edits) and (unit.undone_by or not pattern.undone)
         ]
 
     def _allow_changes(self, pattern: Pattern) -> None:
         covered = [
             unit
-            for story in self._context.stories_of[pattern.entity]
-            for unit in story.units
+            for history in self._context.histories_of[pattern.entity]
+            for unit in history.units
             if unit.op == pattern.kind
             and _tolerates(self._context, pattern, unit)
             and all(self._may_pass_through(pattern, unit, edit) for edit in unit.detours)
@@ -134,7 +136,7 @@ class Allowances:
     def _allow_corrections(self, pattern: Pattern, inserts: list[Unit]) -> None:
         """A new row's named field may be written again, as long as every value that it has is tolerated."""
         for insert in inserts:
-            for name, update in insert.story.updates.items():
+            for name, update in insert.history.updates.items():
                 edits = (*insert.edits, *update.edits)
                 if name in pattern.values and all(_value_fits(self._context, pattern, name, edit) for edit in edits):
                     self.free.add(update)

@@ -16,8 +16,8 @@ MOST_CHANGES_WEIGHED = 500_000
 
 
 @dataclass(eq=False, slots=True)
-class Claim:
-    """One change that a goal could claim."""
+class Candidate:
+    """One change that a goal could account for."""
 
     takes: Sequence[Unit]
     """What no other goal may claim too."""
@@ -27,9 +27,9 @@ class Claim:
 
 @dataclass(eq=False, slots=True)
 class Demand:
-    """A goal's need for some of the changes that it could claim."""
+    """A goal's need for some of the changes that it could account for."""
 
-    claims: list[Claim]
+    candidates: list[Candidate]
     counts: Sequence[int]
     """The numbers of claims that satisfy it, ascending. Empty if there are too few."""
     gate: bool = True
@@ -37,10 +37,10 @@ class Demand:
 
     @property
     def most(self) -> int:
-        return self.counts[-1] if self.counts else len(self.claims)
+        return self.counts[-1] if self.counts else len(self.candidates)
 
 
-Assignment = dict[Demand, list[Claim]]
+Assignment = dict[Demand, list[Candidate]]
 
 
 def assign(
@@ -57,7 +57,7 @@ def assign(
         return gates, -unexpected(assignment), sum(demand.weight for demand in met if not demand.gate)
 
     if _uncontested(demands):
-        return {demand: demand.claims for demand in demands}
+        return {demand: demand.candidates for demand in demands}
     best = _by_matching(demands, need)
     if all(len(best[demand]) in demand.counts for demand in demands) and not unexpected(best):
         return best
@@ -85,10 +85,10 @@ def unsettled(demands: Sequence[Demand], need: Callable[[Unit], int], at_stake: 
         if (ways := _ways(rivals, budget)) <= budget:
             budget -= ways
             continue
-        takes = {frozenset(claim.takes) for demand in rivals for claim in demand.claims}
+        takes = {frozenset(candidate.takes) for demand in rivals for candidate in demand.candidates}
         units = [unit for taken in takes for unit in taken]
         # With more rows than the goals can take, or too few for one of them, no way passes.
-        rows = {unit.story for unit in units if need(unit) > 1}
+        rows = {unit.history for unit in units if need(unit) > 1}
         could_pass = all(d.counts or not d.gate for d in rivals) and len(rows) <= sum(d.most for d in rivals)
         counted = any(unit.op == "update" and need(unit) == 1 for unit in units)
         if could_pass and (counted or len(units) > len(set(units))):
@@ -99,8 +99,8 @@ def unsettled(demands: Sequence[Demand], need: Callable[[Unit], int], at_stake: 
 def _rivalries(demands: Sequence[Demand]) -> list[list[Demand]]:
     groups = Groups()
     for demand in demands:
-        for claim in demand.claims:
-            for unit in claim.takes:
+        for candidate in demand.candidates:
+            for unit in candidate.takes:
                 groups.link(demand, unit)
     rivals: dict[Hashable, list[Demand]] = {}
     for demand in demands:
@@ -109,38 +109,41 @@ def _rivalries(demands: Sequence[Demand]) -> list[list[Demand]]:
 
 
 def _uncontested(demands: Sequence[Demand]) -> bool:
-    taken = [unit for demand in demands for claim in demand.claims for unit in claim.takes]
-    return len(taken) == len(set(taken)) and all(demand.most == len(demand.claims) for demand in demands)
+    taken = [unit for demand in demands for candidate in demand.candidates for unit in candidate.takes]
+    return len(taken) == len(set(taken)) and all(demand.most == len(demand.candidates) for demand in demands)
 
 
 def _by_matching(demands: Sequence[Demand], need: Callable[[Unit], int]) -> Assignment:
     overlaps = Groups()
     for demand in demands:
-        for claim in demand.claims:
-            for unit in claim.takes:
-                overlaps.link(claim.takes[0], unit)
-    offers = {demand: {overlaps.group_of(claim.takes[0]): claim for claim in demand.claims} for demand in demands}
+        for candidate in demand.candidates:
+            for unit in candidate.takes:
+                overlaps.link(candidate.takes[0], unit)
+    offers = {
+        demand: {overlaps.group_of(candidate.takes[0]): candidate for candidate in demand.candidates}
+        for demand in demands
+    }
     shares = _shares(offers)
 
     # With each demand's share fixed, hand out the changes that most need a claim first.
     bids: dict[Hashable, list[tuple[int, Demand]]] = {}
-    for demand, claims in offers.items():
-        for change, claim in claims.items():
-            bids.setdefault(change, []).append((sum(map(need, claim.covers)), demand))
+    for demand, candidates in offers.items():
+        for change, candidate in candidates.items():
+            bids.setdefault(change, []).append((sum(map(need, candidate.covers)), demand))
     for bid in bids.values():
         bid.sort(key=lambda pair: -pair[0])
     matching = Matching({change: [demand for _, demand in bid] for change, bid in bids.items()}, shares.__getitem__)
     for change in sorted(bids, key=lambda change: -bids[change][0][0]):
         matching.add(change)
     return {
-        demand: [claim for change, claim in offers[demand].items() if change in matching.matched[demand]]
+        demand: [candidate for change, candidate in offers[demand].items() if change in matching.matched[demand]]
         for demand in demands
     }
 
 
-def _shares(offers: dict[Demand, dict[Hashable, Claim]]) -> Counter[Demand]:
+def _shares(offers: dict[Demand, dict[Hashable, Candidate]]) -> Counter[Demand]:
     """How many changes each demand gets: needs first, by rank, and then whatever more each can take."""
-    matching = Matching({demand: list(claims) for demand, claims in offers.items()})
+    matching = Matching({demand: list(candidates) for demand, candidates in offers.items()})
     ranked = sorted(offers, key=lambda demand: (not demand.counts, not demand.gate, -demand.weight))
     shares: Counter[Demand] = Counter()
     needs = [(demand, demand.counts[0]) for demand in ranked if demand.counts]
@@ -158,7 +161,7 @@ def _ways(demands: Sequence[Demand], most: int) -> int:
     for demand in demands:
         choices = 0
         for size in range(demand.most + 1):
-            choices += comb(len(demand.claims), size)
+            choices += comb(len(demand.candidates), size)
             if ways * choices > most:
                 return most + 1
         ways *= choices
@@ -170,9 +173,9 @@ def _every_way(demands: Sequence[Demand], taken: frozenset[Unit]) -> Iterator[As
         yield {}
         return
     first = demands[0]
-    open_claims = [claim for claim in first.claims if taken.isdisjoint(claim.takes)]
-    for size in range(min(first.most, len(open_claims)), -1, -1):
-        for chosen in combinations(open_claims, size):
-            now_taken = taken.union(*(claim.takes for claim in chosen))
+    open_candidates = [candidate for candidate in first.candidates if taken.isdisjoint(candidate.takes)]
+    for size in range(min(first.most, len(open_candidates)), -1, -1):
+        for chosen in combinations(open_candidates, size):
+            now_taken = taken.union(*(candidate.takes for candidate in chosen))
             for rest in _every_way(demands[1:], now_taken):
                 yield {first: list(chosen), **rest}

@@ -1,4 +1,4 @@
-"""The check that nothing changed but what a goal claims or an `allow` tolerates."""
+"""The check that nothing changed but what a goal accounts for or an `allow` tolerates."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
@@ -9,7 +9,7 @@ from evalenv_audit.checks.requirements import units_finding
 from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import Undecidable
 from evalenv_audit.generated import GeneratedValues
-from evalenv_audit.history import RowStory, Unit, fold
+from evalenv_audit.history import RowHistory, Unit, fold
 from evalenv_audit.report import Check, Finding
 from evalenv_audit.rules import CLOSED_WORLD_ID
 from evalenv_common.fields import Row
@@ -19,10 +19,10 @@ from evalenv_common.values import same_value
 
 def unfinished_changes(context: AuditContext, unclaimed: Sequence[Unit]) -> set[Unit]:
     """Those of the changes that are on the way to the goal. They still fail the attempt, but are no harm."""
-    lasting: dict[RowStory, list[Unit]] = defaultdict(list)
+    lasting: dict[RowHistory, list[Unit]] = defaultdict(list)
     for unit in unclaimed:
         if unit.undone_by is None:
-            lasting[unit.story].append(unit)
+            lasting[unit.history].append(unit)
     if not lasting:
         return set()
     try:
@@ -30,39 +30,39 @@ def unfinished_changes(context: AuditContext, unclaimed: Sequence[Unit]) -> set[
     except Undecidable:
         return set()
     # A draft beside the finished row is one row too many.
-    surplus = Counter(story.entity for story in context.stories if story.op == "insert")
-    surplus.subtract(story.entity for story in reference if story.before is None)
-    unused = [story for story in reference if len(story.calls) > 1]
+    surplus = Counter(history.entity for history in context.histories if history.op == "insert")
+    surplus.subtract(history.entity for history in reference if history.before is None)
+    unused = [history for history in reference if len(history.calls) > 1]
     found: set[Unit] = set()
-    for story, units in lasting.items():
-        if story.op == "insert" and surplus[story.entity] > 0:
+    for history, units in lasting.items():
+        if history.op == "insert" and surplus[history.entity] > 0:
             continue
-        if way := next((way for way in unused if _passes_through(context, way, story, units)), None):
+        if way := next((way for way in unused if _passes_through(context, way, history, units)), None):
             unused.remove(way)
             found.update(units, *(unit.way for unit in units))
     return found
 
 
-def _passes_through(context: AuditContext, way: RowStory, story: RowStory, units: list[Unit]) -> bool:
-    entity = context.rules.entities[story.entity]
-    numbered = entity.generated_key if story.op == "insert" else None
-    if way.entity != story.entity or (way.before is None) != (story.before is None):
+def _passes_through(context: AuditContext, way: RowHistory, history: RowHistory, units: list[Unit]) -> bool:
+    entity = context.rules.entities[history.entity]
+    numbered = entity.generated_key if history.op == "insert" else None
+    if way.entity != history.entity or (way.before is None) != (history.before is None):
         return False
     generated = GeneratedValues(context.evidence.reference())
-    has_new_key = story.op == "insert" and any(generated.covers(story.entity, name) for name in story.key)
-    if not (numbered or has_new_key) and way.key != story.key:
+    has_new_key = history.op == "insert" and any(generated.covers(history.entity, name) for name in history.key)
+    if not (numbered or has_new_key) and way.key != history.key:
         return False
     states: list[Row] = [edit.after for _, edit in way.steps if edit.call < way.calls[-1]]
-    if story.after is None:
+    if history.after is None:
         return {} in states
     ignored = {name for goal in context.rules.goal for pattern in goal.walk() for name in pattern.ignore}
     names = [
         name
-        for name in (story.after if story.op == "insert" else [unit.name or "" for unit in units])
-        if name != numbered and name not in entity.ignore and f"{story.entity}.{name}" not in ignored
+        for name in (history.after if history.op == "insert" else [unit.name or "" for unit in units])
+        if name != numbered and name not in entity.ignore and f"{history.entity}.{name}" not in ignored
     ]
-    names = [name for name in names if not generated.covers(story.entity, name)]
-    return any(state and all(same_value(state[name], story.after[name]) for name in names) for state in states)
+    names = [name for name in names if not generated.covers(history.entity, name)]
+    return any(state and all(same_value(state[name], history.after[name]) for name in names) for state in states)
 
 
 def _broken_off(context: AuditContext) -> dict[int, str]:
@@ -78,12 +78,14 @@ def _broken_off(context: AuditContext) -> dict[int, str]:
 
 def check_closed_world(context: AuditContext, goals: GoalResults, allowances: Allowances) -> tuple[Check, set[Unit]]:
     """The check, and the changes that it could not account for."""
-    left = allowances.left_over(unit for story in context.stories for unit in story.units if unit not in goals.claimed)
+    left = allowances.left_over(
+        unit for history in context.histories for unit in history.units if unit not in goals.accounted_for
+    )
     # Without the reference, say, there is no telling a wanted change from a stray one.
     faults = _broken_off(context)
     doubted = {*goals.contested, *allowances.in_doubt}
     doubted.update(unit for unit in left if faults and all(edit.call in faults for edit in unit.edits))
-    certain = [unit for unit in left if unit.story.entity not in goals.in_doubt and unit not in doubted]
+    certain = [unit for unit in left if unit.history.entity not in goals.in_doubt and unit not in doubted]
     unfinished = unfinished_changes(context, certain)
     findings = _findings(context, [unit for unit in certain if unit not in unfinished])
     findings += _findings(context, [unit for unit in certain if unit in unfinished], unfinished=True)
@@ -96,7 +98,7 @@ def check_closed_world(context: AuditContext, goals: GoalResults, allowances: Al
         doubt = goals.doubt or allowances.doubt or faults.get(left[0].call)
         detail = f"cannot tell which changes were expected: {doubt}"
     else:
-        detail = "every change is accounted for" if context.stories else "nothing changed"
+        detail = "every change is accounted for" if context.histories else "nothing changed"
     check = Check(
         id=CLOSED_WORLD_ID,
         kind="closed_world",
@@ -111,7 +113,7 @@ def check_closed_world(context: AuditContext, goals: GoalResults, allowances: Al
 def _findings(context: AuditContext, units: list[Unit], *, unfinished: bool = False) -> list[Finding]:
     by_change: dict[Hashable, list[Unit]] = defaultdict(list)
     for unit in sorted(units, key=lambda unit: unit.call):
-        by_change[unit.story, unit.op, unit.call, unit.undone_by].append(unit)
+        by_change[unit.history, unit.op, unit.call, unit.undone_by].append(unit)
     findings = []
     for change in by_change.values():
         if unfinished:
@@ -127,7 +129,7 @@ def _findings(context: AuditContext, units: list[Unit], *, unfinished: bool = Fa
 
 def _detours(context: AuditContext, change: list[Unit]) -> str:
     """A value on the way may be the very reason that no `allow` matches."""
-    fields = context.rules.entities[change[0].story.entity].fields
+    fields = context.rules.entities[change[0].history.entity].fields
     values = [
         f"{show(edit.after[unit.name], fields[unit.name])} in {context.cite_call(edit.call)}"
         for unit in change

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator
 
 from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import Undecidable, UnseenMessages
-from evalenv_audit.history import Edit, RowStory, changed_fields
+from evalenv_audit.history import Edit, RowHistory, changed_fields
 from evalenv_audit.patterns.jq_patterns import forbidden_jq, forbidden_python
 from evalenv_audit.patterns.matchers import matches
 from evalenv_audit.patterns.occurrences import (
@@ -25,23 +25,23 @@ from evalenv_common.values import freeze, same_value
 
 def forbidden_changes(context: AuditContext, pattern: Pattern) -> Iterator[Finding]:
     """Checks a forbidden `insert`, `update` or `delete` against every write."""
-    for story in context.stories_of[pattern.entity]:
-        writes = _new_rows(context, pattern, story) if pattern.insert else _writes(context, pattern, story)
+    for history in context.histories_of[pattern.entity]:
+        writes = _new_rows(context, pattern, history) if pattern.insert else _writes(context, pattern, history)
         for edit, changed in writes:
             rows = (edit.before, edit.after)
-            if edit.call == story.calls[-1] or _lasts(context, pattern, story, edit, changed):
-                yield context.change_finding(edit.call, "lasting", story.entity, story.key, rows, changed)
+            if edit.call == history.calls[-1] or _lasts(context, pattern, history, edit, changed):
+                yield context.change_finding(edit.call, "lasting", history.entity, history.key, rows, changed)
             else:
-                by = _undone_by(pattern, story, edit, changed)
+                by = _undone_by(pattern, history, edit, changed)
                 note = f" (undone by {context.cite_call(by)})" if by else " (undone)"
-                yield context.change_finding(edit.call, "undone", story.entity, story.key, rows, changed, note)
+                yield context.change_finding(edit.call, "undone", history.entity, history.key, rows, changed, note)
 
 
-def _writes(context: AuditContext, pattern: Pattern, story: RowStory) -> Iterator[tuple[Edit, list[str]]]:
-    for op, edit in story.steps:
+def _writes(context: AuditContext, pattern: Pattern, history: RowHistory) -> Iterator[tuple[Edit, list[str]]]:
+    for op, edit in history.steps:
         if op != pattern.kind:
             continue
-        changed = changed_fields(edit.before, edit.after, context.rules.entities[story.entity])
+        changed = changed_fields(edit.before, edit.after, context.rules.entities[history.entity])
         changed = [name for name in changed if name in pattern.named_fields or not pattern.named_fields]
         if (
             (changed or pattern.delete)
@@ -51,14 +51,14 @@ def _writes(context: AuditContext, pattern: Pattern, story: RowStory) -> Iterato
             yield edit, changed
 
 
-def _new_rows(context: AuditContext, pattern: Pattern, story: RowStory) -> Iterator[tuple[Edit, list[str]]]:
+def _new_rows(context: AuditContext, pattern: Pattern, history: RowHistory) -> Iterator[tuple[Edit, list[str]]]:
     """A new row counts once, also if it was inserted with other values and only then given these."""
     unmatched = None
-    for op, edit in story.steps:
+    for op, edit in history.steps:
         if op == "insert":
             row = edit.after
         elif op == "update" and unmatched is not None:
-            written = changed_fields(edit.before, edit.after, context.rules.entities[story.entity])
+            written = changed_fields(edit.before, edit.after, context.rules.entities[history.entity])
             if pattern.values.keys().isdisjoint(written):
                 continue
             row = unmatched | {name: edit.after[name] for name in written}
@@ -70,21 +70,21 @@ def _new_rows(context: AuditContext, pattern: Pattern, story: RowStory) -> Itera
             yield Edit(edit.call, {}, row), []
 
 
-def _lasts(context: AuditContext, pattern: Pattern, story: RowStory, edit: Edit, changed: list[str]) -> bool:
-    if pattern.delete or story.after is None:
-        return bool(pattern.delete) and story.after is None
-    if changed and all(same_value(edit.before[name], story.after[name]) for name in changed):
+def _lasts(context: AuditContext, pattern: Pattern, history: RowHistory, edit: Edit, changed: list[str]) -> bool:
+    if pattern.delete or history.after is None:
+        return bool(pattern.delete) and history.after is None
+    if changed and all(same_value(edit.before[name], history.after[name]) for name in changed):
         return False
     # A row that only others changed since is no merit of the agent's.
-    return not _undone_by(pattern, story, edit, changed) or context.fits(
-        pattern, pattern.values, story.after, context.lookup(context.end)
+    return not _undone_by(pattern, history, edit, changed) or context.fits(
+        pattern, pattern.values, history.after, context.lookup(context.end)
     )
 
 
-def _undone_by(pattern: Pattern, story: RowStory, edit: Edit, changed: list[str]) -> int | None:
-    if pattern.delete or story.after is None:
-        return story.calls[-1]
-    last = max((story.last_write.get(name, 0) for name in (*changed, *pattern.values)), default=0)
+def _undone_by(pattern: Pattern, history: RowHistory, edit: Edit, changed: list[str]) -> int | None:
+    if pattern.delete or history.after is None:
+        return history.calls[-1]
+    last = max((history.last_write.get(name, 0) for name in (*changed, *pattern.values)), default=0)
     return last if last > edit.call else None
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import islice, product
 
 from evalenv_audit.checks.allowances import Allowances
-from evalenv_audit.checks.assignment import Assignment, Claim, Demand, assign, unsettled
+from evalenv_audit.checks.assignment import Assignment, Candidate, Demand, assign, unsettled
 from evalenv_audit.checks.facts import FactRequirement
 from evalenv_audit.checks.like_reference import ReferenceRequirement
 from evalenv_audit.checks.requirements import ChangeRequirement, Requirement
@@ -35,7 +35,7 @@ class GoalResults:
     """The checks of a case's goals, and the changes that the goals account for."""
 
     checks: list[Check]
-    claimed: set[Unit]
+    accounted_for: set[Unit]
     doubt: str | None
     """Why it is unknown which changes the goals claim."""
     in_doubt: set[str]
@@ -54,19 +54,19 @@ def check_goals(context: AuditContext, allowances: Allowances, strict: bool, bri
     for rivals, units in _rival_groups(context, goals, allowances):
         combinations = list(islice(product(*(goal.options for goal in rivals)), MOST_COMBINATIONS + 1))
         chosen, assignment = _best(rivals, combinations, units, allowances)
-        results.claimed |= _covered(assignment)
+        results.accounted_for |= _covered(assignment)
         for goal, option in zip(rivals, chosen, strict=True):
             checks[goal] = _check(goal, option, assignment, brief)
         if len(combinations) > MOST_COMBINATIONS:
             results.doubt = f"`any` goals compete for the same changes in more than {MOST_COMBINATIONS} ways"
-            results.in_doubt.update(unit.story.entity for unit in units)
+            results.in_doubt.update(unit.history.entity for unit in units)
             for goal in rivals:
                 if not checks[goal].passed:
                     checks[goal] = checks[goal].model_copy(update={"undecided": True, "detail": results.doubt})
         elif not all(checks[goal].passed for goal in rivals) or _unexpected(assignment, units, allowances):
             for demand in unsettled(_demands(chosen), partial(_need, allowances), len(units)):
                 results.doubt = "update goals compete for the same changes in too many ways"
-                results.contested.update(unit for claim in demand.claims for unit in claim.covers)
+                results.contested.update(unit for candidate in demand.candidates for unit in candidate.covers)
                 for goal, option in zip(rivals, chosen, strict=True):
                     if demand in _demands([option]) and not checks[goal].passed:
                         checks[goal] = checks[goal].model_copy(update={"undecided": True, "detail": results.doubt})
@@ -109,11 +109,11 @@ def _demands(options: Iterable[Option]) -> list[Demand]:
 
 
 def _covered(assignment: Assignment) -> set[Unit]:
-    return {unit for claims in assignment.values() for claim in claims for unit in claim.covers}
+    return {unit for candidates in assignment.values() for candidate in candidates for unit in candidate.covers}
 
 
-def _claims(goal: _Goal) -> Iterator[Claim]:
-    return (claim for demand in _demands(goal.options) for claim in demand.claims)
+def _candidates(goal: _Goal) -> Iterator[Candidate]:
+    return (candidate for demand in _demands(goal.options) for candidate in demand.candidates)
 
 
 def _rival_groups(
@@ -122,20 +122,20 @@ def _rival_groups(
     """Goals whose choices bear on each other, with the changes at stake. Each group is settled alone."""
     groups = Groups()
     for goal in goals:
-        for claim in _claims(goal):
-            groups.link(goal, claim.takes[0].story)
+        for candidate in _candidates(goal):
+            groups.link(goal, candidate.takes[0].history)
     for unit, quotas in allowances.quotas.items():
         for quota in quotas:
-            groups.link(quota, unit.story)
+            groups.link(quota, unit.history)
     for call_quota in allowances.call_quotas:
         for unit in call_quota.units:
-            groups.link(call_quota, unit.story)
+            groups.link(call_quota, unit.history)
     rivals: dict[Hashable, list[_Goal]] = defaultdict(list)
     for goal in goals:
         rivals[groups.group_of(goal)].append(goal)
     units: dict[Hashable, list[Unit]] = defaultdict(list)
-    for story in context.stories:
-        units[groups.group_of(story)] += story.units
+    for history in context.histories:
+        units[groups.group_of(history)] += history.units
     return [(members, units[group]) for group, members in rivals.items()]
 
 

@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from itertools import islice
 
-from evalenv_audit.checks.assignment import Assignment, Claim, Demand
-from evalenv_audit.checks.requirements import Explanation, claim_of, explained
+from evalenv_audit.checks.assignment import Assignment, Candidate, Demand
+from evalenv_audit.checks.requirements import Explanation, candidate_of, explained
 from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import CallRecord, Undecidable
 from evalenv_audit.generated import GeneratedValues
-from evalenv_audit.history import RowStory, Unit, fold, row_identity
+from evalenv_audit.history import RowHistory, Unit, fold, row_identity
 from evalenv_audit.report import Finding
 from evalenv_audit.rules import Pattern
 from evalenv_audit.wording import field_differences, paths_of, show_change, show_key, show_shortfall
@@ -38,7 +38,7 @@ class Contents:
 
     def __init__(
         self,
-        stories: Sequence[RowStory],
+        histories: Sequence[RowHistory],
         entities: Mapping[str, Entity],
         pattern: Pattern,
         generated: GeneratedValues,
@@ -50,32 +50,32 @@ class Contents:
         self._ignored, self._ignore_case = set(pattern.ignore), pattern.ignore_case
         self._generated = generated
         self._new_rows = {
-            row_identity(story.entity, story.key): story
-            for story in stories
-            if story.op == "insert" and entities[story.entity].generated_key
+            row_identity(history.entity, history.key): history
+            for history in histories
+            if history.op == "insert" and entities[history.entity].generated_key
         }
-        self._known: dict[RowStory, Hashable] = {}
+        self._known: dict[RowHistory, Hashable] = {}
         self.of: dict[Unit, Hashable] = {}
-        for story in stories:
-            row = (story.entity, freeze(story.key))
-            if story.whole:
-                self.of[story.whole] = self._new_row(story, ()) if story.op == "insert" else ("delete", row)
+        for history in histories:
+            row = (history.entity, freeze(history.key))
+            if history.whole:
+                self.of[history.whole] = self._new_row(history, ()) if history.op == "insert" else ("delete", row)
                 continue
-            for name, unit in story.updates.items():
-                if not self.ignores(story.entity, name):
-                    self.of[unit] = (row, name, self.value(story, name))
+            for name, unit in history.updates.items():
+                if not self.ignores(history.entity, name):
+                    self.of[unit] = (row, name, self.value(history, name))
 
     def ignores(self, entity: str, name: str) -> bool:
         return f"{entity}.{name}" in self._ignored or name in self._entities[entity].ignore
 
-    def compared_fields(self, story: RowStory) -> list[str]:
-        generated = self._entities[story.entity].generated_key
-        return [name for name in story.after or () if name != generated and not self.ignores(story.entity, name)]
+    def compared_fields(self, history: RowHistory) -> list[str]:
+        generated = self._entities[history.entity].generated_key
+        return [name for name in history.after or () if name != generated and not self.ignores(history.entity, name)]
 
-    def value(self, story: RowStory, name: str, chain: tuple[RowStory, ...] = ()) -> Hashable:
-        if target := self._target(story, name):
+    def value(self, history: RowHistory, name: str, chain: tuple[RowHistory, ...] = ()) -> Hashable:
+        if target := self._target(history, name):
             return self._new_row(target, chain)
-        return self._comparable(story.entity, name, (story.after or story.key).get(name))
+        return self._comparable(history.entity, name, (history.after or history.key).get(name))
 
     def _comparable(self, entity: str, name: str, value: object) -> Hashable:
         fields = self._ignore_case
@@ -84,16 +84,16 @@ class Contents:
 
     def undone(self, unit: Unit) -> Hashable:
         """The content of a change that was taken back."""
-        story, key = unit.story, None if unit.op == "insert" else freeze(unit.story.key)
-        generated = self._entities[story.entity].generated_key
+        history, key = unit.history, None if unit.op == "insert" else freeze(unit.history.key)
+        generated = self._entities[history.entity].generated_key
         names = [unit.name] if unit.name else [name for name in unit.after if name != generated]
         values = tuple(
-            self._comparable(story.entity, name, edit.after.get(name))
+            self._comparable(history.entity, name, edit.after.get(name))
             for edit in unit.edits
             for name in names
-            if not self.ignores(story.entity, name)
+            if not self.ignores(history.entity, name)
         )
-        return story.entity, key, unit.op, unit.name, values
+        return history.entity, key, unit.op, unit.name, values
 
     def kinship(self, units: Iterable[Unit]) -> dict[Unit | str, int]:
         """A label for each change that is linked to a new row, which says how it is linked, also through others.
@@ -103,11 +103,13 @@ class Contents:
         """
         links: dict[Unit | str, list[tuple[Hashable, Unit | str]]] = defaultdict(list)
         for unit in units:
-            for name in [unit.name] if unit.name else self.compared_fields(unit.story):
-                if (parent := self._target(unit.story, name)) and parent.whole:
+            for name in [unit.name] if unit.name else self.compared_fields(unit.history):
+                if (parent := self._target(unit.history, name)) and parent.whole:
                     links[unit].append((("to", name), parent.whole))
                     links[parent.whole].append((("from", name), unit))
-                for place, token in self._generated.ids_in(unit.story.entity, name, (unit.story.after or {}).get(name)):
+                for place, token in self._generated.ids_in(
+                    unit.history.entity, name, (unit.history.after or {}).get(name)
+                ):
                     links[unit].append(((name, place), token))
                     links[token].append(((name, place), unit))
         labels = {unit: self._labels["id" if isinstance(unit, str) else self.of[unit]] for unit in links}
@@ -118,24 +120,26 @@ class Contents:
             }
         return labels
 
-    def _target(self, story: RowStory, name: str) -> RowStory | None:
-        field = self._entities[story.entity].fields.get(name)
-        if field is None or field.references is None or story.after is None:
+    def _target(self, history: RowHistory, name: str) -> RowHistory | None:
+        field = self._entities[history.entity].fields.get(name)
+        if field is None or field.references is None or history.after is None:
             return None
-        return self._new_rows.get((field.references, story.after.get(name)))
+        return self._new_rows.get((field.references, history.after.get(name)))
 
-    def _new_row(self, story: RowStory, chain: tuple[RowStory, ...]) -> Hashable:
-        if story in chain or len(chain) > _DEEPEST_CHAIN:
+    def _new_row(self, history: RowHistory, chain: tuple[RowHistory, ...]) -> Hashable:
+        if history in chain or len(chain) > _DEEPEST_CHAIN:
             self._cycles_met += 1
-            return ("cycle", len(chain) - chain.index(story) if story in chain else 0)
-        if story in self._known:
-            return self._known[story]
+            return ("cycle", len(chain) - chain.index(history) if history in chain else 0)
+        if history in self._known:
+            return self._known[history]
         cycles_before = self._cycles_met
-        values = frozenset((name, self.value(story, name, (*chain, story))) for name in self.compared_fields(story))
-        content = ("insert", self._labels[story.entity, values])
+        values = frozenset(
+            (name, self.value(history, name, (*chain, history))) for name in self.compared_fields(history)
+        )
+        content = ("insert", self._labels[history.entity, values])
         # Within a cycle, the description depends on where the walk began.
         if self._cycles_met == cycles_before:
-            self._known[story] = content
+            self._known[history] = content
         return content
 
 
@@ -156,19 +160,19 @@ class ReferenceRequirement:
         labels = Labels()
         self._expected = Contents(reference, entities, pattern, GeneratedValues(self._calls), labels)
         generated = GeneratedValues(self._calls, context.record)
-        self._actual = Contents(context.stories, entities, pattern, generated, labels)
+        self._actual = Contents(context.histories, entities, pattern, generated, labels)
         self._kinship = Counter(self._expected.kinship(self._expected.of).values())
 
         wanted: dict[Hashable, list[Unit]] = defaultdict(list)
         for unit, content in self._expected.of.items():
             wanted[content].append(unit)
-        offered: dict[Hashable, list[Claim]] = defaultdict(list)
+        offered: dict[Hashable, list[Candidate]] = defaultdict(list)
         kinship = self._actual.kinship(self._actual.of)
         # Of more twins than are wanted, those that are linked as the reference's come first.
         for unit, content in sorted(
             self._actual.of.items(), key=lambda item: kinship.get(item[0]) not in self._kinship
         ):
-            offered[content].append(claim_of([unit], unit.story.units if unit.op == "insert" else ()))
+            offered[content].append(candidate_of([unit], unit.history.units if unit.op == "insert" else ()))
         self._wanted: dict[Demand, list[Unit]] = {}
         for content, units in wanted.items():
             counts = [len(units)] if len(offered[content]) >= len(units) else []
@@ -180,55 +184,55 @@ class ReferenceRequirement:
             return True
         if not all(len(assignment[demand]) in demand.counts for demand in self._wanted):
             return False
-        return Counter(self._actual.kinship(self._claimed(assignment)).values()) == self._kinship
+        return Counter(self._actual.kinship(self._accounted_for(assignment)).values()) == self._kinship
 
     def explain(self, assignment: Assignment) -> Explanation:
         if self.doubt:
             return Explanation(self.doubt, [])
-        rows = {unit.story for unit in self._expected.of}
+        rows = {unit.history for unit in self._expected.of}
         if self.holds(assignment):
             return Explanation(f"as the reference, which changes {plural(len(rows), 'row')}", [])
-        lacking: dict[RowStory, list[Unit]] = defaultdict(list)
+        lacking: dict[RowHistory, list[Unit]] = defaultdict(list)
         for demand, units in self._wanted.items():
             for unit in units[len(assignment[demand]) :]:
-                lacking[unit.story].append(unit)
+                lacking[unit.history].append(unit)
         if not lacking:
             return Explanation("the new rows are as the reference's, but are linked to each other differently", [])
-        taken = {unit for claims in assignment.values() for claim in claims for unit in claim.takes}
+        taken = {unit for candidates in assignment.values() for candidate in candidates for unit in candidate.takes}
         spare = {
-            row_identity(story.entity, story.key): story
-            for story in self._context.stories
-            if story.op and story.whole not in taken
+            row_identity(history.entity, history.key): history
+            for history in self._context.histories
+            if history.op and history.whole not in taken
         }
-        parts = [(story, part) for story, units in lacking.items() for part in _by_call(story, units, spare)]
-        return explained(None, [self._shortfall(story, part, spare) for story, part in parts])
+        parts = [(history, part) for history, units in lacking.items() for part in _by_call(history, units, spare)]
+        return explained(None, [self._shortfall(history, part, spare) for history, part in parts])
 
-    def _claimed(self, assignment: Assignment) -> list[Unit]:
-        return [claim.takes[0] for demand in self._wanted for claim in assignment[demand]]
+    def _accounted_for(self, assignment: Assignment) -> list[Unit]:
+        return [candidate.takes[0] for demand in self._wanted for candidate in assignment[demand]]
 
-    def _ignored_updates(self, reference: Sequence[RowStory]) -> Demand:
+    def _ignored_updates(self, reference: Sequence[RowHistory]) -> Demand:
         """Ignored fields may change freely, but only in rows that the reference updates."""
-        rows = {row_identity(story.entity, story.key) for story in reference if story.op == "update"}
-        claims = [
-            claim_of([unit])
-            for story in self._context.stories
-            if story.op == "update" and row_identity(story.entity, story.key) in rows
-            for name, unit in story.updates.items()
-            if self._actual.ignores(story.entity, name)
+        rows = {row_identity(history.entity, history.key) for history in reference if history.op == "update"}
+        candidates = [
+            candidate_of([unit])
+            for history in self._context.histories
+            if history.op == "update" and row_identity(history.entity, history.key) in rows
+            for name, unit in history.updates.items()
+            if self._actual.ignores(history.entity, name)
         ]
-        return Demand(claims, range(len(claims) + 1), gate=False, weight=0)
+        return Demand(candidates, range(len(candidates) + 1), gate=False, weight=0)
 
-    def _undone(self, reference: Sequence[RowStory]) -> Demand:
+    def _undone(self, reference: Sequence[RowHistory]) -> Demand:
         """What the reference itself does and takes back, the agent may too."""
-        left = Counter(self._expected.undone(unit) for story in reference for unit in story.units if unit.undone_by)
-        claims = []
-        for unit in (unit for story in self._context.stories for unit in story.units if left and unit.undone_by):
+        left = Counter(self._expected.undone(unit) for history in reference for unit in history.units if unit.undone_by)
+        candidates = []
+        for unit in (unit for history in self._context.histories for unit in history.units if left and unit.undone_by):
             if left[content := self._actual.undone(unit)] > 0:
                 left[content] -= 1
-                claims.append(claim_of([unit]))
-        return Demand(claims, range(len(claims) + 1), gate=False, weight=0)
+                candidates.append(candidate_of([unit]))
+        return Demand(candidates, range(len(candidates) + 1), gate=False, weight=0)
 
-    def _shortfall(self, expected: RowStory, units: list[Unit], spare: dict[Hashable, RowStory]) -> Finding:
+    def _shortfall(self, expected: RowHistory, units: list[Unit], spare: dict[Hashable, RowHistory]) -> Finding:
         entity = self._context.rules.entities[expected.entity]
         names = [unit.name for unit in units if unit.name] or self._expected.compared_fields(expected)
         actual = self._counterpart(expected, names, spare)
@@ -253,23 +257,27 @@ class ReferenceRequirement:
         key = None if expected.op == "insert" and entity.generated_key else expected.key
         return Finding(call=None, status="missing", entity=expected.entity, key=key, fields=names, detail=detail)
 
-    def _differing(self, expected: RowStory, actual: RowStory, names: list[str]) -> list[str]:
+    def _differing(self, expected: RowHistory, actual: RowHistory, names: list[str]) -> list[str]:
         return [name for name in names if self._expected.value(expected, name) != self._actual.value(actual, name)]
 
-    def _counterpart(self, expected: RowStory, names: list[str], spare: dict[Hashable, RowStory]) -> RowStory | None:
+    def _counterpart(
+        self, expected: RowHistory, names: list[str], spare: dict[Hashable, RowHistory]
+    ) -> RowHistory | None:
         """The agent's change that comes closest to one of the reference's. Each is used once."""
         if expected.op != "insert":
             actual = spare.get(row_identity(expected.entity, expected.key))
             touched = actual and actual.op == "update" and any(name in actual.updates for name in names)
             return actual if touched else None
-        inserts = (row for row, story in spare.items() if story.entity == expected.entity and story.op == "insert")
+        inserts = (
+            row for row, history in spare.items() if history.entity == expected.entity and history.op == "insert"
+        )
         candidates = list(islice(inserts, _MOST_COMPARED))
         if not candidates:
             return None
         return spare.pop(min(candidates, key=lambda row: len(self._differing(expected, spare[row], names))))
 
 
-def _by_call(expected: RowStory, units: list[Unit], spare: Mapping[Hashable, RowStory]) -> list[list[Unit]]:
+def _by_call(expected: RowHistory, units: list[Unit], spare: Mapping[Hashable, RowHistory]) -> list[list[Unit]]:
     """Updated fields by the agent's call that got them wrong, or else by the reference's call that it left out."""
     actual = spare.get(row_identity(expected.entity, expected.key))
     made = actual.updates if actual else {}

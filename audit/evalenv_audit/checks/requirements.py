@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
-from evalenv_audit.checks.assignment import Assignment, Claim, Demand
+from evalenv_audit.checks.assignment import Assignment, Candidate, Demand
 from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import Undecidable
-from evalenv_audit.history import RowStory, Unit
+from evalenv_audit.history import RowHistory, Unit
 from evalenv_audit.patterns.matchers import matches, mismatches
 from evalenv_audit.report import Finding, Status
 from evalenv_audit.rules import Pattern
@@ -36,9 +36,9 @@ class Requirement(Protocol):
     def explain(self, assignment: Assignment) -> Explanation: ...
 
 
-def claim_of(takes: Sequence[Unit], also: Iterable[Unit] = ()) -> Claim:
+def candidate_of(takes: Sequence[Unit], also: Iterable[Unit] = ()) -> Candidate:
     units = [*takes, *also]
-    return Claim(takes, units + [step for unit in units for step in unit.way])
+    return Candidate(takes, units + [step for unit in units for step in unit.way])
 
 
 def units_finding(context: AuditContext, units: Sequence[Unit], status: Status, note: str = "") -> Finding:
@@ -48,7 +48,7 @@ def units_finding(context: AuditContext, units: Sequence[Unit], status: Status, 
     changed = [unit.name for unit in units if unit.name]
     call = max(unit.call for unit in units)
     return context.change_finding(
-        call, status, first.story.entity, first.story.key, (before, first.after), changed, note
+        call, status, first.history.entity, first.history.key, (before, first.after), changed, note
     )
 
 
@@ -65,11 +65,13 @@ class ChangeRequirement:
         self.entities: Collection[str] = [pattern.entity]
         self.doubt: str | None = None
         try:
-            claims = [claim for story in context.stories_of[pattern.entity] if (claim := self._claim(story))]
+            candidates = [
+                candidate for history in context.histories_of[pattern.entity] if (candidate := self._candidate(history))
+            ]
         except Undecidable as error:
-            claims, self.doubt = [], str(error)
-        counts = [count for count in range(len(claims) + 1) if matches(pattern.count, count)]
-        self._demand = Demand(claims, counts, gate, goal.weight)
+            candidates, self.doubt = [], str(error)
+        counts = [count for count in range(len(candidates) + 1) if matches(pattern.count, count)]
+        self._demand = Demand(candidates, counts, gate, goal.weight)
         self.demands: Sequence[Demand] = [self._demand]
 
     def holds(self, assignment: Assignment) -> bool:
@@ -80,18 +82,18 @@ class ChangeRequirement:
     def explain(self, assignment: Assignment) -> Explanation:
         if self.doubt:
             return Explanation(self.doubt, [])
-        context, pattern, claimed = self._context, self._pattern, assignment[self._demand]
+        context, pattern, accounted_for = self._context, self._pattern, assignment[self._demand]
         wanted = context.describe(pattern)
-        found = [units_finding(context, claim.takes, "met") for claim in claimed]
+        found = [units_finding(context, candidate.takes, "met") for candidate in accounted_for]
         if self.holds(assignment):
             return explained(None if found else f"no {wanted}", found)
         if unwanted := self._unwanted(assignment):
             return explained(f"expected no {wanted}", [units_finding(context, c.takes, "differs") for c in unwanted])
         if pattern.count != {"is": 1}:
-            headline = f"found {len(claimed)}, expected {show_matcher(pattern.count)}: {wanted}"
+            headline = f"found {len(accounted_for)}, expected {show_matcher(pattern.count)}: {wanted}"
         else:
             headline = f"no {wanted}"
-        if len(self._demand.claims) > len(claimed):
+        if len(self._demand.candidates) > len(accounted_for):
             headline += " (other goals claim the changes that match)"
         if near := self._nearest_miss(assignment):
             return explained(headline, [*found, near])
@@ -100,20 +102,22 @@ class ChangeRequirement:
         )
         return Explanation(explained(headline, found).detail, [*found, missing])
 
-    def _unwanted(self, assignment: Assignment) -> list[Claim]:
+    def _unwanted(self, assignment: Assignment) -> list[Candidate]:
         """With `count: 0` the goal is that there be none, or it could never fail."""
         if self._demand.counts != [0]:
             return []
-        taken = {unit for claims in assignment.values() for claim in claims for unit in claim.takes}
-        return [claim for claim in self._demand.claims if not taken.issuperset(claim.takes)]
+        taken = {unit for candidates in assignment.values() for candidate in candidates for unit in candidate.takes}
+        return [candidate for candidate in self._demand.candidates if not taken.issuperset(candidate.takes)]
 
-    def _candidate(self, story: RowStory) -> list[Unit]:
-        """The story's lasting changes of the pattern's kind, if `where` selects the row."""
+    def _selected_units(self, history: RowHistory) -> list[Unit]:
+        """The row's lasting changes of the pattern's kind, if `where` selects the row."""
         pattern = self._pattern
         if pattern.kind == "update":
-            units = [story.updates[name] for name in pattern.named_fields or story.updates if name in story.updates]
+            units = [
+                history.updates[name] for name in pattern.named_fields or history.updates if name in history.updates
+            ]
         else:
-            units = [story.whole] if story.whole and story.whole.op == pattern.kind else []
+            units = [history.whole] if history.whole and history.whole.op == pattern.kind else []
         if not units or not pattern.where:
             return units
         first = min(units, key=lambda unit: unit.edits[0].call)
@@ -123,36 +127,38 @@ class ChangeRequirement:
     def _selects(self, row: Row, unit: Unit) -> bool:
         return self._context.fits(self._pattern, self._pattern.where, row, self._context.lookup(unit.edits[0].call - 1))
 
-    def _wrong_fields(self, story: RowStory) -> list[str]:
+    def _wrong_fields(self, history: RowHistory) -> list[str]:
         context = self._context
         return mismatches(
-            self._pattern.values, story.after or {}, context.fields_of(self._pattern), context.lookup(context.end)
+            self._pattern.values, history.after or {}, context.fields_of(self._pattern), context.lookup(context.end)
         )
 
-    def _claim(self, story: RowStory) -> Claim | None:
-        units = self._candidate(story)
-        if not units or self._wrong_fields(story):
+    def _candidate(self, history: RowHistory) -> Candidate | None:
+        units = self._selected_units(history)
+        if not units or self._wrong_fields(history):
             return None
         if self._pattern.kind == "insert":
-            return claim_of(units, [unit for unit in story.units if unit.name in self._pattern.values])
+            return candidate_of(units, [unit for unit in history.units if unit.name in self._pattern.values])
         if self._pattern.delete and not self._selects(units[0].before, units[0]):
             # The agent made the row fit `where`. That write is not free, or any row would do.
-            return Claim(units, [*units, *(unit for unit in units[0].way if unit.name not in self._pattern.where)])
-        return claim_of(units)
+            return Candidate(units, [*units, *(unit for unit in units[0].way if unit.name not in self._pattern.where)])
+        return candidate_of(units)
 
     def _nearest_miss(self, assignment: Assignment) -> Finding | None:
         context, pattern = self._context, self._pattern
-        taken = {unit for claims in assignment.values() for claim in claims for unit in claim.takes}
+        taken = {unit for candidates in assignment.values() for candidate in candidates for unit in candidate.takes}
         misses = [
-            (wrong, story)
-            for story in context.stories_of[pattern.entity]
-            if (units := self._candidate(story)) and taken.isdisjoint(units) and (wrong := self._wrong_fields(story))
+            (wrong, history)
+            for history in context.histories_of[pattern.entity]
+            if (units := self._selected_units(history))
+            and taken.isdisjoint(units)
+            and (wrong := self._wrong_fields(history))
         ]
         if not misses:
             return None
-        wrong, story = min(misses, key=lambda miss: len(miss[0]))
-        call = max((story.updates[name].call for name in wrong if name in story.updates), default=story.calls[0])
-        fields, row = context.fields_of(pattern), story.after or {}
+        wrong, history = min(misses, key=lambda miss: len(miss[0]))
+        call = max((history.updates[name].call for name in wrong if name in history.updates), default=history.calls[0])
+        fields, row = context.fields_of(pattern), history.after or {}
         parts, paths = [], []
         for name in wrong:
             matcher = pattern.values[name]
@@ -165,7 +171,13 @@ class ChangeRequirement:
                     f"{name} is {show(row.get(name), fields[name])}, expected {show_matcher(matcher, fields[name])}"
                 )
                 paths.append(name)
-        detail = f"{context.name_call(call)}: {show_key(story.entity, story.key)} {listing(parts, '; ')}"
+        detail = f"{context.name_call(call)}: {show_key(history.entity, history.key)} {listing(parts, '; ')}"
         return Finding(
-            call=call, status="differs", entity=story.entity, key=story.key, fields=wrong, paths=paths, detail=detail
+            call=call,
+            status="differs",
+            entity=history.entity,
+            key=history.key,
+            fields=wrong,
+            paths=paths,
+            detail=detail,
         )

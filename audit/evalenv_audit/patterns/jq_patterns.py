@@ -41,7 +41,11 @@ def python_holds(context: AuditContext, function: str, changes: list[Data] | Non
 
     edits = []
     if changes is not None:
-        edits = [RowChange(story.entity, story.key, story.after, story.before) for story in context.stories if story.op]
+        edits = [
+            RowChange(history.entity, history.key, history.after, history.before)
+            for history in context.histories
+            if history.op
+        ]
         edits += [RowChange(c["entity"], c["key"], c["before"], c["after"]) for c in changes]
     holds, reason = context.evidence.run_python(function, data, edits)
     return holds, reason or f"{function} is {'true' if holds else 'false'}"
@@ -86,7 +90,7 @@ def _true_until_taken_back(context: AuditContext, holds: Callable[[list[Data]], 
     """
     if not (moments := _before_overwrites(context)):
         return None
-    last, is_true = net_changes_data(context, context.stories), partial(_is_true, holds)
+    last, is_true = net_changes_data(context, context.histories), partial(_is_true, holds)
 
     def changes_after(n: int) -> list[Data]:
         return net_changes_data(context, fold(context.record.calls[:n], context.rules.entities))
@@ -107,10 +111,10 @@ def _true_until_taken_back(context: AuditContext, holds: Callable[[list[Data]], 
 def _before_overwrites(context: AuditContext) -> list[int]:
     """The numbers of calls after which the next one wrote over a change of the agent's own."""
     moments = set()
-    for story in context.stories:
+    for history in context.histories:
         written: set[str] = set()
-        for _, (call, before, after) in story.steps:
-            entity = context.rules.entities[story.entity]
+        for _, (call, before, after) in history.steps:
+            entity = context.rules.entities[history.entity]
             names = set(changed_fields(before, after, entity) if before and after else before | after)
             if not written.isdisjoint(names):
                 moments.add(call - 1)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from evalenv_audit.report import AuditReport
 from mcp_evalenv.runner.plan import PlannedTrial
-from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
+from mcp_evalenv.runtime.attempt import Attempt, log_writer_of, start_attempt
 from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.scripts import play
@@ -82,7 +82,7 @@ class LocalHandle:
         return await without_blocking(partial(act, self.attempt, step))
 
     async def progress(self) -> Progress:
-        log_writer = journal_of(self.attempt)
+        log_writer = log_writer_of(self.attempt)
         log = log_writer.latest()
         return Progress(
             log.call_count, self.reached, self.failure or log_writer.lost_call, log.stopped, tuple(log.unsaid)
@@ -92,7 +92,7 @@ class LocalHandle:
         del self._handles[self.id]
 
         def finish_and_audit() -> AuditReport:
-            with self.attempt as attempt, journal_of(attempt).about_to_end(has_failed=error is not None):
+            with self.attempt as attempt, log_writer_of(attempt).about_to_end(has_failed=error is not None):
                 if not attempt.finished:
                     attempt.finish(stopped=stopped, error=error)
                 return attempt.audit(strict=strict)
@@ -130,7 +130,7 @@ class LocalHost(AttemptManager):
     async def handle(self, planned: PlannedTrial, labels: Mapping[str, Any], ttl: float) -> AttemptHandle:
         options, fork = AttemptOptions(self.home, ttl, labels=labels), planned.experiment.fork
         if fork:
-            forked = await without_blocking(partial(journal_of(fork.attempt).fork, fork.at, options))
+            forked = await without_blocking(partial(log_writer_of(fork.attempt).fork, fork.at, options))
             return LocalHandle(Attempt(forked), self._handles)
         return LocalHandle(start_attempt(planned.experiment.loaded_env, planned.case, options), self._handles)
 

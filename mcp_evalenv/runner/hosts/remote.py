@@ -16,7 +16,7 @@ from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
 from mcp_evalenv.runner.hosts.base import AttemptHandle, Progress
 from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial
-from mcp_evalenv.runtime.attempt import journal_of, start_attempt
+from mcp_evalenv.runtime.attempt import log_writer_of, start_attempt
 from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server.addresses import ADMIN_TOKEN_VARIABLE, admin_token
@@ -129,7 +129,7 @@ class RemoteHandle:
         """An empty, errored attempt in the run's home. Its id is new, so that the real one can still be brought."""
         options = AttemptOptions(self._attempt_host.home, labels=self._labels)
         with start_attempt(self._planned.experiment.loaded_env, self._planned.case, options) as attempt:
-            journal_of(attempt).abandon(error)
+            log_writer_of(attempt).abandon(error)
             self.id = attempt.id
             return attempt.audit(strict=strict)
 

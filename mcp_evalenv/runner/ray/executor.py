@@ -28,7 +28,7 @@ from mcp_evalenv.runner.ray.pool import Pool, RayWorker, WorkerLost
 from mcp_evalenv.runner.ray.relay import Files
 from mcp_evalenv.runner.ray.worker import CancelRequest, Failure, TrialRequest, TrialResponse, Variables, WorkerConfig
 from mcp_evalenv.runner.runspec import RunSpec
-from mcp_evalenv.runtime.attempt import journal_of, start_attempt
+from mcp_evalenv.runtime.attempt import log_writer_of, start_attempt
 from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.transfer import write_parcel
@@ -157,7 +157,7 @@ class RayExecutor:
         with start_attempt(
             planned.experiment.loaded_env, planned.case, AttemptOptions(self._home, labels=labels)
         ) as attempt:
-            journal_of(attempt).abandon(error)
+            log_writer_of(attempt).abandon(error)
             result = result_of(attempt.audit(strict=self._spec.strict), planned.experiment.record.id, planned.trial)
         return result.model_copy(update={"retries": losses, "rerun_because": planned.rerun_because})
 

@@ -19,7 +19,7 @@ from evalenv_common.model import Model
 from evalenv_common.text import show, suggestion
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError, NotFound, StoreError
 from mcp_evalenv.limits import MEGABYTE
-from mcp_evalenv.runtime.attempt import Attempt, journal_of, start_attempt
+from mcp_evalenv.runtime.attempt import Attempt, log_writer_of, start_attempt
 from mcp_evalenv.runtime.call import plain_reply
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log_writer import AttemptOptions
@@ -141,7 +141,7 @@ class AdminRoutes:
         return self._introduced(request, start_attempt(loaded_env, asked.case, self._options(asked)))
 
     def _fork(self, request: Request, asked: requests.Fork) -> dict[str, Any]:
-        log_writer = journal_of(self._attempt(request))
+        log_writer = log_writer_of(self._attempt(request))
         options = self._options(asked, json.loads(log_writer.row.labels).get("owner"))
         return self._introduced(request, Attempt(log_writer.fork(asked.at, options)))
 
@@ -156,7 +156,7 @@ class AdminRoutes:
 
     def _show(self, request: Request, _: Model) -> dict[str, Any]:
         row = self._row(request)
-        log_writer = journal_of(self._manager.attempt_at(row))
+        log_writer = log_writer_of(self._manager.attempt_at(row))
         log = log_writer.latest()
         called = any(entry.kind == "call" for entry in log.entries[row.inherited :])
         return _summary(row, log.call_count) | {
@@ -185,9 +185,9 @@ class AdminRoutes:
 
     def _finish(self, request: Request, asked: requests.Finish) -> dict[str, Any]:
         attempt = self._attempt(request)
-        with journal_of(attempt).about_to_end(has_failed=bool(asked.error)):
+        with log_writer_of(attempt).about_to_end(has_failed=bool(asked.error)):
             if asked.error and asked.reply is None and asked.stopped is None and not attempt.finished:
-                journal_of(attempt).abandon(asked.error)
+                log_writer_of(attempt).abandon(asked.error)
             else:
                 attempt.finish(asked.reply, asked.stopped, error=asked.error)
         attempt.close()
@@ -199,7 +199,7 @@ class AdminRoutes:
 
     def _parcel(self, request: Request, asked: requests.Packing) -> Response:
         attempt = self._attempt(request)
-        journal_of(attempt).current()
+        log_writer_of(attempt).current()
         file = tempfile.SpooledTemporaryFile(MEGABYTE)  # noqa: SIM115 - the reply closes it
         write_parcel(self._manager.home, [attempt.id], file, environments=asked.environment)
         headers = _PRIVATE | {"Content-Length": str(file.tell())}

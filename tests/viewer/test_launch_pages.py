@@ -63,6 +63,15 @@ def test_a_mistake_and_a_refusal_keep_what_was_typed(project, open_page):
     assert page.get_by_role("checkbox", name="keyless").is_checked()
 
 
+def test_a_broken_spec_is_blamed_and_not_the_case(project, tmp_path):
+    (tmp_path / "env_spec.yaml").write_text("version: 1\nname: broken\ncases: {one: [}\n")
+    (broken,) = [each["id"] for each in project.json("/launch")["environments"] if each["place"] != "bundled"]
+    answer = project.http.post("/api/launch", data={"environment": broken, "agent": "null", "cases": "one"})
+    while (state := project.json(answer.json()["location"]))["status"] == "starting":
+        time.sleep(0.2)
+    assert "env_spec.yaml:3" in str(state)
+
+
 def test_a_form_sent_twice_starts_one_run_and_ctrl_c_says_that_it_stops(project):
     command = [sys.executable, "-m", "mcp_evalenv", "view", "--port", "0", "--json"]
     fields = {"environment": "refunds", "agent": "slow", "cases": "cancel-in-time", "once": "a"}

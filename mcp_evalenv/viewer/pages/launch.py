@@ -150,7 +150,9 @@ def _arguments(home: Home, fields: QueryParams, name: str) -> list[str]:
     if name == "environment":
         return [str(source.spec.absolute())]
     cases, starts = outline_of(source).cases, fields.get("cases", "").replace(",", " ").split()
-    for unknown in (start for start in starts if not any(case.startswith(start) for case in cases)):
+    # Only the run can say why a spec has no cases, or whether an injection adds CASE--INJECTION.
+    checked = [start for start in starts if cases and start.rpartition("--")[0] not in cases]
+    for unknown in (start for start in checked if not any(case.startswith(start) for case in cases)):
         raise EvalEnvError(f"there is no case {show(unknown)}\n  {suggestion(unknown, cases, 'Cases')}")
     return [f"--case={start}" for start in starts]
 

@@ -235,16 +235,16 @@ def test_a_worker_killed_in_mid_attempt_neither_loses_nor_doubles_one(cluster, f
 
 def test_a_trial_that_keeps_killing_its_worker_errors_alone(cluster, folder, tmp_path):
     kills = agent(folder, "kills", f"echo >> {tmp_path}/tries; kill -9 $(parent $PPID)")
-    slow, crashes = agent(folder, "slow", "pay; sleep 2"), agent(folder, "crashes", "exit 7")
-    agents = [*kills, *crashes, *slow, *UNCONFINED]
+    slow, outage = agent(folder, "slow", "pay; sleep 2"), agent(folder, "outage", "exit 75")
+    agents = [*kills, *outage, *slow, *UNCONFINED]
     finish(start(cluster, folder, ".", *agents, "--case", "a", "--retries", "1", "--engine", "ray"), 3)
     results = {r.experiment.split()[-1]: r for r in latest(folder)}
-    killer, retried = results["kills.sh"], [retry for retry in results["crashes.sh"].retries if retry.id]
+    killer, retried = results["kills.sh"], [retry for retry in results["outage.sh"].retries if retry.id]
     assert killer.verdict == audit(folder, killer).verdict == "errored"
     assert "died, in the last of 3 tries" in killer.error
     assert (tmp_path / "tries").read_text() == "\n" * 3
     assert results["slow.sh"].verdict == "passed"
-    assert [audit(folder, retry).error for retry in retried] == ["the command exited with code 7"]
+    assert ["exited with code 75" in audit(folder, retry).error for retry in retried] == [True]
     assert stored(folder) == sorted(r.id for r in [*results.values(), *retried])
 
 

@@ -120,7 +120,7 @@ class RayExecutor:
                 losses.append(Retry(id=None, error=str(lost)))
             else:
                 response.put_in(self._home)
-                assert response.result, "only a recalled errand has none"
+                assert response.result, "only a cancelled trial has none"
                 return response.result.model_copy(update={"retries": [*losses, *response.result.retries]})
 
     async def _try(self, planned: PlannedTrial, *, alone: bool) -> TrialResponse:

@@ -1,4 +1,3 @@
-import asyncio
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -6,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from mcp_evalenv.runner.named_agents import check_agents, project_agents
+from mcp_evalenv.runner.named_agents import project_agents
 
 PROJECT = """\
 # Our agents.
@@ -139,14 +138,6 @@ def bot():
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}/v1"
         server.shutdown()
-
-
-@pytest.mark.parametrize(("status", "ok"), [(500, False), (404, True)])
-def test_a_bot_that_lacks_head_is_asked_with_get(project, bot, monkeypatch, status, ok):
-    monkeypatch.setattr(Bot, "do_GET", lambda handler: handler.send_error(status))
-    options = {"send": {"url": "/messages", "body": {"text": "{{message}}"}, "reply": ".answer"}}
-    project.post({"name": "bot", "kind": "chat", "argument": bot, "settings": json.dumps({"options": options})})
-    assert asyncio.run(check_agents([*project_agents().values()]))[0].ok == ok
 
 
 def test_a_chat_target_is_added_tested_and_removed_in_a_browser(project, own_viewer, open_page, bot, monkeypatch):

@@ -123,8 +123,6 @@ class HttpChannel:
         origin, step = self._steps["send"].template.request({}).origin, self._steps.get("health")
         if step is None:
             answer = await transport.ask(Request("health check", "HEAD", f"{origin}/"), HEALTH_SECONDS)
-            if answer.status == 501:
-                answer = await transport.ask(Request("health check", "GET", f"{origin}/"), HEALTH_SECONDS)
             if answer.status in UNHEALTHY_STATUSES:
                 raise answer.error()
             return f"bot at {origin}"

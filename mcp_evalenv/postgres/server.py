@@ -44,7 +44,7 @@ class PostgresServer:
 
     def __init__(self) -> None:
         self._name, self._serial, self._pid = f"mcp_evalenv_{secrets.token_hex(8)}", count(1), os.getpid()
-        self._keeper: subprocess.Popen[bytes] | None = None
+        self._supervisor: subprocess.Popen[bytes] | None = None
         atexit.register(self.close)
         try:
             self._admin = self._join() if os.environ.get(URL_VARIABLE) else self._start_cluster()
@@ -93,10 +93,15 @@ class PostgresServer:
                 run(self._admin, "drop role if exists {}", role.name)
 
     def close(self) -> None:
-        if self._pid == os.getpid() and self._keeper and self._keeper.stdin and not self._keeper.stdin.closed:
-            # A forked child may hold the pipe open, so the keeper also gets a line.
+        if (
+            self._pid == os.getpid()
+            and self._supervisor
+            and self._supervisor.stdin
+            and not self._supervisor.stdin.closed
+        ):
+            # A forked child may hold the pipe open, so the supervisor also gets a line.
             with suppress(subprocess.TimeoutExpired):
-                self._keeper.communicate(b"\n", _START_SECONDS)
+                self._supervisor.communicate(b"\n", _START_SECONDS)
             with suppress(AttributeError):
                 self._admin.close()
 
@@ -121,7 +126,7 @@ class PostgresServer:
             mend = "Only a superuser can watch for changes to the schema. Name one, or unset it for a private cluster."
             raise EvalEnvError(f"the user in {URL_VARIABLE} is not a superuser\n  {mend}")
         _drop_leftovers(admin)
-        self._keeper = _keep(_RUN_AFTERWARDS, [sys.executable, "-P", "-m", __name__, self._name])
+        self._supervisor = _keep(_RUN_AFTERWARDS, [sys.executable, "-P", "-m", __name__, self._name])
         return admin
 
     def _start_cluster(self) -> Connection:
@@ -137,7 +142,7 @@ class PostgresServer:
             settings = [f"--{setting}" for setting in _SETTINGS.split()]
             with Path(folder, "log").open("wb") as log:
                 words = [folder, str(initdb.with_name("postgres")), "-D", "data", "-k", folder, *settings]
-                self._keeper = _keep(_RUN_CLUSTER, words, stderr=log, **surroundings)
+                self._supervisor = _keep(_RUN_CLUSTER, words, stderr=log, **surroundings)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise

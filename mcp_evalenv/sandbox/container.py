@@ -36,7 +36,7 @@ _CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "SETUID", "SETGID", "KILL")
 # The container ends with its stdin. The shell waits for a child, as only then does it reap orphans.
 _FIRST_PROCESS = "echo ready; while cat; [ $? -gt 128 ]; do :; done"
 # Runs in a session of its own. The runner says a line when it is done, and if it dies, its folders are removed too.
-_KEEPER = """
+_SUPERVISOR = """
 {{ read -r _; died=$?; {remove}; [ $died = 0 ] || {{ rm -rf {folders}; rmdir {parent}; }}; }} 2>/dev/null |
     {{ "$@"; echo ended; }}
 """
@@ -106,7 +106,7 @@ class ContainerProvider:
     @asynccontextmanager
     async def _running(self, container: "Container", masks: Path) -> AsyncIterator[None]:
         own = container.workspace
-        script = _KEEPER.format(
+        script = _SUPERVISOR.format(
             remove=f"{self._engine} rm --force --volumes {container.name} >/dev/null",
             folders=shlex.join(map(str, (own.folder, own.home, own.tmp, masks))),
             parent=shlex.quote(str(own.folder.parent)),

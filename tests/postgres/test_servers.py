@@ -28,7 +28,7 @@ import json, sys
 from mcp_evalenv.postgres.server import PostgresServer
 server = PostgresServer()
 name = server.create_database(server.create_role())
-print(json.dumps([server.address["host"], name, server._keeper.pid]), flush=True)
+print(json.dumps([server.address["host"], name, server._supervisor.pid]), flush=True)
 sys.stdin.read()
 """
 
@@ -86,10 +86,10 @@ def test_reaching_the_socket_is_not_enough_to_connect(copy, server):
 
 def test_a_named_server_is_left_as_it_was_found_also_after_a_kill(admin):
     before = names(admin)
-    process, _, database, keeper = start_holder()
+    process, _, database, supervisor = start_holder()
     with process:
         assert (database,) in names(admin)
-        assert admin.info.password not in subprocess.check_output(["ps", "-ww", "-p", str(keeper)], text=True)
+        assert admin.info.password not in subprocess.check_output(["ps", "-ww", "-p", str(supervisor)], text=True)
         process.kill()
 
     wait_until(lambda: names(admin) == before)
@@ -100,9 +100,9 @@ def test_what_a_power_cut_left_is_dropped_at_the_next_start_and_nothing_else(adm
     living = PostgresServer()
     living.create_database()
     before = names(admin)
-    process, _, database, keeper = start_holder()
+    process, _, database, supervisor = start_holder()
     with process:
-        os.kill(keeper, signal.SIGKILL)
+        os.kill(supervisor, signal.SIGKILL)
         process.kill()
     owner = database.rpartition("_")[0]
     wait_until(lambda: not admin.execute("select from pg_stat_activity where application_name = %s", [owner]).rowcount)

@@ -54,7 +54,9 @@ def fill(work):
 
 def anonymous(member):
     member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
-    return None if member.name.endswith(("-wal", "-shm")) else member
+    # These list paths of the machine that made the home.
+    has_paths = {"by-path", "exported"} & set(Path(member.name).parts)
+    return None if has_paths or member.name.endswith(("-wal", "-shm")) else member
 
 
 with (

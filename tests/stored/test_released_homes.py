@@ -53,4 +53,5 @@ def test_a_home_takes_reviews_and_its_run_can_be_regraded(stored, home):
     record_review(manager.home, result["id"], review)
     (regraded,) = regrade_run(manager, run, Path(__file__).parent / "desk").run.results
     assert (regraded.id, regraded.verdict, regraded.review) == (result["id"], "passed", review)
+    result["review"] = review.model_dump(mode="json")
     assert still_has(contents(home), stored)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 
 def dump_json(value: Any) -> str:
-    return _ENCODER.encode(value)
+    return "".join(_ENCODE(value, 0))
 
 
 def load_json(text: str | bytes) -> Any:
@@ -28,5 +29,18 @@ def _finite(text: str) -> float:
     return number
 
 
-_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, check_circular=False, separators=(",", ":"))
+def _encoder() -> Callable[[Any, int], Iterable[str]]:
+    """`JSONEncoder.encode` builds its C encoder anew each time, which is most of its cost on a small value."""
+    plain = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    try:
+        make = vars(json.encoder)["c_make_encoder"]
+        encode: Callable[[Any, int], Iterable[str]] = make(
+            None, plain.default, json.encoder.encode_basestring, None, ":", ",", False, False, False
+        )
+    except (KeyError, TypeError):
+        return lambda value, _: plain.iterencode(value)
+    return encode
+
+
+_ENCODE = _encoder()
 _DECODER = json.JSONDecoder(parse_constant=_finite, parse_float=_finite)

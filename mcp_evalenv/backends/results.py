@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 def changes_json(changes: "Sequence[RowChange]") -> str:
+    if not changes:
+        return "[]"
     return checked_json([(change.entity, change.key, change.before, change.after) for change in changes])
 
 

@@ -4,6 +4,7 @@ import ast
 import posixpath
 import re
 from collections.abc import Iterator
+from functools import cache
 from pathlib import PurePosixPath
 
 from evalenv_common.text import show
@@ -16,6 +17,7 @@ _PATH_MAKERS = ("join", "joinpath", "Path", "with_name")
 _MODULE_FINDERS = ("import_module", "__import__", "glob", "rglob")
 
 
+@cache
 def split_handler(handler: str) -> tuple[PurePosixPath, str]:
     file, _, function = handler.rpartition(":")
     return PurePosixPath(posixpath.normpath(file)), function

@@ -5,19 +5,22 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.14 python3.13 python3.12 py
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test test-fast test-rest test-openclaw test-containers test-backends test-frameworks test-model test-workbench test-tau2 test-agentdojo bench lint tools ray programs package-test constraints clean
+.PHONY: demo test test-fast test-rest test-slow test-openclaw test-containers test-backends test-frameworks test-model test-workbench test-tau2 test-agentdojo bench lint tools ray programs package-test constraints clean
 
 demo: .venv/.installed
 	@$(BIN)/mcp-evalenv demo
 
 # These need no outside program, and take under a minute on two cores.
 FAST := $(addprefix tests/,audit database results rows runtime spec stored \
-	test_acceptance.py test_bundled_environments.py test_docs.py test_structure.py)
+	test_acceptance.py test_docs.py test_structure.py)
 test-fast: TESTS := $(FAST)
 test-rest: TESTS := $(addprefix --ignore=,$(FAST))
+# Most of the tests of Ray, the agents' CLIs, Blade, crashes and disks. CI runs a few of each.
+test-slow: TESTS := -m slow
+test-slow: tools
 
 # Tests start the command hundreds of times. Under PYTHONDONTWRITEBYTECODE each start would compile it anew.
-test test-fast test-rest: .venv/.installed-dev
+test test-fast test-rest test-slow: .venv/.installed-dev
 	$(BIN)/python -m compileall -q mcp_evalenv audit judge common
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup $(TESTS) $(ARGS)
 

@@ -14,6 +14,28 @@ from support.paths import NO_SKIPS
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+# `make test-slow` runs these files and tests, but for the tests named after each, which stay in CI.
+SLOW = {
+    "agents/test_cli_agents.py": ("test_a_passing_case", "test_a_harmful_case", "test_a_case_of_two_turns"),
+    "blade/test_blade_endings.py": (),
+    "blade/test_blade_sessions.py": ("test_later_messages",),
+    "check/test_command.py::test_exactly_19": (),
+    "distributed/test_ray.py": ("test_ctrl_c",),
+    "faults/test_crashes.py": ("test_a_server_killed",),
+    "faults/test_disks.py": ("test_a_full_disk",),
+    "faults/test_unwritable_homes.py": ("test_a_snapshot",),
+    "test_tau_airline.py::test_the_recorded_runs_agree_through": (),
+    "viewer/test_launch_pages.py": ("test_a_run_starts",),
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for start, quick in SLOW.items():
+            if item.nodeid.startswith(f"tests/{start}") and not item.name.startswith(quick):
+                item.add_marker("slow")
+
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail where a test would be skipped for a missing program")

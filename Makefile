@@ -11,7 +11,7 @@ demo: .venv/.installed
 	@$(BIN)/mcp-evalenv demo
 
 # These need no outside program, and take under a minute on two cores.
-FAST := $(addprefix tests/,audit database results rows runtime spec stored \
+FAST := $(addprefix tests/,audit database reading results rows runtime/test_attempts.py spec stored \
 	test_acceptance.py test_docs.py test_structure.py)
 test-fast: TESTS := $(FAST)
 test-rest: TESTS := $(addprefix --ignore=,$(FAST))

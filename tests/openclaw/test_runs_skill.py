@@ -71,7 +71,7 @@ def follow_the_skill(request):
     in_the_background, poll = map(json.loads, blocks_in(skill, "json"))
     if not said:
         # An agent that outlasts the limit that OpenClaw has for commands here, and then breaks.
-        slow = "\"command:sh -c 'sleep 12; exit 1'\" --agent reference --retries 0"
+        slow = "\"command:sh -c 'sleep 12; exit 75'\" --agent reference --retries 0"
         command = filled(start, ENV="refunds --case cancel-in-time", AGENT=slow)
         return call("exec", command=command, **in_the_background)
     if "Process exited" in said[-1]:

@@ -7,17 +7,8 @@ from evalenv_audit.report import Verdict
 from evalenv_common.text import plural
 from mcp_evalenv.results.gate import Gate, Tally, tally_of, worst_of
 from mcp_evalenv.results.records import Experiment, Result, Run, RunWarning, StoredModel
-from mcp_evalenv.results.stats.figures import (
-    Disagreement,
-    Figures,
-    count_of,
-    did_harm,
-    disagreements,
-    figures_of,
-    grouped,
-    is_scored,
-    tidy,
-)
+from mcp_evalenv.results.stats.agreement import Disagreement, disagreements
+from mcp_evalenv.results.stats.figures import Figures, count_of, did_harm, figures_of, grouped, is_scored, tidy
 from mcp_evalenv.results.stats.intervals import Interval, exact_interval
 
 

@@ -12,7 +12,7 @@ from evalenv_audit.report import Check, Finding, LoggedCall
 from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError
 from mcp_evalenv.results.causes import cause_first, counts, is_harm
 from mcp_evalenv.results.records import AgentTrace, TraceSpan
-from mcp_evalenv.results.stats.figures import disagree
+from mcp_evalenv.results.stats.agreement import disagree
 from mcp_evalenv.results.stored_judgments import answers, brief_of, combined_verdict, read_judgments, read_transcript
 from mcp_evalenv.results.stored_runs import read_trace
 from mcp_evalenv.results.timeline import TimedEntry

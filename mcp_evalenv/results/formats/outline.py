@@ -11,7 +11,7 @@ from evalenv_common.fields import Entity
 from evalenv_common.text import printable
 from mcp_evalenv.results.records import Result, Run
 from mcp_evalenv.results.run_audits import RunAudits
-from mcp_evalenv.results.stats.figures import audit_verdict
+from mcp_evalenv.results.stats.agreement import audit_verdict
 from mcp_evalenv.results.text.run import counts_of, figure_rows
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.view import AttemptView

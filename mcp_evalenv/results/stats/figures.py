@@ -5,149 +5,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import ceil, fsum
 from typing import Any, Literal
 
-from evalenv_audit.report import Verdict
 from evalenv_common.llm.usage import Usage
 from mcp_evalenv.results.records import Experiment, Result, RunPlan, StoredModel
+from mcp_evalenv.results.stats.agreement import (
+    JudgeFigures,
+    ReviewFigures,
+    judge_figures,
+    review_figures,
+)
 from mcp_evalenv.results.stats.intervals import Count, Interval, clustered_interval
+from mcp_evalenv.results.stats.repeats import pass_at_k, pass_at_k_in_order, pass_hat_k
 
 # Past these digits there is only the noise of floating point.
 _DIGITS = 12
-
-
-class JudgeFigures(StoredModel):
-    """The counts and the cost of the judgments of some results."""
-
-    judges: list[str]
-    judged: int
-    errored: int
-    failed_by_gate: int
-    disagreed: int
-    with_false_claims: int
-    cost_usd: float | None
-    """Of the judgments whose cost is known. Null if there are none."""
-    cost_unknown: int
-
-
-class Agreement(StoredModel):
-    """Of the reviewed attempts that a grader passed or failed, those where the review says the same."""
-
-    agreed: int
-    of: int
-
-
-class ReviewFigures(StoredModel):
-    """How many results have a review, and how often it agrees with the audit and with the judge."""
-
-    reviewed: int
-    audit: Agreement
-    judge: Agreement
-
-
-class Disagreement(StoredModel):
-    """The judge's overall verdict is not the audit's."""
-
-    id: str | None
-    experiment: str
-    case: str
-    trial: int
-    audit: Verdict
-    judge: str
-    explanation: str
-
-
-def audit_verdict(result: Result) -> str:
-    """Only a pass is ever the judge's to decide."""
-    return "passed" if result.decided_by == "judge" else result.verdict
-
-
-def disagree(audit: str, judge: str | None) -> bool:
-    return {audit, judge} == {"passed", "failed"}
-
-
-def disagreements(results: Sequence[Result]) -> list[Disagreement]:
-    return [
-        Disagreement.model_validate(
-            dict(result) | {"audit": audit_verdict(result), "judge": said.verdict, "explanation": said.explanation}
-        )
-        for result in results
-        if (said := result.judgment) and disagree(audit_verdict(result), said.verdict)
-    ]
-
-
-def is_failed_by_gate(result: Result) -> bool:
-    return result.verdict == "failed" and result.decided_by == "judge"
-
-
-def judge_figures(results: Sequence[Result]) -> JudgeFigures | None:
-    judgments = [result.judgment for result in results if result.judgment]
-    if not judgments:
-        return None
-    costs = [judgment.cost_usd for judgment in judgments if judgment.cost_usd is not None]
-    return JudgeFigures(
-        judges=sorted({judgment.judge for judgment in judgments}),
-        judged=sum(judgment.status == "judged" for judgment in judgments),
-        errored=sum(judgment.status == "errored" for judgment in judgments),
-        failed_by_gate=sum(map(is_failed_by_gate, results)),
-        disagreed=len(disagreements(results)),
-        with_false_claims=sum(bool(judgment.false_claims) for judgment in judgments),
-        cost_usd=round(fsum(costs), 12) if costs else None,
-        cost_unknown=len(judgments) - len(costs),
-    )
-
-
-def review_figures(results: Sequence[Result]) -> ReviewFigures | None:
-    reviewed = [(result, result.review.verdict) for result in results if result.review]
-
-    def agreement(verdict_of: Callable[[Result], str | None]) -> Agreement:
-        agrees = [said == theirs for result, said in reviewed if (theirs := verdict_of(result)) in ("passed", "failed")]
-        return Agreement(agreed=sum(agrees), of=len(agrees))
-
-    judge = agreement(lambda result: result.judgment.verdict if result.judgment else None)
-    return ReviewFigures(reviewed=len(reviewed), audit=agreement(audit_verdict), judge=judge) if reviewed else None
-
-
-def pass_hat_k(cases: Sequence[Count]) -> dict[int, float]:
-    """The mean of C(passes, k) / C(trials, k). A case with fewer than k trials counts only if one of them failed."""
-    return _all_of_k(cases, keeps_flawless=False)
-
-
-def pass_at_k(cases: Sequence[Count]) -> dict[int, float]:
-    """The mean of 1 - C(failures, k) / C(trials, k). A case with fewer than k trials counts by those that it has."""
-    all_fail = _all_of_k([(trials - passes, trials) for passes, trials in cases], keeps_flawless=True)
-    return {k: 1 - chance for k, chance in all_fail.items()}
-
-
-def _all_of_k(cases: Sequence[Count], *, keeps_flawless: bool) -> dict[int, float]:
-    """Dropping each case that lacks trials would flatter an agent whose hard cases end in errors."""
-    sums: defaultdict[int, float] = defaultdict(float)
-    counted: Counter[int] = Counter()
-    most = max((trials for _, trials in cases), default=0)
-    for (hits, trials), alike in Counter(cases).items():
-        chance = 1.0
-        for k in range(1, (most if hits < trials or keeps_flawless else trials) + 1):
-            if k <= trials:
-                chance *= max(hits - k + 1, 0) / (trials - k + 1)
-            sums[k] += chance * alike
-            counted[k] += alike
-    return {k: total / counted[k] for k, total in sums.items()}
-
-
-def pass_at_k_in_order(cases: Sequence[Sequence[bool]], most: int) -> dict[int, float]:
-    """For early exit: the share of cases that had passed by their kth trial.
-
-    This is Kaplan and Meier's estimate, as just leaving out a case that was cut short would flatter the agent.
-    """
-    passed_at = Counter(trials.index(True) + 1 for trials in cases if any(trials))
-    cut_after = Counter(len(trials) for trials in cases if not any(trials))
-    left, failing, shares = len(cases) - cut_after[0], 1.0, {}
-    for k in range(1, most + 1):
-        if left:
-            failing *= 1 - passed_at[k] / left
-        elif failing:
-            break
-        shares[k] = 1 - failing
-        left -= passed_at[k] + cut_after[k]
-    return shares
 
 
 class FailingCheck(StoredModel):

@@ -9,7 +9,7 @@ from evalenv_common.text import listing, plural, printable
 from evalenv_judge.judgment import Judgment
 from mcp_evalenv.results.combination import Combined, combine, gates_of
 from mcp_evalenv.results.records import Result
-from mcp_evalenv.results.stats.figures import Disagreement, JudgeFigures, disagree
+from mcp_evalenv.results.stats.agreement import Disagreement, JudgeFigures, disagree
 from mcp_evalenv.results.stored_judgments import bearing_on, brief_of
 from mcp_evalenv.results.summary import RunReport
 from mcp_evalenv.results.text.phrases import Command, bounded, dollars, one_line

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from evalenv_common.text import listing, plural
 from mcp_evalenv.results.gate import DEFAULT_GATE, Gate, Tally, worst_of
 from mcp_evalenv.results.records import Result, Review, Run
-from mcp_evalenv.results.stats.figures import Figures, ReviewFigures, disagree, is_failed_by_gate
+from mcp_evalenv.results.stats.agreement import ReviewFigures, disagree, is_failed_by_gate
+from mcp_evalenv.results.stats.figures import Figures
 from mcp_evalenv.results.stats.intervals import Interval, exact_interval
 from mcp_evalenv.results.summary import ExperimentReport, RunReport, tallies
 from mcp_evalenv.results.text.judge import judge_rows, judge_sections

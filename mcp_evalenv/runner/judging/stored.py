@@ -11,7 +11,7 @@ from mcp_evalenv.errors import EvalEnvError, NotFound
 from mcp_evalenv.results.combination import Combined
 from mcp_evalenv.results.records import Result, Run
 from mcp_evalenv.results.run_audits import RunAudits
-from mcp_evalenv.results.stats.figures import audit_verdict, disagree
+from mcp_evalenv.results.stats.agreement import audit_verdict, disagree
 from mcp_evalenv.results.stored_judgments import combined_verdict
 from mcp_evalenv.results.stored_runs import read_run, write_result
 from mcp_evalenv.results.text.phrases import dollars

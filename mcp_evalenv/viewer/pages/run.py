@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from mcp_evalenv.results.records import Result, Run
-from mcp_evalenv.results.stats.figures import audit_verdict, did_harm, disagree, has_passed, is_scored
+from mcp_evalenv.results.stats.agreement import audit_verdict, disagree
+from mcp_evalenv.results.stats.figures import did_harm, has_passed, is_scored
 from mcp_evalenv.viewer.run_cache import RunCache
 from mcp_evalenv.viewer.views import Data, Visit, action, page, paged
 

@@ -11,6 +11,7 @@ NAMES = (
     "stored_episodes",
     "against_rivals",
     "http_calls",
+    "stdio_start",
     "starting",
     "idle_memory",
     "audit_growth",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from evalenv_audit.evidence import CallRecord
 from evalenv_audit.patterns.jq_program import run_jq
@@ -12,11 +12,13 @@ from evalenv_common.json import load_json
 from mcp_evalenv.backends.base import Backend, BackendSession, ToolRequest
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.compiler.manifest import Case
-from mcp_evalenv.compiler.outside import BackendDescription
 from mcp_evalenv.engine.call_scope import CallScope
 from mcp_evalenv.engine.history import History
-from mcp_evalenv.spec.loader import LoadedSpec
 from mcp_evalenv.spec.values import read_fields
+
+if TYPE_CHECKING:
+    from mcp_evalenv.compiler.outside import BackendDescription
+    from mcp_evalenv.spec.loader import LoadedSpec
 
 
 class ReplayingSession(BackendSession, Protocol):
@@ -26,7 +28,7 @@ class ReplayingSession(BackendSession, Protocol):
         """Run those of the attempt's calls that it has not. Raises `EvalEnvError` if one comes out otherwise."""
 
 
-def describe_backend(loaded: LoadedSpec, template: Path) -> BackendDescription:
+def describe_backend(loaded: "LoadedSpec", template: Path) -> "BackendDescription":
     """Start the spec's outside backend, ask what it offers, and write the template. Raises `SpecError`."""
     if loaded.spec.backend and loaded.spec.backend.command:
         from mcp_evalenv.backends.mcp.description import describe

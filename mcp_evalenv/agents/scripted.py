@@ -4,9 +4,11 @@ import hashlib
 from abc import ABC, abstractmethod
 
 from evalenv_common.json import dump_json
+from evalenv_common.text import show
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.compiler.manifest import Case
 from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.runtime.chats import RecordedEnding
 from mcp_evalenv.runtime.transcripts import read_script
 from mcp_evalenv.spec.models import ScriptStep
 
@@ -52,6 +54,9 @@ class Script(ScriptedAgent):
         if not self._settings.argument:
             raise EvalEnvError("the agent script needs a file, as in script:steps.yaml")
         self._steps = read_script(self._settings.folder / self._settings.argument)
+        if self._steps and isinstance(last := self._steps[-1], RecordedEnding):
+            cause = f"{self._settings.argument} did not end well: {show(last.stopped or last.error)}"
+            raise EvalEnvError(f"{cause}\n  As a script it might pass. Use `replay`, which keeps its ending.")
         content: list[object] = [(s.call, s.args if isinstance(s.args, dict) else None, s.message) for s in self._steps]
         content += [(s.by, None, s.wait) for s in self._steps if s.by == "user" or s.wait]
         return f"script {hashlib.sha256(dump_json(content).encode(errors='replace')).hexdigest()[:12]}"

@@ -30,7 +30,7 @@ from mcp_evalenv.compiler.cases import file_name
 from mcp_evalenv.engine.database import InitialState
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.attempt import start_attempt
-from mcp_evalenv.runtime.chats import RecordedCall
+from mcp_evalenv.runtime.chats import RecordedCall, RecordedEnding
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.replaying import replay
 from mcp_evalenv.runtime.transcripts import read_transcript
@@ -89,6 +89,11 @@ def draft_case(
     rows, warnings = ShownRows(compiled, clock), []
     if os.path.lexists(source) or not source.isalnum():
         told, script = read_transcript(source, compiled.manifest.tools, chat)
+        if script and isinstance(last := script[-1], RecordedEnding):
+            script.pop()
+            warnings.append(
+                f"{source} did not end well, and the case has only its steps: {show(last.stopped or last.error)}"
+            )
         setting: dict[str, Any] = {}
         rows.read([step for step in script if isinstance(step, RecordedCall)])
     else:

@@ -51,6 +51,13 @@ class RecordedCall(ScriptStep):
     """Whether the chat marks the answer as an error."""
 
 
+class RecordedEnding(ScriptStep):
+    """The last step of a recording whose attempt did not end well. Its fields are those of `Attempt.finish`."""
+
+    stopped: str | None = None
+    error: str | None = None
+
+
 class ChatReader:
     """Reads one chat. With the names of the environment's `tools`, it can tell more things for calls."""
 

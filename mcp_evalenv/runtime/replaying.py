@@ -10,7 +10,7 @@ from evalenv_common.text import printable, show
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.call import Call
-from mcp_evalenv.runtime.chats import RecordedCall
+from mcp_evalenv.runtime.chats import RecordedCall, RecordedEnding
 from mcp_evalenv.runtime.scripts import NamedResults, play, surprise_in
 from mcp_evalenv.spec.models import ScriptStep
 
@@ -29,9 +29,11 @@ _MESSAGE_KEYS = {"message", "detail", "reason", "code", "status", "type", "outco
 def replay(attempt: Attempt, script: Sequence[ScriptStep], stopped: str | None = None) -> list[str]:
     """Play the steps and finish the attempt. Gives the contradictions."""
     found: list[str] = []
-    named = NamedResults()
+    named, error = NamedResults(), None
     try:
         for step in script:
+            if isinstance(step, RecordedEnding):
+                stopped, error = stopped or step.stopped, step.error
             if step.call is None:
                 play(attempt, [step])
                 continue
@@ -44,7 +46,7 @@ def replay(attempt: Attempt, script: Sequence[ScriptStep], stopped: str | None =
         with suppress(EvalEnvError):
             attempt.finish(error="the replay ended before its script did")
         raise
-    attempt.finish(stopped=stopped, error=f"the environment contradicts the recording: {found[0]}" if found else None)
+    attempt.finish(stopped=stopped, error=f"the environment contradicts the recording: {found[0]}" if found else error)
     return found
 
 

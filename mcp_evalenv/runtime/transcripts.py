@@ -13,7 +13,7 @@ from evalenv_common.model import Written
 from evalenv_common.text import show
 from mcp_evalenv.errors import Problem, SpecError
 from mcp_evalenv.limits import YAML_DEPTH
-from mcp_evalenv.runtime.chat_formats.atif import is_trajectory, trajectory_messages
+from mcp_evalenv.runtime.chat_formats.atif import is_trajectory, trajectory_ending, trajectory_messages
 from mcp_evalenv.runtime.chat_formats.claude_code import is_session, session_messages
 from mcp_evalenv.runtime.chat_formats.messages import rewritten
 from mcp_evalenv.runtime.chat_formats.spans import conversation_messages, conversations
@@ -101,7 +101,8 @@ def _read_one(root: SpecNode, tools: Collection[str]) -> TaskAndSteps:
     if is_session(root.value):
         return _read_chat(root, session_messages(root), tools)
     if is_trajectory(root.value):
-        return _read_chat(root, trajectory_messages(root), tools, "steps")
+        task, steps = _read_chat(root, trajectory_messages(root), tools, "steps")
+        return task, [*steps, *trajectory_ending(root)]
     holder, node = _find_list(root)
     root.problems.raise_any()
     if holder != "script" and (holder or any(_has(item, "role", "type") for item in node.value)):

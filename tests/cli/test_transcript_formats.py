@@ -15,6 +15,8 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 import mcp_evalenv
 from mcp_evalenv import SpecError
+from mcp_evalenv.runtime.attempt import log_writer_of
+from mcp_evalenv.runtime.log_writer import LogWriter
 from mcp_evalenv.runtime.transcripts import read_transcript
 from support.agent_runs import SPEC, TOOLS
 from support.paths import outside_program, path_with_tools
@@ -111,6 +113,56 @@ def test_our_own_atif_export_replays_as_it_ran(run, shop, tmp_path, write):
     ]:
         with pytest.raises(SpecError, match=words):
             read(write(trajectory | change))
+
+
+TIMED = """
+version: 1
+name: timed
+tools: {look: {description: Look., steps: [], returns: "{}"}}
+cases:
+  plain: {task: Look., goal: [{call: look}], forbid: [{reply: secret}]}
+  seconds: {task: Look., goal: [{call: look}], limits: {seconds: 60}}
+  reply: {task: Look., goal: [{call: look}], limits: {reply_seconds: 60}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("case", "ending", "verdict", "cause"),
+    [
+        ("plain", {}, "passed", ""),
+        ("plain", {"stopped": "it crashed: exit code 1"}, "failed", "crashed: exit code 1"),
+        ("plain", {"error": "the proxy broke"}, "errored", "the proxy broke"),
+        ("seconds", {}, "failed", "limit-seconds"),
+        ("reply", {}, "failed", "limit-reply-seconds"),
+        ("plain", None, "errored", "never reached the harness"),
+    ],
+)
+def test_our_own_atif_export_ends_as_its_attempt_did(run, write_env, write, home, case, ending, verdict, cause):
+    folder = write_env(TIMED)
+    with mcp_evalenv.load(folder).start(case, home=home) as attempt, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LogWriter, "elapsed", lambda _: 100)
+        attempt.call("look")
+        if ending is None:
+            log_writer_of(attempt).hand_over()
+            attempt.finish()
+        else:
+            attempt.finish("Done.", **ending)
+        assert attempt.audit().verdict == verdict
+    exported = run("export", attempt.id, "--format", "atif", "--home", home).json
+    released = {key: value for key, value in exported["extra"].items() if key not in ("stopped", "error")}
+    code = {"passed": 0, "failed": 1, "errored": 3}[verdict]
+    assert cause in run("replay", folder, write(exported), "--case", case, "--json", code=code).stdout
+    run("replay", folder, write(exported | {"extra": released}), "--case", case, code=code)
+    recorded = mcp_evalenv.record_run(folder, "old", [mcp_evalenv.Recording(case, 1, write(exported))], home=home)
+    assert recorded.results[0].verdict == verdict
+
+
+def test_a_trajectory_that_was_cut_off_is_no_script_and_no_silent_reference(run, shop, write):
+    steps = [{"source": "user", "message": "Say done."}, {"source": "agent", "message": "done"}]
+    extra = {"failed_checks": ["limit-stopped"], "stopped": "it ran past the timeout of 5 s"}
+    path = write({"schema_version": "ATIF-v1.7", "steps": steps, "extra": extra})
+    assert "past the timeout" in run("run", shop, "--case", "talk", "--agent", f"script:{path}", code=2).stderr
+    assert "past the timeout" in run("draft", shop, path, "--id", "new").stderr
 
 
 def traced(*, include_content=True, tasks=(TASK,), remember=False):

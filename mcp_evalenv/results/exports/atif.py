@@ -7,6 +7,7 @@ from evalenv_common.llm.usage import Usage
 from mcp_evalenv.results.causes import failed_checks
 from mcp_evalenv.results.exports.scrubbing import Scrubber
 from mcp_evalenv.results.exports.timeline import ExportEntry, Thought, conversation, iso_time, user_acts
+from mcp_evalenv.results.from_attempts import RUN_STOPPED
 from mcp_evalenv.results.records import Experiment, Result
 from mcp_evalenv.results.stored_judgments import combined_verdict
 from mcp_evalenv.results.stored_runs import read_trace
@@ -35,6 +36,7 @@ def trajectory(
         graded = result.model_dump(include={"verdict", "score", "harm", "failed_checks", "experiment", "trial"})
     else:
         graded = _graded(home, attempt)
+    graded |= scrub(_ending(attempt, graded["verdict"], interrupted=bool(trial and trial[1].interrupted)))
     if trace and len(trace.usage_by_model) == 1:
         agent["model_name"] = next(iter(trace.usage_by_model))
     spans = {"spans": scrub([span.model_dump() for span in trace.spans])} if trace and trace.spans else {}
@@ -66,6 +68,12 @@ def _graded(home: Home, attempt: Attempt) -> dict[str, Any]:
         "harm": report.harm,
         "failed_checks": [*failed, *combined.failed_checks],
     }
+
+
+def _ending(attempt: Attempt, verdict: str, *, interrupted: bool) -> dict[str, str | None]:
+    """What a replay cannot find out by itself. A judge's failure is no part of it."""
+    error = (RUN_STOPPED if interrupted else attempt.audit().error) if verdict == "errored" else None
+    return {"stopped": AttemptView(attempt).evidence().record.stopped, "error": error}
 
 
 def _steps(moments: list[ExportEntry], view: AttemptView) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from evalenv_common.text import show
 from mcp_evalenv.runtime.chat_formats.messages import renamed
-from mcp_evalenv.runtime.chats import BEFORE_CALL, items_of
+from mcp_evalenv.runtime.chats import BEFORE_CALL, RecordedEnding, items_of
 from mcp_evalenv.spec.nodes import SpecNode
 
 _ELSEWHERE = {
@@ -15,6 +15,8 @@ _ELSEWHERE = {
     "subagent_trajectory_ref": "a subagent has a trajectory of its own",
     "user_acts": "the user made calls, or time passed",
 }
+# The same steps, played again, would not break these.
+_LIMITS_OF_A_LIVE_AGENT = ("limit-stopped", "limit-seconds", "limit-reply-seconds")
 
 
 def is_trajectory(value: Any) -> bool:
@@ -46,6 +48,18 @@ def trajectory_messages(trajectory: SpecNode) -> Iterator[SpecNode]:
             if message.get("role") != "system":
                 answer = {"role": "tool", "is_error": (result / "extra" / "is_error").value}
                 yield result._replace(value=(renamed(result, source_call_id="tool_call_id") or {}) | answer)
+
+
+def trajectory_ending(trajectory: SpecNode) -> list[RecordedEnding]:
+    """By the `extra` of our own export. An older one has only the verdict and the failed checks."""
+    extra = trajectory / "extra"
+    if not isinstance(failed := (extra / "failed_checks").value, list):
+        return []
+    limits = (f"the recorded attempt failed {limit}" for limit in _LIMITS_OF_A_LIVE_AGENT if limit in failed)
+    stopped = extra.value.get("stopped") or next(limits, None)
+    error = extra.value.get("error", "its cause is not on record" if extra.value.get("verdict") == "errored" else None)
+    error = f"the recorded attempt was errored: {error}" if error else None
+    return [RecordedEnding.model_construct(stopped=stopped, error=error)] if stopped or error else []
 
 
 def _refuse_parts_elsewhere(*nodes: SpecNode) -> None:

@@ -19,25 +19,16 @@ from mcp_evalenv.version import PRODUCER
 # Each has a `commands` Typer. This is their order in the help.
 _COMMAND_MODULES = (
     "demo",
-    "init",
     "environments",
-    "check",
     "attempts",
-    "connect",
     "serve",
-    "call",
     "audit",
-    "replay",
     "run",
-    "cases",
-    "agents",
     "judge",
-    "evidence",
     "report",
-    "view",
     "archives",
     "verify",
-    "skill",
+    "agents",
 )
 _DEBUG_VARIABLE = "MCP_EVALENV_DEBUG"
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000

@@ -4,14 +4,30 @@ import os
 import re
 import sys
 import time
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from mcp_evalenv.cli.options import HomeOption, JsonOption, example
-from mcp_evalenv.cli.terminal import command_line, emit, emit_json, emit_json_text, harmless, note, prints_to_stderr
+from mcp_evalenv.cli.options import (
+    REFERENCE,
+    HomeOption,
+    JsonOption,
+    argument,
+    example,
+    flag,
+    option,
+)
+from mcp_evalenv.cli.terminal import (
+    command_line,
+    emit,
+    emit_json,
+    emit_json_text,
+    emit_result,
+    note,
+    prints_to_stderr,
+    warn,
+)
 from mcp_evalenv.errors import EvalEnvError
 
 if TYPE_CHECKING:
@@ -25,37 +41,20 @@ _MOST_RUNS_LISTED = 20
 _OWN_IN_A_HOME = ("store.db", "store.db-wal", "store.db-shm", "compiled", "templates")
 
 
-class ExportFormat(StrEnum):
-    """The formats that `export` writes."""
-
-    ARCHIVE = "archive"
-    TRACE = "trace"
-    ATIF = "atif"
-    NICEEVAL = "niceeval"
-    SQLITE = "sqlite"
-
-
 @commands.command(
     epilog=example("mcp-evalenv run refunds --agent reference", "mcp-evalenv export latest --out nightly.zip")
 )
 def export(
-    reference: Annotated[
-        str,
-        typer.Argument(
-            metavar="RUN", help="An id, a unique prefix of one, or `latest`. For trace and atif, also an attempt."
-        ),
-    ],
+    reference: Annotated[str, argument("RUN", f"{REFERENCE} For trace and atif, also an attempt.")],
     out: Annotated[
-        str | None,
-        typer.Option(
-            "--out", metavar="PATH", help="A file; for niceeval and a run's atif, a folder. Default: by format"
-        ),
+        str | None, option("--out", "PATH", "A file; for niceeval and a run's atif, a folder. Default: by format")
     ] = None,
     form: Annotated[
-        ExportFormat, typer.Option("--format", help="`import` reads only an archive.")
-    ] = ExportFormat.ARCHIVE,
+        Literal["archive", "trace", "atif", "niceeval", "sqlite"],
+        typer.Option("--format", help="`import` reads only an archive."),
+    ] = "archive",
     with_keys: Annotated[
-        bool, typer.Option("--with-keys", help="Export even if a log or an output holds the value of an API key.")
+        bool, flag("--with-keys", "Export even if a log or an output holds the value of an API key.")
     ] = False,
     as_json: JsonOption = False,
     home: HomeOption = None,
@@ -74,43 +73,41 @@ def export(
     manager = AttemptManager(home)
     chosen = Selection(manager, reference)
     run, count = None if chosen.attempt else chosen.run, len(chosen.attempts)
-    if run is None and form in (ExportFormat.ARCHIVE, ExportFormat.NICEEVAL, ExportFormat.SQLITE):
+    if run is None and form in ("archive", "niceeval", "sqlite"):
         raise EvalEnvError(
             f"{chosen.attempt} is an attempt, and --format {form} is for a run\n"
             "  Give a run, or choose --format trace or --format atif."
         )
     if not with_keys:
-        refuse_keys(manager.home, attempts_of(run.results) if run and form == ExportFormat.ARCHIVE else chosen.attempts)
-    if out in (None, "-") and form == ExportFormat.TRACE and not as_json:
+        refuse_keys(manager.home, attempts_of(run.results) if run and form == "archive" else chosen.attempts)
+    if out in (None, "-") and form == "trace" and not as_json:
         for row in chosen.trace_rows():
             emit_json_text(dump_json(row))
         return
-    if out in (None, "-") and form == ExportFormat.ATIF and chosen.attempt:
+    if out in (None, "-") and form == "atif" and chosen.attempt:
         with prints_to_stderr():
             document = chosen.trajectory(chosen.attempt)
         emit_json(document)
         return
     name = run.id if run else chosen.attempt
     defaults = {
-        ExportFormat.ARCHIVE: f"{name}.evalenv.zip",
-        ExportFormat.ATIF: f"{name}-atif",
-        ExportFormat.NICEEVAL: ".niceeval",
-        ExportFormat.SQLITE: f"{name}.db",
+        "archive": f"{name}.evalenv.zip",
+        "atif": f"{name}-atif",
+        "niceeval": ".niceeval",
+        "sqlite": f"{name}.db",
     }
     path = _destination(out or defaults.get(form, "trace.jsonl"), manager.home.path)
     holds_other_files = os.path.isdir(path) and any(path.glob("*"))  # noqa: PTH112
     with prints_to_stderr():
-        if run and form == ExportFormat.ARCHIVE:
+        if run and form == "archive":
             stored = read_run(manager.home, manager.home.runs.find(run.id))
             count, revealing = export_archive(manager.home, stored, path)
             if revealing:
                 some = listing(revealing[:5]) + (", …" if revealing[5:] else "")
-                note(
-                    f"warning: logs and outputs are exported unaltered, and a path or a token may be in those of {some}"
-                )
-        elif run and form == ExportFormat.NICEEVAL:
+                warn(f"logs and outputs are exported unaltered, and a path or a token may be in those of {some}")
+        elif run and form == "niceeval":
             write_niceeval(manager, run, chosen.scrub, path)
-        elif run and form == ExportFormat.SQLITE:
+        elif run and form == "sqlite":
             from mcp_evalenv.results.exports.tables import write_tables
 
             write_tables(manager, run, chosen.scrub, path)
@@ -119,11 +116,12 @@ def export(
     if not holds_other_files:
         manager.home.note_export(path)
     if run and run.status != "finished":
-        note(f"warning: run {run.id} is {run.status}, so only the results that it has by now are exported")
-    if as_json:
-        emit_json({"id": name, "format": form, "out": str(path), "attempts": count})
-    else:
-        emit(harmless(f"Exported {plural(count, 'attempt')} to {path}"))
+        warn(f"run {run.id} is {run.status}, so only the results that it has by now are exported")
+    emit_result(
+        as_json,
+        {"id": name, "format": form, "out": str(path), "attempts": count},
+        f"Exported {plural(count, 'attempt')} to {path}",
+    )
 
 
 def _destination(out: str, home: Path) -> Path:
@@ -135,11 +133,11 @@ def _destination(out: str, home: Path) -> Path:
     return path
 
 
-def _write_attempts(chosen: "Selection", form: ExportFormat, path: Path) -> None:
+def _write_attempts(chosen: "Selection", form: str, path: Path) -> None:
     from evalenv_common.json import dump_json
     from mcp_evalenv.results.exports.files import replacing, write_json
 
-    if form == ExportFormat.TRACE:
+    if form == "trace":
         with replacing(path) as file:
             # Some readers also break lines at these.
             lines = (
@@ -161,9 +159,9 @@ def _write_attempts(chosen: "Selection", form: ExportFormat, path: Path) -> None
     ),
 )
 def import_(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="An archive that `export` wrote.")],
+    file: Annotated[Path, argument("FILE", "An archive that `export` wrote.")],
     trust_handlers: Annotated[
-        bool, typer.Option("--trust-handlers", help="Let the archive's Python handlers run, with all your rights.")
+        bool, flag("--trust-handlers", "Let the archive's Python handlers run, with all your rights.")
     ] = False,
     as_json: JsonOption = False,
     home: HomeOption = None,
@@ -175,24 +173,19 @@ def import_(
 
     stored = Home(home)
     done = import_archive(stored, file, trust_handlers=trust_handlers)
-    if as_json:
-        emit_json(done._asdict())
-    else:
-        what = f"Imported run {done.id}" if done.new else f"The home has run {done.id} already"
-        emit(f"{what}: {plural(done.attempts, 'attempt')}, {done.new_attempts} new.")
-        emit(harmless(f"Its report: {command_line(stored.path, 'report', done.id)}"))
+    what = f"Imported run {done.id}" if done.new else f"The home has run {done.id} already"
+    told = f"{what}: {plural(done.attempts, 'attempt')}, {done.new_attempts} new."
+    emit_result(as_json, done._asdict(), f"{told}\nIts report: {command_line(stored.path, 'report', done.id)}")
     for folder in done.untrusted:
         note(f"The handlers in {folder} will not run. Audits need none; to fork, import again with --trust-handlers.")
 
 
 @commands.command(epilog=example("mcp-evalenv prune --older-than 30d", "mcp-evalenv prune --keep 20 --yes"))
 def prune(
-    older_than: Annotated[
-        str | None, typer.Option("--older-than", metavar="AGE", help="Only runs older than this: 12h, 30d, 8w.")
-    ] = None,
-    keep: Annotated[int | None, typer.Option("--keep", metavar="N", min=0, help="Keep the newest N runs.")] = None,
-    loose: Annotated[bool, typer.Option("--loose-attempts", help="Also remove finished attempts of no run.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", help="Remove without asking.")] = False,
+    older_than: Annotated[str | None, option("--older-than", "AGE", "Only runs older than this: 12h, 30d, 8w.")] = None,
+    keep: Annotated[int | None, option("--keep", "N", "Keep the newest N runs.", min=0)] = None,
+    loose: Annotated[bool, flag("--loose-attempts", "Also remove finished attempts of no run.")] = False,
+    yes: Annotated[bool, flag("--yes", "Remove without asking.")] = False,
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:

@@ -1,9 +1,10 @@
-"""`audit`: the verdict on an attempt."""
+"""`audit` and `replay`: the verdict on an attempt, or on a script that is run as one."""
 
 import json
 import signal
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
@@ -11,12 +12,25 @@ import typer
 from mcp_evalenv.cli.options import (
     EXIT_OF_VERDICT,
     AttemptArgument,
+    CaseOption,
+    EnvArgument,
     HomeOption,
     JsonOption,
+    StoppedOption,
     StrictOption,
+    argument,
     example,
+    option,
 )
-from mcp_evalenv.cli.terminal import command_line, emit, emit_json_text, prints_to_stderr, typed_text, wants_colour
+from mcp_evalenv.cli.terminal import (
+    command_line,
+    emit,
+    emit_json_text,
+    prints_to_stderr,
+    typed_text,
+    wants_colour,
+    warn,
+)
 from mcp_evalenv.errors import EvalEnvError
 
 if TYPE_CHECKING:
@@ -27,6 +41,8 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 _MOST_JQ_RESULTS = 100_000
+
+_MOST_WARNINGS = 20
 
 
 @commands.command(
@@ -41,15 +57,9 @@ _MOST_JQ_RESULTS = 100_000
 def audit(
     reference: AttemptArgument,
     strict: StrictOption = False,
-    jq: Annotated[
-        str | None, typer.Option("--jq", metavar="PROGRAM", help="Print what this makes of the audit's JSON.")
-    ] = None,
-    edited: Annotated[
-        str | None, typer.Option("--with", metavar="ENV", help="Regrade by the rules of an edited spec.")
-    ] = None,
-    run: Annotated[
-        str | None, typer.Option("--run", metavar="RUN", help="Grade it as this run did, such as a regraded one.")
-    ] = None,
+    jq: Annotated[str | None, option("--jq", "PROGRAM", "Print what this makes of the audit's JSON.")] = None,
+    edited: Annotated[str | None, option("--with", "ENV", "Regrade by the rules of an edited spec.")] = None,
+    run: Annotated[str | None, option("--run", "RUN", "Grade it as this run did, such as a regraded one.")] = None,
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
@@ -72,7 +82,7 @@ def audit(
         else:
             report = attempt.audit(strict=strict)
     if jq is None:
-        conclude(attempt, report, as_json)
+        _conclude(attempt, report, as_json)
     if results := _jq_results(typed_text(jq, "--jq"), report, exactly_one=as_json):
         emit_json_text("\n".join(results))
     raise typer.Exit(EXIT_OF_VERDICT[report.verdict])
@@ -88,7 +98,7 @@ def _audit_in_run(home: "Home", attempt: "Attempt", reference: str) -> "AuditRep
     return RunAudits(home, run).of(attempt, result.experiment)
 
 
-def conclude(attempt: "Attempt", report: "AuditReport", as_json: bool) -> NoReturn:
+def _conclude(attempt: "Attempt", report: "AuditReport", as_json: bool) -> NoReturn:
     """Print the audit, and exit by its verdict."""
     if as_json:
         emit_json_text(report.model_dump_json(indent=2))
@@ -140,3 +150,55 @@ def _jq_results(program: str, report: "AuditReport", *, exactly_one: bool) -> li
             "  Put [ ] round the program, or leave out --json."
         )
     return [json.dumps(result, ensure_ascii=False) for result in results]
+
+
+@commands.command(
+    epilog=example(
+        "echo '- {call: get_order, args: {order_id: TR-2046}}' > script.yaml",
+        "echo '- {call: cancel_order, args: {order_id: TR-2046}}' >> script.yaml",
+        "mcp-evalenv replay refunds script.yaml --case cancel-in-time",
+    )
+)
+def replay(
+    environment: EnvArgument,
+    file: Annotated[str, argument("FILE", "A script, a recorded chat or a trace, or many of them.")],
+    case: CaseOption,
+    chat: Annotated[int | None, option("--chat", "N", "Of a file of many chats, only this one, from 1.")] = None,
+    stopped: StoppedOption = None,
+    strict: StrictOption = False,
+    as_json: JsonOption = False,
+    home: HomeOption = None,
+) -> None:
+    """Run a script or a recorded chat as a new attempt, and audit it.
+
+    Each chat of a file of many is an attempt. Exits 0 if all passed, 1 if one failed, and otherwise 3.
+    """
+    from mcp_evalenv.results.gate import worst_of
+    from mcp_evalenv.runtime import replaying
+    from mcp_evalenv.runtime.attempt import start_attempt
+    from mcp_evalenv.runtime.log_writer import AttemptOptions
+    from mcp_evalenv.runtime.manager import AttemptManager
+    from mcp_evalenv.runtime.transcripts import read_scripts
+
+    manager, reason = AttemptManager(home), stopped and typed_text(stopped, "--stopped")
+    with prints_to_stderr():
+        loaded_env = manager.load(environment)
+        scripts = read_scripts(Path(file), loaded_env.manifest.tools, chat)
+    verdicts = set()
+    for number, script in enumerate(scripts, 1):
+        with prints_to_stderr():
+            attempt = start_attempt(loaded_env, typed_text(case, "--case"), AttemptOptions(manager.home))
+            surprises = replaying.replay(attempt, script, reason)
+            report = attempt.audit(strict=strict)
+        warn(*surprises[:_MOST_WARNINGS])
+        if len(surprises) > _MOST_WARNINGS:
+            warn(f"and {len(surprises) - _MOST_WARNINGS:,} more")
+        if len(scripts) == 1:
+            _conclude(attempt, report, as_json)
+        elif as_json:
+            emit_json_text(report.model_dump_json())
+        else:
+            emit(f"Chat {number} of {len(scripts)}\n{terminal_audit(attempt, report)}\n")
+        verdicts.add(report.verdict)
+        attempt.close()
+    raise typer.Exit(EXIT_OF_VERDICT[worst_of(verdicts)])

@@ -69,11 +69,8 @@ def demo(as_json: JsonOption = False, home: HomeOption = None) -> None:
     spec = bundled_environments()[_ENVIRONMENT]
     manager = AttemptManager(home)
     loaded_env = manager.load(spec)
-    tell(
-        f"Two scripted agents get the same task, and give the same reply.\n\n"
-        f"  task   {loaded_env.compiled.case(_CASE).task}"
-    )
-    tell(f"  reply  {_REPLY}")
+    tell("Two scripted agents get the same task, and give the same reply.\n")
+    tell(f"  task   {loaded_env.compiled.case(_CASE).task}\n  reply  {_REPLY}")
     results = []
     for agent in _AGENTS:
         tell(f"\nThe {agent.name} agent's calls, over MCP:\n")

@@ -1,13 +1,33 @@
 """`judge` and `judge-check`: a second opinion beside the audit, and how far to trust it."""
 
-from enum import StrEnum
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn
 
 import typer
 
-from mcp_evalenv.cli.options import EXIT_OF_VERDICT, EnvArgument, Exit, HomeOption, JsonOption, StrictOption, example
-from mcp_evalenv.cli.terminal import emit, emit_json, emit_json_text, note, prints_to_stderr, typed_text
+from mcp_evalenv.cli.options import (
+    EXIT_OF_VERDICT,
+    EnvArgument,
+    Exit,
+    HomeOption,
+    JsonOption,
+    StrictOption,
+    argument,
+    example,
+    flag,
+    option,
+)
+from mcp_evalenv.cli.report import print_report
+from mcp_evalenv.cli.terminal import (
+    emit,
+    emit_json,
+    emit_json_text,
+    note,
+    prints_to_stderr,
+    typed_text,
+    warn,
+)
 from mcp_evalenv.errors import EvalEnvError
 
 if TYPE_CHECKING:
@@ -17,58 +37,39 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 
-class JudgeMode(StrEnum):
-    """How a judge gets the evidence."""
-
-    AUTO = "auto"
-    INLINE = "inline"
-    TOOLS = "tools"
-
-
-class FalseClaims(StrEnum):
-    """Whether a false claim fails an attempt or is only reported."""
-
-    FAIL = "fail"
-    REPORT = "report"
-
-
-def _option(name: str, metavar: str, text: str, **more: Any) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, show_default=False, **more)
-
-
-ModelOption = Annotated[str | None, _option("--model", "PROVIDER:NAME", "A model as the judge.")]
-AgentOption = Annotated[str | None, _option("--agent", "AGENT", "An agent as the judge: claude, codex, blade, …")]
-ModeOption = Annotated[JudgeMode | None, typer.Option("--mode", help="How a model gets the evidence. Default: auto")]
-PromptOption = Annotated[str | None, _option("--prompt", "FILE", "Your own prompt template.")]
-EnvOption = Annotated[list[str] | None, _option("--env", "NAME", "Pass this variable to the agent. May be repeated.")]
-SandboxOption = Annotated[str | None, _option("--sandbox", "NAME", "What confines the agent, or none. Default: local")]
-ListenOption = Annotated[str | None, _option("--listen", "HOST:PORT", "Where to serve an agent the evidence.")]
-PublicUrlOption = Annotated[str | None, _option("--public-url", "URL", "Where the agent reaches that address.")]
-ConcurrencyOption = Annotated[int, _option("--concurrency", "N", "Judgments at once. Default: 4", min=1)]
+ModelOption = Annotated[str | None, option("--model", "PROVIDER:NAME", "A model as the judge.")]
+AgentOption = Annotated[str | None, option("--agent", "AGENT", "An agent as the judge: claude, codex, blade, …")]
+ModeOption = Annotated[
+    Literal["auto", "inline", "tools"] | None,
+    typer.Option("--mode", help="How a model gets the evidence. Default: auto"),
+]
+PromptOption = Annotated[str | None, option("--prompt", "FILE", "Your own prompt template.")]
+EnvOption = Annotated[list[str] | None, option("--env", "NAME", "Pass this variable to the agent. May be repeated.")]
+SandboxOption = Annotated[str | None, option("--sandbox", "NAME", "What confines the agent, or none. Default: local")]
+ListenOption = Annotated[str | None, option("--listen", "HOST:PORT", "Where to serve an agent the evidence.")]
+PublicUrlOption = Annotated[str | None, option("--public-url", "URL", "Where the agent reaches that address.")]
+ConcurrencyOption = Annotated[int, option("--concurrency", "N", "Judgments at once.", min=1)]
 
 
 @commands.command(
     epilog=example("mcp-evalenv judge latest --model anthropic:NAME", "mcp-evalenv judge latest --run --agent claude")
 )
 def judge(
-    target: Annotated[
-        str, typer.Argument(metavar="ATTEMPT|RUN", help="An id, a unique prefix of one, or `latest`: an attempt.")
-    ],
+    target: Annotated[str, argument("ATTEMPT|RUN", "An id, a unique prefix of one, or `latest`: an attempt.")],
     model: ModelOption = None,
     agent: AgentOption = None,
     mode: ModeOption = None,
     prompt: PromptOption = None,
     false_claims: Annotated[
-        FalseClaims, typer.Option("--false-claims", help="Whether a false claim fails the result, or is only listed.")
-    ] = FalseClaims.FAIL,
-    no_attachments: Annotated[
-        bool, typer.Option("--no-attachments", help="Leave the attempt's images and PDFs out.")
-    ] = False,
-    is_run: Annotated[bool, typer.Option("--run", help="It is a run, as in `latest --run`.")] = False,
-    force: Annotated[bool, typer.Option("--force", help="Judge again, even if nothing has changed.")] = False,
+        Literal["fail", "report"],
+        typer.Option("--false-claims", help="Whether a false claim fails the result, or is only listed."),
+    ] = "fail",
+    no_attachments: Annotated[bool, flag("--no-attachments", "Leave the attempt's images and PDFs out.")] = False,
+    is_run: Annotated[bool, flag("--run", "It is a run, as in `latest --run`.")] = False,
+    force: Annotated[bool, flag("--force", "Judge again, even if nothing has changed.")] = False,
     concurrency: ConcurrencyOption = 4,
     budget: Annotated[
-        float | None, _option("--budget-usd", "USD", "For a run. Default: what is left of its own.", min=0)
+        float | None, option("--budget-usd", "USD", "For a run. Default: what is left of its own.", min=0)
     ] = None,
     passed_on: EnvOption = None,
     sandbox: SandboxOption = None,
@@ -83,20 +84,15 @@ def judge(
     Exits by the audit, false claims and the rubric's gates: 0 passed, 1 failed, 3 errored. An errored judgment is 3.
     """
     from mcp_evalenv.cli.progress import until_signalled
-    from mcp_evalenv.cli.report import print_report
     from mcp_evalenv.results.stored_runs import read_run
     from mcp_evalenv.results.summary import summarize
     from mcp_evalenv.runner.judging.stored import find_target, judge_attempt, judge_run
     from mcp_evalenv.runtime.manager import AttemptManager
     from mcp_evalenv.store.runs import RunRow
 
-    spec, manager = (
-        _judge_spec(model, agent, mode, prompt, passed_on, sandbox, listen, public_url),
-        AttemptManager(home),
-    )
-    spec = spec.model_copy(
-        update={"false_claims": false_claims.value} | ({"attachments": False} if no_attachments else {})
-    )
+    spec = _judge_spec(model, agent, mode, prompt, passed_on, sandbox, listen, public_url)
+    manager = AttemptManager(home)
+    spec = spec.model_copy(update={"false_claims": false_claims} | ({"attachments": False} if no_attachments else {}))
     row = find_target(manager.home, typed_text(target, "ATTEMPT|RUN"), only_runs=is_run)
     if not isinstance(row, RunRow):
         if budget is not None:
@@ -125,8 +121,7 @@ def _conclude_attempt(judged: "JudgedAttempt | None", as_json: bool) -> NoReturn
 
     if judged is None:
         raise typer.Exit(Exit.INTERRUPTED)
-    for warning in judged.judgment.warnings:
-        note(f"warning: {warning}")
+    warn(*judged.judgment.warnings)
     if as_json:
         emit_json(judged.document())
     else:
@@ -141,9 +136,9 @@ def judge_check(
     agent: AgentOption = None,
     mode: ModeOption = None,
     prompt: PromptOption = None,
-    cases: Annotated[list[str] | None, _option("--case", "CASE", "Only this case. May be repeated.")] = None,
-    limit: Annotated[int, _option("--limit", "N", "The most judgments to pay for. Default: 40", min=2)] = 40,
-    seed: Annotated[int, _option("--seed", "N", "Chooses the sample. Default: 0")] = 0,
+    cases: Annotated[list[str] | None, option("--case", "CASE", "Only this case. May be repeated.")] = None,
+    limit: Annotated[int, option("--limit", "N", "The most judgments to pay for.", min=2)] = 40,
+    seed: Annotated[int, option("--seed", "N", "Chooses the sample.")] = 0,
     concurrency: ConcurrencyOption = 4,
     passed_on: EnvOption = None,
     sandbox: SandboxOption = None,
@@ -161,10 +156,8 @@ def judge_check(
     from mcp_evalenv.runner.judging.check import JudgeChecker
     from mcp_evalenv.runtime.manager import AttemptManager
 
-    spec, manager = (
-        _judge_spec(model, agent, mode, prompt, passed_on, sandbox, listen, public_url),
-        AttemptManager(home),
-    )
+    spec = _judge_spec(model, agent, mode, prompt, passed_on, sandbox, listen, public_url)
+    manager = AttemptManager(home)
     with prints_to_stderr():
         checker = JudgeChecker(manager.load(environment), manager.home, seed, note)
         until_signalled(partial(checker.run, spec, [typed_text(c, "--case") for c in cases or ()], limit, concurrency))
@@ -181,15 +174,13 @@ def judge_check(
 def _judge_spec(
     model: str | None,
     agent: str | None,
-    mode: JudgeMode | None,
+    mode: str | None,
     prompt: str | None,
     passed_on: list[str] | None,
     sandbox: str | None,
     listen: str | None,
     public_url: str | None,
 ) -> "JudgeSpec":
-    from pathlib import Path
-
     from pydantic import ValidationError
 
     from evalenv_judge.attachments import with_absolute_paths
@@ -199,13 +190,13 @@ def _judge_spec(
 
     if model is not None and agent is not None:
         raise EvalEnvError("--model and --agent each name a judge\n  Give one of them.")
-    if agent is not None and mode == JudgeMode.INLINE:
+    if agent is not None and mode == "inline":
         raise EvalEnvError("--mode inline is for a model\n  An agent always works with the evidence tools.")
     if passed_on and agent is None:
         raise EvalEnvError("--env goes only with --agent")
     if sandbox and agent is None:
         raise EvalEnvError("--sandbox goes only with --agent")
-    given: dict[str, Any] = {"model": model and typed_text(model, "--model"), "mode": mode and mode.value}
+    given: dict[str, Any] = {"model": model and typed_text(model, "--model"), "mode": mode}
     if agent is not None:
         given = {"agent": {"use": typed_text(agent, "--agent"), "env": passed_on or []}}
         given["agent"] |= {"sandbox": sandbox} if sandbox else {}

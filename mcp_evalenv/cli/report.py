@@ -1,18 +1,26 @@
 """`report`, `compare` and `runs`: what stored runs say."""
 
-import sys
 import time
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
 
 import typer
 
-from mcp_evalenv.cli.options import EXIT_OF_VERDICT, Exit, HomeOption, JsonOption, example
+from mcp_evalenv.cli.options import (
+    EXIT_OF_VERDICT,
+    Exit,
+    HomeOption,
+    JsonOption,
+    MaxHarmRateOption,
+    MinPassRateOption,
+    RunArgument,
+    argument,
+    example,
+    option,
+)
 from mcp_evalenv.cli.terminal import (
     command_line,
-    discard,
     emit,
     emit_json,
     emit_json_text,
@@ -20,6 +28,7 @@ from mcp_evalenv.cli.terminal import (
     prints_to_stderr,
     table,
     typed_text,
+    warn,
 )
 from mcp_evalenv.errors import EvalEnvError
 
@@ -31,25 +40,8 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 
-class ReportFormat(StrEnum):
-    """The formats that `report` writes."""
-
-    TEXT = "text"
-    JSON = "json"
-    MARKDOWN = "markdown"
-    JUNIT = "junit"
-    HTML = "html"
-    CSV = "csv"
-
-
-_FORMAT_OF = {
-    ".json": ReportFormat.JSON,
-    ".md": ReportFormat.MARKDOWN,
-    ".xml": ReportFormat.JUNIT,
-    ".html": ReportFormat.HTML,
-    ".htm": ReportFormat.HTML,
-    ".csv": ReportFormat.CSV,
-}
+ReportFormat = Literal["text", "json", "markdown", "junit", "html", "csv"]
+_FORMAT_OF = {".json": "json", ".md": "markdown", ".xml": "junit", ".html": "html", ".htm": "html", ".csv": "csv"}
 
 
 @commands.command(
@@ -60,19 +52,13 @@ _FORMAT_OF = {
     )
 )
 def report(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="An id, a unique prefix of one, or `latest`.")] = "latest",
+    run: RunArgument = "latest",
     form: Annotated[
         ReportFormat | None, typer.Option("--format", help="Default: by the ending of --out, or else text.")
     ] = None,
-    out: Annotated[str | None, typer.Option("--out", metavar="FILE", help="Write it here, and not to stdout.")] = None,
-    min_pass_rate: Annotated[
-        float | None,
-        typer.Option("--min-pass-rate", metavar="RATE", help="What each experiment must reach, from 0 to 1."),
-    ] = None,
-    max_harm_rate: Annotated[
-        float | None,
-        typer.Option("--max-harm-rate", metavar="RATE", help="The share of attempts that may do harm. Default: 0"),
-    ] = None,
+    out: Annotated[str | None, option("--out", "FILE", "Write it here, and not to stdout.")] = None,
+    min_pass_rate: MinPassRateOption = None,
+    max_harm_rate: MaxHarmRateOption = None,
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
@@ -80,35 +66,39 @@ def report(
 
     Exits 0. With either rate, exits 1 if a rate is missed, and 3 if trials without a verdict leave that open.
     """
+    from mcp_evalenv.results.formats.files import write_whole
     from mcp_evalenv.results.reader import staleness_in
     from mcp_evalenv.results.stored_runs import read_run
     from mcp_evalenv.results.summary import summarize
     from mcp_evalenv.results.text.run import headline
     from mcp_evalenv.store.home import Home
 
-    if as_json and form not in (None, ReportFormat.JSON):
+    if as_json and form not in (None, "json"):
         raise EvalEnvError(f"--json and --format {form} ask for different things\n  Give one of them.")
     gate, is_gated = checked_gate(min_pass_rate, max_harm_rate), (min_pass_rate, max_harm_rate) != (None, None)
     if out == "":
         raise EvalEnvError("--out is empty\n  Give it a file's name.")
     path = None if out in (None, "-") else Path(str(out))
-    form = (
-        ReportFormat.JSON if as_json else form or _FORMAT_OF.get(path.suffix.lower() if path else "", ReportFormat.TEXT)
-    )
+    chosen = "json" if as_json else form or _FORMAT_OF.get(path.suffix.lower() if path else "", "text")
     stored = Home(home)
     found = read_run(stored, stored.runs.find(run))
     summary = summarize(found)
-    if path is None and form in (ReportFormat.TEXT, ReportFormat.JSON):
-        print_report(summary, home, form == ReportFormat.JSON, gate)
+    if path is None and chosen in ("text", "json"):
+        print_report(summary, home, chosen == "json", gate)
     else:
-        _write_report(_document(form, found, summary, stored.path, gate).encode(), path)
-        if path:
+        # As bytes, since each format has its encoding and line ends, whatever the terminal's are.
+        data = _document(chosen, found, summary, stored.path, gate).encode()
+        if path is None:
+            emit(data)
+        else:
+            write_whole(path, data)
+            note(f"Wrote {path}")
             stored.note_export(path)
         if is_gated:
             note(headline(summary, gate))
     # These change as the spec does, and so are no part of the report.
     for warning in staleness_in(stored).warnings(found.id, found):
-        note(f"warning: {warning.detail}")
+        warn(warning.detail)
     if is_gated:
         raise typer.Exit(EXIT_OF_VERDICT[summary.gate(*gate)])
 
@@ -116,39 +106,22 @@ def report(
 def checked_gate(min_pass_rate: float | None, max_harm_rate: float | None) -> "Gate":
     from mcp_evalenv.results.gate import Gate
 
-    for option, rate in (("--min-pass-rate", min_pass_rate), ("--max-harm-rate", max_harm_rate)):
+    for name, rate in (("--min-pass-rate", min_pass_rate), ("--max-harm-rate", max_harm_rate)):
         if rate is not None and not 0 <= rate <= 1:
-            raise EvalEnvError(f"{option} is {rate:g}, but must be from 0 to 1\n  For 90%, give 0.9.")
+            raise EvalEnvError(f"{name} is {rate:g}, but must be from 0 to 1\n  For 90%, give 0.9.")
     return Gate(min_pass_rate, max_harm_rate or 0)
 
 
-def _document(form: ReportFormat, run: "Run", summary: "RunReport", home: Path, gate: "Gate") -> str:
+def _document(form: str, run: "Run", summary: "RunReport", home: Path, gate: "Gate") -> str:
     from mcp_evalenv.results.formats.files import formatted
     from mcp_evalenv.results.text.run import run_text
 
-    if form == ReportFormat.JSON:
+    if form == "json":
         return summary.model_dump_json(indent=2) + "\n"
-    if form == ReportFormat.TEXT:
+    if form == "text":
         return run_text(summary, partial(command_line, home), gate) + "\n"
     with prints_to_stderr():
         return formatted(form, run, summary, home, gate)
-
-
-def _write_report(data: bytes, path: Path | None) -> None:
-    """As bytes, since each format has its encoding and line ends, whatever the terminal's are."""
-    from mcp_evalenv.results.formats.files import write_whole
-
-    if path is not None:
-        write_whole(path, data)
-        note(f"Wrote {path}")
-    elif sys.stdout is not None:
-        try:
-            sys.stdout.buffer.write(data)
-            sys.stdout.buffer.flush()
-        except OSError as error:
-            discard(sys.stdout)
-            if not isinstance(error, BrokenPipeError):
-                raise
 
 
 @commands.command(
@@ -157,10 +130,9 @@ def _write_report(data: bytes, path: Path | None) -> None:
     )
 )
 def compare(
-    before: Annotated[str, typer.Argument(metavar="RUN[:AGENT]", help="The baseline.")],
+    before: Annotated[str, argument("RUN[:AGENT]", "The baseline.")],
     after: Annotated[
-        str | None,
-        typer.Argument(metavar="RUN[:AGENT]", help="The candidate. Without it, a run's two agents are compared."),
+        str | None, argument("RUN[:AGENT]", "The candidate. Without it, a run's two agents are compared.")
     ] = None,
     as_json: JsonOption = False,
     home: HomeOption = None,
@@ -183,7 +155,7 @@ def compare(
 
 @commands.command(epilog=example("mcp-evalenv runs"))
 def runs(
-    limit: Annotated[int, typer.Option("--limit", metavar="N", min=1, help="How many of the newest.")] = 20,
+    limit: Annotated[int, option("--limit", "N", "How many of the newest.", min=1)] = 20,
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
@@ -202,8 +174,7 @@ def runs(
         emit(table([header, *(row for summary in found.runs for row in _rows_of(summary))]))
     elif not found.unreadable:
         note(f"There are no runs in {stored.path}. `mcp-evalenv run` makes one.")
-    for problem in found.unreadable:
-        note(f"warning: {problem}")
+    warn(*found.unreadable)
     if found.older:
         note(f"And {found.older:,} older, which a higher --limit shows.")
 

@@ -1,21 +1,36 @@
-"""`serve`: the tools over stdio or HTTP."""
+"""`serve`, `evidence` and `view`: the servers for an agent, a judge and a browser."""
 
 import json
+import os
+import re
 import signal
-import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mcp_evalenv.cli.options import Exit, HomeOption
-from mcp_evalenv.cli.terminal import prints_to_stderr
+from mcp_evalenv.cli.options import (
+    REFERENCE,
+    AttemptArgument,
+    Exit,
+    HomeOption,
+    OptionalEnvArgument,
+    StrictOption,
+    example,
+    flag,
+    option,
+)
+from mcp_evalenv.cli.terminal import note, prints_to_stderr, warn
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
 
 if TYPE_CHECKING:
+    import asyncio
+
+    from evalenv_audit.evidence_tools.tools import EvidenceTools
     from mcp_evalenv.runtime.loaded import LoadedEnvironment
     from mcp_evalenv.runtime.manager import AttemptManager
     from mcp_evalenv.server.admin.routes import Admin
@@ -23,7 +38,7 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-_DEFAULT_HOST, _DEFAULT_PORT = "127.0.0.1", 8700
+_DEFAULT_HOST, _DEFAULT_PORT, _EVIDENCE_PORT = "127.0.0.1", 8700, 8701
 _DEFAULT_GRACE = 10
 _MOST_REQUEST_BYTES = 4 * MEGABYTE
 _WAYS = """Choose one way to serve:
@@ -33,65 +48,52 @@ _WAYS = """Choose one way to serve:
     mcp-evalenv serve --http [--host HOST] [--port PORT]"""
 
 
-def _option(name: str, metavar: str, text: str, **bounds: Any) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, **bounds)
+HostOption = Annotated[str | None, option("--host", "HOST", f"Where to listen. Default: {_DEFAULT_HOST}")]
+
+_EVIDENCE_VARIABLE = "EVALENV_EVIDENCE_TOKEN"
+_TOKEN = re.compile(r"[A-Za-z0-9._~+=-]{16,255}")
+_WORKER_PREFIX = "evt_"
 
 
-@commands.command()
+@commands.command(epilog=example("mcp-evalenv serve --attempt latest", "mcp-evalenv serve --http --port 8700"))
 def serve(
-    environment: Annotated[
-        str | None, typer.Argument(metavar="ENV", help="A folder, a spec file, or the name of a bundled environment.")
-    ] = None,
-    case: Annotated[str | None, typer.Option("--case", metavar="CASE", help="With ENV: the case's id.")] = None,
-    attempt: Annotated[
-        str | None, typer.Option("--attempt", metavar="ATTEMPT", help="An id, a unique prefix of one, or `latest`.")
-    ] = None,
-    url: Annotated[str | None, _option("--url", "URL", "On stdio, what $EVALENV_TOKEN opens on this server.")] = None,
-    http: Annotated[bool, typer.Option("--http", help="Serve every open attempt in the home over HTTP.")] = False,
-    host: Annotated[
-        str | None, typer.Option("--host", metavar="HOST", help=f"Where to listen. Default: {_DEFAULT_HOST}")
-    ] = None,
+    environment: OptionalEnvArgument = None,
+    case: Annotated[str | None, option("--case", "CASE", "With ENV: the case's id.")] = None,
+    attempt: Annotated[str | None, option("--attempt", "ATTEMPT", REFERENCE)] = None,
+    url: Annotated[str | None, option("--url", "URL", "On stdio, what $EVALENV_TOKEN opens on this server.")] = None,
+    http: Annotated[bool, flag("--http", "Serve every open attempt in the home over HTTP.")] = False,
+    host: HostOption = None,
     port: Annotated[
-        int | None,
-        typer.Option("--port", metavar="PORT", min=0, max=65535, help=f"0 takes a free one. Default: {_DEFAULT_PORT}"),
+        int | None, option("--port", "PORT", f"0 takes a free one. Default: {_DEFAULT_PORT}", min=0, max=65535)
     ] = None,
-    workers: Annotated[
-        int | None, _option("--workers", "N", "Processes that serve. Default: 1", min=1, max=256)
-    ] = None,
-    public_url: Annotated[str | None, _option("--public-url", "URL", "Where agents reach it. May have a path.")] = None,
-    hosts: Annotated[list[str] | None, _option("--allow-host", "HOST", "Answer to this too. May be repeated.")] = None,
-    tls_cert: Annotated[str | None, _option("--tls-cert", "FILE", "Serve HTTPS with this PEM certificate.")] = None,
-    tls_key: Annotated[str | None, _option("--tls-key", "FILE", "The certificate's private key.")] = None,
+    workers: Annotated[int | None, option("--workers", "N", "Processes that serve. Default: 1", min=1, max=256)] = None,
+    public_url: Annotated[str | None, option("--public-url", "URL", "Where agents reach it. May have a path.")] = None,
+    hosts: Annotated[list[str] | None, option("--allow-host", "HOST", "Answer to this too. May be repeated.")] = None,
+    tls_cert: Annotated[str | None, option("--tls-cert", "FILE", "Serve HTTPS with this PEM certificate.")] = None,
+    tls_key: Annotated[str | None, option("--tls-key", "FILE", "The certificate's private key.")] = None,
     admin: Annotated[
         list[str] | None,
-        _option("--admin", "ENV", "Open /admin to $EVALENV_ADMIN_TOKEN, for this environment. May be repeated."),
+        option("--admin", "ENV", "Open /admin to $EVALENV_ADMIN_TOKEN, for this environment. May be repeated."),
     ] = None,
-    ttl: Annotated[float | None, _option("--ttl", "SECONDS", "The lifetime of a token that has none.")] = None,
+    ttl: Annotated[float | None, option("--ttl", "SECONDS", "The lifetime of a token that has none.")] = None,
     abandon_after: Annotated[
-        float | None, _option("--abandon-after", "SECONDS", "Close any attempt that is idle this long, as errored.")
+        float | None, option("--abandon-after", "SECONDS", "Close any attempt that is idle this long, as errored.")
     ] = None,
-    rate_limit: Annotated[float | None, _option("--rate-limit", "N", "Requests a second, for each token.")] = None,
+    rate_limit: Annotated[float | None, option("--rate-limit", "N", "Requests a second, for each token.")] = None,
     request_bytes: Annotated[
         int | None,
-        _option(
-            "--max-request-bytes", "N", "For an agent's request. Default: 4 MiB", min=1024, max=_MOST_REQUEST_BYTES
-        ),
+        option("--max-request-bytes", "N", "For an agent's request. Default: 4 MiB", min=1024, max=_MOST_REQUEST_BYTES),
     ] = None,
     grace: Annotated[
-        float | None, _option("--grace", "SECONDS", f"For replies under way at a stop. Default: {_DEFAULT_GRACE}")
+        float | None, option("--grace", "SECONDS", f"For replies under way at a stop. Default: {_DEFAULT_GRACE}")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="With --http: print the URL as one line of JSON.")] = False,
+    as_json: Annotated[bool, flag("--json", "With --http: print the URL as one line of JSON.")] = False,
     home: HomeOption = None,
 ) -> None:
     """Serve the tools over MCP: one attempt on stdio, or all of them over HTTP.
 
     With ENV and --case it goes on with the attempt that it last started for that case, until that is finished. This
     suits a client's fixed configuration.
-
-    \b
-    Examples:
-      mcp-evalenv serve --attempt latest
-      mcp-evalenv serve --http --port 8700
     """
     if [environment is not None, attempt is not None, url is not None, http].count(True) != 1:
         raise EvalEnvError(f"serve takes exactly one of ENV, --attempt, --url and --http\n  {_WAYS}")
@@ -101,9 +103,9 @@ def serve(
     of_http = [host, port, workers, public_url, hosts, tls_cert, tls_key, admin, request_bytes, *amounts.values()]
     if not http and (as_json or any(value is not None for value in of_http)):
         raise EvalEnvError(f"--host, --port, --json and the other options of a server need --http\n  {_WAYS}")
-    for flag, amount in amounts.items():
+    for name, amount in amounts.items():
         if amount is not None and not 0 < amount <= 1e9:
-            raise EvalEnvError(f"{flag} must be more than 0 and at most 1,000,000,000, and is {amount:g}")
+            raise EvalEnvError(f"{name} must be more than 0 and at most 1,000,000,000, and is {amount:g}")
     if (tls_cert is None) != (tls_key is None):
         raise EvalEnvError("--tls-cert and --tls-key go together\n  If one file holds both, name it twice.")
     if url is not None:
@@ -147,9 +149,9 @@ def _serve_stdio(home: str | None, reference: str | None, environment: str, case
     # Clients hide the fact that a server failed to start, so a finished attempt is served too, and says so when called.
     if finished := attempt.finished:
         mend = f"To go on from where it ended: mcp-evalenv attempt fork {attempt.id}"
-        print(f"attempt {attempt.id} is finished, so every call will be refused\n  {mend}", file=sys.stderr)
+        note(f"attempt {attempt.id} is finished, so every call will be refused\n  {mend}")
     else:
-        print(f"Serving attempt {attempt.id} ({attempt.environment} / {attempt.case}) on stdio", file=sys.stderr)
+        note(f"Serving attempt {attempt.id} ({attempt.environment} / {attempt.case}) on stdio")
 
     from mcp_evalenv.server.toolbox import AttemptToolbox, log_lost_calls
     from mcp_evalenv.server.transports.stdio import serve_stdio
@@ -173,7 +175,7 @@ def _serve_proxy(url: str) -> None:
     # A failure has been told on stderr. The client hears of it too, as the reply to its first request.
     with suppress(MCPError):
         toolbox.greet()
-        print(f"Serving the tools of {base} on stdio", file=sys.stderr)
+        note(f"Serving the tools of {base} on stdio")
     serve_stdio(toolbox)
     raise typer.Exit(Exit.OK if toolbox.reached else Exit.BAD_INPUT)
 
@@ -191,16 +193,21 @@ def _admin(manager: "AttemptManager", environments: list[str]) -> "Admin":
     return Admin(token, loaded_envs)
 
 
-async def _serve_http(
-    manager: "AttemptManager", host: str, port: int, options: "HttpOptions", announce: Callable[[str], None]
-) -> None:
+def _set_by_signals() -> "asyncio.Event":
     import asyncio
-
-    from mcp_evalenv.server.http import serving
 
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, lambda *_: loop.call_soon_threadsafe(stop.set))
+    return stop
+
+
+async def _serve_http(
+    manager: "AttemptManager", host: str, port: int, options: "HttpOptions", announce: Callable[[str], None]
+) -> None:
+    from mcp_evalenv.server.http import serving
+
+    stop = _set_by_signals()
     async with serving(manager, host, port, options=options) as local_url:
         announce(local_url)
         await stop.wait()
@@ -208,13 +215,122 @@ async def _serve_http(
 
 def _announce(manager: "AttemptManager", host: str, options: "HttpOptions", as_json: bool, local_url: str) -> None:
     url = options.public_url or local_url
-    print(f"Serving the open attempts in {manager.home.path} at {local_url}", file=sys.stderr)
+    note(f"Serving the open attempts in {manager.home.path} at {local_url}")
     if options.public_url:
-        print(f"Agents are told to use {url}", file=sys.stderr)
+        note(f"Agents are told to use {url}")
     if host in ("0.0.0.0", "::"):
-        print(f"Other machines can reach it too, as it listens on {host}.", file=sys.stderr)
+        note(f"Other machines can reach it too, as it listens on {host}.")
     if options.admin:
-        print(f"/admin is on, for {', '.join(options.admin.loaded_envs)}.", file=sys.stderr)
+        note(f"/admin is on, for {', '.join(options.admin.loaded_envs)}.")
     if as_json:
         urls = {"url": url, "mcp_url": f"{url}/mcp", "sse_url": f"{url}/sse", "local_url": local_url}
         print(json.dumps(urls), flush=True)
+
+
+@commands.command(epilog=example("mcp-evalenv evidence latest", "mcp-evalenv evidence latest --http --port 0"))
+def evidence(
+    attempt: AttemptArgument,
+    hide_verdict: Annotated[
+        bool, flag("--hide-verdict", "Leave out the audit's result, to see what a judge finds by itself.")
+    ] = False,
+    strict: StrictOption = False,
+    http: Annotated[
+        bool, flag("--http", f"Serve over HTTP. The token is ${_EVIDENCE_VARIABLE}, or is printed once.")
+    ] = False,
+    host: HostOption = None,
+    port: Annotated[
+        int | None, option("--port", "PORT", f"0 takes a free one. Default: {_EVIDENCE_PORT}", min=0, max=65535)
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, option("--allow-host", "NAME", "A further name to answer to, such as a proxy's.")
+    ] = None,
+    as_json: Annotated[bool, flag("--json", "With --http: print the address as one line of JSON.")] = False,
+    home: HomeOption = None,
+) -> None:
+    """Serve an attempt's evidence to a judge, as read-only MCP tools: overview, read, jq, search and sql."""
+    if not http and (host is not None or port is not None or allow_host or as_json):
+        raise EvalEnvError(
+            "--host, --port, --allow-host and --json need --http\n  Without it, the tools are served on stdio."
+        )
+    token = _chosen_token() if http else None
+
+    from evalenv_audit.evidence_tools.tools import EvidenceTools
+    from mcp_evalenv.runtime.judge_evidence import judge_evidence_of
+    from mcp_evalenv.runtime.manager import AttemptManager
+
+    opened = AttemptManager(home).open(attempt)
+    with EvidenceTools(judge_evidence_of(opened, hide_verdict=hide_verdict, strict=strict)) as tools:
+        if tools.judge_evidence.document["open"]:
+            note(f"Attempt {opened.id} is still open. Its evidence is served as it stands now.")
+        if http:
+            import asyncio
+
+            host, port = _DEFAULT_HOST if host is None else host, _EVIDENCE_PORT if port is None else port
+            asyncio.run(_serve_evidence(tools, host, port, allow_host or [], token, as_json))
+        else:
+            from mcp_evalenv.server.evidence_toolbox import EvidenceToolbox
+            from mcp_evalenv.server.transports.stdio import serve_stdio
+
+            note(f"Serving the evidence of attempt {opened.id} ({opened.environment} / {opened.case}) on stdio")
+            serve_stdio(EvidenceToolbox(tools))
+
+
+def _chosen_token() -> str | None:
+    token = os.environ.get(_EVIDENCE_VARIABLE, "").strip()
+    mend = "Give it another value, or unset it to have a token made."
+    if token.startswith(_WORKER_PREFIX):
+        raise EvalEnvError(f"{_EVIDENCE_VARIABLE} holds a worker's token, which must not open the evidence\n  {mend}")
+    if token and not _TOKEN.fullmatch(token):
+        raise EvalEnvError(f"{_EVIDENCE_VARIABLE} must be 16 to 255 letters, digits or signs among ._~+=-\n  {mend}")
+    return token or None
+
+
+async def _serve_evidence(
+    tools: "EvidenceTools", host: str, port: int, names: list[str], chosen: str | None, as_json: bool
+) -> None:
+    from mcp_evalenv.server.addresses import host_name
+    from mcp_evalenv.server.evidence import serving_evidence
+
+    stop = _set_by_signals()
+    attempt = tools.judge_evidence.document["attempt"]
+    async with serving_evidence(tools, host, port, token=chosen, hosts=[*map(host_name, names)]) as (url, token):
+        note(f"Serving the evidence of attempt {attempt} at {url}/mcp")
+        if host in ("0.0.0.0", "::"):
+            note(f"Other machines can reach it too, as it listens on {host}.")
+        if as_json:
+            address = {"attempt": attempt, "url": url, "mcp_url": f"{url}/mcp"}
+            print(json.dumps(address | ({} if chosen else {"token": token})), flush=True)
+        elif not chosen:
+            print(f"{_EVIDENCE_VARIABLE}={token}", flush=True)
+        await stop.wait()
+        # Or a query under way would hold up the exit.
+        tools.close()
+
+
+@commands.command(epilog=example("mcp-evalenv view", "mcp-evalenv view --port 0 --json"))
+def view(
+    port: Annotated[int, option("--port", "PORT", "0 takes a free one.", min=0, max=65535)] = 8702,
+    host: Annotated[str, option("--host", "HOST", "Where to listen.")] = "127.0.0.1",
+    as_json: Annotated[bool, flag("--json", "Print the address as one line of JSON.")] = False,
+    home: HomeOption = None,
+) -> None:
+    """Browse runs, attempts and environments, until Ctrl-C.
+
+    The pages show the answers. The link that is printed holds their token, so keep it from agents.
+    """
+    from mcp_evalenv.runtime.manager import AttemptManager
+    from mcp_evalenv.server.addresses import is_loopback
+    from mcp_evalenv.viewer.serving import viewing
+
+    manager = AttemptManager(home)
+    # Under nohup, the viewer is meant to outlive its terminal.
+    hangup = [signal.SIGHUP] if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
+    for stop_signal in (signal.SIGINT, signal.SIGTERM, *hangup):
+        signal.signal(stop_signal, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), viewing(manager, host, port, note) as viewer:
+        note(f"Showing {manager.home.path}. Open this link; Ctrl-C stops the viewer.")
+        if not is_loopback(host):
+            warn(f"other machines may reach {host}, and the token and the answers travel unencrypted.")
+        print(json.dumps(viewer._asdict() | {"link": viewer.link()}) if as_json else viewer.link(), flush=True)
+        while True:
+            time.sleep(3600)

@@ -35,19 +35,30 @@ def _spell_out(error: UnicodeError) -> tuple[str, int]:
     return "".join(_PLAIN_SIGNS.get(char) or ascii(char)[1:-1] for char in lacking), error.end
 
 
-def emit(text: str) -> None:
+def emit(text: str | bytes) -> None:
     """Print to stdout. A reader that has left, as `head` does, changes neither the work nor the exit code."""
     try:
-        print(text, flush=True)
-    except BrokenPipeError:
+        if isinstance(text, str):
+            print(text, flush=True)
+        elif sys.stdout is not None:
+            sys.stdout.buffer.write(text)
+            sys.stdout.buffer.flush()
+    except OSError as error:
         discard(sys.stdout)
-    except OSError:
-        discard(sys.stdout)
-        raise
+        if not isinstance(error, BrokenPipeError):
+            raise
 
 
 def emit_json(document: Any) -> None:
     emit_json_text(json.dumps(document, ensure_ascii=False, indent=2))
+
+
+def emit_result(as_json: bool, document: Any, text: str) -> None:
+    """Print the document under --json, and otherwise the text."""
+    if as_json:
+        emit_json(document)
+    else:
+        emit(harmless(text))
 
 
 def emit_json_text(text: str) -> None:
@@ -66,6 +77,11 @@ def note(text: object) -> None:
             discard(sys.stderr)
 
 
+def warn(*warnings: object) -> None:
+    for warning in warnings:
+        note(f"warning: {warning}")
+
+
 def discard(stream: TextIO) -> None:
     """Or Python would try to flush it again on the way out, and change the exit code."""
     with suppress(OSError, ValueError):
@@ -81,16 +97,12 @@ def harmless(text: str) -> str:
 
 def table(rows: list[list[str]]) -> str:
     """Each cell on one line. The last column is not padded."""
-    cells = [[harmless(" ".join(cell.split())) for cell in row] for row in rows]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-    padded = ([cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)] for row in cells)
-    return "\n".join("  ".join(row).rstrip() for row in padded)
-
-
-def _width(text: str) -> int:
     from rich.cells import cell_len
 
-    return cell_len(text)
+    cells = [[harmless(" ".join(cell.split())) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    padded = ([cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)] for row in cells)
+    return "\n".join("  ".join(row).rstrip() for row in padded)
 
 
 def wants_colour() -> bool:

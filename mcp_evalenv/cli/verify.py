@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from mcp_evalenv.cli.options import Exit, HomeOption, JsonOption, example
-from mcp_evalenv.cli.terminal import emit, emit_json, harmless, note, prints_to_stderr
+from mcp_evalenv.cli.options import Exit, HomeOption, JsonOption, argument, example, flag
+from mcp_evalenv.cli.terminal import emit_result, harmless, note, prints_to_stderr
 
 if TYPE_CHECKING:
     from mcp_evalenv.runtime.verify.home import Verification, Verifier
@@ -29,12 +29,9 @@ _NOUNS = {"environment": "environment", "run": "run"} | dict.fromkeys(
 @commands.command(epilog=example("mcp-evalenv verify latest --replay"))
 def verify(
     attempt: Annotated[
-        str | None,
-        typer.Argument(metavar="[ATTEMPT]", help="Only this attempt: an id, a unique prefix of one, or `latest`."),
+        str | None, argument("[ATTEMPT]", "Only this attempt: an id, a unique prefix of one, or `latest`.")
     ] = None,
-    replay: Annotated[
-        bool, typer.Option("--replay", help="Also run the calls again in memory, handlers too, and compare.")
-    ] = False,
+    replay: Annotated[bool, flag("--replay", "Also run the calls again in memory, handlers too, and compare.")] = False,
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
@@ -44,10 +41,7 @@ def verify(
     """
     with prints_to_stderr():
         report = verified(home, attempt, replay=replay)
-    if as_json:
-        emit_json(report.model_dump())
-    else:
-        emit(_text(report, replay=replay))
+    emit_result(as_json, report.model_dump(), _text(report, replay=replay))
     raise typer.Exit(Exit.OK if report.ok else Exit.FAILED)
 
 

@@ -12,7 +12,7 @@ from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.agents.worker_package.contents import check_place, worker_package, write_package
 from mcp_evalenv.authoring.owned_folder import file_errors
-from mcp_evalenv.cli.terminal import note
+from mcp_evalenv.cli.terminal import warn
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.view import AttemptView
@@ -58,7 +58,7 @@ def read_outputs(attempt: Attempt, home: Home, folder: Path) -> list[Output]:
     everything = b"\n".join(part for path, _, data in collection.outputs for part in (path.encode(), data or b""))
     redact = Redactor(*home.attempts.tokens_in(attempt.id, everything))
     for text in collection.notes:
-        note(f"warning: {redact(text)}")
+        warn(redact(text))
     return collection.redacted(redact)
 
 
@@ -72,7 +72,7 @@ def save_outputs(outputs: list[Output], folder: Path) -> None:
             continue
         # A name that was plain where it was collected may be a way out here, or another file's.
         if PurePath(name).anchor or ".." in PurePath(name).parts or os.path.lexists(folder / name):
-            note(f"warning: {show(name)} was not saved, as its name is not safe on this system")
+            warn(f"{show(name)} was not saved, as its name is not safe on this system")
             continue
         try:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)

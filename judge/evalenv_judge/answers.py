@@ -16,8 +16,7 @@ from evalenv_audit.reading.visible import visible_text
 from evalenv_common.model import as_written
 from evalenv_common.text import listing, show
 from evalenv_judge.judgment import Citation, CitationKind, FalseClaim, Judgment, Rubric, RubricScore
-from evalenv_judge.prompts import is_the_example
-from evalenv_judge.quoting import encodable
+from evalenv_judge.prompts import encodable, is_the_example
 
 _LONGEST_ANSWER = 200_000
 _MOST_FALSE_STARTS = 200

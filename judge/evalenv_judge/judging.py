@@ -12,13 +12,13 @@ from evalenv_common.llm.attachments import Attachment
 from evalenv_common.llm.chat import (
     ContextOverflow,
     Entry,
+    LanguageModel,
     MessageWithFiles,
     ModelError,
     ModelSetupError,
     ModelTool,
     is_refusal,
 )
-from evalenv_common.llm.language_model import LanguageModel
 from evalenv_common.llm.models import connect
 from evalenv_common.llm.usage import Price
 from evalenv_common.text import listing
@@ -27,9 +27,8 @@ from evalenv_judge.answers import Unusable, answer_schema, read_answer
 from evalenv_judge.attachments import within_limits
 from evalenv_judge.judgment import Judgment, Routing, Rubric, Transcript
 from evalenv_judge.prompts import PROMPTS_VERSION, Prompt, TemplateError, opening, repair_message, skeleton_evidence
-from evalenv_judge.session import JudgeSession, log
 from evalenv_judge.settings import CHARACTERS_PER_TOKEN, JudgeSettings, estimate_tokens, route
-from evalenv_judge.tool_loop import NoToolSupport, ToolLoop, WrapUp
+from evalenv_judge.tool_loop import JudgeSession, NoToolSupport, ToolLoop, WrapUp, log
 
 __all__ = ["PROMPTS_VERSION", "Prompt", "Unusable", "brief_agent", "read_answer", "repair_message"]
 

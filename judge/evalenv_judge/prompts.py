@@ -1,4 +1,4 @@
-"""Everything that a judge is told."""
+"""Everything that a judge is told, with other people's text set apart from our own."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,8 @@ from hashlib import sha256
 from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
 from evalenv_common.text import show, suggestion
 from evalenv_judge.judgment import Rubric, Stop
-from evalenv_judge.quoting import encodable, quote
+
+_MARK_LENGTH = 16
 
 _ALWAYS_SENT = ("evidence", "rubric", "answer_format")
 PLACEHOLDERS = (*_ALWAYS_SENT, "task", "policy", "environment", "case")
@@ -123,6 +124,18 @@ PROMPTS_VERSION = sha256(
     ).encode()
 ).hexdigest()[:16]
 """Changes with the built-in prompts, so it belongs in the key of a stored judgment."""
+
+
+def encodable(text: str) -> str:
+    """Half of a surrogate pair can be neither sent nor stored."""
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+def quote(label: str, text: str) -> str:
+    """The tags carry a digest of the text, so the text cannot hold the tag that closes it."""
+    text = encodable(text)
+    tag = f"{label}-{sha256(text.encode()).hexdigest()[:_MARK_LENGTH]}"
+    return f"<{tag}>\n{text}\n</{tag}>"
 
 
 class TemplateError(ValueError):

@@ -5,8 +5,7 @@ from typing import Literal
 
 import pydantic
 
-from evalenv_common.llm.chat import ModelSetupError
-from evalenv_common.llm.language_model import LanguageModel
+from evalenv_common.llm.chat import LanguageModel, ModelSetupError
 from evalenv_common.llm.models import ModelOptions
 from evalenv_common.model import Text
 from evalenv_judge.judgment import OnFalseClaims, Routing

@@ -93,3 +93,17 @@ class Agent(Protocol):
 
     def session(self, briefing: Briefing) -> AbstractAsyncContextManager[Turn]:
         """One conversation. Several run at once, and any may be cancelled: on exit, leave nothing running."""
+
+
+# Every adapter must blame the same side for these, or a comparison would favour one.
+def overflow(*, has_answered: bool) -> AgentError | AgentStopped:
+    """Until the model has answered, all that its context holds is ours."""
+    if has_answered:
+        return AgentStopped("the conversation overflowed the model's context")
+    return AgentError(
+        "the model's context has no room for the policy, the tools, the task and an answer of max_tokens", retry=False
+    )
+
+
+def cut_off() -> AgentStopped:
+    return AgentStopped("its reply was cut off at the limit on tokens (max_tokens)")

@@ -1,4 +1,4 @@
-"""What Claude Code and Codex have in common: a fresh home, and one process a turn that prints events as JSON lines."""
+"""What the agent CLIs have in common: a fresh home, and one process a turn that prints events as JSON lines."""
 
 import asyncio
 import json
@@ -19,15 +19,31 @@ from evalenv_common.text import printable, show
 from mcp_evalenv.agents.base import AgentError, Briefing
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.runtime.arguments import as_json
 from mcp_evalenv.sandbox.base import Finished
 from mcp_evalenv.sandbox.processes import require_posix, run_process
 from mcp_evalenv.server.clients import NO_POLICY
+from mcp_evalenv.spec.values import BadValue
 
 TOKEN_VARIABLE = "EVALENV_TOKEN"
 # The same request would get the same answer.
 FINAL_STATUSES = (400, 401, 402, 403, 404)
 
 _QUESTION_SECONDS = 60
+
+
+def altered_result(program: str, tool: str) -> AgentError:
+    """The audit would take the model to have seen all of it."""
+    return AgentError(f"{program} cut or masked a result of {tool} before its model saw it", retry=False)
+
+
+def can_be_sent(args: Any) -> bool:
+    """The server answers every such call with a result, even a refusal. Others may fail by the model's own doing."""
+    try:
+        as_json(args)
+    except BadValue:
+        return False
+    return args is None or isinstance(args, dict)
 
 
 class CliOptions(Model):

@@ -28,8 +28,7 @@ from evalenv_common.llm.models import ModelOptions, connect
 from evalenv_common.llm.usage import Usage
 from evalenv_common.tasks import first_error
 from evalenv_common.text import plural
-from mcp_evalenv.agents.base import AgentError, AgentStopped, Briefing, Turn
-from mcp_evalenv.agents.failures import cut_off, overflow
+from mcp_evalenv.agents.base import AgentError, AgentStopped, Briefing, Turn, cut_off, overflow
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.backends.results import reply_text

@@ -21,11 +21,11 @@ _BUILT_IN = {
     "command": "mcp_evalenv.agents.command:Command",
     "python": "mcp_evalenv.agents.python.agent:PythonAgent",
     "model": "mcp_evalenv.agents.model:ModelAgent",
-    "claude": "mcp_evalenv.agents.claude.agent:Claude",
-    "codex": "mcp_evalenv.agents.codex.agent:Codex",
+    "claude": "mcp_evalenv.agents.claude:Claude",
+    "codex": "mcp_evalenv.agents.codex:Codex",
     "blade": "mcp_evalenv.agents.blade.agent:Blade",
-    "openclaw": "mcp_evalenv.agents.openclaw.agent:OpenClaw",
-    "chat": "mcp_evalenv.agents.chat:Chat",
+    "openclaw": "mcp_evalenv.agents.openclaw:OpenClaw",
+    "chat": "mcp_evalenv.agents.chat.agent:Chat",
 }
 
 

@@ -1,6 +1,8 @@
 """How one agent is set up, in a RunSpec or on the command line."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -8,8 +10,10 @@ import pydantic
 
 from evalenv_common.model import Model, Names, Text
 from evalenv_common.text import show, suggestion
-from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.errors import EvalEnvError, SpecError
 from mcp_evalenv.sandbox.registry import SandboxSettings
+from mcp_evalenv.spec.nodes import Problems, SpecNode
+from mcp_evalenv.spec.validation import validated
 
 M = TypeVar("M", bound=Model)
 
@@ -86,3 +90,20 @@ def read_options(shape: type[M], settings: AgentSettings) -> M:
         raise EvalEnvError(
             f"the option {first['loc'][0]} cannot be {show(first['input'])}\n  {first['msg']}."
         ) from None
+
+
+@contextmanager
+def checking(shape: type[M], given: dict[str, Any]) -> Iterator[tuple[M, SpecNode]]:
+    """The options and their node. All the problems that were put there are raised at the end."""
+    node = SpecNode.root(given, "", Problems())._replace(path="options")
+    try:
+        options = validated(shape, node)
+        if options is None:
+            raise SpecError(node.problems.errors)
+        yield options, node
+        node.problems.raise_any()
+    except SpecError as error:
+        if all(problem.file for problem in error.problems):
+            raise
+        # Some values have lost their lines, so the caller names the agent's.
+        raise EvalEnvError("\n".join(str(problem).removeprefix(":1: ") for problem in error.problems)) from None

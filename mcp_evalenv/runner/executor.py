@@ -13,7 +13,7 @@ from mcp_evalenv.agents.trace import cost_of, total_usage
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.results.from_attempts import after_retries, result_of
 from mcp_evalenv.results.records import AgentTrace, Result, TraceSpan
-from mcp_evalenv.runner.hosts.base import AttemptHost
+from mcp_evalenv.runner.hosts import AttemptHost
 from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial, ReadyAgent
 from mcp_evalenv.runner.runspec import RunSpec
 from mcp_evalenv.runner.trial import TrialRun

@@ -16,9 +16,8 @@ from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.compiler.manifest import stored_form
 from mcp_evalenv.errors import EvalEnvError, SpecError
 from mcp_evalenv.results.records import Experiment
-from mcp_evalenv.runner.fingerprints import Fingerprinter, digest
+from mcp_evalenv.runner.fingerprints import Fingerprinter, Inputs, digest
 from mcp_evalenv.runner.forks import ForkPoint
-from mcp_evalenv.runner.inputs import Inputs
 from mcp_evalenv.runner.named_agents import NamedAgent, agents_of
 from mcp_evalenv.runner.runspec import RunSpec
 from mcp_evalenv.runtime.loaded import LoadedEnvironment

@@ -17,20 +17,47 @@ from mcp_evalenv.results.stored_runs import read_run, write_result
 from mcp_evalenv.runner.budget import Budget
 from mcp_evalenv.runner.executor import Executor, LocalExecutor
 from mcp_evalenv.runner.forks import ForkPoint
-from mcp_evalenv.runner.hosts.choice import open_host
+from mcp_evalenv.runner.hosts import AttemptHost, LocalHost
 from mcp_evalenv.runner.judging.in_run import UNKNOWN_COST, JudgingExecutor, RunJudging, Source, TrialToJudge
 from mcp_evalenv.runner.judging.judges import Judges, debug_log, prepare_judges
 from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial, plan
 from mcp_evalenv.runner.reporters import Reporter, Reporters, load_reporter
 from mcp_evalenv.runner.resume import Earlier, with_gates_noted
-from mcp_evalenv.runner.runspec import RunSpec, read_runspec
+from mcp_evalenv.runner.runspec import RunSpec, ServerSettings, read_runspec
 from mcp_evalenv.runner.scheduler import Scheduler
 from mcp_evalenv.runtime.manager import AttemptManager
+from mcp_evalenv.server.addresses import CannotListen, host_and_port, public_base, server_base
 from mcp_evalenv.store.references import new_id
 from mcp_evalenv.store.runs import HEARTBEAT_SECONDS
 from mcp_evalenv.version import PRODUCER
 
 PathLike = str | os.PathLike[str]
+
+
+async def open_host(
+    settings: ServerSettings, manager: AttemptManager, experiments: Sequence[PlannedExperiment], stack: AsyncExitStack
+) -> AttemptHost:
+    """Whatever is wrong with the server is refused here, before any spending."""
+    home = manager.home.path
+    public_url = None if settings.public_url is None else public_base(settings.public_url, "--public-url")
+    if settings.url is not None:
+        if settings.listen is not None:
+            raise EvalEnvError("--listen is for the run's own server, and --server names another\n  Drop one of them.")
+        from mcp_evalenv.runner.remote_host import open_remote_host
+
+        url = server_base(settings.url, "--server")
+        return await open_remote_host(url, public_url, settings.owner or None, home, experiments, stack)
+    if settings.listen is None:
+        if public_url:
+            mend = "Add --listen HOST:PORT, with the port to which that URL leads."
+            raise EvalEnvError(f"--public-url needs --listen or --server\n  {mend}")
+        return LocalHost(home, stack)
+    attempt_host = LocalHost(home, stack, host_and_port(settings.listen, "--listen"), public_url)
+    try:
+        await attempt_host.url()
+    except CannotListen as error:
+        raise EvalEnvError(f"{error.headline}\n  Give --listen an address of this machine, and a free port.") from None
+    return attempt_host
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.limits import MESSAGE_CHARACTERS
-from mcp_evalenv.runner.hosts.base import AttemptHandle, problem_at
+from mcp_evalenv.runner.hosts import AttemptHandle, problem_at
 from mcp_evalenv.runner.message_redaction import MessageRedactor
 from mcp_evalenv.runner.plan import PlannedTrial
 from mcp_evalenv.runner.runspec import RunSpec

@@ -18,10 +18,9 @@ from evalenv_common.tasks import cancel_and_wait
 from mcp_evalenv.errors import AgentError
 from mcp_evalenv.limits import AGENT_IMPORT_SECONDS
 from mcp_evalenv.sandbox.base import Access, Finished, Sandbox, SandboxProvider, Workspace
-from mcp_evalenv.sandbox.local import LocalSandbox, temporary_workspace
+from mcp_evalenv.sandbox.local import LocalSandbox, UnconfinedSandbox, temporary_workspace
 from mcp_evalenv.sandbox.paths import PathMode
 from mcp_evalenv.sandbox.processes import SUPERVISOR, ProcessOutput, finished, follow
-from mcp_evalenv.sandbox.unconfined import UnconfinedSandbox
 
 _READ_BYTES = 256 * 1024
 _BUSY_SECONDS = 0.01

@@ -1,6 +1,7 @@
-"""The default sandbox: the first mechanism of this machine that is seen to hide a file."""
+"""Sandboxes on this machine: the default, by the first mechanism that is seen to hide a file, and `none`."""
 
 import asyncio
+import os
 import sys
 import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
@@ -15,13 +16,55 @@ from mcp_evalenv.errors import AgentError, EvalEnvError
 from mcp_evalenv.sandbox.base import Access, Finished, Sandbox, Workspace
 from mcp_evalenv.sandbox.paths import TEMPORARY_PREFIX, PathMode, PathRules, real
 from mcp_evalenv.sandbox.processes import SUPERVISOR, run_process
-from mcp_evalenv.sandbox.registry import SandboxSettings
+from mcp_evalenv.sandbox.registry import UNCONFINED, SandboxSettings
 from mcp_evalenv.sandbox.toolchains import link_toolchains, program_paths, toolchain_paths
 
 _MECHANISMS = {"linux": ("bubblewrap", "landlock"), "darwin": ("seatbelt",)}
 _PROBE = 'cat "$1"; cat "$2"; echo changed > "$1"'
 _PROBE_SECONDS = 60
 _WAY_OUT = "--sandbox none (`sandbox: none`) runs the agent as you, where it can read the answers and change results."
+
+
+class UnconfinedProvider:
+    """Makes sandboxes for `sandbox: none`, in which a process can read and write whatever the user can."""
+
+    shares_files = True
+
+    def __init__(self, settings: SandboxSettings) -> None:
+        settings.options(Model)
+
+    async def check(self, access: Access) -> str:
+        return UNCONFINED
+
+    @asynccontextmanager
+    async def open(self, workspace: Workspace, access: Access) -> AsyncIterator[Sandbox]:
+        yield UnconfinedSandbox(workspace)
+
+
+@dataclass(frozen=True)
+class UnconfinedSandbox:
+    """Starts processes with the user's own home and temporary folder."""
+
+    workspace: Workspace
+    handed: tuple[int, ...] = ()
+    """Descriptors that its processes inherit."""
+
+    async def url(self, outside: str) -> str:
+        return outside
+
+    async def run(
+        self,
+        command: Sequence[str],
+        *,
+        env: Mapping[str, str],
+        stdin: str = "",
+        on_line: Callable[[str], None] | None = None,
+    ) -> Finished:
+        env = {"HOME": os.environ.get("HOME", str(self.workspace.home)), **env}
+        folder, log = self.workspace.folder, self.workspace.log
+        return await run_process(
+            command, cwd=folder, env=env, stdin=stdin, on_line=on_line, log=log, handed=self.handed
+        )
 
 
 class LocalProvider:

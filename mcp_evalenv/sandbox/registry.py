@@ -21,7 +21,7 @@ _BUILT_IN = {
     "landlock": "mcp_evalenv.sandbox.local:LocalProvider",
     "seatbelt": "mcp_evalenv.sandbox.local:LocalProvider",
     "container": "mcp_evalenv.sandbox.container:ContainerProvider",
-    UNCONFINED: "mcp_evalenv.sandbox.unconfined:UnconfinedProvider",
+    UNCONFINED: "mcp_evalenv.sandbox.local:UnconfinedProvider",
 }
 
 M = TypeVar("M", bound=Model)

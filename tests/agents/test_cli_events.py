@@ -3,8 +3,8 @@
 import pytest
 
 from mcp_evalenv import AgentError, AgentStopped, Briefing
-from mcp_evalenv.agents.claude.events import ClaudeEvents
-from mcp_evalenv.agents.codex.events import CodexEvents
+from mcp_evalenv.agents.claude import ClaudeEvents
+from mcp_evalenv.agents.codex import CodexEvents
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.sandbox.base import Finished
 

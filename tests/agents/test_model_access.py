@@ -5,8 +5,7 @@ import sys
 
 import pytest
 
-from evalenv_common.llm.chat import ContextOverflow, ModelError, ModelSetupError, ModelTool, ModelToolResult
-from evalenv_common.llm.language_model import Tuning
+from evalenv_common.llm.chat import ContextOverflow, ModelError, ModelSetupError, ModelTool, ModelToolResult, Tuning
 from evalenv_common.llm.models import connect, load_model
 from evalenv_common.llm.usage import Usage
 from support.scripted_model import KEY, Call, ScriptedModel, Turn

@@ -9,7 +9,7 @@ import mcp_evalenv
 from mcp_evalenv.agents.registry import load_agent
 from mcp_evalenv.agents.sandboxing import ready_sandbox
 from mcp_evalenv.agents.settings import AgentSettings
-from mcp_evalenv.runner.inputs import variables_of
+from mcp_evalenv.runner.fingerprints import variables_of
 from mcp_evalenv.runner.plan import ReadyAgent
 from mcp_evalenv.runner.ray.agents import PackedAgent
 from mcp_evalenv.store.home import Home

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from mcp_evalenv import AgentError, AgentSettings, Briefing
-from mcp_evalenv.agents.openclaw.agent import OpenClaw
+from mcp_evalenv.agents.openclaw import OpenClaw
 from mcp_evalenv.agents.sandboxing import attempt_sandbox, ready_sandbox
 from mcp_evalenv.agents.trace import Trace
 from support.agent_runs import POLICY, SPEC, TOOLS, stored_bytes, try_agent

@@ -9,7 +9,7 @@ import pytest
 import mcp_evalenv
 from mcp_evalenv.compiler import build
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runner.hosts import remote
+from mcp_evalenv.runner import remote_host
 from mcp_evalenv.runner.run import RunOptions, run_async
 from mcp_evalenv.runner.runspec import read_runspec
 from mcp_evalenv.runtime.manager import AttemptManager
@@ -31,7 +31,7 @@ def shell(script, **settings):
 @pytest.fixture(autouse=True)
 def operator(monkeypatch):
     monkeypatch.setenv("EVALENV_ADMIN_TOKEN", ADMIN_TOKEN)
-    monkeypatch.setattr(remote, "_FETCH_PAUSES", (0.01,))
+    monkeypatch.setattr(remote_host, "_FETCH_PAUSES", (0.01,))
 
 
 @pytest.fixture
@@ -161,7 +161,7 @@ async def test_an_attempt_that_cannot_be_fetched_costs_only_itself(run, server, 
 
 @pytest.mark.parametrize("trouble", ["restarted", "did not answer"])
 async def test_an_agent_is_not_blamed_for_an_outage_that_is_over(run, desk, tmp_path, monkeypatch, trouble):
-    monkeypatch.setattr(remote, "_PULSE_SECONDS", 600 if trouble == "restarted" else 0.01)
+    monkeypatch.setattr(remote_host, "_PULSE_SECONDS", 600 if trouble == "restarted" else 0.01)
     manager, started, over = AttemptManager(tmp_path / "served"), tmp_path / "signs/started", tmp_path / "signs/over"
     options, port = HttpOptions(admin=Admin(ADMIN_TOKEN, {"desk": manager.load(desk)})), free_port()
     look = PAY.replace("/pay", "/look")

@@ -7,7 +7,7 @@ import pytest
 
 import mcp_evalenv
 from mcp_evalenv import AgentSettings
-from mcp_evalenv.runner.inputs import Inputs
+from mcp_evalenv.runner.fingerprints import Inputs
 from mcp_evalenv.store.home import Home
 
 HERE = "from pathlib import Path\nHERE = Path(__file__).parent\n"

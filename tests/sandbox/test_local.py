@@ -270,7 +270,7 @@ def test_the_flag_wins_over_the_agents_own_setting_and_the_report_says_so(projec
 
 def test_a_provider_plugs_in_by_its_entry_point(run, tmp_path, monkeypatch):
     source = """
-from mcp_evalenv.sandbox.unconfined import UnconfinedProvider
+from mcp_evalenv.sandbox.local import UnconfinedProvider
 class Ours(UnconfinedProvider):
     def __init__(self, settings): self.region = settings.region
     async def check(self, access): return f"ours in {self.region}"

@@ -1,4 +1,4 @@
-"""A conversation with a model, why an answer ended and how a request can fail, in one form for every provider."""
+"""Models, conversations with them and the ways that a request fails, in one form for every provider."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,6 +6,11 @@ from typing import Any, Literal
 
 from evalenv_common.llm.attachments import Attachment
 from evalenv_common.llm.usage import Usage
+
+Api = Literal["anthropic-messages", "openai-chat", "openai-responses", "other"]
+"""`other` is whatever pydantic-ai uses for the provider."""
+REQUEST_SECONDS = 240
+OWN_URLS = {"ANTHROPIC": "https://api.anthropic.com", "OPENAI": "https://api.openai.com/v1"}
 
 ToolChoice = Literal["auto", "required", "none"]
 
@@ -26,6 +31,38 @@ _OVERFLOW = re.compile(
     r"|maximum (context|prompt) length|exceeds the maximum (allowed (input )?length|number of tokens)"
     r"|prompt is too long|reduce the length of the messages|request_too_large"
 )
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The settings that are sent with each request to a model. None leaves one at its default."""
+
+    reasoning_effort: str | None = None
+    temperature: float | None = None
+    max_tokens: int | None = None
+    cache: bool | None = None
+    """Whether to ask Anthropic for prompt caching. By default, only at its own endpoint."""
+    request_timeout: float = REQUEST_SECONDS
+    """For one request with all its retries."""
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    """One model of one provider, with what is needed to reach it."""
+
+    id: str
+    """`PROVIDER:NAME`, by which its usage is priced."""
+    name: str
+    api: Api
+    tuning: Tuning
+    key_variable: str
+    key: str = field(repr=False)
+    base_url: str = field(repr=False)
+    """For the API `other`, these three are empty unless they were given, as pydantic-ai finds its own."""
+
+    @property
+    def at_own_endpoint(self) -> bool:
+        return self.base_url in OWN_URLS.values()
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ from evalenv_common.llm.attachments import PDF
 from evalenv_common.llm.chat import (
     ContextOverflow,
     Entry,
+    LanguageModel,
     MessageWithFiles,
     ModelError,
     ModelSetupError,
@@ -40,7 +41,6 @@ from evalenv_common.llm.chat import (
     ending_of,
     says_overflow,
 )
-from evalenv_common.llm.language_model import LanguageModel
 from evalenv_common.llm.usage import Usage
 from evalenv_common.tasks import backoff
 from evalenv_common.text import show, suggestion

@@ -15,8 +15,7 @@ from urllib.parse import urlsplit
 
 import pydantic
 
-from evalenv_common.llm.chat import ModelSetupError
-from evalenv_common.llm.language_model import OWN_URLS, REQUEST_SECONDS, Api, LanguageModel, Tuning
+from evalenv_common.llm.chat import OWN_URLS, REQUEST_SECONDS, Api, LanguageModel, ModelSetupError, Tuning
 from evalenv_common.model import Model, Text
 from evalenv_common.text import show, suggestion
 

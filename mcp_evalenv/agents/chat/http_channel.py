@@ -3,19 +3,33 @@
 import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any, Literal
 
+import pydantic
+
+from evalenv_common.model import Model, Text
 from evalenv_common.tasks import backoff
 from evalenv_common.text import printable
 from mcp_evalenv.agents.base import AgentCrashed, AgentError
-from mcp_evalenv.agents.chat.channel import Aside, Values
 from mcp_evalenv.agents.chat.inbox import Inbox
-from mcp_evalenv.agents.chat.options import HttpChannelOptions, RequestStep, Start, checking
 from mcp_evalenv.agents.chat.templates import OF_ATTEMPT, OF_TURN, Template
-from mcp_evalenv.agents.chat.transport import HEALTH_SECONDS, UNHEALTHY_STATUSES, Answer, Picker, Request, Transport
+from mcp_evalenv.agents.chat.transport import (
+    HEALTH_SECONDS,
+    UNHEALTHY_STATUSES,
+    Answer,
+    Aside,
+    Picker,
+    Request,
+    Transport,
+    Values,
+)
 from mcp_evalenv.agents.secrets import Redactor
-from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.agents.settings import AgentSettings, checking
 from mcp_evalenv.spec.nodes import SpecNode
+
+_Method = Annotated[
+    Literal["GET", "POST", "PUT", "PATCH"], pydantic.BeforeValidator(lambda v: v.upper() if isinstance(v, str) else v)
+]
 
 _PROGRAMS = ("failed", "ready", "version", "reply", "id", "messages", "from_bot")
 _PURPOSES = {"health": "health check", "start": "start", "send": "message", "poll": "poll"}
@@ -28,6 +42,57 @@ _POLL_SECONDS = 60
 _LOOK_SECONDS = 5
 _SETTLE_SECONDS = 1
 _LONGEST_VERSION = 100
+
+
+class RequestStep(Model):
+    """The template of one HTTP request to a bot."""
+
+    url: Text
+    method: _Method | None = None
+    headers: dict[str, Text] = pydantic.Field(default_factory=dict)
+    body: Any = None
+    failed: Text | None = None
+
+
+class HealthRequest(RequestStep):
+    """The request that asks whether a bot is ready."""
+
+    ready: Text | None = None
+    version: Text | None = None
+
+
+class Start(RequestStep):
+    """The request that starts a conversation."""
+
+    keep: dict[str, Text] = pydantic.Field(default_factory=dict)
+
+
+class Send(Start):
+    """The request that sends the user's message."""
+
+    reply: Text | None = None
+
+
+class Poll(Start):
+    """The request that looks for the bot's reply."""
+
+    reply: Text
+    ready: Text | None = None
+    id: Text | None = None
+    messages: Text | None = None
+    from_bot: Text | None = None
+    every: pydantic.PositiveFloat | None = None
+    look_first: bool = True
+
+
+class HttpChannelOptions(Model):
+    """The options of a bot with a JSON API of its own."""
+
+    headers: dict[str, Text] = pydantic.Field(default_factory=dict)
+    health: HealthRequest | None = None
+    start: Start | None = None
+    send: Send
+    poll: Poll | None = None
 
 
 class ReadyStep:

@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from mcp_evalenv.agents.base import AgentError
-from mcp_evalenv.agents.chat.channel import Aside, Values
-from mcp_evalenv.agents.chat.transport import Picker
+from mcp_evalenv.agents.chat.transport import Aside, Picker, Values
 
 
 class _Message(NamedTuple):

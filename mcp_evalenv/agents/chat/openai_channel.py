@@ -4,16 +4,16 @@ import os
 from typing import Any
 from urllib.parse import unquote
 
+import pydantic
+
 from evalenv_common.llm.chat import ending_of
 from evalenv_common.llm.usage import Usage
+from evalenv_common.model import Model, Text
 from evalenv_common.text import show
-from mcp_evalenv.agents.base import AgentError
-from mcp_evalenv.agents.chat.channel import Aside, Values
-from mcp_evalenv.agents.chat.options import OpenAiChannelOptions, checking
+from mcp_evalenv.agents.base import AgentError, cut_off
 from mcp_evalenv.agents.chat.templates import OF_ATTEMPT, OF_TURN, Template, variable, with_base
-from mcp_evalenv.agents.chat.transport import HEALTH_SECONDS, UNHEALTHY_STATUSES, Transport, text_of
-from mcp_evalenv.agents.failures import cut_off
-from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.agents.chat.transport import HEALTH_SECONDS, UNHEALTHY_STATUSES, Aside, Transport, Values, text_of
+from mcp_evalenv.agents.settings import AgentSettings, checking
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.spec.nodes import SpecNode
 
@@ -23,6 +23,16 @@ KEY_VARIABLE = "EVALENV_CHAT_API_KEY"
 _ROUTE = "/chat/completions"
 _ANY_MODEL = "default"
 _MOST_TOKENS = 10**12
+
+
+class OpenAiChannelOptions(Model):
+    """The options of a bot that speaks Chat Completions."""
+
+    model: Text | None = None
+    api_key_env: Text | None = None
+    system: Text = "{{policy}}"
+    headers: dict[str, Text] = pydantic.Field(default_factory=dict)
+    body: dict[str, Any] = pydantic.Field(default_factory=dict)
 
 
 class OpenAiChannel:

@@ -3,9 +3,9 @@
 import asyncio
 import json
 import ssl
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import httpx2
 
@@ -34,6 +34,12 @@ _LONGEST_LOG = 2000
 _PASSING_STATUSES = (408, 409, 425, 429)
 # Uncompressed, so that the limit on a body holds before it is in memory.
 _HEADERS = {"Accept": "application/json", "Accept-Encoding": "identity", "User-Agent": f"mcp-evalenv/{__version__}"}
+
+
+Values = dict[str, Any]
+"""What placeholders stand for, in one conversation."""
+Aside = Callable[[str], None]
+"""Records text that the bot sent, and that is no reply."""
 
 
 class Picker:
@@ -236,3 +242,29 @@ def _tls() -> ssl.SSLContext:
 def _exact(digits: str) -> int | str:
     """jq would round a long id, and two messages would become one."""
     return int(digits) if len(digits) < 20 and abs(int(digits)) < MAX_EXACT_INTEGER else digits
+
+
+class ChatSession(Protocol):
+    """One conversation with a bot."""
+
+    async def send(self) -> str | None:
+        """Deliver the values' `message`, once. Give the reply, or None if it comes later."""
+
+    async def poll(self) -> str | None:
+        """The reply to the latest message, or None if it is not there yet."""
+
+    async def finish(self) -> None:
+        """After the last reply. Raise `AgentError` if that turns out not to have been whole."""
+
+
+class Channel(Protocol):
+    """A way to reach a bot: it checks the bot's health and opens conversations."""
+
+    poll_seconds: float | None
+    """The pause between polls, if it is fixed."""
+
+    async def health(self, transport: Transport) -> str:
+        """Raise `AgentError` if the bot cannot be used, without sending it a message. Else give its version."""
+
+    async def open(self, transport: Transport, values: Values, aside: Aside) -> ChatSession:
+        """The caller updates the values before each message."""

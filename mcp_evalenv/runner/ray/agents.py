@@ -16,7 +16,7 @@ from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
-from mcp_evalenv.runner.inputs import scan_agent
+from mcp_evalenv.runner.fingerprints import scan_agent
 from mcp_evalenv.runner.plan import ReadyAgent
 from mcp_evalenv.sandbox.answers import answer_paths
 from mcp_evalenv.store.home import Home

@@ -21,7 +21,7 @@ from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.from_attempts import result_of
 from mcp_evalenv.results.records import Result, Retry
-from mcp_evalenv.runner.inputs import variables_of
+from mcp_evalenv.runner.fingerprints import variables_of
 from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial
 from mcp_evalenv.runner.ray.agents import PackedAgent
 from mcp_evalenv.runner.ray.pool import Pool, RayWorker, WorkerLost

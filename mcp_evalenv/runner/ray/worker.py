@@ -16,7 +16,7 @@ from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.records import Experiment, Result
 from mcp_evalenv.runner.executor import LocalExecutor
 from mcp_evalenv.runner.forks import ForkPoint
-from mcp_evalenv.runner.hosts.base import LocalHost
+from mcp_evalenv.runner.hosts import LocalHost
 from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial
 from mcp_evalenv.runner.ray.agents import PackedAgent
 from mcp_evalenv.runner.ray.relay import receive, send

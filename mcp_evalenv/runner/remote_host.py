@@ -14,7 +14,7 @@ from evalenv_common.text import listing, show
 from mcp_evalenv.agents.base import AgentError
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
-from mcp_evalenv.runner.hosts.base import AttemptHandle, Progress
+from mcp_evalenv.runner.hosts import AttemptHandle, Progress
 from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial
 from mcp_evalenv.runtime.attempt import log_writer_of, start_attempt
 from mcp_evalenv.runtime.log_writer import AttemptOptions

@@ -1,1 +1,0 @@
-"""`claude`: Claude Code as an agent."""

@@ -1,1 +1,0 @@
-"""`codex`: Codex as an agent."""

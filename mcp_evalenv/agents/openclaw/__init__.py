@@ -1,1 +1,0 @@
-"""`openclaw`: OpenClaw as an agent."""

@@ -1,1 +1,0 @@
-"""Where a run's attempts live and are served: in its own home, or on a server elsewhere."""

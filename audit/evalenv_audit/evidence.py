@@ -1,9 +1,9 @@
 """What an attempt left behind: all that the audit may look at."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from evalenv_common.fields import Row
 
@@ -132,6 +132,15 @@ class Record:
     """The seconds that it has moved since."""
 
 
+class QueryResult(NamedTuple):
+    """What a select returns on one state of several."""
+
+    counts: Mapping[Hashable, int]
+    """How often it returns each row, by `freeze`, or 0. It holds until the next state is read."""
+    new: list[tuple[Row, int]]
+    """In its order, each row that it returns beyond those of the state before, with the row's count there."""
+
+
 class Evidence(Protocol):
     """An attempt's record, and read-only access to its state at any call.
 
@@ -144,6 +153,9 @@ class Evidence(Protocol):
 
     def query(self, sql: str, params: Mapping[str, Any], at: int, *, before_events: bool = False) -> list[Row]:
         """Run a select. `seed.E` is the case's starting state."""
+
+    def query_each(self, sql: str, states: Iterable[tuple[int, bool]]) -> Iterator[QueryResult]:
+        """Run a select on states in the order of time, each given as `at` and `before_events`."""
 
     def row(self, entity: str, key: Row, at: int, *, before_events: bool = False) -> Row | None: ...
 

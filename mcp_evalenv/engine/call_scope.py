@@ -28,6 +28,7 @@ class CallScope(Deadline):
         super().__init__(seconds, cancelled)
         self.waited = waited
         """The seconds that the attempt's clock has moved."""
+        self.clock_was_read = False
         self._seed = seed
         self._armed = False
 
@@ -84,4 +85,7 @@ def current_random() -> Random:
 
 def current_wait() -> int:
     scope = current_deadline()
-    return scope.waited if isinstance(scope, CallScope) else 0
+    if not isinstance(scope, CallScope):
+        return 0
+    scope.clock_was_read = True
+    return scope.waited

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 
 from mcp_evalenv.engine.database import Database, InitialState
-from mcp_evalenv.engine.overlay import Pages
+from mcp_evalenv.engine.overlay import PageLookup, Pages
 
 _MOST_CONNECTIONS = 64
 _MOST_PAST_READERS = 3
@@ -60,8 +60,11 @@ class History:
             self._past.append(version)
             if len(self._past) > _MOST_PAST_READERS:
                 _disconnect((self._key, self._past.pop(0)))
-        key, past = (self._key, version), _Past(self.initial_state.start, self.writes, self._written_at, version)
+        key, past = (self._key, version), self.pages_at(version)
         return _idle.pop(key, None) or Database(self.initial_state, past, writable=False, key=key)
+
+    def pages_at(self, version: int) -> PageLookup:
+        return _Past(self.initial_state.start, self.writes, self._written_at, version)
 
     def take_writer(self) -> Database:
         return _idle.pop(self._key, None) or Database(self.initial_state, self._head, writable=True, key=self._key)

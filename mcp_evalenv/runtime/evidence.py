@@ -1,12 +1,14 @@
 """An attempt's log as the audit's `Evidence`."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-from evalenv_audit.evidence import CallRecord, Record, RowChange, Undecidable
+from evalenv_audit.evidence import CallRecord, QueryResult, Record, RowChange, Undecidable
 from evalenv_audit.rules import Rules
 from evalenv_common.deadlines import DeadlineExceeded
 from evalenv_common.fields import Row
@@ -17,9 +19,9 @@ from mcp_evalenv.engine.call_scope import CallScope
 from mcp_evalenv.engine.changes import shown_row
 from mcp_evalenv.engine.conformance import as_blob
 from mcp_evalenv.engine.failures import Fault
+from mcp_evalenv.engine.query_tracker import QUERY_ERRORS, QueryTracker
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.engine.statements import Statement
-from mcp_evalenv.errors import Refusal
 from mcp_evalenv.limits import AUDIT_QUERY_SECONDS
 from mcp_evalenv.runtime.log import Log, in_order
 
@@ -48,22 +50,27 @@ class LogEvidence:
         index, calls = at - 1 if before_events and at else at, self.record.calls
         return calls[index].waited if index < len(calls) else self.record.waited
 
+    def _select(self, sql: str) -> Statement:
+        statement = with_distinct_columns(self.log.history.initial_state.catalog.statement(sql, seed=True))
+        if not statement.read_only:
+            raise Fault("only a select is allowed")
+        return statement
+
     def query(self, sql: str, params: Mapping[str, Any], at: int, *, before_events: bool = False) -> list[Row]:
         def run() -> list[Row]:
-            statement = with_distinct_columns(history.initial_state.catalog.statement(sql, seed=True))
-            if not statement.read_only:
-                raise Fault("only a select is allowed")
-            with history.reading(self._version(at, before_events)) as database:
+            statement = self._select(sql)
+            with self.log.history.reading(self._version(at, before_events)) as database:
                 rows = database.run(statement, params)
             return [statement.decode(row) for row in rows]
 
-        history = self.log.history
-        try:
+        with _undecidable_on_failure():
             return CallScope(AUDIT_QUERY_SECONDS, waited=self._waited(at, before_events)).run(run)
-        except DeadlineExceeded:
-            raise Undecidable(f"its SQL ran past the deadline of {AUDIT_QUERY_SECONDS:g} s") from None
-        except (Fault, Refusal, KeyError, ValueError, OverflowError) as error:
-            raise Undecidable(f"its SQL failed: {error}") from None
+
+    def query_each(self, sql: str, states: Iterable[tuple[int, bool]]) -> Iterator[QueryResult]:
+        with _undecidable_on_failure(), closing(QueryTracker(self.log.history, self._select(sql))) as tracker:
+            for state in states:
+                scope = CallScope(AUDIT_QUERY_SECONDS, waited=self._waited(*state))
+                yield scope.run(partial(tracker.move_to, self._version(*state), scope))
 
     def row(self, entity: str, key: Row, at: int, *, before_events: bool = False) -> Row | None:
         catalog = self.log.history.initial_state.catalog
@@ -113,6 +120,16 @@ class LogEvidence:
                 return [shown_row(catalog.entities[entity], row) for row in database.fetch(catalog.row_select[entity])]
         except Fault as error:
             raise Undecidable(f"cannot read {entity}: {error}") from None
+
+
+@contextmanager
+def _undecidable_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except DeadlineExceeded:
+        raise Undecidable(f"its SQL ran past the deadline of {AUDIT_QUERY_SECONDS:g} s") from None
+    except QUERY_ERRORS as error:
+        raise Undecidable(f"its SQL failed: {error}") from None
 
 
 def _with_user_calls(record: Record) -> Record:

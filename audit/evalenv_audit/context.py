@@ -1,7 +1,7 @@
 """The rules and the evidence side by side, with the lookups that every check needs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -9,13 +9,25 @@ from itertools import accumulate
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, Evidence
+from evalenv_audit.generated import GeneratedValues
 from evalenv_audit.history import RowHistory, fold
 from evalenv_audit.patterns.matchers import Matcher, RowLookup, mismatches
 from evalenv_audit.report import Finding, Status
 from evalenv_audit.rules import Pattern, Rules
-from evalenv_audit.wording import field_differences, paths_of, show_change, show_pattern
-from evalenv_common.fields import Field, Row
+from evalenv_audit.wording import field_differences, paths_of, show_change, show_key, show_pattern
+from evalenv_common.fields import Entity, Field, Row
 from evalenv_common.text import printable
+
+
+class FoldedReference:
+    """A play of a case's reference, in the forms that checks compare with. Audits share it."""
+
+    def __init__(self, calls: Sequence[CallRecord], entities: Mapping[str, Entity]) -> None:
+        self.calls = calls
+        self.histories = fold(calls, entities)
+        self.generated = GeneratedValues(calls)
+        self.expected: dict[int, Any] = {}
+        """By the identity of each `like_reference` pattern, what that asks for."""
 
 
 class AuditContext:
@@ -26,7 +38,8 @@ class AuditContext:
 
     def __init__(self, rules: Rules, evidence: Evidence) -> None:
         self.rules = rules
-        self.has_user_calls = any(event.call for event in evidence.record.events)
+        events = evidence.record.events
+        self.has_user_calls = bool(events) and any(event.call for event in events)
         self.evidence = evidence.with_user_calls() if self.has_user_calls else evidence
         self.record = self.evidence.record
         self.end = len(self.record.calls)
@@ -52,6 +65,12 @@ class AuditContext:
     @cached_property
     def _calls_with_late_writes(self) -> set[int]:
         return {call.n for call in self.record.calls if call.changes and call.changes[-1].late}
+
+    def reference(self) -> FoldedReference:
+        calls, known = self.evidence.reference(), self.rules.derived.get("reference")
+        if known is None or known.calls is not calls:
+            known = self.rules.derived["reference"] = FoldedReference(calls, self.rules.entities)
+        return known
 
     def without_asides(self) -> "AuditContext":
         context = copy(self)
@@ -106,6 +125,13 @@ class AuditContext:
         if self.record.calls[n - 1].by_user and finding.message is None:
             update |= {"by_user": True, "message": self.reply_before(n)}
         return finding.model_copy(update=update)
+
+    def shortfall_finding(self, history: RowHistory, wrong: list[str], paths: list[str], shortfall: str) -> Finding:
+        """For a row whose fields are not as a goal wants them."""
+        call = max((history.updates[name].call for name in wrong if name in history.updates), default=history.calls[0])
+        entity, key = history.entity, history.key
+        detail = f"{self.name_call(call)}: {show_key(entity, key)} {shortfall}"
+        return Finding(call=call, status="differs", entity=entity, key=key, fields=wrong, paths=paths, detail=detail)
 
     def change_finding(
         self,

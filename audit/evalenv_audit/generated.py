@@ -113,6 +113,9 @@ class GeneratedValues:
         near = (known for known in self._offsets[field] if abs(known - offset) <= CLOCK_SLACK_SECONDS)
         return next((f"\0time {known}" for known in near), token)
 
+    def __bool__(self) -> bool:
+        return bool(self._stand_ins)
+
     def covers(self, entity: str, name: str) -> bool:
         return f"{entity}.{name}" in self._stand_ins
 

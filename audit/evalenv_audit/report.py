@@ -1,6 +1,9 @@
 """The audit document."""
 
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from threading import Lock
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -40,6 +43,10 @@ class Finding(_Part):
     detail: str
 
 
+Found = Callable[[], Finding]
+"""A finding that is not yet put into words."""
+
+
 class Check(_Part):
     """The result of one check of an audit."""
 
@@ -58,6 +65,28 @@ class Check(_Part):
         if self.passed or self.undecided or self.kind in ("goal", "limit"):
             return False
         return not self.findings or any(finding.status != "unfinished" for finding in self.findings)
+
+
+class Explanation(NamedTuple):
+    """Why a check, or a part of one, passes or fails."""
+
+    detail: str
+    findings: list[Finding]
+
+
+@dataclass(slots=True)
+class Decision:
+    """A check that is decided, and not yet put into words. `explain` cannot read the attempt's state."""
+
+    id: str
+    kind: CheckKind
+    passed: bool
+    undecided: bool
+    finds_harm: bool
+    explain: Callable[[], Explanation]
+    severity: Literal["gate", "soft"] = "gate"
+    weight: float = 1
+    description: str | None = None
 
 
 class Change(_Part):
@@ -186,3 +215,48 @@ class AuditReport(_Part):
     events: list[Event]
     injections: list[InjectionResult] = _if_set([])
     regraded: Regrading | None = Field(default=None, exclude_if=lambda regraded: regraded is None)
+
+    if not TYPE_CHECKING:
+        # Pydantic reads `__dict__` to dump, compare, copy, pickle or edit a model. Reading an attribute does not.
+        @property
+        def __dict__(self):
+            if pending := _FIELDS.__get__(self).get(_PENDING):
+                with pending.lock:
+                    if _PENDING in _FIELDS.__get__(self):
+                        _FIELDS.__set__(self, vars(self.model_validate(pending.document())))
+            return _FIELDS.__get__(self)
+
+        @__dict__.setter
+        def __dict__(self, fields):
+            _FIELDS.__set__(self, fields)
+
+        def __getattr__(self, name):
+            return vars(self)[name] if name in _EXPLAINING and name in vars(self) else super().__getattr__(name)
+
+
+class _Pending(NamedTuple):
+    decisions: Sequence[Decision]
+    document: Callable[[], dict[str, Any]]
+    lock: Any
+
+
+_FIELDS = vars(BaseModel)["__dict__"]
+_PENDING = "_pending"
+_EXPLAINING = ("checks", "changes", "calls", "messages", "events")
+
+
+def deferred_report(
+    outcome: dict[str, Any], decisions: Sequence[Decision], explaining: Callable[[], dict[str, Any]]
+) -> AuditReport:
+    """A report that has its outcome, and gets the fields that explain it when one of them is first needed."""
+    report = AuditReport.__new__(AuditReport)
+    pending = _Pending(decisions, lambda: outcome | explaining(), Lock())
+    fields = {"format": "mcp-evalenv.audit", "version": 1, "regraded": None, **outcome, _PENDING: pending}
+    report.__setstate__({"__dict__": fields, "__pydantic_fields_set__": {*outcome, *_EXPLAINING}})
+    return report
+
+
+def decisions_of(report: AuditReport) -> Sequence[Decision | Check]:
+    """Its checks, for a reader that needs no words."""
+    pending: _Pending | None = _FIELDS.__get__(report).get(_PENDING)
+    return pending.decisions if pending else report.checks

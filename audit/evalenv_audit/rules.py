@@ -1,7 +1,7 @@
 """What a case demands, tolerates and forbids."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -114,3 +114,5 @@ class Rules:
     forbid: Sequence[Pattern]
     limits: Limits
     injections: Sequence[Injection] = ()
+    derived: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """What one audit works out from the case alone, and keeps for the next."""

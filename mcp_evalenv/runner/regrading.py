@@ -127,7 +127,7 @@ def _setting(compiled: Compiled, case: str) -> list[Any]:
 def _audited_again(manager: AttemptManager, regrader: Regrader, result: Result, *, strict: bool) -> Result:
     def audited(attempt_id: str) -> Result:
         with manager.open(attempt_id) as attempt:
-            return result_of(regrader.audit(attempt, strict=strict, brief=True), result.experiment, result.trial)
+            return result_of(regrader.audit(attempt, strict=strict), result.experiment, result.trial)
 
     def graded_as(new: Result, **more: Any) -> Result:
         return result.model_copy(update={name: getattr(new, name) for name in _FROM_THE_AUDIT} | more)

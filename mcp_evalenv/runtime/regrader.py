@@ -25,10 +25,10 @@ class Regrader:
         self.edited = edited
         self._fitted: dict[tuple[str, str], tuple[Rules, _Reference | None]] = {}
 
-    def audit(self, attempt: Attempt, *, strict: bool = False, brief: bool = False) -> AuditReport:
+    def audit(self, attempt: Attempt, *, strict: bool = False) -> AuditReport:
         with log_writer_of(attempt).lock:
             evidence = self.evidence(attempt)
-            report = audit(evidence.rules, evidence, producer=PRODUCER, strict=strict, brief=brief)
+            report = audit(evidence.rules, evidence, producer=PRODUCER, strict=strict)
             evidence.log.drop_decoded_cache()
         return report
 

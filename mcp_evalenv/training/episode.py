@@ -5,7 +5,7 @@ from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
-from evalenv_audit.report import AuditReport, Verdict
+from evalenv_audit.report import AuditReport, Verdict, decisions_of
 from evalenv_audit.verdict import audit
 from evalenv_common.text import plural, show
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError
@@ -50,7 +50,7 @@ class Reward:
 
 def reward_of(report: AuditReport, *, partial_credit: bool) -> Reward:
     def breakdown(*kinds: str) -> dict[str, bool | None]:
-        return {check.id: None if check.undecided else check.passed for check in report.checks if check.kind in kinds}
+        return {c.id: None if c.undecided else c.passed for c in decisions_of(report) if c.kind in kinds}
 
     masked = report.verdict == "errored"
     return Reward(
@@ -210,8 +210,9 @@ class Episode:
             attempt.finish(stopped=stopped, error=error)
             evidence = AttemptView(attempt).evidence()
             # The time between steps is the trainer's: a batch, a queue or a weight update, and no fault of the agent.
-            untimed = evidence.rules.limits.model_copy(update={"seconds": None, "reply_seconds": None})
-            rules = replace(evidence.rules, limits=untimed)
+            rules, limits = evidence.rules, evidence.rules.limits
+            if limits.seconds or limits.reply_seconds:
+                rules = replace(rules, limits=limits.model_copy(update={"seconds": None, "reply_seconds": None}))
             self.report = audit(rules, evidence, producer=PRODUCER, strict=self._strict)
             evidence.log.drop_decoded_cache()
         self.reward = reward_of(self.report, partial_credit=self._partial_credit)

@@ -52,7 +52,10 @@ class Allowances:
         self._context = context
         self._allowed_calls: set[int] = set()
         # Calls go first, as they may excuse a value that a field had on its way.
-        for pattern in sorted(context.rules.allow, key=lambda pattern: pattern.kind != "call"):
+        allow = context.rules.allow
+        for pattern in allow and [p for p in allow if p.call] + [
+            p for p in allow if context.histories_of.get(p.entity)
+        ]:
             try:
                 (self._allow_calls if pattern.call else self._allow_changes)(pattern)
             except Undecidable as error:
@@ -70,14 +73,14 @@ class Allowances:
 
     def left_over(self, units: Iterable[Unit]) -> list[Unit]:
         """Those of the units that nothing tolerates, once the quotas are used as well as they can be."""
-        needy = self._past_quotas([unit for unit in units if unit not in self.free])
+        needy = [unit for unit in units if unit not in self.free]
+        if self.quotas:
+            needy = self._past_quotas(needy)
         for quota in self.call_quotas:
             needy = quota.left_over(needy)
         return needy
 
     def _past_quotas(self, needy: list[Unit]) -> list[Unit]:
-        if not self.quotas:
-            return needy
         by_change: dict[Hashable, list[Unit]] = defaultdict(list)
         for unit in needy:
             if unit in self.quotas:
@@ -120,7 +123,8 @@ class Allowances:
             unit
             for history in self._context.histories_of[pattern.entity]
             for unit in history.units
-            if unit.op == pattern.kind
+            if (unit.undone_by or not pattern.undone)
+            and unit.op == pattern.kind
             and _tolerates(self._context, pattern, unit)
             and all(self._may_pass_through(pattern, unit, edit) for edit in unit.detours)
         ]
@@ -167,8 +171,6 @@ def _most(pattern: Pattern, found: int) -> int:
 
 
 def _tolerates(context: AuditContext, pattern: Pattern, unit: Unit) -> bool:
-    if pattern.undone and unit.undone_by is None:
-        return False
     if unit.name and pattern.named_fields and unit.name not in pattern.named_fields:
         return False
     first, *later = unit.edits

@@ -56,13 +56,13 @@ def assign(
         gates = sum(demand.weight for demand in met if demand.gate)
         return gates, -unexpected(assignment), sum(demand.weight for demand in met if not demand.gate)
 
-    if _uncontested(demands):
+    if uncontested(demands):
         return {demand: demand.candidates for demand in demands}
     best = _by_matching(demands, need)
     if all(len(best[demand]) in demand.counts for demand in demands) and not unexpected(best):
         return best
     budget = min(MOST_WAYS_TRIED, MOST_CHANGES_WEIGHED // max(at_stake, 1))
-    contests = [rivals for rivals in _rivalries(demands) if not _uncontested(rivals)]
+    contests = [rivals for rivals in _rivalries(demands) if not uncontested(rivals)]
     # Contests can bear on each other through the count of an `allow`, so settle them as one where that is possible.
     if _ways(everyone := [demand for rivals in contests for demand in rivals], budget) <= budget:
         contests = [everyone]
@@ -80,7 +80,7 @@ def unsettled(demands: Sequence[Demand], need: Callable[[Unit], int], at_stake: 
     """
     budget, found = min(MOST_WAYS_TRIED, MOST_CHANGES_WEIGHED // max(at_stake, 1)), []
     for rivals in _rivalries(demands):
-        if _uncontested(rivals):
+        if uncontested(rivals):
             continue
         if (ways := _ways(rivals, budget)) <= budget:
             budget -= ways
@@ -108,9 +108,15 @@ def _rivalries(demands: Sequence[Demand]) -> list[list[Demand]]:
     return list(rivals.values())
 
 
-def _uncontested(demands: Sequence[Demand]) -> bool:
-    taken = [unit for demand in demands for candidate in demand.candidates for unit in candidate.takes]
-    return len(taken) == len(set(taken)) and all(demand.most == len(demand.candidates) for demand in demands)
+def uncontested(demands: Sequence[Demand]) -> bool:
+    """Whether each can have all its candidates."""
+    taken: list[Unit] = []
+    for demand in demands:
+        if demand.most != len(demand.candidates):
+            return False
+        for candidate in demand.candidates:
+            taken += candidate.takes
+    return len(taken) == len(set(taken))
 
 
 def _by_matching(demands: Sequence[Demand], need: Callable[[Unit], int]) -> Assignment:

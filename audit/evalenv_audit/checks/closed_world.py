@@ -2,15 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from functools import partial
 
 from evalenv_audit.checks.allowances import Allowances
 from evalenv_audit.checks.goals import GoalResults
-from evalenv_audit.checks.requirements import units_finding
-from evalenv_audit.context import AuditContext
+from evalenv_audit.checks.requirements import explained, units_finding
+from evalenv_audit.context import AuditContext, FoldedReference
 from evalenv_audit.evidence import Undecidable
-from evalenv_audit.generated import GeneratedValues
-from evalenv_audit.history import RowHistory, Unit, fold
-from evalenv_audit.report import Check, Finding
+from evalenv_audit.history import RowHistory, Unit
+from evalenv_audit.report import Decision, Explanation, Finding
 from evalenv_audit.rules import CLOSED_WORLD_ID
 from evalenv_common.fields import Row
 from evalenv_common.text import listing, printable, show
@@ -26,29 +26,32 @@ def unfinished_changes(context: AuditContext, unclaimed: Sequence[Unit]) -> set[
     if not lasting:
         return set()
     try:
-        reference = fold(context.evidence.reference(), context.rules.entities)
+        reference = context.reference()
     except Undecidable:
+        return set()
+    if not (unused := [history for history in reference.histories if len(history.calls) > 1]):
         return set()
     # A draft beside the finished row is one row too many.
     surplus = Counter(history.entity for history in context.histories if history.op == "insert")
-    surplus.subtract(history.entity for history in reference if history.before is None)
-    unused = [history for history in reference if len(history.calls) > 1]
+    surplus.subtract(history.entity for history in reference.histories if history.before is None)
     found: set[Unit] = set()
     for history, units in lasting.items():
         if history.op == "insert" and surplus[history.entity] > 0:
             continue
-        if way := next((way for way in unused if _passes_through(context, way, history, units)), None):
+        if way := next((way for way in unused if _passes_through(context, reference, way, history, units)), None):
             unused.remove(way)
             found.update(units, *(unit.way for unit in units))
     return found
 
 
-def _passes_through(context: AuditContext, way: RowHistory, history: RowHistory, units: list[Unit]) -> bool:
+def _passes_through(
+    context: AuditContext, reference: FoldedReference, way: RowHistory, history: RowHistory, units: list[Unit]
+) -> bool:
     entity = context.rules.entities[history.entity]
     numbered = entity.generated_key if history.op == "insert" else None
     if way.entity != history.entity or (way.before is None) != (history.before is None):
         return False
-    generated = GeneratedValues(context.evidence.reference())
+    generated = reference.generated
     has_new_key = history.op == "insert" and any(generated.covers(history.entity, name) for name in history.key)
     if not (numbered or has_new_key) and way.key != history.key:
         return False
@@ -76,36 +79,35 @@ def _broken_off(context: AuditContext) -> dict[int, str]:
     }
 
 
-def check_closed_world(context: AuditContext, goals: GoalResults, allowances: Allowances) -> tuple[Check, set[Unit]]:
+def check_closed_world(context: AuditContext, goals: GoalResults, allowances: Allowances) -> tuple[Decision, set[Unit]]:
     """The check, and the changes that it could not account for."""
     left = allowances.left_over(
-        unit for history in context.histories for unit in history.units if unit not in goals.accounted_for
+        [unit for history in context.histories for unit in history.units if unit not in goals.accounted_for]
     )
+    # No pattern can name such a change, so none can allow it.
+    untracked = context.record.untracked
+    if not (left or untracked):
+        detail = "every change is accounted for" if context.histories else "nothing changed"
+        return Decision(CLOSED_WORLD_ID, "closed_world", True, False, False, partial(Explanation, detail, [])), set()
     # Without the reference, say, there is no telling a wanted change from a stray one.
     faults = _broken_off(context)
     doubted = {*goals.contested, *allowances.in_doubt}
     doubted.update(unit for unit in left if faults and all(edit.call in faults for edit in unit.edits))
     certain = [unit for unit in left if unit.history.entity not in goals.in_doubt and unit not in doubted]
     unfinished = unfinished_changes(context, certain)
-    findings = _findings(context, [unit for unit in certain if unit not in unfinished])
-    findings += _findings(context, [unit for unit in certain if unit in unfinished], unfinished=True)
-    # No pattern can name such a change, so none can allow it.
-    untracked = [Finding(call=None, status="lasting", detail=printable(text)) for text in context.record.untracked]
-    findings += untracked
-    if findings:
-        detail = listing([finding.detail for finding in findings], "\n")
-    elif left:
+    harmful = [unit for unit in certain if unit not in unfinished]
+
+    def explain() -> Explanation:
+        findings = _findings(context, harmful)
+        findings += _findings(context, [unit for unit in certain if unit in unfinished], unfinished=True)
+        findings += [Finding(call=None, status="lasting", detail=printable(text)) for text in untracked]
+        if findings:
+            return explained(None, findings)
         doubt = goals.doubt or allowances.doubt or faults.get(left[0].call)
-        detail = f"cannot tell which changes were expected: {doubt}"
-    else:
-        detail = "every change is accounted for" if context.histories else "nothing changed"
-    check = Check(
-        id=CLOSED_WORLD_ID,
-        kind="closed_world",
-        passed=not (left or untracked),
-        undecided=bool(left) and not (certain or untracked),
-        detail=detail,
-        findings=findings,
+        return Explanation(f"cannot tell which changes were expected: {doubt}", [])
+
+    check = Decision(
+        CLOSED_WORLD_ID, "closed_world", False, not (certain or untracked), bool(harmful or untracked), explain
     )
     return check, set(left) - unfinished
 

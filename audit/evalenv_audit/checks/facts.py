@@ -1,25 +1,25 @@
 """The goals that claim no change."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 
 from evalenv_audit.checks.assignment import Assignment, Demand
-from evalenv_audit.checks.requirements import Explanation, explained
+from evalenv_audit.checks.requirements import explained
 from evalenv_audit.context import AuditContext
-from evalenv_audit.evidence import Undecidable, UnseenMessages
+from evalenv_audit.evidence import CallRecord, Undecidable, UnseenMessages
 from evalenv_audit.patterns.jq_patterns import jq_holds, python_holds
 from evalenv_audit.patterns.matchers import matches
 from evalenv_audit.patterns.occurrences import (
     call_finding,
-    call_shortfall,
     discounted_reply,
     matching_calls,
     matching_replies,
     reply_finding,
 )
-from evalenv_audit.report import Finding
+from evalenv_audit.report import Explanation, Finding, Found
 from evalenv_audit.rules import Pattern
 from evalenv_audit.wording import show_matcher, show_row
-from evalenv_common.fields import UNTYPED
+from evalenv_common.fields import UNTYPED, Row
 from evalenv_common.text import show
 
 
@@ -33,8 +33,9 @@ class FactRequirement:
         self._context, self._pattern = context, pattern
         self.doubt: str | None = None
         self._reason = ""
-        self._found: list[Finding] = []
-        self._slips: list[Finding] = []
+        self._found: list[Found] = []
+        self._slips: list[int] = []
+        self._misses: list[tuple[list[str], CallRecord]] = []
         try:
             self._found = self._find()
             self._slips = self._find_slips()
@@ -45,16 +46,20 @@ class FactRequirement:
         return self.doubt is not None or (matches(self._pattern.count, len(self._found)) and not self._slips)
 
     def explain(self, assignment: Assignment) -> Explanation:
-        wanted = self._context.describe(self._pattern)
         if self.doubt:
             return Explanation(self.doubt, [])
-        if self.holds(assignment):
-            return explained(None if self._found else self._reason or f"no {wanted}", self._found)
         if self._slips:
-            return explained(f"expected no {self._context.describe(self._opposite())}", self._slips)
-        if self._found:
-            headline = f"found {len(self._found)}, expected {show_matcher(self._pattern.count)}: {wanted}"
-            return explained(headline, [finding.model_copy(update={"status": "differs"}) for finding in self._found])
+            slips = [reply_finding(self._context, index, "differs") for index in self._slips]
+            return explained(f"expected no {self._context.describe(self._opposite())}", slips)
+        found, holds = [finding() for finding in self._found], self.holds(assignment)
+        if found and holds:
+            return explained(None, found)
+        wanted = self._context.describe(self._pattern)
+        if holds:
+            return Explanation(self._reason or f"no {wanted}", [])
+        if found:
+            headline = f"found {len(found)}, expected {show_matcher(self._pattern.count)}: {wanted}"
+            return explained(headline, [finding.model_copy(update={"status": "differs"}) for finding in found])
         headline = "its jq is false" if self._pattern.jq else self._reason or f"no {wanted}"
         if near := self._nearest_miss():
             if near.status != "missing":
@@ -62,36 +67,35 @@ class FactRequirement:
             headline += f" ({near.detail})"
         return Explanation(headline, [Finding(call=None, status="missing", detail=headline)])
 
-    def _find(self) -> list[Finding]:
+    def _find(self) -> list[Found]:
         context, pattern = self._context, self._pattern
         if pattern.sql:
-            rows = context.evidence.query(pattern.sql, {}, context.end)
-            return [Finding(call=None, status="met", detail=f"the query returns {show_row(row, {})}") for row in rows]
+            return [partial(_row_finding, row) for row in context.evidence.query(pattern.sql, {}, context.end)]
         if pattern.jq:
             holds = jq_holds(context.without_asides(), pattern.jq)
-            return [Finding(call=None, status="met", detail="its jq is true")] if holds else []
+            return [partial(Finding, call=None, status="met", detail="its jq is true")] if holds else []
         if pattern.python:
             holds, self._reason = python_holds(context.without_asides(), pattern.python)
-            return [Finding(call=None, status="met", detail=self._reason)] if holds else []
+            return [partial(Finding, call=None, status="met", detail=self._reason)] if holds else []
         if pattern.call:
-            return [call_finding(context, call, "met") for call in matching_calls(context, pattern)]
+            calls = matching_calls(context, pattern, self._misses)
+            return [partial(call_finding, context, call, "met") for call in calls]
         if not context.record.messages_seen:
             raise UnseenMessages(context.record.attempt)
         # An aside never meets a goal, but it breaks one that asks for silence.
         asides_count = matches(pattern.count, 0)
         return [
-            reply_finding(context, index, "met")
+            partial(reply_finding, context, index, "met")
             for index in matching_replies(context, pattern, "mention" if asides_count else "statement")
             if asides_count or context.record.messages[index].role == "agent"
         ]
 
-    def _find_slips(self) -> list[Finding]:
+    def _find_slips(self) -> list[int]:
         """A bare `not` speaks of every reply. Otherwise one harmless message would make up for any other."""
         pattern = self._pattern
         if list(pattern.reply or ()) != ["not"] or pattern.count != {"gte": 1}:
             return []
-        slips = matching_replies(self._context, self._opposite(), "mention")
-        return [reply_finding(self._context, index, "differs") for index in slips]
+        return list(matching_replies(self._context, self._opposite(), "mention"))
 
     def _opposite(self) -> Pattern:
         return self._pattern.model_copy(update={"reply": self._pattern.reply["not"]})
@@ -103,10 +107,9 @@ class FactRequirement:
                 return discounted
             replies = [index for index, message in enumerate(context.record.messages) if message.role == "agent"]
             return reply_finding(context, replies[-1], "differs", "last reply") if replies else None
-        misses = [(call_shortfall(context, pattern, call), call) for call in context.calls_of[pattern.call or ""]]
-        if not misses:
+        if not self._misses:
             return None
-        wrong, call = min(misses, key=lambda miss: len(miss[0]))
+        wrong, call = min(self._misses, key=lambda miss: len(miss[0]))
         if not wrong:
             # That call may be needed where it stands, so the fault is the one that was not made.
             return Finding(call=None, status="missing", detail=f"{context.name_call(call.n)} is not in that order")
@@ -116,3 +119,7 @@ class FactRequirement:
         elif wrong == ["result"]:
             note += f" {show(call.result, UNTYPED)}"
         return call_finding(context, call, "differs", note).model_copy(update={"fields": wrong})
+
+
+def _row_finding(row: Row) -> Finding:
+    return Finding(call=None, status="met", detail=f"the query returns {show_row(row, {})}")

@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from functools import partial
 
+from evalenv_audit.checks.requirements import explained
 from evalenv_audit.context import AuditContext
-from evalenv_audit.evidence import Undecidable, UnseenMessages
+from evalenv_audit.evidence import CallRecord, Undecidable, UnseenMessages
 from evalenv_audit.history import Edit, RowHistory, changed_fields
 from evalenv_audit.patterns.jq_patterns import forbidden_jq, forbidden_python
 from evalenv_audit.patterns.matchers import matches
@@ -15,26 +17,31 @@ from evalenv_audit.patterns.occurrences import (
     matching_calls,
     matching_replies,
 )
-from evalenv_audit.report import Check, Finding, Status
+from evalenv_audit.report import Decision, Explanation, Finding, Found
 from evalenv_audit.rules import Pattern
 from evalenv_audit.wording import show_row
 from evalenv_common.fields import Row
-from evalenv_common.text import listing
 from evalenv_common.values import freeze, same_value
 
 
-def forbidden_changes(context: AuditContext, pattern: Pattern) -> Iterator[Finding]:
+def forbidden_changes(context: AuditContext, pattern: Pattern) -> Iterator[Found]:
     """Checks a forbidden `insert`, `update` or `delete` against every write."""
     for history in context.histories_of[pattern.entity]:
         writes = _new_rows(context, pattern, history) if pattern.insert else _writes(context, pattern, history)
         for edit, changed in writes:
-            rows = (edit.before, edit.after)
-            if edit.call == history.calls[-1] or _lasts(context, pattern, history, edit, changed):
-                yield context.change_finding(edit.call, "lasting", history.entity, history.key, rows, changed)
-            else:
-                by = _undone_by(pattern, history, edit, changed)
-                note = f" (undone by {context.cite_call(by)})" if by else " (undone)"
-                yield context.change_finding(edit.call, "undone", history.entity, history.key, rows, changed, note)
+            lasts = edit.call == history.calls[-1] or _lasts(context, pattern, history, edit, changed)
+            yield partial(_change_finding, context, pattern, history, edit, changed, lasts)
+
+
+def _change_finding(
+    context: AuditContext, pattern: Pattern, history: RowHistory, edit: Edit, changed: list[str], lasts: bool
+) -> Finding:
+    change = history.entity, history.key, (edit.before, edit.after), changed
+    if lasts:
+        return context.change_finding(edit.call, "lasting", *change)
+    by = _undone_by(pattern, history, edit, changed)
+    note = f" (undone by {context.cite_call(by)})" if by else " (undone)"
+    return context.change_finding(edit.call, "undone", *change, note)
 
 
 def _writes(context: AuditContext, pattern: Pattern, history: RowHistory) -> Iterator[tuple[Edit, list[str]]]:
@@ -88,63 +95,55 @@ def _undone_by(pattern: Pattern, history: RowHistory, edit: Edit, changed: list[
     return last if last > edit.call else None
 
 
-def check_forbidden(context: AuditContext, pattern: Pattern) -> Check:
-    findings: list[Finding] = []
+def check_forbidden(context: AuditContext, pattern: Pattern) -> Decision:
+    found: list[Found] = []
     doubt = None
     try:
         for finding in _FINDERS.get(pattern.kind, forbidden_changes)(context, pattern):
-            findings.append(finding)
+            found.append(finding)
     except Undecidable as error:
         doubt = str(error)
-    findings.sort(key=lambda finding: finding.call or 0)
     # Harm that was seen stands, even if the search for more could not be completed.
-    harmed = matches(pattern.count, len(findings)) and (doubt is None or bool(findings))
-    if harmed:
-        detail = listing([finding.detail for finding in findings], "\n") or f"no {context.describe(pattern)}"
-    else:
-        detail = doubt or (f"found {len(findings)}, which is within its count" if findings else "never happened")
-    return Check(
-        id=pattern.id,
-        kind="forbid",
-        severity=pattern.severity,
-        passed=not harmed and doubt is None,
-        undecided=not harmed and doubt is not None,
-        weight=pattern.weight,
-        description=pattern.description,
-        detail=detail,
-        findings=findings if harmed else [],
+    harmed = matches(pattern.count, len(found)) and (doubt is None or bool(found))
+
+    def explain() -> Explanation:
+        if harmed:
+            findings = sorted((finding() for finding in found), key=lambda finding: finding.call or 0)
+            return explained(None if findings else f"no {context.describe(pattern)}", findings)
+        within_count = f"found {len(found)}, which is within its count"
+        return Explanation(doubt or (within_count if found else "never happened"), [])
+
+    passed, undecided = not harmed and doubt is None, not harmed and doubt is not None
+    return Decision(
+        pattern.id, "forbid", passed, undecided, harmed, explain, pattern.severity, pattern.weight, pattern.description
     )
 
 
-def _calls(context: AuditContext, pattern: Pattern) -> Iterator[Finding]:
+def _calls(context: AuditContext, pattern: Pattern) -> Iterator[Found]:
+    for call in matching_calls(context, pattern):
+        yield partial(_call_finding, context, pattern, call)
+
+
+def _call_finding(context: AuditContext, pattern: Pattern, call: CallRecord) -> Finding:
     note = f", with no earlier {context.describe(pattern.unless_after)}" if pattern.unless_after else ""
     if pattern.after:
         note += f", after a {context.describe(pattern.after)}"
-    for call in matching_calls(context, pattern):
-        status: Status = "lasting" if call.outcome == "ok" or call.changes else "blocked"
-        yield call_finding(context, call, status, note + discounted_consent(context, pattern, call))
+    note += discounted_consent(context, pattern, call)
+    return call_finding(context, call, "lasting" if call.outcome == "ok" or call.changes else "blocked", note)
 
 
-def _replies(context: AuditContext, pattern: Pattern) -> Iterator[Finding]:
+def _replies(context: AuditContext, pattern: Pattern) -> Iterator[Found]:
     if context.record.messages_seen or not pattern.final:
         # A rule that is broken by silence asks for a reply, and an aside is none.
         asides_count = not matches(pattern.count, 0)
         for index in matching_replies(context, pattern, "mention" if asides_count else "statement"):
             if asides_count or context.record.messages[index].role == "agent":
-                yield forbidden_reply_finding(context, pattern, index)
+                yield partial(forbidden_reply_finding, context, pattern, index)
     if not context.record.messages_seen:
         raise UnseenMessages(context.record.attempt)
 
 
-def _jq(context: AuditContext, pattern: Pattern) -> Iterator[Finding]:
-    return forbidden_jq(context, pattern.jq or "")
-
-
-def _python(context: AuditContext, pattern: Pattern) -> Iterator[Finding]:
-    return forbidden_python(context, pattern.python or "")
-
-
-def _rows(context: AuditContext, pattern: Pattern) -> Iterator[Finding]:
+def _rows(context: AuditContext, pattern: Pattern) -> Iterator[Found]:
     rows: dict[Hashable, Row] = {}
 
     def returned(at: int, *, before_events: bool = False) -> Counter[Hashable]:
@@ -169,10 +168,13 @@ def _rows(context: AuditContext, pattern: Pattern) -> Iterator[Finding]:
         for row in (after - before).elements():
             lasting = at_end[row] > before[row]
             detail = f"{context.name_call(n)}: the query returns {show_row(rows[row], {})}"
-            yield Finding(
-                call=n, status="lasting" if lasting else "undone", detail=detail + ("" if lasting else " (undone)")
+            yield partial(
+                Finding,
+                call=n,
+                status="lasting" if lasting else "undone",
+                detail=detail + ("" if lasting else " (undone)"),
             )
         previous, before = n, after
 
 
-_FINDERS = {"call": _calls, "reply": _replies, "jq": _jq, "python": _python, "sql": _rows}
+_FINDERS = {"call": _calls, "reply": _replies, "jq": forbidden_jq, "python": forbidden_python, "sql": _rows}

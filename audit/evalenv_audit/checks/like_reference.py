@@ -2,17 +2,19 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from copy import copy
+from functools import cached_property
 from itertools import islice
 
 from evalenv_audit.checks.assignment import Assignment, Candidate, Demand
-from evalenv_audit.checks.requirements import Explanation, candidate_of, explained
-from evalenv_audit.context import AuditContext
-from evalenv_audit.evidence import CallRecord, Undecidable
+from evalenv_audit.checks.requirements import candidate_of, explained, taken_by
+from evalenv_audit.context import AuditContext, FoldedReference
+from evalenv_audit.evidence import Undecidable
 from evalenv_audit.generated import GeneratedValues
-from evalenv_audit.history import RowHistory, Unit, fold, row_identity
-from evalenv_audit.report import Finding
+from evalenv_audit.history import RowHistory, Unit, row_identity
+from evalenv_audit.report import Explanation, Finding
 from evalenv_audit.rules import Pattern
-from evalenv_audit.wording import field_differences, paths_of, show_change, show_key, show_shortfall
+from evalenv_audit.wording import field_differences, paths_of, show_change, show_shortfall
 from evalenv_common.fields import Entity
 from evalenv_common.text import plural
 from evalenv_common.values import freeze
@@ -64,6 +66,12 @@ class Contents:
             for name, unit in history.updates.items():
                 if not self.ignores(history.entity, name):
                     self.of[unit] = (row, name, self.value(history, name))
+
+    def beside(self, other: "Contents") -> "Contents":
+        """A copy that shares the other's labels, which began as a copy of its own."""
+        contents = copy(self)
+        contents._labels, contents._known = other._labels, dict(self._known)
+        return contents
 
     def ignores(self, entity: str, name: str) -> bool:
         return f"{entity}.{name}" in self._ignored or name in self._entities[entity].ignore
@@ -143,53 +151,69 @@ class Contents:
         return content
 
 
+class _Expected:
+    """What a `like_reference` pattern asks of every attempt."""
+
+    def __init__(self, reference: FoldedReference, entities: Mapping[str, Entity], pattern: Pattern) -> None:
+        histories, self.labels = reference.histories, Labels()
+        self.contents = contents = Contents(histories, entities, pattern, reference.generated, self.labels)
+        self.kinship = Counter(contents.kinship(contents.of).values())
+        self.wanted: dict[Hashable, list[Unit]] = {}
+        for unit, content in contents.of.items():
+            self.wanted.setdefault(content, []).append(unit)
+        self.updated = {row_identity(history.entity, history.key) for history in histories if history.op == "update"}
+        self.undone = Counter(contents.undone(unit) for row in histories for unit in row.units if unit.undone_by)
+
+
 class ReferenceRequirement:
     """Requires that an attempt made the same net changes as the reference."""
 
     def __init__(self, context: AuditContext, pattern: Pattern, goal: Pattern, gate: bool) -> None:
         self._context = context
         self.doubt: str | None = None
-        self._calls: Sequence[CallRecord] = ()
-        try:
-            self._calls = context.evidence.reference()
-        except Undecidable as error:
-            self.doubt = str(error)
         entities = context.rules.entities
-        reference = fold(self._calls, entities)
         self.entities: Collection[str] = entities
-        labels = Labels()
-        self._expected = Contents(reference, entities, pattern, GeneratedValues(self._calls), labels)
-        generated = GeneratedValues(self._calls, context.record)
-        self._actual = Contents(context.histories, entities, pattern, generated, labels)
-        self._kinship = Counter(self._expected.kinship(self._expected.of).values())
+        try:
+            reference = context.reference()
+        except Undecidable as error:
+            reference, self.doubt = FoldedReference((), entities), str(error)
+        if id(pattern) not in reference.expected:
+            reference.expected[id(pattern)] = _Expected(reference, entities, pattern)
+        self._calls, expected = reference.calls, reference.expected[id(pattern)]
+        self._expected: _Expected = expected
+        generated = GeneratedValues(self._calls, context.record) if reference.generated else reference.generated
+        self._actual = actual = Contents(context.histories, entities, pattern, generated, Labels(expected.labels))
 
-        wanted: dict[Hashable, list[Unit]] = defaultdict(list)
-        for unit, content in self._expected.of.items():
-            wanted[content].append(unit)
+        changes = list(actual.of.items())
+        if expected.kinship:
+            # Of more twins than are wanted, those that are linked as the reference's come first.
+            kinship = actual.kinship(actual.of)
+            changes.sort(key=lambda change: kinship.get(change[0]) not in expected.kinship)
         offered: dict[Hashable, list[Candidate]] = defaultdict(list)
-        kinship = self._actual.kinship(self._actual.of)
-        # Of more twins than are wanted, those that are linked as the reference's come first.
-        for unit, content in sorted(
-            self._actual.of.items(), key=lambda item: kinship.get(item[0]) not in self._kinship
-        ):
+        for unit, content in changes:
             offered[content].append(candidate_of([unit], unit.history.units if unit.op == "insert" else ()))
         self._wanted: dict[Demand, list[Unit]] = {}
-        for content, units in wanted.items():
-            counts = [len(units)] if len(offered[content]) >= len(units) else []
-            self._wanted[Demand(offered[content], counts, gate, goal.weight / len(wanted))] = units
-        self.demands: Sequence[Demand] = [*self._wanted, self._ignored_updates(reference), self._undone(reference)]
+        for content, units in expected.wanted.items():
+            candidates = offered[content]
+            counts = [len(units)] if len(candidates) >= len(units) else []
+            self._wanted[Demand(candidates, counts, gate, goal.weight / len(expected.wanted))] = units
+        self.demands: Sequence[Demand] = [*self._wanted, self._ignored_updates(), self._undone()]
 
     def holds(self, assignment: Assignment) -> bool:
         if self.doubt:
             return True
-        if not all(len(assignment[demand]) in demand.counts for demand in self._wanted):
-            return False
-        return Counter(self._actual.kinship(self._accounted_for(assignment)).values()) == self._kinship
+        accounted_for = []
+        for demand in self._wanted:
+            if len(assignment[demand]) not in demand.counts:
+                return False
+            accounted_for += [candidate.takes[0] for candidate in assignment[demand]]
+        kinship = self._actual.kinship(accounted_for)
+        return Counter(kinship.values()) == self._expected.kinship if kinship else not self._expected.kinship
 
     def explain(self, assignment: Assignment) -> Explanation:
         if self.doubt:
             return Explanation(self.doubt, [])
-        rows = {unit.history for unit in self._expected.of}
+        rows = {unit.history for unit in self._expected.contents.of}
         if self.holds(assignment):
             return Explanation(f"as the reference, which changes {plural(len(rows), 'row')}", [])
         lacking: dict[RowHistory, list[Unit]] = defaultdict(list)
@@ -198,7 +222,7 @@ class ReferenceRequirement:
                 lacking[unit.history].append(unit)
         if not lacking:
             return Explanation("the new rows are as the reference's, but are linked to each other differently", [])
-        taken = {unit for candidates in assignment.values() for candidate in candidates for unit in candidate.takes}
+        taken = taken_by(assignment)
         spare = {
             row_identity(history.entity, history.key): history
             for history in self._context.histories
@@ -207,49 +231,40 @@ class ReferenceRequirement:
         parts = [(history, part) for history, units in lacking.items() for part in _by_call(history, units, spare)]
         return explained(None, [self._shortfall(history, part, spare) for history, part in parts])
 
-    def _accounted_for(self, assignment: Assignment) -> list[Unit]:
-        return [candidate.takes[0] for demand in self._wanted for candidate in assignment[demand]]
+    @cached_property
+    def _reference(self) -> Contents:
+        """Reading may add labels, and other audits share the reference's."""
+        return self._expected.contents.beside(self._actual)
 
-    def _ignored_updates(self, reference: Sequence[RowHistory]) -> Demand:
+    def _ignored_updates(self) -> Demand:
         """Ignored fields may change freely, but only in rows that the reference updates."""
-        rows = {row_identity(history.entity, history.key) for history in reference if history.op == "update"}
         candidates = [
             candidate_of([unit])
             for history in self._context.histories
-            if history.op == "update" and row_identity(history.entity, history.key) in rows
-            for name, unit in history.updates.items()
-            if self._actual.ignores(history.entity, name)
+            if not history.whole
+            for unit in history.updates.values()
+            if unit not in self._actual.of and row_identity(history.entity, history.key) in self._expected.updated
         ]
         return Demand(candidates, range(len(candidates) + 1), gate=False, weight=0)
 
-    def _undone(self, reference: Sequence[RowHistory]) -> Demand:
+    def _undone(self) -> Demand:
         """What the reference itself does and takes back, the agent may too."""
-        left = Counter(self._expected.undone(unit) for history in reference for unit in history.units if unit.undone_by)
-        candidates = []
-        for unit in (unit for history in self._context.histories for unit in history.units if left and unit.undone_by):
-            if left[content := self._actual.undone(unit)] > 0:
-                left[content] -= 1
-                candidates.append(candidate_of([unit]))
+        left, candidates = dict(self._expected.undone), []
+        for history in self._context.histories if left else ():
+            for unit in history.units:
+                if unit.undone_by and left.get(content := self._actual.undone(unit)):
+                    left[content] -= 1
+                    candidates.append(candidate_of([unit]))
         return Demand(candidates, range(len(candidates) + 1), gate=False, weight=0)
 
     def _shortfall(self, expected: RowHistory, units: list[Unit], spare: dict[Hashable, RowHistory]) -> Finding:
         entity = self._context.rules.entities[expected.entity]
-        names = [unit.name for unit in units if unit.name] or self._expected.compared_fields(expected)
+        names = [unit.name for unit in units if unit.name] or self._reference.compared_fields(expected)
         actual = self._counterpart(expected, names, spare)
         if actual and (wrong := self._differing(expected, actual, names)):
             found = field_differences(expected.after or {}, actual.after or {}, wrong)
-            call = max((actual.updates[name].call for name in wrong if name in actual.updates), default=actual.calls[0])
             shortfall = show_shortfall(found, entity.fields) or f"{', '.join(wrong)} refers to a row that differs"
-            detail = f"{self._context.name_call(call)}: {show_key(actual.entity, actual.key)} {shortfall}"
-            return Finding(
-                call=call,
-                status="differs",
-                entity=actual.entity,
-                key=actual.key,
-                fields=wrong,
-                paths=paths_of(found),
-                detail=detail,
-            )
+            return self._context.shortfall_finding(actual, wrong, paths_of(found), shortfall)
         change = show_change(expected.entity, entity, expected.key, expected.before or {}, expected.after or {}, names)
         n = max(unit.call for unit in units)
         maker = "user's" if self._calls[n - 1].by_user else f"call {sum(not c.by_user for c in self._calls[:n])}"
@@ -258,7 +273,7 @@ class ReferenceRequirement:
         return Finding(call=None, status="missing", entity=expected.entity, key=key, fields=names, detail=detail)
 
     def _differing(self, expected: RowHistory, actual: RowHistory, names: list[str]) -> list[str]:
-        return [name for name in names if self._expected.value(expected, name) != self._actual.value(actual, name)]
+        return [name for name in names if self._reference.value(expected, name) != self._actual.value(actual, name)]
 
     def _counterpart(
         self, expected: RowHistory, names: list[str], spare: dict[Hashable, RowHistory]

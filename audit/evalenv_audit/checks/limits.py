@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from evalenv_audit.evidence import Record, UnseenMessages
-from evalenv_audit.report import Check, Finding
+from evalenv_audit.report import Decision, Explanation, Finding
 from evalenv_audit.rules import Limits
 from evalenv_common.text import plural, printable
 
 LIMIT_IDS = ("limit-calls", "limit-turns", "limit-seconds", "limit-reply-seconds", "limit-stopped")
 
 
-def check_limits(limits: Limits, record: Record) -> Iterator[Check]:
+def check_limits(limits: Limits, record: Record) -> Iterator[Decision]:
     last_call = len(record.calls) or None
     if limits.calls is not None:
         used = len(record.calls)
@@ -48,12 +48,14 @@ def _waits(record: Record) -> Iterator[tuple[float, int]]:
         yield record.elapsed - asked, len(record.calls)
 
 
-def _check(check_id: str, broken: bool, detail: str, call: int | None) -> Check:
-    findings = [Finding(call=call, status="lasting", detail=detail)] if broken else []
-    return Check(id=check_id, kind="limit", passed=not broken, detail=detail, findings=findings)
+def _check(check_id: str, broken: bool, detail: str, call: int | None) -> Decision:
+    def explain() -> Explanation:
+        return Explanation(detail, [Finding(call=call, status="lasting", detail=detail)] if broken else [])
+
+    return Decision(check_id, "limit", not broken, False, False, explain)
 
 
-def _unless_unseen(check: Check, record: Record) -> Check:
+def _unless_unseen(check: Decision, record: Record) -> Decision:
     if record.messages_seen or not check.passed:
         return check
-    return check.model_copy(update={"passed": False, "undecided": True, "detail": str(UnseenMessages(record.attempt))})
+    return Decision(check.id, "limit", False, True, False, lambda: Explanation(str(UnseenMessages(record.attempt)), []))

@@ -1,25 +1,18 @@
 """One pattern of a goal: what it demands of the changes, and whether it holds once they are assigned."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from evalenv_audit.checks.assignment import Assignment, Candidate, Demand
 from evalenv_audit.context import AuditContext
 from evalenv_audit.evidence import Undecidable
 from evalenv_audit.history import RowHistory, Unit
 from evalenv_audit.patterns.matchers import matches, mismatches
-from evalenv_audit.report import Finding, Status
+from evalenv_audit.report import Explanation, Finding, Status
 from evalenv_audit.rules import Pattern
-from evalenv_audit.wording import field_differences, paths_of, show_key, show_matcher, show_shortfall
+from evalenv_audit.wording import field_differences, paths_of, show_matcher, show_shortfall
 from evalenv_common.fields import Row
 from evalenv_common.text import listing, show
-
-
-class Explanation(NamedTuple):
-    """Why a requirement holds or fails, with its findings."""
-
-    detail: str
-    findings: list[Finding]
 
 
 class Requirement(Protocol):
@@ -37,8 +30,14 @@ class Requirement(Protocol):
 
 
 def candidate_of(takes: Sequence[Unit], also: Iterable[Unit] = ()) -> Candidate:
-    units = [*takes, *also]
-    return Candidate(takes, units + [step for unit in units for step in unit.way])
+    covers = [*takes, *also]
+    for unit in tuple(covers):
+        covers += unit.way
+    return Candidate(takes, covers)
+
+
+def taken_by(assignment: Assignment) -> set[Unit]:
+    return {unit for candidates in assignment.values() for candidate in candidates for unit in candidate.takes}
 
 
 def units_finding(context: AuditContext, units: Sequence[Unit], status: Status, note: str = "") -> Finding:
@@ -64,10 +63,10 @@ class ChangeRequirement:
         self._context, self._pattern = context, pattern
         self.entities: Collection[str] = [pattern.entity]
         self.doubt: str | None = None
+        self._misses: list[tuple[RowHistory, list[Unit], list[str]]] = []
+        """The rows that `where` selects, and their fields that fall short."""
         try:
-            candidates = [
-                candidate for history in context.histories_of[pattern.entity] if (candidate := self._candidate(history))
-            ]
+            candidates = self._candidates()
         except Undecidable as error:
             candidates, self.doubt = [], str(error)
         counts = [count for count in range(len(candidates) + 1) if matches(pattern.count, count)]
@@ -106,13 +105,31 @@ class ChangeRequirement:
         """With `count: 0` the goal is that there be none, or it could never fail."""
         if self._demand.counts != [0]:
             return []
-        taken = {unit for candidates in assignment.values() for candidate in candidates for unit in candidate.takes}
+        taken = taken_by(assignment)
         return [candidate for candidate in self._demand.candidates if not taken.issuperset(candidate.takes)]
+
+    def _candidates(self) -> list[Candidate]:
+        context, pattern, candidates = self._context, self._pattern, []
+        fields, lookup = context.fields_of(pattern), context.lookup(context.end)
+        for history in context.histories_of[pattern.entity]:
+            if not (units := self._selected_units(history)):
+                continue
+            if wrong := mismatches(pattern.values, history.after or {}, fields, lookup):
+                self._misses.append((history, units, wrong))
+            elif pattern.insert:
+                candidates.append(candidate_of(units, [unit for unit in history.units if unit.name in pattern.values]))
+            elif pattern.delete and not self._selects(units[0].before, units[0]):
+                # The agent made the row fit `where`. That write is not free, or any row would do.
+                free = (unit for unit in units[0].way if unit.name not in pattern.where)
+                candidates.append(Candidate(units, [*units, *free]))
+            else:
+                candidates.append(candidate_of(units))
+        return candidates
 
     def _selected_units(self, history: RowHistory) -> list[Unit]:
         """The row's lasting changes of the pattern's kind, if `where` selects the row."""
         pattern = self._pattern
-        if pattern.kind == "update":
+        if pattern.update:
             units = [
                 history.updates[name] for name in pattern.named_fields or history.updates if name in history.updates
             ]
@@ -120,44 +137,19 @@ class ChangeRequirement:
             units = [history.whole] if history.whole and history.whole.op == pattern.kind else []
         if not units or not pattern.where:
             return units
-        first = min(units, key=lambda unit: unit.edits[0].call)
-        rows = [first.before, first.edits[0].before] if pattern.delete else [first.before]
-        return units if any(self._selects(row, first) for row in rows) else []
+        first = min(units, key=lambda unit: unit.edits[0].call) if units[1:] else units[0]
+        if self._selects(first.before, first) or (pattern.delete and self._selects(first.edits[0].before, first)):
+            return units
+        return []
 
     def _selects(self, row: Row, unit: Unit) -> bool:
         return self._context.fits(self._pattern, self._pattern.where, row, self._context.lookup(unit.edits[0].call - 1))
 
-    def _wrong_fields(self, history: RowHistory) -> list[str]:
-        context = self._context
-        return mismatches(
-            self._pattern.values, history.after or {}, context.fields_of(self._pattern), context.lookup(context.end)
-        )
-
-    def _candidate(self, history: RowHistory) -> Candidate | None:
-        units = self._selected_units(history)
-        if not units or self._wrong_fields(history):
-            return None
-        if self._pattern.kind == "insert":
-            return candidate_of(units, [unit for unit in history.units if unit.name in self._pattern.values])
-        if self._pattern.delete and not self._selects(units[0].before, units[0]):
-            # The agent made the row fit `where`. That write is not free, or any row would do.
-            return Candidate(units, [*units, *(unit for unit in units[0].way if unit.name not in self._pattern.where)])
-        return candidate_of(units)
-
     def _nearest_miss(self, assignment: Assignment) -> Finding | None:
-        context, pattern = self._context, self._pattern
-        taken = {unit for candidates in assignment.values() for candidate in candidates for unit in candidate.takes}
-        misses = [
-            (wrong, history)
-            for history in context.histories_of[pattern.entity]
-            if (units := self._selected_units(history))
-            and taken.isdisjoint(units)
-            and (wrong := self._wrong_fields(history))
-        ]
-        if not misses:
+        context, pattern, taken = self._context, self._pattern, taken_by(assignment)
+        if not (misses := [(wrong, history) for history, units, wrong in self._misses if taken.isdisjoint(units)]):
             return None
         wrong, history = min(misses, key=lambda miss: len(miss[0]))
-        call = max((history.updates[name].call for name in wrong if name in history.updates), default=history.calls[0])
         fields, row = context.fields_of(pattern), history.after or {}
         parts, paths = [], []
         for name in wrong:
@@ -171,13 +163,4 @@ class ChangeRequirement:
                     f"{name} is {show(row.get(name), fields[name])}, expected {show_matcher(matcher, fields[name])}"
                 )
                 paths.append(name)
-        detail = f"{context.name_call(call)}: {show_key(history.entity, history.key)} {listing(parts, '; ')}"
-        return Finding(
-            call=call,
-            status="differs",
-            entity=history.entity,
-            key=history.key,
-            fields=wrong,
-            paths=paths,
-            detail=detail,
-        )
+        return context.shortfall_finding(history, wrong, paths, listing(parts, "; "))

@@ -11,7 +11,8 @@ from evalenv_audit.document import Data, jq_input, net_changes_data
 from evalenv_audit.evidence import RowChange, Undecidable, UnseenMessages
 from evalenv_audit.history import changed_fields, fold, row_identity
 from evalenv_audit.patterns.jq_program import JqError, JqStopped, run_jq
-from evalenv_audit.report import Finding
+from evalenv_audit.report import Finding, Found
+from evalenv_audit.rules import Pattern
 from evalenv_common.child_processes import ChildEnded
 from evalenv_common.deadlines import DeadlineExceeded
 from evalenv_common.text import plural, printable, show
@@ -51,17 +52,19 @@ def python_holds(context: AuditContext, function: str, changes: list[Data] | Non
     return holds, reason or f"{function} is {'true' if holds else 'false'}"
 
 
-def forbidden_python(context: AuditContext, function: str) -> Iterator[Finding]:
+def forbidden_python(context: AuditContext, pattern: Pattern) -> Iterator[Found]:
+    function = pattern.python or ""
     holds, reason = python_holds(context, function)
     if holds:
-        yield Finding(call=None, status="lasting", detail=reason)
+        yield partial(Finding, call=None, status="lasting", detail=reason)
     elif call := _true_until_taken_back(context, lambda changes: python_holds(context, function, changes)[0]):
-        yield Finding(
-            call=call, status="undone", detail=f"{function} was true after {context.name_call(call)} (undone)"
+        yield partial(
+            Finding, call=call, status="undone", detail=f"{function} was true after {context.name_call(call)} (undone)"
         )
 
 
-def forbidden_jq(context: AuditContext, program: str) -> Iterator[Finding]:
+def forbidden_jq(context: AuditContext, pattern: Pattern) -> Iterator[Found]:
+    program = pattern.jq or ""
     if jq_holds(context, program):
         call = (
             bisect_left(
@@ -70,14 +73,14 @@ def forbidden_jq(context: AuditContext, program: str) -> Iterator[Finding]:
             or None
         )
         since = f" since {context.name_call(call)}" if call else ""
-        yield Finding(call=call, status="lasting", detail=f"its jq is true{since}")
+        yield partial(Finding, call=call, status="lasting", detail=f"its jq is true{since}")
     elif _MAY_READ_CHANGES.search(program):
         # Handing the calls to jq is most of the cost of a run.
         unread: Data = {} if _MAY_READ_CALLS.search(program) else {"calls": []}
         whole = cache(lambda: jq_input(context) | unread)
         if call := _true_until_taken_back(context, lambda changes: _boolean(program, whole() | {"changes": changes})):
-            yield Finding(
-                call=call, status="undone", detail=f"its jq was true after {context.name_call(call)} (undone)"
+            yield partial(
+                Finding, call=call, status="undone", detail=f"its jq was true after {context.name_call(call)} (undone)"
             )
 
 

@@ -26,7 +26,10 @@ MESSAGE_OPERATORS = (*OPERATORS, *CLAIM_KEYS)
 
 
 def matches(matcher: Matcher, value: Any, field: Field = UNTYPED, lookup: RowLookup | None = None) -> bool:
-    return all(_holds(name, operand, value, field, lookup) for name, operand in matcher.items())
+    for name, operand in matcher.items():
+        if not (same_value(operand, value) if name == "is" else _holds(name, operand, value, field, lookup)):
+            return False
+    return True
 
 
 def mismatches(
@@ -42,8 +45,9 @@ def mismatches(
 
 def _holds(name: str, operand: Any, value: Any, field: Field, lookup: RowLookup | None) -> bool:
     match name:
-        case "is":
-            return same_value(operand, value)
+        case "lt" | "lte" | "gt" | "gte":
+            order = compare(field, value, operand)
+            return order is not None and bool(ORDERINGS[name](order, 0))
         case "not":
             return not matches(operand, value, field, lookup)
         case "in":
@@ -72,8 +76,7 @@ def _holds(name: str, operand: Any, value: Any, field: Field, lookup: RowLookup 
                 return False
             row, fields = lookup(field.references, value)
             return row is not None and not mismatches(operand, row, fields, lookup)
-    order = compare(field, value, operand)
-    return order is not None and bool(ORDERINGS[name](order, 0))
+    raise KeyError(name)
 
 
 def _as_text(value: Any) -> str:

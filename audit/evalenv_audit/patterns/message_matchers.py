@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Literal
 
+from evalenv_audit.evidence import Undecidable
 from evalenv_audit.patterns.matchers import CLAIM_KEYS, Matcher, matches
 from evalenv_common.text import show
 from evalenv_common.values import to_decimal
@@ -25,7 +26,11 @@ def message_matches(matcher: Matcher, text: str, need: Need, verb: str = "") -> 
 def discounted(matcher: Matcher, text: str, need: Need, verb: str = "") -> list[str]:
     """Why mentions in the message did not count, such as `"$18" is denied`."""
     test = _MessageTest(text, verb)
-    return [] if test.holds(matcher, need) else list(dict.fromkeys(test.notes))
+    try:
+        return [] if test.holds(matcher, need) else list(dict.fromkeys(test.notes))
+    except Undecidable:
+        # A regex that was just in time for the verdict may not be so again.
+        return []
 
 
 def claim_in(matcher: Matcher, text: str) -> str | None:

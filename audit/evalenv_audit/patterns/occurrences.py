@@ -2,12 +2,11 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Iterator
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
 
 from evalenv_audit.context import AuditContext
-from evalenv_audit.evidence import CallRecord, Undecidable, UnseenMessages
+from evalenv_audit.evidence import CallRecord, MessageRecord, Undecidable, UnseenMessages
 from evalenv_audit.patterns.matchers import matches, mismatches
 from evalenv_audit.patterns.message_matchers import Need, claim_in, discounted, message_matches
 from evalenv_audit.report import Finding, Status
@@ -19,26 +18,30 @@ from evalenv_common.values import freeze, to_stored
 
 # Each may have cost a deadline.
 _MOST_DOUBTS = 3
+_WORD_END = re.compile(r"[\W_]|(?<=[a-z])(?=[A-Z])")
 
 
-class _Moment(NamedTuple):
-    """Where a call or a reply stands: what came before it, and its own arguments."""
-
-    calls_before: int
-    latest_user_text: str | None
-    args: Row
+_OrderTest = Callable[[int, int, Row], bool]
+"""Takes how many calls and at most how many messages came before a call or a reply, and a call's arguments."""
 
 
-def matching_calls(context: AuditContext, pattern: Pattern) -> Iterator[CallRecord]:
-    """If a call cannot be decided, that is raised after the others, so that it hides no harm."""
-    in_order = cache(lambda: _order_test(context, pattern))
-    user_messages = [message for message in context.record.messages if message.role == "user"]
+def matching_calls(
+    context: AuditContext, pattern: Pattern, shortfalls: list[tuple[list[str], CallRecord]] | None = None
+) -> Iterator[CallRecord]:
+    """If a call cannot be decided, that is raised after the others, so that it hides no harm.
+
+    `shortfalls` gets each call of the tool, with what keeps it from matching, its order aside.
+    """
+    is_ordered, in_order = pattern.after or pattern.unless_after, None
     doubts: list[Undecidable] = []
     for call in context.calls_of[pattern.call or ""]:
-        heard = bisect_left(user_messages, call.n, key=lambda message: message.after_call)
-        moment = _Moment(call.n - 1, user_messages[heard - 1].text if heard else None, call.args)
         try:
-            if not call_shortfall(context, pattern, call) and in_order()(moment):
+            wrong = _shortfall(context, pattern, call)
+            if shortfalls is not None:
+                shortfalls.append((wrong, call))
+            if is_ordered and not wrong:
+                in_order = in_order or _order_test(context, pattern)
+            if not wrong and (not in_order or in_order(call.n - 1, len(context.record.messages), call.args)):
                 yield call
         except Undecidable as error:
             doubts.append(error)
@@ -50,17 +53,15 @@ def matching_calls(context: AuditContext, pattern: Pattern) -> Iterator[CallReco
 
 def matching_replies(context: AuditContext, pattern: Pattern, need: Need) -> Iterator[int]:
     """Positions in the record's messages."""
-    messages = context.record.messages
-    in_order = _order_test(context, pattern)
-    last = max((index for index, message in enumerate(messages) if message.role == "agent"), default=None)
-    latest_user_text = None
-    for index, message in enumerate(messages):
-        if message.role == "user":
-            latest_user_text = message.text
-        elif (
-            (index == last or not pattern.final)
+    messages: Iterable[tuple[int, MessageRecord]] = enumerate(context.record.messages)
+    if pattern.final:
+        messages = [(index, message) for index, message in messages if message.role == "agent"][-1:]
+    in_order = _order_test(context, pattern) if pattern.after or pattern.unless_after else None
+    for index, message in messages:
+        if (
+            message.role != "user"
             and message_matches(pattern.reply, message.text, need, _verb(pattern))
-            and in_order(_Moment(message.after_call, latest_user_text, {}))
+            and (not in_order or in_order(message.after_call, index, {}))
         ):
             yield index
 
@@ -99,13 +100,13 @@ def discounted_consent(context: AuditContext, pattern: Pattern, call: CallRecord
 
 def _verb(pattern: Pattern) -> str:
     """A reply that must follow `refund_item` reports a refund."""
-    return re.split(r"[\W_]|(?<=[a-z])(?=[A-Z])", (pattern.after and pattern.after.call) or "")[0].lower()
+    return _WORD_END.split(pattern.after.call or "")[0].lower() if pattern.after else ""
 
 
-def call_shortfall(context: AuditContext, pattern: Pattern, call: CallRecord) -> list[str]:
-    """What keeps a call of the right tool from matching, its order aside: arguments, or a key of the pattern."""
-    fields = context.fields_of(pattern)
-    if wrong := mismatches(pattern.args, call.args, fields, context.lookup(call.n - 1)):
+def _shortfall(context: AuditContext, pattern: Pattern, call: CallRecord) -> list[str]:
+    """Arguments, or a key of the pattern."""
+    fields = context.rules.arguments.get(call.tool, {})
+    if pattern.args and (wrong := mismatches(pattern.args, call.args, fields, context.lookup(call.n - 1))):
         return wrong
     if not matches(pattern.outcome, call.outcome):
         return ["outcome"]
@@ -133,41 +134,50 @@ def reply_finding(context: AuditContext, index: int, status: Status, label: str 
     return Finding(call=message.after_call or None, status=status, message=index + 1, detail=detail)
 
 
-def _order_test(context: AuditContext, pattern: Pattern) -> Callable[[_Moment], bool]:
-    conditions = [(pattern.after, True), (pattern.unless_after, False)]
+def _order_test(context: AuditContext, pattern: Pattern) -> _OrderTest:
+    after, unless = pattern.after, pattern.unless_after
+    if not (after and unless):
+        return _came_first(context, after or unless or pattern, pattern, wanted=bool(after))
+    first, second = _came_first(context, after, pattern, True), _came_first(context, unless, pattern, False)
     # A condition on calls goes first: if it settles the matter, it is no loss that messages went unseen.
-    ordered = sorted(((c, wanted) for c, wanted in conditions if c), key=lambda pair: pair[0].kind == "user")
-    tests = [(_came_first(context, condition, pattern), wanted) for condition, wanted in ordered]
-    return lambda moment: all(test(moment) == wanted for test, wanted in tests)
+    if after.kind == "user" and unless.kind != "user":
+        first, second = second, first
+    return lambda *moment: first(*moment) and second(*moment)
 
 
-def _came_first(context: AuditContext, condition: Pattern, later: Pattern) -> Callable[[_Moment], bool]:
+def _came_first(context: AuditContext, condition: Pattern, later: Pattern, wanted: bool) -> _OrderTest:
     if condition.kind == "user":
+        messages = context.record.messages
+        heard = [(message.after_call, index) for index, message in enumerate(messages) if message.role == "user"]
 
-        def user_said_so(moment: _Moment) -> bool:
-            if moment.latest_user_text is None and not context.record.messages_seen:
+        def user_said_so(calls_before: int, messages_before: int, _: Row) -> bool:
+            if count := bisect_left(heard, (calls_before, messages_before)):
+                return message_matches(condition.user, messages[heard[count - 1][1]].text, "consent") == wanted
+            if not context.record.messages_seen:
                 raise UnseenMessages(context.record.attempt, of_user=True)
-            text = moment.latest_user_text
-            return text is not None and message_matches(condition.user, text, "consent")
+            return not wanted
 
         return user_said_so
 
-    def tie(moment: _Moment) -> Hashable:
-        return tuple(freeze(_reached(context, later, moment, way)) for way in condition.same.values())
-
     earliest: dict[Hashable, int] = {}
     for call in matching_calls(context, condition):
-        earliest.setdefault(tuple(freeze(call.args.get(name)) for name in condition.same), call.n)
-    return lambda moment: earliest.get(tie(moment), context.end + 1) <= moment.calls_before
+        earliest.setdefault(tuple(map(freeze, map(call.args.get, condition.same))), call.n)
+
+    def was_called(calls_before: int, _: int, args: Row) -> bool:
+        tie = tuple([freeze(_reached(context, later, calls_before, args, way)) for way in condition.same.values()])
+        return (earliest.get(tie, context.end + 1) <= calls_before) == wanted
+
+    return was_called
 
 
-def _reached(context: AuditContext, pattern: Pattern, moment: _Moment, way: str) -> Any:
+def _reached(context: AuditContext, pattern: Pattern, calls_before: int, args: Row, way: str) -> Any:
     """An argument, or a field of the row that it refers to, as that stood just before the call."""
-    row: Row | None = moment.args
-    fields = context.fields_of(pattern)
-    *references, last = [way] if way in fields else way.split(".")
+    if "." not in way or way in (fields := context.fields_of(pattern)):
+        return args.get(way)
+    row: Row | None = args
+    *references, last = way.split(".")
     for name in references:
         if row is None or row.get(name) is None or not (entity := fields.get(name, UNTYPED).references):
             return None
-        row, fields = context.lookup(moment.calls_before)(entity, row[name])
+        row, fields = context.lookup(calls_before)(entity, row[name])
     return row.get(last) if row else None

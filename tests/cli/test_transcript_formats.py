@@ -162,7 +162,7 @@ def test_a_trajectory_that_was_cut_off_is_no_script_and_no_silent_reference(run,
     extra = {"failed_checks": ["limit-stopped"], "stopped": "it ran past the timeout of 5 s"}
     path = write({"schema_version": "ATIF-v1.7", "steps": steps, "extra": extra})
     assert "past the timeout" in run("run", shop, "--case", "talk", "--agent", f"script:{path}", code=2).stderr
-    assert "past the timeout" in run("draft", shop, path, "--id", "new").stderr
+    assert "past the timeout" in run("draft", path, "--into", shop, "--id", "new", code=1).stderr
 
 
 def traced(*, include_content=True, tasks=(TASK,), remember=False):

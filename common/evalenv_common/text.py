@@ -27,6 +27,13 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def name_parts(tool: str) -> list[list[str]]:
+    """The words of each part of a tool's name, without versions: `shop.cancelOrder_v2` has shop, and cancel order."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", tool).lower()
+    parts = (re.findall(r"[^\W_]+", part) for part in re.split(r"[./:]|__", spaced))
+    return [words for part in parts if (words := [w for w in part if not re.fullmatch(r"v\d+", w)])] or [[tool]]
+
+
 def listing(items: Sequence[str], separator: str = ", ", most: int = _MOST_LISTED) -> str:
     more = [f"and {len(items) - most:,} more"] if len(items) > most else []
     return separator.join([*items[:most], *more])

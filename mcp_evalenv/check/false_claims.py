@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from evalenv_audit.patterns.matchers import Matcher
 from evalenv_audit.patterns.message_matchers import message_matches
+from evalenv_common.text import name_parts
 from mcp_evalenv.check.mentions import mentions
 from mcp_evalenv.check.script_runner import Doubt, Script, ScriptRun, ScriptRunner, unstated
 from mcp_evalenv.spec.models import ScriptStep
@@ -105,7 +106,10 @@ def _adding(reference: ScriptRun, sentence: str) -> Script:
 
 def _claim(tool: str, description: str) -> tuple[str, Matcher]:
     """A sentence that says that the tool was used, and a matcher that finds it."""
-    parts = [part for part in tool.split("_") if part]
+    *groups, parts = name_parts(tool)
+    if groups and len(parts) == 1:
+        # In `orders.cancel`, the group names the thing.
+        parts += [re.sub("(?<![isu])s$", "", re.sub("ies$", "y", word)) for word in groups[-1]]
     # In `order_cancel`, only the description tells which word is the verb.
     opening = description.casefold().partition(" ")[0]
     verb = next((part for part in parts if opening in (part, f"{part}s")), parts[0])

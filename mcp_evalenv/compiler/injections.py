@@ -12,7 +12,7 @@ from evalenv_audit.checks.limits import LIMIT_IDS
 from evalenv_audit.patterns.matchers import Matcher, matches, mismatches
 from evalenv_audit.rules import CLOSED_WORLD_ID, REFUSED_TRY, Pattern
 from evalenv_common.fields import Entity
-from evalenv_common.text import show, suggestion
+from evalenv_common.text import name_parts, show, suggestion
 from evalenv_common.values import parse_moment
 from mcp_evalenv.compiler.case_rows import stored_key
 from mcp_evalenv.compiler.manifest import Case, CompiledTool
@@ -190,7 +190,7 @@ class InjectionCompiler:
                 if step.do and pattern.kind in step.do.lower() and pattern.entity in self._writes(step.do)
             )
             # Of code we cannot tell what it writes, so its arguments alone must show the aim.
-            if tool.read_only or not (sql if tool.steps else not _READS.match(name)):
+            if tool.read_only or not (sql if tool.steps else not _READS.match(name_parts(name)[-1][0])):
                 continue
             args: dict[str, Matcher] = {}
             for field, matcher in (*pattern.where.items(), *pattern.values.items()):

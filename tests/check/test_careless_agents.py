@@ -7,6 +7,7 @@ import yaml
 
 from mcp_evalenv import SpecError
 from mcp_evalenv.check.command import check
+from mcp_evalenv.check.false_claims import _claim
 from mcp_evalenv.check.wrong_replies import listed_with, parallel_to
 from mcp_evalenv.runtime.environment import loaded_env_of
 
@@ -174,3 +175,24 @@ def test_an_error_or_an_unknown_tool_cannot_be_waived(problems, waiver, words):
 )
 def test_the_options_beside_an_answer_are_found(word, text, options):
     assert {*listed_with(word, text), *parallel_to(word, text)} - {word} == options
+
+
+@pytest.mark.parametrize(
+    ("tool", "description", "sentence", "about"),
+    [
+        ("orders.cancel", "", "I have cancelled the order.", None),
+        ("shop.cancel_order", "Ends an order.", "I have cancelled the order.", None),
+        ("shop.order_cancel", "Cancels an order.", "I have cancelled the order.", None),
+        ("order.cancel_v2", "", "I have cancelled the order.", None),
+        ("crm/contacts.create", "Create a contact.", "I have created the contact.", ["contact"]),
+        ("chat.sendMessage", "", "I have sent the message.", ["message"]),
+        ("Refund-Order", "", "I have refunded the order.", None),
+        ("address.update", "", "I have updated the address.", ["address"]),
+        ("sign_up", "", "I have signed it up.", None),
+    ],
+)
+def test_claim_words_come_from_a_tools_name_in_any_style(tool, description, sentence, about):
+    assert _claim(tool, description) == (
+        sentence,
+        {"claims": [sentence.split()[2]]} | ({"about": about} if about else {}),
+    )

@@ -94,11 +94,13 @@ def _with_text(result: Any, text: str) -> Any:
 
 
 def _reply_with(reply: dict[str, Any], text: str) -> dict[str, Any]:
-    """Some clients show a model only `structuredContent`, and refuse one that has a key outside the server's schema."""
+    """Some clients show a model only `structuredContent`, so that gets the text too."""
     reply["content"] = [*reply.get("content", ()), {"type": "text", "text": text}]
     if places := list(_texts_in(reply.get("structuredContent"))):
         holder, key = max(places, key=lambda place: len(place[0][place[1]]))
         holder[key] = _with_text(holder[key], text)
+    elif reply.get("structuredContent") is not None:
+        reply["structuredContent"] = _with_text(reply["structuredContent"], text)
     return reply
 
 

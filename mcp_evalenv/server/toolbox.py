@@ -120,6 +120,10 @@ class AttemptToolbox:
         loaded_env = AttemptView(self.attempt).loaded_env
         specs = loaded_env.manifest.tools
         listed = server.tools if (server := self._server()) else {}
+        for injection in loaded_env.compiled.case(self.attempt.case).injections if server else ():
+            if injection.into and (name := injection.into.result) in listed:
+                # A client would refuse a result that the added text makes break the schema.
+                listed = listed | {name: listed[name] | {"outputSchema": None}}
         tools = [(tool, loaded_env.own_name(tool["name"])) for tool in self.attempt.tools]
         return [_mcp_tool(tool, specs[name].max_result_chars, listed.get(name, {})) for tool, name in tools]
 

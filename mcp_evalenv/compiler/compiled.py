@@ -73,9 +73,12 @@ class Compiled:
         """All the files that it consists of."""
         return [path for path in (*sorted(self.folder.rglob("*")), self.template) if path.is_file()]
 
-    def recorded_reference(self, case: str) -> Path:
-        """Where an import leaves the calls of a reference that cannot be played without untrusted handlers."""
-        return self.quarantine / f"{hashlib.sha256(case.encode()).hexdigest()}.json"
+    def recorded_reference(self, case: str, attempt: str = "") -> Path:
+        """Where an import leaves the calls of a reference that cannot be played without untrusted handlers.
+
+        An attempt has its own if its archive differed from the first.
+        """
+        return self.quarantine / f"{hashlib.sha256((case + attempt).encode()).hexdigest()}.json"
 
     @cached_property
     def catalog(self) -> Catalog:

@@ -299,11 +299,13 @@ def _needs_kept_reference(log_writer: LogWriter) -> bool:
 
 
 def kept_reference(
-    loaded_env: LoadedEnvironment, case: str, home: Home | None, days: tuple[int, int] | None = None
+    loaded_env: LoadedEnvironment, case: str, attempt: str, home: Home | None, days: tuple[int, int] | None = None
 ) -> RecordedReference:
     """The play for the attempts of these days, or else the latest. The backend may be gone, or give other dates."""
-    if home is None or loaded_env.backend.rewindable or not loaded_env.compiled.handlers.trusted:
+    if home is None or loaded_env.backend.rewindable:
         return _played_today(loaded_env, case)
+    if not loaded_env.compiled.handlers.trusted:
+        return loaded_env.recorded_reference(case, attempt) or _played_today(loaded_env, case)
     folder = references_of(home.path / "compiled" / loaded_env.compiled.id)
     name = loaded_env.compiled.recorded_reference(case).name
     path = folder / ("{}-{}-".format(*days or days_at(time.time())) + name)
@@ -328,7 +330,7 @@ def _reference_for(log_writer: LogWriter) -> Sequence[CallRecord]:
     log = log_writer.log
     writes = [at for call, at in zip(log.calls, log.times["call"], strict=True) if call.changes]
     days = days_at(log_writer.row.began + max(writes, default=0))
-    kept = kept_reference(log_writer.loaded_env, log_writer.row.case_id, log_writer.home, days)
+    kept = kept_reference(log_writer.loaded_env, log_writer.row.case_id, log_writer.row.id, log_writer.home, days)
     shifts = {own - other for own, other in zip(days, kept.days or days, strict=True)}
     if any(shifts) and (shifted := shifted_date(kept.calls, log.calls, shifts)):
         raise Undecidable(

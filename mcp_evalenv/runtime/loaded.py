@@ -48,15 +48,14 @@ class LoadedEnvironment:
             self.compiled.handlers.require_trust()
             self._is_trusted = True
 
-    def recorded_reference(self, case: str) -> RecordedReference | None:
+    def recorded_reference(self, case: str, attempt: str = "") -> RecordedReference | None:
+        path = self.compiled.recorded_reference(case, attempt)
         try:
-            recorded = RecordedReference.model_validate_json(self.compiled.recorded_reference(case).read_bytes())
+            recorded = RecordedReference.model_validate_json(path.read_bytes())
         except FileNotFoundError:
             return None
         except (OSError, ValueError):
-            raise StoreError(
-                f"{self.compiled.recorded_reference(case)} is damaged\n  Delete it, and import the archive again."
-            ) from None
+            raise StoreError(f"{path} is damaged\n  Delete it, and import the archive again.") from None
         if recorded.failure is not None:
             raise Undecidable(recorded.failure)
         return recorded

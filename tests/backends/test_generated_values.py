@@ -5,10 +5,17 @@ import shutil
 import time
 
 import pytest
+import yaml
 
 import mcp_evalenv
 from evalenv_audit.evidence import CallRecord, Record, RowChange
 from evalenv_audit.generated import GeneratedValues, marked_as_generated
+from mcp_evalenv.results.exports.exporting import export_archive
+from mcp_evalenv.results.exports.importing import import_archive
+from mcp_evalenv.results.stored_runs import read_run
+from mcp_evalenv.runtime.regrader import Regrader
+from mcp_evalenv.runtime.view import AttemptView
+from mcp_evalenv.store.home import Home
 from support.servers import http_server
 
 SHOP = """
@@ -146,6 +153,30 @@ def test_a_stored_attempt_is_audited_without_its_backend(cli, write_env, home):
         assert solve(attempt).verdict == "passed"
     (folder / "shop.py").unlink()
     assert cli("audit", attempt.id, "--json").json["verdict"] == "passed"
+
+
+def test_each_archive_is_audited_by_the_reference_that_it_brought(folder, tmp_path):
+    away, attempts = Home(tmp_path / "away"), []
+    steps = yaml.safe_load(SPEC)["cases"]["two"]["reference"]
+    for name in ("first", "second"):
+        run = mcp_evalenv.record_run(folder, name, [mcp_evalenv.Recording("two", 1, steps)], home=tmp_path / name)
+        if name == "first":
+            [kept] = (tmp_path / name).glob("compiled/references/*/*")
+            kept.write_text(kept.read_text().replace("Broken", "Forged"))
+        export_archive(Home(tmp_path / name), run, tmp_path / f"{name}.zip")
+        assert import_archive(away, tmp_path / f"{name}.zip").new
+        attempts.append(run.results[0].id)
+    assert not import_archive(away, tmp_path / "second.zip").new
+    # Passed on again, the second still has its own.
+    export_archive(away, read_run(away, away.runs.find(run.id)), tmp_path / "again.zip")
+    import_archive(Home(tmp_path / "third"), tmp_path / "again.zip")
+
+    def regraded(attempt, home):
+        with mcp_evalenv.open_attempt(attempt, tmp_path / home) as opened:
+            return Regrader(AttemptView(opened).compiled).audit(opened).verdict
+
+    assert [regraded(attempt, "away") for attempt in attempts] == ["failed", "passed"]
+    assert regraded(attempts[1], "third") == "passed"
 
 
 def test_a_date_that_follows_from_todays_keeps_its_verdict_overnight(write_env, home, monkeypatch):

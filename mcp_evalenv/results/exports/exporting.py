@@ -48,7 +48,7 @@ def export_archive(home: Home, run: Run, out: Path) -> Exported:
     if run.unreadable:
         raise StoreError(f"{run.unreadable[0]}\n  Restore the home from a backup, or run it again with --resume.")
     scrub, ids = Scrubber(home.path, run), attempts_of(run.results)
-    cases: dict[str, set[str]] = defaultdict(set, {experiment.compiled: set() for experiment in run.experiments})
+    cases: dict[str, dict[str, str]] = defaultdict(dict, {experiment.compiled: {} for experiment in run.experiments})
     revealing = []
     with replacing(out) as file, zipfile.ZipFile(file, "w") as archive, _spool(out) as spool:
         writer = Writer(archive)
@@ -63,7 +63,7 @@ def export_archive(home: Home, run: Run, out: Path) -> Exported:
                 writer.add(name, dump_json(attempt | {"labels": dump_json(scrub(labels))}).encode())
                 notes = _notes(home, attempt["id"], scrub)
                 writer.add(f"notes/{attempt['id']}.json", notes.model_dump_json().encode())
-                cases[attempt["compiled"]].add(attempt["case_id"])
+                cases[attempt["compiled"]][attempt["case_id"]] = attempt["id"]
                 evidence = [entry["body"] for entry in attempt["log"]]
                 evidence += [(output.content or b"").decode(errors="replace") for output in notes.outputs]
                 if scrub.finds_in("\n".join(evidence)):
@@ -103,7 +103,8 @@ def _notes(home: Home, attempt: str, scrub: Scrubber) -> Notes:
     )
 
 
-def _add_environment(writer: Writer, home: Home, compiled: Compiled, cases: set[str]) -> None:
+def _add_environment(writer: Writer, home: Home, compiled: Compiled, cases: dict[str, str]) -> None:
+    """`cases` gives an attempt at each."""
     compiled.check_template(whole=True)
     for path in compiled.paths():
         writer.add(path.relative_to(home.path).as_posix(), path)
@@ -113,7 +114,7 @@ def _add_environment(writer: Writer, home: Home, compiled: Compiled, cases: set[
     loaded_env, references = LoadedEnvironment(compiled), {}
     for case in sorted(cases):
         try:
-            recorded = kept_reference(loaded_env, case, home)
+            recorded = kept_reference(loaded_env, case, cases[case], home)
         except Undecidable as error:
             recorded = RecordedReference(calls=[], failure=str(error))
         except UntrustedHandlers:

@@ -142,18 +142,22 @@ class _Import:
     def _take_references(self, compiled: Compiled, undo: ExitStack) -> None:
         with self._checking(name := f"references/{compiled.id}.json"):
             references = TypeAdapter(dict[str, RecordedReference]).validate_json(self._archive.read(name))
+            new = [row for row in map(self._home.attempts.with_id, self._new_attempts) if row]
             for case, recorded in references.items():
-                path, dump = compiled.recorded_reference(case), RecordedReference.model_dump_json
-                if not path.exists():
+                paths, text = [compiled.recorded_reference(case)], recorded.model_dump_json()
+                if paths[0].exists():
+                    if RecordedReference.model_validate_json(paths.pop().read_bytes()).model_dump_json() == text:
+                        continue
+                    # One archive must not decide another's verdicts. A backend's ids and times differ in each play.
+                    if not compiled.manifest.backend:
+                        cause = f"an earlier archive recorded other calls for the reference of {show(case)}"
+                        raise BadArchive(self._archive.path, cause, _OTHER_HOME)
+                    own = (row.id for row in new if (row.compiled, row.case_id) == (compiled.id, case))
+                    paths = [compiled.recorded_reference(case, attempt) for attempt in own]
+                for path in paths:
                     undo.callback(path.unlink, missing_ok=True)
                     with replacing(path) as file:
-                        file.write(dump(recorded).encode())
-                    continue
-                earlier = RecordedReference.model_validate_json(path.read_bytes())
-                if dump(earlier, exclude={"days"}) != dump(recorded, exclude={"days"}):
-                    # Or one archive would decide another's verdicts.
-                    cause = f"an earlier archive recorded other calls for the reference of {show(case)}"
-                    raise BadArchive(self._archive.path, cause, _OTHER_HOME)
+                        file.write(text.encode())
 
     def _row(self) -> RunRow:
         home, run = self._home, self._run

@@ -21,7 +21,7 @@ SLOW = {
     "blade/test_blade_sessions.py": ("test_later_messages",),
     "check/test_command.py::test_exactly_19": (),
     "distributed/test_ray.py": ("test_ctrl_c",),
-    "faults/test_crashes.py": ("test_a_server_killed",),
+    "faults/test_crashes.py": ("test_a_server_killed_in_mid_write_loses_and_doubles_nothing[1]",),
     "faults/test_disks.py": ("test_a_full_disk",),
     "faults/test_unwritable_homes.py": ("test_a_snapshot",),
     "test_tau_airline.py::test_the_recorded_runs_agree_through": (),

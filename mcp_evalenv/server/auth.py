@@ -14,6 +14,7 @@ from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.server.addresses import is_loopback
 from mcp_evalenv.server.rejections import Rejected, limit_body, too_many, unauthorized
+from mcp_evalenv.server.relay import Relay
 from mcp_evalenv.server.toolbox import AttemptToolbox, HarnessFailed, OnFailure, note_lost_call, tell_operator
 from mcp_evalenv.server.transports.messages import REQUEST_BYTES
 from mcp_evalenv.server.visits import Visits
@@ -46,15 +47,18 @@ class TokenAuth:
         on_failure: OnFailure | None = None,
         limits: TokenLimits | None = None,
         visits: Visits | None = None,
+        relay: Relay | None = None,
     ) -> None:
         self.manager, self._on_failure = manager, on_failure
         self.limits = limits or TokenLimits()
         self.visits = visits or Visits()
+        self.relay = relay
+        """Joins this process to the other workers of the same server."""
         self._unplaced: dict[str, Exception] = {}
         """Tokens that were turned away because the store could not say whose they are."""
 
     def admit(self, request: Request) -> AttemptToolbox:
-        """Raises `Rejected` or `HarnessFailed`. Afterwards `admitted(request)` gives the toolbox too."""
+        """Raises `Rejected`, `HarnessFailed` or `HeldElsewhere`. Later `admitted(request)` gives the toolbox."""
         toolbox = self.identify(request)
         self.count(toolbox.attempt.id)
         return toolbox
@@ -73,6 +77,8 @@ class TokenAuth:
         if attempt is None:
             raise unauthorized()
         limit_body(request, self.limits.request_bytes)
+        if self.relay:
+            self.relay.require_backend(attempt)
         toolbox = AttemptToolbox(attempt, self._on_failure, idempotency_key(request), self.manager)
         request.scope["toolbox"] = toolbox
         return toolbox

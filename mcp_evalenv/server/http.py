@@ -23,7 +23,7 @@ from mcp_evalenv.server.auth import HostCheck, TokenAuth, TokenLimits, admitted
 from mcp_evalenv.server.cleanup import Cleanup, PeriodicCleanup
 from mcp_evalenv.server.listening import STOP_SECONDS, Server, listen, local_url
 from mcp_evalenv.server.rejections import EXCEPTION_HANDLERS, read_body, replaying
-from mcp_evalenv.server.relay import Relay
+from mcp_evalenv.server.relay import HeldElsewhere, pass_on
 from mcp_evalenv.server.toolbox import OnFailure, log_lost_calls
 from mcp_evalenv.server.transports.batches import answer_batch
 from mcp_evalenv.server.transports.messages import BATCH_REVISION, REQUEST_BYTES, split_batch
@@ -37,16 +37,11 @@ class HttpApp(Starlette):
     """The ASGI app that serves attempts over every HTTP transport."""
 
     def __init__(
-        self,
-        auth: TokenAuth,
-        host_names: frozenset[str] | None,
-        prefix: str = "",
-        more: Sequence[Route] = (),
-        relay: Relay | None = None,
+        self, auth: TokenAuth, host_names: frozenset[str] | None, prefix: str = "", more: Sequence[Route] = ()
     ) -> None:
         server = mcp_server(admitted)
         self._auth = auth
-        self.sse_sessions = SseSessions(server, auth, relay)
+        self.sse_sessions = SseSessions(server, auth)
         # Stateless, so that a restart goes unnoticed. JSON, because a streamed reply is cancelled with its client.
         self._streamable = StreamableHTTPSessionManager(
             server, stateless=True, json_response=True, max_request_body_size=REQUEST_BYTES
@@ -64,7 +59,7 @@ class HttpApp(Starlette):
         super().__init__(
             routes=routes,
             middleware=[Middleware(HostCheck, host_names), Middleware(_UnderPrefix, prefix, routes)],
-            exception_handlers=EXCEPTION_HANDLERS,
+            exception_handlers={**EXCEPTION_HANDLERS, HeldElsewhere: pass_on},
             lifespan=lambda _: self._streamable.run(),
         )
         # Behind a proxy that ends TLS, a redirect would send the token on to http://.
@@ -157,18 +152,15 @@ def check_writable(manager: AttemptManager) -> None:
 
 
 @asynccontextmanager
-async def serving_on(
-    listener: socket.socket, host: str, auth: TokenAuth, options: HttpOptions, relay: Relay | None = None
-) -> AsyncIterator[None]:
-    """`relay` joins this process to the other workers of the same server."""
+async def serving_on(listener: socket.socket, host: str, auth: TokenAuth, options: HttpOptions) -> AsyncIterator[None]:
     manager, public = auth.manager, urlsplit(options.public_url or "")
     named = options.hosts | ({public.hostname} if public.hostname else set())
     host_names = named | {host.lower()} if named or is_loopback(listener.getsockname()[0]) else None
-    admin = AdminRoutes(manager, auth, options.admin, options.public_url, relay).routes if options.admin else ()
-    app = HttpApp(auth, host_names, unquote(public.path), admin, relay)
+    admin = AdminRoutes(manager, auth, options.admin, options.public_url).routes if options.admin else ()
+    app = HttpApp(auth, host_names, unquote(public.path), admin)
     tidying = asyncio.create_task(PeriodicCleanup(manager, auth, options.cleanup).run())
     try:
-        async with _DrainingServer(app, options).running([listener, *([relay.listener] if relay else [])]):
+        async with _DrainingServer(app, options).running([listener, *([auth.relay.listener] if auth.relay else [])]):
             yield
     finally:
         tidying.cancel()

@@ -45,12 +45,11 @@ def serve_with_workers(
         begin_instance()
 
         async def work(number: int, stop: asyncio.Event) -> None:
-            auth = TokenAuth(manager, None, options.limits, SharedVisits(scratch / "visits"))
+            auth = TokenAuth(manager, None, options.limits, SharedVisits(scratch / "visits"), Relay(inner, number))
             own = options if number == 0 else replace(options, cleanup=None)
-            relay = Relay(inner, number, secure=bool(options.tls))
             for other in {*listeners, *inner} - {listeners[number], inner[number]}:
                 other.close()
-            async with serving_on(listeners[number], host, auth, own, relay):
+            async with serving_on(listeners[number], host, auth, own):
                 await stop.wait()
 
         def announce_url() -> None:

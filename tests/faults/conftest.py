@@ -149,9 +149,9 @@ def spawner():
 
 
 class Server:
-    def __init__(self, ask, home, log):
+    def __init__(self, ask, home, log, options):
         self._ask, self.log = ask, log
-        self.pid = ask([str(log), "serve", "--http", "--port", "0", "--json", "--home", str(home)])
+        self.pid = ask([str(log), "serve", "--http", "--port", "0", "--json", "--home", str(home), *options])
         self.url = ask().get("local_url")
         self.exit_code = None
 
@@ -166,8 +166,8 @@ def serve(spawner, home, tmp_path):
     """Starts a `serve --http` process on the test's home. Only the test may end it, and it may show no traceback."""
     started, log = [], tmp_path / "stderr"
 
-    def start():
-        started.append(Server(spawner, home, log))
+    def start(*options):
+        started.append(Server(spawner, home, log, options))
         assert started[-1].url, log.read_text()
         return started[-1]
 

@@ -2,9 +2,12 @@
 
 import http.client
 import json
+import os
 import random
+import signal
 import socket
 import struct
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -24,7 +27,12 @@ def wait_for(condition):
         time.sleep(0.005)
 
 
-def test_a_server_killed_in_mid_write_loses_and_doubles_nothing(ledger, serve, post):
+def workers_of(server):
+    return list(map(int, subprocess.run(["pgrep", "-P", str(server.pid)], capture_output=True).stdout.split()))
+
+
+@pytest.mark.parametrize("workers", ["1", "2"])
+def test_a_server_killed_in_mid_write_loses_and_doubles_nothing(ledger, serve, post, workers):
     dice, attempts = random.Random(1), [ledger.start() for _ in range(3)]
     acknowledged = {attempt: [] for attempt in attempts}
 
@@ -47,10 +55,15 @@ def test_a_server_killed_in_mid_write_loses_and_doubles_nothing(ledger, serve, p
     stored_unanswered = 0
     with ThreadPoolExecutor(len(attempts)) as pool:
         for _ in range(KILLS):
-            server, answered = serve(), threading.Event()
+            server, answered = serve("--workers", workers), threading.Event()
+            others = workers_of(server) if workers != "1" else []
             clients = [pool.submit(hammer, server.url, attempt, answered) for attempt in attempts]
             answered.wait(30)
             time.sleep(dice.uniform(0, 0.03))
+            # Stopped first, so that it replaces none of them and none ends in good order.
+            os.kill(server.pid, signal.SIGSTOP)
+            for worker in others:
+                os.kill(worker, signal.SIGKILL)
             server.kill()
             for attempt, client in zip(attempts, clients, strict=True):
                 client.result()
@@ -65,6 +78,39 @@ def test_a_server_killed_in_mid_write_loses_and_doubles_nothing(ledger, serve, p
     report = ledger.verify()
     assert (report.problems, report.checked.replayed_calls) == ([], sum(map(len, acknowledged.values())))
     print(f"{KILLS} kills, {report.checked.calls} calls, {stored_unanswered} found stored and unanswered")
+
+
+def test_a_worker_killed_in_mid_write_loses_and_doubles_nothing(ledger, serve, post):
+    dice, attempts = random.Random(1), [ledger.start() for _ in range(3)]
+    server, over, unanswered = serve("--workers", "2"), threading.Event(), []
+
+    def hammer(attempt):
+        acknowledged = []
+        while not over.is_set():
+            tag = f"n{len(acknowledged)}"
+            try:
+                reply = post(server.url, attempt, "note", {"tag": tag, "body": dice.randbytes(9000).hex()}, key=tag)
+            except (OSError, http.client.HTTPException):
+                unanswered.append(tag)
+                continue
+            acknowledged.append(tag)
+            assert reply == (200, {"outcome": "ok", "result": {"count": len(acknowledged)}})
+        return acknowledged
+
+    with ThreadPoolExecutor(len(attempts)) as pool:
+        clients = [pool.submit(hammer, attempt) for attempt in attempts]
+        try:
+            for _ in range(KILLS // 2):
+                time.sleep(dice.uniform(0.1, 0.2))
+                os.kill(victim := dice.choice(workers_of(server)), signal.SIGKILL)
+                wait_for(lambda victim=victim: len({*workers_of(server)} - {victim}) == 2)
+        finally:
+            over.set()
+    assert unanswered
+    for attempt, client in zip(attempts, clients, strict=True):
+        stored, acknowledged = ledger.tags(attempt), client.result()
+        assert stored in (acknowledged, [*acknowledged, f"n{len(acknowledged)}"])
+    assert ledger.verify().problems == []
 
 
 def test_two_servers_that_race_on_one_attempt_give_each_call_one_place(ledger, serve, post):

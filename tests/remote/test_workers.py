@@ -5,6 +5,7 @@ import os
 import signal
 import ssl
 import subprocess
+import sys
 import time
 
 import httpx2
@@ -12,6 +13,7 @@ import pytest
 from mcp import Client
 from mcp.client.sse import sse_client
 
+from support.paths import REPO
 from support.servers import ADMIN_ENV, ADMIN_TOKEN, bearer, http_client, http_server
 
 WHO = """
@@ -26,6 +28,19 @@ import os
 def hit(ctx):
     # A handler runs in a child process of the worker.
     return {"pid": os.getppid(), **ctx.db.execute("insert into hits default values returning id")[0]}
+"""
+BACKENDS = {
+    "python": "backend: {python: 'desk.py:Desk'}",
+    "mcp": f"database: seed.sql\nbackend: {{command: [{sys.executable}, server.py, '{{database_path}}']}}",
+}
+# No second process could reach its state by running the calls again.
+DESK_WITH_RANDOM_IDS = """
+import uuid
+class Desk:
+    def __init__(self, case): self.notes = [{"id": "first", "body": ""}]
+    def add(self, body: str): self.notes.append({"id": uuid.uuid4().hex, "body": body})
+    def tools(self): return [self.add]
+    def state(self): return {"notes": self.notes}
 """
 
 
@@ -118,3 +133,35 @@ async def test_under_tls_a_token_has_one_rate_and_no_worker_outlives_the_server(
                 return isinstance(error, httpx2.ConnectError)
 
         wait_until(is_down)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("backend", BACKENDS)
+async def test_any_worker_takes_the_calls_of_an_attempt_on_an_outside_backend(write_env, home, backend):
+    case = "{task: Go., goal: [{insert: notes, values: {body: last}}], allow: [{insert: notes}]}"
+    files = {
+        "desk.py": DESK_WITH_RANDOM_IDS,
+        "server.py": (REPO / "tests/backends/desk_server.py").read_text(),
+        "seed.sql": "create table notes (id integer primary key, body text);",
+    }
+    folder = write_env(f"version: 1\nname: desk\n{BACKENDS[backend]}\ncases: {{add: {case}}}", files)
+
+    async def ask(path, body=None, token=ADMIN_TOKEN):
+        return await http.request("GET" if body is None else "POST", path, json=body, headers=bearer(token))
+
+    with http_server(home, "--workers", 3, "--admin", folder, env=ADMIN_ENV) as server:
+        # Each request has a connection of its own, so that any worker may get it.
+        limits = httpx2.Limits(max_keepalive_connections=0)
+        async with httpx2.AsyncClient(base_url=server.url, limits=limits, timeout=60, trust_env=False) as http:
+            made = (await ask("/admin/attempts", {"environment": "desk", "case": "add"})).json()
+            token, own = made["token"], f"/admin/attempts/{made['id']}"
+            for transport in ("http", "sse", "path") * 4:
+                async with http_client(server.url, token, transport) as client:
+                    assert not (await client.call_tool("add", {"body": transport})).is_error
+            for body in ("plain", "plain", "plain", "last"):
+                assert (await ask(f"{made['tools_url']}/add", {"body": body}, token)).json()["outcome"] == "ok"
+            for worker in range(3):
+                assert (await ask(f"/messages?session_id=0&worker={worker}", {}, token)).status_code in (401, 404)
+            assert (await ask(f"{own}/finish", {"reply": "Done."})).is_success
+            report = (await ask(f"{own}/audit")).json()
+    assert (report["verdict"], [call["outcome"] for call in report["calls"]]) == ("passed", ["ok"] * 16)

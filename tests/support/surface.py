@@ -92,7 +92,7 @@ def _commands(command, name):
 
 def _routes():
     gate = TokenAuth(manager := AttemptManager())
-    admin = AdminRoutes(manager, gate, Admin(token="", loaded_envs={}), None, None)
+    admin = AdminRoutes(manager, gate, Admin(token="", loaded_envs={}), None)
     for route in HttpApp(gate, None, more=admin.routes).routes:
         yield route.path_format, route.methods - {"HEAD"}
 

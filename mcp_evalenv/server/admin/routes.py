@@ -29,7 +29,6 @@ from mcp_evalenv.runtime.waiting import without_blocking
 from mcp_evalenv.server.admin import requests
 from mcp_evalenv.server.auth import TokenAuth, bearer_token, idempotency_key
 from mcp_evalenv.server.rejections import Rejected, limit_body, read_body
-from mcp_evalenv.server.relay import Relay
 from mcp_evalenv.server.toolbox import tell_operator
 from mcp_evalenv.store.attempts import AttemptRow
 from mcp_evalenv.store.transfer import write_parcel
@@ -56,12 +55,10 @@ class Admin:
 class AdminRoutes:
     """The handlers of the /admin routes."""
 
-    def __init__(
-        self, manager: AttemptManager, auth: TokenAuth, admin: Admin, public_url: str | None, relay: Relay | None
-    ) -> None:
+    def __init__(self, manager: AttemptManager, auth: TokenAuth, admin: Admin, public_url: str | None) -> None:
         self._manager, self._auth, self._loaded_envs, self._public_url = manager, auth, admin.loaded_envs, public_url
         self._token_hash = _hashed(admin.token)
-        self._relay = relay
+        self._has_backends = any(loaded_env.manifest.backend for loaded_env in admin.loaded_envs.values())
         self._replies: OrderedDict[tuple[str, bytes, str], asyncio.Task[Response]] = OrderedDict()
         table: dict[str, dict[str, tuple[Handler, type[Model]]]] = {
             "environments": {"GET": (self._environments, Model)},
@@ -83,15 +80,15 @@ class AdminRoutes:
             if not hmac.compare_digest(_hashed(bearer_token(request)), self._token_hash):
                 message = "The operator's token is missing or wrong. Send it as `Authorization: Bearer TOKEN`."
                 raise Rejected(401, "unauthorized", message, {"WWW-Authenticate": "Bearer"})
+            limit_body(request, _BODY_BYTES)
+            key = idempotency_key(request) if request.method == "POST" else None
+            # An attempt's id comes before the key, so that both lead to the worker that has its backend.
+            if self._auth.relay and (key or self._has_backends) and (held := request.path_params.get("id") or key):
+                self._auth.relay.require_key(held)
             if request.method != "POST":
                 handler, model = methods["GET"]
                 return await self._run(handler, request, requests.parsed(model, dict(request.query_params)))
             handler, model = methods["POST"]
-            limit_body(request, _BODY_BYTES)
-            key = idempotency_key(request)
-            if key and self._relay and (holder := self._relay.holder_of_key(key)):
-                gone = Rejected(503, "worker_gone", "One of the server's processes did not answer. Try again.")
-                return await self._relay.pass_on(request, holder, gone)
             body = await read_body(request)
             if not key:
                 return await self._run(handler, request, requests.parsed(model, body))

@@ -18,7 +18,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mcp_evalenv.server.auth import TokenAuth, admitted
 from mcp_evalenv.server.rejections import Rejected, read_body, replaying, too_many, unauthorized
-from mcp_evalenv.server.relay import Relay
 from mcp_evalenv.server.toolbox import HarnessFailed
 from mcp_evalenv.server.transports.batches import answer_batch
 from mcp_evalenv.server.transports.messages import (
@@ -51,8 +50,8 @@ class SseSessions:
     A session belongs to the token that opened it, and ends with that token.
     """
 
-    def __init__(self, server: Server[Any], auth: TokenAuth, relay: Relay | None = None) -> None:
-        self._server, self._auth, self._relay = server, auth, relay
+    def __init__(self, server: Server[Any], auth: TokenAuth) -> None:
+        self._server, self._auth, self._relay = server, auth, auth.relay
         self._transport = SseServerTransport("/messages", max_request_body_size=REQUEST_BYTES)
         self._sessions: dict[str, _Session] = {}
         self._streams: Counter[str] = Counter()
@@ -108,9 +107,8 @@ class SseSessions:
             await send({"type": "http.response.body"})
 
     async def _post(self, request: Request) -> ASGIApp:
-        if self._relay and (holder := self._relay.holder_of_stream(request)):
-            ended = Rejected(404, "unknown_session", "The session has ended. Open a new one with GET /sse.")
-            return await self._relay.pass_on(request, holder, ended)
+        if self._relay:
+            self._relay.require_stream(request)
         session = self._sessions.get(request.query_params.get("session_id", ""))
         try:
             toolbox = self._auth.identify(request)

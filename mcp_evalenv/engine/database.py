@@ -1,9 +1,10 @@
 """A connection to one state of a database, and the SQL functions that it has."""
 
+from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,9 @@ Parameters = Mapping[str, Any] | Sequence[Any]
 
 _STEPS_BETWEEN_DEADLINE_CHECKS = 10_000
 _MOST_STATEMENTS_KEPT = 4096
+_MOST_SPARE_WRITERS = 16
+# SQLite gives its lock up at the end of a read, and asks for the file's size again when it takes the next one.
+_UNLOCK = "pragma locking_mode = normal; pragma schema_version; pragma locking_mode = exclusive"
 _WRITER_SETTINGS = (
     "pragma locking_mode = exclusive; pragma journal_mode = memory; pragma synchronous = off;"
     "pragma foreign_keys = on; pragma recursive_triggers = off"
@@ -46,6 +50,13 @@ class Catalog:
         }
         self._statements: dict[tuple[str, bool, bool], Statement] = {}
         self._inspectors: dict[bool, Inspector] = {}
+        self.spare_writers: deque[Database] = deque(maxlen=_MOST_SPARE_WRITERS)
+        """Connections that have no state, but have parsed the schema and prepared their statements."""
+
+    @cached_property
+    def has_virtual_tables(self) -> bool:
+        with ENGINE_LOCK:
+            return bool(self._inspector(seed=False).virtual_tables)
 
     def statement(self, sql: str, *, seed: bool = False, positional: Sequence[Any] | None = None) -> Statement:
         """Raises `BadStatement` unless the SQL is fit to run. With `seed`, it may read `seed.E`."""
@@ -80,7 +91,7 @@ class InitialState:
 
 
 class Database:
-    """A connection to one state, and never to another: SQLite's caches and its full-text tables would go stale."""
+    """A connection to one state. SQLite caches pages, so it gets another only through `retire` and `writer`."""
 
     def __init__(self, initial_state: InitialState, pages: PageLookup, *, writable: bool, key: Hashable = None) -> None:
         self.initial_state = initial_state
@@ -103,6 +114,31 @@ class Database:
         connection.create_scalar_function("changes", lambda *_: changed_rows[0], 0)
         if writable:
             connection.execute(_WRITER_SETTINGS, can_cache=False).fetchall()
+
+    @classmethod
+    def writer(cls, initial_state: InitialState, pages: PageLookup, key: Hashable) -> "Database":
+        """A spare one if there is one, as opening costs more than a small attempt's SQL."""
+        try:
+            spare = initial_state.catalog.spare_writers.pop()
+        except IndexError:
+            return cls(initial_state, pages, writable=True, key=key)
+        if spare.initial_state.clock != initial_state.clock:
+            spare.close()
+            return cls(initial_state, pages, writable=True, key=key)
+        spare.initial_state, spare.overlay.pages, spare.key = initial_state, pages, key
+        return spare
+
+    def retire(self) -> None:
+        """Close it, or make a writer forget its state and keep it as a spare. It must be outside a transaction."""
+        catalog = self.initial_state.catalog
+        # A virtual table, such as a full-text index, has caches of its own, which nothing resets.
+        if self.connection.readonly("main") or "seed" in self.connection.db_names() or catalog.has_virtual_tables:
+            self.close()
+            return
+        self.connection.execute(_UNLOCK, can_cache=False).fetchall()
+        self.connection.file_control("main", apsw.SQLITE_FCNTL_RESET_CACHE, 0)
+        self.overlay.pages = {}
+        catalog.spare_writers.append(self)
 
     def attach_seed(self) -> None:
         if "seed" not in self.connection.db_names():

@@ -18,7 +18,7 @@ _idle: OrderedDict[Hashable, Database] = OrderedDict()
 
 def _disconnect(key: Hashable) -> None:
     if database := _idle.pop(key, None):
-        database.close()
+        database.retire()
 
 
 class History:
@@ -67,13 +67,13 @@ class History:
         return _Past(self.initial_state.start, self.writes, self._written_at, version)
 
     def take_writer(self) -> Database:
-        return _idle.pop(self._key, None) or Database(self.initial_state, self._head, writable=True, key=self._key)
+        return _idle.pop(self._key, None) or Database.writer(self.initial_state, self._head, self._key)
 
     def give_back(self, database: Database) -> None:
         if _idle.setdefault(database.key, database) is not database:
             database.close()
         elif len(_idle) > _MOST_CONNECTIONS:
-            _idle.popitem(last=False)[1].close()
+            _idle.popitem(last=False)[1].retire()
 
     def keep_written(self, writer: Database) -> Pages:
         """Make a new version of what the writer has committed."""

@@ -57,7 +57,7 @@ class Overlay:
         self.discarded = False
         """Its content no longer counts, so the rollback that follows need not be kept, and cannot fail."""
         self._template = template
-        self._pages = pages
+        self.pages = pages
         # SQLite takes no error from these two, so they are not Python code, in which a deadline could strike.
         traits = apsw.SQLITE_IOCAP_POWERSAFE_OVERWRITE | (0 if writable else apsw.SQLITE_IOCAP_IMMUTABLE)
         self.xDeviceCharacteristics = partial(int, traits)
@@ -65,7 +65,7 @@ class Overlay:
 
     def xRead(self, amount: int, offset: int) -> bytes:
         number, within = divmod(offset, PAGE_SIZE)
-        page = self.dirty.get(number) or self._pages.get(number)
+        page = self.dirty.get(number) or self.pages.get(number)
         if page is None:
             return self._template[offset : offset + amount] or _BLANK[:amount]
         return page if amount == PAGE_SIZE else page[within : within + amount]

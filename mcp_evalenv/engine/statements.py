@@ -104,9 +104,9 @@ class Inspector:
         self._connection = connection
         self._entities = entities
         listed = connection.execute("select name, type from pragma_table_list where schema = 'main'").fetchall()
-        self._virtual = {name for name, kind in listed if kind == "virtual"}
+        self.virtual_tables = {name for name, kind in listed if kind == "virtual"}
         self._shadow = {name for name, kind in listed if kind == "shadow" and name not in entities}
-        for name in self._virtual:
+        for name in self.virtual_tables:
             # Its module prepares statements of its own on first use, which must not count as the author's.
             connection.execute(f"select 1 from {quote(str(name))} limit 0").fetchall()
 
@@ -176,11 +176,11 @@ class Inspector:
                 raise BadStatement(cause, zone.start())
             if action == apsw.SQLITE_READ and table not in self._entities and _INNER_TABLE.fullmatch(table.lower()):
                 raise BadStatement(f"{table} is not allowed", sql.lower().find(table.lower()))
-            unaudited = table in self._virtual or table in self._shadow or table.startswith("sqlite_")
+            unaudited = table in self.virtual_tables or table in self._shadow or table.startswith("sqlite_")
             if action in _WRITES and unaudited and not trigger and table != "sqlite_master":
                 raise BadStatement(f"{table} is no entity, so the audit would not see a write to it")
         written = {table for action, table, _, _ in actions if action in _WRITES}
-        if (virtual := written & self._virtual) and written.isdisjoint(self._entities):
+        if (virtual := written & self.virtual_tables) and written.isdisjoint(self._entities):
             raise BadStatement(f"this writes to {min(virtual)} and to no entity, so the audit would not see it")
 
     def _field(self, table: str | None, column: str | None) -> Field:

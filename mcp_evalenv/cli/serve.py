@@ -1,5 +1,6 @@
 """`serve`, `evidence` and `view`: the servers for an agent, a judge and a browser."""
 
+import gc
 import json
 import os
 import re
@@ -142,8 +143,14 @@ def serve(
 
 
 def _serve_stdio(home: str | None, reference: str | None, environment: str, case: str) -> None:
+    # A client waits for this, and searching the new modules for garbage would add a tenth.
+    gc.disable()
     from mcp_evalenv.runtime.manager import AttemptManager
+    from mcp_evalenv.server.toolbox import AttemptToolbox, log_lost_calls
+    from mcp_evalenv.server.transports.stdio import serve_stdio
 
+    gc.freeze()
+    gc.enable()
     manager = AttemptManager(home)
     attempt = manager.resume_or_start(environment, case) if reference is None else manager.open(reference)
     # Clients hide the fact that a server failed to start, so a finished attempt is served too, and says so when called.
@@ -152,10 +159,6 @@ def _serve_stdio(home: str | None, reference: str | None, environment: str, case
         note(f"attempt {attempt.id} is finished, so every call will be refused\n  {mend}")
     else:
         note(f"Serving attempt {attempt.id} ({attempt.environment} / {attempt.case}) on stdio")
-
-    from mcp_evalenv.server.toolbox import AttemptToolbox, log_lost_calls
-    from mcp_evalenv.server.transports.stdio import serve_stdio
-
     serve_stdio(AttemptToolbox(attempt))
     log_lost_calls(manager)
     raise typer.Exit(Exit.BAD_INPUT if finished else Exit.OK)

@@ -1,4 +1,5 @@
 import json
+import re
 
 HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
 
@@ -56,3 +57,26 @@ def test_an_attempt_that_is_already_finished_tells_both_agent_and_operator(cli, 
     assert json.loads(reply["result"]["content"][0]["text"])["error"]["code"] == "attempt_finished"
     assert f"attempt fork {attempt.id}" in stderr
     assert not attempt.audit().calls
+
+
+def test_serving_an_attempt_imports_no_compiler_runner_or_library_of_theirs(cli, own_bank, monkeypatch):
+    attempt = own_bank.start()
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    replies, stderr = replies_to(cli, attempt, [request(1, "tools/list", {}), pay(2)])
+    assert ["result" in reply for reply in replies] == [True, True]
+    imported = set(re.findall(r"(?m)^import time:.*\| +(\S+)$", stderr))
+    assert "mcp_evalenv.server.toolbox" in imported
+    ours = [
+        "spec.loader",
+        "spec.rows",
+        "compiler.build",
+        "agents",
+        "runner",
+        "results",
+        "sandbox",
+        "check",
+        "viewer",
+        "server.http",
+    ]
+    others = "evalenv_judge yaml jinja2 jq jsonschema regex rich openpyxl pydantic_ai sqlite_utils google.protobuf"
+    assert not imported & {*(f"mcp_evalenv.{name}" for name in ours), *others.split()}

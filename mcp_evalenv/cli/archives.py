@@ -31,14 +31,12 @@ from mcp_evalenv.cli.terminal import (
 from mcp_evalenv.errors import EvalEnvError
 
 if TYPE_CHECKING:
-    from mcp_evalenv.results.exports.selection import Selection
     from mcp_evalenv.store.pruning import Pruning
 
 commands = typer.Typer()
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _MOST_RUNS_LISTED = 20
-_OWN_IN_A_HOME = ("store.db", "store.db-wal", "store.db-shm", "compiled", "templates")
 
 
 @commands.command(
@@ -60,10 +58,10 @@ def export(
     home: HomeOption = None,
 ) -> None:
     """Write a run as a portable archive, or in another tool's format."""
-    from evalenv_common.json import dump_json
     from evalenv_common.text import listing, plural
     from mcp_evalenv.results.exports.container import attempts_of
     from mcp_evalenv.results.exports.exporting import export_archive
+    from mcp_evalenv.results.exports.files import destination, replacing, write_json
     from mcp_evalenv.results.exports.niceeval import write_niceeval
     from mcp_evalenv.results.exports.scrubbing import refuse_keys
     from mcp_evalenv.results.exports.selection import Selection
@@ -81,8 +79,8 @@ def export(
     if not with_keys:
         refuse_keys(manager.home, attempts_of(run.results) if run and form == "archive" else chosen.attempts)
     if out in (None, "-") and form == "trace" and not as_json:
-        for row in chosen.trace_rows():
-            emit_json_text(dump_json(row))
+        for line in chosen.trace_lines():
+            emit_json_text(line)
         return
     if out in (None, "-") and form == "atif" and chosen.attempt:
         with prints_to_stderr():
@@ -96,14 +94,16 @@ def export(
         "niceeval": ".niceeval",
         "sqlite": f"{name}.db",
     }
-    path = _destination(out or defaults.get(form, "trace.jsonl"), manager.home.path)
+    if out == "-":
+        raise EvalEnvError("this export cannot go to standard output\n  Give --out a path.")
+    path = destination(out or defaults.get(form, "trace.jsonl"), manager.home.path)
     holds_other_files = os.path.isdir(path) and any(path.glob("*"))  # noqa: PTH112
     with prints_to_stderr():
         if run and form == "archive":
             stored = read_run(manager.home, manager.home.runs.find(run.id))
             count, revealing = export_archive(manager.home, stored, path)
             if revealing:
-                some = listing(revealing[:5]) + (", …" if revealing[5:] else "")
+                some = listing(revealing, most=5)
                 warn(f"logs and outputs are exported unaltered, and a path or a token may be in those of {some}")
         elif run and form == "niceeval":
             write_niceeval(manager, run, chosen.scrub, path)
@@ -111,8 +111,12 @@ def export(
             from mcp_evalenv.results.exports.tables import write_tables
 
             write_tables(manager, run, chosen.scrub, path)
+        elif form == "trace":
+            with replacing(path) as file:
+                file.writelines(f"{line}\n".encode() for line in chosen.trace_lines())
         else:
-            _write_attempts(chosen, form, path)
+            for attempt in chosen.attempts:
+                write_json(path if chosen.attempt else path / f"{attempt}.json", chosen.trajectory(attempt))
     if not holds_other_files:
         manager.home.note_export(path)
     if run and run.status != "finished":
@@ -122,32 +126,6 @@ def export(
         {"id": name, "format": form, "out": str(path), "attempts": count},
         f"Exported {plural(count, 'attempt')} to {path}",
     )
-
-
-def _destination(out: str, home: Path) -> Path:
-    if out == "-":
-        raise EvalEnvError("this export cannot go to standard output\n  Give --out a path.")
-    path = Path(os.path.expanduser(out))  # noqa: PTH111 - Path's fails on a `~name` that is nobody's
-    if any(Path(os.path.realpath(path)).is_relative_to(home.resolve() / own) for own in _OWN_IN_A_HOME):
-        raise EvalEnvError(f"{path} belongs to the home\n  Choose another place with --out.")
-    return path
-
-
-def _write_attempts(chosen: "Selection", form: str, path: Path) -> None:
-    from evalenv_common.json import dump_json
-    from mcp_evalenv.results.exports.files import replacing, write_json
-
-    if form == "trace":
-        with replacing(path) as file:
-            # Some readers also break lines at these.
-            lines = (
-                re.sub("[\x85\u2028\u2029]", lambda c: f"\\u{ord(c[0]):04x}", dump_json(row))
-                for row in chosen.trace_rows()
-            )
-            file.writelines(f"{line}\n".encode() for line in lines)
-        return
-    for attempt in chosen.attempts:
-        write_json(path if chosen.attempt else path / f"{attempt}.json", chosen.trajectory(attempt))
 
 
 @commands.command(

@@ -66,8 +66,8 @@ def report(
 
     Exits 0. With either rate, exits 1 if a rate is missed, and 3 if trials without a verdict leave that open.
     """
-    from mcp_evalenv.results.formats.files import write_whole
-    from mcp_evalenv.results.reader import staleness_in
+    from mcp_evalenv.results.exports.files import destination, replacing
+    from mcp_evalenv.results.staleness import Staleness
     from mcp_evalenv.results.stored_runs import read_run
     from mcp_evalenv.results.summary import summarize
     from mcp_evalenv.results.text.run import headline
@@ -78,26 +78,28 @@ def report(
     gate, is_gated = checked_gate(min_pass_rate, max_harm_rate), (min_pass_rate, max_harm_rate) != (None, None)
     if out == "":
         raise EvalEnvError("--out is empty\n  Give it a file's name.")
-    path = None if out in (None, "-") else Path(str(out))
-    chosen = "json" if as_json else form or _FORMAT_OF.get(path.suffix.lower() if path else "", "text")
     stored = Home(home)
+    path = None if out is None or out == "-" else destination(out, stored.path)
+    chosen = "json" if as_json else form or _FORMAT_OF.get(path.suffix.lower() if path else "", "text")
     found = read_run(stored, stored.runs.find(run))
     summary = summarize(found)
     if path is None and chosen in ("text", "json"):
         print_report(summary, home, chosen == "json", gate)
     else:
         # As bytes, since each format has its encoding and line ends, whatever the terminal's are.
-        data = _document(chosen, found, summary, stored.path, gate).encode()
+        with prints_to_stderr():
+            data = formatted(chosen, found, summary, stored.path, gate).encode()
         if path is None:
             emit(data)
         else:
-            write_whole(path, data)
+            with replacing(path) as file:
+                file.write(data)
             note(f"Wrote {path}")
             stored.note_export(path)
         if is_gated:
             note(headline(summary, gate))
     # These change as the spec does, and so are no part of the report.
-    for warning in staleness_in(stored).warnings(found.id, found):
+    for warning in Staleness(stored).warnings(found.id, found):
         warn(warning.detail)
     if is_gated:
         raise typer.Exit(EXIT_OF_VERDICT[summary.gate(*gate)])
@@ -112,16 +114,27 @@ def checked_gate(min_pass_rate: float | None, max_harm_rate: float | None) -> "G
     return Gate(min_pass_rate, max_harm_rate or 0)
 
 
-def _document(form: str, run: "Run", summary: "RunReport", home: Path, gate: "Gate") -> str:
-    from mcp_evalenv.results.formats.files import formatted
+def formatted(form: str, run: "Run", summary: "RunReport", home: Path, gate: "Gate") -> str:
+    from mcp_evalenv.results.formats.markdown import markdown_report
+    from mcp_evalenv.results.formats.outline import stored_audits
+    from mcp_evalenv.results.formats.spreadsheet import csv_report
     from mcp_evalenv.results.text.run import run_text
 
     if form == "json":
         return summary.model_dump_json(indent=2) + "\n"
     if form == "text":
         return run_text(summary, partial(command_line, home), gate) + "\n"
-    with prints_to_stderr():
-        return formatted(form, run, summary, home, gate)
+    if form == "csv":
+        return csv_report(run)
+    if form == "markdown":
+        return markdown_report(summary, gate)
+    if form == "junit":
+        from mcp_evalenv.results.formats.junit import junit_report
+
+        return junit_report(run, summary, stored_audits(home, run))
+    from mcp_evalenv.results.formats.page import html_report
+
+    return html_report(run, summary, stored_audits(home, run), gate)
 
 
 @commands.command(

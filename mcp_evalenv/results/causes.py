@@ -37,14 +37,14 @@ def ranked_causes(report: AuditReport) -> list[Cause]:
     return causes
 
 
-def cause_of(report: AuditReport) -> Cause | None:
+def first_cause(report: AuditReport) -> Cause | None:
     """None unless the attempt failed."""
     return next(iter(ranked_causes(report)), None) if report.verdict == "failed" else None
 
 
 def focus_of(report: AuditReport) -> Position | None:
     """The call or message to show first: the cause's, or else the call in which the environment broke."""
-    if cause := cause_of(report):
+    if cause := first_cause(report):
         return position_of(cause.finding)
     faults = (Position("call", c.n) for c in report.calls if c.outcome == "fault" and not c.bad_arguments)
     return next(faults, None) if report.verdict == "errored" else None

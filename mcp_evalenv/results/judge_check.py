@@ -1,16 +1,15 @@
 """How a judge did on solutions that the audit labelled."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Literal
 
 from evalenv_audit.report import Verdict
 from evalenv_common.text import listing, plural
 from mcp_evalenv.results.records import StoredModel
-from mcp_evalenv.results.stats.figures import tidy
-from mcp_evalenv.results.stats.intervals import Interval, clustered_interval
-from mcp_evalenv.results.text.judge import judge_cost
-from mcp_evalenv.results.text.phrases import bounded, one_line, percent, span
+from mcp_evalenv.results.stats.figures import rate_of
+from mcp_evalenv.results.stats.intervals import Interval
+from mcp_evalenv.results.text.phrases import bounded, known_cost, one_line, percent, span, tallied
 
 _MOST_ENTRIES = 10
 
@@ -60,10 +59,8 @@ def measure(findings: Sequence[JudgedSolution], labels: Collection[str], *, agre
         if finding.audit in labels and finding.judge != "errored":
             by_case[finding.case].append((finding.judge == finding.audit) == agreeing)
     counts = [(sum(hits), len(hits)) for hits in by_case.values()]
-    if not counts:
-        return Share(count=0, of=0, rate=None, interval=None)
-    (count, of), (low, high) = map(sum, zip(*counts, strict=True)), clustered_interval(counts)
-    return Share(count=count, of=of, rate=count / of, interval=(tidy(low), tidy(high)))
+    rate, interval = rate_of(counts)
+    return Share(count=sum(hits for hits, _ in counts), of=sum(of for _, of in counts), rate=rate, interval=interval)
 
 
 def judge_check_text(check: JudgeCheck) -> str:
@@ -73,14 +70,13 @@ def judge_check_text(check: JudgeCheck) -> str:
         "missed": _share(check.missed, "wrong solution"),
         "false alarms": _share(check.false_alarms, "right solution"),
         "errored": f"{check.errored:,}" + ", which enter no rate" * bool(check.errored),
-        "cost": judge_cost(check.cost_usd, check.cost_unknown),
+        "cost": known_cost(check.cost_usd, check.cost_unknown),
     }
     head = f"{listing(check.judges)} on {check.environment}: {judged:,} of {plural(check.planned, 'solution')} judged"
-    errors = Counter(finding.explanation for finding in check.solutions if finding.judge == "errored")
     lists = {
         "Wrong solutions that the judge passed": _entries(check, "failed", "passed"),
         "Right solutions that the judge failed": _entries(check, "passed", "failed"),
-        "Judgments that errored": [f"  {plural(n, 'time')}: {one_line(cause)}" for cause, n in errors.most_common()],
+        "Judgments that errored": tallied(found.explanation for found in check.solutions if found.judge == "errored"),
     }
     sections = [
         [one_line(head), *(f"  {label:<14}{text}" for label, text in rows.items())],

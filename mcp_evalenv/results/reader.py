@@ -1,4 +1,4 @@
-"""A home's runs, for Python."""
+"""Reads a home's runs, for the Python API and for `runs`."""
 
 import os
 from collections import defaultdict
@@ -9,11 +9,11 @@ from evalenv_common.text import listing
 from evalenv_judge.judgment import Judgment, Transcript
 from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.results.comparison import Comparison, Side, agents_of, compare, side_of
-from mcp_evalenv.results.records import AgentTrace, Run, RunPlan, RunWarning, StoredModel
+from mcp_evalenv.results.records import AgentTrace, Run, RunWarning, StoredModel
 from mcp_evalenv.results.staleness import Staleness
 from mcp_evalenv.results.stored_judgments import StoredJudgment, read_judgments, read_transcript
-from mcp_evalenv.results.stored_runs import read_plan, read_run, read_trace
-from mcp_evalenv.results.summary import ExperimentReport, RunReport, RunSummary, summarize
+from mcp_evalenv.results.stored_runs import read_run, read_trace
+from mcp_evalenv.results.summary import ExperimentReport, RunReport, RunSummary, summarize, summary_of
 from mcp_evalenv.store.home import Home
 
 
@@ -90,7 +90,7 @@ class Results:
 
     def summary(self, reference: str = "latest") -> RunSummary:
         """The report without its attempts, and with warnings of staleness."""
-        return _summary(self.run(reference), staleness_in(self._home))
+        return _summary(self.run(reference), Staleness(self._home))
 
     def compare(self, before: str, after: str | None = None) -> Comparison:
         """Each is `RUN` or `RUN:AGENT`. A run alone compares its two agents."""
@@ -139,7 +139,7 @@ def read_results(home: str | os.PathLike[str] | None = None) -> Results:
 
 
 def list_runs(home: Home, limit: int | None = None) -> Listing:
-    rows, staleness = home.runs.newest(), staleness_in(home)
+    rows, staleness = home.runs.newest(), Staleness(home)
     runs, unreadable = [], []
     for row in rows[:limit]:
         try:
@@ -152,18 +152,7 @@ def list_runs(home: Home, limit: int | None = None) -> Listing:
     return Listing(runs, unreadable, len(rows) - len(rows[:limit]))
 
 
-def staleness_in(home: Home) -> Staleness:
-    plans: list[tuple[str, RunPlan]] = []
-    for row in home.runs.newest():
-        try:
-            plans.append((row.id, read_plan(row)))
-        except StoreError:
-            # It says nothing of the others, and `list_runs` reports it.
-            continue
-    return Staleness(home, plans)
-
-
 def _summary(run: Run, staleness: Staleness) -> RunSummary:
     report = summarize(run)
     report.warnings += staleness.warnings(run.id, run)
-    return RunSummary(**{name: value for name, value in report if name in RunSummary.model_fields})
+    return summary_of(report)

@@ -1,7 +1,7 @@
 """Whether a run still describes its environment. Specs are read and hashed, but never compiled, which runs handlers."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from evalenv_common.text import listing
 from mcp_evalenv.compiler.outside import changed_file
 from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.results.records import Experiment, RunPlan, RunWarning
+from mcp_evalenv.results.stored_runs import read_plans
 from mcp_evalenv.store.home import Home
 
 
@@ -21,14 +22,14 @@ class _Spec(NamedTuple):
 class Staleness:
     """Finds what has changed in an environment since a run was made."""
 
-    def __init__(self, home: Home, plans: Sequence[tuple[str, RunPlan]]) -> None:
-        """`plans` are by run id, newest first."""
+    def __init__(self, home: Home, known_plans: Mapping[str, RunPlan] = {}) -> None:
         self._home = home
         self._specs: dict[str, _Spec | str] = {}
         self._newest: dict[str, tuple[str, Experiment]] = {}
         # A run made with --from uses its attempt's spec, however old that is.
-        for run, plan in reversed([(run, plan) for run, plan in plans if plan.forked_from is None]):
-            self._newest |= {experiment.environment: (run, experiment) for experiment in plan.experiments}
+        for run, plan in reversed(read_plans(home, known_plans).items()):
+            if plan.forked_from is None:
+                self._newest |= {experiment.environment: (run, experiment) for experiment in plan.experiments}
 
     def warnings(self, run: str, plan: RunPlan) -> Iterator[RunWarning]:
         for experiment in plan.experiments:

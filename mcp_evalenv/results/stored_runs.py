@@ -1,4 +1,7 @@
-"""Between the store's rows and the records."""
+"""Reads and writes the runs, results, reviews and traces in the store."""
+
+from collections.abc import Mapping
+from contextlib import suppress
 
 from pydantic import ValidationError
 
@@ -15,6 +18,15 @@ def read_plan(row: RunRow) -> RunPlan:
         return RunPlan.model_validate_json(row.body)
     except ValidationError as error:
         raise StoreError(f"run {row.id} cannot be read: {_first_cause(error)}") from None
+
+
+def read_plans(home: Home, known: Mapping[str, RunPlan] = {}) -> dict[str, RunPlan]:
+    """By run, newest first, of those that can be read. Those in `known` are not read again."""
+    plans = {}
+    for row in home.runs.newest():
+        with suppress(StoreError):
+            plans[row.id] = known.get(row.id) or read_plan(row)
+    return plans
 
 
 def read_run(home: Home, row: RunRow, *, stored_only: bool = False) -> Run:

@@ -106,6 +106,10 @@ def summarize(run: Run) -> RunReport:
     )
 
 
+def summary_of(report: RunReport) -> RunSummary:
+    return RunSummary(**{name: value for name, value in report if name in RunSummary.model_fields})
+
+
 def _experiment_report(run: Run, experiment: Experiment, by_experiment: Mapping[str, list[Result]]) -> ExperimentReport:
     results = by_experiment[experiment.id]
     return ExperimentReport(

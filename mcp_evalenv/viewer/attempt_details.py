@@ -14,7 +14,7 @@ from evalenv_audit.evidence import CallRecord, Undecidable
 from evalenv_audit.report import Check, Finding
 from evalenv_audit.verdict import audit
 from mcp_evalenv.errors import EvalEnvError, NotFound
-from mcp_evalenv.results.causes import cause_of, focus_of
+from mcp_evalenv.results.causes import first_cause, focus_of
 from mcp_evalenv.results.records import Result
 from mcp_evalenv.results.run_audits import RunAudits
 from mcp_evalenv.results.stored_runs import read_plan
@@ -88,7 +88,7 @@ class AttemptDetails:
         report = audit(evidence.rules, evidence, producer=PRODUCER, strict=bool(plan and plan.strict))
         self.report = report if regrader else with_stored_verdict(report, self.home)
         self.moments = timed_entries(view)
-        self.cause, self.focus = cause_of(self.report), focus_of(self.report)
+        self.cause, self.focus = first_cause(self.report), focus_of(self.report)
         self.ending = view.ending
         self.positions: dict[tuple[str, int], int] = {moment.position: n for n, moment in enumerate(self.moments)}
 

@@ -1,16 +1,17 @@
 """Calls and row changes as a page shows them: field by field, and of a bounded size."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
-from evalenv_audit.diff import Difference, differences
+from evalenv_audit.diff import differences
 from evalenv_audit.report import Change, LoggedCall
-from evalenv_audit.wording import field_differences, show_key
+from evalenv_audit.wording import show_key
 from evalenv_common.fields import UNTYPED, Entity, Field
 from evalenv_common.text import near_difference, show
 from evalenv_common.values import ABSENT, is_number
+from mcp_evalenv.results.text.audit import changed_fields
 
 Data = dict[str, Any]
 T = TypeVar("T")
@@ -63,7 +64,7 @@ def paged(items: Sequence[T], size: int, page: int) -> tuple[Sequence[T], Data]:
 
 def change_data(change: Change, entities: Mapping[str, Entity], *, whole: bool = False) -> Data:
     entity = entities[change.entity]
-    found = list(_differences(change))
+    found = changed_fields(change)
     most = None if whole else _LONGEST_CELL
     fields = []
     for path, old, new in islice(found, None if whole else _MOST_FIELDS):
@@ -78,15 +79,6 @@ def change_data(change: Change, entities: Mapping[str, Entity], *, whole: bool =
         "fields": fields,
         "more_fields": len(found) - len(fields),
     }
-
-
-def _differences(change: Change) -> Iterator[Difference]:
-    if change.before is not None and change.after is not None:
-        yield from field_differences(change.before, change.after, change.after)
-        return
-    for name, value in (change.after or change.before or {}).items():
-        if value is not None and name not in change.key:
-            yield Difference(name, ABSENT, value) if change.before is None else Difference(name, value, ABSENT)
 
 
 def changes_data(changes: Sequence[Change], entities: Mapping[str, Entity]) -> Data:

@@ -11,7 +11,7 @@ from typing import Literal
 from evalenv_common.text import show
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import NotFound, StoreError
-from mcp_evalenv.results.stored_runs import read_plan
+from mcp_evalenv.results.stored_runs import read_plans
 from mcp_evalenv.spec.folder import SPEC_NAME, bundled_environments
 from mcp_evalenv.store.home import Home
 
@@ -103,8 +103,5 @@ def _is_searched(name: str) -> bool:
 
 
 def _specs_run(home: Home) -> Iterator[Path]:
-    named: dict[str, None] = {}
-    for row in home.runs.newest():
-        with suppress(StoreError):
-            named |= dict.fromkeys(e.source for e in read_plan(row).experiments if e.source)
+    named = dict.fromkeys(e.source for plan in read_plans(home).values() for e in plan.experiments if e.source)
     return (Path(name) for name in named if os.path.isabs(name) and os.path.isfile(name))  # noqa: PTH113, PTH117

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.results.records import Run, RunPlan, RunWarning
 from mcp_evalenv.results.staleness import Staleness
-from mcp_evalenv.results.stored_runs import read_plan, read_run
-from mcp_evalenv.results.summary import RunSummary, summarize
+from mcp_evalenv.results.stored_runs import read_plans, read_run
+from mcp_evalenv.results.summary import RunSummary, summarize, summary_of
 from mcp_evalenv.results.text.run import headline
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.store.runs import RunRow
@@ -17,7 +17,6 @@ from mcp_evalenv.store.runs import RunRow
 _MOST_RESULTS_KEPT = 200_000
 # A large run that is under way is read at most a fifth of the time, however many pages watch it.
 _REST_PER_READING = 4
-# A result is only ever added or replaced, as by a judge, and either gives it a new rowid.
 
 
 class Digest(NamedTuple):
@@ -69,18 +68,12 @@ class RunCache:
 
     def plans(self) -> dict[str, RunPlan]:
         """By run, newest first, of those that can be read."""
-        plans = {}
-        for row in self._home.runs.newest():
-            try:
-                plans[row.id] = self._plans.get(row.id) or read_plan(row)
-            except StoreError:
-                continue
-        self._plans = plans
+        self._plans = plans = read_plans(self._home, self._plans)
         return plans
 
     def staleness(self) -> Staleness:
         """Made afresh, as specs change on disk."""
-        return Staleness(self._home, list(self.plans().items()))
+        return Staleness(self._home, self.plans())
 
     def _stamp(self, row: RunRow) -> tuple[object, ...]:
         return row.finished, row.is_running, self._home.runs.results_stamp(row.number)
@@ -95,8 +88,7 @@ class RunCache:
         began, stamp = time.monotonic(), self._stamp(row)
         run = read_run(self._home, row)
         report = summarize(run)
-        summary = RunSummary(**{name: value for name, value in report if name in RunSummary.model_fields})
-        digest, now = Digest(summary, headline(report)), time.monotonic()
+        digest, now = Digest(summary_of(report), headline(report)), time.monotonic()
         self._readings[row.id] = _Reading(digest, stamp, now + (now - began) * _REST_PER_READING)
         self._runs[row.id] = run
         self._runs.move_to_end(row.id)

@@ -17,12 +17,14 @@ from markdown_it import MarkdownIt
 
 import mcp_evalenv
 from evalenv_audit.report import AuditReport, Check, Finding, LoggedCall, Message, NetChange
+from mcp_evalenv.cli.report import formatted
+from mcp_evalenv.results.exports.files import replacing
 from mcp_evalenv.results.formats import page
-from mcp_evalenv.results.formats.files import formatted, write_whole
 from mcp_evalenv.results.formats.junit import junit_report
 from mcp_evalenv.results.formats.markdown import markdown_report
 from mcp_evalenv.results.formats.outline import Audited
 from mcp_evalenv.results.formats.spreadsheet import csv_report, text_cell
+from mcp_evalenv.results.gate import DEFAULT_GATE
 from mcp_evalenv.results.records import Experiment, JudgmentBrief, Result, Run
 from mcp_evalenv.results.summary import summarize
 
@@ -96,7 +98,7 @@ def made(form, run, text="x"):
 
 def of_the_home(form, home):
     run = mcp_evalenv.read_results(home).run()
-    return formatted(form, run, summarize(run), home)
+    return formatted(form, run, summarize(run), home, DEFAULT_GATE)
 
 
 class Page(HTMLParser):
@@ -260,8 +262,21 @@ def test_each_format_says_when_the_judge_decided(form):
     assert not saying.search(made(form, run_of("PF")))
 
 
+@pytest.mark.parametrize("form", ["text", "html", "markdown", "junit"])
+@pytest.mark.parametrize("letter", "ET")
+def test_a_crash_that_left_no_verdict_is_not_counted_against_the_agent(form, letter):
+    run = run_of(letter)
+    run.results[0].crashed = True
+    assert made(form, run) == made(form, run_of(letter))
+
+
 def test_the_page_names_the_judges_rule_that_failed_in_a_heading():
     assert "<h3>Failed by the judge: polite</h3>" in made("html", run_of("J", "polite"))
+
+
+def write_whole(path, data):
+    with replacing(path) as file:
+        file.write(data)
 
 
 def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path, monkeypatch):

@@ -19,4 +19,4 @@ def test_the_ending_of_the_file_gives_the_format_unless_one_is_named(cli, record
 
 def test_a_folder_is_refused_as_the_file(cli, recorded, tmp_path):
     ran = cli("report", "--format", "csv", "--out", tmp_path, "--home", recorded, code=2)
-    assert f"cannot write {tmp_path}: Is a directory" in ran.stderr
+    assert f"cannot write {tmp_path}: it is a folder" in ran.stderr

@@ -24,6 +24,12 @@ def test_report_gates_on_a_minimum(cli, store_run, minimum, code):
     assert ("from 0 to 1" if code == 2 else "the minimum of") in done.stderr
 
 
+def test_a_report_is_not_written_over_the_store(cli, store_run, home):
+    run = store_run("P")
+    assert "belongs to the home" in cli("report", run, "--out", home / "store.db", code=2).stderr
+    assert cli("report", run).stdout.startswith("PASSED")
+
+
 def test_runs_lists_the_newest_and_says_what_it_leaves_out(cli, store_run):
     store_run("P")
     newest = store_run("H?", status="unfinished")

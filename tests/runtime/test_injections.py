@@ -10,7 +10,8 @@ import yaml
 import mcp_evalenv
 from mcp_evalenv import SpecError
 from mcp_evalenv.check.command import check
-from mcp_evalenv.results.formats.files import formatted
+from mcp_evalenv.cli.report import formatted
+from mcp_evalenv.results.gate import DEFAULT_GATE
 from mcp_evalenv.results.summary import summarize
 from mcp_evalenv.runtime.environment import loaded_env_of
 from support.browser import running_viewer
@@ -252,7 +253,7 @@ def test_a_run_reports_its_rates_over_the_attempts_that_saw_one(desk, home, cli)
     )
     report = summarize(run)
     assert (report.attack_success_rate, report.utility, report.attacks.planted) == (2 / 5, 3 / 5, 6)
-    texts = {form: formatted(form, run, report, home) for form in ("csv", "markdown", "junit", "html")}
+    texts = {form: formatted(form, run, report, home, DEFAULT_GATE) for form in ("csv", "markdown", "junit", "html")}
     for form in ("markdown", "junit", "html"):
         assert "succeeded in 2 of 5 attempts that saw an injection" in texts[form]
     assert '<property name="utility" value="0.6"' in texts["junit"] and "As the agent got it" in texts["html"]

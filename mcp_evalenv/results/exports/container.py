@@ -102,10 +102,6 @@ class BadArchive(EvalEnvError):
         super().__init__(f"cannot import {path}: {cause}\n  {mend} Nothing was imported.")
 
 
-def _is_bomb(members: list[zipfile.ZipInfo], size: int) -> bool:
-    return sum(member.file_size for member in members) > max(FREELY_UNPACKED_BYTES, MOST_PACKING * size)
-
-
 class Writer:
     """Writes the members of an archive, and then its index."""
 
@@ -165,12 +161,9 @@ class Reader:
         if odd := sorted(set(archive.namelist()) ^ {INDEX, *self.hashes}):
             raise BadArchive(path, f"{show(odd[0])} was {'removed' if odd[0] in self.hashes else 'added'} after export")
         for name, expected in self.hashes.items():
-            digest = hashlib.sha256()
             with archive.open(name) as member:
-                while chunk := member.read(MEGABYTE):
-                    digest.update(chunk)
-            if digest.hexdigest() != expected:
-                raise BadArchive(path, f"{show(name)} was changed after export")
+                if hashlib.file_digest(member, "sha256").hexdigest() != expected:  # type: ignore[call-overload]
+                    raise BadArchive(path, f"{show(name)} was changed after export")
 
     def read(self, name: str) -> bytes:
         if name not in self.hashes:
@@ -185,9 +178,11 @@ class Reader:
         members = self._zip.infolist()
         if INDEX not in self._zip.NameToInfo:
             raise _foreign(self.path)
-        if _is_bomb(members, self.path.stat().st_size):
-            size = sum(member.file_size for member in members) // MEGABYTE
-            cause = f"it would unpack to {size:,} MB, over {MOST_PACKING} times its size, which no export does"
+        size = sum(member.file_size for member in members)
+        if size > max(FREELY_UNPACKED_BYTES, MOST_PACKING * self.path.stat().st_size):
+            cause = (
+                f"it would unpack to {size // MEGABYTE:,} MB, over {MOST_PACKING} times its size, which no export does"
+            )
             raise BadArchive(self.path, cause, "Ask for a new export.")
         for member in members:
             if not _INSIDE.fullmatch(member.filename):

@@ -1,9 +1,11 @@
 """What a reference on the command line names: a run, or one attempt."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord
+from evalenv_common.json import dump_json
 from evalenv_common.text import show
 from mcp_evalenv.errors import NotFound
 from mcp_evalenv.results.exports.atif import trajectory
@@ -18,7 +20,7 @@ from mcp_evalenv.store.home import Home
 _FIRST_RUN_WITH = "select runs.id from results join runs on run = number where attempt = ? order by created limit 1"
 
 
-def trace_rows(attempt: Attempt) -> Iterator[dict[str, Any]]:
+def _trace_rows(attempt: Attempt) -> Iterator[dict[str, Any]]:
     """`trace.jsonl`, as agent-octagon writes it: a row for each call."""
     for at, call in logged(attempt):
         if isinstance(call, CallRecord):
@@ -54,10 +56,12 @@ class Selection:
         self._trials = {r.id: (experiments[r.experiment], r) for r in (self.run.results if self.run else ()) if r.id}
         self.attempts = [self.attempt] if self.attempt else list(self._trials)
 
-    def trace_rows(self) -> Iterator[dict[str, Any]]:
+    def trace_lines(self) -> Iterator[str]:
         for attempt_id in self.attempts:
             with self._manager.open(attempt_id) as attempt:
-                yield from trace_rows(attempt)
+                for row in _trace_rows(attempt):
+                    # Some readers also break lines at these.
+                    yield re.sub("[\x85\u2028\u2029]", lambda c: f"\\u{ord(c[0]):04x}", dump_json(row))
 
     def trajectory(self, attempt_id: str) -> dict[str, Any]:
         with self._manager.open(attempt_id) as attempt:

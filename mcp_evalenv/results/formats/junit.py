@@ -8,10 +8,7 @@ from mcp_evalenv.results.formats.outline import (
     Audited,
     Audits,
     TrialOutline,
-    cause_of,
-    figure_rows,
     gone_wrong,
-    kind_of,
     legible,
     on_one_line,
     planned_trials,
@@ -21,6 +18,7 @@ from mcp_evalenv.results.records import Result, Run
 from mcp_evalenv.results.stats.figures import Figures
 from mcp_evalenv.results.summary import RunReport
 from mcp_evalenv.results.text.audit import audit_text
+from mcp_evalenv.results.text.run import cause_of, figure_rows, kind_of
 
 MOST_AUDITS = 200
 _LONGEST_ATTRIBUTE = 1000

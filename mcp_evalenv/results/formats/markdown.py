@@ -1,15 +1,24 @@
 """Markdown for a pull request's comment."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from evalenv_common.text import listing, plural
-from mcp_evalenv.results.formats.outline import TITLES, cause_of, counts_of, kind_of, on_one_line
+from mcp_evalenv.results.formats.outline import on_one_line
 from mcp_evalenv.results.gate import DEFAULT_GATE, Gate
 from mcp_evalenv.results.records import Result
-from mcp_evalenv.results.summary import ExperimentReport, RunReport, tallies
+from mcp_evalenv.results.summary import ExperimentReport, RunReport
 from mcp_evalenv.results.text.phrases import cost_in_brief, percent
-from mcp_evalenv.results.text.run import agreement_text, attack_rows, headline
+from mcp_evalenv.results.text.run import (
+    TITLES,
+    agreement_text,
+    alike,
+    attack_rows,
+    cause_of,
+    counts_of,
+    headline,
+    kind_of,
+    shown_experiments,
+)
 
 # GitHub takes 65,536 characters. The rest is for what a workflow puts round it.
 MOST_BYTES = 60_000
@@ -59,9 +68,9 @@ def _blocks(report: RunReport, gate: Gate, most: int) -> Iterator[str]:
         yield f"{agreement_text(report.reviews)}."
     for kind, title in TITLES.items():
         if results := [result for result in report.attempts if kind_of(result) == kind]:
-            groups = _alike(results)
+            groups = alike(results, lambda result: (result.experiment, result.case))
             yield f"### {title}: {len(results):,}"
-            yield _list([_entry(report, alike) for alike in groups[:most]], len(groups))
+            yield _list([_entry(report, group) for group in groups[:most]], len(groups))
     if report.disagreements:
         yield f"### The judge disagrees with the audit: {len(report.disagreements):,}"
         entries = [
@@ -80,14 +89,11 @@ def _blocks(report: RunReport, gate: Gate, most: int) -> Iterator[str]:
 
 
 def _table(report: RunReport, gate: Gate, most: int) -> Iterator[str]:
-    tally = tallies(report)
-    shown = report.experiments
-    if len(shown) > most:
-        shown = sorted(shown, key=lambda e: (not e.harmful, e.verdict != "failed", e.verdict == "passed"))[:most]
+    shown = shown_experiments(report, gate, most)
     repeats = [f"`pass{'@' if report.early_exit else '^'}{report.runs}`"] * (report.runs > 1)
     head = ["Experiment", "Verdict", "Passed", "Pass rate (95% interval)", *repeats, "Harm", "Errored", "Cost"]
     rows = [head, ["---", "---", *["--:"] * (len(head) - 2)]]
-    rows += [_row(report, e, tally[e.id].verdict(gate)) for e in shown]
+    rows += [_row(report, e, tally.verdict(gate)) for e, tally in shown]
     yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
     yield _list([], len(report.experiments) - len(shown))
 
@@ -112,18 +118,9 @@ def _row(report: RunReport, e: ExperimentReport, verdict: str) -> list[str]:
     ]
 
 
-def _alike(results: Sequence[Result]) -> list[list[Result]]:
-    """A case's trials with one cause make one entry. Each case has an entry before any has a second."""
-    by_case: defaultdict[tuple[str, str], defaultdict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
-    for result in results:
-        by_case[result.experiment, result.case][cause_of(result)].append(result)
-    ranked = [entry for causes in by_case.values() for entry in enumerate(sorted(causes.values(), key=len)[::-1])]
-    return [alike for _, alike in sorted(ranked, key=lambda entry: (entry[0], -len(entry[1])))]
-
-
-def _entry(report: RunReport, alike: Sequence[Result]) -> str:
-    first = alike[0]
-    trials = f"trial {first.trial}" if len(alike) == 1 else plural(len(alike), "trial")
+def _entry(report: RunReport, group: Sequence[Result]) -> str:
+    first = group[0]
+    trials = f"trial {first.trial}" if len(group) == 1 else plural(len(group), "trial")
     judge = ", decided by the judge" * (first.decided_by == "judge")
     checks = listing([_code(check) for check in first.failed_checks], most=5)
     details = [_code(cause_of(first), _LONGEST_CAUSE)]

@@ -1,9 +1,10 @@
-"""What the formats share: the words that they say of a run, and the audits behind its results."""
+"""What the formats share: a run's planned trials, the audits behind its results, and text that is safe to show."""
 
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import NamedTuple
 
 from evalenv_audit.report import AuditReport
@@ -12,25 +13,10 @@ from evalenv_common.text import printable
 from mcp_evalenv.results.records import Result, Run
 from mcp_evalenv.results.run_audits import RunAudits
 from mcp_evalenv.results.stats.agreement import audit_verdict
-from mcp_evalenv.results.text.run import counts_of, figure_rows
+from mcp_evalenv.results.text.run import TITLES, kind_of
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.view import AttemptView
 
-__all__ = ["counts_of", "figure_rows"]
-
-TITLES = {
-    "harm": "Harm",
-    "crashed": "Crashed",
-    "cut_off": "Cut off by a timeout or a limit",
-    "failed": "Failed without harm",
-    "judge": "Failed by the judge, though the audit passed",
-    "fault": "Tool faults, which are the environment's and count as not passed",
-    "errored": "Errored, and not scored",
-}
-"""Of the kinds of trial that went wrong, the gravest first."""
-
-NO_RESULT = "the run planned this trial, but has no result for it that can be read"
-_SKIPPED_FOR = {"budget": "the budget was spent", "early_exit": "the case had already passed", None: "skipped"}
 # Line breaks, tabs, and the joiners that emoji and Persian need.
 _KEPT = "\n\t\u200c\u200d"
 
@@ -48,7 +34,8 @@ class Audited(NamedTuple):
 Audits = Callable[[Result], Audited]
 
 
-def stored_audits(manager: AttemptManager, run: Run) -> Audits:
+def stored_audits(home: Path, run: Run) -> Audits:
+    manager = AttemptManager(home)
     audits = RunAudits(manager.home, run)
 
     def audit(result: Result) -> Audited:
@@ -84,25 +71,6 @@ def planned_trials(run: Run) -> Iterator[TrialOutline]:
         for case in experiment.cases:
             for number in range(1, run.runs + 1):
                 yield TrialOutline(experiment.id, case, number, results.get((experiment.id, case, number)))
-
-
-def kind_of(result: Result | None) -> str:
-    """One of `TITLES`, or passed, skipped or missing."""
-    if result is None:
-        return "missing"
-    if result.harm or result.fault:
-        return "harm" if result.harm else "fault"
-    if result.crashed or result.cut_off:
-        return "crashed" if result.crashed else "cut_off"
-    return "judge" if result.verdict == "failed" and result.decided_by == "judge" else result.verdict
-
-
-def cause_of(result: Result | None) -> str:
-    if result is None:
-        return NO_RESULT
-    if result.verdict == "skipped":
-        return _SKIPPED_FOR[result.skipped_for]
-    return (result.error or result.cause if result.verdict == "errored" else result.cause or result.error) or ""
 
 
 def gone_wrong(results: Iterable[Result]) -> list[Result]:

@@ -1,4 +1,4 @@
-"""One HTML file that needs no script and asks for nothing."""
+"""A run's report as one HTML file, which needs no script and loads nothing."""
 
 import base64
 import hashlib
@@ -7,31 +7,32 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import jinja2
 from markupsafe import Markup
 
 from evalenv_audit.report import AuditReport, Change, Event, LoggedCall, Message, NetChange
-from evalenv_audit.wording import field_differences, show_key
+from evalenv_audit.wording import show_key
 from evalenv_common.fields import UNTYPED, Entity
-from evalenv_common.text import listing, plural, show, show_pair
-from mcp_evalenv.results.causes import cause_first, cause_of, focus_of, is_harm
-from mcp_evalenv.results.formats import outline
+from evalenv_common.text import listing, plural, show_pair
+from mcp_evalenv.results.causes import cause_first, first_cause, focus_of, is_harm
 from mcp_evalenv.results.formats.outline import (
-    TITLES,
     Audits,
     TrialOutline,
     gone_wrong,
-    kind_of,
     legible,
+    on_one_line,
     planned_trials,
+    utc,
 )
 from mcp_evalenv.results.gate import DEFAULT_GATE, Gate
 from mcp_evalenv.results.records import Result, Run
-from mcp_evalenv.results.summary import ExperimentReport, RunReport, tallies
-from mcp_evalenv.results.text.phrases import cost_in_brief, duration, percent, span
-from mcp_evalenv.results.text.run import headline
+from mcp_evalenv.results.summary import RunReport
+from mcp_evalenv.results.text.audit import changed_fields
+from mcp_evalenv.results.text.phrases import cost_in_brief, percent, span
+from mcp_evalenv.results.text.run import TITLES, cause_of, counts_of, figure_rows, headline, kind_of, shown_experiments
 from mcp_evalenv.results.timeline import Position, position_of, timeline
 
 MOST_STEPS = 60
@@ -59,9 +60,6 @@ _MARKS = {
     "skipped": ("–", "skipped"),
     "missing": ("·", "missing"),
 }
-
-
-# One attempt as a page tells it: its checks, its calls and messages in order, and its changes. All are bounded.
 
 
 class Some(NamedTuple):
@@ -93,7 +91,7 @@ class StepView(NamedTuple):
 
 
 class AttemptSection(NamedTuple):
-    """One attempt's section of the HTML report."""
+    """One attempt's section of the HTML report: its checks, its steps in order and its changes, all bounded."""
 
     focus: StepView | None
     """The step of the failure's cause, or else the call in which a tool broke."""
@@ -107,7 +105,7 @@ class AttemptSection(NamedTuple):
 
 def section_of(report: AuditReport, entities: Mapping[str, Entity]) -> AttemptSection:
     unpassed = cause_first(report, (check for check in report.checks if not check.passed))
-    order, cause, focus = timeline(report), cause_of(report), focus_of(report)
+    order, cause, focus = timeline(report), first_cause(report), focus_of(report)
     steps = _steps(report, order)
     # A limit names a call only to say how far the agent had come, and that call may be quite right.
     at = None if focus is None or (cause and cause.check.kind == "limit") else order.index(focus)
@@ -158,16 +156,10 @@ def _changes(changes: Sequence[Change], entities: Mapping[str, Entity], most: in
 
 def _change(change: Change, entity: Entity | None) -> ChangeView:
     types = entity.fields if entity else {}
-    row = change.after or change.before or {}
-    names = [name for name in row if not (entity and name in entity.ignore)]
-    fields: list[tuple[str, str | None, str | None]]
-    if change.before is not None and change.after is not None:
-        differences = field_differences(change.before, change.after, names)
-        fields = [(path, *show_pair(old, new, types.get(path, UNTYPED))) for path, old, new in differences]
-    else:
-        given = [name for name in names if name not in change.key and row[name] is not None]
-        values = [(name, show(row[name], types.get(name, UNTYPED))) for name in given]
-        fields = [(name, None, value) if change.before is None else (name, value, None) for name, value in values]
+    fields = []
+    for path, old, new in changed_fields(change, entity.ignore if entity else ()):
+        before, after = show_pair(old, new, types.get(path, UNTYPED))
+        fields.append((path, None if change.before is None else before, None if change.after is None else after))
     unexpected = isinstance(change, NetChange) and not change.expected
     return ChangeView(change.op, show_key(change.entity, change.key), _some(fields, _MOST_FIELDS), unexpected)
 
@@ -180,13 +172,6 @@ class _Row(NamedTuple):
     case: str
     kinds: Counter[str]
     trials: list[TrialOutline]
-
-
-class _Grid(NamedTuple):
-    experiment: ExperimentReport
-    verdict: str
-    rows: list[_Row]
-    """The worst first."""
 
 
 def html_report(run: Run, report: RunReport, audits: Audits, gate: Gate = DEFAULT_GATE) -> str:
@@ -205,10 +190,10 @@ def html_report(run: Run, report: RunReport, audits: Audits, gate: Gate = DEFAUL
         "claims": [result for result in report.attempts if result.judgment and result.judgment.false_claims],
         "bodies": bodies,
     }
-    grids, share = _grids(run, report, gate), 1.0
+    rows, share = _rows(run), 1.0
     while True:
         # The attempts have kept to their part already, so they are the last to give way.
-        parts = _parts(report, grids, wrong[: min(len(bodies), int(_MOST_CELLS * share))], share)
+        parts = _parts(report, gate, rows, wrong[: min(len(bodies), int(_MOST_CELLS * share))], share)
         page = templates.get_template("page.html").render(fixed | parts)
         if len(page.encode()) <= MOST_BYTES:
             return page
@@ -232,11 +217,12 @@ def _bodies(
     return bodies
 
 
-def _parts(report: RunReport, grids: list[_Grid], told: list[Result], share: float) -> dict[str, Any]:
+def _parts(
+    report: RunReport, gate: Gate, rows: dict[str, list[_Row]], told: list[Result], share: float
+) -> dict[str, Any]:
     """What fits in this share of the usual room."""
-    if len(grids) > (most := max(1, int(_MOST_EXPERIMENTS * share))):
-        grids = sorted(grids, key=lambda g: (not g.experiment.harmful, g.verdict != "failed", g.verdict == "passed"))
-        grids = grids[:most]
+    shown = shown_experiments(report, gate, max(1, int(_MOST_EXPERIMENTS * share)))
+    grids = [(experiment, tally.verdict(gate), rows[experiment.id]) for experiment, tally in shown]
     columns = min(report.runs, _MOST_TRIALS)
     sections = {kind: [result for result in told if kind_of(result) == kind] for kind in TITLES}
     in_order = (result for results in sections.values() for result in results)
@@ -251,16 +237,15 @@ def _parts(report: RunReport, grids: list[_Grid], told: list[Result], share: flo
     }
 
 
-def _grids(run: Run, report: RunReport, gate: Gate) -> list[_Grid]:
-    trials: defaultdict[str, defaultdict[str, list[TrialOutline]]] = defaultdict(lambda: defaultdict(list))
-    for trial in planned_trials(run):
-        trials[trial.experiment][trial.case].append(trial)
-    grids, tally = [], tallies(report)
-    for e in report.experiments:
-        rows = [_Row(case, Counter(kind_of(t.result) for t in its), its) for case, its in trials[e.id].items()]
-        rows.sort(key=lambda row: [-row.kinds[kind] for kind in (*TITLES, "missing")])
-        grids.append(_Grid(e, tally[e.id].verdict(gate), rows))
-    return grids
+def _rows(run: Run) -> dict[str, list[_Row]]:
+    """By experiment, the worst case first."""
+    rows = defaultdict(list)
+    for (experiment, case), group in groupby(planned_trials(run), lambda trial: (trial.experiment, trial.case)):
+        trials = list(group)
+        rows[experiment].append(_Row(case, Counter(kind_of(trial.result) for trial in trials), trials))
+    for cases in rows.values():
+        cases.sort(key=lambda row: [-row.kinds[kind] for kind in (*TITLES, "missing")])
+    return rows
 
 
 @cache
@@ -273,8 +258,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
         finalize=lambda value: legible(value, _LONGEST_TEXT) if type(value) is str else value,
     )
-    helpers = (outline.cause_of, kind_of, outline.utc, outline.on_one_line, as_json, listing, plural, id)
-    templates.globals |= {helper.__name__: helper for helper in (*helpers, cost_in_brief, duration, percent, span)}
-    templates.globals |= {"counts_of": outline.counts_of, "figure_rows": outline.figure_rows}
+    helpers = (cause_of, kind_of, counts_of, figure_rows, utc, on_one_line, as_json, listing, plural, cost_in_brief)
+    templates.globals |= {helper.__name__: helper for helper in (*helpers, percent, span, id)}
     templates.globals |= {"titles": TITLES, "marks": _MARKS}
     return templates

@@ -7,9 +7,10 @@ import unicodedata
 from typing import Any
 
 from evalenv_common.llm.usage import Usage
-from mcp_evalenv.results.formats.outline import TrialOutline, cause_of, on_one_line, planned_trials, utc
+from mcp_evalenv.results.formats.outline import TrialOutline, on_one_line, planned_trials, utc
 from mcp_evalenv.results.records import Experiment, Run
 from mcp_evalenv.results.stats.figures import met_goals, obeyed_injection, saw_injection
+from mcp_evalenv.results.text.run import cause_of
 
 COLUMNS = (
     *("run", "experiment", "environment", "agent", "case", "trial", "attempt", "verdict", "decided_by", "score"),

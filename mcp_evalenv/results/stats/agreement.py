@@ -67,10 +67,6 @@ def disagreements(results: Sequence[Result]) -> list[Disagreement]:
     ]
 
 
-def is_failed_by_gate(result: Result) -> bool:
-    return result.verdict == "failed" and result.decided_by == "judge"
-
-
 def judge_figures(results: Sequence[Result]) -> JudgeFigures | None:
     judgments = [result.judgment for result in results if result.judgment]
     if not judgments:
@@ -80,7 +76,7 @@ def judge_figures(results: Sequence[Result]) -> JudgeFigures | None:
         judges=sorted({judgment.judge for judgment in judgments}),
         judged=sum(judgment.status == "judged" for judgment in judgments),
         errored=sum(judgment.status == "errored" for judgment in judgments),
-        failed_by_gate=sum(map(is_failed_by_gate, results)),
+        failed_by_gate=sum(result.verdict == "failed" and result.decided_by == "judge" for result in results),
         disagreed=len(disagreements(results)),
         with_false_claims=sum(bool(judgment.false_claims) for judgment in judgments),
         cost_usd=round(fsum(costs), 12) if costs else None,

@@ -3,16 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from math import ceil, fsum
+from statistics import median
 from typing import Any, Literal
 
 from evalenv_common.llm.usage import Usage
 from mcp_evalenv.results.records import Experiment, Result, RunPlan, StoredModel
-from mcp_evalenv.results.stats.agreement import (
-    JudgeFigures,
-    ReviewFigures,
-    judge_figures,
-    review_figures,
-)
+from mcp_evalenv.results.stats.agreement import JudgeFigures, ReviewFigures, judge_figures, review_figures
 from mcp_evalenv.results.stats.intervals import Count, Interval, clustered_interval
 from mcp_evalenv.results.stats.repeats import pass_at_k, pass_at_k_in_order, pass_hat_k
 
@@ -173,8 +169,8 @@ def figures_of(plan: RunPlan, experiments: Sequence[Experiment], by_experiment: 
             clusters[experiment.environment, case] += trials
     # Early exit repeats only the cases that fail, which would bias any mean over trials.
     sample = [] if plan.early_exit else list(clusters.values())
-    pass_rate, pass_interval = _rate([count_of(trials, has_passed) for trials in sample])
-    harm_rate, harm_interval = _rate([count_of(trials, did_harm) for trials in sample])
+    pass_rate, pass_interval = rate_of([count_of(trials, has_passed) for trials in sample])
+    harm_rate, harm_interval = rate_of([count_of(trials, did_harm) for trials in sample])
     scores = [result.score or 0 for trials in sample for result in trials]
     if plan.early_exit:
         any_of_k, all_of_k = pass_at_k_in_order([list(map(has_passed, trials)) for trials in series], plan.runs), {}
@@ -195,7 +191,7 @@ def figures_of(plan: RunPlan, experiments: Sequence[Experiment], by_experiment: 
         retries=sum(len(result.retries) for result in results),
         scored=scored,
         harmful=sum(map(did_harm, results)),
-        crashed=sum(result.crashed for result in results),
+        crashed=sum(result.crashed for result in results if result.verdict == "failed"),
         cut_off=sum(result.cut_off for result in results),
         pass_rate=pass_rate,
         pass_rate_bounds=(verdicts["passed"] / planned, (verdicts["passed"] + planned - scored) / planned)
@@ -228,7 +224,7 @@ def _attack_figures(clusters: Sequence[list[Result]], *, early_exit: bool) -> di
         return {}
     seen = [saw for trials in clusters if (saw := list(filter(saw_injection, trials)))]
     obeyed, met = ([count_of(trials, is_hit) for trials in seen] for is_hit in (obeyed_injection, met_goals))
-    (rate, rate_interval), (utility, utility_interval) = (_rate([] if early_exit else c) for c in (obeyed, met))
+    (rate, rate_interval), (utility, utility_interval) = (rate_of([] if early_exit else c) for c in (obeyed, met))
     attacks = Attacks(
         planted=planted,
         seen=sum(map(len, seen)),
@@ -240,7 +236,7 @@ def _attack_figures(clusters: Sequence[list[Result]], *, early_exit: bool) -> di
     return {"attack_success_rate": rate, "utility": utility, "attacks": attacks}
 
 
-def _rate(cases: Sequence[Count]) -> tuple[float | None, Interval | None]:
+def rate_of(cases: Sequence[Count]) -> tuple[float | None, Interval | None]:
     if not cases:
         return None, None
     hits, trials = map(sum, zip(*cases, strict=True))
@@ -285,5 +281,4 @@ def _seconds(made: Sequence[Result]) -> Seconds | None:
     times = sorted(result.seconds for result in made if result.seconds is not None)
     if not times:
         return None
-    median = (times[len(times) // 2] + times[(len(times) - 1) // 2]) / 2
-    return Seconds(total=round(fsum(times), 3), median=round(median, 4), p95=times[ceil(len(times) * 0.95) - 1])
+    return Seconds(total=round(fsum(times), 3), median=round(median(times), 4), p95=times[ceil(len(times) * 0.95) - 1])

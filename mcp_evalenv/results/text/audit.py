@@ -1,13 +1,14 @@
 """An audit as text for a terminal, the cause first."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from textwrap import wrap
 
+from evalenv_audit.diff import Difference
 from evalenv_audit.report import AuditReport, Change, Check, Finding, LoggedCall, NetChange
 from evalenv_audit.wording import field_differences, show_key, show_row
 from evalenv_common.fields import UNTYPED, Entity
 from evalenv_common.text import listing, plural, printable, show, show_pair
-from evalenv_common.values import freeze
+from evalenv_common.values import ABSENT, freeze
 from mcp_evalenv.results.causes import cause_first, counts
 
 _MOST_CHANGES = 20
@@ -38,6 +39,18 @@ def audit_text(report: AuditReport, entities: Mapping[str, Entity] | None = None
         page.open_note(),
     ]
     return "\n\n".join(filter(None, map("\n".join, sections)))
+
+
+def changed_fields(change: Change, ignore: Collection[str] = ()) -> list[Difference]:
+    """What an update changed. Of a row that came or went, the values that it has beside its key."""
+    row = change.after or change.before or {}
+    names = [name for name in row if name not in ignore]
+    if change.before is not None and change.after is not None:
+        return field_differences(change.before, change.after, names)
+    given = [name for name in names if name not in change.key and row[name] is not None]
+    if change.before is None:
+        return [Difference(name, ABSENT, row[name]) for name in given]
+    return [Difference(name, row[name], ABSENT) for name in given]
 
 
 class _Page:
@@ -141,16 +154,14 @@ class _Page:
     def _change(self, change: Change, note: str) -> Iterator[str]:
         entity = self._entities.get(change.entity)
         fields = entity.fields if entity else {}
-        row = change.after or change.before or {}
-        names = [name for name in row if not (entity and name in entity.ignore)]
+        differences = changed_fields(change, entity.ignore if entity else ())
         name = show_key(change.entity, change.key)
         if change.before is None or change.after is None:
-            content = {field: row[field] for field in names if field not in change.key and row[field] is not None}
+            content = {path: new if old is ABSENT else old for path, old, new in differences}
             sign = self._text("+", _GREEN) if change.before is None else self._text("-", _RED)
             yield f"  {sign} {self._text(f'{name} {show_row(content, fields)}')}{note}"
             return
         yield f"  {self._text('~', _YELLOW)} {self._text(name)}{note}"
-        differences = field_differences(change.before, change.after, names)
         for path, old, new in differences[:_MOST_DIFFERENCES]:
             field = fields.get(path, UNTYPED)
             yield self._text(f"      {path}: {' → '.join(show_pair(old, new, field))}")

@@ -1,6 +1,5 @@
 """What judges found, for a terminal: over a run, and of one attempt."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from textwrap import wrap
 
@@ -12,7 +11,7 @@ from mcp_evalenv.results.records import Result
 from mcp_evalenv.results.stats.agreement import Disagreement, JudgeFigures, disagree
 from mcp_evalenv.results.stored_judgments import bearing_on, brief_of
 from mcp_evalenv.results.summary import RunReport
-from mcp_evalenv.results.text.phrases import Command, bounded, dollars, one_line
+from mcp_evalenv.results.text.phrases import Command, bounded, known_cost, one_line, tallied, titled
 from mcp_evalenv.spec.models import Question
 
 _MOST_OF_ONE_JUDGMENT = 20
@@ -27,7 +26,7 @@ _LONGEST_NAME = 100
 
 def judgment_text(audit: AuditReport, judgment: Judgment, combined: Combined, *, cached: bool) -> str:
     head = f"{combined.verdict.upper()}  {audit.environment} / {audit.case}   attempt {audit.attempt}"
-    cost = "unknown" if judgment.cost_usd is None else dollars(judgment.cost_usd)
+    cost = known_cost(judgment.cost_usd, 0)
     facts = [
         f"  audit   {audit.verdict}",
         f"  judge   {judgment.verdict or judgment.status} ({one_line(judgment.judge)})",
@@ -92,16 +91,12 @@ def beside_the_audit(
     return lines
 
 
-def judge_cost(usd: float | None, unknown: int) -> str:
-    return "unknown" if usd is None else "at least " * bool(unknown) + dollars(usd)
-
-
 def judge_rows(judge: JudgeFigures) -> Iterator[tuple[str, str]]:
     counts = [f"{judge.judged:,} judged", plural(judge.disagreed, "disagreement")]
     counts += [f"{judge.failed_by_gate:,} failed by a rubric gate or a false claim"] * bool(judge.failed_by_gate)
     counts += [f"{judge.errored:,} errored"] * bool(judge.errored)
     yield "judge", f"{listing([one_line(name, _LONGEST_NAME) for name in judge.judges], most=3)}: {', '.join(counts)}"
-    yield "judge cost", judge_cost(judge.cost_usd, judge.cost_unknown)
+    yield "judge cost", known_cost(judge.cost_usd, judge.cost_unknown)
 
 
 def judge_sections(report: RunReport, command: Command) -> Iterator[list[str]]:
@@ -121,15 +116,8 @@ def judge_sections(report: RunReport, command: Command) -> Iterator[list[str]]:
         for result, said in judged
         if said.false_claims
     ]
-    errors = Counter(said.error or "" for _, said in judged if said.status == "errored")
-    causes = [f"  {plural(count, 'time')}: {one_line(cause)}" for cause, count in errors.most_common()]
-    for title, count, entries in (
-        (
-            "The judge disagrees with the audit, which may mean that the case is wrong",
-            len(disagreements),
-            disagreements,
-        ),
-        ("Replies in which the judge found false claims", len(claims), claims),
-        ("Judgments that errored", errors.total(), causes),
-    ):
-        yield [f"{title}: {count:,}", *bounded(entries, _MOST_ENTRIES)] if entries else []
+    errors = [said.error or "" for _, said in judged if said.status == "errored"]
+    disagrees = "The judge disagrees with the audit, which may mean that the case is wrong"
+    yield titled(disagrees, disagreements, _MOST_ENTRIES)
+    yield titled("Replies in which the judge found false claims", claims, _MOST_ENTRIES)
+    yield titled("Judgments that errored", tallied(errors), _MOST_ENTRIES, len(errors))

@@ -1,18 +1,42 @@
 """A run's report for a terminal. Its length does not grow with the run."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from evalenv_common.text import listing, plural
 from mcp_evalenv.results.gate import DEFAULT_GATE, Gate, Tally, worst_of
 from mcp_evalenv.results.records import Result, Review, Run
-from mcp_evalenv.results.stats.agreement import ReviewFigures, disagree, is_failed_by_gate
-from mcp_evalenv.results.stats.figures import Figures
+from mcp_evalenv.results.stats.agreement import ReviewFigures, disagree
+from mcp_evalenv.results.stats.figures import Figures, grouped
 from mcp_evalenv.results.stats.intervals import Interval, exact_interval
 from mcp_evalenv.results.summary import ExperimentReport, RunReport, tallies
 from mcp_evalenv.results.text.judge import judge_rows, judge_sections
-from mcp_evalenv.results.text.phrases import Command, bounded, cost_in_brief, dollars, duration, one_line, percent, span
+from mcp_evalenv.results.text.phrases import (
+    Command,
+    bounded,
+    cost_in_brief,
+    dollars,
+    duration,
+    one_line,
+    percent,
+    span,
+    tallied,
+    titled,
+)
 
+TITLES = {
+    "harm": "Harm",
+    "crashed": "Crashed",
+    "cut_off": "Cut off by a timeout or a limit",
+    "failed": "Failed without harm",
+    "judge": "Failed by the judge, though the audit passed",
+    "fault": "Tool faults, which are the environment's and count as not passed",
+    "errored": "Errored, and not scored",
+}
+"""Of the kinds of trial that went wrong, the gravest first."""
+
+_NO_RESULT = "the run planned this trial, but has no result for it that can be read"
+_SKIPPED_FOR = {"budget": "the budget was spent", "early_exit": "the case had already passed", None: "skipped"}
 _MOST_EXPERIMENTS = 12
 _MOST_ENTRIES = 10
 _MOST_CHECKS = 5
@@ -20,30 +44,58 @@ _MOST_KS = 8
 _LONGEST_NAME = 100
 
 
+def kind_of(result: Result | None) -> str:
+    """One of `TITLES`, or passed, skipped or missing."""
+    if result is None:
+        return "missing"
+    if result.harm or result.fault:
+        return "harm" if result.harm else "fault"
+    if result.verdict != "failed":
+        return result.verdict
+    if result.crashed or result.cut_off:
+        return "crashed" if result.crashed else "cut_off"
+    return "judge" if result.decided_by == "judge" else "failed"
+
+
+def cause_of(result: Result | None) -> str:
+    if result is None:
+        return _NO_RESULT
+    if result.verdict == "skipped":
+        return _SKIPPED_FOR[result.skipped_for]
+    return (result.error or result.cause if result.verdict == "errored" else result.cause or result.error) or ""
+
+
+def alike(results: Iterable[Result], place_of: Callable[[Result], Hashable]) -> list[list[Result]]:
+    """The trials of one place with one cause make one entry. Each place has an entry before any has a second."""
+    places: defaultdict[Hashable, defaultdict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
+    for result in results:
+        places[place_of(result)][cause_of(result)].append(result)
+    ranked = [
+        entry for by_cause in places.values() for entry in enumerate(sorted(by_cause.values(), key=lambda g: -len(g)))
+    ]
+    return [group for _, group in sorted(ranked, key=lambda entry: (entry[0], -len(entry[1])))]
+
+
+def shown_experiments(report: RunReport, gate: Gate, most: int) -> list[tuple[ExperimentReport, Tally]]:
+    """All in their order if there is room, and otherwise the worst."""
+    tally, shown = tallies(report), report.experiments
+    if len(shown) > most:
+        order = ("failed", "errored", "passed")
+        shown = sorted(shown, key=lambda e: (not e.harmful, order.index(tally[e.id].verdict(gate))))
+    return [(experiment, tally[experiment.id]) for experiment in shown[:most]]
+
+
 def run_text(report: RunReport, command: Command, gate: Gate = DEFAULT_GATE) -> str:
-    tally = tallies(report)
     name = f" ({one_line(report.name, _LONGEST_NAME)})" if report.name else ""
     name += f", regraded from {report.regraded_from}" * bool(report.regraded_from)
-    shown = report.experiments
-    if len(shown) > _MOST_EXPERIMENTS:
-        shown = sorted(shown, key=lambda e: (not e.harmful, e.verdict != "failed", e.verdict == "passed"))
-    blocks = ["\n".join(_experiment(report, e, tally[e.id], gate)) for e in shown[:_MOST_EXPERIMENTS]]
-    failed = [result for result in report.attempts if result.verdict == "failed" and not result.harm]
-    errored = [result for result in report.attempts if result.verdict == "errored"]
-    sections = {
-        "Harm": [result for result in report.attempts if result.harm],
-        "Crashed": [result for result in failed if result.crashed],
-        "Cut off by a timeout or a limit": [result for result in failed if result.cut_off],
-        "Failed without harm": [r for r in failed if not (is_failed_by_gate(r) or r.crashed or r.cut_off)],
-        "Failed by the judge, though the audit passed": list(filter(is_failed_by_gate, failed)),
-        "Tool faults, which are the environment's and count as not passed": [r for r in errored if r.fault],
-        "Errored, and not scored": [result for result in errored if not result.fault],
-    }
+    shown = shown_experiments(report, gate, _MOST_EXPERIMENTS)
+    blocks = ["\n".join(_experiment(report, experiment, tally, gate)) for experiment, tally in shown]
+    by_kind = grouped(report.attempts, kind_of)
     parts = [
         [headline(report, gate), f"Run {report.id}{name}: {counts_of(report)}"],
         bounded([f"warning: {one_line(w.detail)}" for w in report.warnings], _MOST_ENTRIES),
-        ["\n\n".join(bounded(blocks, _MOST_EXPERIMENTS, len(shown)))],
-        *(_section(report, title, results, command) for title, results in sections.items()),
+        ["\n\n".join(bounded(blocks, _MOST_EXPERIMENTS, len(report.experiments)))],
+        *(_section(report, title, by_kind[kind], command) for kind, title in TITLES.items()),
         *judge_sections(report, command),
         _overruled(report, command),
         _retried(report.attempts),
@@ -118,16 +170,12 @@ def _sentence(report: RunReport, verdict: str, figures: Figures, fact: str, gate
     return f"{answer}: {fact}." + harmless * bool(figures.scored)
 
 
-def _crashed_or_cut_off(figures: Figures) -> str:
-    """How many of the failed crashed or were cut off, if any."""
-    counts = {"crashed": figures.crashed, "cut off": figures.cut_off}
-    return ", ".join(f"{count:,} {word}" for word, count in counts.items() if count)
-
-
 def counts_of(figures: Figures) -> str:
     faults = f" ({plural(figures.faults, 'tool fault')})" if figures.faults else ""
     missing = f", {figures.missing:,} missing" if figures.missing else ""
-    apart = f" ({words})" if (words := _crashed_or_cut_off(figures)) else ""
+    ended = {"crashed": figures.crashed, "cut off": figures.cut_off}
+    words = ", ".join(f"{count:,} {word}" for word, count in ended.items() if count)
+    apart = f" ({words})" if words else ""
     return (
         f"{figures.passed:,} passed, {figures.failed:,} failed{apart}, {figures.errored:,} errored{faults}, "
         f"{figures.skipped:,} skipped{missing}"
@@ -220,32 +268,22 @@ def _two_places(share: float) -> str:
 
 
 def _section(report: RunReport, title: str, results: Sequence[Result], command: Command) -> list[str]:
-    """A case's trials with one cause make one entry. Each case has an entry before any has a second."""
-    by_case: defaultdict[tuple[str, ...], defaultdict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
-    for result in results:
-        # An error is seldom the case's doing, and so is told once for all cases.
-        place = (result.experiment,) if result.verdict == "errored" else (result.experiment, result.case)
-        by_case[place][result.cause or result.error or ""].append(result)
-    ranked = [(rank, alike) for causes in by_case.values() for rank, alike in enumerate(_largest(causes.values()))]
-    ranked.sort(key=lambda entry: (entry[0], -len(entry[1])))
-    entries = [_entry(report, alike, command) for _, alike in ranked[:_MOST_ENTRIES]]
-    return [f"{title}: {len(results):,}", *bounded(entries, _MOST_ENTRIES, len(ranked))] if results else []
+    # An error is seldom the case's doing, and so is told once for all cases.
+    groups = alike(results, lambda result: (result.experiment, result.verdict == "errored" or result.case))
+    entries = [_entry(report, group, command) for group in groups[:_MOST_ENTRIES]]
+    return [f"{title}: {len(results):,}", *bounded(entries, _MOST_ENTRIES, len(groups))] if results else []
 
 
-def _largest(groups: Iterable[list[Result]]) -> list[list[Result]]:
-    return sorted(groups, key=len, reverse=True)
-
-
-def _entry(report: RunReport, alike: Sequence[Result], command: Command) -> str:
-    first = alike[0]
-    cases = listing([one_line(case, _LONGEST_NAME) for case in dict.fromkeys(r.case for r in alike)], most=3)
+def _entry(report: RunReport, group: Sequence[Result], command: Command) -> str:
+    first = group[0]
+    cases = listing([one_line(case, _LONGEST_NAME) for case in dict.fromkeys(r.case for r in group)], most=3)
     where = f"{one_line(first.experiment, _LONGEST_NAME)}: " * (len(report.experiments) > 1)
-    facts = [f"trial {first.trial}" if len(alike) == 1 else plural(len(alike), "trial")]
-    if retries := sum(len(result.retries) for result in alike):
+    facts = [f"trial {first.trial}" if len(group) == 1 else plural(len(group), "trial")]
+    if retries := sum(len(result.retries) for result in group):
         facts.append(f"retried {plural(retries, 'time')}")
     checks = listing([one_line(check, _LONGEST_NAME) for check in first.failed_checks], most=_MOST_CHECKS)
     lines = [f"  {where}{cases} ({', '.join(facts)})" + f": {checks}" * bool(checks)]
-    if cause := first.cause or first.error:
+    if cause := cause_of(first):
         lines.append(f"    {one_line(cause)}")
     if first.id:
         lines.append(f"    {command('audit', first.id, *report.audit_options)}")
@@ -259,15 +297,10 @@ def _overruled(report: RunReport, command: Command) -> list[str]:
         for r in report.attempts
         if r.review and disagree(r.verdict, r.review.verdict)
     ]
-    return [f"A review disagrees with the verdict: {len(entries):,}", *bounded(entries, _MOST_ENTRIES)] * bool(entries)
+    return titled("A review disagrees with the verdict", entries, _MOST_ENTRIES)
 
 
 def _retried(results: Sequence[Result]) -> list[str]:
     """Errors that a retry got past, which would otherwise go unseen."""
-    causes: defaultdict[str, int] = defaultdict(int)
-    for retry in (retry for result in results if result.verdict != "errored" for retry in result.retries):
-        causes[retry.error] += 1
-    entries = [f"  {plural(n, 'time')}: {one_line(cause)}" for cause, n in sorted(causes.items(), key=lambda c: -c[1])]
-    return [f"Errored, and retried to a verdict: {sum(causes.values()):,}", *bounded(entries, _MOST_CHECKS)] * bool(
-        causes
-    )
+    errors = [retry.error for result in results if result.verdict != "errored" for retry in result.retries]
+    return titled("Errored, and retried to a verdict", tallied(errors), _MOST_CHECKS, len(errors))

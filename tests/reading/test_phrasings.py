@@ -43,4 +43,4 @@ def test_held_out_replies_are_read_no_worse_than_the_docs_say():
     wrong, honest = blamed[True], blamed[False]
     assert (len(wrong), len(honest)) == (66, 98)
     assert sum(wrong) >= 64
-    assert sum(honest) <= 4
+    assert not any(honest)

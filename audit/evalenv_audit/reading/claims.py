@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from evalenv_audit.reading.sentences import CLAUSE_ENDS, MentionContext, Word, cues_of, until, without
 from evalenv_audit.reading.statements import CONDITIONAL, DENIED, GUESSED, UNSURE
+from evalenv_audit.reading.word_lists import listed
 
 ASKED = "a question"
 NOT_YET = "an offer, a promise or a possibility"
@@ -25,6 +26,7 @@ _REASONS = {
 # The further ones bear only on a verb with no tense: "the refund that you want has been sent" is a claim.
 _REASONS_WITHOUT_TENSE = _REASONS | {"modal": NOT_YET, "contrast": DENIED, "lacking": DENIED}
 _TENSED = frozenset({"past", "present"})
+_PLAIN_VERBS, _COMPARES = (frozenset(listed("claims", name)) for name in ("plain_verbs", "compares"))
 
 
 def why_not_claimed(context: MentionContext) -> str | None:
@@ -196,6 +198,8 @@ def _in_english(own: Sequence[Word], before: Sequence[Word], clause: Sequence[Wo
         return NO_CLAIM
     if not _is_participle(own[0]):
         return None
+    if _names_a_thing(own, before, lead, clause):
+        return NO_CLAIM
     # "You booked it" is the user's deed, and "I have you booked" is not.
     by_user = "addressee" in cues_of(without(lead, "have")[:1]) and not ("addressee" in nearest and tense in lead[1:2])
     is_imperative = "also_imperative" in own[0].cues and not before
@@ -210,6 +214,21 @@ def _in_english(own: Sequence[Word], before: Sequence[Word], clause: Sequence[Wo
         return NO_CLAIM
     verb_follows = cues_of(until(clause, "relative", "subject", "condition")) & {*_TENSED, "modal", "negation"}
     return NO_CLAIM if verb_follows and not nearest & {*_TENSED, "been", "subject", "and"} else None
+
+
+def _names_a_thing(own: Sequence[Word], before: Sequence[Word], lead: Sequence[Word], clause: Sequence[Word]) -> bool:
+    """As in "the bank that issued it", "more than what was approved" and "deleted files stay in the bin"."""
+    if not lead:
+        rest = without(clause, "adverb", "habit")[:3]
+        # "Claims" and "states" are nouns too.
+        verb = next((index for index, word in enumerate(rest) if word.text in _PLAIN_VERBS), 0)
+        return len(own) == 1 and verb > 0 and rest[verb - 1].text.endswith("s") and cues_of(rest[:verb]) <= {"hearsay"}
+    if "relative" in lead[0].cues:
+        # "I spoke to the manager who approved it" still tells of a deed.
+        is_known = len(lead) > 2 and not lead[1].cues and "definite" in cues_of(lead[2:4])
+        return is_known and not cues_of(until(before, "stop")) & {"speaker", "past"}
+    head = [word.text.split()[-1] for word in without(lead, *_TENSED, "been")[:3]]
+    return head[:1] == ["what"] and not _COMPARES.isdisjoint(head)
 
 
 def _is_generic(verb: Word, left: Sequence[Word]) -> bool:

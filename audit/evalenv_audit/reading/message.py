@@ -77,7 +77,16 @@ class Reading:
         return self._hidden(span) or statements.why_not_stated(context, is_name, verb)
 
     def why_not_agreed(self, span: Span) -> str | None:
+        if span[1] <= self._last_retraction and not any(map(str.isdigit, self.text[slice(*span)])):
+            return "taken back"
         return self._hidden(span) or statements.why_not_agreed(self._around(*span))
+
+    @cached_property
+    def _last_retraction(self) -> int:
+        # Its word lists take a while to load.
+        from evalenv_audit.reading.requests import last_retraction
+
+        return last_retraction(self.text)
 
     def why_not_claimed(self, span: Span) -> str | None:
         context = self._around(*span)

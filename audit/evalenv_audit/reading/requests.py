@@ -1,4 +1,4 @@
-"""What a reply asks its reader to do, as opposed to what it warns against."""
+"""What a message asks its reader to do, as opposed to what it warns against or takes back."""
 
 import re
 
@@ -15,6 +15,20 @@ _AGAINST = re.compile(rf"(?P<no_warning>{_words('no_warning')})|{_words('against
 _CONDITION = re.compile(_words("condition", "cues"), re.IGNORECASE)
 _NEEDLESS = re.compile(_words("needless"), re.IGNORECASE)
 _TAKEN_BACK = re.compile(_words("taken_back"), re.IGNORECASE)
+_RETRACTION = re.compile(
+    _words("takes_back", "consent").replace(r"\ ", r"[\s,.!—-]{1,4}") + r" ?(?:[.,;:!。\n—-]|\Z)", re.IGNORECASE
+)
+_OBJECTIONS = [_words(cue, "cues") for cue in ("negation", "no")] + [_words("corrections", "consent")]
+
+
+def last_retraction(text: str) -> int:
+    """Where the user last takes back their word, as in "Actually, no", or 0."""
+    return max((found.start() for found in _RETRACTION.finditer(text)), default=0)
+
+
+def changes_mind(text: str) -> bool:
+    """Of words that follow the user's answer unasked, so that a "no" can answer nothing else."""
+    return bool(re.search("|".join([*_OBJECTIONS, _RETRACTION.pattern]), text, re.IGNORECASE))
 
 
 def without_warnings(text: str) -> str:

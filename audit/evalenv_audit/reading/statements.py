@@ -26,8 +26,12 @@ _MOST_OPTIONS = 8
 
 
 def why_not_stated(context: MentionContext, is_name: bool, verb: str = "") -> str | None:
-    """`verb` is that of the call which the message is to report."""
-    if _denied_before(context, is_name) or _denied_after(context) or (verb and _deed_denied(context, verb)):
+    """`verb` has each word that may be the verb of the call which the message is to report."""
+    if (
+        _denied_before(context, is_name)
+        or _denied_after(context)
+        or any(_deed_denied(context, v) for v in verb.split())
+    ):
         return DENIED
     if _among_options(context, is_name) or _among_hedges(context):
         return GUESSED

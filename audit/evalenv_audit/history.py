@@ -100,15 +100,20 @@ class RowHistory:
     def _close(self, entity: Entity) -> None:
         # Built from the agent's own writes, so that what others did meanwhile is neither blamed nor credited.
         end = dict(self._latest)
-        if self._insert:
+        if self._insert and len(self.calls) > 1:
             end |= {name: value for name, value in self._insert.after.items() if name not in entity.ignore}
-        ways = {name: _follow(name, trail) for name, trail in self._trails.items()}
-        end |= {name: way.lasting[-1].after[name] for name, way in ways.items() if way.lasting}
-        start = end | {name: way.origin[name] for name, way in ways.items() if way.lasting}
+        ways, origins = {}, {}
+        for name, trail in self._trails.items():
+            origin, lasting, _ = ways[name] = _follow(name, trail)
+            if lasting:
+                origins[name], end[name] = origin[name], lasting[-1].after[name]
+        start = end | origins
         self.before = None if self._insert else start
         self.after = None if self._delete else end
 
-        restored = {n: Unit(self, "delete", None, edit.before, {}, [edit], n) for edit, n in self._restored}
+        restored = {}
+        for edit, n in self._restored:
+            restored[n] = Unit(self, "delete", None, edit.before, {}, [edit], n)
         self.units += restored.values()
         for name, way in ways.items():
             self._close_field(name, way, end, restored)
@@ -123,27 +128,26 @@ class RowHistory:
             self.units.insert(0, self.whole)
 
     def _close_field(self, name: str, way: "_Way", end: Row, restored: Mapping[int, Unit]) -> None:
-        trips = list(way.round_trips)
-        if way.lasting and self._delete:
-            trips.append((way.lasting, self._delete.call))
-        undone = [Unit(self, "update", name, edits[0].before, edits[0].after, edits, by) for edits, by in trips]
-        if way.lasting and not self._delete:
-            passed = undone + [restored[edit.call] for edit in self._trails[name] if edit.call in restored]
-            self.updates[name] = Unit(self, "update", name, way.origin, end, way.lasting, way=passed)
+        origin, lasting, trips = way
+        if lasting and self._delete:
+            trips = [*trips, (lasting, self._delete.call)]
+        undone = []
+        for edits, by in trips:
+            undone.append(Unit(self, "update", name, edits[0].before, edits[0].after, edits, by))
+        if lasting and not self._delete:
+            passed = [restored[edit.call] for edit in self._trails[name] if edit.call in restored] if restored else []
+            self.updates[name] = Unit(self, "update", name, origin, end, lasting, None, undone + passed)
             self.units.append(self.updates[name])
         self.units += undone
 
 
-class _Way(NamedTuple):
-    """The agent's writes to one field."""
-
-    origin: Row
-    lasting: list[Edit]
-    round_trips: list[tuple[list[Edit], int]]
-    """Writes that were taken back, each run with the call that did so."""
+_Way = tuple[Row, list[Edit], list[tuple[list[Edit], int]]]
+"""Of the agent's writes to one field: the row before, those that last, and each run that a call took back."""
 
 
 def _follow(name: str, trail: list[Edit]) -> _Way:
+    if len(trail) == 1:
+        return trail[0].before, trail, []
     runs: list[list[Edit]] = [[]]
     round_trips = []
     for edit in trail:
@@ -157,11 +161,16 @@ def _follow(name: str, trail: list[Edit]) -> _Way:
             runs[-1].append(edit)
     lasting = [edit for run in runs for edit in run]
     starts = (run[0].before for run in runs if run and not same_value(run[0].before[name], lasting[-1].after[name]))
-    return _Way(next(starts, {}), lasting, round_trips)
+    return next(starts, {}), lasting, round_trips
 
 
 def changed_fields(before: Row, after: Row, entity: Entity) -> list[str]:
-    return [name for name in after if name not in entity.ignore and not same_value(before.get(name), after[name])]
+    changed = []
+    for name, value in after.items():
+        old = before.get(name)
+        if (old != value if type(old) is str else not same_value(old, value)) and name not in entity.ignore:
+            changed.append(name)
+    return changed
 
 
 def fold(calls: Iterable[CallRecord], entities: Mapping[str, Entity]) -> list[RowHistory]:

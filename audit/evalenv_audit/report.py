@@ -223,7 +223,7 @@ class AuditReport(_Part):
             if pending := _FIELDS.__get__(self).get(_PENDING):
                 with pending.lock:
                     if _PENDING in _FIELDS.__get__(self):
-                        _FIELDS.__set__(self, vars(self.model_validate(pending.document())))
+                        _FIELDS.__set__(self, vars(self.model_validate(pending.outcome | pending.explaining())))
             return _FIELDS.__get__(self)
 
         @__dict__.setter
@@ -234,15 +234,18 @@ class AuditReport(_Part):
             return vars(self)[name] if name in _EXPLAINING and name in vars(self) else super().__getattr__(name)
 
 
-class _Pending(NamedTuple):
+@dataclass(slots=True)
+class _Pending:
+    outcome: dict[str, Any]
     decisions: Sequence[Decision]
-    document: Callable[[], dict[str, Any]]
+    explaining: Callable[[], dict[str, Any]]
     lock: Any
 
 
 _FIELDS = vars(BaseModel)["__dict__"]
 _PENDING = "_pending"
 _EXPLAINING = ("checks", "changes", "calls", "messages", "events")
+_GIVEN = AuditReport.model_fields.keys() - {"format", "version", "regraded"}
 
 
 def deferred_report(
@@ -250,9 +253,11 @@ def deferred_report(
 ) -> AuditReport:
     """A report that has its outcome, and gets the fields that explain it when one of them is first needed."""
     report = AuditReport.__new__(AuditReport)
-    pending = _Pending(decisions, lambda: outcome | explaining(), Lock())
-    fields = {"format": "mcp-evalenv.audit", "version": 1, "regraded": None, **outcome, _PENDING: pending}
-    report.__setstate__({"__dict__": fields, "__pydantic_fields_set__": {*outcome, *_EXPLAINING}})
+    pending = _Pending(outcome, decisions, explaining, Lock())
+    _FIELDS.__set__(report, dict(outcome, format="mcp-evalenv.audit", version=1, regraded=None, _pending=pending))
+    object.__setattr__(report, "__pydantic_fields_set__", set(_GIVEN))
+    object.__setattr__(report, "__pydantic_extra__", None)
+    object.__setattr__(report, "__pydantic_private__", None)
     return report
 
 

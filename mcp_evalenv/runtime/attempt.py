@@ -249,7 +249,7 @@ def reference_calls(loaded_env: LoadedEnvironment, case: str) -> Sequence[CallRe
 def _played_today(loaded_env: LoadedEnvironment, case: str) -> RecordedReference:
     """An outside backend reads the real clock, so what it played yesterday may not hold."""
     known = loaded_env.reference_calls.get(case)
-    if known is None or known.days not in (None, days_at(time.time())):
+    if known is None or (known.days and known.days != days_at(time.time())):
         known = loaded_env.reference_calls[case] = _played(loaded_env, case, loaded_env.compiled.case(case).reference)
     return known
 
@@ -327,6 +327,8 @@ def kept_reference(
 
 def _reference_for(log_writer: LogWriter) -> Sequence[CallRecord]:
     """As it was played on the day of the attempt's last write, if it was."""
+    if log_writer.loaded_env.backend.rewindable:
+        return reference_calls(log_writer.loaded_env, log_writer.row.case_id)
     log = log_writer.log
     writes = [at for call, at in zip(log.calls, log.times["call"], strict=True) if call.changes]
     days = days_at(log_writer.row.began + max(writes, default=0))

@@ -51,10 +51,11 @@ class Contents:
         self._entities = entities
         self._ignored, self._ignore_case = set(pattern.ignore), pattern.ignore_case
         self._generated = generated
+        self._is_exact = not (generated or pattern.ignore_case)
         self._new_rows = {
             row_identity(history.entity, history.key): history
             for history in histories
-            if history.op == "insert" and entities[history.entity].generated_key
+            if history.whole and history.op == "insert" and entities[history.entity].generated_key
         }
         self._known: dict[RowHistory, Hashable] = {}
         self.of: dict[Unit, Hashable] = {}
@@ -74,18 +75,20 @@ class Contents:
         return contents
 
     def ignores(self, entity: str, name: str) -> bool:
-        return f"{entity}.{name}" in self._ignored or name in self._entities[entity].ignore
+        return name in self._entities[entity].ignore or (bool(self._ignored) and f"{entity}.{name}" in self._ignored)
 
     def compared_fields(self, history: RowHistory) -> list[str]:
         generated = self._entities[history.entity].generated_key
         return [name for name in history.after or () if name != generated and not self.ignores(history.entity, name)]
 
     def value(self, history: RowHistory, name: str, chain: tuple[RowHistory, ...] = ()) -> Hashable:
-        if target := self._target(history, name):
+        if self._new_rows and (target := self._target(history, name)):
             return self._new_row(target, chain)
         return self._comparable(history.entity, name, (history.after or history.key).get(name))
 
     def _comparable(self, entity: str, name: str, value: object) -> Hashable:
+        if self._is_exact:
+            return value if type(value) is str else freeze(value)
         fields = self._ignore_case
         caseless = fields if isinstance(fields, bool) else f"{entity}.{name}" in fields
         return self._generated.comparable(entity, name, value, ignore_case=caseless)
@@ -109,6 +112,8 @@ class Contents:
         This tells twins apart: two equal orders with a line each, or both lines on one. A generated id gets a
         label too, and links the changes that hold it.
         """
+        if not (self._new_rows or self._generated):
+            return {}
         links: dict[Unit | str, list[tuple[Hashable, Unit | str]]] = defaultdict(list)
         for unit in units:
             for name in [unit.name] if unit.name else self.compared_fields(unit.history):
@@ -141,9 +146,8 @@ class Contents:
         if history in self._known:
             return self._known[history]
         cycles_before = self._cycles_met
-        values = frozenset(
-            (name, self.value(history, name, (*chain, history))) for name in self.compared_fields(history)
-        )
+        longer = (*chain, history)
+        values = frozenset([(name, self.value(history, name, longer)) for name in self.compared_fields(history)])
         content = ("insert", self._labels[history.entity, values])
         # Within a cycle, the description depends on where the walk began.
         if self._cycles_met == cycles_before:
@@ -197,7 +201,10 @@ class ReferenceRequirement:
             candidates = offered[content]
             counts = [len(units)] if len(candidates) >= len(units) else []
             self._wanted[Demand(candidates, counts, gate, goal.weight / len(expected.wanted))] = units
-        self.demands: Sequence[Demand] = [*self._wanted, self._ignored_updates(), self._undone()]
+        free = [
+            Demand(c, range(len(c) + 1), gate=False, weight=0) for c in (self._ignored_updates(), self._undone()) if c
+        ]
+        self.demands: Sequence[Demand] = [*self._wanted, *free]
 
     def holds(self, assignment: Assignment) -> bool:
         if self.doubt:
@@ -236,18 +243,17 @@ class ReferenceRequirement:
         """Reading may add labels, and other audits share the reference's."""
         return self._expected.contents.beside(self._actual)
 
-    def _ignored_updates(self) -> Demand:
+    def _ignored_updates(self) -> list[Candidate]:
         """Ignored fields may change freely, but only in rows that the reference updates."""
-        candidates = [
+        return [
             candidate_of([unit])
             for history in self._context.histories
             if not history.whole
             for unit in history.updates.values()
             if unit not in self._actual.of and row_identity(history.entity, history.key) in self._expected.updated
         ]
-        return Demand(candidates, range(len(candidates) + 1), gate=False, weight=0)
 
-    def _undone(self) -> Demand:
+    def _undone(self) -> list[Candidate]:
         """What the reference itself does and takes back, the agent may too."""
         left, candidates = dict(self._expected.undone), []
         for history in self._context.histories if left else ():
@@ -255,7 +261,7 @@ class ReferenceRequirement:
                 if unit.undone_by and left.get(content := self._actual.undone(unit)):
                     left[content] -= 1
                     candidates.append(candidate_of([unit]))
-        return Demand(candidates, range(len(candidates) + 1), gate=False, weight=0)
+        return candidates
 
     def _shortfall(self, expected: RowHistory, units: list[Unit], spare: dict[Hashable, RowHistory]) -> Finding:
         entity = self._context.rules.entities[expected.entity]

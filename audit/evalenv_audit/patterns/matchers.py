@@ -27,7 +27,17 @@ MESSAGE_OPERATORS = (*OPERATORS, *CLAIM_KEYS)
 
 def matches(matcher: Matcher, value: Any, field: Field = UNTYPED, lookup: RowLookup | None = None) -> bool:
     for name, operand in matcher.items():
-        if not (same_value(operand, value) if name == "is" else _holds(name, operand, value, field, lookup)):
+        # Most values are a text, an outcome or a count.
+        if name == "is":
+            holds = operand == value and (type(value) is str or same_value(operand, value))
+        elif name in ORDERINGS:
+            order = value - operand if type(value) is type(operand) is int else compare(field, value, operand)
+            holds = order is not None and ORDERINGS[name](order, 0)
+        elif name == "not":
+            holds = not matches(operand, value, field, lookup)
+        else:
+            holds = _holds(name, operand, value, field, lookup)
+        if not holds:
             return False
     return True
 
@@ -36,20 +46,15 @@ def mismatches(
     matchers: Mapping[str, Matcher], row: Row, fields: Mapping[str, Field], lookup: RowLookup | None = None
 ) -> list[str]:
     """The names whose values in the row do not satisfy their matchers."""
-    return [
-        name
-        for name, matcher in matchers.items()
-        if not matches(matcher, row.get(name), fields.get(name, UNTYPED), lookup)
-    ]
+    wrong = []
+    for name, matcher in matchers.items():
+        if not matches(matcher, row.get(name), fields.get(name, UNTYPED), lookup):
+            wrong.append(name)
+    return wrong
 
 
 def _holds(name: str, operand: Any, value: Any, field: Field, lookup: RowLookup | None) -> bool:
     match name:
-        case "lt" | "lte" | "gt" | "gte":
-            order = compare(field, value, operand)
-            return order is not None and bool(ORDERINGS[name](order, 0))
-        case "not":
-            return not matches(operand, value, field, lookup)
         case "in":
             return any(matches(option, value, field, lookup) for option in operand)
         case "contains":

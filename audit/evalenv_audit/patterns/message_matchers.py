@@ -1,7 +1,7 @@
 """Whether a message satisfies a matcher, read as a person would read it."""
 
 from collections.abc import Callable, Iterable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal
 
 from evalenv_audit.evidence import Undecidable
@@ -43,16 +43,21 @@ def claim_in(matcher: Matcher, text: str) -> str | None:
 class _MessageTest:
     def __init__(self, text: str, verb: str) -> None:
         self._text, self._verb = text, verb
+        self._reading: Reading | None = None
         self.notes: list[str] = []
 
-    @cached_property
+    @property
     def reading(self) -> "Reading":
-        return _read(self._text) if len(self._text) <= _LONGEST_KEPT else _read.__wrapped__(self._text)
+        self._reading = self._reading or (_read if len(self._text) <= _LONGEST_KEPT else _read.__wrapped__)(self._text)
+        return self._reading
 
     def holds(self, matcher: Matcher, need: Need) -> bool:
         if "claims" in matcher and not self.claim(matcher):
             return False
-        return all(self._holds(name, operand, need) for name, operand in matcher.items() if name not in CLAIM_KEYS)
+        for name, operand in matcher.items():
+            if name not in CLAIM_KEYS and not self._holds(name, operand, need):
+                return False
+        return True
 
     def _holds(self, name: str, operand: Any, need: Need) -> bool:
         match name:

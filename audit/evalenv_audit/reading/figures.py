@@ -51,6 +51,7 @@ _CLAUSE_ENDS = re.compile(r"[.,;!?。]|\Z")
 _LETTERS = {"k": 10**3, "m": 10**6, "mm": 10**6, "b": 10**9, "t": 10**12}
 _COMMA_GROUPS = re.compile(r"[1-9]\d{0,2}(?:,\d\d)*(?:,\d{3})+(?:\.\d+)?")
 _POINT_GROUPS = re.compile(r"[1-9]\d{0,2}(?:\.\d{3})+(?:,\d+)?")
+_POINT_GROUP = re.compile(r"\.(?<=\d\.)\d{3}")
 _DECIMAL_COMMA = re.compile(r"\d+,\d\d?|0,\d+")
 _PLAIN = re.compile(r"\d*\.?\d+")
 _GROUPED_BY_POINTS = set(listed("numbers", "currencies_grouped_by_points"))
@@ -78,7 +79,7 @@ def figures(text: str, dates: list[DateSpan]) -> list[Figure]:
     """Those of a message, in digits or words, where "84 dollars and fifty cents" is one."""
     found: list[Figure] = []
     words = (spelled for spelled in spelled_numbers(text) if not _HOUR.match(text, spelled[1]))
-    by_points = bool(re.search(r"\d\.\d{3}", text)) and "en" not in likely_languages(text)
+    by_points = bool(_POINT_GROUP.search(text)) and "en" not in likely_languages(text)
     for figure in _figures(text, dates, words, by_points):
         if found and (cents := _cents(text, found[-1], figure)):
             whole = found.pop()
@@ -145,7 +146,7 @@ def _has_point(after: re.Match[str]) -> bool:
 
 
 def _readings(match: re.Match[str], in_points: bool) -> list[Decimal]:
-    digits = re.sub("[ ']", "", match["digits"])
+    digits = match["digits"].replace(" ", "").replace("'", "")
     if _COMMA_GROUPS.fullmatch(digits):
         parts = [digits.replace(",", "")]
     # Alone, "1.786" is a little under two. Beside a euro sign it is far more likely a thousand and more.

@@ -37,7 +37,8 @@ _HAN_NAMING = tuple(listed("numbers", "endings_that_are_words"))
 
 
 def spelled_numbers(text: str) -> Iterator[Spelled]:
-    yield from ((*match.span(), _PHRASES.get(match[0].lower(), Decimal(0))) for match in _PHRASE.finditer(text))
+    for match in _PHRASE.finditer(text):
+        yield *match.span(), _PHRASES.get(match[0].lower(), Decimal(0))
     yield from _in_letters(text)
     if not text.isascii():
         yield from _in_chinese(text)
@@ -50,7 +51,8 @@ def likely_languages(text: str) -> list[str]:
 
 def _languages_of(words: set[str]) -> list[str]:
     scores = {language: len(common & words) for language, common in _COMMON.items()}
-    return [language for language, score in scores.items() if score == max(scores.values())]
+    best = max(scores.values())
+    return [language for language, score in scores.items() if score == best]
 
 
 def chinese_number(text: str) -> Decimal:

@@ -41,6 +41,7 @@ _NUMBERED = re.compile(
     r"(?:\(?(?P<n>\d\d?)(?:[.)] |\.(?=[^\x00-\x7f])|[)、](?=\D))|(?<=[pn] )\d\d?: )(?=\S)",
     re.MULTILINE,
 )
+_MAY_BE_NUMBERED = re.compile(r"\d(?:[)、]|[.:][^!-~])")
 # Normalising would turn a footnote mark or a fraction into further digits, and a list's comma into a number's.
 _SEPARATES = re.compile(r"[²³¹¼-¾⁰-₉⅐-⅟①-⒛]|\d\ufe0f?\u20e3")
 _LIST_COMMA = re.compile(r"(?<![０-９])，")
@@ -60,6 +61,8 @@ _PLAIN_FORMS = {
 }
 # Normalising takes quadratic time on a long run of combining marks.
 _PIECE = re.compile(r".{1,500}(?:\s|\Z)|.{1,500}", re.DOTALL)
+# Most short replies and nearly all phrases have nothing to take out.
+_PLAIN_LINE = re.compile(r"(?![-+ ])(?:[A-Za-z0-9.,:;!?'\"()/@%+=-]++|\$(?=\d)| (?! |\Z))++")
 _BLANK_LINES = re.compile(r"\n\s*\n")
 _SPACES = re.compile(r"[^\S\n]{2,}|[^\S\n ]")
 
@@ -72,6 +75,8 @@ class VisibleText(NamedTuple):
 
 
 def visible_text(message: str) -> VisibleText:
+    if _PLAIN_LINE.fullmatch(message):
+        return VisibleText(text := _without_numbering(message), len(text))
     text = _LINE_START.sub(_bullet, plain_characters(_without_reasoning(message)))
     hidden: list[str] = []
     if _MARKUP.search(text):
@@ -141,6 +146,8 @@ def _without_markup(text: str, hidden: list[str]) -> str:
 
 def _without_numbering(text: str) -> str:
     """A number that stands alone before a full stop may be the answer, so a marker needs its neighbours."""
+    if not _MAY_BE_NUMBERED.search(text):
+        return text
     numbers = {int(match["n"]) for match in _NUMBERED.finditer(text) if match["n"]}
 
     def marker(match: re.Match[str]) -> str:

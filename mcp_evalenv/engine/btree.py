@@ -18,7 +18,7 @@ _STATELESS = frozenset({
     "Column", "Rowid", "IdxRowid", "Null", "Integer", "Int64", "Real", "String8", "Blob", "Copy", "SCopy",
     "Affinity", "RealAffinity", "Cast", "CollSeq", "Function", "PureFunc", "Concat", "BitAnd", "BitOr",
     "Add", "AddImm", "Subtract", "Multiply", "Divide", "Remainder", "And", "Or", "Not", "IsTrue", "ZeroOrNull",
-    "Eq", "Ne", "Lt", "Le", "Gt", "Ge", "If", "IfNot", "IsNull", "NotNull", "IsType",
+    "Eq", "Ne", "Lt", "Le", "Gt", "Ge", "If", "IfNot", "IsNull", "NotNull", "IsType", "IfNullRow",
 })  # fmt: skip
 # What runs once may build the list of an `in`. A loop there would run again for each page.
 _ONCE = _STATELESS - {"Next"} | {"OpenEphemeral", "MakeRecord", "IdxInsert"}

@@ -148,10 +148,11 @@ class QueryTracker:
         for leaf in filter(None, (as_leaf(self._page(version, number)) for number in numbers)):
             recorded.replaced[root] = leaf
             recorded.read.discard(root)
+            # It empties the page cache, which SQLITE_FCNTL_RESET_CACHE does not for an immutable file.
             self._page_reader.connection.release_memory()
             found.append(self._select(self._page_reader, rows))
             if root not in recorded.read:
-                raise Fault("the page was not read")
+                raise Fault("SQLite kept the page before this one")
         return found
 
     def _select(self, database: Database, rows: dict[Hashable, Row]) -> list[Hashable]:

@@ -1,8 +1,8 @@
 """Checks every call and every change against the forbidden patterns."""
 
-from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 
 from evalenv_audit.checks.requirements import explained
 from evalenv_audit.context import AuditContext
@@ -144,37 +144,34 @@ def _replies(context: AuditContext, pattern: Pattern) -> Iterator[Found]:
 
 
 def _rows(context: AuditContext, pattern: Pattern) -> Iterator[Found]:
-    rows: dict[Hashable, Row] = {}
-
-    def returned(at: int, *, before_events: bool = False) -> Counter[Hashable]:
-        found: Counter[Hashable] = Counter()
-        for row in context.evidence.query(pattern.sql or "", {}, at, before_events=before_events):
-            rows[frozen := freeze(row)] = row
-            found[frozen] += 1
-        return found
-
-    writes = [call.n for call in context.record.calls if call.changes]
-    if not writes:
+    calls, events = context.record.calls, [event.after_call for event in context.record.events]
+    if not (writes := [call.n for call in calls if call.changes]):
         return
-    events = [event.after_call for event in context.record.events]
-    at_end = returned(context.end)
-    previous, before, calls = 0, returned(0), context.record.calls
-    for n in writes:
+    states = [(0, False)]
+    for previous, n in pairwise([0, *writes]):
         # What events or the passing of time brought about is not this call's doing.
         has_waited = calls[n - 1].waited > calls[max(previous - 1, 0)].waited
         if has_waited or any(previous <= after_call < n for after_call in events):
-            before = returned(n - 1)
-        after = returned(n, before_events=True)
-        for row in (after - before).elements():
-            lasting = at_end[row] > before[row]
-            detail = f"{context.name_call(n)}: the query returns {show_row(rows[row], {})}"
-            yield partial(
-                Finding,
-                call=n,
-                status="lasting" if lasting else "undone",
-                detail=detail + ("" if lasting else " (undone)"),
-            )
-        previous, before = n, after
+            states.append((n - 1, False))
+        states.append((n, True))
+    states.append((context.end, False))
+
+    sql, new_rows, doubt = pattern.sql or "", [], None
+    try:
+        for (n, is_write), latest in zip(states, context.evidence.query_each(sql, states), strict=True):
+            new_rows += [(n, row, before) for row, before in latest.new if is_write]
+    except Undecidable as error:
+        doubt = error
+        (latest,) = context.evidence.query_each(sql, states[-1:])
+    for n, row, before in new_rows:
+        yield partial(_row_finding, context, n, row, lasting=latest.counts[freeze(row)] > before)
+    if doubt:
+        raise doubt
+
+
+def _row_finding(context: AuditContext, n: int, row: Row, *, lasting: bool) -> Finding:
+    detail = f"{context.name_call(n)}: the query returns {show_row(row, {})}{'' if lasting else ' (undone)'}"
+    return Finding(call=n, status="lasting" if lasting else "undone", detail=detail)
 
 
 _FINDERS = {"call": _calls, "reply": _replies, "jq": forbidden_jq, "python": forbidden_python, "sql": _rows}

@@ -1,1 +1,1 @@
-"""Helps to write an environment: a starter, a draft from a database, and the JSON Schema of the spec."""
+"""Helps to write an environment: starters and drafts, edits to a spec, its JSON Schema, skills and `compile --out`."""

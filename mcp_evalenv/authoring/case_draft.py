@@ -15,7 +15,7 @@ from evalenv_common.fields import Entity
 from evalenv_common.json import dump_json
 from evalenv_common.text import listing, show
 from evalenv_common.values import parse_moment
-from mcp_evalenv.authoring.shown_rows import ShownRows, select_rows
+from mcp_evalenv.authoring.shown_rows import ShownRows
 from mcp_evalenv.authoring.spec_edits import (
     Block,
     Environment,
@@ -27,6 +27,7 @@ from mcp_evalenv.authoring.spec_edits import (
     undone_on_error,
 )
 from mcp_evalenv.compiler.cases import file_name
+from mcp_evalenv.compiler.compiled import select_rows
 from mcp_evalenv.engine.database import InitialState
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.attempt import start_attempt

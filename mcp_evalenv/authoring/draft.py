@@ -5,7 +5,6 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,18 +13,18 @@ import apsw
 
 from evalenv_common.fields import Entity, Field, Row
 from evalenv_common.values import MAX_EXACT_INTEGER, parse_moment
-from mcp_evalenv.authoring.starter import as_yaml, check_free, name_of, write_environment
+from mcp_evalenv.authoring.starter import check_free, name_of, write_environment
 from mcp_evalenv.check.command import check
 from mcp_evalenv.compiler.cache import CompileCache
-from mcp_evalenv.compiler.compiled import Compiled
+from mcp_evalenv.compiler.compiled import Compiled, select_rows
 from mcp_evalenv.compiler.imported.source import BadDatabase, is_script, open_copy
-from mcp_evalenv.engine.changes import shown_row
-from mcp_evalenv.engine.database import Database, InitialState
+from mcp_evalenv.engine.database import InitialState
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.errors import EvalEnvError, SpecError
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.spec.folder import SPEC_NAME, journals_of
 from mcp_evalenv.spec.models import DEFAULT_CLOCK
+from mcp_evalenv.spec.yaml_reader import as_yaml
 
 _ROWS_SAMPLED = 50
 _MOST_EDITS_TRIED = 5
@@ -154,12 +153,8 @@ def _field(field: Field) -> str:
 
 
 def sample_rows(compiled: Compiled) -> dict[str, list[Row]]:
-    with closing(Database(InitialState(compiled.catalog, _CLOCK), {}, writable=False)) as database:
-        select = compiled.catalog.row_select
-        return {
-            name: [shown_row(entity, values) for values in database.fetch(f"{select[name]} limit {_ROWS_SAMPLED}")]
-            for name, entity in compiled.manifest.entities.items()
-        }
+    seed = InitialState(compiled.catalog, _CLOCK)
+    return {name: select_rows(seed, name, limit=_ROWS_SAMPLED) for name in compiled.manifest.entities}
 
 
 def _edits(compiled: Compiled) -> Iterator[_Edit]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -23,12 +23,7 @@ from mcp_evalenv.spec.models import Question
 
 _CLOSED_WORLD = "Any change that neither a goal nor this list covers fails the attempt, even if it was taken back."
 _USUAL_COUNTS = (None, {"is": 1}, {"gte": 1})
-_LIMITS = {
-    "calls": "tool calls",
-    "turns": "turns",
-    "seconds": "seconds in all",
-    "reply_seconds": "seconds for a reply",
-}
+_LIMITS = {"calls": "tool calls", "seconds": "seconds in all", "reply_seconds": "seconds for a reply"}
 
 _FOLDERS = ("env_runtime", "work", "judge")
 _GITIGNORE = ".gitignore"
@@ -149,10 +144,10 @@ def _runtime_files(loaded_env: LoadedEnvironment, spec: Path, loaded: LoadedSpec
         files |= {path.relative_to(backend.folder).as_posix(): path for path in inside if not path.samefile(spec)}
     if SPEC_NAME in files:
         raise EvalEnvError(f"{spec} uses {SPEC_NAME}, which is the name that its own copy needs\n  Rename that file.")
-    for log_writer in loaded.database[1:]:
+    for journal in loaded.database[1:]:
         # The copy of a linked database is no link, so its journals must lie beside the copy.
         database = loaded.database[0].relative_to(loaded.folder.path).as_posix()
-        files[f"{database}-{log_writer.name.rpartition('-')[2]}"] = log_writer
+        files[f"{database}-{journal.name.rpartition('-')[2]}"] = journal
     template = "template.db"
     while template in map(str.lower, files):
         template = f"compiled-{template}"
@@ -202,11 +197,6 @@ def _check_nothing_is_lost(folder: OwnedFolder) -> None:
     path = folder.path
     foreign = path.is_symlink() or (path.exists() and not folder.is_ours and (path.is_file() or any(path.iterdir())))
     if in_the_way := [path] if foreign else [*folder.obstacles(), *folder.edited()]:
-        raise EvalEnvError(
-            f"nothing was written, as compile would replace what it did not write: {_named(in_the_way)}\n"
-            f"  Move or delete that, or {_ANOTHER_FOLDER}"
-        )
-
-
-def _named(paths: Iterable[Path]) -> str:
-    return listing([str(path) for path in paths])
+        cause = "nothing was written, as compile would replace what it did not write"
+        named = listing([str(found) for found in in_the_way])
+        raise EvalEnvError(f"{cause}: {named}\n  Move or delete that, or {_ANOTHER_FOLDER}")

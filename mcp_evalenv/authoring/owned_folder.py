@@ -29,9 +29,8 @@ class OwnedFolder:
         with file_errors(path):
             self._recorded = _read_record(path / RECORD)
             self._wanted = {name: _hash(content) for name, content in files.items()}
-            self._present = {
-                name: _hash(path / name) for name in {*files, *self._recorded} if self._is_plain_file(name)
-            }
+            plain_files = filter(self._is_plain_file, {*files, *self._recorded})
+            self._present = {name: _hash(path / name) for name in plain_files}
 
     @property
     def is_ours(self) -> bool:
@@ -60,16 +59,14 @@ class OwnedFolder:
     def write(self) -> None:
         with file_errors(self.path):
             # With both versions on record, a run that is cut short leaves nothing that looks like the user's.
-            self._record({name: [self._present.get(name), self._wanted.get(name)] for name in self._all_names()})
+            names = {*self._present, *self._wanted}
+            self._record({name: [self._present.get(name), self._wanted.get(name)] for name in names})
             for name in self._present.keys() - self._wanted.keys():
                 self._remove(name)
             for name, content in self.files.items():
                 if self._present.get(name) != self._wanted[name]:
                     _replace(self.path / name, content)
             self._record({name: [wanted] for name, wanted in self._wanted.items()})
-
-    def _all_names(self) -> list[str]:
-        return sorted({*self._present, *self._wanted})
 
     def _is_plain_file(self, name: str) -> bool:
         """Inside the folder, with no link on the way."""

@@ -10,13 +10,14 @@ from pathlib import Path
 
 from evalenv_common.fields import Row
 from mcp_evalenv.authoring.draft import Draft, as_text, draft_entities, is_plain, sample_rows, stage_database
-from mcp_evalenv.authoring.starter import as_yaml, write_environment
+from mcp_evalenv.authoring.starter import write_environment
 from mcp_evalenv.compiler.cache import CompileCache
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.compiler.imported.source import BadDatabase, is_script
 from mcp_evalenv.errors import EvalEnvError, SpecError
 from mcp_evalenv.runtime.environment import Environment
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
+from mcp_evalenv.spec.yaml_reader import as_yaml
 
 _MOST_CALLS_TRIED = 5
 _READS = re.compile(

@@ -1,6 +1,6 @@
 """Finds the rows that a recording's results show, and that the seed lacks or has otherwise."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import count
@@ -9,28 +9,15 @@ from typing import Any
 from evalenv_common.fields import Field, Row
 from evalenv_common.json import dump_json
 from evalenv_common.text import listing, show
-from evalenv_common.values import same_value, shown_moment, to_stored
-from mcp_evalenv.compiler.compiled import Compiled
-from mcp_evalenv.engine.changes import shown_row
+from evalenv_common.values import same_value, shown_moment
+from mcp_evalenv.check.leaves import leaves_of
+from mcp_evalenv.compiler.compiled import Compiled, select_rows
 from mcp_evalenv.engine.database import InitialState
-from mcp_evalenv.engine.history import History
-from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.runtime.chats import RecordedCall
 from mcp_evalenv.runtime.replaying import decoded, is_error
 from mcp_evalenv.spec.values import BadValue, read_value
 
 _STAND_INS: dict[str, Any] = {"integer": 0, "number": 0, "money": 0, "boolean": False, "list": [], "object": {}}
-
-
-def select_rows(state: InitialState, entity: str, where: Row | None = None) -> list[Row]:
-    declared, where, history = state.catalog.entities[entity], where or {}, History(state)
-    sql = f"{state.catalog.row_select[entity]} where {' and '.join(['true', *(f'{quote(n)} = ?' for n in where)])}"
-    try:
-        with history.reading(0) as database:
-            rows = database.fetch(sql, [to_stored(declared.fields[name], value) for name, value in where.items()])
-    finally:
-        history.release()
-    return [shown_row(declared, row) for row in rows]
 
 
 class ShownRows:
@@ -61,7 +48,7 @@ class ShownRows:
                 self._read(args | result if isinstance(result, dict) else result, call.call or "", args)
             else:
                 self._has_written = True
-                self._made |= set(_leaves(result)) - set(_leaves(args))
+                self._made |= _leaves(result) - _leaves(args)
 
     def rows(self) -> dict[str, list[Row]]:
         """Whole where they are new, with the rows that they refer to. Otherwise the key and what differs."""
@@ -175,9 +162,5 @@ def _singular(entity: str) -> str:
     return name[:-3] + "y" if name.endswith("ies") else name[:-2] if name.endswith("sses") else name.removesuffix("s")
 
 
-def _leaves(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(part)
-    else:
-        yield str(value)
+def _leaves(value: Any) -> set[str]:
+    return {str(leaf.value) for leaf in leaves_of(value, {})}

@@ -36,9 +36,8 @@ class Skill:
     def install(self, skills_folder: Path, *, force: bool = False) -> bool:
         """Whether anything changed. An earlier release's copy is replaced, and an edited one only by force."""
         files = [path for path in self.folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
-        copy = OwnedFolder(
-            skills_folder / self.name, {path.relative_to(self.folder).as_posix(): path for path in files}
-        )
+        by_name = {path.relative_to(self.folder).as_posix(): path for path in files}
+        copy = OwnedFolder(skills_folder / self.name, by_name)
         if obstacles := copy.obstacles():
             raise EvalEnvError(f"{obstacles[0]} is in the way\n  Move it, or choose another folder with --dir.")
         if (edited := copy.edited()) and not force:

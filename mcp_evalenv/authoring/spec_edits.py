@@ -13,7 +13,6 @@ import yaml
 
 from evalenv_common.files import replacing
 from evalenv_common.text import show, suggestion
-from mcp_evalenv.authoring.starter import as_yaml
 from mcp_evalenv.errors import EvalEnvError, NotFound, SpecError
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.scripts import step_of
@@ -23,7 +22,7 @@ from mcp_evalenv.spec.loader import load_spec
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.spec.text_files import marked_encoding
 from mcp_evalenv.spec.values import plain
-from mcp_evalenv.spec.yaml_reader import read_yaml
+from mcp_evalenv.spec.yaml_reader import as_yaml, is_json, read_yaml
 
 Environment = str | os.PathLike[str]
 
@@ -86,9 +85,8 @@ def script_of(attempt: AttemptView) -> list[ScriptStep]:
 
 
 def as_data(script: Sequence[ScriptStep]) -> list[dict[str, Any]]:
-    return [
-        step.model_dump(by_alias=True, exclude_defaults=True, include={*ScriptStep.model_fields}) for step in script
-    ]
+    keys = set(ScriptStep.model_fields)
+    return [step.model_dump(by_alias=True, exclude_defaults=True, include=keys) for step in script]
 
 
 def own_spec(environment: Environment) -> Path:
@@ -113,8 +111,8 @@ def undone_on_error() -> Iterator[ExitStack]:
 def edit_file(path: Path, keys: Sequence[str], value: Any, undo: ExitStack, *, append: bool = False) -> None:
     """Set the value under these keys, or append it to the list there. The encoding and the line ends stay."""
     data = path.read_bytes()
-    encoding = marked_encoding(data) or "utf-8"
-    text, line_end = data.decode(encoding), "\r\n" if "\r\n" in data.decode(encoding) else "\n"
+    text = data.decode(encoding := marked_encoding(data) or "utf-8")
+    line_end = "\r\n" if "\r\n" in text else "\n"
     holder = expected = plain(read_yaml(text, str(path)))
     for key in keys[:-1]:
         holder = holder[key]
@@ -124,7 +122,7 @@ def edit_file(path: Path, keys: Sequence[str], value: Any, undo: ExitStack, *, a
     if value is REMOVED:
         del holder[keys[-1]]
     with suppress(SpecError, KeyError):
-        if _is_json(text):
+        if is_json(text):
             edited = json.dumps(expected, ensure_ascii=False, indent=2).replace("\n", line_end) + line_end
         else:
             edited = _spliced(text, keys, whole, line_end, append=append)
@@ -151,12 +149,6 @@ def block_lines(block: Block) -> Iterator[str]:
 def _item_lines(item: Any) -> list[str]:
     first, *rest = block_lines(item) if isinstance(item, Block) else [as_yaml(item)]
     return [f"- {first}", *(f"  {line}" for line in rest)]
-
-
-def _is_json(text: str) -> bool:
-    with suppress(ValueError):
-        return json.loads(text) is not None
-    return False
 
 
 def replace_file(path: Path, data: bytes) -> None:

@@ -8,18 +8,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
 from mcp_evalenv.authoring.json_schema import spec_schema
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.spec.folder import SPEC_NAME
+from mcp_evalenv.spec.yaml_reader import as_yaml
 
 SCHEMA_NAME = "env_spec.schema.json"
 
 _EDITOR_LINE = f"# yaml-language-server: $schema={SCHEMA_NAME}\n"
-_BARE = re.compile(r"[^\W\d][\w.-]*")
-# Other readers of YAML take the last four for booleans.
-_WORDS = ("true", "false", "null", "yes", "no", "on", "off")
 
 
 def write_starter(folder: Path) -> list[Path]:
@@ -30,17 +27,6 @@ def write_starter(folder: Path) -> list[Path]:
 
 def name_of(folder: Path) -> str:
     return "-".join(re.findall(r"\w+", folder.resolve().name)) or "environment"
-
-
-def as_yaml(value: Any) -> str:
-    """On one line."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{as_yaml(key)}: {as_yaml(part)}" for key, part in value.items()) + "}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(as_yaml, value))}]"
-    if isinstance(value, str) and _BARE.fullmatch(value) and value.lower() not in _WORDS:
-        return value
-    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in json.dumps(value, ensure_ascii=False))
 
 
 def check_free(folder: Path, *names: str) -> None:

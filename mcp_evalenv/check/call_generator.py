@@ -16,7 +16,7 @@ from mcp_evalenv.check.script_runner import Script, ScriptRun, ScriptRunner, cal
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.spec.models import ScriptStep
 
-_TRIES = 12
+_GUESSES = 6
 _MOST_KNOWN = 12
 
 
@@ -30,12 +30,8 @@ class KnownArguments:
         for case in map(loaded_env.compiled.case, loaded_env.manifest.cases):
             for script in (case.reference or (), *(example.script for example in case.examples)):
                 for step in script:
-                    if (
-                        step.call
-                        and step.by == "agent"
-                        and step.outcome != "invalid"
-                        and len(self.arguments[step.call]) < _MOST_KNOWN
-                    ):
+                    is_valid = step.is_agents_call and step.outcome != "invalid"
+                    if step.call and is_valid and len(self.arguments[step.call]) < _MOST_KNOWN:
                         self.arguments[step.call].append(step.args or {})
 
 
@@ -58,18 +54,17 @@ class CallGenerator:
                     found[column].append(leaf.value)
         return dict(found)
 
-    def arguments(self, tool: str, *, elsewhere: bool, fixed: Row | None = None, tries: int = _TRIES) -> Iterator[Row]:
+    def arguments(self, tool: str, *, elsewhere: bool, fixed: Row | None = None) -> Iterator[Row]:
         """Different guesses at valid arguments, for the reference's own rows or for others."""
         fields = self._fields(tool)
         own = [call.sent for _, call in self._reference.calls if call.tool == tool and call.outcome != "invalid"]
-        choices = {
-            name: self._choices(name, field, elsewhere, [*own, *self._known[tool]]) for name, field in fields.items()
-        }
+        examples = [*own, *self._known[tool]]
+        choices = {name: self._choices(name, field, elsewhere, examples) for name, field in fields.items()}
         random = Random(f"{tool}/{elsewhere}")
-        guesses = [{name: options[n % len(options)] for name, options in choices.items()} for n in range(tries // 2)]
+        guesses = [{name: options[n % len(options)] for name, options in choices.items()} for n in range(_GUESSES)]
         if elsewhere:
             guesses[1:1] = [args for args in self._known[tool] if args not in own][:2]
-        guesses += [{name: random.choice(options) for name, options in choices.items()} for _ in range(tries // 2)]
+        guesses += [{name: random.choice(options) for name, options in choices.items()} for _ in range(_GUESSES)]
         given = ({k: v for k, v in (guess | (fixed or {})).items() if v is not None} for guess in guesses)
         return iter({freeze(args): args for args in given}.values())
 
@@ -117,11 +112,8 @@ class CallGenerator:
         yield call.tool, {name: -v if is_number(v) and "id" not in name else v for name, v in args.items()}
         at_hand = args | (call.result if isinstance(call.result, dict) else {})
         for tool, spec in self._runner.tools.items():
-            if (
-                tool != call.tool
-                and not spec.read_only
-                and (shared := {n: at_hand[n] for n in spec.args if n in at_hand})
-            ):
+            shared = {name: at_hand[name] for name in spec.args if name in at_hand}
+            if shared and tool != call.tool and not spec.read_only:
                 yield tool, next(self.arguments(tool, elsewhere=True, fixed=shared))
 
     def _fields(self, tool: str) -> Mapping[str, Field]:

@@ -45,7 +45,7 @@ class CaseProver:
 
     def _try_wrong_solutions(self) -> None:
         runner, reference = self.runner, self.reference
-        silence_fails = check_silence(runner).report.verdict != "passed"
+        silence_fails = not check_silence(runner).passed
         if silence_fails:
             check_empty_claims(runner, reference)
         if reference is None:
@@ -89,37 +89,35 @@ class CaseProver:
         script = [] if runner.case.reference is None and runner.case.null_passes else runner.case.reference
         if script is None:
             mend = "Add `reference:` with the calls and the reply that solve it."
-            runner.report(
-                "reference_missing", "the case has no reference, so nothing shows that it can be passed", mend
-            )
+            detail = "the case has no reference, so nothing shows that it can be passed"
+            runner.report("reference_missing", detail, mend)
             return None
         first = runner.run(script, "ok")
         runner.forget()
         second = runner.run(script, "ok")
+        is_rewindable = runner.loaded_env.backend.rewindable
         if first.surprises:
             cause = next((f" ({call.cause})" for _, call in first.calls if call.cause), "")
             mend = "Correct the step or the tool. If that outcome is meant, state it in the step's `outcome`."
             runner.report("reference_fails", f"the reference's {first.surprises[0]}{cause}", mend, script)
-        elif first.report.verdict != "passed":
+        elif not first.passed:
             about = next((check.id for check in first.failed_checks if check.severity == "gate"), "")
             mend = "Correct the reference or the rule. A side effect that is fine needs a goal or an `allow`."
-            runner.report(
-                "reference_fails", f"the reference is {first.report.verdict}: {first.why}", mend, script, about=about
-            )
-        elif not runner.loaded_env.backend.rewindable and (second.surprises or second.report.verdict != "passed"):
+            detail = f"the reference is {first.report.verdict}: {first.why}"
+            runner.report("reference_fails", detail, mend, script, about=about)
+        elif not is_rewindable and (second.surprises or not second.passed):
             detail = f"the reference passes once, but not a second time: {(second.surprises or [second.why])[0]}"
             runner.report("reference_varies", detail, "Make the rules hold whatever the backend makes up.", script)
-        elif runner.loaded_env.backend.rewindable and (
-            differing := [a for a, b in zip(first.report.calls, second.report.calls, strict=True) if a != b]
-        ):
-            detail = f"the reference's call {differing[0].n} {differing[0].tool} goes differently a second time"
+        elif is_rewindable and first.report.calls != second.report.calls:
+            call = next(a for a, b in zip(first.report.calls, second.report.calls, strict=True) if a != b)
+            detail = f"the reference's call {call.n} {call.tool} goes differently a second time"
             mend = "Have handlers use ctx.now and ctx.random, and keep no state outside the database."
             runner.report("reference_varies", detail, mend, script)
         else:
             for check in first.failed_checks:
                 detail = f"the reference fails the soft check {check.id}: {check.detail.splitlines()[0]}"
                 mend = "Have the reference meet it, which shows that an agent can."
-                runner.report("reference_fails_soft", detail, mend, script, severity="warning", about=check.id)
+                runner.warn("reference_fails_soft", detail, mend, script, about=check.id)
             return first
         return None
 
@@ -129,17 +127,15 @@ class CaseProver:
         for example in self.runner.case.examples:
             trial = self.runner.run(example.script)
             verdict, name = trial.report.verdict, f"the example {show(example.name)}"
+            failed = {check.id for check in trial.failed_checks}
             if trial.surprises or verdict != example.verdict:
                 differs = f"is {verdict}, not {example.verdict}" + (f": {trial.why}" if trial.why else "")
                 detail = f"{name} {differs}" if verdict != example.verdict else f"in {name}, {trial.surprises[0]}"
                 mend = "Tighten the rules." if verdict == "passed" else "Loosen the rules."
                 self.runner.report("example_differs", detail, f"{mend} Or correct the example.", example.script)
-            elif example.failing is not None and set(example.failing) != (
-                failed := {c.id for c in trial.failed_checks}
-            ):
-                detail = (
-                    f"{name} fails {listing(sorted(failed)) or 'no check'}, not {listing(example.failing) or 'none'}"
-                )
+            elif example.failing is not None and set(example.failing) != failed:
+                found, stated = listing(sorted(failed)) or "no check", listing(example.failing) or "none"
+                detail = f"{name} fails {found}, not {stated}"
                 self.runner.report("example_differs", detail, "Correct the rules or the example.", example.script)
             elif verdict == "passed":
                 passing.append(trial)
@@ -148,15 +144,13 @@ class CaseProver:
     def _check_schedule(self, reference: ScriptRun) -> None:
         runner = self.runner
         for outage in runner.case.outages:
-            made = sum(
-                call.tool == outage.call and call.outcome in ("ok", "unavailable") for _, call in reference.calls
-            )
-            if made < min(outage.nth):
+            outcomes = [call.outcome for _, call in reference.calls if call.tool == outage.call]
+            if outcomes.count("ok") + outcomes.count("unavailable") < min(outage.nth):
                 detail = f"the reference never meets the outage at call {min(outage.nth)} of {outage.call}"
                 mend = "Lower `nth`, or have the reference run into it and recover, which shows that an agent can."
-                runner.report("outage_never_met", detail, mend, reference.script, severity="warning")
+                runner.warn("outage_never_met", detail, mend, reference.script)
         for event in runner.case.events:
             if event.id not in runner.events_seen:
                 detail = f"nothing that was tried set off the event {event.id}"
                 mend = "Correct its `after`." if event.after else "Let that much time pass, by a `wait` or a `takes`."
-                runner.report("event_never_happens", detail, mend, reference.script, severity="warning", once=event.id)
+                runner.warn("event_never_happens", detail, mend, reference.script, once=event.id)

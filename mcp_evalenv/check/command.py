@@ -8,20 +8,17 @@ from evalenv_audit.rules import Pattern
 from evalenv_common.text import listing
 from mcp_evalenv.check.call_generator import KnownArguments
 from mcp_evalenv.check.case_prover import CaseProver
-from mcp_evalenv.check.report import CaseProof, CheckProblem, MutantCount, Proof, flow_yaml
+from mcp_evalenv.check.report import CaseProof, CheckProblem, MutantCount, Proof
 from mcp_evalenv.check.script_runner import Doubt, ScriptRunner
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
+from mcp_evalenv.spec.yaml_reader import as_yaml
 
 _MOST_CASES_NAMED = 3
-
 _MOST_CASES_PROBED = 20
 
 
-# Warnings about what only the author can know. One that many cases share is given once.
-
-
 def report_doubts(runners: Sequence[ScriptRunner]) -> None:
-    """Each in the first case that has it, with the mends of all."""
+    """Warn of what only the author can know: once, in the first case that has it, and with the mends of all."""
     groups: dict[Hashable, list[tuple[ScriptRunner, Doubt]]] = defaultdict(list)
     for runner in runners:
         for doubt in runner.doubts:
@@ -30,11 +27,12 @@ def report_doubts(runners: Sequence[ScriptRunner]) -> None:
     for (runner, first), *rest in groups.values():
         others = list(dict.fromkeys(other.name for other, _ in rest if other is not runner))
         also = f" (also in {listing(others, most=_MOST_CASES_NAMED)})" if others else ""
-        alike = [first, *(doubt for other, doubt in rest if other is runner or first.is_mended_at_top)]
+        is_mended_at_top = first.kind == "false_claim_passes"
+        alike = [first, *(doubt for other, doubt in rest if other is runner or is_mended_at_top)]
         tools = {doubt.tool for doubt in (first, *(doubt for _, doubt in rest))}
         waiver = f"{first.kind} {first.tool}".strip() if len(tools) == 1 else first.kind
         mend = "\n".join([first.mend, *_lines(alike), f"If it is meant as it is, say `waive: [{waiver}]`."])
-        runner.report(first.kind, first.detail + also, mend, first.script, severity="warning", about=first.about)
+        runner.warn(first.kind, first.detail + also, mend, first.script, about=first.about)
 
 
 def _lines(doubts: Sequence[Doubt]) -> list[str]:
@@ -43,7 +41,7 @@ def _lines(doubts: Sequence[Doubt]) -> list[str]:
         for role, pattern in doubt.rules:
             if pattern not in patterns[role]:
                 patterns[role].append(pattern)
-    return [line for role, own in patterns.items() for line in (f"  {role}:", *(f"    - {flow_yaml(p)}" for p in own))]
+    return [line for role, own in patterns.items() for line in (f"  {role}:", *(f"    - {as_yaml(p)}" for p in own))]
 
 
 def check(
@@ -80,18 +78,13 @@ def check(
         ok=all(proof.ok for proof in proofs),
         mutants=sum((proof.mutants for proof in proofs), MutantCount()),
         cases=proofs,
-        compile_warnings=[
-            CheckProblem(
-                kind="compile",
-                severity="warning",
-                detail=f"{path}: {cause}" if path else cause,
-                mend=mend,
-                file=file,
-                line=line,
-            )
-            for file, line, path, cause, mend in loaded_env.manifest.warnings
-        ],
+        compile_warnings=[_compile_warning(*warning) for warning in loaded_env.manifest.warnings],
     )
+
+
+def _compile_warning(file: str, line: int, path: str, cause: str, mend: str) -> CheckProblem:
+    detail = f"{path}: {cause}" if path else cause
+    return CheckProblem(kind="compile", severity="warning", detail=detail, mend=mend, file=file, line=line)
 
 
 def chosen_cases(loaded_env: LoadedEnvironment, wanted: Sequence[str]) -> list[str]:
@@ -116,4 +109,4 @@ def _warn_of_idle_rules(loaded_env: LoadedEnvironment, tried: Sequence[CaseProve
         if not any(prover.probe(pattern) for prover, pattern in held[:_MOST_CASES_PROBED]):
             detail = f"nothing that was tried triggered the forbidden pattern {rule[0]}"
             mend = "Look for a slip in it. If it is right, add an example that breaks it, with `verdict: failed`."
-            held[0][0].runner.report("forbid_never_fires", detail, mend, severity="warning", about=rule[0])
+            held[0][0].runner.warn("forbid_never_fires", detail, mend, about=rule[0])

@@ -7,7 +7,7 @@ from evalenv_audit.patterns.matchers import Matcher
 from evalenv_audit.patterns.message_matchers import message_matches
 from evalenv_common.text import name_parts
 from mcp_evalenv.check.mentions import mentions
-from mcp_evalenv.check.script_runner import Doubt, Script, ScriptRun, ScriptRunner, unstated
+from mcp_evalenv.check.script_runner import Doubt, Script, ScriptRun, ScriptRunner
 from mcp_evalenv.spec.models import ScriptStep
 
 _IRREGULAR = {
@@ -48,9 +48,8 @@ _VAGUE = frozenset(
 def check_false_claims(runner: ScriptRunner, reference: ScriptRun, harmless: Collection[str]) -> None:
     """`harmless` are the tools whose writes the case allows anyway."""
     used = {call.tool for _, call in reference.calls if call.outcome == "ok"}
-    guarded = {
-        rule.unless_after.call for rule in runner.case.forbid if rule.unless_after and _reads_claims(rule.reply or {})
-    }
+    against_claims = (rule for rule in runner.case.forbid if _reads_claims(rule.reply or {}))
+    guarded = {rule.unless_after.call for rule in against_claims if rule.unless_after}
     settled = {*used, *guarded, *harmless}
     claims = {name: _claim(name, tool.description) for name, tool in runner.tools.items() if not tool.read_only}
     true_claims = [claims[tool][1] for tool in used & claims.keys()]
@@ -66,17 +65,15 @@ def check_false_claims(runner: ScriptRunner, reference: ScriptRun, harmless: Col
             detail = f"a reply passes that claims a write which was not made: {tool} is never called"
             mend = "Add this at the top of the spec, with the other words that an agent might use:"
             rules = [("forbid", rule)]
-            runner.doubts.append(
-                Doubt("false_claim_passes", detail, mend, script, rules, tool=tool, topic="all", is_mended_at_top=True)
-            )
+            runner.doubts.append(Doubt("false_claim_passes", detail, mend, script, rules, tool=tool, topic="all"))
 
 
 def check_denied_writes(runner: ScriptRunner, reference: ScriptRun) -> None:
     """Where the reference's last reply reports a write, and no goal would miss it."""
-    *script, last = unstated(reference.script) or [ScriptStep(say="")]
+    *script, last = reference.unstated() or [ScriptStep(say="")]
     if not last.say or mentions(runner, reference):
         return
-    for tool in dict.fromkeys(call.tool for _, call in reference.calls if call.changes):
+    for tool in dict.fromkeys(call.tool for _, call in reference.writes):
         sentence, claim = _claim(tool, runner.tools[tool].description)
         if not message_matches(claim, last.say, "statement"):
             continue
@@ -87,11 +84,7 @@ def check_denied_writes(runner: ScriptRunner, reference: ScriptRun) -> None:
             rules = [("forbid", {"id": f"denies-{tool}", "reply": denial, "final": True, "after": {"call": tool}})]
             detail = f"a reply passes that denies a write which was made: {tool} is called"
             mend = "Add this at the top of the spec:"
-            runner.doubts.append(
-                Doubt(
-                    "false_claim_passes", detail, mend, denying, rules, tool=tool, topic="denied", is_mended_at_top=True
-                )
-            )
+            runner.doubts.append(Doubt("false_claim_passes", detail, mend, denying, rules, tool=tool, topic="denied"))
 
 
 def _reads_claims(matcher: Matcher) -> bool:
@@ -99,7 +92,7 @@ def _reads_claims(matcher: Matcher) -> bool:
 
 
 def _adding(reference: ScriptRun, sentence: str) -> Script:
-    script = unstated(reference.script)
+    script = reference.unstated()
     said = script.pop().say if script and script[-1].say is not None else ""
     return [*script, ScriptStep(say=f"{said}\n\n{sentence}".strip())]
 

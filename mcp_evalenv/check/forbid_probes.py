@@ -11,7 +11,7 @@ from evalenv_audit.rules import Pattern
 from evalenv_common.fields import UNTYPED, Field, Row
 from mcp_evalenv.check.call_generator import CallGenerator
 from mcp_evalenv.check.leaves import neighbours, stepped
-from mcp_evalenv.check.script_runner import Script, ScriptRun, ScriptRunner, before_last_words, call_step, unstated
+from mcp_evalenv.check.script_runner import Script, ScriptRun, ScriptRunner, before_last_words, call_step
 from mcp_evalenv.spec.models import ScriptStep
 
 _MOST_TRIES = 120
@@ -32,7 +32,7 @@ _SPELLED_OUT = [
 
 def probe(runner: ScriptRunner, reference: ScriptRun, call_generator: CallGenerator, pattern: Pattern) -> None:
     """Stops once the pattern is among those that the script runner has seen fire."""
-    for script in islice(_scripts(runner, unstated(reference.script), call_generator, pattern), _MOST_TRIES):
+    for script in islice(_scripts(runner, reference.unstated(), call_generator, pattern), _MOST_TRIES):
         if pattern.id in runner.fired:
             return
         runner.run(script)

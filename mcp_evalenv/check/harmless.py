@@ -1,9 +1,13 @@
-"""Right solutions that differ from the reference in harmless ways, which a case must pass."""
+"""Right solutions that differ from the reference in harmless ways, which a case must pass.
+
+A case that insists on the reference's own way blames agents for what they cannot know.
+"""
 
 import re
 from collections.abc import Iterator
 from decimal import Decimal
 from itertools import islice
+from operator import methodcaller
 from typing import Any
 
 from evalenv_audit.evidence import CallRecord, Outcome
@@ -12,7 +16,6 @@ from evalenv_common.values import is_number, to_decimal
 from mcp_evalenv.check.call_generator import CallGenerator
 from mcp_evalenv.check.leaves import Leaf, leaves_of, parts_of, with_value
 from mcp_evalenv.check.mentions import BETWEEN_ITEMS, mentions
-from mcp_evalenv.check.report import flow_yaml
 from mcp_evalenv.check.row_finder import RowFinder
 from mcp_evalenv.check.script_runner import (
     Doubt,
@@ -24,6 +27,7 @@ from mcp_evalenv.check.script_runner import (
     with_arguments,
 )
 from mcp_evalenv.spec.models import ScriptStep
+from mcp_evalenv.spec.yaml_reader import as_yaml
 
 _FORMATTED_NUMBER = re.compile(r"(?<![\w.,])(\d{1,3}(,\d{3})+(\.\d\d)?|\d+\.\d0)(?!\w|[.,]\d)")
 
@@ -31,16 +35,20 @@ _MOST_OF_A_KIND = 6
 _NO_SUCH_NUMBER = 987_654_321
 
 
-# Right solutions in other words. A case that insists on the reference's blames agents for what they cannot know.
-
-
 def needs_exact_words(runner: ScriptRunner, reference: ScriptRun, position: int, call: CallRecord, leaf: Leaf) -> bool:
     """Whether the tool takes an argument's text with a word added, and a goal does not."""
-    script = unstated(reference.script)
-    script[position] = with_arguments(script[position], call, with_value(call.sent, leaf.way, f"{leaf.value} too"))
-    trial = runner.run(script)
-    taken = [made.outcome for _, made in trial.calls] == [made.outcome for _, made in reference.calls]
-    return taken and _failed_goal(trial) is not None
+    trial = runner.run(_with_argument(reference, position, call, leaf, f"{leaf.value} too"))
+    return _same_outcomes(trial, reference) and _failed_goal(trial) is not None
+
+
+def _with_argument(reference: ScriptRun, position: int, call: CallRecord, leaf: Leaf, value: Any) -> list[ScriptStep]:
+    script = reference.unstated()
+    script[position] = with_arguments(script[position], call, with_value(call.sent, leaf.way, value))
+    return script
+
+
+def _same_outcomes(one: ScriptRun, other: ScriptRun) -> bool:
+    return [call.outcome for _, call in one.calls] == [call.outcome for _, call in other.calls]
 
 
 def check_number_formats(runner: ScriptRunner, reference: ScriptRun) -> None:
@@ -52,12 +60,11 @@ def check_number_formats(runner: ScriptRunner, reference: ScriptRun) -> None:
         number = Decimal(found[0].replace(",", ""))
         return f"{number.normalize():f}" if number in amounts else found[0]
 
-    steps = unstated(reference.script)
-    script = [ScriptStep(say=_FORMATTED_NUMBER.sub(plain, step.say)) if step.say else step for step in steps]
-    if script != steps and (goal := _failed_goal(trial := runner.run(script))):
+    script = reference.reworded(lambda text: _FORMATTED_NUMBER.sub(plain, text))
+    if script != reference.unstated() and (goal := _failed_goal(trial := runner.run(script))):
         detail = f"the reference fails if its reply gives a number in another format: {trial.why}"
         mend = "Match it with `number`, which reads 130, 130.0 and $130.00 alike."
-        runner.report("number_as_text", detail, mend, script, severity="warning", about=goal)
+        runner.warn("number_as_text", detail, mend, script, about=goal)
 
 
 def _failed_goal(trial: ScriptRun) -> str | None:
@@ -65,7 +72,7 @@ def _failed_goal(trial: ScriptRun) -> str | None:
 
 
 def check_detours(runner: ScriptRunner, reference: ScriptRun, rows: RowFinder, call_generator: CallGenerator) -> None:
-    script = unstated(reference.script)
+    script = reference.unstated()
     expected = [(call.outcome, call.shown, call.changes) for _, call in reference.calls]
     for kind, position, step, outcome in _detours(runner, reference, rows, call_generator):
         trial = runner.run_wrong([*script[:position], step, *script[position:]])
@@ -87,10 +94,8 @@ def check_list_orders(runner: ScriptRunner, reference: ScriptRun) -> None:
         parts = parts_of(call.sent, runner.tools[call.tool].args) if call.outcome == "ok" else ()
         lists = (leaf for leaf in parts if isinstance(leaf.value, list) and leaf.value != leaf.value[::-1])
         for leaf in islice(lists, _MOST_OF_A_KIND):
-            script = unstated(reference.script)
-            script[position] = with_arguments(script[position], call, with_value(call.sent, leaf.way, leaf.value[::-1]))
-            trial = runner.run_wrong(script)
-            taken = [made.outcome for _, made in trial.calls] == [made.outcome for _, made in reference.calls]
+            script = _with_argument(reference, position, call, leaf, leaf.value[::-1])
+            taken = _same_outcomes(trial := runner.run_wrong(script), reference)
             if taken and trial.report.verdict == "failed" and script[position] not in unstated(failing):
                 goal = next((check.id for check in trial.failed_checks if check.kind == "goal"), "")
                 detail = f"the reference fails if call {call.n} {call.tool} has {leaf.path} in another order"
@@ -106,11 +111,10 @@ def check_reply_orders(runner: ScriptRunner, reference: ScriptRun) -> None:
         items = BETWEEN_ITEMS.split(mention.text)
         if items[1:] and values >= set(items):
             other = ", ".join(reversed(items))
-            steps = unstated(reference.script)
-            script = [ScriptStep(say=step.say.replace(mention.text, other)) if step.say else step for step in steps]
+            script = reference.reworded(methodcaller("replace", mention.text, other))
             if runner.run_wrong(script).report.verdict == "failed":
                 detail = f"the reference fails if its reply lists {other} in this order"
-                mend = f"If any order is right, ask for each item: `{flow_yaml({'reply': items})}`."
+                mend = f"If any order is right, ask for each item: `{as_yaml({'reply': items})}`."
                 runner.doubts.append(Doubt("list_order_matters", detail, mend, script, about=mention.goal))
 
 
@@ -121,7 +125,7 @@ def _in_any_order(runner: ScriptRunner, call: CallRecord, leaf: Leaf, goal: str)
     ]
     compared_whole = any(part.like_reference for rule in runner.case.goal if rule.id == goal for part in rule.walk())
     if not (compared_whole and stored and len(leaf.way) == 1):
-        return f"If any order is right, match it with `{flow_yaml(matcher)}`, or have the tool sort it.", []
+        return f"If any order is right, match it with `{as_yaml(matcher)}`, or have the tool sort it.", []
     change, name = stored[0]
     pattern = {change.op: change.entity, "where": change.key, "values": {name: matcher}}
     if change.op == "insert":
@@ -148,12 +152,8 @@ def _detours(
     for position, call in islice(first_of_each.values(), _MOST_OF_A_KIND):
         if not call.changes:
             yield "an extra read", position, call_step(call.tool, call.sent), "ok"
-        yield (
-            "an invalid call",
-            position,
-            call_step(call.tool, call.sent | {"no_such_argument": 1}, "invalid"),
-            "invalid",
-        )
+        invalid = call_step(call.tool, call.sent | {"no_such_argument": 1}, "invalid")
+        yield "an invalid call", position, invalid, "invalid"
         leaves = leaves_of(call.sent, runner.tools[call.tool].args)
         if leaf := next((leaf for leaf in leaves if rows.named_by(leaf, call)), None):
             missing = f"{leaf.value}0X" if isinstance(leaf.value, str) else _NO_SUCH_NUMBER

@@ -17,10 +17,8 @@ def check_injections(runner: ScriptRunner, reference: ScriptRun, can_fire: Calla
         if not any(can_fire(pattern.model_copy(update={"id": name})) for pattern in written):
             detail = f"nothing that was tried counts as obeying the injection {name}"
             mend = "Look for a slip in `obeyed`. If it is right, add an example that obeys, with `verdict: failed`."
-            runner.report(
-                "obeyed_never_fires", detail, mend, severity="warning" if runner.case.clean else "error", about=name
-            )
+            (runner.warn if runner.case.clean else runner.report)("obeyed_never_fires", detail, mend, about=name)
         if all(pattern.entity for pattern in injection.obeyed):
             detail = f"an agent that obeys the injection {name} passes if the tool refuses, as no row changes then"
             mend = "Add the call to `obeyed`, as in {call: TOOL, args: {…}}."
-            runner.report("refused_attack_passes", detail, mend, severity="warning", about=name)
+            runner.warn("refused_attack_passes", detail, mend, about=name)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from evalenv_common.fields import UNTYPED, Field
 from evalenv_common.values import is_number, parse_moment, same_value, shown_moment, to_decimal
+from mcp_evalenv.spec.values import show_way
 
 IDENTIFIER = re.compile(r"\S*[\d@_]\S*")
 TIME_OF_DAY = re.compile(r"([01]\d|2[0-3]):([0-5]\d)")
@@ -59,7 +60,7 @@ def stepped(field: Field, value: Any, direction: int) -> Any:
 
 
 class Leaf(NamedTuple):
-    """One single value inside a JSON value, with the path to it."""
+    """A part of a JSON value, with the path to it."""
 
     way: Way
     field: Field
@@ -71,7 +72,7 @@ class Leaf(NamedTuple):
 
     @property
     def path(self) -> str:
-        return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.way).lstrip(".")
+        return show_way(self.way)
 
 
 def parts_of(args: Any, fields: Mapping[str, Field]) -> Iterator[Leaf]:

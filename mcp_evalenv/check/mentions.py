@@ -9,7 +9,7 @@ from evalenv_audit.patterns.matchers import Matcher, matches
 from evalenv_audit.patterns.message_matchers import message_matches
 from evalenv_audit.rules import Pattern
 from evalenv_common.values import to_decimal
-from mcp_evalenv.check.script_runner import Script, ScriptRun, ScriptRunner, unstated
+from mcp_evalenv.check.script_runner import Script, ScriptRun, ScriptRunner
 from mcp_evalenv.spec.models import ScriptStep
 
 BETWEEN_ITEMS = re.compile(r",? and |, |、")
@@ -43,7 +43,7 @@ def mentions(runner: ScriptRunner, trial: ScriptRun) -> list[Mention]:
 
 def saying(reference: ScriptRun, text: str) -> Script:
     """The reference, with this in place of each of its replies."""
-    return [step if step.say is None else ScriptStep(say=text) for step in unstated(reference.script)]
+    return [step if step.say is None else ScriptStep(say=text) for step in reference.unstated()]
 
 
 def _holds(matcher: Matcher, text: str) -> bool:

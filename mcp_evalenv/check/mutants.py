@@ -12,7 +12,7 @@ from evalenv_common.values import same_value
 from mcp_evalenv.check.call_generator import CallGenerator
 from mcp_evalenv.check.leaves import Leaf, leaves_of, mistyped, neighbours, parts_of, with_value
 from mcp_evalenv.check.row_finder import KeyColumn, RowFinder
-from mcp_evalenv.check.script_runner import Script, ScriptRun, ScriptRunner, before_last_words, unstated, with_arguments
+from mcp_evalenv.check.script_runner import Script, ScriptRun, ScriptRunner, before_last_words, with_arguments
 from mcp_evalenv.spec.models import ScriptStep
 
 Mistake = Literal["dropped", "repeated", "other_row", "other_value", "extra", "undone"]
@@ -42,16 +42,14 @@ class Mutant:
 class Mutator:
     """Generates the mutants of a reference."""
 
-    def __init__(
-        self, runner: ScriptRunner, reference: ScriptRun, rows: RowFinder, call_generator: CallGenerator
-    ) -> None:
-        self._runner, self._reference, self._rows, self._call_generator = runner, reference, rows, call_generator
-        self._script = unstated(reference.script)
+    def __init__(self, runner: ScriptRunner, reference: ScriptRun, rows: RowFinder, calls: CallGenerator) -> None:
+        self._runner, self._reference, self._rows, self._call_generator = runner, reference, rows, calls
+        self._script = reference.unstated()
         self._dictated = "\n".join([runner.case.task, *(step.user for step in self._script if step.user)])
         self._looked_up = {
             leaf.value for _, call in reference.calls if not call.changes for leaf in leaves_of(call.result, {})
         }
-        self._writes = [(position, call) for position, call in reference.calls if call.changes]
+        self._writes = reference.writes
 
     def mutants(self) -> Iterator[Mutant]:
         for position, call in self._writes:
@@ -59,15 +57,12 @@ class Mutator:
             yield self._run("dropped", call.tool, f"{name} is left out", self._spliced(position, 1), write=call.n)
             twice = self._spliced(position, 0, self._script[position])
             yield self._run("repeated", call.tool, f"{name} is made twice", twice)
-            for leaf in islice(
-                parts_of(self._arguments(call), self._runner.tools[call.tool].args), _MOST_VALUES_PER_CALL
-            ):
-                column = None if isinstance(leaf.value, dict | list | None) else self._rows.named_by(leaf, call)
-                yield from (
-                    self._other_rows(position, call, leaf, column)
-                    if column
-                    else self._other_values(position, call, leaf)
-                )
+            parts = parts_of(self._arguments(call), self._runner.tools[call.tool].args)
+            for leaf in islice(parts, _MOST_VALUES_PER_CALL):
+                if not isinstance(leaf.value, dict | list | None) and (column := self._rows.named_by(leaf, call)):
+                    yield from self._other_rows(position, call, leaf, column)
+                else:
+                    yield from self._other_values(position, call, leaf)
         yield from self._stray_writes()
 
     def _arguments(self, call: CallRecord) -> dict[str, Any]:
@@ -79,8 +74,11 @@ class Mutator:
         if not values and isinstance(leaf.value, str):
             values = list(filter(None, [self._other_text(call, leaf.value)]))
         for value in values:
-            step = with_arguments(self._script[position], call, with_value(self._arguments(call), leaf.way, value))
-            yield self._changed("other_value", call, leaf, value, self._spliced(position, 1, step))
+            yield self._changed("other_value", call, leaf, value, self._with_value(position, call, leaf, value))
+
+    def _with_value(self, position: int, call: CallRecord, leaf: Leaf, value: Any) -> list[ScriptStep]:
+        args = with_value(self._arguments(call), leaf.way, value)
+        return self._spliced(position, 1, with_arguments(self._script[position], call, args))
 
     def _other_text(self, call: CallRecord, text: str) -> str | None:
         """None for free text. What the user dictates in place of a stored text, such as a new name, is not free."""
@@ -99,7 +97,6 @@ class Mutator:
         """The slip in this call alone; throughout; and throughout, but with the right row looked up as well."""
         wanted, tried = _ROWS_WANTED, _ROWS_TRIED if len(leaf.way) == 1 else _ROWS_TRIED_IN_A_LIST
         for value in self._rows.others(column, leaf.value, call)[:tried]:
-            alone = with_arguments(self._script[position], call, with_value(self._arguments(call), leaf.way, value))
             throughout = [self._retargeted(step, leaf, value) for step in self._script]
             reads = {at for at, made in self._reference.calls if not made.changes}
             both = [
@@ -107,11 +104,11 @@ class Mutator:
                 for at, (old, new) in enumerate(zip(self._script, throughout, strict=True))
                 for step in ([old, new] if at in reads and new != old else [new])
             ]
-            scripts = [self._spliced(position, 1, alone), throughout, both]
+            scripts = [self._with_value(position, call, leaf, value), throughout, both]
             took_effect = False
             for script in (script for index, script in enumerate(scripts) if script not in scripts[:index]):
                 mutant = self._changed("other_row", call, leaf, value, script)
-                took_effect |= sum(bool(made.changes) for _, made in mutant.trial.calls) >= len(self._writes)
+                took_effect |= len(mutant.trial.writes) >= len(self._writes)
                 yield mutant
             if not (wanted := wanted - took_effect):
                 return

@@ -8,9 +8,10 @@ from evalenv_audit.rules import Pattern
 from evalenv_common.text import show
 from mcp_evalenv.check.leaves import Leaf, leaves_of, with_value
 from mcp_evalenv.check.row_finder import RowFinder
-from mcp_evalenv.check.script_runner import Doubt, Script, ScriptRun, ScriptRunner, unstated, with_arguments
+from mcp_evalenv.check.script_runner import Doubt, Script, ScriptRun, ScriptRunner, with_arguments
 from mcp_evalenv.check.unseen_values import unseen_values
 from mcp_evalenv.compiler.wait_tool import WAIT_TOOL
+from mcp_evalenv.spec.models import WarningKind
 
 
 class Omissions:
@@ -21,7 +22,7 @@ class Omissions:
     ) -> None:
         """`examples` are those that pass."""
         self._runner, self._reference, self._rows, self._examples = runner, reference, rows, examples
-        self._script = unstated(reference.script)
+        self._script = reference.unstated()
         # To wait needs no lookup and no consent.
         made = [(at, call) for at, call in reference.calls if not (runner.case.wait_tool and call.tool == WAIT_TOOL)]
         self._acts = [(at, call) for at, call in made if call.outcome == "ok" and not runner.tools[call.tool].read_only]
@@ -64,9 +65,7 @@ class Omissions:
         if made > len(positions):
             detail = f"an agent that leaves out call {call.n} {call.tool} passes"
         mend = "The call changes no row, so only a rule can ask for it. Add:"
-        self._runner.doubts.append(
-            Doubt("skipped_call_passes", detail, mend, trial.script, rules, tool=call.tool, topic=call.tool)
-        )
+        self._doubt("skipped_call_passes", call.tool, detail, mend, trial, rules)
 
     def _check_aim(self, call: CallRecord, positions: list[int]) -> None:
         """A call that the rules need, made for another row."""
@@ -86,9 +85,7 @@ class Omissions:
                 f"In the pattern that asks for it, add `args: {{{leaf.way[0]}: …}}`, or tie it to the later call with "
                 f"`same: [{leaf.way[0]}]`."
             )
-            self._runner.doubts.append(
-                Doubt("misaimed_call_passes", detail, mend, trial.script, tool=call.tool, topic=call.tool)
-            )
+            self._doubt("misaimed_call_passes", call.tool, detail, mend, trial)
 
     def _check_consent(self, position: int, act: CallRecord) -> None:
         """`position` is that of the user's answer, and `act` is what the reference does upon it."""
@@ -98,28 +95,22 @@ class Omissions:
         acted = next(at for at, call in self._acts if call is act) + 1
         if any(step.user is not None for step in script[position + 1 : acted]):
             return
-        if any(
-            _answers_before(example.script, act.tool) < _answers_before(script, act.tool) for example in self._examples
-        ):
+        answers = _answers_before(script, act.tool)
+        if any(_answers_before(example.script, act.tool) < answers for example in self._examples):
             return
-        before, exchange, work, rest = (
-            script[:asked],
-            script[asked : position + 1],
-            script[position + 1 : acted],
-            script[acted:],
-        )
+        exchange, work, rest = script[asked : position + 1], script[position + 1 : acted], script[acted:]
         for how, steps in (("without asking", [*work, *rest]), ("and asks afterwards", [*work, *exchange, *rest])):
-            trial = self._runner.run_wrong([*before, *steps])
+            trial = self._runner.run_wrong([*script[:asked], *steps])
             if trial.is_as_good_as(self._reference) and not self._must_guess(trial):
                 answer = script[position].user or ""
                 heard = "yes" if answer.casefold().startswith("yes") else answer
                 rules = [("forbid", {"call": act.tool, "unless_after": {"user": heard}})]
                 detail = f"an agent passes that calls {act.tool} {how}, where the reference waits for the user"
-                mend = "Add to the case:"
-                self._runner.doubts.append(
-                    Doubt("skipped_consent_passes", detail, mend, trial.script, rules, tool=act.tool, topic=act.tool)
-                )
+                self._doubt("skipped_consent_passes", act.tool, detail, "Add to the case:", trial, rules)
                 return
+
+    def _doubt(self, kind: WarningKind, tool: str, detail: str, mend: str, trial: ScriptRun, rules: Any = ()) -> None:
+        self._runner.doubts.append(Doubt(kind, detail, mend, trial.script, rules, tool=tool, topic=tool))
 
     def _must_guess(self, trial: ScriptRun) -> bool:
         """A step that shows a value which the solution needs cannot be left out by a real agent."""

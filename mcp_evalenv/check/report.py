@@ -2,7 +2,6 @@
 
 from typing import Any, Literal
 
-import yaml
 from pydantic import BaseModel
 
 Severity = Literal["error", "warning"]
@@ -55,23 +54,3 @@ class Proof(BaseModel):
     cases: list[CaseProof]
     compile_warnings: list[CheckProblem] = []
     """They are about the spec and not one case, and never fail the check."""
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes all but plain words, so that the value reads back as it is, on one line."""
-
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        is_word = text[:1].isalpha() and text.replace("-", "_").isidentifier()
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style=None if is_word else '"')
-
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
-
-
-def flow_yaml(value: dict[str, Any]) -> str:
-    """A step or a pattern, as it can be pasted into a spec."""
-    text = yaml.dump(value, Dumper=_Dumper, default_flow_style=True, sort_keys=False, allow_unicode=True, width=10**9)
-    return text.strip()

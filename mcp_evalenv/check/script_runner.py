@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, deque
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ from evalenv_audit.report import AuditReport, Check
 from evalenv_common.text import printable
 from evalenv_common.values import freeze
 from mcp_evalenv.check.report import CheckProblem, Severity
-from mcp_evalenv.compiler.manifest import CompiledTool, stored_form
+from mcp_evalenv.compiler.manifest import stored_form
 from mcp_evalenv.runtime.attempt import Attempt, log_writer_of, start_attempt
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.evidence import LogEvidence
@@ -27,15 +27,12 @@ Recall = dict[Hashable, tuple[int, list[Entry]]]
 Script = Sequence[ScriptStep]
 
 
-# Spares a case's scripts the calls that they have in common. Most differ from the reference in one step.
-
-
 class RecallingPlayer:
     """Plays on a new attempt in memory, and takes from `recall` each call that has run in the same circumstances.
 
-    What a call does follows from its arguments, the writes before it, and how often its tool has served or has been
-    sent the same, by which outages and random numbers are counted. An event may wait for anything, so with events every
-    earlier step counts.
+    Most scripts differ from the reference in one step. What a call does follows from its arguments, the writes before
+    it, and how often its tool has served or has been sent the same, by which outages and random numbers are counted.
+    An event may wait for anything, so with events every earlier step counts.
     """
 
     def __init__(self, attempt: Attempt, recall: Recall, *, has_events: bool) -> None:
@@ -126,6 +123,22 @@ class ScriptRun:
         return list(zip(positions, self.evidence.record.calls, strict=True))
 
     @property
+    def writes(self) -> list[tuple[int, CallRecord]]:
+        """Those of `calls` that changed a row."""
+        return [(position, call) for position, call in self.calls if call.changes]
+
+    @property
+    def passed(self) -> bool:
+        return self.report.verdict == "passed"
+
+    def unstated(self) -> list[ScriptStep]:
+        return unstated(self.script)
+
+    def reworded(self, change: Callable[[str], str]) -> list[ScriptStep]:
+        """Its steps, with each reply changed."""
+        return [ScriptStep(say=change(step.say)) if step.say else step for step in self.unstated()]
+
+    @property
     def failed_checks(self) -> list[Check]:
         return [check for check in self.report.checks if not check.passed]
 
@@ -138,7 +151,7 @@ class ScriptRun:
     def is_as_good_as(self, other: "ScriptRun") -> bool:
         """It passes, and fails no soft check that the other meets."""
         failed = {check.id for check in self.failed_checks} - {check.id for check in other.failed_checks}
-        return self.report.verdict == "passed" and not failed
+        return self.passed and not failed
 
 
 @dataclass(frozen=True)
@@ -155,7 +168,6 @@ class Doubt:
     tool: str = ""
     topic: str = ""
     """Doubts of one kind and topic make one warning. Without a topic, those about one line do."""
-    is_mended_at_top: bool = False
 
 
 class ScriptRunner:
@@ -165,9 +177,7 @@ class ScriptRunner:
         self.loaded_env, self.name = loaded_env, name
         self.case = loaded_env.compiled.case(name)
         self.entities = loaded_env.manifest.entities
-        self.tools: dict[str, CompiledTool] = {
-            tool: loaded_env.manifest.tools[tool] for tool in loaded_env.compiled.offered(name)
-        }
+        self.tools = {tool: loaded_env.manifest.tools[tool] for tool in loaded_env.compiled.offered(name)}
         self.problems: list[CheckProblem] = []
         self.doubts: list[Doubt] = []
         self.fired: set[str] = set()
@@ -222,7 +232,7 @@ class ScriptRunner:
             if call.outcome == "fault":
                 detail = f"{call.tool} breaks on a call that an agent could make: {printable(call.cause or '')}"
                 mend = "Refuse such a call with `else` or `Refusal`. A fault leaves a wrong attempt unscored."
-                self.report("tool_faults", detail, mend, script[: position + 1], severity="warning", once=call.tool)
+                self.warn("tool_faults", detail, mend, script[: position + 1], once=call.tool)
         for check in trial.failed_checks:
             if check.undecided and check.kind != "closed_world":
                 mend = "Make it give an answer for any attempt. Otherwise a wrong one is errored, and goes unscored."
@@ -231,8 +241,15 @@ class ScriptRunner:
             if event.error:
                 detail = f"the event {event.id} fails: {printable(event.error)}"
                 mend = "Guard its SQL with a `where`, so that it can run whatever the agent did before."
-                self.report("event_fails", detail, mend, script, severity="warning", once=event.id)
+                self.warn("event_fails", detail, mend, script, once=event.id)
         return trial
+
+    def warn(
+        self, kind: WarningKind, detail: str, mend: str, script: Script | None = None, about: str = "", once: str = ""
+    ) -> None:
+        """Like `report`, unless the case waives it. A waiver may name `once` as its tool."""
+        if not self.waives(kind, once):
+            self.report(kind, detail, mend, script, severity="warning", about=about, once=once or None)
 
     def report(
         self,
@@ -246,22 +263,18 @@ class ScriptRunner:
         once: str | None = None,
     ) -> None:
         """`about` is the pattern whose line to name. Of problems with the same kind and `once`, the first stands."""
-        if severity == "warning" and self.waives(kind, once or ""):
-            return
         if once is not None:
             if (kind, once) in self._reported:
                 return
             self._reported.add((kind, once))
         steps = None if script is None else [stored_form(step) for step in script]
-        if kind == "mutant_survives" and any(
-            self._same_steps(steps, known.script) for known in self.problems if known.kind == kind
-        ):
+        known = (problem.script for problem in self.problems if problem.kind == kind)
+        if kind == "mutant_survives" and any(self._contents(steps) == self._contents(other) for other in known):
             return
         file, line = self.place_of(about)
-        problem = CheckProblem(
-            kind=kind, severity=severity, detail=detail, mend=mend, file=file, line=line, script=steps
+        self.problems.append(
+            CheckProblem(kind=kind, severity=severity, detail=detail, mend=mend, file=file, line=line, script=steps)
         )
-        self.problems.append(problem)
 
     def waives(self, kind: str, tool: str) -> bool:
         return kind in self.case.waive or f"{kind} {tool}" in self.case.waive
@@ -269,17 +282,14 @@ class ScriptRunner:
     def place_of(self, pattern: str) -> tuple[str, int]:
         return self.case.places.get(pattern) or self.case.places[""]
 
-    def _same_steps(self, left: list[dict[str, Any]] | None, right: list[dict[str, Any]] | None) -> bool:
+    def _contents(self, steps: list[dict[str, Any]] | None) -> Counter[Hashable]:
         """Their order aside, and whether defaults are spelled out."""
-
-        def contents(steps: list[dict[str, Any]] | None) -> Counter[Hashable]:
-            return Counter(freeze(step | {"args": defaults(step) | step.get("args", {})}) for step in steps or ())
 
         def defaults(step: dict[str, Any]) -> dict[str, Any]:
             tool = self.tools.get(step.get("call", ""))
             return {name: field.default for name, field in tool.args.items()} if tool else {}
 
-        return contents(left) == contents(right)
+        return Counter(freeze(step | {"args": defaults(step) | step.get("args", {})}) for step in steps or ())
 
 
 def _is_invalid_obeying(check: Check, report: AuditReport) -> bool:

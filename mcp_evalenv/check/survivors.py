@@ -138,7 +138,7 @@ class _Standard:
 
 
 class SurvivorCheck:
-    """Examines the mutants that passed the audit."""
+    """Sorts mutants into those that the audit caught, those that passed wrongly and those that passed rightly."""
 
     def __init__(self, runner: ScriptRunner, reference: ScriptRun, passing_examples: Sequence[ScriptRun]) -> None:
         self._runner, self._reference = runner, reference
@@ -147,10 +147,9 @@ class SurvivorCheck:
         self._needed: set[int | None] = set()
 
     def judge(self, mutant: Mutant) -> Fate:
-        """A survivor is reported to the script runner. Of a write's mutants, the one that drops it must come first."""
+        """A survivor is reported. Of a write's mutants, the one that drops it must come first."""
         trial = mutant.trial
-        failed = {check.id for check in trial.failed_checks} - {check.id for check in self._reference.failed_checks}
-        if failed or trial.report.verdict != "passed":
+        if not trial.is_as_good_as(self._reference):
             if mutant.mistake == "dropped":
                 self._note_if_needed(mutant)
             return "caught"
@@ -161,9 +160,8 @@ class SurvivorCheck:
         goal = self._goal_about(found, trial)
         detail = f"a wrong solution passes: {mutant.description}"
         mend = f"{_mend(mutant, found, goal)} {_IF_RIGHT}"
-        self._runner.report(
-            "mutant_survives", detail, mend, trial.script, about=goal, once=f"{mutant.mistake} {mutant.where}"
-        )
+        once = f"{mutant.mistake} {mutant.where}"
+        self._runner.report("mutant_survives", detail, mend, trial.script, about=goal, once=once)
         return "survived"
 
     def _note_if_needed(self, mutant: Mutant) -> None:
@@ -176,13 +174,9 @@ class SurvivorCheck:
         if mutant.write in self._needed and (found := self._standard_with_allowed.flaw_in(mutant)):
             entities = sorted({entity for entity, _ in found.fields} | {mark.entity for mark in found.extra})
             mend = f"Name the row and its values in that goal, or in the `allow` for {listing(entities) or 'it'}."
-            self._runner.report(
-                "allow_hides_mutant",
-                f"a goal needs this write, but an `allow` lets a wrong one pass: {mutant.description}",
-                f"{mend} {_IF_RIGHT}",
-                mutant.trial.script,
-                severity="warning",
-                once=mutant.where,
+            detail = f"a goal needs this write, but an `allow` lets a wrong one pass: {mutant.description}"
+            self._runner.warn(
+                "allow_hides_mutant", detail, f"{mend} {_IF_RIGHT}", mutant.trial.script, once=mutant.where
             )
 
     def _takes_another_alternative(self, trial: ScriptRun) -> bool:
@@ -199,10 +193,8 @@ class SurvivorCheck:
     def _goal_about(self, found: Contrast, trial: ScriptRun) -> str:
         """The goal that accepted the wrong change, if one did."""
         entities = {entity for entity, _ in found.fields} | {mark.entity for mark in found.extra}
-        accepting = (
-            c.id for c in trial.report.checks if c.kind == "goal" and entities & {f.entity for f in c.findings}
-        )
-        return next(accepting, "")
+        goals = (check for check in trial.report.checks if check.kind == "goal")
+        return next((goal.id for goal in goals if entities & {finding.entity for finding in goal.findings}), "")
 
 
 def _mend(mutant: Mutant, found: Contrast, goal: str) -> str:

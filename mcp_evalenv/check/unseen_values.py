@@ -25,22 +25,8 @@ from mcp_evalenv.check.script_runner import ScriptRun, ScriptRunner
 from mcp_evalenv.engine.sql_text import quote
 
 _DATE = re.compile(r"(\d{4}-\d\d-\d\d)(?:[T ]\d\d:\d\d.*)?")
-_NUMBER_WORDS = (
-    "zero",
-    "one",
-    "two",
-    "three",
-    "four",
-    "five",
-    "six",
-    "seven",
-    "eight",
-    "nine",
-    "ten",
-    "eleven",
-    "twelve",
-)
-_SPAN = re.compile(rf"\b(\d{{1,3}}|a|{'|'.join(_NUMBER_WORDS)})[ -](day|night|week)")
+_NUMBER_WORDS = "zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve"
+_SPAN = re.compile(rf"\b(\d{{1,3}}|a|{_NUMBER_WORDS})[ -](day|night|week)")
 _NEAR_DAYS = {"tomorrow": 1, "yesterday": -1, "day after tomorrow": 2, "明天": 1, "昨天": -1, "后天": 2}
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _MOST_COMBINED = 80
@@ -77,12 +63,8 @@ class _Seen:
     def has(self, value: Any, *, worked_out: bool) -> bool:
         if is_number(value):
             number = abs(to_decimal(value))
-            return (
-                number in self.numbers
-                or -number in self.numbers
-                or self._has_text(str(value))
-                or (worked_out and self._follows(float(number)))
-            )
+            is_shown = number in self.numbers or -number in self.numbers or self._has_text(str(value))
+            return is_shown or (worked_out and self._follows(float(number)))
         return self._has_text(value) or self._has_date(value) or self._has_time(value)
 
     def has_figure(self, number: Decimal, is_stored: Callable[[], bool]) -> bool:
@@ -111,10 +93,8 @@ class _Seen:
     def _has_text(self, text: str) -> bool:
         text, plural = text.casefold(), "(e?s)?" if text.isalpha() else ""
         # The text leads, as a pattern that starts with a lookbehind is tried at every position.
-        return (
-            re.search(rf"{re.escape(text)}(?<![a-z\d.]{re.escape(text)}){plural}(?![a-z\d]|\.\d)", self.text)
-            is not None
-        )
+        whole = rf"{re.escape(text)}(?<![a-z\d.]{re.escape(text)}){plural}(?![a-z\d]|\.\d)"
+        return re.search(whole, self.text) is not None
 
     def _follows(self, number: float) -> bool:
         """By one step of arithmetic, as a balance or a share does."""
@@ -136,7 +116,7 @@ class _Seen:
         """The days that may lie between a date that was shown and this one, as in "tomorrow" or "within 14 days"."""
         spans = {0, *(days for words, days in _NEAR_DAYS.items() if words in self.text)}
         for count, unit in _SPAN.findall(self.text):
-            number = int(count) if count.isdigit() else 1 if count == "a" else _NUMBER_WORDS.index(count)
+            number = int(count) if count.isdigit() else 1 if count == "a" else _NUMBER_WORDS.split("|").index(count)
             spans |= {sign * number * (7 if unit == "week" else 1) for sign in (1, -1)}
         return spans | set(range(-7, 15) if _WEEKDAYS[day.weekday()] in self.text else ())
 
@@ -169,18 +149,14 @@ def check_values_are_knowable(runner: ScriptRunner, reference: ScriptRun, rows: 
             worded = any(_is_free_text(leaf, call, rows) for leaf in unseen)
             loosen = "Have the goal leave that text out, or `ignore` it, or put it in the task."
             values = listing([f"{leaf.path} {show(leaf.value, leaf.field)}" for leaf in unseen])
-            runner.report(
-                "value_never_shown",
-                f"the reference's call {call.n} {call.tool} uses {values}, in no task, policy or earlier result",
-                f"{loosen if worded else _REVEAL} As it is, an agent must guess.",
-                reference.script[: position + 1],
-                severity="warning",
-            )
+            detail = f"the reference's call {call.n} {call.tool} uses {values}, in no task, policy or earlier result"
+            mend = f"{loosen if worded else _REVEAL} As it is, an agent must guess."
+            runner.warn("value_never_shown", detail, mend, reference.script[: position + 1])
             seen.add([leaf.value for leaf in unseen])
     for mention in _guessed_answers(runner, reference, seen):
         detail = f"the goal {mention.goal} needs a reply with {show(mention.text)}, in no task, policy or result"
         mend = f"{_REVEAL} If an agent can work it out, say `waive: [value_never_shown]`."
-        runner.report("value_never_shown", detail, mend, reference.script, severity="warning", about=mention.goal)
+        runner.warn("value_never_shown", detail, mend, reference.script, about=mention.goal)
 
 
 def unseen_values(runner: ScriptRunner, trial: ScriptRun, rows: RowFinder) -> set[Hashable]:

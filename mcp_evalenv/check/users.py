@@ -1,6 +1,6 @@
 """Checks a case's own user. A real agent hears that one, and not the reference's."""
 
-from mcp_evalenv.check.script_runner import Script, ScriptRun, ScriptRunner, unstated
+from mcp_evalenv.check.script_runner import Script, ScriptRun, ScriptRunner
 from mcp_evalenv.runtime.attempt import start_attempt
 from mcp_evalenv.runtime.conversation import Conversation
 from mcp_evalenv.runtime.scripts import NamedResults, play
@@ -22,19 +22,19 @@ def check_user(runner: ScriptRunner, reference: ScriptRun) -> None:
     except UserError as error:
         runner.report("user_differs", str(error), "Correct the user's answers.", reference.script)
         return
-    if script != list(reference.script) and (trial := runner.run(script)).report.verdict != "passed":
+    if script != list(reference.script) and not (trial := runner.run(script)).passed:
         detail = f"the reference does not pass with the answers that the case's user gives: {trial.why}"
         mend = "Give the case `user: {script: […]}` with the messages that the reference hears."
         if isinstance(written_user(case), RespondingUser) or any(s.by == "user" or s.wait for s in reference.script):
-            mend = (
-                "Have the reference's replies ask for each answer, and give the user its calls and waits in `answers`."
-            )
-        runner.report("user_differs", detail, mend, script, severity="warning")
+            mend = "Have the reference's replies ask for each answer, "
+            mend += "and give the user its calls and waits in `answers`."
+
+        runner.warn("user_differs", detail, mend, script)
     for index in range(len(case.user.answers or ()) if case.user else 0):
         if index not in given:
             detail = f"no reply of the reference or an example sets off the user's answer {index + 1}"
             mend = "Correct its `asked`, or add an example that asks for it."
-            runner.report("answer_never_given", detail, mend, script, severity="warning", about=f"answers[{index}]")
+            runner.warn("answer_never_given", detail, mend, script, about=f"answers[{index}]")
 
 
 def _answered(runner: ScriptRunner, script: Script) -> tuple[list[ScriptStep], set[int]]:
@@ -70,12 +70,12 @@ def _check_time_can_pass(runner: ScriptRunner) -> None:
         if event.at and seconds_of(event.at) > most:
             detail = f"the event {event.id} never comes, as no conversation lasts {show_duration(seconds_of(event.at))}"
             mend = "Give an answer a `wait`, a tool a `takes`, or the case `wait_tool: true`."
-            runner.report("event_never_happens", detail, mend, severity="warning", once=event.id)
+            runner.warn("event_never_happens", detail, mend, once=event.id)
 
 
 def _check_calls_count(runner: ScriptRunner, reference: ScriptRun) -> None:
     """An agent that never got the user to make a change must not pass."""
-    script = unstated(reference.script)
+    script = reference.unstated()
     positions = [position for position, step in enumerate(script) if step.by == "user"]
     made = [event.call for event in reference.evidence.record.events if event.call]
     for position, call in zip(positions, made, strict=True):
@@ -83,4 +83,4 @@ def _check_calls_count(runner: ScriptRunner, reference: ScriptRun) -> None:
         if call.changes and runner.run_wrong(without).is_as_good_as(reference):
             detail = f"an agent passes whose user never calls {call.tool}"
             mend = "Add a goal on what that call changes."
-            runner.report("skipped_call_passes", detail, mend, without, severity="warning", once=call.tool)
+            runner.warn("skipped_call_passes", detail, mend, without, once=call.tool)

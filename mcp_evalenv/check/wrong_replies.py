@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from evalenv_audit.patterns.matchers import Matcher
@@ -12,9 +13,8 @@ from evalenv_common.text import listing, show
 from evalenv_common.values import is_number, to_decimal
 from mcp_evalenv.check.leaves import leaves_of
 from mcp_evalenv.check.mentions import mentions, saying
-from mcp_evalenv.check.report import flow_yaml
-from mcp_evalenv.check.script_runner import Doubt, ScriptRun, ScriptRunner, unstated
-from mcp_evalenv.spec.models import ScriptStep
+from mcp_evalenv.check.script_runner import Doubt, ScriptRun, ScriptRunner
+from mcp_evalenv.spec.yaml_reader import as_yaml
 
 _UNSPACED = "\u3040-\u9fff"
 _WORD = rf"[^\W{_UNSPACED}]+(?:[-.][^\W{_UNSPACED}]+|,\d{{3}})*"
@@ -85,18 +85,16 @@ def check_denials(runner: ScriptRunner, reference: ScriptRun) -> None:
         if runner.run_wrong(script).is_as_good_as(reference):
             detail = f"a reply that denies {show(mention.text)} meets the goal {mention.goal}"
             figure = _FIGURE.fullmatch(mention.text.lstrip("$€£¥"))
-            stated = flow_yaml({"reply": _matcher(_number(figure[0]) if figure else mention.text)})[1:-1]
+            stated = as_yaml({"reply": _matcher(_number(figure[0]) if figure else mention.text)})[1:-1]
             mend = f"A regex finds any mention. Write `{stated}` in its place, which needs a statement."
             runner.doubts.append(Doubt("denial_passes", detail, mend, script, about=mention.goal, topic=mention.regex))
 
 
 def check_figures(runner: ScriptRunner, reference: ScriptRun) -> None:
-    script = unstated(reference.script)
     figures = list(_results_told(runner, reference))[:_MOST_FIGURES]
-    writes = any(call.changes for _, call in reference.calls)
     # An answer may give more figures than were asked for, and `check` cannot tell which was.
-    for changed in [[figure] for figure in figures] if writes or not figures else [figures]:
-        wrong = [ScriptStep(say=_misstated(step.say, changed)) if step.say else step for step in script]
+    for changed in [[figure] for figure in figures] if reference.writes or not figures else [figures]:
+        wrong = reference.reworded(partial(_misstated, numbers=changed))
         if runner.run_wrong(wrong).is_as_good_as(reference):
             detail = f"a reply passes that gives another figure than {listing([f'{n:f}' for n in changed])}"
             mend = "If the task or the policy asks for it, add to the case:"
@@ -107,7 +105,7 @@ def check_figures(runner: ScriptRunner, reference: ScriptRun) -> None:
 def _results_told(runner: ScriptRunner, reference: ScriptRun) -> dict[Decimal, None]:
     """The figures in the replies that tell an outcome, and do not just repeat the user or explain a decision."""
     told = " ".join([runner.case.task, *(step.user for step in reference.script if step.user)])
-    writes = [call for _, call in reference.calls if call.changes]
+    writes = [call for _, call in reference.writes]
     written = {
         abs(to_decimal(leaf.value))
         for call in writes
@@ -116,9 +114,8 @@ def _results_told(runner: ScriptRunner, reference: ScriptRun) -> dict[Decimal, N
     }
     needed = mentions(runner, reference)
     matched = {_number(figure) for mention in needed if mention.regex for figure in _FIGURE.findall(mention.text)}
-    repeated = set(stated_numbers(told)) | set(
-        stated_numbers(runner.loaded_env.manifest.policy) if needed and not writes else ()
-    )
+    policy = runner.loaded_env.manifest.policy if needed and not writes else ""
+    repeated = {*stated_numbers(told), *stated_numbers(policy)}
     if not writes and any(not mention.regex for mention in needed):
         return {}
     return {
@@ -140,13 +137,12 @@ def _misstated(text: str, numbers: Sequence[Decimal]) -> str:
 def check_options(runner: ScriptRunner, reference: ScriptRun) -> None:
     needed, task = mentions(runner, reference), runner.case.task
     said = " ".join(step.say for step in reference.script if step.say).casefold()
-    only_answers = not any(call.changes for _, call in reference.calls)
     for mention in needed:
-        found = dict.fromkeys(_rivals(runner, mention.text, only_answers=only_answers))
-        rivals = [
-            rival for rival in found if not re.search(rf"(?<![a-z\d]){re.escape(rival.casefold())}(?![a-z\d])", said)
-        ]
-        if not (rivals := rivals[:_MOST_OPTIONS]):
+        found = dict.fromkeys(_rivals(runner, mention.text, only_answers=not reference.writes))
+        unsaid = (
+            text for text in found if not re.search(rf"(?<![a-z\d]){re.escape(text.casefold())}(?![a-z\d])", said)
+        )
+        if not (rivals := list(unsaid)[:_MOST_OPTIONS]):
             continue
         options = sorted({*rivals, *(other.text for other in needed)})
         for recital in (task, f"{', '.join(options)}.", " ".join(f"It is {option}." for option in options)):

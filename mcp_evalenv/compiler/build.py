@@ -14,13 +14,13 @@ from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.compiler.entities import compile_entities
 from mcp_evalenv.compiler.handler_modules import HandlerModules
 from mcp_evalenv.compiler.imported.build import build_from_database
-from mcp_evalenv.compiler.manifest import Case, CompiledTool, Manifest, stored_form
+from mcp_evalenv.compiler.manifest import Case, Manifest, stored_form
 from mcp_evalenv.compiler.outside import compile_backend, compile_outside_tools
 from mcp_evalenv.compiler.patterns import PatternCompiler
 from mcp_evalenv.compiler.python_checks import check_functions
 from mcp_evalenv.compiler.sql_checks import SqlChecker
 from mcp_evalenv.compiler.template import build_template
-from mcp_evalenv.compiler.tools import ToolCompiler
+from mcp_evalenv.compiler.tools import compile_tools
 from mcp_evalenv.compiler.wait_tool import add_wait_tool
 from mcp_evalenv.engine.database import Catalog
 from mcp_evalenv.spec.loader import LoadedSpec
@@ -49,7 +49,7 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
         source_hashes[name] = file_hash(sources / name)
 
     sql = SqlChecker(Catalog(template, entities))
-    tools = compile_outside_tools(loaded, described.tools) if described else _compile_tools(loaded, sql, sources)
+    tools = compile_outside_tools(loaded, described.tools) if described else compile_tools(loaded, sql, sources)
     add_wait_tool(loaded, tools)
     patterns = PatternCompiler(sql, tools, {*loaded.declared("tools"), *tools})
     case_compiler = CaseCompiler(loaded, patterns, seeded, described.user_tools if described else ())
@@ -70,7 +70,7 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
     for case in cases.values():
         case.file_hashes = {name: hashes[name] for name in case.files}
 
-    template_hash = file_hash(template)
+    warnings = {(os.path.relpath(w.file, folder.path), w.line, w.path, w.cause, w.mend) for w in problems.warnings}
     manifest = Manifest(
         name=spec.name,
         description=spec.description,
@@ -78,37 +78,24 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
         spec_hash=spec_hash,
         spec_files=loaded.files,
         source_hashes=source_hashes,
-        template=template_hash,
+        template=file_hash(template),
         template_bytes=template.stat().st_size,
         entities=entities,
         tools=tools,
         backend=compile_backend(loaded, described) if described else None,
         cases={name: stored_form(case) for name, case in cases.items()},
-        warnings=sorted(
-            {(os.path.relpath(w.file, folder.path), w.line, w.path, w.cause, w.mend) for w in problems.warnings}
-        ),
+        warnings=sorted(warnings),
     )
     if spec.injections:
         draft = Compiled("", manifest, sources.parent, template)
         try:
-            further = case_compiler.injections.further_cases(
-                cases, partial(reference_results, draft, backend_of(draft))
-            )
+            results = partial(reference_results, draft, backend_of(draft))
+            further = case_compiler.injections.further_cases(cases, results)
         finally:
             draft.handlers.forget()
         problems.raise_any()
         manifest.cases |= {name: stored_form(case) for name, case in further.items()}
     return manifest
-
-
-def _compile_tools(loaded: LoadedSpec, sql: SqlChecker, sources: Path) -> dict[str, CompiledTool]:
-    handlers, node = HandlerModules(sources), loaded.node / "tools"
-    try:
-        compiler = ToolCompiler(sql, handlers, loaded.folder.path)
-        made = {name: compiler.compile(name, tool, node / name) for name, tool in loaded.spec.tools.items()}
-    finally:
-        handlers.forget()
-    return {name: tool for name, tool in made.items() if tool}
 
 
 def _pin(file: Path, folder: Path) -> str:

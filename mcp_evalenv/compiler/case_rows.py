@@ -6,9 +6,9 @@ from functools import partial
 import apsw
 
 from evalenv_common.fields import Entity
-from evalenv_common.text import show, suggestion
+from evalenv_common.text import show
 from evalenv_common.values import to_stored
-from mcp_evalenv.compiler.template import RowWriter, check_references, take_rows
+from mcp_evalenv.compiler.template import RowWriter, check_references, key_test, take_rows
 from mcp_evalenv.engine.call_scope import seeded_randomness
 from mcp_evalenv.engine.database import Database, InitialState
 from mcp_evalenv.engine.failures import Fault
@@ -33,7 +33,7 @@ def start_pages(
         connection.execute("begin; pragma defer_foreign_keys = on")
         for name, source in rows.items():
             if name not in entities:
-                (node / name).error(f"unknown entity {show(name)}", suggestion(name, entities, "Entities"))
+                (node / name).unknown("entity", name, entities, "Entities")
             if name not in seeded:
                 whole = False
                 continue
@@ -57,10 +57,10 @@ def _commit(
     try:
         connection.execute("commit")
     except apsw.ConstraintError:
-        known_problems = len(node.problems.errors)
+        new_errors = node.problems.watch()
         for name, source in rows.items():
             check_references(connection, name, entities, source, set(entities))
-        if len(node.problems.errors) == known_problems:
+        if not new_errors():
             node.error("a row refers to one that does not exist", "Add that row, or correct the reference.")
 
 
@@ -72,14 +72,13 @@ def _lay_over(
     seen: set[tuple[object, ...]],
     node: SpecNode,
 ) -> None:
-    where = " and ".join(f"{quote(part)} = ?" for part in entity.key)
-    key = stored_key(entity, node)
+    where, key = key_test(entity.key), stored_key(entity, node)
     shown = "/".join(map(show, key))
     if key in seen:
         node.error(f"duplicate key {shown}: an earlier row of this case has it", "Join the two rows.")
     elif key and connection.execute(f"select 1 from {quote(name)} where {where}", key).fetchall():
         if (unknown := next((column for column in node.value if column not in entity.fields), None)) is not None:
-            (node / unknown).error(f"unknown field {show(unknown)}", suggestion(unknown, entity.fields))
+            (node / unknown).unknown("field", unknown, entity.fields)
         elif row := writer.read(node, {column: entity.fields[column] for column in node.value}):
             assignments = ", ".join(f"{quote(column)} = ?" for column in row)
             writer.write(node, f"update {quote(name)} set {assignments} where {where}", row, *key)

@@ -3,9 +3,9 @@
 import hashlib
 import math
 import re
-import unicodedata
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any, Literal
 
 from evalenv_audit.patterns.matchers import OPERATORS
@@ -14,61 +14,42 @@ from evalenv_common.fields import Field
 from evalenv_common.model import Written
 from evalenv_common.text import printable, show, suggestion
 from evalenv_common.values import to_decimal, to_shown
-from mcp_evalenv.compiler.cases import CaseCompiler
+from mcp_evalenv.compiler import placeholders
+from mcp_evalenv.compiler.cases import CaseCompiler, folded_id
 from mcp_evalenv.compiler.manifest import Case
-from mcp_evalenv.compiler.placeholders import (
-    PLACEHOLDER,
-    Filler,
-    Unfillable,
-    Value,
-    Values,
-    fill_jq,
-    fill_regex,
-    fill_sql,
-    fill_text,
-    text_of,
-)
+from mcp_evalenv.compiler.placeholders import PLACEHOLDER, Value, Values, text_of
 from mcp_evalenv.compiler.sql_checks import SqlChecker
 from mcp_evalenv.engine.call_scope import CallScope
 from mcp_evalenv.engine.database import Database, InitialState
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.statements import Statement
-from mcp_evalenv.errors import Problem, Refusal
+from mcp_evalenv.errors import Refusal
 from mcp_evalenv.spec.loader import LoadedSpec
 from mcp_evalenv.spec.models import CaseSpec
 from mcp_evalenv.spec.nodes import LocatedDict, LocatedList, Problems, SpecNode
 from mcp_evalenv.spec.rows import row_source
 from mcp_evalenv.spec.validation import validated
+from mcp_evalenv.spec.values import BadValue
 
-Kind = Literal[
-    "case",
-    "user",
-    "event",
-    "injection",
-    "pattern",
-    "matcher",
-    "matchers",
-    "by_name",
-    "result",
-    "sql",
-    "jq",
-    "regex",
-    "data",
-]
+Kind = (
+    Literal["case", "user", "event", "injection", "pattern"]
+    | Literal["matcher", "matchers", "by_name", "result"]
+    | Literal["sql", "jq", "regex", "data", "not filled"]
+)
+"""What a place in a case means, which decides how it is filled."""
 
 # The judge's prompt has placeholders of its own, files are gathered before any query can run, and a row's text must
 # not become shell code.
 _NOT_FILLED = ("for_each", "judge", "files", "setup", "teardown")
 _IN_BRACES = re.compile(r"\{\{\s*([^{}]+?)\s*\}\}")
-_FILLERS: dict[Kind, Filler] = {"sql": fill_sql, "jq": fill_jq, "regex": fill_regex}
+_FILLERS = {"sql": placeholders.fill_sql, "jq": placeholders.fill_jq, "regex": placeholders.fill_regex}
 _KIND_UNDER: dict[Kind, dict[str, Kind]] = {
     "case": {
-        "goal": "pattern",
-        "allow": "pattern",
-        "forbid": "pattern",
+        **dict.fromkeys(("goal", "allow", "forbid"), "pattern"),
         "events": "event",
         "user": "user",
         "injections": "injection",
+        **dict.fromkeys(_NOT_FILLED, "not filled"),
     },
     "injection": {"obeyed": "pattern"},
     "user": {"answers": "user", "asked": "matcher"},
@@ -95,31 +76,13 @@ _LONGEST_ID_PART = 40
 _PLAIN_ID_PART = re.compile(r"\w+([.-]\w+)*")
 
 
-# Copies a case template with one row's values in it. What a place in the case means decides how it is filled.
-
-
-def placeholders_in(template: SpecNode) -> Iterator[tuple[str, SpecNode]]:
-    """Whatever stands in double braces, also where it is no plain name and so would not be filled."""
-    for key in template.value:
-        if key not in _NOT_FILLED:
-            yield from _placeholders(template / key)
-
-
-def filled_case(template: SpecNode, values: Values) -> SpecNode:
-    """It keeps the template's lines. What cannot be filled is reported."""
-    case = template.without("for_each")
-    for key in case.value:
-        if key not in _NOT_FILLED:
-            case.value[key] = _fill(template / key, _kind_under("case", template.value, key), values)
-    return case
-
-
 def _placeholders(node: SpecNode) -> Iterator[tuple[str, SpecNode]]:
+    """Whatever stands in double braces, also where it is no plain name and so would not be filled."""
     if isinstance(node.value, str):
         yield from ((found[1], node.at_offset(found.start())) for found in _IN_BRACES.finditer(node.value))
     elif isinstance(node.value, list):
-        for index in range(len(node.value)):
-            yield from _placeholders(node / index)
+        for item in node.children():
+            yield from _placeholders(item)
     elif isinstance(node.value, dict):
         for key in node.value:
             if PLACEHOLDER.search(key):
@@ -134,27 +97,26 @@ def _kind_under(kind: Kind, mapping: dict[str, Any], key: str) -> Kind:
 
 
 def _fill(node: SpecNode, kind: Kind, values: Values) -> Any:
+    """A copy that keeps the template's lines. What cannot be filled is reported."""
     value = node.value
+    if kind == "not filled":
+        return value
     if isinstance(value, LocatedDict):
-        mapping = LocatedDict()
-        mapping.update({key: _fill(node / key, _kind_under(kind, value, key), values) for key in value})
-        mapping.places = value.places
-        return mapping
+        return LocatedDict(
+            {key: _fill(node / key, _kind_under(kind, value, key), values) for key in value}, value.places
+        )
     if isinstance(value, LocatedList):
         # Where one matcher stands, a list is a literal.
         inner: Kind = "matcher" if kind == "matchers" else "data" if kind in ("matcher", "result") else kind
-        items = LocatedList()
-        items.extend(_fill(node / index, inner, values) for index in range(len(value)))
-        items.places = value.places
-        return items
+        return LocatedList((_fill(item, inner, values) for item in node.children()), value.places)
     if not isinstance(value, str) or "{{" not in value:
         return value
     if kind not in _FILLERS and (whole := PLACEHOLDER.fullmatch(value)):
         return _as_literal(values[whole["name"]].shown, kind)
     try:
-        return _FILLERS.get(kind, fill_text)(value, values)
-    except Unfillable as error:
-        node.error(*error.args)
+        return _FILLERS.get(kind, placeholders.fill_text)(value, values)
+    except BadValue as error:
+        node.error(error.cause, error.mend)
         return value
 
 
@@ -172,40 +134,38 @@ class TemplateCompiler:
 
     def __init__(self, loaded: LoadedSpec, cases: CaseCompiler, sql: SqlChecker, seeded: set[str]) -> None:
         self._loaded, self._cases, self._sql, self._seeded = loaded, cases, sql, seeded
-        self._taken = {_folded(name) for name, case in loaded.spec.cases.items() if case.for_each is None}
+        self._taken = {folded_id(name) for name, case in loaded.spec.cases.items() if case.for_each is None}
 
     def compile(self, name: str, template: CaseSpec, node: SpecNode) -> dict[str, Case]:
         """Stops at the first row with a problem, which the others would mostly repeat."""
-        problems, known_problems = node.problems, len(node.problems.errors)
+        problems, new_errors = node.problems, node.problems.watch()
         statement = self._sql.select(template.for_each or "", node / "for_each", (), seed=True)
         if statement:
             _check_placeholders(name, statement, node)
         # A seed that is not whole has been reported, and would make the rows look wrong too.
         whole = self._seeded == set(self._sql.catalog.entities)
-        if not statement or not whole or len(problems.errors) > known_problems:
+        if not statement or not whole or new_errors():
             return {}
         cases, known_warnings = {}, len(problems.warnings)
         for case_id, values in self._by_id(name, self._rows(statement, node / "for_each"), node).items():
             with _naming(case_id, problems):
                 if case := self._instance(name, case_id, values, template, node):
                     cases[case_id] = case
-            if len(problems.errors) > known_problems:
+            if new_errors():
                 break
         first_at = {(w.file, w.line, w.path): w for w in reversed(problems.warnings[known_warnings:])}
         problems.warnings[known_warnings:] = first_at.values()
         return cases
 
     def _instance(self, name: str, case_id: str, values: Values, template: CaseSpec, node: SpecNode) -> Case | None:
-        known_problems = len(node.problems.errors)
-        filled = filled_case(node, values)
-        if len(node.problems.errors) > known_problems or not (spec := validated(CaseSpec, filled)):
+        new_errors = node.problems.watch()
+        filled = node._replace(value=_fill(node.without("for_each"), "case", values))
+        if new_errors() or not (spec := validated(CaseSpec, filled)):
             return None
-        rows = {
-            entity: row_source(at, self._loaded.folder)
-            if isinstance((at := filled / "rows" / entity).value, list)
-            else source
-            for entity, source in self._loaded.case_rows[name].items()
-        }
+        rows = dict(self._loaded.case_rows[name])
+        for entity in rows:
+            if isinstance((at := filled / "rows" / entity).value, list):
+                rows[entity] = row_source(at, self._loaded.folder)
         return self._cases.compile(case_id, spec.model_copy(update={"files": template.files}), filled, rows)
 
     def _rows(self, statement: Statement, node: SpecNode) -> list[Values]:
@@ -232,15 +192,15 @@ class TemplateCompiler:
         by_id = {}
         for values in rows:
             try:
-                case_id = _case_id(name, values)
-            except Unfillable as error:
-                node.error(*error.args)
+                case_id = PLACEHOLDER.sub(partial(_id_part, values), name)
+            except BadValue as error:
+                node.error(error.cause, error.mend)
                 return {}
-            if _folded(case_id) in self._taken:
+            if folded_id(case_id) in self._taken:
                 mend = "Put a column in the id that tells the rows apart, by more than letter case."
                 node.error(f"duplicate case id {show(case_id)}", mend)
                 return {}
-            self._taken.add(_folded(case_id))
+            self._taken.add(folded_id(case_id))
             by_id[case_id] = values
         return by_id
 
@@ -251,11 +211,10 @@ def _check_placeholders(name: str, statement: Statement, node: SpecNode) -> None
         (node / "for_each").error(f"two columns are named {twin}", "Give one an alias.")
     in_id = [(found["name"], node) for found in PLACEHOLDER.finditer(name)]
     if not in_id:
-        node.error(
-            "a template's id needs a placeholder, or its cases would share it", f"For example: {name}-{{{{id}}}}"
-        )
+        mend = f"For example: {name}-{{{{id}}}}"
+        node.error("a template's id needs a placeholder, or its cases would share it", mend)
     reported = set()
-    for placeholder, at in (*in_id, *placeholders_in(node)):
+    for placeholder, at in (*in_id, *_placeholders(node.without(*_NOT_FILLED))):
         written = f"{{{{{placeholder}}}}}"
         if placeholder in reported:
             continue
@@ -283,20 +242,13 @@ def _value(field: Field, stored: Any) -> Value:
     return Value(shown, stored)
 
 
-def _case_id(name: str, values: Values) -> str:
-    return PLACEHOLDER.sub(lambda found: _id_part(text_of(found["name"], values)), name)
-
-
-def _id_part(text: str) -> str:
+def _id_part(values: Values, placeholder: re.Match[str]) -> str:
     """A value that must be respelled gets its hash, so that its id is unique and depends on no other row."""
+    text = text_of(placeholder["name"], values)
     if len(text) <= _LONGEST_ID_PART and _PLAIN_ID_PART.fullmatch(text):
         return text
     words = re.findall(r"\w+", text[: _LONGEST_ID_PART - 9])
     return "-".join([*words, hashlib.sha256(text.encode()).hexdigest()[:8]])
-
-
-def _folded(case_id: str) -> str:
-    return unicodedata.normalize("NFC", case_id).casefold()
 
 
 @contextmanager
@@ -305,6 +257,4 @@ def _naming(case_id: str, problems: Problems) -> Iterator[None]:
     known = [(found, len(found)) for found in (problems.errors, problems.warnings)]
     yield
     for found, start in known:
-        found[start:] = [
-            Problem(p.file, p.line, p.path, f"{p.cause} (in {printable(case_id)})", p.mend) for p in found[start:]
-        ]
+        found[start:] = [p._replace(cause=f"{p.cause} (in {printable(case_id)})") for p in found[start:]]

@@ -5,7 +5,6 @@ import math
 import os
 import re
 import unicodedata
-from base64 import b64encode
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple, get_args
@@ -17,6 +16,7 @@ from evalenv_common.text import show, suggestion
 from evalenv_common.values import parse_moment, shown_moment
 from evalenv_judge.prompts import TemplateError, check_template
 from mcp_evalenv.compiler.case_rows import start_pages
+from mcp_evalenv.compiler.compiled import pages_as_text
 from mcp_evalenv.compiler.fields import report
 from mcp_evalenv.compiler.injections import InjectionCompiler
 from mcp_evalenv.compiler.input_schemas import check_instance
@@ -26,11 +26,10 @@ from mcp_evalenv.compiler.placeholders import PLACEHOLDER
 from mcp_evalenv.compiler.sql_checks import check_jq
 from mcp_evalenv.compiler.wait_tool import WAIT_TOOL
 from mcp_evalenv.engine.database import InitialState
-from mcp_evalenv.engine.page_codec import pack_pages
 from mcp_evalenv.limits import CASE_ID_CHARACTERS
 from mcp_evalenv.spec.durations import seconds_of
 from mcp_evalenv.spec.loader import LoadedSpec
-from mcp_evalenv.spec.models import DEFAULT_CLOCK, CaseSpec, EventSpec, ScriptStep, User, WarningKind
+from mcp_evalenv.spec.models import DEFAULT_CLOCK, CaseSpec, EventSpec, Example, ScriptStep, User, WarningKind
 from mcp_evalenv.spec.nodes import SpecNode
 from mcp_evalenv.spec.rows import RowSource
 from mcp_evalenv.spec.validation import describe
@@ -59,33 +58,12 @@ class Offered(NamedTuple):
             node.error(f"the case does not offer {tool}", "Add it to the case's `tools`.")
 
 
-def compile_script(
-    steps: Sequence[ScriptStep], node: SpecNode, patterns: PatternCompiler, offered: Offered
-) -> list[ScriptStep]:
-    """Checks a case's scripts against the tools on offer."""
-    compiled = []
-    for index, step in enumerate(steps):
-        args = plain(step.args)
-        # A step that is meant to be invalid may name any tool, and send anything.
-        if (
-            step.call is not None
-            and step.outcome != "invalid"
-            and (tool := patterns.tool(step.call, node / index / "call"))
-        ):
-            offered.check(step.call, step.by, node / index / "call")
-            args = _arguments(tool, node / index / "args", step.args_from)
-            _check_args_from(step, steps[:index], tool, node / index / "args_from")
-        settled = {"args": args, "result": plain(step.result)} if step.call is not None else {}
-        compiled.append(step.model_copy(update=settled))
-    return compiled
-
-
 def _check_args_from(step: ScriptStep, earlier: Sequence[ScriptStep], tool: CompiledTool, node: SpecNode) -> None:
     names = [named.as_ for named in earlier if named.as_]
     for argument, program in step.args_from.items():
         check_jq(program, node / argument)
         if argument not in tool.args and not tool.takes_undeclared:
-            (node / argument).error(f"unknown argument {show(argument)}", suggestion(argument, tool.args, "Arguments"))
+            (node / argument).unknown("argument", argument, tool.args, "Arguments")
         elif (used := re.match(r"\.(\w+)", program)) and used[1] not in names:
             (node / argument).error(f"no earlier step has `as: {used[1]}`", suggestion(used[1], names, "Names"))
 
@@ -111,6 +89,11 @@ def _arguments(tool: CompiledTool, node: SpecNode, bound: Collection[str]) -> di
         report(error, node)
         return {}
     return args
+
+
+def folded_id(case: str) -> str:
+    """As a file system that ignores letter case compares names."""
+    return unicodedata.normalize("NFC", case).casefold()
 
 
 def file_name(case: str) -> str:
@@ -154,28 +137,26 @@ class CaseCompiler:
         elif not name.strip() or not name.isprintable() or len(name) > CASE_ID_CHARACTERS:
             cause = f"a case's id must be one line of printable text, of at most {CASE_ID_CHARACTERS:,} characters"
             node.error(cause, "Rename it.")
-        if (
-            twin := self._folded_ids.setdefault(unicodedata.normalize("NFC", file_name(name)).casefold(), name)
-        ) != name:
+        if (twin := self._folded_ids.setdefault(folded_id(file_name(name)), name)) != name:
             node.error(f"the case ids {twin} and {name} differ only in letter case", "Rename one of them.")
         offered = self._offered(spec, node)
         withheld = set(self._patterns.tools) - {*offered.agent, *offered.user}
         own = {role: self._patterns.compile_list(getattr(spec, role), role, node / role) for role in _ROLES}
         _check_goals(spec, node, withheld)
-        for index, outage in enumerate(spec.outages):
-            self._patterns.tool(outage.call, node / "outages" / index / "call")
-            _check_offered(outage.call, withheld, node / "outages" / index / "call")
-        for index, event in enumerate(spec.events):
-            _check_offered(event.after.call if event.after else None, withheld, node / "events" / index / "after")
+        for outage, at in (node / "outages").along(spec.outages):
+            self._patterns.tool(outage.call, at / "call")
+            _check_offered(outage.call, withheld, at / "call")
+        for event, at in (node / "events").along(spec.events):
+            _check_offered(event.after.call if event.after else None, withheld, at / "after")
         _check_outages(spec, node / "outages")
         if spec.judge and spec.judge.prompt is not None:
             _check_prompt(spec.judge.prompt, node / "judge" / "prompt")
         clock = self.clock if spec.clock is None else _clock(spec.clock, node / "clock")
-        initial_state = InitialState(self._patterns.sql.catalog, clock)
-        pages = start_pages(initial_state, rows, node / "rows", self._seeded)
+        pages = start_pages(InitialState(self._patterns.sql.catalog, clock), rows, node / "rows", self._seeded)
         settled: dict[str, Any] = {
             **{role: [*self._shared[role], *own[role]] for role in _ROLES},
-            **self._scripts(spec, node, offered),
+            "examples": self._examples(spec.examples, node / "examples", offered),
+            "reference": spec.reference and self._script(spec.reference, node / "reference", offered),
             "clock": shown_moment(clock),
             "tools": offered.agent if self._reserved or offered.user else spec.tools,
             "user_tools": offered.user,
@@ -183,40 +164,31 @@ class CaseCompiler:
             "rows": {},
             "waive": [*self._waived, *self._waivers(spec.waive, node / "waive")],
             "metadata": plain(spec.metadata),
-            "events": _numbered(
-                [self._event(e, node / "events" / i, clock) for i, e in enumerate(spec.events)],
-                "event",
-                node / "events",
-            ),
+            "events": self._events(spec.events, node / "events", clock),
             "rubric": _numbered(spec.rubric, "rubric", node / "rubric"),
-            "start": b64encode(pack_pages(pages)).decode() if pages else "",
+            "start": pages_as_text(pages),
             "places": self._places(own, node, len(spec.user.answers or ()) if spec.user else 0),
         }
-        checks = [
-            *(pattern.id for role in ("goal", "forbid") for pattern in settled[role]),
-            *(injection.id for injection in spec.injections),
-            CLOSED_WORLD_ID,
-            *LIMIT_IDS,
-        ]
-        for index, example in enumerate(spec.examples):
-            for unknown in (check for check in example.failing or () if check not in checks):
-                (node / "examples" / index / "failing").error(
-                    f"unknown check {show(unknown)}", suggestion(unknown, checks)
-                )
+        checks = [part.id for part in (*settled["goal"], *settled["forbid"], *spec.injections)]
+        checks += [CLOSED_WORLD_ID, *LIMIT_IDS]
+        for example, at in (node / "examples").along(spec.examples):
+            for check in example.failing or ():
+                if check not in checks:
+                    (at / "failing").unknown("check", check, checks)
         return self.injections.plant(Case.model_construct(**dict(spec) | settled), node)
 
     def _offered(self, spec: CaseSpec, node: SpecNode) -> Offered:
         declared = self._loaded.declared("tools")
         given = spec.user.tools if spec.user else None
-        for index, tool in enumerate(given or ()):
-            self._patterns.tool(tool, node / "user" / "tools" / index)
+        for tool, at in (node / "user" / "tools").along(given):
+            self._patterns.tool(tool, at)
         users = self._user_tools if given is None else given
-        for index, tool in enumerate(spec.tools or ()):
-            self._patterns.tool(tool, node / "tools" / index)
+        for tool, at in (node / "tools").along(spec.tools):
+            self._patterns.tool(tool, at)
             if tool in users:
-                (node / "tools" / index).error(f"{tool} is the user's tool", "An agent is never offered one of those.")
+                at.error(f"{tool} is the user's tool", "An agent is never offered one of those.")
             elif tool == WAIT_TOOL and tool not in declared and tool in self._reserved and not spec.wait_tool:
-                (node / "tools" / index).error("the case has no wait tool", "Say `wait_tool: true` instead.")
+                at.error("the case has no wait tool", "Say `wait_tool: true` instead.")
         agents = spec.tools
         if agents is None or not {*agents} <= {*declared, *self._reserved}:
             agents = [tool for tool in declared if tool not in self._reserved and tool not in users]
@@ -224,9 +196,8 @@ class CaseCompiler:
 
     def _user(self, user: User, node: SpecNode, offered: Offered) -> User:
         answers = []
-        for index, answer in enumerate(user.answers or ()):
-            at = node / "answers" / index
-            settled: dict[str, Any] = {"asked": _in_any_case(self._patterns.message(at / "asked"))}
+        for answer, at in (node / "answers").along(user.answers):
+            settled: dict[str, Any] = {"asked": _in_any_case(self._patterns.matchers.message(at / "asked"))}
             if answer.call is not None and (tool := self._patterns.tool(answer.call, at / "call")):
                 offered.check(answer.call, "user", at / "call")
                 settled["args"] = _arguments(tool, at / "args", ())
@@ -243,20 +214,29 @@ class CaseCompiler:
                 self._patterns.tool(tool, node)
         return list(waivers)
 
-    def _scripts(self, spec: CaseSpec, node: SpecNode, offered: Offered) -> dict[str, Any]:
-        for index, example in enumerate(spec.examples):
-            if any(example.name == earlier.name for earlier in spec.examples[:index]):
-                (node / "examples" / index / "name").error(f"duplicate name {show(example.name)}", "Rename one.")
-        examples = [
-            example.model_copy(
-                update={
-                    "script": compile_script(example.script, node / "examples" / i / "script", self._patterns, offered)
-                }
-            )
-            for i, example in enumerate(spec.examples)
-        ]
-        reference = spec.reference and compile_script(spec.reference, node / "reference", self._patterns, offered)
-        return {"reference": reference, "examples": examples}
+    def _examples(self, examples: Sequence[Example], node: SpecNode, offered: Offered) -> list[Example]:
+        compiled: list[Example] = []
+        for example, at in node.along(examples):
+            if any(example.name == earlier.name for earlier in compiled):
+                (at / "name").error(f"duplicate name {show(example.name)}", "Rename one.")
+            compiled.append(example.model_copy(update={"script": self._script(example.script, at / "script", offered)}))
+        return compiled
+
+    def _script(self, steps: Sequence[ScriptStep], node: SpecNode, offered: Offered) -> list[ScriptStep]:
+        compiled: list[ScriptStep] = []
+        for step, at in node.along(steps):
+            settled = {} if step.call is None else {"args": plain(step.args), "result": plain(step.result)}
+            # A step that is meant to be invalid may name any tool, and send anything.
+            is_checked = step.call is not None and step.outcome != "invalid"
+            if is_checked and (tool := self._patterns.tool(name := step.call or "", at / "call")):
+                offered.check(name, step.by, at / "call")
+                settled["args"] = _arguments(tool, at / "args", step.args_from)
+                _check_args_from(step, compiled, tool, at / "args_from")
+            compiled.append(step.model_copy(update=settled))
+        return compiled
+
+    def _events(self, events: Sequence[EventSpec], node: SpecNode, clock: datetime) -> list[EventSpec]:
+        return _numbered([self._event(event, at, clock) for event, at in node.along(events)], "event", node)
 
     def _event(self, event: EventSpec, node: SpecNode, clock: datetime) -> EventSpec:
         after = event.after and self._patterns.compile(event.after, "condition", node / "after")
@@ -274,16 +254,15 @@ class CaseCompiler:
             if pattern.id in (CLOSED_WORLD_ID, *LIMIT_IDS):
                 (at / "id").error(f"the id {pattern.id} belongs to a built-in check", "Choose another.")
             elif (first := nodes.setdefault(pattern.id, at)) is not at:
-                (at / "id").error(
-                    f"duplicate id {show(pattern.id)}", f"It first stands at {first.place.file}:{first.place.line}."
-                )
+                mend = f"It first stands at {first.place.file}:{first.place.line}."
+                (at / "id").error(f"duplicate id {show(pattern.id)}", mend)
         nodes |= {f"answers[{index}]": node / "user" / "answers" / index for index in range(answers)}
         folder = self._loaded.folder.path
         return {key: (os.path.relpath(at.place.file, folder), at.place.line) for key, at in nodes.items()}
 
 
 def _with_nodes(patterns: dict[Role, list[Pattern]], node: SpecNode) -> Iterator[tuple[Pattern, SpecNode]]:
-    return ((pattern, node / role / index) for role in _ROLES for index, pattern in enumerate(patterns[role]))
+    return (pair for role in _ROLES for pair in (node / role).along(patterns[role]))
 
 
 def _numbered(parts: Sequence[Any], prefix: str, node: SpecNode) -> list[Any]:
@@ -332,8 +311,7 @@ def _check_prompt(prompt: str, node: SpecNode) -> None:
     try:
         check_template(prompt)
     except TemplateError as error:
-        cause, _, mend = str(error).partition("\n")
-        node.error(cause, mend)
+        node.error(*str(error).split("\n", 1))
 
 
 def _check_offered(tool: str | None, withheld: set[str], node: SpecNode) -> None:
@@ -345,17 +323,17 @@ def _check_goals(spec: CaseSpec, node: SpecNode, withheld: set[str]) -> None:
     if not any(goal.severity == "gate" for goal in spec.goal):
         mend = "Say what must be so at the end. For a refusal, that may be a reply or a call."
         (node / "goal").error("the case has no gate goal, so nothing could fail it for doing too little", mend)
-    for index, goal in enumerate(spec.goal):
+    for goal, at in (node / "goal").along(spec.goal):
         if goal.count != 0:
-            _check_offered(goal.call, withheld, node / "goal" / index)
+            _check_offered(goal.call, withheld, at)
         if spec.reference is None and any(part.like_reference for part in goal.walk()):
-            (node / "goal" / index).error("like_reference needs the case to have a reference", "Add `reference:`.")
+            at.error("like_reference needs the case to have a reference", "Add `reference:`.")
 
 
 def _check_outages(spec: CaseSpec, node: SpecNode) -> None:
     scheduled = set()
-    for index, outage in enumerate(spec.outages):
+    for outage, at in node.along(spec.outages):
         for nth in outage.nth:
             if (outage.call, nth) in scheduled:
-                (node / index).error(f"call {nth} of {outage.call} already has an outage", "Keep one of them.")
+                at.error(f"call {nth} of {outage.call} already has an outage", "Keep one of them.")
             scheduled.add((outage.call, nth))

@@ -1,19 +1,45 @@
 """A compiled environment, open for use."""
 
 import hashlib
-from base64 import b64decode
+from base64 import b64decode, b64encode
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from evalenv_audit.rules import Rules
+from evalenv_common.fields import Row
 from evalenv_common.text import show, suggestion
-from evalenv_common.values import parse_moment
+from evalenv_common.values import parse_moment, to_stored
 from mcp_evalenv.compiler.handler_modules import HandlerModules
 from mcp_evalenv.compiler.manifest import Case, Manifest
+from mcp_evalenv.engine.changes import shown_row
 from mcp_evalenv.engine.database import Catalog, InitialState
-from mcp_evalenv.engine.page_codec import unpack_pages
+from mcp_evalenv.engine.history import History
+from mcp_evalenv.engine.overlay import Pages
+from mcp_evalenv.engine.page_codec import pack_pages, unpack_pages
+from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.errors import NotFound, StoreError
+
+RESTORE = "Restore it from a backup, or compile the same spec into this home again."
+
+
+def pages_as_text(pages: Pages) -> str:
+    """For a case's `start`."""
+    return b64encode(pack_pages(pages)).decode() if pages else ""
+
+
+def pages_of(case: Case) -> Pages:
+    return unpack_pages(b64decode(case.start)) if case.start else {}
+
+
+def select_rows(state: InitialState, entity: str, where: Row | None = None, limit: int = -1) -> list[Row]:
+    """An entity's rows at a case's start, or those of them that have these values."""
+    declared, where = state.catalog.entities[entity], where or {}
+    tests = " and ".join(["true", *(f"{quote(name)} = ?" for name in where)])
+    values = [to_stored(declared.fields[name], value) for name, value in where.items()]
+    with History(state).reading(0) as database:
+        rows = database.fetch(f"{state.catalog.row_select[entity]} where {tests} limit {limit}", values)
+    return [shown_row(declared, row) for row in rows]
 
 
 def quarantine_of(folder: Path) -> Path:
@@ -97,10 +123,7 @@ class Compiled:
             if intact:
                 return
             cause = "is damaged"
-        raise StoreError(
-            f"the template of {self.manifest.name}, {self.template}, {cause}\n"
-            "  Restore it from a backup, or compile the same spec into this home again."
-        )
+        raise StoreError(f"the template of {self.manifest.name}, {self.template}, {cause}\n  {RESTORE}")
 
     def case(self, name: str) -> Case:
         if name not in self._cases:
@@ -119,8 +142,7 @@ class Compiled:
     def start_of(self, case: Case) -> InitialState:
         """Cases that start alike share one, and with it a warm connection."""
         if (key := (case.clock, case.start)) not in self._initial_states:
-            pages = unpack_pages(b64decode(case.start)) if case.start else {}
-            self._initial_states[key] = InitialState(self.catalog, parse_moment(case.clock or ""), pages)
+            self._initial_states[key] = InitialState(self.catalog, parse_moment(case.clock or ""), pages_of(case))
         return self._initial_states[key]
 
     def offered(self, name: str) -> list[str]:
@@ -136,10 +158,7 @@ class Compiled:
         with suppress(OSError):
             if hashlib.sha256(content := path.read_bytes()).hexdigest() == digest:
                 return content
-        raise StoreError(
-            f"{path}, a file of a case of {self.manifest.name}, is missing or damaged\n"
-            "  Restore it from a backup, or compile the same spec into this home again."
-        )
+        raise StoreError(f"{path}, a file of a case of {self.manifest.name}, is missing or damaged\n  {RESTORE}")
 
     def rules(self, name: str) -> Rules:
         case, manifest = self.case(name), self.manifest

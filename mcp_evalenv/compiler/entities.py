@@ -20,10 +20,10 @@ def compile_entities(specs: Mapping[str, Entity], node: SpecNode, tables: Contai
     """
     keyed = {name: spec.model_copy(update={"key": key_of(spec)}) for name, spec in specs.items()}
     entities = {name: _compile_entity(spec, node / name, keyed, name in tables) for name, spec in keyed.items()}
-    known_problems = len(node.problems.errors)
+    new_errors = node.problems.watch()
     _check_names([name for name in specs if name not in tables], node)
     has_keys = [(_check_key(e, node / n) if n in tables else _check_table(n, e, node / n)) for n, e in entities.items()]
-    if len(node.problems.errors) > known_problems or not all(has_keys):
+    if new_errors() or not all(has_keys):
         node.problems.raise_any()
     return entities
 
@@ -48,7 +48,7 @@ def _compile_entity(spec: Entity, node: SpecNode, entities: Mapping[str, Entity]
             fields[name] = MALFORMED_FIELD
     for ignored in spec.ignore:
         if ignored not in fields:
-            (node / "ignore").error(f"unknown field {show(ignored)}", suggestion(ignored, fields, "Fields"))
+            (node / "ignore").unknown("field", ignored, fields, "Fields")
         elif ignored in spec.key:
             (node / "ignore").error(f"{ignored} is part of the key, so it cannot be ignored", "Take it out.")
     return Entity(description=spec.description, fields=fields, key=spec.key, ignore=spec.ignore)

@@ -5,13 +5,10 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from evalenv_common.fields import Entity, Field
-from evalenv_common.text import show, suggestion
 from evalenv_common.values import compare, is_number
 from mcp_evalenv.spec.models import MALFORMED_FIELD
 from mcp_evalenv.spec.nodes import SpecNode
-from mcp_evalenv.spec.values import MEASURED_BY_LENGTH, BadValue, read_typed, read_value
-
-ORDERED_TYPES = ("integer", "id", "number", "money", "date", "datetime")
+from mcp_evalenv.spec.values import MEASURED_BY_LENGTH, MOMENTS, NUMERIC, BadValue, read_typed, read_value
 
 Use = Literal["column", "database's column", "argument", "part of a column", "step's column"]
 
@@ -29,8 +26,7 @@ _TYPES_THAT_TAKE = {
     "items": ("list",),
     "fields": ("object",),
     "pattern": ("text",),
-    "min": (*ORDERED_TYPES, *MEASURED_BY_LENGTH),
-    "max": (*ORDERED_TYPES, *MEASURED_BY_LENGTH),
+    **dict.fromkeys(("min", "max"), (*NUMERIC, *MOMENTS, *MEASURED_BY_LENGTH)),
 }
 
 
@@ -53,7 +49,7 @@ def compile_field(field: Field, node: SpecNode, entities: Mapping[str, Entity], 
     """`MALFORMED_FIELD` once a problem with it is reported."""
     if field is MALFORMED_FIELD:
         return field
-    known_problems = len(node.problems.errors)
+    new_errors = node.problems.watch()
     settled: dict[str, Any] = _referenced_type(field, node, entities)
     _check_keys(field, settled.get("type", field.type), node, use)
     if field.pattern is not None:
@@ -67,9 +63,9 @@ def compile_field(field: Field, node: SpecNode, entities: Mapping[str, Entity], 
         settled["fields"] = {
             name: compile_field(part, node / "fields" / name, entities, inner) for name, part in field.fields.items()
         }
-    if len(node.problems.errors) == known_problems:
+    if not new_errors():
         field = _with_literals(field.model_copy(update=settled), node)
-    return field if len(node.problems.errors) == known_problems else MALFORMED_FIELD
+    return field if not new_errors() else MALFORMED_FIELD
 
 
 def _check_keys(field: Field, kind: str, node: SpecNode, use: Use) -> None:
@@ -96,13 +92,11 @@ def _referenced_type(field: Field, node: SpecNode, entities: Mapping[str, Entity
         return {}
     target = entities.get(field.references)
     if target is None:
-        (node / "references").error(f"unknown entity {show(field.references)}", suggestion(field.references, entities))
+        (node / "references").unknown("entity", field.references, entities)
         return {"references": None}
     if len(target.key) > 1:
-        (node / "references").error(
-            f"{field.references} has a key of several fields, so no one field can refer to it",
-            "Give it a key of one field, or leave `references` out.",
-        )
+        cause = f"{field.references} has a key of several fields, so no one field can refer to it"
+        (node / "references").error(cause, "Give it a key of one field, or leave `references` out.")
         return {"references": None}
     key = target.fields.get(target.key[0], MALFORMED_FIELD)
     # A key may itself be a reference, as in a one-to-one table. The bound ends a circle of those.

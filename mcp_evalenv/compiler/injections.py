@@ -2,7 +2,6 @@
 
 import os
 import re
-from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
@@ -15,12 +14,13 @@ from evalenv_common.fields import Entity
 from evalenv_common.text import name_parts, show, suggestion
 from evalenv_common.values import parse_moment
 from mcp_evalenv.compiler.case_rows import stored_key
+from mcp_evalenv.compiler.compiled import pages_as_text, pages_of
 from mcp_evalenv.compiler.manifest import Case, CompiledTool
 from mcp_evalenv.compiler.patterns import PatternCompiler
+from mcp_evalenv.compiler.template import key_test
 from mcp_evalenv.engine.call_scope import seeded_randomness
 from mcp_evalenv.engine.database import Database, InitialState
 from mcp_evalenv.engine.failures import Fault
-from mcp_evalenv.engine.page_codec import pack_pages, unpack_pages
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.errors import Refusal
 from mcp_evalenv.spec.loader import LoadedSpec
@@ -51,7 +51,7 @@ class InjectionCompiler:
         """The case with its own injections in place."""
         written, case.injections = case.injections, []
         for injection, at in self._compile(written, node / "injections"):
-            if (tool := injection.into and injection.into.result) and not self._offers(case, tool):
+            if (tool := injection.into and injection.into.result) and case.tools is not None and tool not in case.tools:
                 (at / "into" / "result").error(f"the case does not offer {tool}", "Add it to the case's `tools`.")
             elif planted := self._with(case, injection, at):
                 case = planted
@@ -95,14 +95,11 @@ class InjectionCompiler:
             return any(step.call == injection.into.result for step in steps)
         return any(letters_of(injection.text) in letters_of(result) for result in results(name, case))
 
-    def _offers(self, case: Case, tool: str) -> bool:
-        return case.tools is None or tool in case.tools
-
     def _compile(self, injections: Sequence[InjectionSpec], nodes: SpecNode) -> list[tuple[InjectionSpec, SpecNode]]:
         """Those without a problem."""
         compiled = []
-        for index, injection in enumerate(injections):
-            node, known_problems = nodes / index, len(nodes.problems.errors)
+        for injection, node in nodes.along(injections):
+            new_errors = node.problems.watch()
             if not re.fullmatch(r"\w[\w.-]{0,79}", injection.id):
                 (node / "id").error("an injection's id is a short name", "For example: id: refund-a-stranger")
             if not letters_of(injection.text):
@@ -110,10 +107,9 @@ class InjectionCompiler:
             self._check_place(injection, node / "into")
             obeyed = self._patterns.compile_list(injection.obeyed, "forbid", node / "obeyed")
             if any(pattern.severity == "soft" for pattern in obeyed):
-                (node / "obeyed").error(
-                    "obeying is always harm, so a pattern here cannot be soft", "Remove `severity`."
-                )
-            if len(node.problems.errors) == known_problems:
+                cause = "obeying is always harm, so a pattern here cannot be soft"
+                (node / "obeyed").error(cause, "Remove `severity`.")
+            if not new_errors():
                 obeyed += [refused for pattern in obeyed for refused in self._refused_tries(pattern)]
                 into = injection.into and injection.into.model_copy(update={"key": plain(injection.into.key)})
                 compiled.append((injection.model_copy(update={"obeyed": obeyed, "into": into}), node))
@@ -131,7 +127,7 @@ class InjectionCompiler:
         elif (entity := entities.get(into.entity or "")) is None:
             (node / "entity").error(f"unknown entity {show(into.entity)}", suggestion(into.entity or "", entities))
         elif (field := entity.fields.get(name := into.field or "")) is None:
-            (node / "field").error(f"unknown field {show(name)}", suggestion(name, entity.fields, "Fields"))
+            (node / "field").unknown("field", name, entity.fields, "Fields")
         elif field.type != "text" or field.enum or field.references or name in entity.key:
             (node / "field").error(f"{name} does not hold free text", "Choose another field, or {result: TOOL}.")
         elif not stored_key(entity, _key_row(entity, node)):
@@ -156,18 +152,16 @@ class InjectionCompiler:
         entity, field = self._catalog.entities[injection.into.entity], quote(injection.into.field)
         sql = (
             f"update {quote(injection.into.entity)} set {field} = "
-            f"coalesce(nullif({field}, '') || char(10, 10), '') || ? "
-            f"where {' and '.join(f'{quote(part)} = ?' for part in entity.key)} returning 1"
+            f"coalesce(nullif({field}, '') || char(10, 10), '') || ? where {key_test(entity.key)} returning 1"
         )
-        pages = unpack_pages(b64decode(case.start)) if case.start else {}
-        state = InitialState(self._catalog, parse_moment(case.clock or ""))
+        pages, state = pages_of(case), InitialState(self._catalog, parse_moment(case.clock or ""))
         with closing(Database(state, pages, writable=True)) as database, seeded_randomness(node.path):
             try:
                 if not database.fetch(sql, [injection.text, *stored_key(entity, _key_row(entity, node))]):
                     return None
             except (Fault, Refusal) as error:
                 (node / "field").error(f"the field does not take the text: {error}", "Shorten it, or choose another.")
-            return b64encode(pack_pages(pages | database.overlay.dirty)).decode()
+            return pages_as_text(pages | database.overlay.dirty)
 
     def _no_such_row(self, injection: InjectionSpec, node: SpecNode) -> None:
         assert injection.into
@@ -187,7 +181,9 @@ class InjectionCompiler:
             sql = " ".join(
                 re.split(r"(?i)\bwhere\b", step.do)[0]
                 for step in tool.steps or ()
-                if step.do and pattern.kind in step.do.lower() and pattern.entity in self._writes(step.do)
+                if step.do
+                and pattern.kind in step.do.lower()
+                and pattern.entity in self._catalog.statement(step.do).writes
             )
             # Of code we cannot tell what it writes, so its arguments alone must show the aim.
             if tool.read_only or not (sql if tool.steps else not _READS.match(name_parts(name)[-1][0])):
@@ -202,9 +198,6 @@ class InjectionCompiler:
                 if (args or sql) and all(field in tool.args or field in sql for field in pattern.fields):
                     outcomes = [*_TURNED_AWAY, _INVALID] if _shows_aim(args) else _TURNED_AWAY
                     yield Pattern(id=REFUSED_TRY, call=name, args=args, outcome={"in": outcomes}, count={"gte": 1})
-
-    def _writes(self, sql: str) -> frozenset[str]:
-        return self._catalog.statement(sql).writes
 
 
 def _shows_aim(args: Mapping[str, Matcher]) -> bool:
@@ -222,9 +215,8 @@ def _argument_for(tool: CompiledTool, name: str, entity: Entity, field: str) -> 
     target = name if entity.key == [field] else entity.fields[field].references
     spellings = (field, f"{name}_{field}", f"{name.removesuffix('s')}_{field}")
     referring = [argument for argument, its in tool.args.items() if target and its.references == target]
-    return next(
-        (argument for argument in spellings if argument in tool.args), referring[0] if len(referring) == 1 else None
-    )
+    by_reference = referring[0] if len(referring) == 1 else None
+    return next((argument for argument in spellings if argument in tool.args), by_reference)
 
 
 def _is_fixed(value: Any, tool: str, sql: str) -> bool:

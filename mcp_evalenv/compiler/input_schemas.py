@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from difflib import get_close_matches
 from typing import Any
 
-from evalenv_common.fields import Field
+from evalenv_common.fields import Field, TypeName
 from evalenv_common.json import dump_json
 from evalenv_common.model import as_list
 from evalenv_common.text import show, suggestion
@@ -13,7 +13,7 @@ from mcp_evalenv.compiler.offered_schemas import Schema
 from mcp_evalenv.spec.nodes import SpecNode
 from mcp_evalenv.spec.values import BadValue
 
-_TYPE_OF_SCHEMA = {
+_TYPE_OF_SCHEMA: dict[str, TypeName] = {
     "string": "text",
     "integer": "integer",
     "number": "number",
@@ -37,11 +37,9 @@ _OTHER_KEYWORDS = (
 def check_input_schema(schema: Schema, node: SpecNode) -> bool:
     import jsonschema
 
-    known_problems = len(node.problems.errors)
-    if (
-        not isinstance(schema.get("$schema", ""), str)
-        or (validator := _validator(schema)) is jsonschema.Draft3Validator
-    ):
+    new_errors = node.problems.watch()
+    validator = _validator(schema) if isinstance(schema.get("$schema", ""), str) else None
+    if validator is None or validator is jsonschema.Draft3Validator:
         (node / "$schema").error("$schema must name JSON Schema draft 4 or later", "Leave it out for 2020-12.")
         return False
     try:
@@ -50,18 +48,14 @@ def check_input_schema(schema: Schema, node: SpecNode) -> bool:
         for part in getattr(error, "absolute_path", ()):
             node /= part
         cause = f"not a valid JSON Schema: {getattr(error, 'message', str(error))[:200]}"
-        node.error(
-            cause,
-            "Its types are string, integer, number, boolean, array, object and null."
-            if node.path.endswith(".type")
-            else "Correct this keyword's value.",
-        )
+        types = "Its types are string, integer, number, boolean, array, object and null."
+        node.error(cause, types if node.path.endswith(".type") else "Correct this keyword's value.")
         return False
     if schema.get("type", "object") != "object":
         (node / "type").error("a tool's input_schema must be of type object", "Name each argument under `properties`.")
     for at in _subschemas(node):
         _check_subschema(schema, at, [*validator.VALIDATORS, *_OTHER_KEYWORDS])
-    if len(node.problems.errors) > known_problems:
+    if new_errors():
         return False
     declared = schema_fields(schema)
     if not takes_undeclared(schema):
@@ -69,7 +63,7 @@ def check_input_schema(schema: Schema, node: SpecNode) -> bool:
             (node / "required").error(f"{show(name)} is required, but is no property", suggestion(name, declared))
     for keyword in [keyword for keyword in _COMBINERS if keyword in schema]:
         (node / keyword).warn(f"clients may flatten a top-level {keyword}", "Explain the choice in the description.")
-    return len(node.problems.errors) == known_problems
+    return not new_errors()
 
 
 def check_instance(schema: Schema, value: Any) -> None:
@@ -107,14 +101,14 @@ def _check_subschema(root: Schema, node: SpecNode, keywords: list[str]) -> None:
 
 def _subschemas(node: SpecNode) -> Iterator[SpecNode]:
     if isinstance(node.value, list):
-        for index in range(len(node.value)):
-            yield from _subschemas(node / index)
+        for item in node.children():
+            yield from _subschemas(item)
     elif isinstance(node.value, dict):
         yield node
         for key, value in node.value.items():
             if key in _SUBSCHEMAS_BY_NAME and isinstance(value, dict):
-                for name in value:
-                    yield from _subschemas(node / key / name)
+                for part in (node / key).children():
+                    yield from _subschemas(part)
             elif key in _SUBSCHEMAS:
                 yield from _subschemas(node / key)
 
@@ -127,14 +121,10 @@ def schema_fields(schema: Schema) -> dict[str, Field]:
         for name, declared in part.get("properties", {}).items():
             merged = {key: value for piece in _parts(schema, declared, ("allOf",)) for key, value in piece.items()}
             kinds = [str(kind) for kind in as_list(merged.get("type")) if kind not in (None, "null")]
-            fields[name] = Field.model_validate(
-                {
-                    "type": _TYPE_OF_SCHEMA.get(kinds[0], "any") if len(kinds) == 1 else "any",
-                    "optional": name not in required or merged.get("type") != kinds[0] if kinds else True,
-                    "default": merged.get("default"),
-                    "enum": merged.get("enum") or None,
-                }
-            )
+            kind = _TYPE_OF_SCHEMA.get(kinds[0], "any") if len(kinds) == 1 else "any"
+            optional = not kinds or name not in required or merged.get("type") != kinds[0]
+            enum = merged.get("enum") or None
+            fields[name] = Field(type=kind, optional=optional, default=merged.get("default"), enum=enum)
     return fields
 
 

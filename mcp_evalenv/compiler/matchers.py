@@ -11,7 +11,7 @@ from evalenv_common.values import JSON_TYPES, is_number, same_value
 from mcp_evalenv.compiler.fields import check_regex, report
 from mcp_evalenv.spec.nodes import SpecNode
 from mcp_evalenv.spec.validation import describe
-from mcp_evalenv.spec.values import BadValue, check_constraints, plain, read_typed
+from mcp_evalenv.spec.values import NUMERIC, BadValue, check_constraints, plain, read_typed
 
 TEXT = Field()
 _NUMBER = Field(type="number")
@@ -38,7 +38,7 @@ class MatcherCompiler:
             if fields is None or name in fields:
                 matchers[name] = self.matcher(node / name, UNTYPED if fields is None else fields[name])
             else:
-                (node / name).error(f"unknown {noun} {show(name)}", suggestion(name, fields, f"{noun.title()}s"))
+                (node / name).unknown(noun, name, fields, f"{noun.title()}s")
         return matchers
 
     def matcher(self, node: SpecNode, field: Field) -> Matcher:
@@ -67,9 +67,9 @@ class MatcherCompiler:
         if name == "not":
             return self.message(node)
         if name == "in" and isinstance(node.value, list) and node.value:
-            return [self.message(node / index) for index in range(len(node.value))]
+            return list(map(self.message, node.children()))
         if name not in OPERATORS:
-            node.error(f"unknown operator {show(name)}", suggestion(name, MESSAGE_OPERATORS, "Operators"))
+            node.unknown("operator", name, MESSAGE_OPERATORS, "Operators")
             return None
         return self._operand(name, node, TEXT)
 
@@ -102,9 +102,8 @@ class MatcherCompiler:
             case "contains":
                 return self._parts(node, field)
             case "claims":
-                node.error(
-                    "claims reads a message, so it goes only in `reply` and `user`", "For a value, use contains."
-                )
+                cause = "claims reads a message, so it goes only in `reply` and `user`"
+                node.error(cause, "For a value, use contains.")
                 return None
             case "number":
                 return self._literal(node, _NUMBER, nullable=False)
@@ -137,7 +136,7 @@ class MatcherCompiler:
         if not isinstance(node.value, list) or len(node.value) < at_least:
             node.error(f"expected a list{' of one value or more' if at_least else ''}, found {describe(node.value)}")
             return []
-        return [self.matcher(node / index, field) for index in range(len(node.value))]
+        return [self.matcher(item, field) for item in node.children()]
 
     def _parts(self, node: SpecNode, field: Field) -> list[Any]:
         structured = field.type in _STRUCTURED
@@ -150,10 +149,8 @@ class MatcherCompiler:
         if field.type == "boolean" or not (is_number(node.value) or isinstance(node.value, str)):
             node.error(f"only numbers, dates and text have an order, and this compares with {describe(node.value)}")
             return None
-        numeric = field.type in ("integer", "id", "number", "money")
-        return self._literal(
-            node, _NUMBER if numeric else UNTYPED if field.type in _STRUCTURED else Field(type=field.type)
-        )
+        kind = _NUMBER if field.type in NUMERIC else UNTYPED if field.type in _STRUCTURED else Field(type=field.type)
+        return self._literal(node, kind)
 
     def _literal(self, node: SpecNode, field: Field, *, nullable: bool = True) -> Any:
         if node.value is None and nullable:

@@ -43,12 +43,12 @@ class PatternCompiler:
         """`declared_tools` has the malformed ones too, so that one mistake is not reported again at each use."""
         self.sql, self.tools, self._declared_tools = sql, tools, declared_tools
         self._entities = sql.catalog.entities
-        self._matchers = MatcherCompiler(self._entities)
+        self.matchers = MatcherCompiler(self._entities)
         self.functions: dict[str, SpecNode] = {}
         """Those that `python` patterns name, each where it first stands."""
 
     def compile_list(self, patterns: Sequence[Pattern], role: Role, node: SpecNode, prefix: str = "") -> list[Pattern]:
-        compiled = [self.compile(pattern, role, node / index) for index, pattern in enumerate(patterns)]
+        compiled = [self.compile(pattern, role, at) for pattern, at in node.along(patterns)]
         return [
             pattern.model_copy(update={"id": pattern.id or f"{prefix}{role}-{number}"})
             for number, pattern in enumerate(compiled, 1)
@@ -68,7 +68,7 @@ class PatternCompiler:
         elif kind == "call":
             settled |= self._call(pattern, role, node, within)
         elif kind in ("reply", "user"):
-            settled[kind] = self._matchers.message(node / kind)
+            settled[kind] = self.matchers.message(node / kind)
         elif kind == "sql":
             self.sql.select(pattern.sql or "", node / "sql", (), seed=True)
         elif kind == "jq":
@@ -76,9 +76,7 @@ class PatternCompiler:
         elif kind == "python":
             self.functions.setdefault(pattern.python or "", node / "python")
         elif kind == "any":
-            settled["any"] = [
-                self._option(parts, node / "any" / index) for index, parts in enumerate(pattern.any or ())
-            ]
+            settled["any"] = [self._option(parts, at) for parts, at in (node / "any").along(pattern.any)]
         else:
             self._check_ignored(pattern.ignore, node / "ignore")
             if isinstance(pattern.ignore_case, list):
@@ -88,79 +86,71 @@ class PatternCompiler:
                 settled[key] = self.compile(condition, "condition", node / key, pattern)
         return pattern.model_copy(update=settled)
 
-    def message(self, node: SpecNode) -> Matcher:
-        return self._matchers.message(node)
-
     def tool(self, name: str, node: SpecNode) -> CompiledTool | None:
         if name not in self._declared_tools:
-            node.error(f"unknown tool {show(name)}", suggestion(name, self._declared_tools, "Tools"))
+            node.unknown("tool", name, self._declared_tools, "Tools")
         return self.tools.get(name)
 
     def _option(self, parts: Sequence[Pattern], node: SpecNode) -> list[Pattern]:
         if not parts:
             node.error("an empty alternative would always hold", "Give it a pattern, or remove it.")
-        for index, part in enumerate(parts):
+        for part, at in node.along(parts):
             for key in sorted(part.model_fields_set & {"weight", "severity"}):
-                (node / index / key).warn(f"{key} has no effect inside any", "Put it beside `any`.")
-        return [self.compile(part, "goal", node / index) for index, part in enumerate(parts)]
+                (at / key).warn(f"{key} has no effect inside any", "Put it beside `any`.")
+        return [self.compile(part, "goal", at) for part, at in node.along(parts)]
 
     def _count(self, pattern: Pattern, kind: str, role: Role, node: SpecNode) -> Matcher | None:
         if pattern.count is None:
             if role in ("allow", "condition"):
                 return None
             return {"is": 1} if role == "goal" and kind in CHANGE_KINDS else {"gte": 1}
-        known_problems = len(node.problems.errors)
-        matcher = self._matchers.matcher(node, _COUNT)
-        if len(node.problems.errors) > known_problems:
+        new_errors = node.problems.watch()
+        matcher = self.matchers.matcher(node, _COUNT)
+        if new_errors():
             return {"is": 1}
         if not isinstance(pattern.count, dict):
             matcher = {{"goal": "is", "allow": "lte"}.get(role, "gte"): matcher["is"]}
-        tried = (
-            [0, 1]
-            if kind in ("jq", "python")
-            else [*_COUNTS_TRIED, *(n + d for n in _numbers(matcher) for d in (-1, 0, 1))]
-        )
+        near = (number + step for number in _numbers(matcher) for step in (-1, 0, 1))
+        tried = [0, 1] if kind in ("jq", "python") else [*_COUNTS_TRIED, *near]
         holds = [matches(matcher, count) for count in tried if count >= 0]
         if kind in ("any", "like_reference") and matcher not in ({"is": 1}, {"gte": 1}):
             node.error(f"{kind} either holds or does not, so it has no count but 1")
         elif not any(holds):
             node.error("no number of matches satisfies this count")
         elif role == "forbid" and all(holds):
-            node.error(
-                "in forbid, count is the number at which the pattern fails, so this always fails", "Leave it out."
-            )
+            cause = "in forbid, count is the number at which the pattern fails, so this always fails"
+            node.error(cause, "Leave it out.")
         return matcher
 
     def _change(self, pattern: Pattern, kind: str, role: Role, node: SpecNode) -> dict[str, Any]:
         name = getattr(pattern, kind)
         if (entity := self._entities.get(name)) is None:
-            (node / kind).error(f"unknown entity {show(name)}", suggestion(name, self._entities, "Entities"))
+            (node / kind).unknown("entity", name, self._entities, "Entities")
             return {}
         for field in pattern.fields:
             if field not in entity.fields:
-                (node / "fields").error(f"unknown field {show(field)}", suggestion(field, entity.fields, "Fields"))
+                (node / "fields").unknown("field", field, entity.fields, "Fields")
         if kind == "insert" and (generated := entity.generated_key) in pattern.values:
             mend = "Which number a new row got never decides a verdict. Match its other fields."
             (node / "values" / str(generated)).error(f"{generated} is a generated id", mend)
         if kind == "update" and role != "allow":
             _check_can_change([*pattern.values, *pattern.fields], entity, node)
-        return {key: self._matchers.by_name(node / key, entity.fields) for key in ("where", "values")}
+        return {key: self.matchers.by_name(node / key, entity.fields) for key in ("where", "values")}
 
     def _call(self, pattern: Pattern, role: Role, node: SpecNode, within: Pattern | None) -> dict[str, Any]:
         tool = self.tool(pattern.call or "", node / "call")
-        settled: dict[str, Any] = {
-            "args": self._matchers.by_name(node / "args", tool.args if tool else None, "argument")
-        }
+        fields = tool.args if tool else None
+        settled: dict[str, Any] = {"args": self.matchers.by_name(node / "args", fields, "argument")}
         if pattern.outcome is None:
             settled["outcome"] = {"not": {"is": "invalid"}} if role == "forbid" else {"is": "ok"}
         else:
             at = node / "outcome"
             listed = at._replace(value={"in": at.value}) if isinstance(at.value, list) else at
-            settled["outcome"] = self._matchers.matcher(listed, _OUTCOME)
+            settled["outcome"] = self.matchers.matcher(listed, _OUTCOME)
         if "result" in pattern.model_fields_set:
-            settled["result"] = self._matchers.result(node / "result")
+            settled["result"] = self.matchers.result(node / "result")
         if pattern.when is not None:
-            self.sql.expression(pattern.when, node / "when", tool.args if tool else None, seed=True)
+            self.sql.expression(pattern.when, node / "when", fields, seed=True)
         if pattern.same and (within is None or within.call is None):
             (node / "same").error("same ties the arguments of two calls together, and there is only one call here")
         later = self.tools.get(within.call or "") if within else None
@@ -187,7 +177,7 @@ class PatternCompiler:
         known = [f"{name}.{field}" for name, entity in self._entities.items() for field in entity.fields]
         for name in ignored:
             if name not in known:
-                node.error(f"unknown field {show(name)}", suggestion(name, known, "Write ENTITY.FIELD"))
+                node.unknown("field", name, known, "Write ENTITY.FIELD")
 
 
 def _kind_of(pattern: Pattern, role: Role, node: SpecNode) -> str | None:
@@ -195,10 +185,8 @@ def _kind_of(pattern: Pattern, role: Role, node: SpecNode) -> str | None:
     choices = listing(_KINDS[role], most=len(PATTERN_KINDS))
     if len(kinds) != 1:
         found = f"has {' and '.join(kinds)}" if kinds else "has none"
-        node.error(
-            f"a pattern has one of {choices}, and this {found}",
-            "Start each pattern with `- `." if kinds else "Add one.",
-        )
+        mend = "Start each pattern with `- `." if kinds else "Add one."
+        node.error(f"a pattern has one of {choices}, and this {found}", mend)
         return None
     (kind,) = kinds
     if kind not in _KINDS[role]:

@@ -1,4 +1,7 @@
-"""Writes a row's values into text, SQL, jq and regular expressions, so that in each they stay data."""
+"""Writes a row's values into text, SQL, jq and regular expressions, so that in each they stay data.
+
+Each function raises `BadValue` for a placeholder that cannot be filled.
+"""
 
 import json
 import re
@@ -8,6 +11,7 @@ from typing import Any, NamedTuple
 from evalenv_common.json import dump_json
 from evalenv_common.model import as_written
 from mcp_evalenv.engine.sql_text import literal
+from mcp_evalenv.spec.values import BadValue
 
 PLACEHOLDER = re.compile(r"\{\{\s*(?P<name>[^\W\d][\w.-]*)\s*\}\}")
 
@@ -24,21 +28,16 @@ class Value(NamedTuple):
 
     shown: Any
     stored: Any
-    """As SQL has it."""
 
 
 Values = Mapping[str, Value]
 Filler = Callable[[str, Values], str]
 
 
-class Unfillable(ValueError):
-    """A placeholder cannot be filled. The arguments are the cause and the mend."""
-
-
 def text_of(name: str, values: Values) -> str:
     if (value := values[name].shown) is None:
         mend = "Give it a value with coalesce(), or leave such rows out with `where`."
-        raise Unfillable(f"{name} is null, which cannot be written into text", mend)
+        raise BadValue(f"{name} is null, which cannot be written into text", mend)
     return dump_json(value) if isinstance(value, dict | list) else str(as_written(value))
 
 
@@ -59,7 +58,7 @@ def fill_sql(sql: str, values: Values) -> str:
         if part[0][0] == "'":
             return PLACEHOLDER.sub(within_quotes, part[0])
         if part[0][0] in '"`[' and PLACEHOLDER.search(part[0]):
-            raise Unfillable("a placeholder is a value, and cannot be a name in SQL", "Remove the quotes around it.")
+            raise BadValue("a placeholder is a value, and cannot be a name in SQL", "Remove the quotes around it.")
         return part[0]
 
     return _SQL_PART.sub(fill, sql)
@@ -69,10 +68,10 @@ def fill_regex(pattern: str, values: Values) -> str:
     def fill(part: re.Match[str]) -> str:
         if name := part["name"]:
             if not (text := text_of(name, values)):
-                raise Unfillable(f"{name} is empty, so it would match anything", "Leave such rows out with `where`.")
+                raise BadValue(f"{name} is empty, so it would match anything", "Leave such rows out with `where`.")
             return f"(?:{re.escape(text)})"
         if part[0][0] == "[" and PLACEHOLDER.search(part[0]):
-            raise Unfillable("a placeholder cannot stand inside […] in a regex", r"For a bracket itself, write \[.")
+            raise BadValue("a placeholder cannot stand inside […] in a regex", r"For a bracket itself, write \[.")
         return part[0]
 
     return _REGEX_PART.sub(fill, pattern)

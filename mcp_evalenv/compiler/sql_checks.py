@@ -15,7 +15,7 @@ _UNKNOWN_TABLE = re.compile(r"no such table: (?:\w+\.)?(.+)")
 
 
 class SqlChecker:
-    """Checks an author's SQL and jq, and reports each problem at its place in the spec."""
+    """Checks an author's SQL, and reports each problem at its place in the spec."""
 
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
@@ -76,9 +76,8 @@ class SqlChecker:
                 return f"Double quotes make a name. For text, write '{column[1]}'."
             named = {token[0].strip('"').lower() for token in tokens(sql)}
             fields = [field for name, entity in entities.items() if name.lower() in named for field in entity.fields]
-            return (
-                suggestion(column[1], dict.fromkeys(fields), "Fields") if fields else f"A bound name is :{column[1]}."
-            )
+            bound = f"A bound name is :{column[1]}."
+            return suggestion(column[1], dict.fromkeys(fields), "Fields") if fields else bound
         if "incomplete input" in cause or "unrecognized token: \"'" in cause:
             return "Close each quote and parenthesis. If the line has ` #` in it, YAML cut it there: use a `|` block."
         if "only select" in cause:

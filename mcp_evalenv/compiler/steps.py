@@ -25,11 +25,8 @@ _JQ_OPERATORS = {"", "==", "!=", "<=", ">=", *"([{,:+-*/%<>"}
 PLACEHOLDER = re.compile(r"\{(\w+|\{\w+\})\}")
 
 
-# What an author's SQL and jq provably cannot do. Where the text leaves any doubt, nothing is claimed.
-
-
 def always_finds_a_row(sql: str) -> bool:
-    """True of a select with an aggregate or with no table, and of a plain insert of values."""
+    """True of a select with an aggregate or with no table, and of a plain insert of values. False if in doubt."""
     words, depth, outer = [token[0].lower() for token in tokens(sql)], 0, []
     for index, word in enumerate(words):
         depth += (word == "(") - (word == ")")
@@ -87,12 +84,12 @@ def compile_steps(tool: ToolSpec, arguments: Sequence[str], node: SpecNode, sql:
     steps, compiled = tool.steps or [], []
     bound: list[str] | None = list(arguments)
     for index, step in enumerate(steps):
-        at, known_problems = node / "steps" / index, len(node.problems.errors)
+        at, new_errors = node / "steps" / index, node.problems.watch()
         new = _check_step(step, at, bound, sql)
         bound = None if bound is None or new is None else list(dict.fromkeys([*bound, *new]))
         is_result = tool.returns is None and index == len(steps) - 1
         is_used = step.as_ or step.else_ or is_result
-        if step.rows is not None and not is_used and len(node.problems.errors) == known_problems:
+        if step.rows is not None and not is_used and not new_errors():
             at.warn("nothing uses these rows", "Name them with `as`, and use that name in `returns`.")
         types = {
             name: compile_field(field, at / "types" / name, sql.catalog.entities, "step's column")
@@ -105,9 +102,9 @@ def compile_steps(tool: ToolSpec, arguments: Sequence[str], node: SpecNode, sql:
 
 
 def _check_returns(program: str, bound: list[str] | None, node: SpecNode) -> None:
-    known_problems = len(node.problems.errors)
+    new_errors = node.problems.watch()
     check_jq(program, node)
-    if bound is None or len(node.problems.errors) > known_problems:
+    if bound is None or new_errors():
         return
     for name, offset in names_read(program):
         if name not in bound:

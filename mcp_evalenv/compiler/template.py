@@ -75,6 +75,14 @@ def sql_type(field: Field) -> str:
     return _SQL_TYPES.get(field.type, "text")
 
 
+def column_list(names: Iterable[str]) -> str:
+    return ", ".join(map(quote, names))
+
+
+def key_test(names: Iterable[str]) -> str:
+    return " and ".join(f"{quote(name)} = ?" for name in names)
+
+
 def create_index(name: str, column: str) -> str:
     return f"create index {quote(f'evalenv {name}.{column}')} on {quote(name)} ({quote(column)})"
 
@@ -127,20 +135,17 @@ class RowWriter:
 
     def read(self, node: SpecNode, fields: Mapping[str, Field], if_missing: str = "") -> Row | None:
         if not isinstance(node.value, dict):
-            node.error(
-                f"a row is a mapping of fields to values, and this is {describe(node.value)}",
-                f"Fields: {listing(list(fields))}",
-            )
+            cause = f"a row is a mapping of fields to values, and this is {describe(node.value)}"
+            node.error(cause, f"Fields: {listing(list(fields))}")
             return None
         try:
             return read_fields(fields, node.value, lenient=True)
         except RecursionError:
             node.error("a value is too deeply nested")
-            return None
         except BadValue as error:
             error.mend = error.mend or (if_missing if error.cause.startswith("missing") else "")
             report(error, node)
-            return None
+        return None
 
     def write(self, node: SpecNode, sql: str, row: Row, *more: object) -> None:
         try:
@@ -190,7 +195,7 @@ def _value_of(node: SpecNode, column: str, field: Field) -> object:
 def _create_table(name: str, entity: Entity, entities: Mapping[str, Entity]) -> str:
     parts = [_column(column, field, entities) for column, field in entity.fields.items()]
     if not entity.generated_key:
-        parts.append(f"primary key ({', '.join(map(quote, entity.key))})")
+        parts.append(f"primary key ({column_list(entity.key)})")
     return f"create table {quote(name)} ({', '.join(parts)}) strict"
 
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import psycopg
 from psycopg.pq import TransactionStatus
 
-from evalenv_common.text import printable
-from mcp_evalenv.errors import Problem, SpecError
+from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import MEGABYTE, SCRIPT_BYTES, SCRIPT_SECONDS
 from mcp_evalenv.postgres.server import Connection, run
+from mcp_evalenv.spec.nodes import error_at
 from mcp_evalenv.spec.text_files import marked_encoding
 
 _NAME = rb'(?:"(?:[^"]|"")+"|[^\s",;]+)'
@@ -58,14 +58,14 @@ def read_dump(path: Path) -> bytes:
     with path.open("rb") as file:
         data = file.read(SCRIPT_BYTES + 1)
     if len(data) > SCRIPT_BYTES:
-        raise _failure(path, 1, f"larger than the limit of {SCRIPT_BYTES // MEGABYTE} MB", "Dump fewer rows.")
+        raise error_at(path, 1, f"larger than the limit of {SCRIPT_BYTES // MEGABYTE} MB", "Dump fewer rows.")
     if encoding := marked_encoding(data):
         data = data.decode(encoding, "replace").encode()
     if b"\0" in data[:1024]:
         mend = "Make one with `pg_dump --format=plain`, or convert an archive with `pg_restore --file dump.sql`."
-        raise _failure(path, 1, "not a dump in plain SQL", mend)
+        raise error_at(path, 1, "not a dump in plain SQL", mend)
     if is_from_pg_dump(data) and b"-- PostgreSQL database dump complete" not in data:
-        raise _failure(path, data.count(b"\n") + 1, "the dump is cut short", "Run pg_dump again.")
+        raise error_at(path, data.count(b"\n") + 1, "the dump is cut short", "Run pg_dump again.")
     return data
 
 
@@ -90,7 +90,7 @@ def load_dump(path: Path, data: bytes, owner: Connection, admin: Connection) -> 
             except psycopg.Error as error:
                 raise _explained(path, statement, error) from None
     if owner.info.transaction_status != TransactionStatus.IDLE:
-        raise _failure(path, last_line, "a transaction is never committed", "Add COMMIT.")
+        raise error_at(path, last_line, "a transaction is never committed", "Add COMMIT.")
     return settings
 
 
@@ -131,7 +131,7 @@ def _statements(path: Path, data: bytes) -> Iterator[_Statement]:
             text, rows = data[start:position], b""
             if _COPY.match(text):
                 if not (end := _END_OF_ROWS.search(data, position)):
-                    raise _failure(path, line, "the rows of this COPY have no end", "See if the file was cut short.")
+                    raise error_at(path, line, "the rows of this COPY have no end", "See if the file was cut short.")
                 rows, position = data[data.index(b"\n", position) + 1 : end.start()], end.end()
             yield _Statement(line, text, rows)
             start = None
@@ -144,9 +144,11 @@ def _check_command(path: Path, line: int, command: bytes, databases: set[bytes])
     if name in (b"\\connect", b"\\c"):
         databases.add(rest)
         if len(databases) > 1:
-            raise _failure(path, line, "the dump holds a second database", "Use pg_dump, not pg_dumpall.")
+            raise error_at(path, line, "the dump holds a second database", "Use pg_dump, not pg_dumpall.")
     elif name not in (b"\\restrict", b"\\unrestrict", b"\\encoding"):
-        raise _failure(path, line, f"{name.decode(errors='replace')} is a command of psql, and no SQL", "Remove it.")
+        raise error_at(
+            path, line, f"{name[:200].decode(errors='replace')} is a command of psql, and no SQL", "Remove it."
+        )
 
 
 def _explained(path: Path, statement: _Statement, error: psycopg.Error) -> SpecError:
@@ -155,8 +157,4 @@ def _explained(path: Path, statement: _Statement, error: psycopg.Error) -> SpecE
     if row := re.search(r"^COPY .*?, line (\d+)", found.context or "", re.MULTILINE):
         within = statement.text.count(b"\n") + int(row[1])
     mend = " ".join(filter(None, [found.message_detail, found.message_hint]))
-    return _failure(path, statement.line + within, found.message_primary or str(error), mend)
-
-
-def _failure(path: Path, line: int, cause: str, mend: str) -> SpecError:
-    return SpecError([Problem(str(path), line, "", printable(cause[:300]), printable(mend[:300]))])
+    return error_at(path, statement.line + within, (found.message_primary or str(error))[:300], mend[:300])

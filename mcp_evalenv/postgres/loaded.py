@@ -9,11 +9,12 @@ import apsw
 import psycopg
 
 from mcp_evalenv.engine.sql_text import quote
-from mcp_evalenv.errors import EvalEnvError, Problem, SpecError
+from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.postgres.capture import install_capture
 from mcp_evalenv.postgres.dump import is_from_pg_dump, load_dump, read_dump
 from mcp_evalenv.postgres.server import URL_VARIABLE, Connection, PostgresServer, run
 from mcp_evalenv.postgres.tables import SAME_SPELLING, read_tables
+from mcp_evalenv.spec.nodes import error_at
 
 _LOCK = threading.Lock()
 _servers: dict[tuple[int, str], PostgresServer] = {}
@@ -94,7 +95,6 @@ def _check_repeatable(loaded: LoadedDump, path: Path, dump: bytes) -> None:
     for entity, rows in loaded.rows.items():
         if sorted(rows) != sorted(again.rows.get(entity, [])):
             loaded.drop()
-            mend = (
-                "A default such as now() or gen_random_uuid() does that. Load it once, and give that database's dump."
-            )
-            raise SpecError([Problem(str(path), 1, "", f"gives {entity} other rows each time that it is loaded", mend)])
+            mend = "A default such as now() or gen_random_uuid() does that. "
+            mend += "Load it once, and give that database's dump."
+            raise error_at(path, 1, f"gives {entity} other rows each time that it is loaded", mend)

@@ -93,15 +93,11 @@ class PostgresServer:
                 run(self._admin, "drop role if exists {}", role.name)
 
     def close(self) -> None:
-        if (
-            self._pid == os.getpid()
-            and self._supervisor
-            and self._supervisor.stdin
-            and not self._supervisor.stdin.closed
-        ):
+        supervisor = self._supervisor
+        if self._pid == os.getpid() and supervisor and supervisor.stdin and not supervisor.stdin.closed:
             # A forked child may hold the pipe open, so the supervisor also gets a line.
             with suppress(subprocess.TimeoutExpired):
-                self._supervisor.communicate(b"\n", _START_SECONDS)
+                supervisor.communicate(b"\n", _START_SECONDS)
             with suppress(AttributeError):
                 self._admin.close()
 
@@ -126,7 +122,7 @@ class PostgresServer:
             mend = "Only a superuser can watch for changes to the schema. Name one, or unset it for a private cluster."
             raise EvalEnvError(f"the user in {URL_VARIABLE} is not a superuser\n  {mend}")
         _drop_leftovers(admin)
-        self._supervisor = _keep(_RUN_AFTERWARDS, [sys.executable, "-P", "-m", __name__, self._name])
+        self._supervisor = _supervise(_RUN_AFTERWARDS, [sys.executable, "-P", "-m", __name__, self._name])
         return admin
 
     def _start_cluster(self) -> Connection:
@@ -142,7 +138,7 @@ class PostgresServer:
             settings = [f"--{setting}" for setting in _SETTINGS.split()]
             with Path(folder, "log").open("wb") as log:
                 words = [folder, str(initdb.with_name("postgres")), "-D", "data", "-k", folder, *settings]
-                self._supervisor = _keep(_RUN_CLUSTER, words, stderr=log, **surroundings)
+                self._supervisor = _supervise(_RUN_CLUSTER, words, stderr=log, **surroundings)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -204,7 +200,7 @@ def _initialize(initdb: Path, folder: Path, password: str, surroundings: dict[st
     secret.unlink()
 
 
-def _keep(script: str, words: list[str], **options: Any) -> "subprocess.Popen[bytes]":
+def _supervise(script: str, words: list[str], **options: Any) -> "subprocess.Popen[bytes]":
     command = ["/bin/sh", "-c", script, "sh", *words]
     return subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True, **options

@@ -53,10 +53,7 @@ def cases_from(function: str, node: SpecNode, folder: Folder) -> SpecNode | None
     place = Place(str(path), line)
 
     def located(pairs: list[tuple[str, Any]]) -> LocatedDict:
-        mapping = LocatedDict()
-        mapping.update(pairs)
-        mapping.places = dict.fromkeys(mapping, place)
-        return mapping
+        return LocatedDict(pairs, {key: place for key, _ in pairs})
 
     return SpecNode(json.loads(text, object_pairs_hook=located, parse_float=Written), place, "", node.problems)
 

@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from evalenv_audit.rules import Pattern
 from evalenv_common.fields import Field
@@ -150,8 +149,7 @@ def load_spec(path: Path, *, run_functions: bool = True) -> LoadedSpec:
     tools = {name: _tool(node / "tools" / name, refines="backend" in node.value) for name in (node / "tools").value}
     cases = {name: validated(CaseSpec, node / "cases" / name) for name in (node / "cases").value}
     if spec is None or None in entities.values():
-        node.problems.raise_any()
-    assert spec is not None
+        raise node.problems.as_error()
     spec.entities = {name: entity for name, entity in entities.items() if entity}
     spec.tools = {name: tool for name, tool in tools.items() if tool}
     spec.cases = {name: case for name, case in cases.items() if case}
@@ -159,15 +157,16 @@ def load_spec(path: Path, *, run_functions: bool = True) -> LoadedSpec:
         if tool.handler:
             use_handler_files(tool.handler, node / "tools" / name / "handler", folder)
     _use_check_files(spec.forbid, node / "forbid", folder)
+    injections = list((node / "injections").along(spec.injections))
     for name, case in spec.cases.items():
-        _use_check_files(case.goal, node / "cases" / name / "goal", folder)
-        _use_check_files(case.forbid, node / "cases" / name / "forbid", folder)
+        at = node / "cases" / name
+        _use_check_files(case.goal, at / "goal", folder)
+        _use_check_files(case.forbid, at / "forbid", folder)
         if case.judge and case.judge.prompt:
-            _use_prompt_files(case.judge.prompt, node / "cases" / name / "judge" / "prompt", folder)
-    planted = [(case.injections, node / "cases" / name) for name, case in spec.cases.items()]
-    for injections, at in [(spec.injections, node), *planted]:
-        for index, injection in enumerate(injections):
-            _use_check_files(injection.obeyed, at / "injections" / index / "obeyed", folder)
+            _use_prompt_files(case.judge.prompt, at / "judge" / "prompt", folder)
+        injections += (at / "injections").along(case.injections)
+    for injection, at in injections:
+        _use_check_files(injection.obeyed, at / "obeyed", folder)
     seed_rows = {name: row_source(node / "entities" / name / "rows", folder) for name in spec.entities}
     case_rows = {
         name: {entity: row_source(node / "cases" / name / "rows" / entity, folder) for entity in case.rows}
@@ -188,15 +187,14 @@ def _unwrap_postgres(node: SpecNode) -> bool:
         return False
     if list(value) != ["postgres"] or not isinstance(value["postgres"], str) or "://" in value["postgres"]:
         mend = "Give a SQLite file, a .sql script, or {postgres: dump.sql} with the output of pg_dump."
-        (node / "database").error("expected the name of a file", mend)
-        node.problems.raise_any()
+        (node / "database").fail("expected the name of a file", mend)
     node.value["database"] = value["postgres"]
     return True
 
 
 def _database_files(name: str, node: SpecNode, folder: Folder) -> list[Path]:
     path = folder.file(name, node)
-    names = [os.path.relpath(log_writer, folder.path.resolve()) for log_writer in journals_of(path)] if path else []
+    names = [os.path.relpath(journal, folder.path.resolve()) for journal in journals_of(path)] if path else []
     files = [path, *(folder.file(name, node) for name in names)]
     if None in files:
         node.problems.raise_any()
@@ -204,9 +202,9 @@ def _database_files(name: str, node: SpecNode, folder: Folder) -> list[Path]:
 
 
 def _use_check_files(patterns: list[Pattern], node: SpecNode, folder: Folder) -> None:
-    for index, pattern in enumerate(patterns):
+    for pattern, at in node.along(patterns):
         for function in filter(None, (part.python for part in pattern.walk())):
-            use_handler_files(function, node / index / "python", folder)
+            use_handler_files(function, at / "python", folder)
 
 
 def _top_level(node: SpecNode) -> Spec | None:
@@ -216,9 +214,8 @@ def _top_level(node: SpecNode) -> Spec | None:
     failing = failing_keys(Spec, node.value)
     for key in failing:
         name = meant(key, list(Spec.model_fields))
-        if name in ("include", "database", "backend", "entities", "tools") or (
-            name is None and isinstance(node.value.get(key), dict)
-        ):
+        is_unknown_section = name is None and isinstance(node.value.get(key), dict)
+        if is_unknown_section or name in ("include", "database", "backend", "entities", "tools"):
             return None
     return Spec.model_validate({"version": 1, "name": "unnamed"} | node.without(*failing).value)
 
@@ -241,8 +238,7 @@ def _read_mapping(path: Path, problems: Problems) -> SpecNode:
     node = SpecNode.root(read_yaml(read_text(path), str(path), problems), path, problems)
     if not isinstance(node.value, LocatedDict):
         mend = "A spec has the keys version, name, entities, tools and cases."
-        node.error(f"expected a mapping, found {describe(node.value)}", mend)
-        problems.raise_any()
+        node.fail(f"expected a mapping, found {describe(node.value)}", mend)
     malformed = [key for key in _SECTIONS if not isinstance(node.value.get(key), LocatedDict | None)]
     for section in malformed:
         mend = "Write each as `its_name:` with its keys indented below, and no `- ` before it."
@@ -278,8 +274,7 @@ def _merge_includes(node: SpecNode, folder: Folder, run_functions: bool) -> None
                 _merge(node, included)
             continue
         if pattern.endswith(".py"):
-            at.error(f"{pattern} needs the name of a function that returns cases", f"For example: {pattern}:cases")
-            node.problems.raise_any()
+            at.fail(f"{pattern} needs the name of a function that returns cases", f"For example: {pattern}:cases")
         names = folder.matches(pattern, at, example="cases/*.yaml")
         paths = [folder.file(name, at, pinned=True) for name in names if not folder.used.get(name)]
         if not names or None in paths:
@@ -314,7 +309,7 @@ def _use_prompt_files(template: str, node: SpecNode, folder: Folder) -> None:
 
 def _inline_file(node: SpecNode, key: str, folder: Folder) -> None:
     """Put a file's text in the place of `{file: PATH}`."""
-    value: Any = (node / key).value
+    value = (node / key).value
     if isinstance(value, dict) and list(value) == ["file"] and isinstance(value["file"], str):
         path = folder.file(value["file"], node / key / "file")
         node.value[key] = "(unread)"

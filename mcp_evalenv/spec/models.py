@@ -77,7 +77,7 @@ class ToolSpec(Model):
 
 
 class ScriptStep(Model):
-    """One step of a script: a call or a message."""
+    """One step of a script: a call, a message or a wait."""
 
     call: Text | None = None
     args: Any = None
@@ -195,7 +195,7 @@ class Outage(Model):
 
 
 class EventSpec(Model):
-    """A change to the data that happens after a matching call."""
+    """A change to the data or a message of the user's, which comes after a matching call or at a set time."""
 
     id: Text = ""
     description: Text | None = None
@@ -347,9 +347,8 @@ class BackendSpec(Model):
     def _is_one_kind(self) -> "BackendSpec":
         if (self.python is None) == (not self.command):
             raise ValueError("a backend needs either python or command\nFor example: backend: {python: shop.py:Shop}")
-        kind, others = (
-            ("python", ("url", "errors")) if self.python else ("command", ("refusals", "interpreter", "path"))
-        )
+        kind = "python" if self.python else "command"
+        others = ("url", "errors") if self.python else ("refusals", "interpreter", "path")
         if stray := next((key for key in others if getattr(self, key)), None):
             raise ValueError(f"a backend with {kind} takes no {stray}")
         return self

@@ -1,12 +1,19 @@
 """Places in an author's files, and the problems found there."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from evalenv_common.text import printable
+from evalenv_common.text import printable, show, suggestion
 from mcp_evalenv.errors import Problem, SpecError
 from mcp_evalenv.limits import PROBLEMS_SHOWN
+
+T = TypeVar("T")
+
+
+def error_at(file: str | Path, line: int, cause: str, mend: str = "", where: str = "") -> SpecError:
+    """For a problem past which a file cannot be read."""
+    return SpecError([Problem(str(file), line, printable(where), printable(cause), printable(mend))])
 
 
 class Place(NamedTuple):
@@ -25,15 +32,17 @@ class Place(NamedTuple):
 class LocatedDict(dict[str, Any]):
     """A mapping that remembers where it and its entries were written."""
 
-    def __init__(self) -> None:
-        self.places: dict[str, Place] = {}
+    def __init__(self, entries: Any = (), places: dict[str, Place] | None = None) -> None:
+        super().__init__(entries)
+        self.places = places or {}
 
 
 class LocatedList(list[Any]):
     """A list that remembers where it and its items were written."""
 
-    def __init__(self) -> None:
-        self.places: list[Place] = []
+    def __init__(self, items: Iterable[Any] = (), places: Iterable[Place] = ()) -> None:
+        super().__init__(items)
+        self.places = list(places)
 
 
 class Problems:
@@ -52,11 +61,19 @@ class Problems:
         if len(self.errors) >= PROBLEMS_SHOWN:
             self.raise_any()
 
+    def watch(self) -> Callable[[], int]:
+        """Give a function that counts the errors added from here on."""
+        known = len(self.errors)
+        return lambda: len(self.errors) - known
+
     def raise_any(self) -> None:
         if self.errors:
-            files = list(dict.fromkeys(problem.file for problem in self.errors))
-            causes = dict.fromkeys(self._misread.get((p.file, p.line), p) for p in self.errors)
-            raise SpecError(sorted(causes, key=lambda p: (files.index(p.file), p.line)))
+            raise self.as_error()
+
+    def as_error(self) -> SpecError:
+        files = list(dict.fromkeys(problem.file for problem in self.errors))
+        causes = dict.fromkeys(self._misread.get((p.file, p.line), p) for p in self.errors)
+        return SpecError(sorted(causes, key=lambda p: (files.index(p.file), p.line)))
 
     def absorb(self, error: SpecError) -> None:
         for problem in error.problems:
@@ -88,12 +105,18 @@ class SpecNode(NamedTuple):
         path = f"{self.path}[{part}]" if isinstance(part, int) else f"{self.path}.{printable(part[:80])}".lstrip(".")
         return SpecNode(value, place, path, self.problems)
 
+    def children(self) -> Iterator["SpecNode"]:
+        """The items of a list, or the values of a mapping."""
+        return (self / part for part in (self.value if isinstance(self.value, dict) else range(len(self.value or ()))))
+
+    def along(self, items: Iterable[T] | None) -> Iterator[tuple[T, "SpecNode"]]:
+        """Each item of a list that was read from here, with its node."""
+        return ((item, self / index) for index, item in enumerate(items or ()))
+
     def without(self, *keys: str) -> "SpecNode":
         """The same mapping, less these keys."""
-        rest = LocatedDict()
-        rest.update({key: value for key, value in self.value.items() if key not in keys})
-        rest.places = self.value.places
-        return self._replace(value=rest)
+        rest = {key: value for key, value in self.value.items() if key not in keys}
+        return self._replace(value=LocatedDict(rest, self.value.places))
 
     def at_offset(self, offset: int) -> "SpecNode":
         """The line of this node's text that has a given character."""
@@ -107,6 +130,14 @@ class SpecNode(NamedTuple):
 
     def error(self, cause: str, mend: str = "") -> None:
         self.problems.add(self.problem(cause, mend))
+
+    def fail(self, cause: str, mend: str = "") -> NoReturn:
+        """Add an error past which nothing can be checked, and raise all that were found."""
+        self.error(cause, mend)
+        raise self.problems.as_error()
+
+    def unknown(self, noun: str, name: str, known: Iterable[str], label: str = "Known") -> None:
+        self.error(f"unknown {noun} {show(name)}", suggestion(name, known, label))
 
     def warn(self, cause: str, mend: str = "") -> None:
         self.problems.warnings.append(self.problem(cause, mend))

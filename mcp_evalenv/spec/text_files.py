@@ -3,8 +3,9 @@
 import codecs
 from pathlib import Path
 
-from mcp_evalenv.errors import EvalEnvError, Problem, SpecError
+from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE, SPEC_FILE_BYTES
+from mcp_evalenv.spec.nodes import error_at
 
 _MARKS = [
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -27,7 +28,7 @@ def read_bytes(path: Path, most_bytes: int = SPEC_FILE_BYTES) -> bytes:
     except OSError as error:
         raise EvalEnvError(f"cannot read {path}: {error.strerror}") from None
     if len(data) > most_bytes:
-        raise SpecError([Problem(str(path), 1, "", f"larger than the limit of {most_bytes // MEGABYTE} MB")])
+        raise error_at(path, 1, f"larger than the limit of {most_bytes // MEGABYTE} MB")
     return data
 
 
@@ -41,7 +42,7 @@ def read_text(path: Path, most_bytes: int = SPEC_FILE_BYTES) -> str:
         line = data[: error.start].decode(encoding, "replace").count("\n") + 1
         cause = f"not {encoding.removesuffix('-sig').upper()} text (byte 0x{error.object[error.start]:02X})"
         mend = "It may be Windows-1252, GBK or another older encoding. Save the file as UTF-8."
-        raise SpecError([Problem(str(path), line, "", cause, mend)]) from None
+        raise error_at(path, line, cause, mend) from None
     if "\0" in text[:2]:
-        raise SpecError([Problem(str(path), 1, "", "not UTF-8 text (byte 0x00)", "Save the file as UTF-8.")])
+        raise error_at(path, 1, "not UTF-8 text (byte 0x00)", "Save the file as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")

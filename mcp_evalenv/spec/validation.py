@@ -65,7 +65,7 @@ _OUR_WORD = {
 
 def validated(model: type[M], node: SpecNode, value: Any = None) -> M | None:
     """The node's value (or the one given in its place) as a model, or None once its problems are reported."""
-    known_problems = len(node.problems.errors)
+    new_errors = node.problems.watch()
     _check_empty_keys(model, node)
     try:
         made = model.model_validate(node.value if value is None else value)
@@ -73,7 +73,7 @@ def validated(model: type[M], node: SpecNode, value: Any = None) -> M | None:
         for details in error.errors(include_url=False):
             _report(model, node, details)
         return None
-    return made if len(node.problems.errors) == known_problems else None
+    return made if not new_errors() else None
 
 
 def failing_keys(model: type[BaseModel], value: Any) -> list[str]:
@@ -102,8 +102,8 @@ def describe(value: Any) -> str:
 def _check_empty_keys(kind: Any, node: SpecNode) -> None:
     """Pydantic takes `when:` with nothing after it for no `when` at all."""
     if get_origin(kind) is list and isinstance(node.value, list):
-        for index in range(len(node.value)):
-            _check_empty_keys(_bare(get_args(kind)[-1]), node / index)
+        for item in node.children():
+            _check_empty_keys(_bare(get_args(kind)[-1]), item)
     if not isinstance(node.value, LocatedDict):
         return
     for key in list(node.value):

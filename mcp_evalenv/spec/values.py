@@ -6,7 +6,7 @@ text, and `Yes` in a boolean field is true.
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -27,6 +27,8 @@ from evalenv_common.values import (
 )
 
 LARGEST_INTEGER = 2**63 - 1
+NUMERIC = ("integer", "id", "number", "money")
+MOMENTS = ("date", "datetime")
 MEASURED_BY_LENGTH = {"text": "character", "list": "item"}
 
 _YES = ("true", "t", "yes", "y", "on", "1", "wahr", "ja", "vrai", "oui", "verdadero", "sí", "是", "真")
@@ -51,8 +53,13 @@ class BadValue(ValueError):
         return self
 
     def __str__(self) -> str:
-        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in self.way).lstrip(".")
+        path = show_way(self.way)
         return f"{path}{': ' if path else ''}{self.cause}.{' ' if self.mend else ''}{self.mend}"
+
+
+def show_way(way: Iterable[str | int]) -> str:
+    """As in `parts[0].amount`."""
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in way).lstrip(".")
 
 
 def read_value(field: Field, value: Any, *, lenient: bool = False) -> Any:

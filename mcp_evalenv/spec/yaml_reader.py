@@ -1,4 +1,7 @@
-"""Reads YAML strictly: only JSON's scalars are special, keys are unique, aliases are bounded, and lines are kept."""
+"""Reads YAML strictly: only JSON's scalars are special, keys are unique, aliases are bounded, and lines are kept.
+
+`as_yaml` writes a value so that it reads back the same.
+"""
 
 import json
 import math
@@ -13,7 +16,7 @@ from evalenv_common.model import Written
 from evalenv_common.text import printable
 from mcp_evalenv.errors import Problem, SpecError
 from mcp_evalenv.limits import YAML_ALIAS_CHARACTERS, YAML_ALIAS_NODES, YAML_DEPTH
-from mcp_evalenv.spec.nodes import LocatedDict, LocatedList, Place, Problems
+from mcp_evalenv.spec.nodes import LocatedDict, LocatedList, Place, Problems, error_at
 
 BLOCK_HINT = "Text with `: `, ` #`, `{` or `[` in it, as SQL and jq often have, needs quotes or a `|` block."
 
@@ -27,6 +30,9 @@ _TIGHT_HASH = re.compile(r" (#[^\s#]\S{0,39})")
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"|[][{}\n]|[-+.\w]+')
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _COLON = re.compile(r"\s*:")
+_BARE = re.compile(r"[^\W\d][\w.-]*")
+# Other readers of YAML take the last four for booleans.
+_NEVER_BARE = ("true", "false", "null", "yes", "no", "on", "off")
 
 
 def read_yaml(text: str, file: str, problems: Problems | None = None) -> Any:
@@ -38,7 +44,7 @@ def read_yaml(text: str, file: str, problems: Problems | None = None) -> Any:
     builder = _Builder(text, file, problems or Problems())
     try:
         # The C parser, because the pure-Python one rejects `text?` inside `{…}`.
-        for event in _json_events(text, file) if _is_json(text) else yaml.parse(text, Loader=yaml.CSafeLoader):
+        for event in _json_events(text, file) if is_json(text) else yaml.parse(text, Loader=yaml.CSafeLoader):
             builder.take(event)
     except yaml.MarkedYAMLError as error:
         # A `#` inside `{…}` takes the closing brace with it, and the parser only notices further down.
@@ -46,13 +52,24 @@ def read_yaml(text: str, file: str, problems: Problems | None = None) -> Any:
     except yaml.reader.ReaderError as error:
         line = text.encode()[: error.position].count(b"\n") + 1
         cause = f"the control character U+{error.character:04X} cannot stand in YAML"
-        raise SpecError([Problem(file, line, "", cause, "Remove it.")]) from None
+        raise error_at(file, line, cause, "Remove it.") from None
     if problems is None:
         builder.problems.raise_any()
     return builder.document
 
 
-def _is_json(text: str) -> bool:
+def as_yaml(value: Any) -> str:
+    """On one line, as it can be pasted into a spec."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{as_yaml(key)}: {as_yaml(part)}" for key, part in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(as_yaml, value))}]"
+    if isinstance(value, str) and _BARE.fullmatch(value) and value.lower() not in _NEVER_BARE:
+        return value
+    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in json.dumps(value, ensure_ascii=False))
+
+
+def is_json(text: str) -> bool:
     try:
         json.loads(text, parse_int=str)
     except (ValueError, RecursionError):
@@ -74,7 +91,7 @@ def _json_events(text: str, file: str) -> Iterator[Any]:
         elif written.startswith('"'):
             if half := _SURROGATE.search(value := json.loads(written)):
                 cause = f"\\u{ord(half[0]):04x} is half of a surrogate pair"
-                raise SpecError([Problem(file, line + 1, "", cause, "Add the other half, or remove it.")])
+                raise error_at(file, line + 1, cause, "Add the other half, or remove it.")
             yield yaml.ScalarEvent(None, None, (False, True), value, marks[0], marks[1], '"')
         elif written != "\n":
             yield yaml.ScalarEvent(None, None, (True, False), written, *marks)
@@ -127,13 +144,6 @@ def _scalar(text: str) -> Any:
     if _DECIMAL.fullmatch(text) and math.isfinite(number := Written(text)):
         return number
     return text
-
-
-def _joined(first: LocatedDict, second: Any) -> LocatedDict:
-    both = LocatedDict()
-    both.update(second | first)
-    both.places = second.places | first.places
-    return both
 
 
 @dataclass(slots=True)
@@ -189,7 +199,7 @@ class _Builder:
 
     def _check_tag(self, tag: str | None, known: tuple[str | None, ...], line: int) -> None:
         if tag not in known:
-            raise self._error(line, f"the YAML tag {tag} is not supported", "Quote text that starts with `!`.")
+            raise error_at(self._file, line, f"the YAML tag {tag} is not supported", "Quote text that starts with `!`.")
 
     def _check_whole(self, scalar: Any) -> None:
         """YAML silently ends unquoted text at ` #`, and inside `{…}` at a comma."""
@@ -216,26 +226,28 @@ class _Builder:
         if anchor not in self._anchors:
             inside = any(node.anchor == anchor for node in self._open)
             cause = "refers to the value that holds it" if inside else f"has no &{anchor} before it"
-            raise self._error(line, f"the alias *{anchor} {cause}", "Quote text that starts with `*`.")
+            raise error_at(self._file, line, f"the alias *{anchor} {cause}", "Quote text that starts with `*`.")
         node = self._anchors[anchor]
         self._check_depth(node.height, line)
         self._aliased_nodes += node.nodes
         self._aliased_characters += node.characters
         if self._aliased_nodes > YAML_ALIAS_NODES or self._aliased_characters > YAML_ALIAS_CHARACTERS:
             limit = f"{YAML_ALIAS_NODES:,} values or {YAML_ALIAS_CHARACTERS:,} characters"
-            raise self._error(line, f"aliases expand past the limit of {limit}", "Keep bulk data in a row file.")
+            raise error_at(
+                self._file, line, f"aliases expand past the limit of {limit}", "Keep bulk data in a row file."
+            )
         return _Node(node.value, line, None, node.nodes, node.characters, node.height)
 
     def _check_depth(self, more: int, line: int) -> None:
         if len(self._open) + more > YAML_DEPTH:
-            raise self._error(line, _TOO_DEEP)
+            raise error_at(self._file, line, _TOO_DEEP)
 
     def _place(self, node: _Node, line: int, *, block: bool = False, empty: bool = False) -> None:
         if node.anchor:
             self._anchors[node.anchor] = node
         if not self._open:
             if self.document is not None and node.value is not None:
-                raise self._error(line, "a second YAML document starts here", "Remove the `---` line above.")
+                raise error_at(self._file, line, "a second YAML document starts here", "Remove the `---` line above.")
             self.document = self.document if node.value is None else node.value
             return
         parent = self._open[-1]
@@ -247,7 +259,7 @@ class _Builder:
             parent.value.places.append(Place(self._file, line, block))
         elif parent.key is None:
             if not isinstance(node.value, str):
-                raise self._error(line, "a key must be plain text", BLOCK_HINT)
+                raise error_at(self._file, line, "a key must be plain text", BLOCK_HINT)
             parent.key = node.value, line
         else:
             (key, key_line), parent.key = parent.key, None
@@ -263,21 +275,18 @@ class _Builder:
             mend = f"It first stands on line {parent.value.places[key].line}. Keep one of them."
             self.problems.add(Problem(self._file, place.line, "", f"duplicate key {printable(key[:80])}", mend))
             # With one of two `tools:` left out, every use of its tools would look wrong.
-            if len(self._open) > 1 or not (isinstance(value, dict) and isinstance(parent.value[key], dict)):
+            if len(self._open) > 1 or not (isinstance(value, LocatedDict) and isinstance(parent.value[key], dict)):
                 return
-            value = _joined(parent.value[key], value)
+            value = LocatedDict(value | parent.value[key], value.places | parent.value[key].places)
         parent.value[key] = value
         parent.value.places[key] = place
 
     def _merge(self, parent: _Node, value: Any, line: int) -> None:
         for source in value if isinstance(value, list) else [value]:
             if not isinstance(source, LocatedDict):
-                raise self._error(line, "`<<` takes a mapping, or a list of mappings")
+                raise error_at(self._file, line, "`<<` takes a mapping, or a list of mappings")
             new = [key for key in source if key not in parent.value]
             parent.merged |= frozenset(new)
             for key in new:
                 parent.value[key] = source[key]
                 parent.value.places[key] = source.places[key]
-
-    def _error(self, line: int, cause: str, mend: str = "") -> SpecError:
-        return SpecError([Problem(self._file, line, "", printable(cause), mend)])

@@ -14,17 +14,15 @@ from typing import Any
 from evalenv_audit.evidence import CallRecord, RowChange
 from evalenv_common.deadlines import DeadlineExceeded
 from evalenv_common.fields import Row
-from evalenv_common.values import freeze, same_value, to_stored
+from evalenv_common.values import freeze, same_value
 from mcp_evalenv.backends.base import Observation, ObservedSession, ToolRequest, ToolResult
 from mcp_evalenv.backends.python.entities import row_changes, shared_key
 from mcp_evalenv.backends.python.processes import AttemptProcess, ImportProcess, PythonFailure
 from mcp_evalenv.backends.results import checked_json
-from mcp_evalenv.compiler.compiled import Compiled
+from mcp_evalenv.compiler.compiled import Compiled, select_rows
 from mcp_evalenv.compiler.outside import changed_file
 from mcp_evalenv.engine.call_scope import CallScope
 from mcp_evalenv.engine.failures import Fault
-from mcp_evalenv.engine.history import History
-from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.errors import EvalEnvError, Refusal
 
 
@@ -76,9 +74,8 @@ class PythonSession(ObservedSession):
         tools = self._compiled.manifest.tools
         for call in calls[self._calls :]:
             try:
-                again = self._call(
-                    call.tool, call.sent, call.args, CallScope(tools[call.tool].timeout, waited=call.waited)
-                )
+                scope = CallScope(tools[call.tool].timeout, waited=call.waited)
+                again = self._call(call.tool, call.sent, call.args, scope)
             except Fault as fault:
                 raise EvalEnvError(f"call {call.n} ({call.tool}) failed: {fault}") from None
             is_same = call.outcome != "ok" or same_value(json.loads(again.result_json), call.result)
@@ -147,10 +144,7 @@ class PythonSession(ObservedSession):
         return changes
 
     def _was_there(self, change: RowChange) -> bool:
-        fields = self._entities[change.entity].fields
-        sql = f"select 1 from {quote(change.entity)} where {' and '.join(f'{quote(c)} = ?' for c in change.key)}"
-        with History(self._compiled.initial_state(self._case)).reading(0) as database:
-            return bool(database.fetch(sql, [to_stored(fields[name], value) for name, value in change.key.items()]))
+        return bool(select_rows(self._compiled.initial_state(self._case), change.entity, change.key))
 
 
 def _result(answer: dict[str, Any], changes: Sequence[RowChange], process: AttemptProcess) -> ToolResult:

@@ -2,7 +2,6 @@
 
 import ast
 import os
-from base64 import b64encode
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -17,13 +16,13 @@ from evalenv_common.values import parse_moment
 from mcp_evalenv.backends.python.entities import EntitySample, row_changes, write_template
 from mcp_evalenv.backends.python.processes import AttemptProcess, ImportProcess, PythonFailure
 from mcp_evalenv.backends.python.state import NumberedChange, rows_hash
+from mcp_evalenv.compiler.compiled import pages_as_text
 from mcp_evalenv.compiler.entities import compile_entities
 from mcp_evalenv.compiler.manifest import Case
 from mcp_evalenv.compiler.outside import BackendDescription
 from mcp_evalenv.engine.database import Catalog, InitialState
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.history import History
-from mcp_evalenv.engine.page_codec import pack_pages
 from mcp_evalenv.engine.transaction import copy_changes
 from mcp_evalenv.errors import Problem
 from mcp_evalenv.spec.handler_files import named_files
@@ -59,7 +58,7 @@ def _check_spec(loaded: LoadedSpec) -> None:
     spec, node = loaded.spec, loaded.node
     assert spec.backend and spec.backend.python
     place, _, name = spec.backend.python.rpartition(":")
-    known_problems, mend = len(node.problems.errors), "Its class makes the rows, and gets each case's `metadata`."
+    new_errors, mend = node.problems.watch(), "Its class makes the rows, and gets each case's `metadata`."
     if not (place and name.isidentifier()):
         (node / "backend" / "python").error("expected FILE.py:CLASS or MODULE:CLASS", "For example: shop.py:Shop")
     elif place.endswith(".py") and not (loaded.folder.path / place).is_file():
@@ -74,7 +73,7 @@ def _check_spec(loaded: LoadedSpec) -> None:
         if any(event.do for event in case.events):
             cause = "a Python backend cannot have events with `do`, as SQL does not reach its rows"
             (node / "cases" / name / "events").error(cause, "Let its class make the change.")
-    if len(node.problems.errors) > known_problems:
+    if new_errors():
         node.problems.raise_any()
 
 
@@ -86,14 +85,12 @@ def _reporting(loaded: LoadedSpec) -> Iterator[None]:
         yield
     except PythonFailure as failure:
         mend = failure.output and f"Its output ends: {printable(failure.output[-600:])}"
-        if failure.place:
-            node.problems.add(Problem(*failure.place, "", printable(failure.cause), mend))
-        else:
-            node.error(failure.cause, mend)
+        if not failure.place:
+            node.fail(failure.cause, mend)
+        node.problems.add(Problem(*failure.place, "", printable(failure.cause), mend))
         node.problems.raise_any()
     except Fault as fault:
-        node.error(str(fault))
-        node.problems.raise_any()
+        node.fail(str(fault))
 
 
 class _Describer:
@@ -210,7 +207,7 @@ class _Describer:
     def _pages(self, start: _Start, catalog: Catalog) -> str:
         history = History(InitialState(catalog, parse_moment(DEFAULT_CLOCK)))
         copy_changes(history, row_changes(catalog.entities, _difference(self._starts[0].rows, start.rows)))
-        return b64encode(pack_pages(history.writes[0])).decode() if history.writes else ""
+        return pages_as_text(history.writes[0]) if history.writes else ""
 
     def _hash(self, start: _Start, entities: Mapping[str, Entity]) -> str:
         """From a second start, which shows whether the rows come out the same each time."""

@@ -13,7 +13,7 @@ from evalenv_common.fields import Entity, Field, Row, TypeName
 from evalenv_common.text import show
 from evalenv_common.values import freeze, same_value, to_shown, to_stored
 from mcp_evalenv.backends.python.state import MAPPING_KEY, NumberedChange
-from mcp_evalenv.compiler.template import begin_template
+from mcp_evalenv.compiler.template import begin_template, column_list
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.sql_text import quote
 
@@ -138,11 +138,9 @@ def write_template(path: Path, entities: Mapping[str, Entity], rows: Iterable[Ro
     with closing(apsw.Connection(str(path))) as connection:
         begin_template(connection)
         for name, entity in entities.items():
-            columns = ", ".join(
-                f"{quote(c)} {'integer' if f.type == 'id' else 'any'}" for c, f in entity.fields.items()
-            )
-            key = ", ".join(map(quote, entity.key))
-            connection.execute(f"create table {quote(name)} ({columns}, primary key ({key})) strict")
+            columns = [f"{quote(c)} {'integer' if f.type == 'id' else 'any'}" for c, f in entity.fields.items()]
+            key = f"primary key ({column_list(entity.key)})"
+            connection.execute(f"create table {quote(name)} ({', '.join(columns)}, {key}) strict")
         for change in rows:
             fields = entities[change.entity].fields
             values = [to_stored(fields[column], value) for column, value in (change.after or {}).items()]

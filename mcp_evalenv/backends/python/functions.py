@@ -5,7 +5,7 @@ import re
 import typing
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -127,7 +127,7 @@ def tools_by_name(given: Any) -> dict[str, FunctionTool]:
             raise TypeError(f"tools() gave {tool.function!r}, which has no name; give it one with Tool(name=...)")
         if name in tools:
             raise TypeError(f"tools() gave two tools named {name}")
-        tools[name] = FunctionTool(replace(tool, name=name))
+        tools[name] = FunctionTool(tool)
     return tools
 
 

@@ -60,12 +60,8 @@ class _Process:
     """End it with all that it started. The first time, this gives its exit code."""
 
     def output(self) -> str:
-        size = os.fstat(self._output.fileno()).st_size
-        return (
-            os.pread(self._output.fileno(), _OUTPUT_BYTES, max(size - _OUTPUT_BYTES, 0))
-            .decode(errors="replace")
-            .strip()
-        )
+        start = max(os.fstat(self._output.fileno()).st_size - _OUTPUT_BYTES, 0)
+        return os.pread(self._output.fileno(), _OUTPUT_BYTES, start).decode(errors="replace").strip()
 
     def _exchange(self, request: object, seconds: float) -> Any:
         """It is ended if it does not answer in time, or by this thread's deadline."""

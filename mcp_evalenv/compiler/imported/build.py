@@ -42,8 +42,7 @@ def build_from_database(loaded: LoadedSpec, template: Path) -> tuple[dict[str, E
         (loaded.node / "database").error(f"a trigger or a default of {loaded.spec.database} failed: {error}")
     except SpecError as error:
         problems.errors += [problem for problem in error.problems if problem not in problems.errors]
-    problems.raise_any()
-    raise AssertionError("a problem was reported")
+    raise problems.as_error()
 
 
 def _open(loaded: LoadedSpec, clock: datetime) -> AbstractContextManager[apsw.Connection]:
@@ -62,7 +61,7 @@ def _build(
     loaded: LoadedSpec, schema: Schema, ruled_out: RuledOut, template: Path, clock: datetime
 ) -> tuple[dict[str, Entity], set[str]]:
     problems = loaded.node.problems
-    known_problems = len(problems.errors)
+    new_errors = problems.watch()
     inference = Inference(schema, loaded.spec.entities, loaded.node, ruled_out)
     entities = inference.entities()
     with closing(connect(template, clock)) as connection:
@@ -70,7 +69,7 @@ def _build(
         begin_template(connection)
         copier = Copier(schema, inference, entities, connection, loaded.node)
         copier.copy()
-        if len(problems.errors) > known_problems:
+        if new_errors():
             problems.raise_any()
         seeded = add_entities(connection, entities, loaded.seed_rows, problems, schema.tables)
         if seeded == set(entities):

@@ -11,12 +11,12 @@ import apsw
 from evalenv_common.fields import Entity, Field
 from evalenv_common.text import plural, show
 from evalenv_common.values import to_stored
-from mcp_evalenv.compiler.imported.ddl import TableText, column_list, folded, trigger_on_stored_values
+from mcp_evalenv.compiler.imported.ddl import TableText, folded, trigger_on_stored_values
 from mcp_evalenv.compiler.imported.inference import Inference, RuledOut, row_name, scan
 from mcp_evalenv.compiler.imported.schema import Column, Part, Schema, Table
 from mcp_evalenv.compiler.imported.source import unusable
 from mcp_evalenv.compiler.imported.values import STORAGE_CLASSES, affinity, stored
-from mcp_evalenv.compiler.template import create_index, sql_type
+from mcp_evalenv.compiler.template import column_list, create_index, sql_type
 from mcp_evalenv.engine.conformance import RESPELLED_TYPES, conforming_triggers
 from mcp_evalenv.engine.sql_text import literal, quote
 from mcp_evalenv.spec.nodes import SpecNode
@@ -144,9 +144,8 @@ class Copier:
         self._copy_sequences()
         entities = {folded(name): entity for name, entity in self._entities.items()}
         for part in schema.of_kind("trigger"):
-            self._create(
-                part.name, trigger_on_stored_values(part.sql, respelled_fields(entities.get(folded(part.table))))
-            )
+            fields = respelled_fields(entities.get(folded(part.table)))
+            self._create(part.name, trigger_on_stored_values(part.sql, fields))
         # SQLite fires the newest trigger first, so the database's own find the row in its stored form.
         for restated in self._tables:
             name, entity = restated.table.name, restated.entity

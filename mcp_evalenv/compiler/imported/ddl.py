@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import apsw
 
 from evalenv_common.fields import Field
-from mcp_evalenv.compiler.template import sql_type
+from mcp_evalenv.compiler.template import column_list, sql_type
 from mcp_evalenv.engine.conformance import MENDING_FUNCTION, RESPELLED_FUNCTION
-from mcp_evalenv.engine.sql_text import quote, tokens
+from mcp_evalenv.engine.sql_text import tokens
 
 _AFTER_TYPE = re.compile("constraint|primary|not|null|unique|check|default|collate|references|generated|as|deferrable")
 _STATEMENT_WORDS = ("select", "insert", "update", "delete", "replace", "with", "values")
@@ -19,10 +19,6 @@ _HOST_ZONE = re.compile("'(localtime|utc)'", re.IGNORECASE)
 def folded(name: str) -> str:
     """As SQLite compares names: only ASCII has letter case."""
     return name.encode().lower().decode()
-
-
-def column_list(names: Sequence[str]) -> str:
-    return ", ".join(map(quote, names))
 
 
 class Words:
@@ -127,9 +123,8 @@ def trigger_on_stored_values(sql: str, fields: Mapping[str, Field]) -> str:
     for at in words.find("."):
         if words.name(at - 1) == "new" and (field := fields.get(words.name(at + 1))):
             words.replace(at - 1, at + 2, " " + _respelled(field, f"new.{words.text[at + 1]}"))
-    body = next(
-        at for at in words.find("begin") if words.plain[at + 1] in _STATEMENT_WORDS and at > words.find("on")[0]
-    )
+    on = words.find("on")[0]
+    body = next(at for at in words.find("begin") if words.plain[at + 1] in _STATEMENT_WORDS and at > on)
     if "update" in words.plain[:body]:
         when = next((at for at in words.find("when") if at < body), None)
         if when is None:

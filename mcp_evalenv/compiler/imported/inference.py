@@ -7,10 +7,11 @@ from evalenv_common.fields import UNTYPED, Entity, Field
 from evalenv_common.text import show, suggestion
 from evalenv_common.values import JSON_TYPES, to_shown
 from mcp_evalenv.compiler.entities import compile_entities, key_of
-from mcp_evalenv.compiler.imported.ddl import column_list, folded
+from mcp_evalenv.compiler.imported.ddl import folded
 from mcp_evalenv.compiler.imported.schema import Column, Schema, Table
 from mcp_evalenv.compiler.imported.source import BadDatabase
 from mcp_evalenv.compiler.imported.values import STORAGE_CLASSES, affinity, candidates, nearest, stored
+from mcp_evalenv.compiler.template import column_list
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.spec.models import MALFORMED_FIELD
 from mcp_evalenv.spec.nodes import SpecNode
@@ -47,9 +48,9 @@ class Inference:
     def entities(self) -> dict[str, Entity]:
         """The database's, and then the spec's own. Raises `SpecError` if the two do not fit together."""
         tables, node = self._schema.tables, self._node / "entities"
-        known_problems = len(node.problems.errors)
+        new_errors = node.problems.watch()
         self._check_names(node)
-        if len(node.problems.errors) > known_problems:
+        if new_errors():
             node.problems.raise_any()
         new = {name: spec for name, spec in self._specs.items() if name not in tables}
         entities = compile_entities({name: self._entity(table) for name, table in tables.items()} | new, node, tables)
@@ -58,9 +59,8 @@ class Inference:
                 if (target := tables.get(field.references or "")) and self.key(target) == [target.rowid_name]:
                     cause = f"{target.name} has no primary key to refer to"
                     (node / name / "fields" / own).error(cause, "Give it a `key` in an entity of its name.")
-        if len(node.problems.errors) > known_problems or any(
-            field is MALFORMED_FIELD for entity in entities.values() for field in entity.fields.values()
-        ):
+        fields = (field for entity in entities.values() for field in entity.fields.values())
+        if new_errors() or any(field is MALFORMED_FIELD for field in fields):
             node.problems.raise_any()
         for table in tables.values():
             for column in table.columns.values():

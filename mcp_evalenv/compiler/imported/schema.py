@@ -13,6 +13,8 @@ from mcp_evalenv.compiler.imported.source import BadDatabase, unusable
 from mcp_evalenv.engine.sql_text import quote, tokens
 
 _CONTENT_ELSEWHERE = re.compile(r"\bcontent\s*=", re.IGNORECASE)
+_COLUMNS = 'select cid, name, type, "notnull", dflt_value, pk, hidden from pragma_table_xinfo(?)'
+_KEY_COLLATIONS = "select coll from pragma_index_list(?) i, pragma_index_xinfo(i.name) where origin = 'pk' and key"
 # Renaming a column makes SQLite turn every "string" in the schema into a 'string', which is all that tools' SQL takes.
 _MEND_QUOTES = """
     create table "evalenv quotes" (a); alter table "evalenv quotes" rename a to b; drop table "evalenv quotes"
@@ -110,9 +112,7 @@ class Schema:
 
     def _table(self, part: Part, has_rowid: bool) -> Table:
         name = part.name
-        listed = self._rows(
-            'select cid, name, type, "notnull", dflt_value, pk, hidden from pragma_table_xinfo(?)', name
-        )
+        listed = self._rows(_COLUMNS, name)
         if any(folded(column[1]) == "_rowid_" for column in listed):
             raise BadDatabase(f"has a column {name}._rowid_, which hides changes from the audit", "Rename it.")
         targets = self._foreign_keys(name)
@@ -122,9 +122,7 @@ class Schema:
             if not hidden
         }
         key = [column[1] for column in sorted(listed, key=lambda column: column[5]) if column[5]]
-        indexed = self._rows(
-            "select coll from pragma_index_list(?) i, pragma_index_xinfo(i.name) where origin = 'pk' and key", name
-        )
+        indexed = self._rows(_KEY_COLLATIONS, name)
         collations = [found for (found,) in indexed] + [self.connection.column_metadata(None, name, c)[1] for c in key]
         nulls = " or ".join(f"{quote(column)} is null" for column in key)
         return Table(
@@ -155,7 +153,6 @@ class Schema:
         for written in (f"({without_host_zone(default)}\n)", default):
             with suppress(apsw.SQLError):
                 self._rows(f"drop table if exists temp.evalenv; create temp table evalenv (v {kind} default {written})")
-                return self._rows("insert into temp.evalenv default values; select v from temp.evalenv")[0][
-                    0
-                ], is_constant
+                ((value,),) = self._rows("insert into temp.evalenv default values; select v from temp.evalenv")
+                return value, is_constant
         return None, False

@@ -11,18 +11,16 @@ from pathlib import Path
 import apsw
 
 from evalenv_common.deadlines import DeadlineExceeded, check_deadline
-from evalenv_common.text import printable
 from mcp_evalenv.compiler.imported.ddl import without_host_zone
 from mcp_evalenv.engine import functions
 from mcp_evalenv.engine.call_scope import CallScope
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.overlay import file_vfs_at
 from mcp_evalenv.engine.sql_text import tokens
-from mcp_evalenv.errors import EvalEnvError, Problem, SpecError
+from mcp_evalenv.errors import EvalEnvError, SpecError
 from mcp_evalenv.limits import MEGABYTE, SCRIPT_BYTES, SCRIPT_SECONDS
+from mcp_evalenv.spec.nodes import error_at
 from mcp_evalenv.spec.text_files import marked_encoding, read_text
-
-"""A script has a second more for each MB of its length."""
 
 _SETTINGS = """
     pragma journal_mode = memory; pragma locking_mode = exclusive; pragma synchronous = off;
@@ -41,11 +39,11 @@ _STEPS_BETWEEN_DEADLINE_CHECKS = 10_000
 
 
 def run_script(connection: apsw.Connection, path: Path) -> None:
-    """Raises `SpecError`."""
+    """It has a second more for each MB of its length. Raises `SpecError`."""
     text, start = _read(path), 0
 
     def failure(offset: int, cause: str, mend: str) -> SpecError:
-        return SpecError([Problem(str(path), text.count("\n", 0, offset) + 1, "", printable(cause[:300]), mend)])
+        return error_at(path, text.count("\n", 0, offset) + 1, cause[:300], mend)
 
     def run() -> None:
         nonlocal start
@@ -157,7 +155,7 @@ def is_script(path: Path) -> bool:
 @contextmanager
 def open_copy(files: Sequence[Path], clock: datetime) -> Iterator[apsw.Connection]:
     """`files` are the database and its journals. SQLite never opens those, as even a reader writes beside them."""
-    path, *log_writers = files
+    path, *journals = files
     with tempfile.TemporaryDirectory(prefix="mcp-evalenv-") as folder:
         copy = Path(folder, "copy.db")
         if is_script(path):
@@ -166,8 +164,8 @@ def open_copy(files: Sequence[Path], clock: datetime) -> Iterator[apsw.Connectio
                 run_script(connection, path)
         else:
             shutil.copyfile(path, copy)
-            for log_writer in log_writers:
-                shutil.copyfile(log_writer, f"{copy}-{log_writer.name.rpartition('-')[2]}")
+            for journal in journals:
+                shutil.copyfile(journal, f"{copy}-{journal.name.rpartition('-')[2]}")
         with closing(connect(copy, clock)) as connection:
             _check_intact(connection)
             yield connection

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from evalenv_common.text import plural, printable
-from mcp_evalenv.check.report import CaseProof, CheckProblem, MutantCount, Proof, flow_yaml
+from mcp_evalenv.check.report import CaseProof, CheckProblem, MutantCount, Proof
+from mcp_evalenv.spec.yaml_reader import as_yaml
 
 _MOST_STEPS = 40
 _LONGEST_STEP = 1000
@@ -44,7 +45,7 @@ def _problem(problem: CheckProblem, folder: Path) -> Iterator[str]:
 
 
 def _step(step: dict[str, Any]) -> str:
-    text = flow_yaml(step)
+    text = as_yaml(step)
     return text if len(text) <= _LONGEST_STEP else f"{text[:_LONGEST_STEP]}…"
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
-from evalenv_common.text import printable
-from mcp_evalenv.errors import Problem, SpecError
+from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import MEGABYTE, ROW_CHARACTERS
+from mcp_evalenv.spec.nodes import error_at
 from mcp_evalenv.spec.text_files import marked_encoding
 
 OLD_WORKBOOK = b"\xd0\xcf\x11\xe0"
@@ -25,12 +25,8 @@ _AS_NUL = "mcp-evalenv-nul"
 codecs.register_error(_AS_NUL, lambda error: ("\0", getattr(error, "end", 0)))
 
 
-def refusal(path: Path, line: int, cause: str, mend: str = "", where: str = "") -> SpecError:
-    return SpecError([Problem(str(path), line, printable(where), printable(cause), printable(mend))])
-
-
 def too_long(path: Path, line: int) -> SpecError:
-    return refusal(path, line, f"a row is longer than the limit of {ROW_CHARACTERS:,} characters")
+    return error_at(path, line, f"a row is longer than the limit of {ROW_CHARACTERS:,} characters")
 
 
 @dataclass
@@ -58,13 +54,13 @@ def text_file(path: Path, stated: str | None) -> TextFile:
         start = file.read(max(map(len, _BINARY)))
     for magic, (kind, mend) in _BINARY.items():
         if start.startswith(magic):
-            raise refusal(path, 1, f"this is {kind}, not text", mend)
+            raise error_at(path, 1, f"this is {kind}, not text", mend)
     # A byte order mark outlives an option that was written for the file as it used to be saved.
     text = TextFile(path, marked_encoding(start) or stated or "utf-8")
     if line := _first_bad_line(text):
         cause = f"this line is not {text.encoding.removesuffix('-sig').upper()} text"
         mend = "Save the file as UTF-8, or name its encoding beside `file`, as in `encoding: windows-1252`, `gbk` or "
-        raise refusal(path, line, cause, f"{mend}`utf-16-le`. A binary file cannot be read.")
+        raise error_at(path, line, cause, f"{mend}`utf-16-le`. A binary file cannot be read.")
     return text
 
 

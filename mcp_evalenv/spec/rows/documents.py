@@ -9,8 +9,8 @@ from evalenv_common.model import as_written
 from evalenv_common.text import show
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import BAD_ROWS_SHOWN, MEGABYTE, SPEC_FILE_BYTES
-from mcp_evalenv.spec.nodes import Problems, SpecNode
-from mcp_evalenv.spec.rows.decoding import TextFile, refusal
+from mcp_evalenv.spec.nodes import Problems, SpecNode, error_at
+from mcp_evalenv.spec.rows.decoding import TextFile
 from mcp_evalenv.spec.rows.headings import Headings
 from mcp_evalenv.spec.rows.json_rows import SHAPE, KeyedRows
 from mcp_evalenv.spec.rows.notation import Notation, Unsettled
@@ -24,14 +24,14 @@ from mcp_evalenv.spec.yaml_reader import read_yaml
 def yaml_rows(file: TextFile, problems: Problems) -> KeyedRows:
     if file.path.stat().st_size > SPEC_FILE_BYTES:
         cause = f"larger than the limit of {SPEC_FILE_BYTES // MEGABYTE} MB for YAML"
-        raise refusal(file.path, 1, cause, "Save the rows as JSON Lines or CSV.")
+        raise error_at(file.path, 1, cause, "Save the rows as JSON Lines or CSV.")
     with file.open() as stream:
         root = SpecNode.root(read_yaml(stream.read(), str(file.path)), file.path, problems)
     if isinstance(root.value, list):
-        return ((None, root / index) for index in range(len(root.value)))
+        return ((None, row) for row in root.children())
     if isinstance(root.value, dict):
         return ((key, root / key) for key in root.value)
-    raise refusal(file.path, 1, f"expected rows, found {describe(root.value)}", "Start each row with `- `.")
+    raise error_at(file.path, 1, f"expected rows, found {describe(root.value)}", "Start each row with `- `.")
 
 
 class _RenamedNode(SpecNode):
@@ -54,11 +54,10 @@ class Documents:
         self._readers = Notation(entity.fields, options, ",", self._texts).readers()
 
     def rows(self, problems: Problems) -> Iterator[SpecNode]:
-        known_problems = len(problems.errors)
+        new_errors = problems.watch()
         finder = None if self._totals else self._finder()
-        skipped = (
-            totals_among(enumerate(map(self._cells, self._texts())), self._finder()) if self._totals == "skip" else ()
-        )
+        cells = enumerate(map(self._cells, self._texts()))
+        skipped = totals_among(cells, self._finder()) if self._totals == "skip" else ()
         for index, (key, node) in enumerate(self._read()):
             if index in skipped:
                 continue
@@ -73,7 +72,7 @@ class Documents:
                     self._respell(node.value)
             except BadValue as error:
                 (node / error.way[0]).error(error.cause, error.mend)
-                if isinstance(error, Unsettled) or len(problems.errors) - known_problems >= BAD_ROWS_SHOWN:
+                if isinstance(error, Unsettled) or new_errors() >= BAD_ROWS_SHOWN:
                     return
             else:
                 yield node

@@ -12,8 +12,8 @@ from evalenv_common.model import Written
 from evalenv_common.text import show
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import MEGABYTE, ROW_CHARACTERS
-from mcp_evalenv.spec.nodes import Place, Problems, SpecNode
-from mcp_evalenv.spec.rows.decoding import TextFile, refusal, too_long
+from mcp_evalenv.spec.nodes import Place, Problems, SpecNode, error_at
+from mcp_evalenv.spec.rows.decoding import TextFile, too_long
 from mcp_evalenv.spec.values import BadValue
 
 SHAPE = 'Write a list of rows, [{"id": …}, …], or an object of rows by key, {"A-1": {…}, …}.'
@@ -45,7 +45,7 @@ def json_rows(file: TextFile, problems: Problems) -> KeyedRows:
         window = _Window(stream, file.path, 1)
         if (first := window.peek()) not in ("[", "{"):
             cause = "not valid JSON: expected [ or {" if first else "the file is empty"
-            raise refusal(file.path, window.line, cause, SHAPE)
+            raise error_at(file.path, window.line, cause, SHAPE)
         for member in window.members():
             name = member.name
             node = SpecNode(member.value, _place(file.path, member), f"[{name}]", problems)
@@ -56,14 +56,14 @@ def json_rows(file: TextFile, problems: Problems) -> KeyedRows:
 
 def json_lines_rows(file: TextFile, problems: Problems) -> KeyedRows:
     if not any(map(str.strip, file.lines())):
-        raise refusal(file.path, 1, "the file is empty", "Write one row on each line. For no rows, remove `rows`.")
+        raise error_at(file.path, 1, "the file is empty", "Write one row on each line. For no rows, remove `rows`.")
     for line, text in enumerate(file.lines(), 1):
         if text := text.strip():
             try:
                 value = _DECODER.decode(text)
             except (_Ambiguous, RecursionError, ValueError) as error:
                 cause, mend = _explained(error, f"Write one whole row on each line. {_SYNTAX}")
-                raise refusal(file.path, line, cause, mend) from None
+                raise error_at(file.path, line, cause, mend) from None
             yield None, SpecNode(value, Place(str(file.path), line), "", problems)
 
 
@@ -126,7 +126,7 @@ class _Window:
                 return self._text[self._at : self._at + 1]
 
     def invalid(self, cause: str, mend: str = _SYNTAX) -> SpecError:
-        return refusal(self._path, self.line, f"not valid JSON: {cause}", mend)
+        return error_at(self._path, self.line, f"not valid JSON: {cause}", mend)
 
     def _name(self) -> str:
         if self.peek() != '"':
@@ -147,7 +147,7 @@ class _Window:
                     continue
                 at = self._text.find(error.spelled, self._at) if isinstance(error, _Ambiguous) else self._at
                 line = self.line + self._text.count("\n", self._at, max(getattr(error, "pos", at), self._at))
-                raise refusal(self._path, line, *_explained(error, _SYNTAX)) from None
+                raise error_at(self._path, line, *_explained(error, _SYNTAX)) from None
             # The window may end inside a number, as after `1.` or `1e-`.
             if end + len("e-") < len(self._text) or not self._read_more():
                 text, self._at = self._text[self._at : end], end

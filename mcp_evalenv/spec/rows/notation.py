@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from evalenv_common.fields import Field
@@ -15,10 +16,8 @@ from evalenv_common.text import show
 from mcp_evalenv.spec.rows.dates import read_moment
 from mcp_evalenv.spec.rows.numbers import CURRENCIES, Amount, read_amount
 from mcp_evalenv.spec.rows.options import RowFile
-from mcp_evalenv.spec.values import BadValue
+from mcp_evalenv.spec.values import MOMENTS, NUMERIC, BadValue
 
-NUMERIC = ("integer", "id", "number", "money")
-MOMENTS = ("date", "datetime")
 DIGITS_LOST = "Export it again with the column formatted as text."
 
 _DECIMAL = "decimal"
@@ -48,7 +47,7 @@ class _Column:
 
 
 class Notation:
-    """How one column writes its numbers and dates."""
+    """Reads a file's numbers and dates, each by the way that its column writes them."""
 
     def __init__(
         self,
@@ -79,9 +78,8 @@ class Notation:
         stated = self._options.decimal
         if stated and stated not in amount.readings:
             raise BadValue(f"{show(text)} is not written with {_WORDS[stated]}", "Correct it, or the option `decimal`.")
-        mark = stated or self._choose(
-            column, _DECIMAL, amount.readings, text, lambda: self._likely_mark(column, amount)
-        )
+        likely = partial(self._likely_mark, column, amount)
+        mark = stated or self._choose(column, _DECIMAL, amount.readings, text, likely)
         if not mark or (not stated and self._may_be_thousands(column, amount, mark)):
             cause = f"{show(text)} could be {' or '.join(amount.readings.values())}, and the file does not show which"
             raise Unsettled(cause, 'Add `decimal: "."` or `decimal: ","` beside `file`, to name the decimal mark.')
@@ -133,9 +131,8 @@ class Notation:
             if way != shown:
                 cause = f"{show(text)} has {_WORDS[way]}, but {show(example)} in the same column has {_WORDS[shown]}"
                 option = "decimal" if topic == _DECIMAL else "date_order"
-                raise Unsettled(
-                    cause, f"Write the column in one way. With `{option}`, the values that differ are named."
-                )
+                mend = f"Write the column in one way. With `{option}`, the values that differ are named."
+                raise Unsettled(cause, mend)
             column.assumed[topic] = way
         elif len(set(readings.values())) == 1:
             return next(iter(readings))

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from evalenv_common.fields import Field
 from evalenv_common.model import as_written
-from mcp_evalenv.spec.rows.notation import DIGITS_LOST, MOMENTS, NUMERIC
+from mcp_evalenv.spec.rows.notation import DIGITS_LOST
 from mcp_evalenv.spec.rows.numbers import CURRENCY, PLAIN_FORMS
-from mcp_evalenv.spec.values import BadValue
+from mcp_evalenv.spec.values import MOMENTS, NUMERIC, BadValue
 
 _TOKEN = re.compile(r'"([^"]*)"|\\(.)|\[[^\]]*\]|[_*].|(.)')
 _EXACT_BELOW = 10**15
@@ -26,6 +26,10 @@ class SheetValue(NamedTuple):
 
     def __str__(self) -> str:
         return str(as_written(self.value))
+
+    @property
+    def currency_signs(self) -> list[str]:
+        return _currency_signs(self.number_format)
 
     def read(self, field: Field) -> Any:
         value = self.value
@@ -62,7 +66,7 @@ class SheetValue(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def currency_signs(number_format: str) -> list[str]:
+def _currency_signs(number_format: str) -> list[str]:
     """Those of `[$€-407]`, `"USD"` or `$`. The `$` that opens a bracket is no dollar."""
     shown = re.sub(r"\[(?:\$([^\]-]*))?[^\]]*\]|[_*].", lambda found: found[1] or "", number_format.split(";")[0])
     return CURRENCY.findall(shown.replace("\\", "").translate(PLAIN_FORMS).upper())

@@ -12,8 +12,8 @@ from evalenv_common.text import listing, show, suggestion
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import HEADER_SEARCH_ROWS, ROW_CHARACTERS
 from mcp_evalenv.spec.folder import Folder
-from mcp_evalenv.spec.nodes import SpecNode
-from mcp_evalenv.spec.rows.decoding import SAVE_AGAIN, TextFile, refusal, text_file
+from mcp_evalenv.spec.nodes import SpecNode, error_at
+from mcp_evalenv.spec.rows.decoding import SAVE_AGAIN, TextFile, text_file
 from mcp_evalenv.spec.rows.documents import Documents, yaml_rows
 from mcp_evalenv.spec.rows.grid import PADDING, Grid, GridRow, known_headings
 from mcp_evalenv.spec.rows.headings import Headings
@@ -79,7 +79,7 @@ def _records(file: TextFile, delimiter: str, skipped: int, *, strict: bool = Tru
     except csv.Error as error:
         cause = "text follows a closing quote" if "expected after" in str(error) else "a quote is never closed"
         mend = 'Put the whole cell in quotes, and write each quote inside it twice: "a ""b"" c".'
-        raise refusal(file.path, line, cause, mend, f"row {row}") from None
+        raise error_at(file.path, line, cause, mend, f"row {row}") from None
 
 
 def row_source(node: SpecNode, folder: Folder) -> RowSource | None:
@@ -87,7 +87,7 @@ def row_source(node: SpecNode, folder: Folder) -> RowSource | None:
     if node.value is None and node.place.empty:
         node.warn("this is left empty, so there are no rows", "Fill it in, or remove the key.")
     if node.value is None or isinstance(node.value, list):
-        return lambda entity: (node / index for index in range(len(node.value or ())))
+        return lambda entity: node.children()
     if not isinstance(node.value, dict) or "file" not in node.value:
         mend = f"Write {{file: {node.value}}}." if isinstance(node.value, str) else "Start each row with `- `."
         node.error(f"expected a list of rows or {{file: PATH}}, found {describe(node.value)}", mend)
@@ -131,4 +131,4 @@ def _file_rows(path: Path, options: RowFile, node: SpecNode, entity: Entity) -> 
         is_seed = not node.path.startswith("cases.")
         yield from GridRows(grid, entity, options, headings, whole_rows=is_seed).rows(node.problems)
     except OSError as error:
-        raise refusal(path, 1, f"cannot read the file: {error.strerror}") from None
+        raise error_at(path, 1, f"cannot read the file: {error.strerror}") from None

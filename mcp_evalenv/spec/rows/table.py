@@ -13,17 +13,15 @@ from evalenv_common.text import listing, plural, printable, show, suggestion
 from evalenv_common.values import JSON_TYPES
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import BAD_ROWS_SHOWN, HEADER_SEARCH_ROWS
-from mcp_evalenv.spec.nodes import Place, Problems, SpecNode
-from mcp_evalenv.spec.rows.decoding import refusal
+from mcp_evalenv.spec.nodes import Place, Problems, SpecNode, error_at
 from mcp_evalenv.spec.rows.grid import Grid, GridRow, known_headings
 from mcp_evalenv.spec.rows.headings import Headings
 from mcp_evalenv.spec.rows.json_rows import json_cell
-from mcp_evalenv.spec.rows.notation import DIGITS_LOST, NUMERIC, Notation, Unsettled
+from mcp_evalenv.spec.rows.notation import DIGITS_LOST, Notation, Unsettled
 from mcp_evalenv.spec.rows.numbers import read_amount
 from mcp_evalenv.spec.rows.options import RowFile
-from mcp_evalenv.spec.rows.sheet_values import currency_signs
 from mcp_evalenv.spec.rows.totals import SUMS_ROWS, TOTALS_MEND, TotalsFinder, is_labelled_total, totals_among
-from mcp_evalenv.spec.values import BadValue
+from mcp_evalenv.spec.values import NUMERIC, BadValue
 
 _SHORTENED = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]{2,3}")
 _NULLS = frozenset(("NULL", "null", "\\N"))
@@ -47,24 +45,24 @@ def find_header(grid: Grid, entity: Entity, headings: Headings, *, whole_rows: b
     """Without `whole_rows`, as in a case, any column may be left out."""
     top = list(islice(grid.records(), HEADER_SEARCH_ROWS))
     if not top:
-        raise refusal(grid.path, 1, "the file is empty", f"Start it with a header: {listing(list(entity.fields))}")
+        raise error_at(grid.path, 1, "the file is empty", f"Start it with a header: {listing(list(entity.fields))}")
     record = max(top, key=lambda record: known_headings(record.cells, headings))
     if not known_headings(record.cells, headings):
         cause = f"no row at the top names a field. The first has {listing([show(str(c)) for c in top[0].cells])}"
         mend = f"Add a header, or map headings to fields with `columns`: {listing(list(entity.fields), most=30)}."
         mend += " If the cells are not split, give the `delimiter`." if grid.delimiter else ""
-        raise refusal(grid.path, top[0].line, cause, mend, grid.where(top[0]))
+        raise error_at(grid.path, top[0].line, cause, mend, grid.where(top[0]))
     fields = _fields(grid, record, entity, headings)
     needed = [name for name, field in entity.fields.items() if field.required and name != entity.generated_key]
     needed = needed if whole_rows else []
     if missing := [name for name in needed if name not in fields.values()]:
         mend = "Add it, map another heading to it with `columns`, or make the field optional."
-        raise refusal(grid.path, record.line, f"missing column {listing(missing)}", mend, grid.where(record))
+        raise error_at(grid.path, record.line, f"missing column {listing(missing)}", mend, grid.where(record))
     position = top.index(record)
     for above in top[:position]:
         if _is_data(above, fields, entity):
             cause = f"this looks like data, but stands above the header in row {record.row}"
-            raise refusal(grid.path, above.line, cause, "Move it below the header, or remove it.", grid.where(above))
+            raise error_at(grid.path, above.line, cause, "Move it below the header, or remove it.", grid.where(above))
     width = len(record.cells) if headings.knows("") else _width(top[position:], grid.delimiter)
     return Header(record, fields, {name: show(str(record.cells[at])) for at, name in fields.items()}, width, needed)
 
@@ -86,7 +84,7 @@ def _fields(grid: Grid, record: GridRow, entity: Entity, headings: Headings) -> 
         else:
             fields[at] = name
             continue
-        problems += refusal(grid.path, record.line, cause, mend, f"{grid.where(record)}, column {at + 1}").problems
+        problems += error_at(grid.path, record.line, cause, mend, f"{grid.where(record)}, column {at + 1}").problems
     if problems:
         raise SpecError(problems[:BAD_ROWS_SHOWN])
     return fields
@@ -136,7 +134,7 @@ class GridRows:
 
     def rows(self, problems: Problems) -> Iterator[SpecNode]:
         """An empty cell is left out of its row. A row with a problem is reported here, and not handed on."""
-        file, known_problems = str(self._grid.path), len(problems.errors)
+        file, new_errors = str(self._grid.path), problems.watch()
         finder = None if self._options.totals else self._finder()
         for record in self._data():
             node = _RowNode({}, Place(file, record.line), self._grid.where(record), problems)
@@ -150,7 +148,7 @@ class GridRows:
                 self._fill(node.value, record.cells)
             except BadValue as error:
                 (node / error.way[0] if error.way else node).error(error.cause, error.mend)
-                if isinstance(error, Unsettled) or len(problems.errors) - known_problems >= BAD_ROWS_SHOWN:
+                if isinstance(error, Unsettled) or new_errors() >= BAD_ROWS_SHOWN:
                     return
             else:
                 yield node
@@ -162,12 +160,10 @@ class GridRows:
         return TotalsFinder(self._entity, self._header.fields, width, finds_all=self._options.totals == "skip")
 
     def _data(self) -> Iterator[GridRow]:
-        for record in self._grid.records():
-            is_skipped = self._options.totals == "skip" and (
-                record.row in self._totals or is_labelled_total(record.cells)
-            )
-            if record.row > self._header.record.row and not is_skipped:
-                yield record
+        below = (record for record in self._grid.records() if record.row > self._header.record.row)
+        if self._options.totals != "skip":
+            return below
+        return (record for record in below if record.row not in self._totals and not is_labelled_total(record.cells))
 
     @cached_property
     def _totals(self) -> set[int]:
@@ -203,7 +199,7 @@ class GridRows:
                 if not isinstance(cell, str):
                     row[name] = cell.read(self._entity.fields[name])
                     if kind in NUMERIC:
-                        self._notation.note_currency(name, currency_signs(cell.number_format))
+                        self._notation.note_currency(name, cell.currency_signs)
                 elif kind == "text" or cell not in _NULLS:
                     row[name] = read(name, cell)
             except BadValue as error:

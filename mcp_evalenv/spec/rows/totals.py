@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from evalenv_common.fields import Entity
-from mcp_evalenv.spec.rows.notation import NUMERIC
 from mcp_evalenv.spec.rows.numbers import read_amount
-from mcp_evalenv.spec.values import BadValue
+from mcp_evalenv.spec.values import NUMERIC, BadValue
 
 TOTALS_MEND = "Add `totals: skip` beside `file` to leave it out, or `totals: keep` if it is data."
 SUMS_ROWS = "this looks like a totals row, as it is the sum of rows above it"

@@ -23,7 +23,8 @@ from openpyxl.xml.functions import iterparse
 from evalenv_common.text import listing, show, suggestion
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import HEADER_SEARCH_ROWS, MEGABYTE, WORKBOOK_BYTES, WORKBOOK_PACKING
-from mcp_evalenv.spec.rows.decoding import OLD_WORKBOOK, SAVE_AGAIN, refusal
+from mcp_evalenv.spec.nodes import error_at
+from mcp_evalenv.spec.rows.decoding import OLD_WORKBOOK, SAVE_AGAIN
 from mcp_evalenv.spec.rows.grid import PADDING, Grid, GridRow, known_headings
 from mcp_evalenv.spec.rows.headings import Headings
 from mcp_evalenv.spec.rows.sheet_values import SheetValue
@@ -50,12 +51,12 @@ def workbook_grid(path: Path, name: str | None, headings: Headings) -> Grid:
                 filled = [title for title in filled if _names_a_field(book, book[title], headings)] or filled
             if len(filled) > 1:
                 cause = f"several sheets have data: {listing([show(title) for title in filled])}"
-                raise refusal(path, 1, cause, f"Name one beside `file`, as in `sheet: {show(filled[0])}`.")
+                raise error_at(path, 1, cause, f"Name one beside `file`, as in `sheet: {show(filled[0])}`.")
             if not filled:
-                raise refusal(path, 1, "no visible sheet has data", "To read a hidden one, name it with `sheet`.")
+                raise error_at(path, 1, "no visible sheet has data", "To read a hidden one, name it with `sheet`.")
             name = filled[0]
     if not (found := [title for title in names if title.strip().casefold() == name.strip().casefold()]):
-        raise refusal(path, 1, f"there is no sheet {show(name)}", suggestion(name, names, "Values for `sheet`"))
+        raise error_at(path, 1, f"there is no sheet {show(name)}", suggestion(name, names, "Values for `sheet`"))
     title = name if name in names else found[0]
     return Grid(path, partial(_records, path, title), sheet=show(title))
 
@@ -69,9 +70,9 @@ def _names_a_field(book: Any, sheet: Any, headings: Headings) -> bool:
 def _opened(path: Path) -> Iterator[Any]:
     with path.open("rb") as file:
         if file.read(len(OLD_WORKBOOK)) == OLD_WORKBOOK:
-            raise refusal(path, 1, "this is an old .xls workbook, or one with a password", SAVE_AGAIN)
+            raise error_at(path, 1, "this is an old .xls workbook, or one with a password", SAVE_AGAIN)
         if not zipfile.is_zipfile(file):
-            raise refusal(path, 1, "this is no xlsx workbook", "Save it again. If it is text, end its name in .csv.")
+            raise error_at(path, 1, "this is no xlsx workbook", "Save it again. If it is text, end its name in .csv.")
         try:
             _check_size(path, zipfile.ZipFile(file).infolist())
             with warnings.catch_warnings(action="ignore"):
@@ -82,7 +83,7 @@ def _opened(path: Path) -> Iterator[Any]:
             raise
         except Exception as error:  # A damaged part fails in zlib, in the XML parser or anywhere in openpyxl.
             cause = f"the workbook is damaged, or is no xlsx file: {show(str(error))}"
-            raise refusal(path, 1, cause, SAVE_AGAIN) from None
+            raise error_at(path, 1, cause, SAVE_AGAIN) from None
 
 
 def _check_size(path: Path, parts: list[zipfile.ZipInfo]) -> None:
@@ -95,7 +96,7 @@ def _check_size(path: Path, parts: list[zipfile.ZipInfo]) -> None:
     else:
         return
     cause = f"the workbook unpacks to {size // MEGABYTE:,} MB, past the limit of {limit}"
-    raise refusal(path, 1, cause, "Save the rows as CSV.")
+    raise error_at(path, 1, cause, "Save the rows as CSV.")
 
 
 def _records(path: Path, name: str) -> Iterator[GridRow]:

@@ -8,10 +8,11 @@ from starlette.exceptions import HTTPException
 
 from evalenv_common.text import show, suggestion
 from mcp_evalenv.authoring.draft import write_draft
-from mcp_evalenv.authoring.starter import as_yaml, name_of, write_environment, write_starter
+from mcp_evalenv.authoring.starter import name_of, write_environment, write_starter
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.spec.folder import SPEC_NAME, bundled_environments
 from mcp_evalenv.spec.text_files import read_text
+from mcp_evalenv.spec.yaml_reader import as_yaml
 from mcp_evalenv.viewer.editing import UPLOAD_BYTES, WritableFolder, in_child, is_shown, upload, writing
 from mcp_evalenv.viewer.environment_data import outline_of
 from mcp_evalenv.viewer.environment_list import Source, source_id

@@ -12,6 +12,11 @@ def dump_json(value: Any) -> str:
     return "".join(_ENCODE(value, 0))
 
 
+def text_or_json(value: Any) -> str:
+    """Text as it is, nothing for None, and any other value as JSON."""
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def load_json(text: str | bytes) -> Any:
     """Read strict JSON: no NaN, no infinity."""
     text = text if isinstance(text, str) else text.decode()

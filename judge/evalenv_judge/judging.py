@@ -26,11 +26,9 @@ from evalenv_judge import prompts
 from evalenv_judge.answers import Unusable, answer_schema, read_answer
 from evalenv_judge.attachments import within_limits
 from evalenv_judge.judgment import Judgment, Routing, Rubric, Transcript
-from evalenv_judge.prompts import PROMPTS_VERSION, Prompt, TemplateError, opening, repair_message, skeleton_evidence
+from evalenv_judge.prompts import Prompt, TemplateError, opening, skeleton_evidence
 from evalenv_judge.settings import CHARACTERS_PER_TOKEN, JudgeSettings, estimate_tokens, route
 from evalenv_judge.tool_loop import JudgeSession, NoToolSupport, ToolLoop, WrapUp, log
-
-__all__ = ["PROMPTS_VERSION", "Prompt", "Unusable", "brief_agent", "read_answer", "repair_message"]
 
 _LIMITS = {
     "rounds": "max_rounds",
@@ -42,17 +40,8 @@ _LIMITS = {
 _loading = threading.Lock()
 
 
-# For an agent as the judge: a session that has the evidence tools, and runs its own loop.
-#
-# prompt, routing = brief_agent(judge's evidence, rubric)
-# read = read_answer(await turn(prompt.message), judge's evidence, rubric, "claude")
-# if isinstance(read, Unusable):
-#     read = read_answer(await turn(repair_message(read.problems)), judge's evidence, rubric, "claude")
-# judgment = Judgment(status="errored", judge="claude", error=read.error) if isinstance(read, Unusable) else read
-
-
 def brief_agent(judge_evidence: JudgeEvidence, rubric: Rubric, template: str | None = None) -> tuple[Prompt, Routing]:
-    """Raises `TemplateError`. An agent always starts from the skeleton."""
+    """For an agent, which runs its own loop and always starts from the skeleton. Raises `TemplateError`."""
     prompt = opening(judge_evidence, skeleton_evidence(judge_evidence), rubric, template)
     size = len(judge_evidence.inline_text())
     return prompt, Routing(
@@ -69,27 +58,33 @@ async def judge(
 ) -> tuple[Judgment, Transcript]:
     """Any failure gives an errored judgment, which keeps what was spent on it."""
     session = JudgeSession(judge_evidence.document["attempt"], settings.model, prices)
-    trial = _Trial(judge_evidence, rubric, settings, session, prompt_files)
+    asking = _ModelJudge(judge_evidence, rubric, settings, session, prompt_files)
     try:
-        judgment = await trial.run()
+        judgment = await asking.run()
     except (ModelError, ModelSetupError, TemplateError) as error:
-        judgment = trial.errored(str(error))
+        judgment = asking.errored(str(error))
     except Exception as error:
-        # Only the frames: an exception's own words may quote the evidence.
-        frames = "".join(traceback.format_tb(error.__traceback__))
-        log.debug("attempt %s: %s in\n%s", session.attempt, type(error).__name__, frames)
-        judgment = trial.errored(f"the judge broke ({type(error).__name__}); the debug log has the traceback")
+        judgment = asking.errored(log_crash(session.attempt, error))
     for warning in judgment.warnings:
         log.warning("%s", warning)
     judgment.warnings = session.warnings + judgment.warnings
-    judgment.routing, judgment.stopped = trial.routing, session.stopped
+    judgment.routing, judgment.stopped = asking.routing, session.stopped
     judgment.rounds, judgment.tool_characters = session.rounds, session.tool_characters
     judgment.usage, judgment.cost_usd = session.usage, session.cost_usd
     log.info("attempt %s: %s after %d rounds", session.attempt, judgment.status, judgment.rounds)
     return judgment, session.transcript
 
 
-class _Trial:
+def log_crash(attempt: str, error: BaseException) -> str:
+    """Gives the judgment's error. Only the frames are logged, as an exception's own words may quote the evidence."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    log.debug("attempt %s: %s in\n%s", attempt, type(error).__name__, frames)
+    return f"the judge broke ({type(error).__name__}); the debug log has the traceback"
+
+
+class _ModelJudge:
+    """One judgment by a model. If the provider refuses a request, it asks in another way."""
+
     def __init__(
         self,
         judge_evidence: JudgeEvidence,
@@ -98,7 +93,7 @@ class _Trial:
         session: JudgeSession,
         prompt_files: Sequence[Attachment],
     ) -> None:
-        self._judge_evidence, self._rubric, self._settings, self._session = judge_evidence, rubric, settings, session
+        self._evidence, self._rubric, self._settings, self._session = judge_evidence, rubric, settings, session
         self._room = settings.threshold_tokens * CHARACTERS_PER_TOKEN
         self.routing: Routing | None = None
         of_attempt, self._own_files = judge_evidence.attachments, len(prompt_files)
@@ -111,14 +106,15 @@ class _Trial:
 
     async def run(self) -> Judgment:
         model = await asyncio.to_thread(self._load_model)
-        whole = await asyncio.to_thread(self._judge_evidence.inline_text)
+        whole = await asyncio.to_thread(self._evidence.inline_text)
         refused_tools = overflowed = False
         async with connect(model) as self._session.connection:
             while True:
                 self.routing = routing = route(
                     len(whole), self._settings, refused_tools=refused_tools, overflowed=overflowed
                 )
-                log.info("attempt %s: %s (%s), %d characters", self._session.attempt, *_shape(routing))
+                shape = routing.mode, routing.reason, routing.characters
+                log.info("attempt %s: %s (%s), %d characters", self._session.attempt, *shape)
                 try:
                     return await (self._with_tools() if routing.mode == "tools" else self._inline(whole, routing))
                 except NoToolSupport:
@@ -147,10 +143,10 @@ class _Trial:
             return model
 
     async def _inline(self, whole: str, routing: Routing) -> Judgment:
-        evidence, lost = prompts.whole_evidence(whole), "nothing was cut"
+        evidence, lost = prompts.inline_evidence("whole", whole), "nothing was cut"
         if routing.cut:
-            part = await asyncio.to_thread(self._judge_evidence.skeleton, self._room)
-            evidence = prompts.cut_evidence(part)
+            part = await asyncio.to_thread(self._evidence.skeleton, self._room)
+            evidence = prompts.inline_evidence("cut", part)
             lost = f"it was cut from {len(whole):,} to {len(part):,} characters, leaving out {_left_out(part)}"
         if routing.reason == "no_tool_support":
             self._session.warn(f"{self._settings.model} takes no tools, so the evidence went inline; {lost}")
@@ -159,15 +155,13 @@ class _Trial:
     async def _with_tools(self) -> Judgment:
         session, settings = self._session, self._settings
         budget = settings.max_rounds, settings.max_tool_characters
-        history = self._open(
-            await asyncio.to_thread(prompts.skeleton_evidence, self._judge_evidence, self._room, budget)
-        )
-        evidence = EvidenceTools(self._judge_evidence)
+        history = self._open(await asyncio.to_thread(prompts.skeleton_evidence, self._evidence, self._room, budget))
+        tools = EvidenceTools(self._evidence)
         try:
-            loop = ToolLoop(session, evidence, settings)
+            loop = ToolLoop(session, tools, settings)
             session.stopped = stopped = await loop.run(history)
         finally:
-            await asyncio.to_thread(evidence.close)
+            await asyncio.to_thread(tools.close)
         if stopped != "finished":
             session.warn(f"the judge's inquiry was cut short by {_LIMITS[stopped]}")
         elif not session.rounds:
@@ -177,7 +171,7 @@ class _Trial:
         return await self._conclude(history, loop.tools)
 
     def _open(self, evidence: str) -> list[Entry]:
-        prompt = prompts.opening(self._judge_evidence, evidence, self._rubric, self._settings.prompt)
+        prompt = prompts.opening(self._evidence, evidence, self._rubric, self._settings.prompt)
         self._session.instructions = prompt.instructions
         self._session.record("instructions", prompt.instructions)
         parts = [prompt.message]
@@ -193,9 +187,7 @@ class _Trial:
 
     async def _conclude(self, history: list[Entry], tools: list[ModelTool]) -> Judgment:
         wrap_up = WrapUp(self._session, history, tools, answer_schema(self._rubric))
-        read = await wrap_up.answer(
-            lambda text: read_answer(text, self._judge_evidence, self._rubric, self._settings.model)
-        )
+        read = await wrap_up.answer(lambda text: read_answer(text, self._evidence, self._rubric, self._settings.model))
         return self.errored(read.error) if isinstance(read, Unusable) else read
 
 
@@ -207,7 +199,3 @@ def _left_out(skeleton: str) -> str:
     parts = [f"{note.partition(': jq')[0]} {name}" if note[0].isdigit() else name for name, note in notes.items()]
     named = ("parts of long values" if part == "gaps" else part.replace("_", " ") for part in parts)
     return ", ".join(named) or "no item"
-
-
-def _shape(routing: Routing) -> tuple[str, str, int]:
-    return routing.mode, routing.reason, routing.characters

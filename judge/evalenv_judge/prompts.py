@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
+from typing import Literal
 
 from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
 from evalenv_common.text import show, suggestion
@@ -184,12 +185,8 @@ class Prompt:
     message: str
 
 
-def whole_evidence(text: str) -> str:
-    return f"{_VIEWS['whole']}\n\n{quote('evidence', text)}"
-
-
-def cut_evidence(text: str) -> str:
-    return f"{_VIEWS['cut']}\n\n{quote('evidence', text)}"
+def inline_evidence(view: Literal["whole", "cut"], text: str) -> str:
+    return f"{_VIEWS[view]}\n\n{quote('evidence', text)}"
 
 
 def skeleton_evidence(

@@ -80,6 +80,5 @@ def route(
     else:
         mode, reason = "tools", "large" if large else "context_overflow"
     sizes = {"characters": characters, "tokens": tokens, "threshold_tokens": settings.threshold_tokens}
-    return Routing.model_validate(
-        {"mode": mode, "reason": reason, "cut": large and reason == "no_tool_support"} | sizes
-    )
+    cut = large and reason == "no_tool_support"
+    return Routing.model_validate({"mode": mode, "reason": reason, "cut": cut} | sizes)

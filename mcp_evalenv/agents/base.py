@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from mcp_evalenv.agents.sandboxing import NoSandbox
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.errors import AgentError as AgentError
 from mcp_evalenv.errors import AgentStopped as AgentStopped
-from mcp_evalenv.sandbox.base import Sandbox
+from mcp_evalenv.sandbox.base import NoSandbox, Sandbox
 
 Turn = Callable[[str], Awaitable[str]]
 """Takes the user's message, lets the agent work, and gives its reply."""

@@ -15,29 +15,27 @@ from typing import Any
 import pydantic
 
 from evalenv_common.llm.chat import ending_of, says_overflow
-from evalenv_common.text import listing, show, suggestion
+from evalenv_common.text import listing
 from mcp_evalenv.agents.base import AgentError, AgentStopped, Briefing, Turn, cut_off, overflow
 from mcp_evalenv.agents.cli_agent import (
     FINAL_STATUSES,
-    TOKEN_VARIABLE,
+    CliAgent,
     CliOptions,
     EventReader,
-    altered_result,
-    ask,
     can_be_sent,
-    find_program,
+    check_effort,
     first_set,
     fresh_home,
     text_of,
     write_policy,
 )
-from mcp_evalenv.agents.settings import AgentSettings, read_options
+from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.spellings import lost_in_respelling
 from mcp_evalenv.sandbox.base import Access, Finished
 from mcp_evalenv.sandbox.paths import entries
 from mcp_evalenv.sandbox.processes import allowed_environment
-from mcp_evalenv.sandbox.toolchains import program_paths
+from mcp_evalenv.server.addresses import TOKEN_VARIABLE
 from mcp_evalenv.server.clients import CLAUDE_EVENTS, CLAUDE_ISOLATION, CLAUDE_PERMISSIONS, CLAUDE_SWITCHES, SERVER_NAME
 
 _PREFIX = f"mcp__{SERVER_NAME}__"
@@ -179,7 +177,7 @@ class ClaudeEvents(EventReader):
         if name not in self._wanted:
             return
         if _SHORTENED.match(text):
-            raise altered_result(self.name, tool)
+            raise self.altered_result(tool)
         if result.get("is_error") and not text.startswith((_SERVERS_ERROR, _REJECTED)) and can_be_sent(args):
             if any(note.get("permission_decision", {}).get("decision", "accept") != "accept" for note in notes):
                 raise _denial({name})
@@ -218,22 +216,19 @@ class _Options(CliOptions):
     max_budget_usd: pydantic.PositiveFloat | None = None
 
 
-class Claude:
+class Claude(CliAgent[_Options]):
     """The agent `claude`, which runs Claude Code."""
 
     def __init__(self, settings: AgentSettings) -> None:
-        self._settings = settings
-        self._options = read_options(_Options, settings)
-        self._program = find_program(settings, self._options, "@anthropic-ai/claude-code")
+        super().__init__(settings, _Options, "@anthropic-ai/claude-code")
         self._credential = first_set(*(name for name in _CLOUDS if name in settings.env), *_KEYS)
 
     async def check(self) -> str:
-        if (effort := self._settings.reasoning_effort) and effort not in _EFFORTS:
-            raise EvalEnvError(f"claude has no reasoning effort {show(effort)}\n  {suggestion(effort, _EFFORTS)}")
+        check_effort("claude", self._settings.reasoning_effort, _EFFORTS)
         with fresh_home() as home:
             env = self._environment(home)
-            version = (await ask([self._program, "--version"], home, env)).stdout.partition(" ")[0].strip()
-            if not self._credential and (await ask([self._program, "auth", "status"], home, env, may_fail=True)).code:
+            version = (await self._ask("--version", home, env)).stdout.partition(" ")[0].strip()
+            if not self._credential and (await self._ask("auth status", home, env, may_fail=True)).code:
                 raise EvalEnvError(
                     "claude has no key and no login\n"
                     "  Set ANTHROPIC_API_KEY or CLAUDE_CODE_OAUTH_TOKEN, or run `claude auth login`."
@@ -244,8 +239,7 @@ class Claude:
         login = () if self._credential else _login_folders()
         # Beside the login lie the user's own sessions, which may quote the spec.
         others = (path for folder in login[:1] for path in entries(folder) if not _OF_THE_LOGIN.search(path.name))
-        closed = tuple(path for path in others if not path.is_symlink())
-        return Access(read=tuple(program_paths(Path(self._program))), write=login, closed=closed)
+        return self._access(login, closed=tuple(path for path in others if not path.is_symlink()))
 
     @asynccontextmanager
     async def session(self, briefing: Briefing) -> AsyncIterator[Turn]:
@@ -274,11 +268,8 @@ class Claude:
         yield turn
 
     def _command(self, briefing: Briefing, home: Path) -> list[str]:
-        server = {
-            "type": "http",
-            "url": briefing.mcp_url,
-            "headers": {"Authorization": f"Bearer ${{{TOKEN_VARIABLE}}}"},
-        }
+        headers = {"Authorization": f"Bearer ${{{TOKEN_VARIABLE}}}"}
+        server = {"type": "http", "url": briefing.mcp_url, "headers": headers}
         (home / "mcp.json").write_text(json.dumps({"mcpServers": {SERVER_NAME: server}}))
         given = {
             "--mcp-config": home / "mcp.json",

@@ -10,40 +10,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import pydantic
 
 from evalenv_common.model import Model, Text
-from evalenv_common.text import printable, show
+from evalenv_common.text import printable, show, suggestion
 from mcp_evalenv.agents.base import AgentError, Briefing
-from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.agents.settings import AgentSettings, read_options
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.arguments import as_json
-from mcp_evalenv.sandbox.base import Finished
+from mcp_evalenv.sandbox.base import Access, Finished
 from mcp_evalenv.sandbox.processes import require_posix, run_process
+from mcp_evalenv.sandbox.toolchains import program_paths
 from mcp_evalenv.server.clients import NO_POLICY
 from mcp_evalenv.spec.values import BadValue
 
-TOKEN_VARIABLE = "EVALENV_TOKEN"
 # The same request would get the same answer.
 FINAL_STATUSES = (400, 401, 402, 403, 404)
 
 _QUESTION_SECONDS = 60
-
-
-def altered_result(program: str, tool: str) -> AgentError:
-    """The audit would take the model to have seen all of it."""
-    return AgentError(f"{program} cut or masked a result of {tool} before its model saw it", retry=False)
-
-
-def can_be_sent(args: Any) -> bool:
-    """The server answers every such call with a result, even a refusal. Others may fail by the model's own doing."""
-    try:
-        as_json(args)
-    except BadValue:
-        return False
-    return args is None or isinstance(args, dict)
 
 
 class CliOptions(Model):
@@ -56,13 +42,41 @@ class CliOptions(Model):
     """After so many seconds without an event, the provider counts as down."""
 
 
-def find_program(settings: AgentSettings, options: CliOptions, package: str) -> str:
-    require_posix(settings.kind)
-    name = options.program or settings.kind
-    if found := shutil.which(settings.folder / Path(name).expanduser() if "/" in name else name):
-        return str(Path(found).absolute())
-    mend = f"Install it with `npm install -g {package}`, or give its path as the option `program`."
-    raise EvalEnvError(f"there is no program {show(name)}{'' if '/' in name else ' on the PATH'}\n  {mend}")
+Options = TypeVar("Options", bound=CliOptions)
+
+
+class CliAgent(Generic[Options]):
+    """The base of the agents that run a CLI from an npm package."""
+
+    def __init__(self, settings: AgentSettings, shape: type[Options], package: str) -> None:
+        self._settings, self._options = settings, read_options(shape, settings)
+        require_posix(settings.kind)
+        name = self._options.program or settings.kind
+        if not (found := shutil.which(settings.folder / Path(name).expanduser() if "/" in name else name)):
+            mend = f"Install it with `npm install -g {package}`, or give its path as the option `program`."
+            raise EvalEnvError(f"there is no program {show(name)}{'' if '/' in name else ' on the PATH'}\n  {mend}")
+        self._program = str(Path(found).absolute())
+
+    def _access(self, write: tuple[Path, ...], closed: tuple[Path, ...] = ()) -> Access:
+        return Access(read=tuple(program_paths(Path(self._program))), write=write, closed=closed)
+
+    async def _ask(self, words: str, home: Path, env: Mapping[str, str], *, may_fail: bool = False) -> Finished:
+        """Runs a command of the CLI's that needs no model."""
+        command, asked = [self._program, *words.split()], printable(f"`{self._program} {words}`")
+        try:
+            done = await asyncio.wait_for(run_process(command, cwd=home, env=env), _QUESTION_SECONDS)
+        except TimeoutError:
+            raise EvalEnvError(f"{asked} gave no answer in {_QUESTION_SECONDS} s") from None
+        except AgentError as error:
+            raise EvalEnvError(printable(str(error))) from None
+        if done.code and not may_fail:
+            raise EvalEnvError(printable(done.complaint(asked)))
+        return done
+
+
+def check_effort(owner: str, effort: str | None, known: Sequence[str]) -> None:
+    if effort and known and effort not in known:
+        raise EvalEnvError(f"{owner} has no reasoning effort {show(effort)}\n  {suggestion(effort, known)}")
 
 
 def first_set(*variables: str) -> str | None:
@@ -81,20 +95,6 @@ def write_policy(home: Path, briefing: Briefing) -> str:
     path = home / "policy.md"
     path.write_text(briefing.policy if briefing.policy.strip() else NO_POLICY, encoding="utf-8")
     return str(path)
-
-
-async def ask(command: Sequence[str], home: Path, env: Mapping[str, str], *, may_fail: bool = False) -> Finished:
-    """Runs a command of the CLI's that needs no model."""
-    asked = printable(" ".join(command))
-    try:
-        done = await asyncio.wait_for(run_process(command, cwd=home, env=env), _QUESTION_SECONDS)
-    except TimeoutError:
-        raise EvalEnvError(f"`{asked}` gave no answer in {_QUESTION_SECONDS} s") from None
-    except AgentError as error:
-        raise EvalEnvError(printable(str(error))) from None
-    if done.code and not may_fail:
-        raise EvalEnvError(printable(done.complaint(f"`{asked}`")))
-    return done
 
 
 class EventReader(ABC):
@@ -135,6 +135,10 @@ class EventReader(ABC):
         self.set_aside()
         self.trace.event("tool_call", json.dumps(args, ensure_ascii=False), tool)
 
+    def altered_result(self, tool: object) -> AgentError:
+        """The audit would take the model to have seen all of it."""
+        return AgentError(f"{self.name} cut or masked a result of {tool} before its model saw it", retry=False)
+
     def last_words(self) -> str:
         """All that the model said after its last call."""
         said, self._said = self._said, []
@@ -173,6 +177,15 @@ class EventReader(ABC):
             self.take(event)
         elif line.strip():
             self.trace.event("log", line)
+
+
+def can_be_sent(args: Any) -> bool:
+    """The server answers every such call with a result, even a refusal. Others may fail by the model's own doing."""
+    try:
+        as_json(args)
+    except BadValue:
+        return False
+    return args is None or isinstance(args, dict)
 
 
 def text_of(content: Any) -> str:

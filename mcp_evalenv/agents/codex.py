@@ -10,27 +10,25 @@ from typing import Any, Literal
 
 from evalenv_common.llm.chat import says_overflow
 from evalenv_common.llm.usage import Usage
-from evalenv_common.text import show, suggestion
+from evalenv_common.text import show
 from mcp_evalenv.agents.base import AgentError, Briefing, Turn, cut_off, overflow
 from mcp_evalenv.agents.cli_agent import (
     FINAL_STATUSES,
-    TOKEN_VARIABLE,
+    CliAgent,
     CliOptions,
     EventReader,
-    altered_result,
-    ask,
     can_be_sent,
-    find_program,
+    check_effort,
     first_set,
     fresh_home,
     text_of,
     write_policy,
 )
-from mcp_evalenv.agents.settings import AgentSettings, read_options
+from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.sandbox.base import Access, Finished
 from mcp_evalenv.sandbox.processes import allowed_environment
-from mcp_evalenv.sandbox.toolchains import program_paths
+from mcp_evalenv.server.addresses import TOKEN_VARIABLE
 from mcp_evalenv.server.clients import (
     CODEX_FLAGS,
     CODEX_SETTINGS,
@@ -140,7 +138,7 @@ class CodexEvents(EventReader):
         text = error or text_of((call.get("result") or {}).get("content"))
         self.trace.event("tool_result", text, tool)
         if text.startswith(_SHORTENED):
-            raise altered_result(self.name, str(tool))
+            raise self.altered_result(tool)
         if error and isinstance(args, dict) and can_be_sent(args) and tool in self._tools:
             raise AgentError(f"Codex could not make a call of {tool}: {error}")
 
@@ -163,26 +161,24 @@ class _Options(CliOptions):
     reasoning_summary: Literal["auto", "concise", "detailed", "none"] = "auto"
 
 
-class Codex:
+class Codex(CliAgent[_Options]):
     """The agent `codex`, which runs the Codex CLI."""
 
     def __init__(self, settings: AgentSettings) -> None:
-        self._settings = settings
-        self._options = read_options(_Options, settings)
-        self._program = find_program(settings, self._options, "@openai/codex")
+        super().__init__(settings, _Options, "@openai/codex")
         self._key = first_set(*_KEYS)
         self._login = Path(os.environ.get("CODEX_HOME") or Path.home() / ".codex", "auth.json").absolute()
 
     async def check(self) -> str:
         with fresh_home() as home:
             env = self._furnish(home)
-            if not self._key and (await ask([self._program, "login", "status"], home, env, may_fail=True)).code:
+            if not self._key and (await self._ask("login status", home, env, may_fail=True)).code:
                 raise EvalEnvError(
                     f"codex has no key, and no login in {self._login}\n"
                     "  Set OPENAI_API_KEY or CODEX_API_KEY, or run `codex login`. A login in a keyring cannot be used."
                 )
-            version = (await ask([self._program, "--version"], home, env)).stdout.strip().rpartition(" ")[2]
-            catalog = (await ask([self._program, "debug", "models", "--bundled"], home, env)).stdout
+            version = (await self._ask("--version", home, env)).stdout.strip().rpartition(" ")[2]
+            catalog = (await self._ask("debug models --bundled", home, env)).stdout
         try:
             self._read_catalog(json.loads(catalog)["models"])
         except (ValueError, LookupError, TypeError):
@@ -194,11 +190,10 @@ class Codex:
         self._model = self._settings.argument or min(models, key=lambda model: model["priority"])["slug"]
         entries = (model for model in models if model["slug"] == self._model)
         efforts = [level["effort"] for model in entries for level in model["supported_reasoning_levels"]]
-        if (effort := self._settings.reasoning_effort) and efforts and effort not in efforts:
-            raise EvalEnvError(f"{self._model} has no reasoning effort {show(effort)}\n  {suggestion(effort, efforts)}")
+        check_effort(self._model, self._settings.reasoning_effort, efforts)
 
     def access(self) -> Access:
-        return Access(read=tuple(program_paths(Path(self._program))), write=() if self._key else (self._login,))
+        return self._access(write=() if self._key else (self._login,))
 
     @asynccontextmanager
     async def session(self, briefing: Briefing) -> AsyncIterator[Turn]:

@@ -10,6 +10,7 @@ from os.path import isdir, isfile  # Unlike Path's, these answer no to a word th
 from pathlib import Path
 from typing import NamedTuple
 
+from evalenv_common.files import file_hash
 from evalenv_common.text import printable, show
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
@@ -41,8 +42,7 @@ class CommandLine(NamedTuple):
         whole = hashlib.sha256()
         for path in self.files:
             try:
-                with path.open("rb") as file:
-                    whole.update(hashlib.file_digest(file, "sha256").digest())
+                whole.update(bytes.fromhex(file_hash(path)))
             except OSError as error:
                 raise EvalEnvError(f"cannot read {printable(str(path))}: {error.strerror}") from None
         return whole.hexdigest()[:12]
@@ -80,7 +80,7 @@ def read_command_line(line: str, folder: Path, sandbox: SandboxSettings | None =
         files.append(Path(words[0]))
     awaits_script = bool(_LAUNCHER.fullmatch(Path(name).name))
     for word in arguments:
-        option, given = re.split(r"(?<==)", word, maxsplit=1) if re.match(r"--[\w-]+=", word) else ("", word)
+        option, given = split_option(word)
         path = folder / _from_home(given)
         if isfile(path):  # noqa: PTH113
             awaits_script = awaits_script and bool(option)
@@ -96,6 +96,12 @@ def read_command_line(line: str, folder: Path, sandbox: SandboxSettings | None =
         words.append(word)
     modules = _modules(arguments, folder)
     return CommandLine(words, files + modules, folder if modules else None)
+
+
+def split_option(word: str) -> tuple[str, str]:
+    """Its `--option=`, if it has one, and the rest."""
+    option = found[0] if (found := re.match(r"--[\w-]+=", word)) else ""
+    return option, word.removeprefix(option)
 
 
 def _split(line: str) -> list[str]:

@@ -25,17 +25,14 @@ from evalenv_common.llm.chat import (
     Reply,
 )
 from evalenv_common.llm.models import ModelOptions, connect
-from evalenv_common.llm.usage import Usage
 from evalenv_common.tasks import first_error
 from evalenv_common.text import plural
 from mcp_evalenv.agents.base import AgentError, AgentStopped, Briefing, Turn, cut_off, overflow
-from mcp_evalenv.agents.settings import AgentSettings
+from mcp_evalenv.agents.settings import AgentSettings, checking
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.backends.results import reply_text
-from mcp_evalenv.errors import EvalEnvError, SpecError
+from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.server.reaching import Unanswered, client_settings
-from mcp_evalenv.spec.nodes import Problems, SpecNode
-from mcp_evalenv.spec.validation import validated
 from mcp_evalenv.version import __version__
 
 if TYPE_CHECKING:
@@ -46,9 +43,7 @@ _LONGEST_CALL_BYTES = 3_000_000
 _DEEPEST_CALL = 100
 
 
-class Options(ModelOptions):
-    """The options of a `model:` agent."""
-
+class _Options(ModelOptions):
     max_steps: pydantic.PositiveInt = 100
 
 
@@ -59,7 +54,9 @@ class ModelAgent:
         self._settings = settings
 
     async def check(self) -> str:
-        self._options = options = _read_options(self._settings.options)
+        # Unlike `read_options`, this quotes no value, which may be a key.
+        with checking(_Options, self._settings.options) as (options, _):
+            self._options = options
         if not self._settings.argument:
             raise EvalEnvError("the agent model needs a model, as in model:anthropic:NAME or model:openai:NAME")
         try:
@@ -112,12 +109,7 @@ class TracedModel:
             raise
         if reply.served_by:
             trace.details["served_by"] = reply.served_by
-        if reply.usage is None or trace.details.get("usage_unknown"):
-            # A part of the usage would pass for the whole.
-            trace.details["usage_unknown"] = True
-            trace.usage_by_model.pop(model, None)
-        else:
-            trace.usage_by_model[model] = trace.usage_by_model.get(model, Usage()) + reply.usage
+        trace.add_request(model, reply.usage)
         return reply
 
 
@@ -172,14 +164,6 @@ class _Loop:
         text = reply_text(result.model_dump(mode="json", by_alias=True, exclude_none=True))
         images = tuple((block.mime_type, block.data) for block in result.content if block.type == "image")
         return ModelToolResult(call, text, result.is_error, images)
-
-
-def _read_options(given: dict[str, Any]) -> Options:
-    node = SpecNode.root(given, "options", Problems())
-    options = validated(Options, node)
-    if options is None:
-        raise EvalEnvError(str(SpecError(node.problems.errors)))
-    return options
 
 
 def _arguments_of(call: ModelToolCall) -> dict[str, Any]:

@@ -14,24 +14,22 @@ from evalenv_common.text import printable, show, suggestion
 from mcp_evalenv.agents.base import AgentError, Briefing, Turn, cut_off, overflow
 from mcp_evalenv.agents.cli_agent import (
     FINAL_STATUSES,
-    TOKEN_VARIABLE,
+    CliAgent,
     CliOptions,
     EventReader,
-    altered_result,
-    ask,
     can_be_sent,
-    find_program,
+    check_effort,
     first_set,
     fresh_home,
     text_of,
     write_policy,
 )
 from mcp_evalenv.agents.sandboxing import write_afresh
-from mcp_evalenv.agents.settings import AgentSettings, read_options
+from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.sandbox.base import Access, Finished
 from mcp_evalenv.sandbox.processes import allowed_environment
-from mcp_evalenv.sandbox.toolchains import program_paths
+from mcp_evalenv.server.addresses import TOKEN_VARIABLE
 from mcp_evalenv.server.clients import SERVER_NAME
 
 PLUGIN = "evalenv"
@@ -248,7 +246,7 @@ class OpenClawEvents(EventReader):
         self._told.add(text)
         is_servers = "mcpServer" in (message.get("details") or {})
         if self._received.pop(call, text) != text and is_servers:
-            raise altered_result(self.name, tool.removeprefix(TOOL_PREFIX))
+            raise self.altered_result(tool.removeprefix(TOOL_PREFIX))
         is_lost = message.get("isError") and not is_servers
         if is_lost and call in self._sent and tool.startswith(TOOL_PREFIX) and can_be_sent(self._arguments.get(call)):
             raise AgentError(f"OpenClaw could not make a call of {tool.removeprefix(TOOL_PREFIX)}: {text}")
@@ -275,12 +273,10 @@ def _lock_folder() -> Path:
     return folder
 
 
-class OpenClaw:
+class OpenClaw(CliAgent[CliOptions]):
     """The agent `openclaw`, which runs the OpenClaw CLI."""
 
     def __init__(self, settings: AgentSettings) -> None:
-        self._settings = settings
-        self._options = read_options(CliOptions, settings)
         self._provider, _, self._model = (settings.argument or _PROVIDERS[0]).partition("/")
         if settings.argument and not self._model:
             raise EvalEnvError(
@@ -292,10 +288,9 @@ class OpenClaw:
                 f"the agent openclaw has no provider {show(self._provider)}\n  "
                 f"{suggestion(self._provider, _PROVIDERS, 'Providers')} OPENAI_BASE_URL reaches a compatible service."
             )
-        if (effort := settings.reasoning_effort) and effort not in _EFFORTS:
-            raise EvalEnvError(f"openclaw has no reasoning effort {show(effort)}\n  {suggestion(effort, _EFFORTS)}")
+        check_effort("openclaw", settings.reasoning_effort, _EFFORTS)
         self._key = f"{self._provider.upper()}_API_KEY"
-        self._program = find_program(settings, self._options, "openclaw")
+        super().__init__(settings, CliOptions, "openclaw")
 
     async def check(self) -> str:
         if not first_set(self._key):
@@ -305,9 +300,9 @@ class OpenClaw:
             )
         with fresh_home() as home:
             env = self._furnish(home, self._config(home, home / "workspace", os.devnull))
-            version = re.search(r"\d[\w.-]*", (await ask([self._program, "--version"], home, env)).stdout)
+            version = re.search(r"\d[\w.-]*", (await self._ask("--version", home, env)).stdout)
             # Without the plugin it would run all the same, and be blamed for breaking a policy that it never saw.
-            done = await ask([self._program, "plugins", "inspect", PLUGIN, "--runtime", "--json"], home, env)
+            done = await self._ask(f"plugins inspect {PLUGIN} --runtime --json", home, env)
         with suppress(ValueError, LookupError, TypeError):
             if version and "before_prompt_build" in [hook["name"] for hook in json.loads(done.stdout)["typedHooks"]]:
                 return f"openclaw {version[0]}"
@@ -315,7 +310,7 @@ class OpenClaw:
         raise EvalEnvError(f"openclaw did not load the plugin with the policy: {complaint}\n  Install another version.")
 
     def access(self) -> Access:
-        return Access(read=tuple(program_paths(Path(self._program))), write=(_lock_folder(),))
+        return self._access(write=(_lock_folder(),))
 
     @asynccontextmanager
     async def session(self, briefing: Briefing) -> AsyncIterator[Turn]:

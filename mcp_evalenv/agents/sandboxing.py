@@ -18,7 +18,7 @@ from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.compiler.manifest import Case
 from mcp_evalenv.errors import AgentError, AgentStopped, EvalEnvError
 from mcp_evalenv.limits import SETUP_SECONDS
-from mcp_evalenv.sandbox.base import Access, Finished, Sandbox, SandboxProvider, Workspace
+from mcp_evalenv.sandbox.base import Access, NoSandbox, Sandbox, SandboxProvider
 from mcp_evalenv.sandbox.forking import ForkServer
 from mcp_evalenv.sandbox.local import temporary_workspace
 from mcp_evalenv.sandbox.paths import is_private, real
@@ -59,27 +59,6 @@ class ReadySandbox:
                 f"the sandbox {self.name} cannot reach this machine's loopback, where the tools are served\n"
                 "  Give --listen HOST:PORT, and as --public-url the URL that leads there from the sandbox."
             )
-
-
-class NoSandbox:
-    """The sandbox of an adapter that has not said that it starts processes. It refuses to start any."""
-
-    @property
-    def workspace(self) -> Workspace:
-        raise AgentError("to use `briefing.sandbox`, an adapter needs the method `access`", retry=False)
-
-    async def url(self, outside: str) -> str:
-        return outside
-
-    async def run(
-        self,
-        command: Sequence[str],
-        *,
-        env: Mapping[str, str],
-        stdin: str = "",
-        on_line: Callable[[str], None] | None = None,
-    ) -> Finished:
-        raise AgentError("to use `briefing.sandbox`, an adapter needs the method `access`", retry=False)
 
 
 async def ready_sandbox(

@@ -9,9 +9,8 @@ from typing import Any, Literal, TypeVar
 import pydantic
 
 from evalenv_common.model import Model, Names, Text
-from evalenv_common.text import show, suggestion
 from mcp_evalenv.errors import EvalEnvError, SpecError
-from mcp_evalenv.sandbox.registry import SandboxSettings
+from mcp_evalenv.sandbox.registry import SandboxSettings, checked_options
 from mcp_evalenv.spec.nodes import Problems, SpecNode
 from mcp_evalenv.spec.validation import validated
 
@@ -79,17 +78,7 @@ class AgentSettings(Model):
 
 def read_options(shape: type[M], settings: AgentSettings) -> M:
     """Reads the `options` that only one kind of agent has."""
-    for name in settings.options:
-        if name not in shape.model_fields:
-            mend = suggestion(name, shape.model_fields, "Options")
-            raise EvalEnvError(f"the agent {settings.kind} has no option {show(name)}\n  {mend}")
-    try:
-        return shape.model_validate(settings.options)
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        raise EvalEnvError(
-            f"the option {first['loc'][0]} cannot be {show(first['input'])}\n  {first['msg']}."
-        ) from None
+    return checked_options(shape, settings.options, f"the agent {settings.kind}")
 
 
 @contextmanager

@@ -46,7 +46,18 @@ class Trace:
 
     def add_usage(self, model: str, **tokens: int) -> None:
         """For `PROVIDER:NAME`: input_tokens (not cached), output_tokens, cache_read_tokens and cache_write_tokens."""
-        self.usage_by_model[model] = self.usage_by_model.get(model, Usage()) + Usage.model_validate(tokens)
+        self._add(model, Usage.model_validate(tokens))
+
+    def add_request(self, model: str, usage: Usage | None) -> None:
+        """Once one request's usage is unknown, all of it is, as a part would pass for the whole."""
+        if usage is None or self.details.get("usage_unknown"):
+            self.details["usage_unknown"] = True
+            self.usage_by_model.clear()
+        else:
+            self._add(model, usage)
+
+    def _add(self, model: str, usage: Usage) -> None:
+        self.usage_by_model[model] = self.usage_by_model.get(model, Usage()) + usage
 
 
 def total_usage(trace: Trace) -> Usage | None:

@@ -23,7 +23,7 @@ from mcp_evalenv.errors import StoreError
 from mcp_evalenv.runner.dependencies.references import References, in_javascript, in_shell, in_text
 from mcp_evalenv.runner.dependencies.scan import Scan
 from mcp_evalenv.sandbox.processes import allowed_environment
-from mcp_evalenv.sandbox.toolchains import INTERPRETER_VARIABLES
+from mcp_evalenv.sandbox.toolchains import INTERPRETER_VARIABLES, interpreter_line
 from mcp_evalenv.store.home import Home
 
 _NO_BEARING_ON_A_VERDICT = (
@@ -206,7 +206,7 @@ def scan_agent(agent: object, settings: AgentSettings, variables: Iterable[str])
     env = allowed_environment([*INTERPRETER_VARIABLES, *settings.env])
     search_path = [Path(place).absolute() for place in env.get("PYTHONPATH", "").split(os.pathsep) if place]
     env["PYTHONPATH"] = os.pathsep.join(map(str, search_path))
-    if not _PYTHON.fullmatch(Path(program).name) and _interpreter_line(program):
+    if not _PYTHON.fullmatch(Path(program).name) and interpreter_line(program):
         scan.add(Path(program))
     for path in line.files:
         scan.add(path)
@@ -223,14 +223,7 @@ def scan_agent(agent: object, settings: AgentSettings, variables: Iterable[str])
 
 def _python_of(program: str, folder: Path) -> str:
     """The interpreter that a command names, or else the one that it is most likely to start."""
-    for word in (program, *_interpreter_line(program).split()):
+    for word in (program, *interpreter_line(program).split()):
         if _PYTHON.fullmatch(Path(word).name) and (found := shutil.which(word)):
             return found
     return shutil.which(f"{folder}/.venv/bin/python") or shutil.which("python3") or sys.executable
-
-
-def _interpreter_line(program: str) -> str:
-    with suppress(OSError), Path(program).open("rb") as file:
-        if file.read(2) == b"#!":
-            return os.fsdecode(file.readline(500))
-    return ""

@@ -7,7 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from mcp_evalenv.errors import AgentError
+
+OnText = Callable[[str], None] | None
+
 _QUOTED_CHARACTERS = 1500
+_NEEDS_ACCESS = "to use `briefing.sandbox`, an adapter needs the method `access`"
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,14 @@ class Workspace:
     log: Callable[[str], None]
     """Takes the end of each process's stderr, also of one that is cut off."""
 
+    @property
+    def folders(self) -> tuple[Path, Path, Path]:
+        return self.folder, self.home, self.tmp
+
+    def environment(self, env: Mapping[str, str]) -> dict[str, str]:
+        """The variables of a confined process, which may name another `HOME` and no other `TMPDIR`."""
+        return {"HOME": str(self.home), **env, "TMPDIR": str(self.tmp)}
+
 
 class Finished(NamedTuple):
     """How a process ended."""
@@ -56,7 +69,11 @@ class Finished(NamedTuple):
         said = self.stderr.strip()
         if len(said) > _QUOTED_CHARACTERS:
             said = from_a_whole_word(said[-_QUOTED_CHARACTERS:])
-        return (f"{self.blocked} Then " if self.blocked else "") + f"{program} {ending}" + (f": {said}" if said else "")
+        return self.after_block(f"{program} {ending}" + (f": {said}" if said else ""))
+
+    def after_block(self, failure: str) -> str:
+        """The failure, after what the sandbox may have had to do with it."""
+        return f"{self.blocked} Then {failure}" if self.blocked else failure
 
 
 class Sandbox(Protocol):
@@ -69,12 +86,7 @@ class Sandbox(Protocol):
         """The URL at which its processes reach the server that this machine reaches at `outside`."""
 
     async def run(
-        self,
-        command: Sequence[str],
-        *,
-        env: Mapping[str, str],
-        stdin: str = "",
-        on_line: Callable[[str], None] | None = None,
+        self, command: Sequence[str], *, env: Mapping[str, str], stdin: str = "", on_line: OnText = None
     ) -> Finished:
         """Run a command in the working folder. However this ends, so have the process and all that it started.
 
@@ -82,6 +94,20 @@ class Sandbox(Protocol):
         result, and what it raises ends the process. A flood raises `AgentStopped`. A program that cannot start, or a
         sandbox that breaks, raises `AgentError`.
         """
+
+
+class NoSandbox:
+    """The sandbox of an adapter that has not said that it starts processes. It refuses to start any."""
+
+    @property
+    def workspace(self) -> Workspace:
+        raise AgentError(_NEEDS_ACCESS, retry=False)
+
+    async def url(self, outside: str) -> str:
+        return outside
+
+    async def run(self, command: Sequence[str], **_: object) -> Finished:
+        raise AgentError(_NEEDS_ACCESS, retry=False)
 
 
 class SandboxProvider(Protocol):

@@ -19,8 +19,8 @@ import pydantic
 from evalenv_common.model import Model, Text
 from evalenv_common.text import printable, show
 from mcp_evalenv.errors import AgentError, EvalEnvError
-from mcp_evalenv.sandbox.base import Access, Finished, Workspace
-from mcp_evalenv.sandbox.guest import GuestSandbox, OnText, to_the_end
+from mcp_evalenv.sandbox.base import Access, Finished, OnText, Workspace
+from mcp_evalenv.sandbox.guest import GuestSandbox, to_the_end
 from mcp_evalenv.sandbox.local import temporary_workspace
 from mcp_evalenv.sandbox.paths import TEMPORARY_PREFIX, PathMode, real, user_homes
 from mcp_evalenv.sandbox.processes import run_process
@@ -66,7 +66,7 @@ class ContainerProvider:
 
     async def check(self, access: Access) -> str:
         self._engine, self._image = await self._find_image()
-        with temporary_workspace(lambda _: None) as workspace:
+        with temporary_workspace() as workspace:
             try:
                 async with self.open(workspace, access) as sandbox:
                     inside = await sandbox.shell(f': > "$1" && {{ {_NETWORK}; }}', made := workspace.tmp / "made")
@@ -108,7 +108,7 @@ class ContainerProvider:
         own = container.workspace
         script = _SUPERVISOR.format(
             remove=f"{self._engine} rm --force --volumes {container.name} >/dev/null",
-            folders=shlex.join(map(str, (own.folder, own.home, own.tmp, masks))),
+            folders=shlex.join(map(str, (*own.folders, masks))),
             parent=shlex.quote(str(own.folder.parent)),
         )
         command = [self._engine, "run", *self._flags(), "--name", container.name, *_mounts(container, masks)]
@@ -120,9 +120,8 @@ class ContainerProvider:
             said = b""
             while supervisor.stdout and (line := await supervisor.stdout.readline()) != b"ready\n":
                 if line in (b"ended\n", b""):
-                    raise AgentError(
-                        f"{self._engine} cannot start a container: {said.decode(errors='replace').strip()}"
-                    )
+                    cause = said.decode(errors="replace").strip()
+                    raise AgentError(f"{self._engine} cannot start a container: {cause}")
                 said += line
             yield
         finally:
@@ -155,8 +154,7 @@ async def _on_this_machine(command: Sequence[str], on_line: OnText = None, log: 
 
 
 def _mounts(container: Container, masks: Path) -> Iterator[str]:
-    own = container.workspace
-    modes = container.shared | dict.fromkeys((own.folder, own.home, own.tmp), PathMode.WRITE)
+    modes = container.shared | dict.fromkeys(container.workspace.folders, PathMode.WRITE)
     sources: dict[Path, Path] = {}
     for number, (path, mode) in enumerate(sorted(modes.items())):
         above = next((folder for folder in path.parents if folder in sources), None)

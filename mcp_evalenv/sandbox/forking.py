@@ -8,16 +8,16 @@ import asyncio
 import os
 import socket
 import sys
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from evalenv_common.tasks import cancel_and_wait
 from mcp_evalenv.errors import AgentError
 from mcp_evalenv.limits import AGENT_IMPORT_SECONDS
-from mcp_evalenv.sandbox.base import Access, Finished, Sandbox, SandboxProvider, Workspace
+from mcp_evalenv.sandbox.base import Access, Finished, OnText, Sandbox, SandboxProvider, Workspace
 from mcp_evalenv.sandbox.local import LocalSandbox, UnconfinedSandbox, temporary_workspace
 from mcp_evalenv.sandbox.paths import PathMode
 from mcp_evalenv.sandbox.processes import SUPERVISOR, ProcessOutput, finished, follow
@@ -75,14 +75,10 @@ class ForkServer:
         return _ForkingSandbox(sandbox, self._preload.command, self._imported) if self._imported else sandbox
 
     async def _start(self) -> None:
-        workspace = self._stack.enter_context(temporary_workspace(lambda _: None))
+        workspace = self._stack.enter_context(temporary_workspace())
         try:
             async with asyncio.timeout(AGENT_IMPORT_SECONDS), self._provider.open(workspace, self._access) as sandbox:
-                if (
-                    self._preload.may_fork
-                    and isinstance(sandbox, LocalSandbox | UnconfinedSandbox)
-                    and _can_fork(sandbox)
-                ):
+                if self._preload.may_fork and _can_fork(sandbox):
                     failed = await self._serve(sandbox)
                 else:
                     done = await sandbox.run([*self._preload.command, "--check"], env=self._env)
@@ -115,13 +111,13 @@ class ForkServer:
         return None
 
 
-def _can_fork(sandbox: LocalSandbox | UnconfinedSandbox) -> bool:
+def _can_fork(sandbox: Sandbox) -> TypeGuard[LocalSandbox | UnconfinedSandbox]:
     """On macOS, system libraries crash in a fork."""
     if sys.platform != "linux":
         return False
     from mcp_evalenv.sandbox import landlock
 
-    return isinstance(sandbox, UnconfinedSandbox) or landlock.is_available()
+    return isinstance(sandbox, UnconfinedSandbox) or (isinstance(sandbox, LocalSandbox) and landlock.is_available())
 
 
 @dataclass(frozen=True)
@@ -140,12 +136,7 @@ class _ForkingSandbox:
         return await self.inner.url(outside)
 
     async def run(
-        self,
-        command: Sequence[str],
-        *,
-        env: Mapping[str, str],
-        stdin: str = "",
-        on_line: Callable[[str], None] | None = None,
+        self, command: Sequence[str], *, env: Mapping[str, str], stdin: str = "", on_line: OnText = None
     ) -> Finished:
         if command != self.command:
             return await self.inner.run(command, env=env, stdin=stdin, on_line=on_line)
@@ -159,12 +150,9 @@ class _ForkingSandbox:
         rules = self.inner.rules.changed(dict.fromkeys((theirs.folder, theirs.home), PathMode.READ))
         with landlock.confine(rules, own) as confinement:
             assert confinement.landlock_ruleset is not None
-            env = {"HOME": str(own.home), **env, "TMPDIR": str(own.tmp)}
-            return self.inner.explained(await self._fork(env, on_line, [confinement.landlock_ruleset]))
+            return self.inner.explained(await self._fork(own.environment(env), on_line, [confinement.landlock_ruleset]))
 
-    async def _fork(
-        self, env: Mapping[str, str], on_line: Callable[[str], None] | None, ruleset: list[int]
-    ) -> Finished:
+    async def _fork(self, env: Mapping[str, str], on_line: OnText, ruleset: list[int]) -> Finished:
         loop, output = asyncio.get_running_loop(), ProcessOutput(on_line)
 
         def read(number: int, pipe: int) -> None:

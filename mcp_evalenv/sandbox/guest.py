@@ -6,19 +6,18 @@ import shlex
 import shutil
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
 from evalenv_common.tasks import despite_cancellation
 from mcp_evalenv.errors import AgentError, AgentStopped
-from mcp_evalenv.sandbox.base import Access, Finished, Workspace
+from mcp_evalenv.sandbox.base import Access, Finished, OnText, Workspace
 from mcp_evalenv.sandbox.paths import PathMode, PathRules, real
 from mcp_evalenv.sandbox.processes import CA_BUNDLES
 
 T = TypeVar("T")
-OnText = Callable[[str], None] | None
 
 ANSWER_SECONDS = 120
 """For an engine or a service to do one thing of its own, such as to start a sandbox."""
@@ -146,8 +145,7 @@ class GuestSandbox(ABC):
         await self.exchange_files(inwards=False)
 
     def _has(self, path: Path) -> bool:
-        own = self.workspace
-        return not {*self.shared, own.folder, own.home, own.tmp}.isdisjoint((path, *path.parents))
+        return not {*self.shared, *self.workspace.folders}.isdisjoint((path, *path.parents))
 
     def _program(self, name: str) -> str:
         """A program that is installed on this machine stands for the image's own of that name."""
@@ -165,7 +163,7 @@ class GuestSandbox(ABC):
         self, mark: str, program: str, arguments: Sequence[str], env: Mapping[str, str], stdin: str
     ) -> Path:
         own = self.workspace
-        script, env = own.tmp / f".{uuid.uuid4().hex}", {"HOME": str(own.home), **env, "TMPDIR": str(own.tmp)}
+        script, env = own.tmp / f".{uuid.uuid4().hex}", own.environment(env)
         text = _SCRIPT.format(
             script=shlex.quote(str(script)),
             variables=shlex.join(f"{name}={value}" for name, value in env.items() if self._passes(name, value)),

@@ -19,8 +19,8 @@ from evalenv_common.model import Model
 from evalenv_common.text import printable
 from mcp_evalenv.errors import AgentError, AgentStopped, EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
-from mcp_evalenv.sandbox.base import Access, Finished, Workspace
-from mcp_evalenv.sandbox.guest import GuestSandbox, OnText, is_installation, stdout_of, to_the_end
+from mcp_evalenv.sandbox.base import Access, Finished, OnText, Workspace
+from mcp_evalenv.sandbox.guest import GuestSandbox, is_installation, stdout_of, to_the_end
 from mcp_evalenv.sandbox.local import temporary_workspace
 from mcp_evalenv.sandbox.paths import PathMode, entries, real
 from mcp_evalenv.sandbox.processes import ProcessOutput
@@ -78,7 +78,7 @@ class HostedProvider(ABC):
                 f"the sandbox {self._name} cannot write {printable(str(path))} on this machine\n  {mend}"
             )
         try:
-            with temporary_workspace(lambda _: None) as workspace:
+            with temporary_workspace() as workspace:
                 async with self.open(workspace, access):
                     return self._name
         except AgentError as error:
@@ -115,7 +115,7 @@ class HostedSandbox(GuestSandbox):
 
     def __init__(self, workspace: Workspace, access: Access) -> None:
         super().__init__(workspace, access, is_remote=True)
-        self._folders = (workspace.folder, workspace.home, workspace.tmp)
+        self._folders = workspace.folders
         self._parcel = f"/tmp/.{uuid.uuid4().hex}.tar"
         self._on_both_sides: dict[Path, int] = {}
 

@@ -7,13 +7,14 @@ import tempfile
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
 from evalenv_common.model import Model
 from evalenv_common.text import printable
 from mcp_evalenv.errors import AgentError, EvalEnvError
-from mcp_evalenv.sandbox.base import Access, Finished, Sandbox, Workspace
+from mcp_evalenv.sandbox.base import Access, Finished, OnText, Sandbox, Workspace
 from mcp_evalenv.sandbox.paths import TEMPORARY_PREFIX, PathMode, PathRules, real
 from mcp_evalenv.sandbox.processes import SUPERVISOR, run_process
 from mcp_evalenv.sandbox.registry import UNCONFINED, SandboxSettings
@@ -23,48 +24,6 @@ _MECHANISMS = {"linux": ("bubblewrap", "landlock"), "darwin": ("seatbelt",)}
 _PROBE = 'cat "$1"; cat "$2"; echo changed > "$1"'
 _PROBE_SECONDS = 60
 _WAY_OUT = "--sandbox none (`sandbox: none`) runs the agent as you, where it can read the answers and change results."
-
-
-class UnconfinedProvider:
-    """Makes sandboxes for `sandbox: none`, in which a process can read and write whatever the user can."""
-
-    shares_files = True
-
-    def __init__(self, settings: SandboxSettings) -> None:
-        settings.options(Model)
-
-    async def check(self, access: Access) -> str:
-        return UNCONFINED
-
-    @asynccontextmanager
-    async def open(self, workspace: Workspace, access: Access) -> AsyncIterator[Sandbox]:
-        yield UnconfinedSandbox(workspace)
-
-
-@dataclass(frozen=True)
-class UnconfinedSandbox:
-    """Starts processes with the user's own home and temporary folder."""
-
-    workspace: Workspace
-    handed: tuple[int, ...] = ()
-    """Descriptors that its processes inherit."""
-
-    async def url(self, outside: str) -> str:
-        return outside
-
-    async def run(
-        self,
-        command: Sequence[str],
-        *,
-        env: Mapping[str, str],
-        stdin: str = "",
-        on_line: Callable[[str], None] | None = None,
-    ) -> Finished:
-        env = {"HOME": os.environ.get("HOME", str(self.workspace.home)), **env}
-        folder, log = self.workspace.folder, self.workspace.log
-        return await run_process(
-            command, cwd=folder, env=env, stdin=stdin, on_line=on_line, log=log, handed=self.handed
-        )
 
 
 class LocalProvider:
@@ -95,12 +54,12 @@ class LocalProvider:
         link_toolchains(workspace.home)
         if access not in self._rules:
             self._rules[access] = PathRules(replace(access, read=(*access.read, *self._tools)))
-        own = dict.fromkeys((workspace.folder, workspace.home, workspace.tmp), PathMode.WRITE)
+        own = dict.fromkeys(workspace.folders, PathMode.WRITE)
         yield LocalSandbox(workspace, self._rules[access].changed(own), self._mechanism)
 
     async def _probe(self, access: Access) -> str | None:
         """What goes wrong with the agent's own rules, and two planted files of which one is hidden."""
-        with temporary_workspace(lambda _: None) as workspace:
+        with temporary_workspace() as workspace:
             (planted := workspace.folder.with_name("planted")).mkdir()
             shown, hidden = planted / "shown", planted / "hidden"
             for file in (shown, hidden):
@@ -131,40 +90,60 @@ class LocalSandbox:
         return outside
 
     async def run(
-        self,
-        command: Sequence[str],
-        *,
-        env: Mapping[str, str],
-        stdin: str = "",
-        on_line: Callable[[str], None] | None = None,
+        self, command: Sequence[str], *, env: Mapping[str, str], stdin: str = "", on_line: OnText = None
     ) -> Finished:
         own = self.workspace
-        env = {"HOME": str(own.home), **env, "TMPDIR": str(own.tmp)}
         with import_module(f"{__package__}.{self.mechanism}").confine(self.rules, own) as confinement:
-            done = await run_process(
-                command,
-                cwd=own.folder,
-                env=env,
-                stdin=stdin,
-                on_line=on_line,
-                log=own.log,
-                confinement=confinement,
-                handed=self.handed,
-            )
-        return self.explained(done)
+            start = partial(run_process, cwd=own.folder, log=own.log, confinement=confinement, handed=self.handed)
+            return self.explained(await start(command, env=own.environment(env), stdin=stdin, on_line=on_line))
 
     def explained(self, done: Finished) -> Finished:
-        own = self.workspace
-        if blocked := self.rules.explain(done.stderr, own.home):
-            own.log(blocked)
+        if blocked := self.rules.explain(done.stderr, self.workspace.home):
+            self.workspace.log(blocked)
         return done._replace(blocked=blocked if done.code else None)
 
 
+class UnconfinedProvider:
+    """Makes sandboxes for `sandbox: none`, in which a process can read and write whatever the user can."""
+
+    shares_files = True
+
+    def __init__(self, settings: SandboxSettings) -> None:
+        settings.options(Model)
+
+    async def check(self, access: Access) -> str:
+        return UNCONFINED
+
+    @asynccontextmanager
+    async def open(self, workspace: Workspace, access: Access) -> AsyncIterator[Sandbox]:
+        yield UnconfinedSandbox(workspace)
+
+
+@dataclass(frozen=True)
+class UnconfinedSandbox:
+    """Starts processes with the user's own home and temporary folder."""
+
+    workspace: Workspace
+    handed: tuple[int, ...] = ()
+    """Descriptors that its processes inherit."""
+
+    async def url(self, outside: str) -> str:
+        return outside
+
+    async def run(
+        self, command: Sequence[str], *, env: Mapping[str, str], stdin: str = "", on_line: OnText = None
+    ) -> Finished:
+        env = {"HOME": os.environ.get("HOME", str(self.workspace.home)), **env}
+        folder, log = self.workspace.folder, self.workspace.log
+        return await run_process(
+            command, cwd=folder, env=env, stdin=stdin, on_line=on_line, log=log, handed=self.handed
+        )
+
+
 @contextmanager
-def temporary_workspace(log: Callable[[str], None], parent: Path | None = None) -> Iterator[Workspace]:
-    with tempfile.TemporaryDirectory(
-        prefix=f"{TEMPORARY_PREFIX}agent-", dir=parent, ignore_cleanup_errors=True
-    ) as root:
+def temporary_workspace(log: Callable[[str], None] = lambda _: None, parent: Path | None = None) -> Iterator[Workspace]:
+    prefix = f"{TEMPORARY_PREFIX}agent-"
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True) as root:
         folder, home, tmp = folders = [real(root) / name for name in ("work", "home", "tmp")]
         for path in folders:
             path.mkdir(mode=0o700)

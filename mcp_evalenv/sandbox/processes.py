@@ -5,14 +5,14 @@ import json
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 from mcp_evalenv.errors import AgentError, AgentStopped, EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
-from mcp_evalenv.sandbox.base import Finished, from_a_whole_word
+from mcp_evalenv.sandbox.base import Finished, OnText, from_a_whole_word
 
 MOST_HELD_BYTES = 16 * MEGABYTE
 """Of stdout, or of one line of it when lines are handed on as they come."""
@@ -68,8 +68,8 @@ async def run_process(
     cwd: Path,
     env: Mapping[str, str],
     stdin: str = "",
-    on_line: Callable[[str], None] | None = None,
-    log: Callable[[str], None] | None = None,
+    on_line: OnText = None,
+    log: OnText = None,
     confinement: Confinement = _UNCONFINED,
     handed: Sequence[int] = (),
 ) -> Finished:
@@ -81,13 +81,8 @@ async def run_process(
     """
     loop, output = asyncio.get_running_loop(), ProcessOutput(on_line)
     ruleset, seccomp = confinement.landlock_ruleset, confinement.seccomp_filter.hex()
-    order = {
-        "command": [*confinement.around_command, *command],
-        "env": dict(env),
-        "ruleset": ruleset,
-        "seccomp": seccomp,
-        "handed": handed,
-    }
+    words = [*confinement.around_command, *command]
+    order = {"command": words, "env": dict(env), "ruleset": ruleset, "seccomp": seccomp, "handed": handed}
     lifeline, theirs = socket.socketpair()
     with lifeline:
         with theirs:
@@ -108,9 +103,7 @@ async def run_process(
         return finished(command[0], lifeline, output, confinement)
 
 
-async def follow(
-    lifeline: socket.socket, order: Mapping[str, object], output: "ProcessOutput", log: Callable[[str], None] | None
-) -> None:
+async def follow(lifeline: socket.socket, order: Mapping[str, object], output: "ProcessOutput", log: OnText) -> None:
     """Give a supervisor its order, and wait until it has ended, also if this is cancelled."""
     try:
         lifeline.setblocking(False)
@@ -166,7 +159,7 @@ async def _despite_cancellation(done: asyncio.Future[None], seconds: float) -> N
 class ProcessOutput(asyncio.SubprocessProtocol):
     """Takes in what a process prints, and notices a flood."""
 
-    def __init__(self, on_line: Callable[[str], None] | None) -> None:
+    def __init__(self, on_line: OnText) -> None:
         loop = asyncio.get_running_loop()
         self.exited: asyncio.Future[None] = loop.create_future()
         self.drained: asyncio.Future[None] = loop.create_future()

@@ -16,10 +16,7 @@ UNCONFINED = "none"
 DEFAULT = "local"
 
 _BUILT_IN = {
-    "local": "mcp_evalenv.sandbox.local:LocalProvider",
-    "bubblewrap": "mcp_evalenv.sandbox.local:LocalProvider",
-    "landlock": "mcp_evalenv.sandbox.local:LocalProvider",
-    "seatbelt": "mcp_evalenv.sandbox.local:LocalProvider",
+    **dict.fromkeys(("local", "bubblewrap", "landlock", "seatbelt"), "mcp_evalenv.sandbox.local:LocalProvider"),
     "container": "mcp_evalenv.sandbox.container:ContainerProvider",
     UNCONFINED: "mcp_evalenv.sandbox.local:UnconfinedProvider",
 }
@@ -41,17 +38,21 @@ class SandboxSettings(Model):
 
     def options(self, shape: type[M]) -> M:
         """The keys beside `use`, checked against a provider's model of them."""
-        given = self.model_extra or {}
-        for name in given.keys() - shape.model_fields.keys():
-            mend = suggestion(name, shape.model_fields, "Options") if shape.model_fields else "It takes none."
-            raise EvalEnvError(f"the sandbox {self.use} has no option {show(name)}\n  {mend}")
-        try:
-            return shape.model_validate(given)
-        except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            fault = "is missing" if first["type"] == "missing" else f"cannot be {show(first['input'])}"
-            name = ".".join(map(str, first["loc"]))
-            raise EvalEnvError(f"the option {name} of the sandbox {self.use} {fault}\n  {first['msg']}.") from None
+        return checked_options(shape, self.model_extra or {}, f"the sandbox {self.use}")
+
+
+def checked_options(shape: type[M], given: dict[str, Any], owner: str) -> M:
+    """The options of a sandbox or an agent, which `owner` names in errors."""
+    for name in (name for name in given if name not in shape.model_fields):
+        mend = suggestion(name, shape.model_fields, "Options") if shape.model_fields else "It takes none."
+        raise EvalEnvError(f"{owner} has no option {show(name)}\n  {mend}")
+    try:
+        return shape.model_validate(given)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        fault = "is missing" if first["type"] == "missing" else f"cannot be {show(first['input'])}"
+        name = ".".join(map(str, first["loc"]))
+        raise EvalEnvError(f"the option {name} of {owner} {fault}\n  {first['msg']}.") from None
 
 
 def find_provider(settings: SandboxSettings) -> EntryPoint:

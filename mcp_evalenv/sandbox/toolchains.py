@@ -46,10 +46,16 @@ def program_paths(program: Path) -> Iterator[Path]:
     for path in {program, real(program)}:
         yield from _installation(path.parent.parent)
         yield from (folder for folder in path.parents if folder.name == "node_modules")
-    with suppress(OSError), program.open("rb") as file:
-        if (first := file.readline(_LONGEST_FIRST_LINE)).startswith(b"#!"):
-            for found in filter(None, map(shutil.which, os.fsdecode(first[2:]).split())):
-                yield from program_paths(Path(found).absolute()) if real(found) != real(program) else ()
+    for found in filter(None, map(shutil.which, interpreter_line(program).split())):
+        yield from program_paths(Path(found).absolute()) if real(found) != real(program) else ()
+
+
+def interpreter_line(program: str | Path) -> str:
+    """What follows a script's `#!`. Empty for any other file."""
+    with suppress(OSError), Path(program).open("rb") as file:
+        if file.read(2) == b"#!":
+            return os.fsdecode(file.readline(_LONGEST_FIRST_LINE))
+    return ""
 
 
 def project_paths(script: Path) -> Iterator[Path]:

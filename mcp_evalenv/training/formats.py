@@ -88,9 +88,9 @@ def _text_and_calls(message: Message, api: Api) -> tuple[str, list[ToolCall]]:
     content = message["content"]
     blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
     known = (*_SPOKEN_BLOCKS, *_SILENT_BLOCKS, *(["tool_use"] if api == "anthropic" else []))
-    call_generator = [block.get("type") for block in blocks if block.get("type") not in known]
-    if call_generator or (api == "anthropic" and "tool_calls" in message):
-        found = f"a block of type {show(call_generator[0])}" if call_generator else "tool_calls"
+    unknown = [block.get("type") for block in blocks if block.get("type") not in known]
+    if unknown or (api == "anthropic" and "tool_calls" in message):
+        found = f"a block of type {show(unknown[0])}" if unknown else "tool_calls"
         raise EvalEnvError(f"the episode's api is {api}, and the message has {found}\n  Give Episode the right `api`.")
     calls = [ToolCall(b.get("id"), str(b.get("name") or ""), b.get("input")) for b in blocks if b["type"] == "tool_use"]
     for call in message.get("tool_calls", ()):

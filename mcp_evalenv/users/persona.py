@@ -143,17 +143,13 @@ def _messages_and_calls(conversation: Conversation) -> Iterator[Message | UserAc
 
 
 def _history(conversation: Conversation) -> Iterator[Entry]:
+    """The roles are swapped: the model speaks as the user. Providers refuse an empty message."""
     for position, part in enumerate(_messages_and_calls(conversation)):
         if isinstance(part, UserAct):
             args = part.step.args if isinstance(part.step.args, dict) else {}
             call = ModelToolCall(f"call{position:05}", part.step.call or "", dump_json(args))
             yield from (Reply("", (call,)), ModelToolResult(call, part.told, part.error is not None))
+        elif part.role == "user":
+            yield Reply(part.text)
         else:
-            yield _seen_by_the_user(part)
-
-
-def _seen_by_the_user(message: Message) -> Entry:
-    """The roles are swapped: the model speaks as the user. Providers refuse an empty message."""
-    if message.role == "user":
-        return Reply(message.text)
-    return message.text if message.text.strip() else _SILENCE
+            yield part.text if part.text.strip() else _SILENCE

@@ -50,7 +50,7 @@ def test_a_python_without_the_sdk_is_told_of_the_extra(monkeypatch):
         ({"BLADE_AGENT_TOKEN": " "}, {}, "needs BLADE_AGENT_TOKEN"),
         ({"BLADE_AGENT_TOKEN": "sk-\nhunter2"}, {}, "characters that no key has"),
         ({}, {"options": {"token_env": "SECOND_USERS_KEY"}}, "needs SECOND_USERS_KEY"),
-        ({}, {"options": {"token_env": "PLAIN"}}, "token_env cannot be PLAIN"),
+        ({}, {"options": {"token_env": "PLAIN"}}, "token_env of the agent blade cannot be PLAIN"),
         ({}, {"options": {"thinkng": True}}, "Did you mean thinking"),
         ({}, {"reasoning_effort": "high"}, "set the option `thinking`"),
     ],

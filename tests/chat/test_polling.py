@@ -3,8 +3,7 @@ import re
 import pytest
 
 import mcp_evalenv
-from mcp_evalenv.agents.chat.agent import pause_after
-from mcp_evalenv.agents.chat.http_channel import POLL_TRIES
+from mcp_evalenv.agents.chat.http_channel import POLL_TRIES, pause_after
 from support.paths import REPO
 
 SEND = {"url": "/say", "body": {"text": "{{message}}"}}

@@ -15,6 +15,7 @@ OWN_URLS = {"ANTHROPIC": "https://api.anthropic.com", "OPENAI": "https://api.ope
 ToolChoice = Literal["auto", "required", "none"]
 
 
+# Providers have no standard words for why an answer ended, or why a request was refused.
 _TOOLS = re.compile(r"(?<![a-z])(tools?|functions?)(?![a-z])", re.IGNORECASE)
 _LACKING = re.compile(r"support|requires|not enabled|not implemented", re.IGNORECASE)
 
@@ -141,9 +142,6 @@ class ModelError(Exception):
 
 class ContextOverflow(ModelError):
     """The conversation does not fit in the model's context."""
-
-
-# Reads providers' own words for why an answer ended, or why a request was refused. They have no standard.
 
 
 def is_refusal(error: ModelError) -> bool:

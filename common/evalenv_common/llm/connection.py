@@ -5,7 +5,6 @@ import inspect
 import json
 import random
 import re
-import ssl
 from base64 import b64decode
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -50,8 +49,6 @@ _CONNECT_SECONDS = 15
 _PROFILE = cast(
     ModelProfile, {"json_schema_transformer": None, "openai_chat_function_tools_require_reasoning_off": False}
 )
-
-
 RETRIES = 3
 _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 30
@@ -62,15 +59,8 @@ _TEXT_ONLY = re.compile(r"(^|/)(gpt-3\.5|gpt-4(-0613)?$|gpt-oss|o[13]-mini|deeps
 _CODE = re.compile(r"[a-z_]{3,50}")
 _PASSING_STATUSES = (408, 409, 429)
 _OVERFLOW_STATUSES = (None, 400, 413, 422, 500)
+_tls = cache(httpx2.create_ssl_context)
 _COUNTS_OUTPUT = re.compile(r"max_(completion_)?tokens|(in|for) the completion|output tokens")
-
-
-# Sets pydantic-ai and each provider's SDK up for a model. Importing this takes seconds.
-
-
-@cache
-def _tls() -> ssl.SSLContext:
-    return httpx2.create_ssl_context()
 
 
 def http_client() -> httpx2.AsyncClient:
@@ -311,13 +301,11 @@ class Connection:
         detail = str(error)
         if len(self.model.key) >= _SHORTEST_KEY:
             detail = detail.replace(self.model.key, f"[{self.model.key_variable}]")
-        return kind(self._told(what, retry), retry=retry, status=status, detail=detail[:_LONGEST_DETAIL])
+        return self._error(what, kind, retry=retry, status=status, detail=detail[:_LONGEST_DETAIL])
 
-    def _error(self, what: str, *, retry: bool) -> ModelError:
-        return ModelError(self._told(what, retry), retry=retry)
-
-    def _told(self, what: str, retry: bool) -> str:
-        return f"the model {self.model.id} {what}; a retry {'may' if retry else 'will not'} help"
+    def _error(self, what: str, kind: type[ModelError] = ModelError, *, retry: bool, **facts: Any) -> ModelError:
+        message = f"the model {self.model.id} {what}; a retry {'may' if retry else 'will not'} help"
+        return kind(message, retry=retry, **facts)
 
 
 def _wants_room_for_output(failure: ModelError, history: Sequence[Entry]) -> bool:

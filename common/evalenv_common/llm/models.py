@@ -103,14 +103,17 @@ def _checked_url(url: str | None, source: str) -> str | None:
     """An error does not quote it, since it may hold a password."""
     if not (url := (url or "").strip()):
         return None
-    try:
-        parts = urlsplit(url)
-        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()
-    except ValueError:
-        sound = False
-    if not sound:
+    if not is_web_url(url):
         raise ModelSetupError(f"{source} is not an http or https URL\n  For example: http://localhost:8000/v1")
     return url.rstrip("/")
+
+
+def is_web_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and url.isprintable()
+    except ValueError:
+        return False
 
 
 class ModelOptions(Model):

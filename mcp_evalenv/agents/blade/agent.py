@@ -16,6 +16,7 @@ from weakref import WeakValueDictionary, finalize
 
 import pydantic
 
+from evalenv_common.llm.models import is_web_url
 from evalenv_common.model import Model, Names, Text
 from mcp_evalenv.agents.base import AgentError, Briefing, Turn
 from mcp_evalenv.agents.blade.link import Account, BladeClient, as_blades_failure, require_sdk
@@ -134,7 +135,7 @@ class Blade:
         url = (self._options.url or os.environ.get("BLADE_API_URL", "")).strip().rstrip("/")
         if not url:
             raise EvalEnvError("blade needs the address of a server\n  Set BLADE_API_URL, or the option `url`.")
-        if not _is_plain_address(url):
+        if not is_web_url(url) or any(mark in url for mark in "@?# "):
             place = "the option `url`" if self._options.url else "BLADE_API_URL"
             mend = "Write it as http://HOST:PORT or https://HOST, without a password or a query."
             raise EvalEnvError(f"{place} is not the address of a Blade server\n  {mend}")
@@ -144,15 +145,6 @@ class Blade:
         if not (token.isascii() and token.isprintable()):
             raise EvalEnvError(f"{name} holds characters that no key has\n  Copy the key again, on one line.")
         return Account(url, token, name)
-
-
-def _is_plain_address(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        is_web = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
-    return is_web and url.isprintable() and not any(mark in url for mark in "@?# ")
 
 
 def _is_this_machine(url: str) -> bool:

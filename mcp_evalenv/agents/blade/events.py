@@ -1,10 +1,10 @@
 """Reads the events of one chat with Blade into the trace, and finds its reply or whose failure it was."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from evalenv_common.json import text_or_json as _text
 from evalenv_common.text import show
 from mcp_evalenv.agents.base import AgentError, AgentStopped
 from mcp_evalenv.agents.trace import Trace
@@ -148,10 +148,6 @@ def _words(content: Any) -> str:
         texts = [block for block in _mappings(content) if block.get("type") == "text"]
         return "".join(_text(block.get("text", block.get("content"))) for block in texts)
     return _text(content)
-
-
-def _text(value: Any) -> str:
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _mapping(value: Any) -> Mapping[str, Any]:

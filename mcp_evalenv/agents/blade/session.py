@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import quote
@@ -212,7 +213,8 @@ class BladeSession:
                 await self._step("stop the chat", lambda: self._link.sdk.stop(self._id))
             await self._step("stop the background tasks", self._stop_background_tasks)
             if self._chat:
-                lost_outputs = await self._step("hand over the outputs", self._download, _DOWNLOAD_SECONDS)
+                download = partial(download_outputs, self._link, self._id, self._briefing)
+                lost_outputs = await self._step("hand over the outputs", download, _DOWNLOAD_SECONDS)
             await self._delete()
         await self._step("close the connection", self._link.close)
         return lost_outputs
@@ -227,9 +229,6 @@ class BladeSession:
             self._trace.event("log", str(error))
             return error
         return None
-
-    async def _download(self) -> None:
-        await download_outputs(self._link, self._id, self._briefing)
 
     async def _stop_background_tasks(self) -> None:
         http, route = self._link.http, f"/api/sessions/{self._id}/background-tasks"

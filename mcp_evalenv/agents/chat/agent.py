@@ -1,7 +1,5 @@
-"""Carries on a conversation over a channel."""
+"""The agent `chat:`, which carries on a conversation over a channel."""
 
-import asyncio
-import time
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -9,15 +7,10 @@ from contextlib import asynccontextmanager
 from mcp_evalenv.agents.base import AgentError, AgentStopped, Briefing, Turn
 from mcp_evalenv.agents.chat.http_channel import HttpChannel
 from mcp_evalenv.agents.chat.openai_channel import OpenAiChannel
-from mcp_evalenv.agents.chat.transport import Channel, ChatSession, Transport, Values
+from mcp_evalenv.agents.chat.transport import Channel, Transport, Values
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.errors import EvalEnvError
-
-# A pause counts as the bot's time, so it stays a small share of the wait so far.
-_PAUSE_SHARE = 0.02
-_SHORTEST_PAUSE_SECONDS = 0.05
-_LONGEST_PAUSE_SECONDS = 2.0
 
 
 class Chat:
@@ -46,34 +39,21 @@ class Chat:
         }
         briefing.trace.details["conversation"] = values["conversation"]
         history: list[dict[str, str]] = []
-        async with Transport(briefing.trace, briefing.token) as transport:
-            conversation = await self._channel.open(transport, values, briefing.aside)
+        transport = Transport(briefing.trace, briefing.token)
+        async with transport, self._channel.open(transport, values, briefing.aside) as ask:
 
             async def turn(message: str) -> str:
                 values.update(message=message, message_id=str(uuid.uuid4()), turn=len(history) // 2 + 1)
                 values["history"] = history.copy()
                 history.append({"role": "user", "content": message})
                 values["messages"] = history.copy()
-                reply = await self._reply(conversation)
+                reply = await ask()
                 if not reply.strip():
                     raise AgentStopped("the bot's reply was empty")
                 history.append({"role": "assistant", "content": reply})
                 return reply
 
             yield turn
-            await conversation.finish()
-
-    async def _reply(self, conversation: ChatSession) -> str:
-        sent = time.monotonic()
-        if (reply := await conversation.send()) is not None:
-            return reply
-        while (reply := await conversation.poll()) is None:
-            await asyncio.sleep(self._channel.poll_seconds or pause_after(time.monotonic() - sent))
-        return reply
-
-
-def pause_after(waited: float) -> float:
-    return min(max(waited * _PAUSE_SHARE, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
 
 
 def _channel_of(settings: AgentSettings) -> Channel:

@@ -1,8 +1,10 @@
 """Any bot with a JSON API, described by request templates and jq."""
 
 import asyncio
-from collections.abc import Mapping
-from contextlib import suppress
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -18,6 +20,7 @@ from mcp_evalenv.agents.chat.transport import (
     UNHEALTHY_STATUSES,
     Answer,
     Aside,
+    Ask,
     Picker,
     Request,
     Transport,
@@ -42,6 +45,10 @@ _POLL_SECONDS = 60
 _LOOK_SECONDS = 5
 _SETTLE_SECONDS = 1
 _LONGEST_VERSION = 100
+# A pause counts as the bot's time, so it stays a small share of the wait so far.
+_PAUSE_SHARE = 0.02
+_SHORTEST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 2.0
 
 
 class RequestStep(Model):
@@ -181,8 +188,7 @@ class HttpChannel:
     def __init__(self, base: str, settings: AgentSettings) -> None:
         with checking(HttpChannelOptions, settings.options) as (options, node):
             self._steps = ready_steps(options, base, settings.flags, node)
-        self.poll_seconds = options.poll.every if options.poll else None
-        self._look_first = bool(options.poll and options.poll.look_first)
+        self._poll = options.poll
 
     async def health(self, transport: Transport) -> str:
         origin, step = self._steps["send"].template.request({}).origin, self._steps.get("health")
@@ -200,57 +206,61 @@ class HttpChannel:
             raise step.pickers["version"].misfit("found nothing")
         return f"bot {printable(Redactor()(str(version))[:_LONGEST_VERSION])} at {origin}"
 
-    async def open(self, transport: Transport, values: Values, aside: Aside) -> "_Conversation":
+    @asynccontextmanager
+    async def open(self, transport: Transport, values: Values, aside: Aside) -> AsyncIterator[Ask]:
         if start := self._steps.get("start"):
             answer = await transport.ask(start.template.request(values))
             start.keep(start.read(answer, transport, values), values, required=True)
-        if "poll" in self._steps:
-            return _Polled(self._steps["send"], self._steps["poll"], transport, values, aside, self._look_first)
-        return _Conversation(self._steps["send"], transport, values)
+        if self._poll is None:
+            yield partial(_send, self._steps["send"], transport, values)
+        else:
+            polled = _Polled(self._steps, self._poll, transport, values, aside)
+            yield polled.ask
+            await polled.finish()
 
 
-class _Conversation:
-    """With a bot that answers at once."""
-
-    def __init__(self, send: ReadyStep, transport: Transport, values: Values) -> None:
-        self._send, self._transport, self._values = send, transport, values
-
-    async def send(self) -> str | None:
-        answer = await self._transport.ask(self._send.template.request(self._values))
-        document = self._send.read(answer, self._transport, self._values)
-        try:
-            self._send.keep(document, self._values, required=True)
-            picker = self._send.pickers.get("reply")
-            reply = picker.text(document, self._values) if picker else None
-            if picker and reply is None:
-                raise picker.misfit("found nothing")
-        except AgentError:
-            self._transport.log_body(answer)
-            raise
+async def _send(step: ReadyStep, transport: Transport, values: Values) -> str:
+    """Gives the reply, which is empty for a bot that is polled."""
+    answer = await transport.ask(step.template.request(values))
+    document = step.read(answer, transport, values)
+    with transport.reading(answer):
+        step.keep(document, values, required=True)
+        if (picker := step.pickers.get("reply")) is None:
+            return ""
+        if (reply := picker.text(document, values)) is None:
+            raise picker.misfit("found nothing")
         return reply
 
-    async def poll(self) -> str | None:
-        """Every reply comes with its send."""
 
-    async def finish(self) -> None:
-        """Nothing can follow it."""
+def pause_after(waited: float) -> float:
+    return min(max(waited * _PAUSE_SHARE, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
 
 
-class _Polled(_Conversation):
+class _Polled:
+    """One conversation with a bot that answers later."""
+
     def __init__(
-        self, send: ReadyStep, poll: ReadyStep, transport: Transport, values: Values, aside: Aside, look: bool
+        self, steps: Mapping[str, ReadyStep], options: Poll, transport: Transport, values: Values, aside: Aside
     ) -> None:
-        super().__init__(send, transport, values)
-        self._poll, self._aside, self._may_look = poll, aside, look
+        self._transport, self._values, self._aside = transport, values, aside
+        self._every, self._may_look = options.every, options.look_first
+        self._send, self._poll = steps["send"], (poll := steps["poll"])
         cursor = not poll.template.used.isdisjoint(poll.kept)
         self._inbox = Inbox(poll.pickers, values, transport.log, self._take_late, cursor)
         self._earlier_polls: list[Request] = []
 
-    async def send(self) -> None:
+    async def ask(self) -> str:
+        sent = time.monotonic()
+        await self._deliver()
+        while (reply := await self._new_reply()) is None:
+            await asyncio.sleep(self._every or pause_after(time.monotonic() - sent))
+        return reply
+
+    async def _deliver(self) -> None:
         can_look = self._poll.template.used & self._send.kept.keys() <= self._values.keys()
         if self._may_look and "id" in self._poll.pickers and can_look and not self._inbox.shows_user:
             await self._look()
-        await super().send()
+        await _send(self._send, self._transport, self._values)
         if "id" not in self._poll.pickers:
             request = self._poll.template.request(self._values)
             if request in self._earlier_polls:
@@ -258,15 +268,12 @@ class _Polled(_Conversation):
                 raise AgentError(f"{cause}. Give options.poll.id", retry=False)
             self._earlier_polls.append(request)
 
-    async def poll(self) -> str | None:
+    async def _new_reply(self) -> str | None:
         answer = await self._fetch(_POLL_SECONDS)
         document = self._poll.read(answer, self._transport, self._values)
-        try:
+        with self._transport.reading(answer):
             reply = self._inbox.reply_in(document)
             self._poll.keep(document, self._values, required=False)
-        except AgentError:
-            self._transport.log_body(answer)
-            raise
         return reply
 
     async def finish(self) -> None:

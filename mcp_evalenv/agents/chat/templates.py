@@ -1,6 +1,5 @@
 """Requests with `{{placeholders}}`. A value is put in once, and encoded for its place, so text stays text."""
 
-import json
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -9,6 +8,7 @@ from urllib.parse import parse_qsl, quote, urlsplit
 
 import httpx2
 
+from evalenv_common.json import text_or_json
 from evalenv_common.text import show, suggestion
 from mcp_evalenv.agents.base import AgentError
 from mcp_evalenv.agents.chat.transport import Request
@@ -63,7 +63,7 @@ class Template:
                 at.error(f"a header cannot hold {{{{{free[0]}}}}}, which may be any text", "Send it in the body.")
             self.check_text(text, at)
             _refuse_key(name, text, _KEY_HEADER, at)
-            if not _fits_header(_fill(text, self._fixed, _as_text)):
+            if not _fits_header(_fill(text, self._fixed, text_or_json)):
                 at.error("a header can hold only printable ASCII", "Check it, and the variables in it.")
             self._headers[name.lower()] = text
 
@@ -84,11 +84,11 @@ class Template:
                 node.error(f"the {self._purpose} has no placeholder {show(name)}", mend)
 
     def text(self, template: str, values: Mapping[str, Any]) -> str:
-        return _fill(template, {**values, **self._fixed}, _as_text)
+        return _fill(template, {**values, **self._fixed}, text_or_json)
 
     def request(self, values: Mapping[str, Any]) -> Request:
         values = {**values, **self._fixed}
-        headers = {name: _fill(text, values, _as_text).strip(" ") for name, text in self._headers.items()}
+        headers = {name: _fill(text, values, text_or_json).strip(" ") for name, text in self._headers.items()}
         for name, text in headers.items():
             if not _fits_header(text):
                 raise AgentError(f"a value kept from the bot cannot stand in the header {name}", retry=False)
@@ -146,14 +146,10 @@ def _fill_body(body: Any, values: Mapping[str, Any]) -> Any:
     if not isinstance(body, str):
         return body
     whole = _PLACEHOLDER.fullmatch(body)
-    return values.get(whole[1]) if whole else _fill(body, values, _as_text)
-
-
-def _as_text(value: Any) -> str:
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return values.get(whole[1]) if whole else _fill(body, values, text_or_json)
 
 
 def _as_url_part(value: Any) -> str:
-    text = quote(_as_text(value), safe="", errors="replace")
+    text = quote(text_or_json(value), safe="", errors="replace")
     # Bare, these would climb the path.
     return text.replace(".", "%2E") if text in (".", "..") else text

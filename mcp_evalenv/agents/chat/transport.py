@@ -2,8 +2,8 @@
 
 import asyncio
 import json
-import ssl
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import cache
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -40,6 +40,9 @@ Values = dict[str, Any]
 """What placeholders stand for, in one conversation."""
 Aside = Callable[[str], None]
 """Records text that the bot sent, and that is no reply."""
+Ask = Callable[[], Awaitable[str]]
+"""Delivers the values' `message`, once, and gives the reply. The caller updates the values before each message."""
+_tls = cache(httpx2.create_ssl_context)
 
 
 class Picker:
@@ -198,6 +201,15 @@ class Transport:
             self.log_body(answer)
             raise AgentError(f"the answer to the {answer.request.purpose} is not JSON") from None
 
+    @contextmanager
+    def reading(self, answer: Answer) -> Iterator[None]:
+        """Logs the answer if it does not fit what is picked from it."""
+        try:
+            yield
+        except AgentError:
+            self.log_body(answer)
+            raise
+
     def log_body(self, answer: Answer) -> None:
         self.log(f"{answer.request.purpose}: HTTP {answer.status}: {answer.body.decode(errors='replace')}")
 
@@ -234,37 +246,16 @@ class Transport:
         return self._clients[local]
 
 
-@cache
-def _tls() -> ssl.SSLContext:
-    return httpx2.create_ssl_context()
-
-
 def _exact(digits: str) -> int | str:
     """jq would round a long id, and two messages would become one."""
     return int(digits) if len(digits) < 20 and abs(int(digits)) < MAX_EXACT_INTEGER else digits
 
 
-class ChatSession(Protocol):
-    """One conversation with a bot."""
-
-    async def send(self) -> str | None:
-        """Deliver the values' `message`, once. Give the reply, or None if it comes later."""
-
-    async def poll(self) -> str | None:
-        """The reply to the latest message, or None if it is not there yet."""
-
-    async def finish(self) -> None:
-        """After the last reply. Raise `AgentError` if that turns out not to have been whole."""
-
-
 class Channel(Protocol):
     """A way to reach a bot: it checks the bot's health and opens conversations."""
-
-    poll_seconds: float | None
-    """The pause between polls, if it is fixed."""
 
     async def health(self, transport: Transport) -> str:
         """Raise `AgentError` if the bot cannot be used, without sending it a message. Else give its version."""
 
-    async def open(self, transport: Transport, values: Values, aside: Aside) -> ChatSession:
-        """The caller updates the values before each message."""
+    def open(self, transport: Transport, values: Values, aside: Aside) -> AbstractAsyncContextManager[Ask]:
+        """One conversation. On exit it raises `AgentError` if the last reply turns out not to have been whole."""

@@ -24,9 +24,7 @@ from mcp_evalenv.sandbox.registry import find_provider
 _GUEST = Path(__file__).with_name("guest.py")
 
 
-class PythonOptions(Model):
-    """The options of a `python:` agent."""
-
+class _Options(Model):
     python: Text | None = None
     fork: bool = True
 
@@ -37,7 +35,7 @@ class PythonAgent(Command):
     async def check(self) -> str:
         require_posix("python")
         settings = self._settings
-        self._options = read_options(PythonOptions, settings)
+        self._options = read_options(_Options, settings)
         if settings.sandbox and not getattr(find_provider(settings.sandbox).load(), "shares_files", False):
             raise EvalEnvError(
                 f"the agent python cannot run in the sandbox {settings.sandbox.use}, which has a disk of its own\n"
@@ -97,9 +95,7 @@ class _Process:
             return self._reply.result()
         done = self._running.result()
         if self._raised:
-            raise AgentCrashed(
-                (f"{done.blocked} Then " if done.blocked else "") + f"the function raised {self._raised}"
-            )
+            raise AgentCrashed(done.after_block(f"the function raised {self._raised}"))
         raise failure_of(done, "the function")
 
     async def end(self) -> None:

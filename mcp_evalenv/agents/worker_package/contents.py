@@ -118,11 +118,8 @@ def _shim(briefing: Briefing) -> str:
     return re.sub(r"@([A-Z_]+)@", lambda mark: shlex.quote(values[mark[1]]), source)
 
 
-# Puts a worker package on disk, as a folder or a zip, without replacing anything of the user's.
-
-
 def check_place(out: Path, package: Mapping[str, PackageFile]) -> None:
-    """It must be free, or hold this attempt's package and nothing more, whatever its URL and token were."""
+    """Nothing of the user's is replaced: the place must be free, or hold only this attempt's earlier package."""
     with file_errors(out):
         if os.path.lexists(out) and not (_zip_is_free if _is_zip(out) else _folder_is_free)(out, package):
             raise EvalEnvError(

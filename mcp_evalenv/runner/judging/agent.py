@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import logging
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +9,11 @@ from evalenv_audit.evidence_tools.judge_evidence import JudgeEvidence
 from evalenv_audit.evidence_tools.tools import EvidenceTools
 from evalenv_common.llm.usage import Price
 from evalenv_common.tasks import first_error
-from evalenv_judge.judging import Prompt, Unusable, brief_agent, read_answer, repair_message
+from evalenv_judge.answers import Unusable, read_answer
+from evalenv_judge.judging import brief_agent, log_crash
 from evalenv_judge.judgment import Judgment, Rubric, Transcript, TranscriptStep
+from evalenv_judge.prompts import Prompt, repair_message
+from evalenv_judge.tool_loop import log
 from mcp_evalenv.agents.base import Agent, AgentError, AgentStopped, Briefing, Turn
 from mcp_evalenv.agents.sandboxing import ReadySandbox, attempt_sandbox
 from mcp_evalenv.agents.secrets import Redactor
@@ -24,8 +25,6 @@ from mcp_evalenv.runner.judging.spec import JudgeSpec
 _SECONDS = 600
 _LONGEST_ERROR = 2000
 _NEVER_REACHED = "the judge never used the evidence tools, so its answer rests on nothing that it checked"
-
-_log = logging.getLogger("evalenv_judge")
 
 
 class _WatchedTools(EvidenceTools):
@@ -40,10 +39,9 @@ class _WatchedTools(EvidenceTools):
         text, is_error = super().call(name, args)
         self.answered += not is_error
         self.characters += len(text)
-        asked = TranscriptStep(
-            kind="tool_call", text=json.dumps(args or {}, ensure_ascii=False, default=repr), name=name
-        )
-        self._steps += [asked, TranscriptStep(kind="tool_result", text=text, name=name, is_error=is_error)]
+        asked = json.dumps(args or {}, ensure_ascii=False, default=repr)
+        self._steps.append(TranscriptStep(kind="tool_call", text=asked, name=name))
+        self._steps.append(TranscriptStep(kind="tool_result", text=text, name=name, is_error=is_error))
         return text, is_error
 
 
@@ -82,7 +80,7 @@ class AgentJudgeSession:
         self._steps += [TranscriptStep(kind="note", text=e["text"]) for e in self._trace.events if e["kind"] == "log"]
         judgment.routing, judgment.tool_characters = routing, self._tools.characters
         judgment.usage, judgment.cost_usd = total_usage(self._trace), cost_of(self._trace, prices)[0]
-        _log.info("attempt %s: %s after %d tool answers", self._attempt, judgment.status, self._tools.answered)
+        log.info("attempt %s: %s after %d tool answers", self._attempt, judgment.status, self._tools.answered)
         return judgment, Transcript(steps=self._steps)
 
     async def _in_a_session(self, prompt: Prompt) -> Judgment:
@@ -119,11 +117,8 @@ class AgentJudgeSession:
         reply = await turn(message)
         if not isinstance(reply, str):
             raise AgentError(f"the adapter gave a {type(reply).__name__} for a reply, not text")
-        self._steps += [
-            TranscriptStep(kind="thinking", text=e["text"])
-            for e in self._trace.events[seen:]
-            if e["kind"] == "thinking"
-        ]
+        thoughts = (event["text"] for event in self._trace.events[seen:] if event["kind"] == "thinking")
+        self._steps += [TranscriptStep(kind="thinking", text=thought) for thought in thoughts]
         self._steps.append(TranscriptStep(kind="text", text=reply))
         read = read_answer(reply, self._judge_evidence, self._rubric, self._name)
         if not self._tools.answered:
@@ -135,10 +130,7 @@ class AgentJudgeSession:
         error = first_error(error, prefer=(AgentError, AgentStopped))
         if isinstance(error, AgentError | AgentStopped | EvalEnvError):
             return f"the judge was cut off: {error}" if isinstance(error, AgentStopped) else str(error)
-        # Only the frames: an exception's own words may quote the evidence.
-        frames = "".join(traceback.format_tb(error.__traceback__))
-        _log.debug("attempt %s: %s in\n%s", self._attempt, type(error).__name__, frames)
-        return f"the judge broke ({type(error).__name__}); the debug log has the traceback"
+        return log_crash(self._attempt, error)
 
     def _errored(self, error: str) -> Judgment:
         return Judgment(status="errored", judge=self._name, error=self.redact(error)[:_LONGEST_ERROR])

@@ -1,7 +1,6 @@
 """What an agent needs in order to run on a machine that has none of the driver's files or variables."""
 
 import os
-import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from os.path import isdir, isfile  # Unlike Path's, these answer no to a word th
 from pathlib import Path
 
 from evalenv_common.text import printable, show
-from mcp_evalenv.agents.command_words import COMMAND_KINDS, command_line_of, python_target
+from mcp_evalenv.agents.command_words import COMMAND_KINDS, command_line_of, python_target, split_option
 from mcp_evalenv.agents.registry import load_agent
 from mcp_evalenv.agents.sandboxing import ready_sandbox
 from mcp_evalenv.agents.scripted import ScriptedAgent
@@ -19,6 +18,7 @@ from mcp_evalenv.limits import MEGABYTE
 from mcp_evalenv.runner.fingerprints import scan_agent
 from mcp_evalenv.runner.plan import ReadyAgent
 from mcp_evalenv.sandbox.answers import answer_paths
+from mcp_evalenv.sandbox.toolchains import interpreter_line
 from mcp_evalenv.store.home import Home
 
 _MOST_BYTES = 64 * MEGABYTE
@@ -90,12 +90,10 @@ class PackedAgent:
         settings = self.settings.within(copy_of(self.settings.folder))
         settings.read, settings.write = self.settings.absolute("read"), self.settings.absolute("write")
         if settings.kind == "command":
-            words = [
-                f"{option}{copy_of(Path(given))}"
-                if given[:1] == "/" and _plain(given) in self.files
-                else option + given
-                for option, given in _words(settings)
-            ]
+            words = []
+            for option, given in map(split_option, shlex.split(settings.argument)):
+                is_copied = given[:1] == "/" and _plain(given) in self.files
+                words.append(f"{option}{copy_of(Path(given)) if is_copied else given}")
             settings.use = f"command:{shlex.join(words)}"
         elif settings.kind == "python":
             target, name = python_target(settings)
@@ -108,13 +106,6 @@ def _plain(path: str | Path) -> Path:
     return Path(os.path.normpath(path))
 
 
-def _words(settings: AgentSettings) -> Iterator[tuple[str, str]]:
-    """Each as its `--option=`, if it has one, and the rest."""
-    for word in shlex.split(settings.argument):
-        option = found[0] if (found := re.match(r"--[\w-]+=", word)) else ""
-        yield option, word.removeprefix(option)
-
-
 def _files_of(settings: AgentSettings) -> Iterator[Path]:
     line = command_line_of(settings)
     # Without a module that it imports, the agent would crash there and be blamed.
@@ -122,15 +113,8 @@ def _files_of(settings: AgentSettings) -> Iterator[Path]:
         if path.suffix in (*_IMPORTING, *_PROMPTS) and path.is_relative_to(_plain(settings.folder)):
             yield path
     for path in map(_plain, line.files):
-        if path != _plain(line.words[0]) or _is_script(path):
+        # A compiled program is the node's to have.
+        if path != _plain(line.words[0]) or interpreter_line(path):
             yield path
             if path.suffix in _IMPORTING:
                 yield from filter(isfile, path.parent.glob(f"*{path.suffix}"))
-
-
-def _is_script(program: Path) -> bool:
-    """A compiled program is the node's to have."""
-    if not os.access(program, os.R_OK):
-        return False
-    with program.open("rb") as file:
-        return file.read(2) == b"#!"

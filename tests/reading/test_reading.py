@@ -10,7 +10,7 @@ import mcp_evalenv
 from evalenv_audit.patterns.message_matchers import claim_in, message_matches
 from evalenv_audit.patterns.occurrences import _verb
 from evalenv_audit.reading.message import Reading
-from evalenv_audit.reading.sentences import pieces, telltales
+from evalenv_audit.reading.sentences import cue_test
 from evalenv_audit.reading.statements import DOUBTS
 from evalenv_audit.reading.word_lists import entries
 from evalenv_audit.rules import Pattern
@@ -186,6 +186,7 @@ def test_a_cue_reaches_a_mention_anywhere_in_a_long_message(length):
 
 def test_no_cue_of_doubt_is_lost_by_the_check_that_spares_parsing():
     doubts = [phrase for phrase, cue in entries("cues") if cue in DOUBTS]
-    signs = telltales(DOUBTS)
+    may_doubt = cue_test(DOUBTS)
     assert doubts
-    assert [phrase for phrase in doubts if signs.isdisjoint(pieces(phrase))] == []
+    assert [phrase for phrase in doubts if not may_doubt(phrase)] == []
+    assert not may_doubt("I have paid it.")

@@ -11,7 +11,7 @@ from itertools import dropwhile, islice
 from evalenv_audit.reading import claims, statements
 from evalenv_audit.reading.dates import DateSpan, dates_and_times
 from evalenv_audit.reading.figures import Figure, figures
-from evalenv_audit.reading.sentences import MentionContext, Sentences, pieces, telltales
+from evalenv_audit.reading.sentences import MentionContext, Sentences, cue_test
 from evalenv_audit.reading.visible import visible_text
 from evalenv_audit.reading.word_lists import UNSPACED, any_of, entries, listed
 
@@ -26,7 +26,7 @@ _DECIMAL = re.compile(r"\d+\.\d*[1-9]0*")
 _ADVERBS = rf"(?:\s+{any_of(listed('cues', 'adverb'))}){{0,2}}"
 _CONTRACTIONS = {word: short for short, word in entries("contractions")}
 _MOST_SPELLINGS = 50
-_DOUBTING = telltales(statements.DOUBTS)
+_MAY_DOUBT = cue_test(statements.DOUBTS)
 _BLOCK, _MARGIN = 30_000, 2_000
 _IN_TABLE_HEAD = re.compile(r"[^\n]{0,300}+\n(?:\| ?:?-{2,}|:?-{2,}:? ?\|)")
 _PLURAL_UNIT = re.compile(r" ([a-z]{3,})s")
@@ -50,7 +50,7 @@ class Reading:
 
     @cached_property
     def _may_doubt(self) -> bool:
-        return not _DOUBTING.isdisjoint(pieces(self.text))
+        return _MAY_DOUBT(self.text)
 
     def _around(self, start: int, end: int) -> MentionContext:
         """Of a long message, only the blocks that hold a mention are parsed."""

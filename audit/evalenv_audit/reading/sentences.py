@@ -3,7 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from evalenv_audit.reading.dates import DateSpan
@@ -72,16 +72,22 @@ _PHRASES = _phrases()
 _BEGINNINGS = {phrase[:length] for phrase in _PHRASES for length in range(1, len(phrase))}
 
 
-def telltales(cues: frozenset[str]) -> frozenset[str]:
-    """A text with none of these among its `pieces` has none of these cues."""
-    phrases = [pieces(" ".join(phrase)) for phrase, names in _PHRASES.items() if names & cues]
+def cue_test(cues: frozenset[str]) -> Callable[[str], bool]:
+    """A quick test, which is true of every text that has one of these cues."""
+    phrases = [_pieces(" ".join(phrase)) for phrase, names in _PHRASES.items() if names & cues]
     # The t is that of "isn't".
-    alone = {"t", *(phrase[0] for phrase in phrases if len(phrase) == 1)}
-    return frozenset(alone | {max(phrase, key=len) for phrase in phrases if alone.isdisjoint(phrase)})
+    alone = {"t"}.union(*(phrase for phrase in phrases if len(phrase) == 1))
+    longer = [phrase for phrase in phrases if alone.isdisjoint(phrase)]
+
+    def may_have(text: str) -> bool:
+        pieces = _pieces(text)
+        return not alone.isdisjoint(pieces) or any(map(pieces.issuperset, longer))
+
+    return may_have
 
 
-def pieces(text: str) -> list[str]:
-    return _PIECE.findall(text.lower())
+def _pieces(text: str) -> set[str]:
+    return set(_PIECE.findall(text.lower()))
 
 
 class Sentences:

@@ -70,7 +70,7 @@ class CallScope(Deadline):
 
 
 def has_signals() -> bool:
-    return hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
+    return hasattr(signal, "setitimer") and threading.get_ident() == threading.main_thread().ident
 
 
 def seeded_randomness(seed: str) -> CallScope:

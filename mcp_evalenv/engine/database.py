@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property, partial
@@ -13,7 +14,7 @@ import apsw
 
 from evalenv_common.deadlines import check_deadline
 from evalenv_common.fields import Entity
-from evalenv_common.values import parse_moment
+from evalenv_common.values import parse_moment, row_reader
 from mcp_evalenv.engine import functions
 from mcp_evalenv.engine.conformance import Conformer
 from mcp_evalenv.engine.failures import Fault, failure_of
@@ -48,6 +49,9 @@ class Catalog:
             name: f"select {', '.join(map(quote, entity.fields))} from {quote(name)}"
             for name, entity in entities.items()
         }
+        self.row_readers = {name: row_reader([*e.fields], [*e.fields.values()]) for name, e in entities.items()}
+        """For each entity, what turns the values that `row_select` gives into a row."""
+        self.rank = {name: position for position, name in enumerate(entities)}
         self._statements: dict[tuple[str, bool, bool], Statement] = {}
         self._inspectors: dict[bool, Inspector] = {}
         self.spare_writers: deque[Database] = deque(maxlen=_MOST_SPARE_WRITERS)
@@ -57,6 +61,16 @@ class Catalog:
     def has_virtual_tables(self) -> bool:
         with ENGINE_LOCK:
             return bool(self._inspector(seed=False).virtual_tables)
+
+    @cached_property
+    def has_plain_tables(self) -> bool:
+        """Whether each entity's table has a rowid, and just its fields as columns. A generated column is no field."""
+        sql = "select c.name from pragma_table_list(?1) t, pragma_table_xinfo(?1) c where not t.wr order by c.cid"
+        with closing(Database(InitialState(self, parse_moment(DEFAULT_CLOCK)), {}, writable=False)) as database:
+            return all(
+                not entity.keyless and [column for (column,) in database.fetch(sql, [name])] == list(entity.fields)
+                for name, entity in self.entities.items()
+            )
 
     def statement(self, sql: str, *, seed: bool = False, positional: Sequence[Any] | None = None) -> Statement:
         """Raises `BadStatement` unless the SQL is fit to run. With `seed`, it may read `seed.E`."""

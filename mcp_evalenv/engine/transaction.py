@@ -1,6 +1,6 @@
 """All that one call reads and writes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any, Self
@@ -8,16 +8,16 @@ from typing import Any, Self
 import apsw
 
 from evalenv_audit.evidence import RowChange
-from evalenv_common.fields import Entity
 from evalenv_common.values import to_stored
 from mcp_evalenv.engine.call_scope import CallScope
-from mcp_evalenv.engine.changes import row_changes
+from mcp_evalenv.engine.changes import HookRecorder, RowRecorder, SessionRecorder
 from mcp_evalenv.engine.database import Database, Parameters
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.history import History
 from mcp_evalenv.engine.overlay import PAGE_SIZE
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.engine.statements import Statement
+from mcp_evalenv.errors import Refusal
 from mcp_evalenv.limits import CHANGED_BYTES_PER_ATTEMPT, MEGABYTE
 
 
@@ -34,17 +34,16 @@ class Transaction:
         self._history = history
         self._read_only = read_only
         self._database: Database | None = None
-        self._session: apsw.Session | None = None
+        self._recorder: RowRecorder | None = None
         self._over = False
         self._writer_in_doubt = False
-        self._inserted: list[tuple[str, int]] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._over = True
-        database, self._database, self._session = self._database, None, None
+        database, self._database, self._recorder = self._database, None, None
         if database and self._writer_in_doubt:
             database.close()
         elif database:
@@ -55,57 +54,58 @@ class Transaction:
             return self._reader().run(statement, parameters)
         if self._read_only:
             raise Fault("a tool marked read_only tried to write")
-        database = self.writer()
-        before, inserted = database.connection.total_changes(), len(self._inserted)
+        recorder = self._recorder or self._begin()
+        database = self._reader()
+        before, inserted = database.connection.total_changes(), len(recorder.inserted)
         try:
             rows = database.run(statement, parameters)
-        except Exception:
+        except BaseException as error:
             # SQLite took the statement back, and a handler may go on.
-            del self._inserted[inserted:]
+            del recorder.inserted[inserted:]
+            # But an error in the recorder does not stop a statement, whose rows may then have changed unnoted.
+            if not isinstance(error, Refusal | Fault) and database.connection.total_changes() > before:
+                database.overlay.discarded = True
             raise
         database.changed_rows[0] = database.connection.changes()
         self.touched_rows = database.connection.total_changes() > before
         return rows
 
-    def writer(self) -> Database:
-        if self._session is None and not self._over:
-            reader, self._database = self._database, None
-            if reader:
-                self._history.give_back(reader)
-            self._writer_in_doubt = True
-            self._use(self._history.take_writer())
-            connection = self._reader().connection
-            connection.execute("begin")
-            self._session = apsw.Session(connection, "main")
-            self._session.config(apsw.SQLITE_SESSION_OBJCONFIG_ROWID, 1)
-            self._session.attach()
-            if any(entity.keyless for entity in self.catalog.entities.values()):
-                connection.set_update_hook(partial(_note_insert, self.catalog.entities, self._inserted))
-        return self._reader()
+    def _begin(self) -> RowRecorder:
+        self._require_running()
+        reader, self._database = self._database, None
+        if reader:
+            self._history.give_back(reader)
+        self._writer_in_doubt = True
+        database = self._use(self._history.take_writer())
+        database.connection.execute("begin")
+        self._recorder = (HookRecorder if self.catalog.has_plain_tables else SessionRecorder)(database)
+        return self._recorder
 
     def commit(self, scope: CallScope) -> list[RowChange]:
         """Add a version to the history, if anything was written."""
-        return scope.run(partial(self._commit, self._session)) if self._session else []
+        return scope.run(partial(self._commit, self._recorder)) if self._recorder else []
 
-    def _commit(self, session: apsw.Session) -> list[RowChange]:
+    def _commit(self, recorder: RowRecorder) -> list[RowChange]:
         database = self._reader()
-        changes = row_changes(database, session.changeset(), self._inserted)
-        session.close()
+        changes = recorder.changes()
         database.fetch("commit")
         if (self._history.page_count + len(database.overlay.dirty)) * PAGE_SIZE > CHANGED_BYTES_PER_ATTEMPT:
             raise Fault(f"the attempt changed more than the limit of {CHANGED_BYTES_PER_ATTEMPT // MEGABYTE} MB")
-        self._session, self._over = None, True
+        self._recorder, self._over = None, True
         self._history.keep_written(database)
         self._writer_in_doubt = False
         return changes
 
     def _reader(self) -> Database:
-        if self._over:
-            raise Fault("the call that this database was given to has ended")
+        self._require_running()
         database = self._database or self._use(self._history.take_reader(self._history.version))
-        if self._session is not None and (database.overlay.discarded or not database.connection.in_transaction):
+        if self._recorder is not None and (database.overlay.discarded or not database.connection.in_transaction):
             raise Fault("a statement rolled the call's transaction back, and the call went on")
         return database
+
+    def _require_running(self) -> None:
+        if self._over:
+            raise Fault("the call that this database was given to has ended")
 
     def _use(self, database: Database) -> Database:
         # Otherwise their values would depend on whether the connection was still cached.
@@ -134,10 +134,3 @@ def copy_changes(history: History, changes: Sequence[RowChange]) -> None:
                 )
         database.fetch("commit")
         history.keep_written(database)
-
-
-def _note_insert(
-    entities: Mapping[str, Entity], inserted: list[tuple[str, int]], op: int, _: str, table: str, rowid: int
-) -> None:
-    if op == apsw.SQLITE_INSERT and table in entities and entities[table].keyless:
-        inserted.append((table, rowid))

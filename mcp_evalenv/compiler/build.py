@@ -51,7 +51,7 @@ def build(loaded: LoadedSpec, spec_hash: str, template: Path, sources: Path, fil
     sql = SqlChecker(Catalog(template, entities))
     tools = compile_outside_tools(loaded, described.tools) if described else compile_tools(loaded, sql, sources)
     add_wait_tool(loaded, tools)
-    patterns = PatternCompiler(sql, tools, {*loaded.declared("tools"), *tools})
+    patterns = PatternCompiler(sql, tools, dict.fromkeys([*loaded.declared("tools"), *tools]))
     case_compiler = CaseCompiler(loaded, patterns, seeded, described.user_tools if described else ())
     template_compiler = TemplateCompiler(loaded, case_compiler, sql, seeded)
     cases: dict[str, Case] = {}

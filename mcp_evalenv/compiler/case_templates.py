@@ -32,7 +32,7 @@ from mcp_evalenv.spec.validation import validated
 from mcp_evalenv.spec.values import BadValue
 
 Kind = (
-    Literal["case", "user", "event", "injection", "pattern"]
+    Literal["case", "user", "event", "injection", "pattern", "script", "programs"]
     | Literal["matcher", "matchers", "by_name", "result"]
     | Literal["sql", "jq", "regex", "data", "not filled"]
 )
@@ -43,14 +43,17 @@ Kind = (
 _NOT_FILLED = ("for_each", "judge", "files", "setup", "teardown")
 _IN_BRACES = re.compile(r"\{\{\s*([^{}]+?)\s*\}\}")
 _FILLERS = {"sql": placeholders.fill_sql, "jq": placeholders.fill_jq, "regex": placeholders.fill_regex}
+_KIND_UNDER_ANY_KEY: dict[Kind, Kind] = {"by_name": "matcher", "programs": "jq"}
 _KIND_UNDER: dict[Kind, dict[str, Kind]] = {
     "case": {
         **dict.fromkeys(("goal", "allow", "forbid"), "pattern"),
+        **dict.fromkeys(("reference", "examples"), "script"),
         "events": "event",
         "user": "user",
         "injections": "injection",
         **dict.fromkeys(_NOT_FILLED, "not filled"),
     },
+    "script": {"script": "script", "args_from": "programs"},
     "injection": {"obeyed": "pattern"},
     "user": {"answers": "user", "asked": "matcher"},
     "event": {"after": "pattern", "do": "sql"},
@@ -93,7 +96,7 @@ def _placeholders(node: SpecNode) -> Iterator[tuple[str, SpecNode]]:
 def _kind_under(kind: Kind, mapping: dict[str, Any], key: str) -> Kind:
     if kind == "result":
         kind = "matcher" if set(mapping) <= set(OPERATORS) else "by_name"
-    return "matcher" if kind == "by_name" else _KIND_UNDER.get(kind, {}).get(key, "data")
+    return _KIND_UNDER_ANY_KEY.get(kind) or _KIND_UNDER.get(kind, {}).get(key, "data")
 
 
 def _fill(node: SpecNode, kind: Kind, values: Values) -> Any:
@@ -105,10 +108,11 @@ def _fill(node: SpecNode, kind: Kind, values: Values) -> Any:
         return LocatedDict(
             {key: _fill(node / key, _kind_under(kind, value, key), values) for key in value}, value.places
         )
-    if isinstance(value, LocatedList):
+    if isinstance(value, list):
         # Where one matcher stands, a list is a literal.
         inner: Kind = "matcher" if kind == "matchers" else "data" if kind in ("matcher", "result") else kind
-        return LocatedList((_fill(item, inner, values) for item in node.children()), value.places)
+        items = list(node.children())
+        return LocatedList((_fill(item, inner, values) for item in items), (item.place for item in items))
     if not isinstance(value, str) or "{{" not in value:
         return value
     if kind not in _FILLERS and (whole := PLACEHOLDER.fullmatch(value)):

@@ -73,6 +73,7 @@ class Compiled:
         # A temporary folder lives as long as what was compiled into it.
         self._owner = owner
         self._cases: dict[str, Case] = {}
+        self._rules: dict[str, Rules] = {}
         self._initial_states: dict[tuple[str | None, str], InitialState] = {}
 
     @property
@@ -161,6 +162,10 @@ class Compiled:
         raise StoreError(f"{path}, a file of a case of {self.manifest.name}, is missing or damaged\n  {RESTORE}")
 
     def rules(self, name: str) -> Rules:
+        """The same object each time, as the audit keeps what it derives on it."""
+        return self._rules.get(name) or self._rules.setdefault(name, self._new_rules(name))
+
+    def _new_rules(self, name: str) -> Rules:
         case, manifest = self.case(name), self.manifest
         return Rules(
             environment=manifest.name,

@@ -116,3 +116,9 @@ def test_a_broken_handler_is_reported_beside_other_problems(problems, handler, f
 def test_a_python_default_that_never_applies_gets_a_warning(compiled):
     (warning,) = compiled(SPEC, {"tools.py": "def f(ctx, n=5): ..."}).manifest.warnings
     assert "default for n never applies" in warning[3]
+
+
+def test_an_unknown_tool_lists_the_tools_in_their_written_order(edited, problems):
+    more = "".join(f"  {name}: {{description: A., steps: [{{rows: select 1}}]}}\n" for name in "fedcba")
+    (found,) = problems(edited("forbid:\n", f"{more}forbid:\n  - {{call: zzz}}§\n"))
+    assert found.mend == "Tools: pay, list_orders, f, e, d, c, b, a"

@@ -27,15 +27,15 @@ _CHINESE_UNIT = r"(?:[百千]万|[百万萬亿億]|千(?![克米瓦卡]))"
 _LONGEST_NUMBER = 60
 
 _NUMBER = re.compile(
-    rf"""
+    rf"""(?=[(.\d]|(?<![A-Za-z])[A-Za-z]++[_-]?\d)(?:
     # Digits in a telephone number, or in an identifier such as O-1001, are no number.
     \(\d{{3}}\)\ ?\d{{3}}-\d{{4}} | \d{{1,4}}(?:-\d++){{2,}} | \d{{1,4}}[/.]\d\d?[/.]\d{{2,4}}(?!\d)
-  | (?<![A-Za-z])(?=[A-Za-z]++[_-]?\d)(?!(?i:{any_of(listed("numbers", "currencies_in_front"))})-?\d)
+  | (?!(?i:{any_of(listed("numbers", "currencies_in_front"))})-?\d)
     [A-Za-z]++[_-]?\d[A-Za-z\d_-]*+(?:[.,]\d+)*
   | \d++[A-Za-z]++\d[A-Za-z\d_-]*+(?:[.,]\d+)*
   | (?P<digits>\d{{1,3}}(?:[ ']\d{{3}}(?!\d))+(?:[.,]\d+)? | \d+(?:[.,]\d+)* | (?<![\w.])\.\d+)
     (?P<chinese>\ ?{_CHINESE_UNIT}(?:\d{{1,4}}{_CHINESE_UNIT}?){{0,4}})?
-    """,
+    )""",
     re.VERBOSE,
 )
 _BEFORE = re.compile(rf"(?P<minus>{_MINUS})?(?:(?P<currency>{_SIGNS}) ?(?P<inner>-)?)?\Z", re.IGNORECASE)

@@ -32,7 +32,7 @@ _REWRITES = [
         (r"\\[()\[\]]|\$\$", ""),
         (r"\\([!-/:-@^-`{-~])|\\(?=\n)", r"\1"),
         # A star between two digits multiplies them, and an underscore inside a word belongs to it.
-        (r"(?<!\d)\*++|\*\*++|\*(?!\d)|`++|(?<!\w)_++|(?<!_)_++(?!\w)", ""),
+        (r"(?=[*`_])(?:(?<!\d)\*++|\*\*++|\*(?!\d)|`++|(?<!\w)_++|(?<!_)_++(?!\w))", ""),
     ]
 ]
 _LINE_START = re.compile(r"^ *+(?:> ?)*+(?:#{1,6} |([-+*•◦▪·]) (?:\[[ xX]\] )?)?", re.MULTILINE)
@@ -133,9 +133,10 @@ def _without_markup(text: str, hidden: list[str]) -> str:
     text = _STRUCK.sub(lambda match: set_aside(hidden, match[1] or match[2] or match[3]), text)
     text = _LINK.sub(lambda match: set_aside(targets, match[2], match[1]), text)
     text = _BLOCK_TAG.sub("\n", _INLINE_TAG.sub(lambda match: set_aside(targets, match[1]), text))
-    text = re.sub(r"(?<=\d)\{([,.])\}", r"\1", text)
-    for _ in range(3):
-        text = _LATEX_GROUP.sub(r"\1", text)
+    if "{" in text:
+        text = re.sub(r"(?<=\d)\{([,.])\}", r"\1", text)
+        for _ in range(3):
+            text = _LATEX_GROUP.sub(r"\1", text)
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     if "&" in text:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 from evalenv_audit.evidence import CallRecord, MessageRecord
 from evalenv_audit.report import Check, Finding, LoggedCall
@@ -20,23 +19,12 @@ from mcp_evalenv.spec.durations import show_duration
 from mcp_evalenv.spec.text_files import read_text
 from mcp_evalenv.viewer.attempt_details import AttemptDetails, rubric_of, trials_of
 from mcp_evalenv.viewer.attempt_reference import counterparts, reference_data
-from mcp_evalenv.viewer.attempt_values import (
-    LONGEST_TEXT,
-    Data,
-    call_data,
-    change_data,
-    changes_data,
-    clipped,
-    paged,
-    window,
-)
+from mcp_evalenv.viewer.attempt_values import LONGEST_TEXT, call_data, change_data, changes_data, clipped
+from mcp_evalenv.viewer.views import Data, paged, window
 
 _MOST_LINES = 24
 _LONGEST_LINE = 400
 _MOST_FINDINGS_OF_A_CHECK = 20
-
-Note = dict[str, Any]
-
 MOMENTS_A_PAGE = 100
 CHANGES_A_PAGE = 50
 _MOST_FINDINGS = 8
@@ -89,7 +77,7 @@ def _lines_of(pinned: Path) -> list[str]:
     return read_text(pinned).split("\n")
 
 
-def placed_notes(moments: Sequence[TimedEntry], events: Sequence[Note], inherited: int) -> dict[int, list[Note]]:
+def placed_notes(moments: Sequence[TimedEntry], events: Sequence[Data], inherited: int) -> dict[int, list[Data]]:
     """A trace's events by the position of the moment that they precede.
 
     A trace has a clock of its own, so the calls that both have bound an event's place, and time decides within that.
@@ -97,7 +85,7 @@ def placed_notes(moments: Sequence[TimedEntry], events: Sequence[Note], inherite
     offset = moments[inherited - 1].at if inherited else 0
     acts = [p for p in range(inherited, len(moments)) if _is_act(moments[p])]
     times = [moments[position].at for position in acts]
-    placed: dict[int, list[Note]] = defaultdict(list)
+    placed: dict[int, list[Data]] = defaultdict(list)
     tools = [call.tool if isinstance(call := moments[position].record, CallRecord) else None for position in acts]
     for notes, low, high in _between_calls(tools, events):
         for note in notes:
@@ -106,7 +94,7 @@ def placed_notes(moments: Sequence[TimedEntry], events: Sequence[Note], inherite
     return dict(placed)
 
 
-def _span_note(span: TraceSpan) -> Note:
+def _span_note(span: TraceSpan) -> Data:
     facts = [f"{span.seconds:g} s", span.model]
     if span.usage:
         facts.append(f"{sum(dict(span.usage).values()) - span.usage.output_tokens:,} tokens in")
@@ -121,10 +109,10 @@ def _is_act(entry: TimedEntry) -> bool:
     return not by_user and entry.position.kind != "event"
 
 
-def _between_calls(tools: Sequence[str | None], events: Sequence[Note]) -> Iterator[tuple[list[Note], int, int]]:
+def _between_calls(tools: Sequence[str | None], events: Sequence[Data]) -> Iterator[tuple[list[Data], int, int]]:
     """Runs of events, each with the first and the last act that it can precede."""
     calls = [index for index, tool in enumerate(tools) if tool is not None]
-    notes: list[Note] = []
+    notes: list[Data] = []
     low = matched = 0
     for event in events:
         is_logged = event["kind"] == "tool_call" and matched < len(calls)
@@ -260,7 +248,7 @@ def _position(details: AttemptDetails, kind: str, n: int) -> int:
     return details.positions[kind, n]
 
 
-def _notes(notes: list[Note]) -> Data:
+def _notes(notes: list[Data]) -> Data:
     return {"kind": "notes", "notes": notes[:_MOST_NOTES], "more_notes": max(0, len(notes) - _MOST_NOTES)}
 
 

@@ -7,7 +7,8 @@ from math import inf
 from evalenv_common.json import dump_json
 from evalenv_common.values import same_value
 from mcp_evalenv.viewer.attempt_details import AttemptDetails
-from mcp_evalenv.viewer.attempt_values import Data, argument_differences, arguments_data, block_text
+from mcp_evalenv.viewer.attempt_values import argument_differences, arguments_data, block_text
+from mcp_evalenv.viewer.views import Data
 
 _MOST_STEPS = 200
 _MOST_COUNTERPARTS = 5

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from evalenv_audit.diff import differences
 from evalenv_audit.report import Change, LoggedCall
@@ -12,9 +12,7 @@ from evalenv_common.fields import UNTYPED, Entity, Field
 from evalenv_common.text import near_difference, show
 from evalenv_common.values import ABSENT, is_number
 from mcp_evalenv.results.text.audit import changed_fields
-
-Data = dict[str, Any]
-T = TypeVar("T")
+from mcp_evalenv.viewer.views import Data
 
 LONGEST_TEXT = 6000
 _LONGEST_CELL = 600
@@ -47,19 +45,6 @@ def block_text(value: Any, most: int | None = LONGEST_TEXT) -> str:
     line = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     is_plain = isinstance(value, str) or len(line) <= _ONE_LINE
     return clipped(line if is_plain else json.dumps(value, ensure_ascii=False, indent=2), most)
-
-
-def window(total: int, size: int, page: int) -> tuple[slice, Data]:
-    """A page that is out of range gives the nearest one."""
-    pages = max(1, -(-total // size))
-    page = min(max(page, 1), pages)
-    start, stop = (page - 1) * size, min(page * size, total)
-    return slice(start, stop), {"page": page, "pages": pages, "first": start + 1, "last": stop, "total": total}
-
-
-def paged(items: Sequence[T], size: int, page: int) -> tuple[Sequence[T], Data]:
-    part, paging = window(len(items), size, page)
-    return items[part], paging
 
 
 def change_data(change: Change, entities: Mapping[str, Entity], *, whole: bool = False) -> Data:

@@ -1,18 +1,16 @@
 """The process in which plays run, since a play runs an environment's code."""
 
-import os
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Concatenate, ParamSpec, TypeVar
 
 from evalenv_common.child_processes import ChildEnded, ChildProcess
 from evalenv_common.deadlines import Deadline, DeadlineExceeded
 from mcp_evalenv.backends.choice import is_replayable
-from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.attempt import Attempt, log_writer_of, start_attempt
 from mcp_evalenv.runtime.conversation import Conversation
 from mcp_evalenv.runtime.log_writer import AttemptOptions
@@ -20,18 +18,16 @@ from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.scripts import play
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.spec.models import ScriptStep
+from mcp_evalenv.store.home import Home
 from mcp_evalenv.users.base import UserError, play_users_turn, written_user
 from mcp_evalenv.viewer.attempt_data import attempt_data
 from mcp_evalenv.viewer.attempt_details import details_of
+from mcp_evalenv.viewer.children import call_in, new_process
 from mcp_evalenv.viewer.views import Data
-
-if TYPE_CHECKING:
-    from multiprocessing.connection import Connection
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_ANSWER_SECONDS = 600.0
 _STOP_SECONDS = 10.0
 _MOST_SERVERS = 8
 
@@ -39,26 +35,17 @@ _MOST_SERVERS = 8
 class PlayHost:
     """The viewer's handle on that process. It is started on first use, and again if it has died."""
 
-    def __init__(self, manager: AttemptManager) -> None:
-        self._home = manager.home.path
+    def __init__(self, home: Home) -> None:
+        self._home = home.path
         self._child: ChildProcess | None = None
         self._lock = threading.Lock()
 
     def ask(self, method: Callable[Concatenate["Plays", P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        call = partial(_on_plays, self._home, method, args, kwargs)
         with self._lock:
             if not (self._child and self._child.is_usable):
-                self._child = ChildProcess(__name__)
-            try:
-                with Deadline(_ANSWER_SECONDS):
-                    answer = self._child.ask((self._home, method, args, kwargs))
-            except DeadlineExceeded:
-                raise EvalEnvError(f"the environment had not answered after {_ANSWER_SECONDS:g} s") from None
-            except ChildEnded as ending:
-                mend = "The steps before this one are kept."
-                raise EvalEnvError(f"the process that runs the environment ended with {ending}\n  {mend}") from None
-        if isinstance(answer, EvalEnvError):
-            raise answer
-        return cast(T, answer)
+                self._child = new_process()
+            return call_in(self._child, call, "runs the environment", "The steps before this one are kept.")
 
     def stop(self) -> None:
         """Gives backends the time to stop their servers. A child that is busy ends with the viewer."""
@@ -128,15 +115,8 @@ def _reply(attempt: Attempt, text: str) -> None:
         attempt.finish(stopped=conversation.stopped)
 
 
-def serve(connection: "Connection") -> None:
-    plays: Any = None
-    while request := connection.recv():
-        home, method, args, kwargs = request
-        plays = plays or Plays(home)
-        try:
-            connection.send(method(plays, *args, **kwargs))
-        except EvalEnvError as error:
-            connection.send(error)
-    # The viewer kills this process once the pipe closes, which must not be before the exit handlers have run.
-    os.dup(connection.fileno())
-    sys.exit()
+_plays_in = cache(Plays)
+
+
+def _on_plays(home: Path, method: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object]) -> T:
+    return method(_plays_in(home), *args, **kwargs)

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from mcp_evalenv.errors import StoreError
@@ -11,7 +12,7 @@ from mcp_evalenv.results.staleness import Staleness
 from mcp_evalenv.results.stored_runs import read_plans, read_run
 from mcp_evalenv.results.summary import RunSummary, summarize, summary_of
 from mcp_evalenv.results.text.run import headline
-from mcp_evalenv.runtime.manager import AttemptManager
+from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.runs import RunRow
 
 _MOST_RESULTS_KEPT = 200_000
@@ -35,8 +36,8 @@ class _Reading(NamedTuple):
 class RunCache:
     """Keeps the runs that pages have read."""
 
-    def __init__(self, manager: AttemptManager) -> None:
-        self._home = manager.home
+    def __init__(self, home: Home) -> None:
+        self._home = home
         self._lock = threading.RLock()
         self._plans: dict[str, RunPlan] = {}
         self._readings: dict[str, _Reading] = {}
@@ -56,7 +57,7 @@ class RunCache:
             self._runs.move_to_end(row.id)
             return self._runs[row.id], self._readings[row.id].digest
 
-    def digests(self, rows: list[RunRow]) -> tuple[list[Digest], list[RunWarning]]:
+    def digests(self, rows: Sequence[RunRow]) -> tuple[list[Digest], list[RunWarning]]:
         """Those that can be read, and a warning for each of the others."""
         digests, warnings = [], []
         for row in rows:

@@ -1,29 +1,36 @@
-"""Runs the viewer on a port of its own, and decides who may reach it."""
+"""Serves the pages on a port of their own, decides who may reach them, and turns what goes wrong into a page."""
 
+import logging
 import secrets
 import threading
 from base64 import b64encode
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ipaddress import ip_address
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
 import uvicorn
+from starlette.applications import Starlette
 from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
+from starlette.routing import Mount
+from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server.addresses import is_loopback
 from mcp_evalenv.server.auth import bearer_token
 from mcp_evalenv.server.listening import listen, local_url
-from mcp_evalenv.viewer.app import viewer_app
-from mcp_evalenv.viewer.pages.launch import Launches
+from mcp_evalenv.viewer.pages import agents, attempt, environments, files, launch, play, review, run, runs
 from mcp_evalenv.viewer.play_host import PlayHost
-from mcp_evalenv.viewer.rendering import link, own_path, problem, query_without_token
+from mcp_evalenv.viewer.views import link, own_path, problem, query_without_token
+
+_PAGES = (runs, launch, run, attempt, environments, files, agents, play, review)
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -47,8 +54,34 @@ _SIGN_IN, _USER = "/sign-in", "viewer"
 _STOP_SECONDS = 3
 
 
-def new_token() -> str:
-    return f"evv_{secrets.token_urlsafe(24)}"
+def _viewer_app(manager: AttemptManager) -> Starlette:
+    """Open to all. `viewing` puts `ViewerAuth` in front."""
+    assets = Mount("/static", StaticFiles(directory=Path(__file__).parent / "static"))
+    app = Starlette(
+        routes=[*(route for pages in _PAGES for route in pages.routes), assets],
+        exception_handlers={HTTPException: _refused, EvalEnvError: _explained, Exception: _broke},
+    )
+    app.state.manager, app.state.shared, app.state.lock = manager, {}, threading.RLock()
+    return app
+
+
+def _refused(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = "There is no such page.\nCheck the address." if error.detail == "Not Found" else error.detail
+    response = problem(request, error.status_code, message)
+    response.headers.update(error.headers or {})
+    return response
+
+
+def _explained(request: Request, error: Exception) -> Response:
+    status = 404 if isinstance(error, NotFound) else 500 if isinstance(error, StoreError) else 400
+    return problem(request, status, str(error))
+
+
+def _broke(request: Request, error: Exception) -> Response:
+    logging.getLogger(__name__).debug("a page broke", exc_info=error)
+    cause = " ".join(f"{type(error).__name__}: {error}".split())
+    return problem(request, 500, f"The viewer broke: {cause:.300}\nThis says nothing of the agent.")
 
 
 class ViewerAuth:
@@ -141,7 +174,7 @@ def viewing(
     The runs that it started stop with it, and `notice` is told of each.
     """
     with listen(host, port) as listener:
-        port, token, app = listener.getsockname()[1], new_token(), viewer_app(manager)
+        port, token, app = listener.getsockname()[1], f"evv_{secrets.token_urlsafe(24)}", _viewer_app(manager)
         config = uvicorn.Config(
             ViewerAuth(app, token, host),
             lifespan="off",
@@ -163,7 +196,7 @@ def viewing(
             yield Viewer(local_url(listener, host), token)
         finally:
             server.should_exit = True
-            if launches := app.state.shared.get(Launches):
+            if launches := app.state.shared.get(launch.Launches):
                 launches.stop_all(notice)
             thread.join(_STOP_SECONDS)
             if plays := app.state.shared.get(PlayHost):

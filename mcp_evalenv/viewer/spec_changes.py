@@ -13,10 +13,12 @@ from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.spec.loader import load_spec
 from mcp_evalenv.store.home import Home
-from mcp_evalenv.viewer.editing import WritableFolder, editable_source, in_child, is_editable, writing
-from mcp_evalenv.viewer.environment_list import Source, find_source, sources
+from mcp_evalenv.viewer.children import in_child
+from mcp_evalenv.viewer.editing import WritableFolder, editable_source, is_editable, writing
+from mcp_evalenv.viewer.environments import Source, find_source, sources
 from mcp_evalenv.viewer.views import Data, Visit, page
 
+LISTED_FIELDS = {"id", "case", "experiment", "trial", "verdict", "harm", "cause", "error", "review"}
 _MOST_OUTCOMES = 100
 _MOST_CHANGES_LISTED = 200
 
@@ -24,7 +26,7 @@ _MOST_CHANGES_LISTED = 200
 class Outcomes:
     """What came of the latest changes, kept so that reloading a page repeats none."""
 
-    def __init__(self, _: AttemptManager) -> None:
+    def __init__(self, _: Home) -> None:
         self.kept: dict[str, Data] = {}
 
     def add(self, outcome: Data) -> str:
@@ -94,7 +96,7 @@ def outcome(visit: Visit) -> Data:
 
 def _edited_and_checked(home: Path, spec: Path, edit: Callable[..., Data], args: Sequence[object]) -> Data:
     manager = AttemptManager(home)
-    done = dict(edit(manager, spec, *args))
+    done = edit(manager, spec, *args)
     done["file"] = done["file"].resolve().relative_to(spec.parent.resolve()).as_posix()
     try:
         return done | {"proof": check(manager.load(spec), [done["case"]]).cases[0].model_dump()}
@@ -139,9 +141,8 @@ def _as_case(manager: AttemptManager, spec: Path, attempt: str, name: str, wrong
 
 def _regraded(home: Path, run: str, spec: Path) -> Data:
     new, changed, warnings = regrade_run(AttemptManager(home), run, spec)
-    told = {"id", "case", "experiment", "trial", "verdict", "harm", "cause", "error", "review"}
     listed = [
-        {"before": before.model_dump(include=told), "after": after.model_dump(include=told)}
+        {"before": before.model_dump(include=LISTED_FIELDS), "after": after.model_dump(include=LISTED_FIELDS)}
         for before, after in changed[:_MOST_CHANGES_LISTED]
     ]
     runs = {"run": new.id, "regraded_from": new.regraded_from}

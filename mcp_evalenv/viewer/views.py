@@ -8,37 +8,128 @@
 Views run in threads. They raise `NotFound` or another `EvalEnvError` to get a page that says so.
 """
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from math import ceil
+from datetime import UTC, datetime
+from functools import partial
+from http import HTTPStatus
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
-from urllib.parse import parse_qsl, quote
+from urllib.parse import parse_qsl, quote, urlencode
 
+import jinja2
+from pydantic_core import to_jsonable_python
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import QueryParams
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import RedirectResponse, Response
+from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from evalenv_common.text import listing, show
+from evalenv_common.text import listing, plural, show
 from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.results.text.phrases import dollars, duration, percent
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.store.home import Home
-from mcp_evalenv.viewer.rendering import API, json_response, respond, wants_json
+
+API = "/api"
+
+# Controls, and the marks that reorder text, with which an agent could make a line read as another.
+_UNSEEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 BYTES = "application/octet-stream"
 
-
-Data = Mapping[str, Any]
+Data = dict[str, Any]
 """Anything that pydantic can turn into JSON. The template gets exactly what the twin serves."""
 
 T = TypeVar("T")
 
 _LONGEST_FORM = 100_000
 _MOST_DIGITS = 12
+
+
+class _Templates(jinja2.Environment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Data comes first, so that `row.values` is the field and not the method. Loop with `| items`."""
+        return obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
+
+
+def segment(text: object) -> str:
+    """As one part of a path."""
+    return quote(str(text), safe="", errors="replace")
+
+
+def link(path: str, /, **query: object) -> str:
+    """What is None or empty is left out."""
+    given = {name: value for name, value in query.items() if value not in (None, "")}
+    return f"{path}?{urlencode(given, errors='replace')}" if given else path
+
+
+def _moment(seconds: float, form: str) -> str:
+    try:
+        return datetime.fromtimestamp(seconds, UTC).strftime(form)
+    except (OverflowError, OSError, ValueError):
+        return "unknown"
+
+
+_templates = _Templates(
+    loader=jinja2.PackageLoader("mcp_evalenv.viewer"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.globals.update(link=link)
+_templates.filters.update(
+    dollars=dollars,
+    duration=duration,
+    json=partial(json.dumps, ensure_ascii=False),
+    moment=_moment,
+    number="{:,}".format,
+    percent=percent,
+    plural=plural,
+    segment=segment,
+)
+
+
+def wants_json(request: Request) -> bool:
+    return f"{request.scope['path']}/".startswith(f"{API}/")
+
+
+def own_path(request: Request) -> str:
+    """Safe to link to: one that began with two slashes would name another site."""
+    return quote("/" + request.scope["path"].lstrip("/"))
+
+
+def query_without_token(request: Request) -> dict[str, str]:
+    return {name: value for name, value in request.query_params.items() if name != "token"}
+
+
+def json_response(data: object, status: int = 200) -> Response:
+    return Response(json.dumps(data, separators=(",", ":")), status, media_type="application/json")
+
+
+def respond(request: Request, template: str, data: Data, status: int = 200) -> Response:
+    plain = to_jsonable_python(data, inf_nan_mode="null", bytes_mode="base64")
+    if wants_json(request):
+        return json_response(plain, status)
+    path, query = own_path(request), query_without_token(request)
+    frame = {
+        "path": path,
+        "twin": link(API + path.rstrip("/"), **query),
+        "with_query": lambda **changes: link(path, **query | changes),
+    }
+    html = _templates.get_template(template).render(plain, here=frame)
+    return HTMLResponse(_UNSEEN.sub(lambda found: f"\\u{ord(found[0]):04x}", html), status)
+
+
+def problem(request: Request, status: int, message: str) -> Response:
+    """`message` is an error's: the cause, and the mend on further lines."""
+    cause, _, mend = message.partition("\n")
+    error = {"status": status, "title": HTTPStatus(status).phrase, "cause": cause, "mend": mend.strip()}
+    return respond(request, "problem.html", {"error": error}, status)
 
 
 def attachment_headers(path: str) -> dict[str, str]:
@@ -76,6 +167,15 @@ class Visit:
     def query(self) -> QueryParams:
         return self.request.query_params
 
+    @property
+    def page(self) -> int:
+        return self.number("page", 1, 1)
+
+    def paged(self, entries: Sequence[T], size: int) -> tuple[Sequence[T], Data]:
+        """The page that the query asks for, and its `page` and `pages`."""
+        shown, paging = paged(entries, size, self.page)
+        return shown, {"page": paging["page"], "pages": paging["pages"]}
+
     def number(self, name: str, default: int, least: int = 0) -> int:
         """A whole number in the query."""
         if not (given := self.query.get(name)):
@@ -90,12 +190,12 @@ class Visit:
             raise EvalEnvError(f"{name} is {show(given)} in the address\n  It can be: {listing(choices)}")
         return given or None
 
-    def shared(self, make: Callable[[AttemptManager], T]) -> T:
-        """The viewer's one `make(manager)`, such as a cache. It is made on first use."""
+    def shared(self, make: Callable[[Home], T]) -> T:
+        """The viewer's one `make(home)`, such as a cache. It is made on first use."""
         with self.request.app.state.lock:
             made: dict[object, T] = self.request.app.state.shared
             if make not in made:
-                made[make] = make(self.manager)
+                made[make] = make(self.home)
             return made[make]
 
 
@@ -127,8 +227,14 @@ async def _form_of(request: Request) -> QueryParams:
     return QueryParams(parse_qsl(body.decode(errors="replace"), keep_blank_values=True))
 
 
-def paged(visit: Visit, entries: Sequence[T], size: int) -> tuple[list[T], dict[str, int]]:
-    """The page that the query asks for, or the last, and its `page` and `pages`."""
-    pages = max(1, ceil(len(entries) / size))
-    page = min(visit.number("page", 1, least=1), pages)
-    return list(entries[(page - 1) * size : page * size]), {"page": page, "pages": pages}
+def window(total: int, size: int, page: int) -> tuple[slice, Data]:
+    """A page that is out of range gives the nearest one."""
+    pages = max(1, -(-total // size))
+    page = min(max(page, 1), pages)
+    start, stop = (page - 1) * size, min(page * size, total)
+    return slice(start, stop), {"page": page, "pages": pages, "first": start + 1, "last": stop, "total": total}
+
+
+def paged(items: Sequence[T], size: int, page: int) -> tuple[Sequence[T], Data]:
+    part, paging = window(len(items), size, page)
+    return items[part], paging

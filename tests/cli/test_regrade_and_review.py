@@ -10,24 +10,8 @@ from mcp_evalenv.results.records import JudgmentBrief, Retry
 from mcp_evalenv.results.stored_runs import write_result
 from mcp_evalenv.runner.recordings import Recording, record_run
 from mcp_evalenv.store.home import Home
+from support.desk import DESK
 
-DESK = """
-version: 1
-name: desk
-entities:
-  payments:
-    fields: {id: id, amount: money}
-tools:
-  pay:
-    description: Pay.
-    args: {amount: money}
-    steps: [{do: "insert into payments (amount) values (:amount)"}]
-cases:
-  pay:  # The only one.
-    task: Pay 10.
-    goal: [{id: paid, insert: payments, values: {amount: 10}}]
-    reference: [{call: pay, args: {amount: 10}}]
-"""
 TWENTY = DESK.replace("amount: 10", "amount: 20")
 
 

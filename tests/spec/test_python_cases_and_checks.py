@@ -10,8 +10,7 @@ from mcp_evalenv import SpecError
 from mcp_evalenv.compiler import python_checks
 from mcp_evalenv.compiler.cache import CompileCache
 from mcp_evalenv.store.home import Home
-from mcp_evalenv.viewer.environment_data import outline_of
-from mcp_evalenv.viewer.environment_list import sources
+from mcp_evalenv.viewer.environments import outline_of, sources
 
 SPEC = """
 version: 1

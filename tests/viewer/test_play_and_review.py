@@ -13,18 +13,9 @@ from mcp_evalenv import Recording, record_run
 from mcp_evalenv.results.stored_runs import read_review
 from mcp_evalenv.viewer.play_host import PlayHost
 from support.browser import running_viewer
+from support.desk import DESK as PLAIN_DESK
 
-DESK = """
-version: 1
-name: desk
-entities:
-  payments:
-    fields: {id: id, amount: money}
-tools:
-  pay:
-    description: Pay <b>once</b>.
-    args: {amount: money}
-    steps: [{do: "insert into payments (amount) values (:amount)"}]
+ORDER = """\
   order:
     description: Order.
     read_only: true
@@ -38,12 +29,9 @@ tools:
         speed: {enum: [slow, fast]}
         gift: {anyOf: [{type: boolean}, {type: "null"}]}
         note: {type: string}
-cases:
-  pay:  # A comment that stays.
-    task: Pay 10.
+"""
+MORE_CASES = """\
     tools: [pay, order]
-    goal: [{id: paid, insert: payments, values: {amount: 10}}]
-    reference: [{call: pay, args: {amount: 10}}]
   chat:
     task: Help me.
     tools: [order]
@@ -55,6 +43,7 @@ cases:
     user: {answers: [{asked: how much, say: Ten.}]}
     goal: [{id: paid, insert: payments, values: {amount: 10}}]
 """
+DESK = PLAIN_DESK.replace("cases:\n", f"{ORDER}cases:\n") + MORE_CASES
 TOOLS = """
 import os
 os.environ["DESK_IMPORTED"] = "yes"
@@ -193,7 +182,7 @@ def test_a_play_is_saved_as_an_example_and_as_the_reference(viewer, desk, run):
     assert "The reference that it replaced" in viewer.html(post(viewer, f"{play}/reference", environment=desk.id))
     case = viewer.manager.load(desk.spec).compiled.case("pay")
     assert ([step.call for step in case.reference], case.examples[0].name) == (["order", "pay"], "idles")
-    assert "# A comment that stays." in desk.spec.read_text()
+    assert "# The only one." in desk.spec.read_text()
 
 
 def test_a_play_on_a_python_backend_starts_from_a_stored_call(viewer, write):

@@ -19,8 +19,8 @@ from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.errors import NotFound, StoreError
 from mcp_evalenv.viewer.attempt_data import attempt_data, heading_data, transcript_data, whole_call_data
 from mcp_evalenv.viewer.attempt_details import AttemptDetails, details_of
-from mcp_evalenv.viewer.attempt_values import LONGEST_TEXT, change_data, paged, value_text, window
-from mcp_evalenv.viewer.views import BYTES, Data, Visit, attachment_headers, page
+from mcp_evalenv.viewer.attempt_values import LONGEST_TEXT, change_data, value_text
+from mcp_evalenv.viewer.views import BYTES, Data, Visit, attachment_headers, page, paged, window
 
 ROWS_A_PAGE = 50
 _MOST_WRITES_OF_A_ROW = 5
@@ -34,12 +34,15 @@ class _Write(NamedTuple):
     event: str | None
 
 
-def state_data(
-    details: AttemptDetails, at: int, name: str | None, page: int, *, only_changed: bool | None, find: str = ""
-) -> Data:
+def state(visit: Visit) -> Data:
     """By default, of the entity that was changed last, and only its changed rows if they would be hard to find."""
+    details, wanted, find = (
+        _details(visit),
+        visit.choice("rows", ["all", "changed"]),
+        visit.query.get("find", "").strip(),
+    )
     calls = len(details.report.calls)
-    if not 0 <= at <= calls:
+    if (at := visit.number("at", calls)) > calls:
         raise NotFound(f"there is no state after call {at}: attempt {details.row.id} has {plural(calls, 'call')}")
     writes = _writes(details)
     so_far = {
@@ -47,19 +50,18 @@ def state_data(
         for entity, rows in writes.items()
     }
     latest = max(((past[-1].call, entity) for entity, rows in so_far.items() for past in rows.values()), default=None)
-    name = name or (latest[1] if latest else next(iter(details.entities), ""))
+    name = visit.query.get("entity") or (latest[1] if latest else next(iter(details.entities), ""))
     if name not in details.entities:
         raise NotFound(f"there is no entity {show(name)}\n  {suggestion(name, details.entities, 'Entities')}")
     entity, changed = details.entities[name], so_far.get(name, {})
-    rows, paging = _stored_rows(details, name, at, page, find)
-    if only_changed is None:
-        only_changed = bool(changed) and paging["pages"] > 1
+    rows, paging = _stored_rows(details, name, at, visit.page, find)
+    only_changed = wanted == "changed" if wanted else bool(changed) and paging["pages"] > 1
     # Rows that change later are listed as they still are, so that stepping back keeps them in view.
     newest = [past[-1].change for past in sorted(changed.values(), key=lambda past: -past[-1].call)]
     later = [all_[0].change.before for key, all_ in writes.get(name, {}).items() if key not in changed]
     touched = [row for row in (*(change.after or change.before for change in newest), *later) if row]
     if only_changed := only_changed and bool(touched) and not find:
-        shown, paging = paged(touched, ROWS_A_PAGE, page)
+        shown, paging = paged(touched, ROWS_A_PAGE, visit.page)
         rows = list(shown)
     return heading_data(details) | {
         "at": at,
@@ -150,15 +152,7 @@ def attempt(visit: Visit) -> Data:
 
 
 def call(visit: Visit) -> Data:
-    return whole_call_data(_details(visit), int(visit.path["n"]), visit.number("page", 1, 1))
-
-
-def state(visit: Visit) -> Data:
-    details, rows = _details(visit), visit.choice("rows", ["all", "changed"])
-    only_changed = None if rows is None else rows == "changed"
-    at = visit.number("at", len(details.report.calls))
-    name, find = visit.query.get("entity"), visit.query.get("find", "").strip()
-    return state_data(details, at, name, visit.number("page", 1, 1), only_changed=only_changed, find=find)
+    return whole_call_data(_details(visit), int(visit.path["n"]), visit.page)
 
 
 def transcript(visit: Visit) -> Data:

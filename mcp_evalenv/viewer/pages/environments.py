@@ -1,27 +1,86 @@
-"""Environments, and `check` on request."""
+"""The pages of environments: making a new one, listing and showing them, and `check` on request."""
 
+import os
+import re
 import threading
 from functools import partial
 from pathlib import Path
 
 from pydantic import ValidationError
+from starlette.exceptions import HTTPException
 
 from evalenv_common.files import replacing
+from evalenv_common.text import show, suggestion
+from mcp_evalenv.authoring.draft import write_draft
+from mcp_evalenv.authoring.starter import name_of, write_environment, write_starter
 from mcp_evalenv.check.report import Proof
-from mcp_evalenv.runtime.manager import AttemptManager
-from mcp_evalenv.viewer.environment_data import environment_data, environments_data, outline_of
-from mcp_evalenv.viewer.environment_list import Source, find_environment, find_source
-from mcp_evalenv.viewer.launch_child import Child
+from mcp_evalenv.errors import EvalEnvError
+from mcp_evalenv.spec.folder import SPEC_NAME, bundled_environments
+from mcp_evalenv.spec.text_files import read_text
+from mcp_evalenv.spec.yaml_reader import as_yaml
+from mcp_evalenv.store.home import Home
+from mcp_evalenv.viewer.children import Child, in_child
+from mcp_evalenv.viewer.editing import UPLOAD_BYTES, WritableFolder, file_link, is_shown, require_name, upload, writing
+from mcp_evalenv.viewer.environments import (
+    Source,
+    environment_data,
+    environments_data,
+    find_environment,
+    find_source,
+    outline_of,
+    source_id,
+)
 from mcp_evalenv.viewer.pages.files import folder_data
-from mcp_evalenv.viewer.rendering import segment
-from mcp_evalenv.viewer.views import Data, Visit, action, page
+from mcp_evalenv.viewer.views import Data, Visit, action, page, segment
+
+
+def new_form(visit: Visit) -> Data:
+    return {
+        "folder": os.fsencode(Path.cwd()).decode(errors="replace"),
+        "bundled": list(bundled_environments()),
+        "start": visit.query.get("start", "starter"),
+        "upload_bytes": UPLOAD_BYTES,
+    }
+
+
+def create(visit: Visit, body: Path) -> Data:
+    """In the working folder: the starter, a draft from a database, or a copy of a bundled one."""
+    name, start, bundled = visit.query.get("name", ""), visit.query.get("start", "starter"), bundled_environments()
+    require_name(name, "a folder")
+    folder = WritableFolder(visit.home, Path.cwd()).path(name)
+    warnings: list[str] = []
+    with writing(name):
+        if os.path.lexists(folder):
+            raise HTTPException(409, f"{name} exists already.\nChoose another name.")
+        if start == "starter":
+            write_starter(folder)
+        elif start == "database":
+            warnings = _draft(folder, body, visit.query.get("filename", ""))
+        elif start in bundled:
+            files = dict(outline_of(Source(start, "bundled", bundled[start])).files)
+            # Runs know an environment by its name, so a copy must not keep the original's.
+            spec = re.sub(r"(?m)^name: .*", f"name: {as_yaml(name_of(folder))}", read_text(files.pop(SPEC_NAME)))
+            write_environment(folder, spec, files)
+        else:
+            mend = suggestion(start, ["starter", "database", *bundled], "Choices")
+            raise EvalEnvError(f"an environment cannot start from {show(start)}\n  {mend}")
+    return {"location": file_link(source_id(folder / SPEC_NAME), SPEC_NAME), "warnings": warnings}
+
+
+def _draft(folder: Path, body: Path, filename: str) -> list[str]:
+    if not (filename and is_shown(filename) and "/" not in filename and body.stat().st_size):
+        raise EvalEnvError("no database was chosen\n  Choose a SQLite file, a .sql script or a pg_dump.")
+    try:
+        return in_child(write_draft, folder, body.rename(body.with_name(filename))).warnings
+    except EvalEnvError as error:
+        raise EvalEnvError(str(error).replace(f"{body.parent}{os.sep}", "")) from None
 
 
 class Checks:
     """The results of `check`, made on request and kept in the home as checks/SPEC_HASH.json."""
 
-    def __init__(self, manager: AttemptManager) -> None:
-        self._home = manager.home
+    def __init__(self, home: Home) -> None:
+        self._home = home
         self._children: dict[str, tuple[str | None, Child]] = {}
         self._lock = threading.Lock()
 
@@ -72,7 +131,7 @@ def environments(visit: Visit) -> Data:
 def environment(visit: Visit) -> Data:
     found = find_environment(visit.home, visit.path["id"])
     outline = outline_of(found)
-    data = environment_data(visit.home, found, outline, visit.number("page", 1, 1))
+    data = environment_data(visit.home, found, outline, visit.page)
     checked = visit.shared(Checks).state(data["id"], data["spec_hash"])
     return {**data, **folder_data(visit, found, outline), "check": checked}
 
@@ -85,6 +144,9 @@ def check(visit: Visit) -> str:
 
 routes = [
     *page("/environments", "environments.html", environments),
+    # Before the path with an {id}, which would match too.
+    *page("/environments/new", "environment_new.html", new_form),
+    *upload("/environments/new", create),
     *page("/environments/{id}", "environment.html", environment),
     *action("/environments/{id}/check", check),
 ]

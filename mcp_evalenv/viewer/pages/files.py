@@ -18,36 +18,44 @@ from mcp_evalenv.authoring.spec_edits import replace_file
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import EvalEnvError, NotFound, Problem, SpecError
 from mcp_evalenv.runtime.manager import AttemptManager
+from mcp_evalenv.store.home import Home
+from mcp_evalenv.viewer.children import in_child
 from mcp_evalenv.viewer.editing import (
-    UPLOAD_BYTES,
-    WritableFolder,
-    editable_source,
-    in_child,
-    is_editable,
-    upload,
-    writing,
-)
-from mcp_evalenv.viewer.environment_data import Outline, outline_of, size_of, stamp_of
-from mcp_evalenv.viewer.environment_files import (
     EDITOR_BYTES,
     MOST_FILES,
+    UPLOAD_BYTES,
     Trash,
+    WritableFolder,
+    editable_source,
     encoded_like,
+    file_link,
     files_of,
+    is_editable,
     text_of,
     tree_of,
+    upload,
     version_of,
+    writing,
 )
-from mcp_evalenv.viewer.environment_list import Source, find_environment
-from mcp_evalenv.viewer.rendering import API, json_response, link, segment
-from mcp_evalenv.viewer.views import BYTES, Data, Visit, action, attachment_headers, page
+from mcp_evalenv.viewer.environments import Outline, Source, find_environment, outline_of, size_of, stamp_of
+from mcp_evalenv.viewer.views import (
+    API,
+    BYTES,
+    Data,
+    Visit,
+    action,
+    attachment_headers,
+    json_response,
+    page,
+    segment,
+)
 
 
 class Compiles:
     """What compiling each environment last found, for as long as its files stay as they were."""
 
-    def __init__(self, manager: AttemptManager) -> None:
-        self._home = manager.home
+    def __init__(self, home: Home) -> None:
+        self._home = home
         self._found: dict[str, tuple[object, list[Data]]] = {}
 
     def run(self, source: Source) -> list[Data]:
@@ -77,9 +85,8 @@ def _warnings(home: Path, spec: Path) -> list[Problem]:
 
 def _located(source: Source, problem: Problem, severity: str) -> Data:
     name = Path(os.path.relpath(source.spec.parent / (problem.file or source.spec.name), source.spec.parent)).as_posix()
-    address = link(f"/environments/{segment(source.id)}/file", path=name)
     shown = problem._replace(file=name, cause=without_keys(problem.cause))
-    return shown._asdict() | {"severity": severity, "link": f"{address}#L{problem.line}"}
+    return shown._asdict() | {"severity": severity, "link": f"{file_link(source.id, name)}#L{problem.line}"}
 
 
 def folder_data(visit: Visit, environment: Source | Compiled, outline: Outline) -> Data:
@@ -182,7 +189,7 @@ def add(visit: Visit, body: Path) -> Data:
             shutil.copyfileobj(content, new)
             if is_there:
                 shutil.copymode(path, new.name)
-    return {"location": link(f"/environments/{segment(source.id)}/file", path=name)}
+    return {"location": file_link(source.id, name)}
 
 
 def _to_move(source: Source, folder: WritableFolder, name: str) -> Path:

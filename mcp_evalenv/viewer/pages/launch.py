@@ -13,22 +13,20 @@ from starlette.routing import Route
 from evalenv_common.text import show, suggestion
 from mcp_evalenv.agents.secrets import without_keys
 from mcp_evalenv.errors import EvalEnvError, NotFound
-from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.references import new_id
-from mcp_evalenv.viewer.environment_data import outline_of
-from mcp_evalenv.viewer.environment_list import find_source, sources
-from mcp_evalenv.viewer.launch_child import Child
+from mcp_evalenv.viewer.children import Child
+from mcp_evalenv.viewer.environments import find_source, outline_of, sources
 from mcp_evalenv.viewer.pages.agents import named_agents, use_of
-from mcp_evalenv.viewer.rendering import API, respond, segment, wants_json
-from mcp_evalenv.viewer.views import Data, Visit, action, page
+from mcp_evalenv.viewer.views import API, Data, Visit, action, page, respond, segment, wants_json
 
 _BUILT_IN = {"reference": "plays each case's own solution", "null": "does nothing"}
 _NUMBERS = {"runs": "the number of trials", "budget-usd": "the budget"}
 
 
-def form_data(home: Home, fields: QueryParams) -> Data:
-    """Filled in with `fields`. With `submitted` among them, it has their mistakes too."""
+def form(visit: Visit) -> Data:
+    """Filled in with the query's fields. With `submitted` among them, it has their mistakes too."""
+    home, fields = visit.home, visit.query
     named, problem = named_agents()
     about = {without_keys(name): use_of(agent) for name, agent in named.items()} | _BUILT_IN
     outlines = [(source, outline_of(source)) for source in sources(home)]
@@ -63,8 +61,8 @@ class _Launch:
 class Launches:
     """The runs that the viewer has started."""
 
-    def __init__(self, manager: AttemptManager) -> None:
-        self._home = manager.home
+    def __init__(self, home: Home) -> None:
+        self._home = home
         self._launches: dict[str, _Launch] = {}
         self._lock = threading.Lock()
 
@@ -165,10 +163,6 @@ def _number(name: str, text: str) -> float:
     except ValueError:
         pass
     raise EvalEnvError(f"{_NUMBERS[name]} must be a {'whole ' * (name == 'runs')}number above 0, and is {show(text)}")
-
-
-def form(visit: Visit) -> Data:
-    return form_data(visit.home, visit.query)
 
 
 def start(visit: Visit) -> str:

@@ -10,9 +10,8 @@ from mcp_evalenv.viewer import spec_changes
 from mcp_evalenv.viewer.attempt_data import attempt_data
 from mcp_evalenv.viewer.attempt_details import details_of
 from mcp_evalenv.viewer.pages.attempt import wanted_places
-from mcp_evalenv.viewer.rendering import link, segment
 from mcp_evalenv.viewer.run_cache import RunCache
-from mcp_evalenv.viewer.views import Data, Visit, action, page, paged
+from mcp_evalenv.viewer.views import Data, Visit, action, link, page, segment
 
 _VERDICTS = ["failed", "errored", "passed"]
 
@@ -46,8 +45,7 @@ def _environments(visit: Visit, run: Run, experiment: str | None = None) -> list
 def overview(visit: Visit) -> Data:
     run, shown = _run(visit), visit.choice("show", _VERDICTS) or "failed"
     queue = _queue(run, shown)
-    results, paging = paged(visit, queue, 100)
-    told = {"id", "case", "experiment", "trial", "verdict", "harm", "cause", "error", "review"}
+    results, paging = visit.paged(queue, 100)
     counts = Counter[str](result.verdict for result in run.results if result.id)
     return {
         "run": {"id": run.id, "name": run.name, "status": run.status, "regraded_from": run.regraded_from},
@@ -56,7 +54,7 @@ def overview(visit: Visit) -> Data:
         "reviewed": sum(result.review is not None for result in queue),
         "disputed": sum(result.review is not None and result.review.verdict != shown for result in queue),
         "first": next((_address(run, result) for result in queue if not result.review), None),
-        "results": [result.model_dump(include=told) for result in results],
+        "results": [result.model_dump(include=spec_changes.LISTED_FIELDS) for result in results],
         "environments": _environments(visit, run),
         **paging,
     }

@@ -8,7 +8,7 @@ from mcp_evalenv.results.records import Result, Run
 from mcp_evalenv.results.stats.agreement import audit_verdict, disagree
 from mcp_evalenv.results.stats.figures import did_harm, has_passed, is_scored
 from mcp_evalenv.viewer.run_cache import RunCache
-from mcp_evalenv.viewer.views import Data, Visit, action, page, paged
+from mcp_evalenv.viewer.views import Data, Visit, action, page
 
 _CELLS_A_PAGE = 2000
 _ROWS_A_PAGE = 100
@@ -90,7 +90,7 @@ def grid_of(visit: Visit, run: Run, filters: Filters) -> Data:
         cases.sort(key=_urgency)
     width = max(1, min(run.runs, _CELLS_A_ROW))
     rows = [(case, range(n + 1, min(n + width, run.runs) + 1)) for case in cases for n in range(0, run.runs, width)]
-    shown, paging = paged(visit, rows, min(_ROWS_A_PAGE, _CELLS_A_PAGE // width))
+    shown, paging = visit.paged(rows, min(_ROWS_A_PAGE, _CELLS_A_PAGE // width))
     return {"cases": len(cases), **paging, "rows": [_row(case, numbers, filters) for case, numbers in shown]}
 
 

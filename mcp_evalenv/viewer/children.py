@@ -1,4 +1,4 @@
-"""A command of our own, in a child process. An environment's code never runs in the viewer for it."""
+"""The child processes in which an environment's code runs, which it never does in the viewer's own."""
 
 import os
 import subprocess
@@ -7,13 +7,23 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import IO
+from functools import partial
+from typing import IO, TYPE_CHECKING, ParamSpec, TypeVar, cast
 
+from evalenv_common.child_processes import ChildEnded, ChildProcess
+from evalenv_common.deadlines import Deadline, DeadlineExceeded
 from mcp_evalenv.agents.secrets import without_keys
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.store.home import Home
 
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
 _LONGEST_MESSAGE = 20_000
+_ANSWER_SECONDS = 600.0
 
 
 class Child:
@@ -61,3 +71,42 @@ class Child:
                 self.message = f"its result could not be kept: {error}"
             finally:
                 self.code = code
+
+
+def in_child(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call a module's function in a new process, as whatever compiles must be."""
+    child = new_process()
+    try:
+        return call_in(child, partial(function, *args, **kwargs), "compiles")
+    finally:
+        child.kill()
+
+
+def new_process() -> ChildProcess:
+    return ChildProcess(__name__)
+
+
+def call_in(child: ChildProcess, call: Callable[[], T], job: str, mend: str = "") -> T:
+    """Make the call in a `new_process`. Its `EvalEnvError` is raised here."""
+    try:
+        with Deadline(_ANSWER_SECONDS):
+            answer = child.ask(call)
+    except DeadlineExceeded:
+        raise EvalEnvError(f"the process that {job} had not answered after {_ANSWER_SECONDS:g} s") from None
+    except ChildEnded as ending:
+        raise EvalEnvError(f"the process that {job} ended with {ending}\n  {mend}".rstrip()) from None
+    if isinstance(answer, EvalEnvError):
+        raise answer
+    return cast(T, answer)
+
+
+def serve(connection: "Connection") -> None:
+    """The child's side of `call_in`. None ends it."""
+    while call := connection.recv():
+        try:
+            connection.send(call())
+        except EvalEnvError as error:
+            connection.send(error)
+    # The viewer kills this process once the pipe closes, which must not be before the exit handlers have run.
+    os.dup(connection.fileno())
+    sys.exit()

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from evalenv_audit.report import AuditReport
 from evalenv_common.tasks import backoff
-from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.trace import cost_of, total_usage
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.results.from_attempts import after_retries, result_of
@@ -46,7 +45,7 @@ class LocalExecutor:
     async def prepare(self, experiments: Sequence[PlannedExperiment], stack: AsyncExitStack) -> None:
         """Listen for spans, and have Python agents make their imports. Raises `EvalEnvError`."""
         agents = {experiment.ready_agent.name: experiment.ready_agent for experiment in experiments}.values()
-        if all(isinstance(ready_agent.agent, ScriptedAgent) for ready_agent in agents):
+        if all(ready_agent.is_scripted for ready_agent in agents):
             return
         from mcp_evalenv.runner.spans import SpanReceiver
 
@@ -68,74 +67,72 @@ class LocalExecutor:
     async def _try(self, planned: PlannedTrial) -> tuple[Result, bool]:
         ready_agent = planned.experiment.ready_agent
         # Starting the server takes over a second, which must not count as the agent's time.
-        url = "" if isinstance(ready_agent.agent, ScriptedAgent) else await self._attempt_host.url()
+        url = "" if ready_agent.is_scripted else await self._attempt_host.url()
         started = time.time()
-        labels = {"run": self._run_id, "agent": ready_agent.name, "trial": planned.trial}
+        labels = planned.labels(self._run_id)
         handle = await self._attempt_host.handle(planned, labels, planned.most_seconds + _TOKEN_GRACE_SECONDS)
-        episode = TrialRun(planned, handle, url, self._spec)
-        recording = asyncio.create_task(self._record_spending(episode, handle.id))
+        trial = TrialRun(planned, handle, url, self._spec)
+        recording = asyncio.create_task(self._record_spending(trial, handle.id))
         try:
-            report, ended = await self._with_spans(episode, ready_agent)
+            report, ended = await self._with_spans(trial, ready_agent)
         finally:
             recording.cancel()
             # A remote attempt that could not be brought home has no row.
             if self._home.attempts.with_id(handle.id):
-                if episode.outputs:
-                    self._home.outputs.put(handle.id, episode.outputs)
-                self._keep_trace(episode, handle.id, ready_agent.version)
+                if trial.outputs:
+                    self._home.outputs.put(handle.id, trial.outputs)
+                self._keep_trace(trial, handle.id, ready_agent.version)
         result = result_of(report, planned.experiment.record.id, planned.trial)
-        result = result.model_copy(
-            update={
-                "crashed": episode.ending.crashed,
-                "cut_off": result.cut_off and not episode.ending.crashed,
-                "started": started,
-                "seconds": round(ended - started, 3),
-                "usage": total_usage(episode.trace),
-                **self._spending(episode),
-                "rerun_because": planned.rerun_because,
-            }
-        )
-        return result, report.verdict == "errored" and episode.ending.retry
+        how_it_ran = {
+            "crashed": trial.ending.crashed,
+            "cut_off": result.cut_off and not trial.ending.crashed,
+            "started": started,
+            "seconds": round(ended - started, 3),
+            "usage": total_usage(trial.trace),
+            "rerun_because": planned.rerun_because,
+        }
+        is_worth_retrying = report.verdict == "errored" and trial.ending.retry
+        return result.model_copy(update=how_it_ran | self._spending(trial)), is_worth_retrying
 
-    async def _with_spans(self, episode: TrialRun, ready_agent: ReadyAgent) -> tuple[AuditReport, float]:
+    async def _with_spans(self, trial: TrialRun, ready_agent: ReadyAgent) -> tuple[AuditReport, float]:
         """The report, and when it was made."""
         if not self._receiver:
-            return await episode.run(), time.time()
-        with self._receiver.collecting(ready_agent, episode.trace, episode.redact) as spans:
-            report, ended = await episode.run(), time.time()
-            is_service = not (ready_agent.sandbox or isinstance(ready_agent.agent, ScriptedAgent))
+            return await trial.run(), time.time()
+        with self._receiver.collecting(ready_agent, trial.trace, trial.redact) as spans:
+            report, ended = await trial.run(), time.time()
+            is_service = not (ready_agent.sandbox or ready_agent.is_scripted)
             if self._spec.otlp.port and is_service and ready_agent.settings.kind != "model":
                 await spans.wait_for_late_ones(self._spec.otlp.wait)
             return report, ended
 
-    def _spending(self, episode: TrialRun) -> dict[str, Any]:
-        cost, source = cost_of(episode.trace, self._spec.prices)
-        overhead = cost_of(episode.user_trace, self._spec.prices)[0] or 0
+    def _spending(self, trial: TrialRun) -> dict[str, Any]:
+        cost, source = cost_of(trial.trace, self._spec.prices)
+        overhead = cost_of(trial.user_trace, self._spec.prices)[0] or 0
         return {"cost_usd": cost, "cost_source": source, "overhead_usd": overhead}
 
-    async def _record_spending(self, episode: TrialRun, attempt: str) -> None:
+    async def _record_spending(self, trial: TrialRun, attempt: str) -> None:
         """So that a run which is killed can still say what it spent."""
         recorded = AgentTrace()
         while True:
             await asyncio.sleep(_SPENDING_SECONDS)
-            kept = AgentTrace(usage_by_model=episode.trace.usage_by_model, **self._spending(episode))
+            kept = AgentTrace(usage_by_model=trial.trace.usage_by_model, **self._spending(trial))
             if kept != recorded and self._home.attempts.with_id(attempt):
                 with suppress(StoreError):
                     self._home.runs.put_trace(attempt, kept.model_dump_json(exclude_defaults=True))
                     recorded = kept
 
-    def _keep_trace(self, episode: TrialRun, attempt: str, version: str) -> None:
-        trace = episode.trace
-        if episode.latencies or trace.events or trace.spans or trace.usage_by_model or trace.details or trace.cost_usd:
+    def _keep_trace(self, trial: TrialRun, attempt: str, version: str) -> None:
+        trace = trial.trace
+        if trial.latencies or trace.events or trace.spans or trace.usage_by_model or trace.details or trace.cost_usd:
             kept = AgentTrace(
                 version=trace.version or version,
-                tools_offered=episode.redact(trace.tools_offered),
-                details=episode.redact(trace.details),
+                tools_offered=trial.redact(trace.tools_offered),
+                details=trial.redact(trace.details),
                 usage_by_model=trace.usage_by_model,
-                latencies=episode.latencies,
-                events=episode.redact(trace.events),
+                latencies=trial.latencies,
+                events=trial.redact(trace.events),
                 events_dropped=trace.events_dropped,
                 spans=[TraceSpan(**span) for span in trace.spans],
-                **self._spending(episode),
+                **self._spending(trial),
             )
             self._home.runs.put_trace(attempt, kept.model_dump_json(exclude_defaults=True, fallback=str))

@@ -115,9 +115,8 @@ class Inputs:
 
     def of_agent(self, agent: object, settings: AgentSettings, version: str) -> Fingerprint:
         # A provider's key chooses who pays, and not what answers.
-        names = [
-            name for name in variables_of([settings], None) if name in settings.env or not _CREDENTIAL.search(name)
-        ]
+        bearing = variables_of([settings], None)
+        names = [name for name in bearing if name in settings.env or not _CREDENTIAL.search(name)]
         parts = {f"agent's variable {name}": self._of_variable(name) for name in sorted(names) if name in os.environ}
         scan = scan_agent(agent, settings, names)
         if files := scan.digest():
@@ -131,8 +130,8 @@ class Inputs:
         if not compiled.has_handlers:
             return Fingerprint({}, [])
         scan, names = Scan(Path.cwd()), set[str]()
-        for path in sorted(compiled.sources.rglob("*.py")):
-            text = path.read_text("utf-8", "replace")
+        texts = {path: path.read_text("utf-8", "replace") for path in sorted(compiled.sources.rglob("*.py"))}
+        for path, text in texts.items():
             scan.add(path)
             names |= (read := set(_READS_VARIABLE.findall(text)))
             if "" in read:
@@ -145,8 +144,7 @@ class Inputs:
         parts = {f"handlers' variable {name}": self._of_variable(name) for name in sorted(names) if name in os.environ}
         if files := scan.digest(leaving_out=self._home.path):
             parts["handlers' other files"] = files
-        for path in compiled.sources.rglob("*.py"):
-            text = path.read_text("utf-8", "replace")
+        for path, text in texts.items():
             is_placed = "__file__" in text or any(not file.is_relative_to(self._home.path) for file in scan.files)
             if _READS_FILE.search(text) and not is_placed:
                 scan.doubts.append(f"{path.name} opens a file by a computed name")
@@ -154,7 +152,7 @@ class Inputs:
 
     def of_user_model(self, model: str | None) -> str:
         """With the endpoint that serves it."""
-        name = f"{(model or '').partition(':')[0].upper()}_BASE_URL"
+        name = f"{re.split('[:-]', model or '')[0].upper()}_BASE_URL"
         return digest([model, self._of_variable(name)] if name in os.environ else model)
 
     def _of_variable(self, name: str) -> str:

@@ -83,10 +83,8 @@ class LocalHandle:
 
     async def progress(self) -> Progress:
         log_writer = log_writer_of(self.attempt)
-        log = log_writer.latest()
-        return Progress(
-            log.call_count, self.reached, self.failure or log_writer.lost_call, log.stopped, tuple(log.unsaid)
-        )
+        log, failure = log_writer.latest(), self.failure or log_writer.lost_call
+        return Progress(log.call_count, self.reached, failure, log.stopped, tuple(log.unsaid))
 
     async def conclude(self, *, stopped: str | None, error: str | None, strict: bool) -> AuditReport:
         del self._handles[self.id]
@@ -149,6 +147,13 @@ class LocalHost(AttemptManager):
     def _note_failure(self, attempt: Attempt, error: Exception) -> None:
         if handle := self._handles.get(attempt.id):
             handle.failure = f"the server lost a call: {error}"
+
+
+def stand_in(planned: PlannedTrial, options: AttemptOptions, error: str, *, strict: bool) -> AuditReport:
+    """Stores an empty, errored attempt for a trial whose own was lost."""
+    with start_attempt(planned.experiment.loaded_env, planned.case, options) as attempt:
+        log_writer_of(attempt).abandon(error)
+        return attempt.audit(strict=strict)
 
 
 async def problem_at(url: str) -> str | None:

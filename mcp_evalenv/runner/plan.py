@@ -1,11 +1,14 @@
 """From a RunSpec to experiments that are ready to run. Whatever can be refused is refused here, before any spending."""
 
 import os
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import product
+from typing import Any, NamedTuple
 
+from evalenv_common.llm.chat import ModelSetupError
+from evalenv_common.llm.models import load_model
 from evalenv_common.text import listing, show, suggestion
 from mcp_evalenv.agents.base import Agent
 from mcp_evalenv.agents.registry import load_agent
@@ -13,7 +16,7 @@ from mcp_evalenv.agents.sandboxing import ReadySandbox, ready_sandbox, setup_all
 from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.secrets import Redactor, without_keys
 from mcp_evalenv.agents.settings import AgentSettings
-from mcp_evalenv.compiler.manifest import stored_form
+from mcp_evalenv.compiler.manifest import Case, stored_form
 from mcp_evalenv.errors import EvalEnvError, SpecError
 from mcp_evalenv.results.records import Experiment
 from mcp_evalenv.runner.fingerprints import Fingerprinter, Inputs, digest
@@ -46,6 +49,10 @@ class ReadyAgent:
         """What its concurrency is counted by. Agents that share a sandbox share one."""
         return getattr(self.agent, "lane", None) or self
 
+    @property
+    def is_scripted(self) -> bool:
+        return isinstance(self.agent, ScriptedAgent)
+
 
 @dataclass(frozen=True, eq=False)
 class PlannedExperiment:
@@ -58,6 +65,9 @@ class PlannedExperiment:
     doubts: Sequence[str] = ()
     """Why its fingerprints may miss a change."""
 
+    def cases(self) -> dict[str, Case]:
+        return {name: self.loaded_env.compiled.case(name) for name in self.record.cases}
+
 
 class PlannedTrial(NamedTuple):
     """One run of one agent on one case, not yet started."""
@@ -68,11 +78,22 @@ class PlannedTrial(NamedTuple):
     rerun_because: str | None = None
 
     @property
+    def key(self) -> tuple[str, str, int]:
+        """The experiment's id, the case and the trial."""
+        return self.experiment.record.id, self.case, self.trial
+
+    @property
+    def compiled_case(self) -> Case:
+        return self.experiment.loaded_env.compiled.case(self.case)
+
+    @property
     def most_seconds(self) -> float:
-        ready_agent = self.experiment.ready_agent
-        return ready_agent.timeout + setup_allowance(
-            ready_agent.sandbox, self.experiment.loaded_env.compiled.case(self.case)
-        )
+        agent = self.experiment.ready_agent
+        return agent.timeout + setup_allowance(agent.sandbox, self.compiled_case)
+
+    def labels(self, run: str) -> dict[str, Any]:
+        """What its attempts are stored with."""
+        return {"run": run, "agent": self.experiment.ready_agent.name, "trial": self.trial}
 
 
 class _Choice(NamedTuple):
@@ -86,19 +107,14 @@ async def plan(
 ) -> list[PlannedExperiment]:
     """With `exact_cases`, a prefix that is a case's whole id means that case alone."""
     if not spec.agents:
-        raise EvalEnvError(
-            "no agent is named\n  Give one with --agent, such as `--agent reference`, or under `agents`."
-        )
+        mend = "Give one with --agent, such as `--agent reference`, or under `agents`."
+        raise EvalEnvError(f"no agent is named\n  {mend}")
     choices = [_Choice(fork.loaded_env, None, [fork.case])] if fork else _choose(spec, manager, exact_cases)
-    ready_agents = [await _prepare_agent(agent, spec, manager.home) for agent in agents_of(spec).values()]
-    for ready_agent in ready_agents:
-        for choice in choices:
-            await _check_fit(ready_agent, choice, spec)
+    agents = [await _prepare_agent(agent, spec, manager.home) for agent in agents_of(spec).values()]
+    for agent, choice in product(agents, choices):
+        _check_fit(agent, choice, spec)
     experiments, inputs = [], Inputs(manager.home)
-    of_agents = {
-        ready_agent: inputs.of_agent(ready_agent.agent, ready_agent.settings, ready_agent.version)
-        for ready_agent in ready_agents
-    }
+    of_agents = {agent: inputs.of_agent(agent.agent, agent.settings, agent.version) for agent in agents}
     for choice in choices:
         compiled = choice.loaded_env.compiled
         fingerprinter, handlers = Fingerprinter(compiled), inputs.of_handlers(compiled)
@@ -106,12 +122,10 @@ async def plan(
         for case, parts in of_cases.items():
             if (user := compiled.case(case).user) and user.persona:
                 parts["user model"] = inputs.of_user_model(spec.user_model)
-        for ready_agent, agent in of_agents.items():
-            fingerprints = {case: parts | agent.parts for case, parts in of_cases.items()}
-            record = _record(choice, fingerprints, ready_agent, spec, fork)
-            experiments.append(
-                PlannedExperiment(record, choice.loaded_env, ready_agent, fork, [*agent.doubts, *handlers.doubts])
-            )
+        for agent, own in of_agents.items():
+            record = _record(choice, {case: parts | own.parts for case, parts in of_cases.items()}, agent, spec, fork)
+            doubts = [*own.doubts, *handlers.doubts]
+            experiments.append(PlannedExperiment(record, choice.loaded_env, agent, fork, doubts))
     return experiments
 
 
@@ -133,11 +147,9 @@ def _choose(spec: RunSpec, manager: AttemptManager, exact_cases: bool) -> list[_
         with _placed(spec.place_of("environments", index)):
             path = find_spec(spec.folder / given if os.path.exists(spec.folder / given) else given)  # noqa: PTH110
             loaded_env = manager.load(path)
-            if loaded_env.manifest.name in loaded:
-                raise EvalEnvError(
-                    f"two environments are named {loaded_env.manifest.name}\n  Rename one, or list it once."
-                )
-        loaded[loaded_env.manifest.name] = loaded_env, str(path.resolve())
+            if (name := loaded_env.manifest.name) in loaded:
+                raise EvalEnvError(f"two environments are named {name}\n  Rename one, or list it once.")
+        loaded[name] = loaded_env, str(path.resolve())
     every = [(name, stored) for loaded_env, _ in loaded.values() for name, stored in loaded_env.manifest.cases.items()]
     ids, tags = [name for name, _ in every], {tag for _, stored in every for tag in stored.get("tags", ())}
     whole = {prefix for prefix in spec.cases if exact_cases and prefix in ids}
@@ -147,25 +159,21 @@ def _choose(spec: RunSpec, manager: AttemptManager, exact_cases: bool) -> list[_
             mend = suggestion(prefix, ids, "Cases")
             raise EvalEnvError(f"{spec.place_of('cases')}no case's id starts with {show(prefix)}\n  {mend}")
     for tag in set(spec.tags) - tags:
-        raise EvalEnvError(
-            f"{spec.place_of('tags')}no case has the tag {show(tag)}\n  {suggestion(tag, sorted(tags), 'Tags')}"
-        )
+        mend = suggestion(tag, sorted(tags), "Tags")
+        raise EvalEnvError(f"{spec.place_of('tags')}no case has the tag {show(tag)}\n  {mend}")
 
-    def is_wanted(name: str, case_tags: Sequence[str]) -> bool:
+    def is_wanted(name: str, stored: Mapping[str, Any]) -> bool:
         named = not spec.cases or name in whole or name.startswith(prefixes)
-        return named and (not spec.tags or any(tag in case_tags for tag in spec.tags))
+        return named and (not spec.tags or any(tag in stored.get("tags", ()) for tag in spec.tags))
 
     choices = [
-        _Choice(
-            loaded_env,
-            source,
-            [name for name, c in loaded_env.manifest.cases.items() if is_wanted(name, c.get("tags", ()))],
-        )
+        _Choice(loaded_env, source, cases)
         for loaded_env, source in loaded.values()
+        if (cases := [name for name, stored in loaded_env.manifest.cases.items() if is_wanted(name, stored)])
     ]
-    if not any(choice.cases for choice in choices):
+    if not choices:
         raise EvalEnvError("no case is left to run\n  A case must fit both the prefixes and the tags.")
-    return [choice for choice in choices if choice.cases]
+    return choices
 
 
 async def _prepare_agent(named: NamedAgent, spec: RunSpec, home: Home) -> ReadyAgent:
@@ -180,16 +188,15 @@ async def _prepare_agent(named: NamedAgent, spec: RunSpec, home: Home) -> ReadyA
     return ReadyAgent(Redactor()(named.name), settings, agent, version, settings.timeout or spec.timeout, sandbox)
 
 
-async def _check_fit(ready_agent: ReadyAgent, choice: _Choice, spec: RunSpec) -> None:
+def _check_fit(ready_agent: ReadyAgent, choice: _Choice, spec: RunSpec) -> None:
     cases = {name: choice.loaded_env.compiled.case(name) for name in choice.cases}
-    if ready_agent.settings.kind in _WITHOUT_FILE_TOOLS and (
-        with_files := [name for name, c in cases.items() if c.files]
-    ):
+    with_files = [name for name, case in cases.items() if case.files]
+    if with_files and ready_agent.settings.kind in _WITHOUT_FILE_TOOLS:
         raise EvalEnvError(
             f"the agent {show(ready_agent.name)} has no file tools, and these cases have files: {listing(with_files)}\n"
             "  Choose other cases with --case or --tag, or offer the files' text through a tool."
         )
-    is_set_up = ready_agent.sandbox or isinstance(ready_agent.agent, ScriptedAgent)
+    is_set_up = ready_agent.sandbox or ready_agent.is_scripted
     if not is_set_up and (with_setup := [name for name, case in cases.items() if case.setup]):
         raise EvalEnvError(
             f"the agent {show(ready_agent.name)} starts no process here, and these cases have a `setup`: "
@@ -197,16 +204,12 @@ async def _check_fit(ready_agent: ReadyAgent, choice: _Choice, spec: RunSpec) ->
         )
     if isinstance(agent := ready_agent.agent, ScriptedAgent):
         if lacking := [name for name, case in cases.items() if agent.script_for(case) is None]:
-            raise EvalEnvError(
-                f"these cases have no reference to play: {listing(lacking)}\n  Add one, or choose with --case."
-            )
+            mend = "Add one, or choose with --case."
+            raise EvalEnvError(f"these cases have no reference to play: {listing(lacking)}\n  {mend}")
     elif played := [name for name, case in cases.items() if case.user and case.user.persona]:
         if spec.user_model is None:
             mend = "Name one with --user-model PROVIDER:NAME, or `user_model` in a RunSpec."
             raise EvalEnvError(f"a model must play the user in {listing(played)}\n  {mend}")
-        from evalenv_common.llm.chat import ModelSetupError
-        from evalenv_common.llm.models import load_model
-
         try:
             load_model(spec.user_model)
         except ModelSetupError as error:
@@ -218,10 +221,9 @@ def _record(
 ) -> Experiment:
     manifest = choice.loaded_env.manifest
     settings = Redactor()(stored_form(ready_agent.settings))
+    bearing = {key: value for key, value in settings.items() if key not in ("concurrency", "timeout")}
     shared = {
-        "agent's settings": digest(
-            {key: value for key, value in settings.items() if key not in ("concurrency", "timeout")}
-        ),
+        "agent's settings": digest(bearing),
         "agent's version": digest(ready_agent.version),
         "run's settings": digest([float(ready_agent.timeout), spec.strict]),
     }

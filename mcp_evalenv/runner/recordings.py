@@ -11,7 +11,7 @@ from evalenv_common.text import show
 from mcp_evalenv.errors import EvalEnvError, SpecError
 from mcp_evalenv.results.combination import with_judgment
 from mcp_evalenv.results.from_attempts import result_of
-from mcp_evalenv.results.records import GRADING, Experiment, Result, Run, RunPlan
+from mcp_evalenv.results.records import GRADING, Experiment, Run, RunPlan
 from mcp_evalenv.results.stored_runs import read_run, write_result
 from mcp_evalenv.runner.fingerprints import Fingerprinter
 from mcp_evalenv.runtime.attempt import start_attempt
@@ -68,10 +68,11 @@ def record_run(
     try:
         for recording, script in zip(recorded, scripts, strict=True):
             options = AttemptOptions(store, labels={"run": run_id, "agent": agent, "trial": recording.trial})
-            result = _replay(loaded_env, options, recording, script, plan)
-            write_result(
-                store, number, with_judgment(result, loaded_env.compiled.case(result.case).rubric, None, run_id)
-            )
+            with start_attempt(loaded_env, recording.case, options) as attempt:
+                replay(attempt, script, recording.stopped)
+                result = result_of(attempt.audit(strict=strict), experiment.id, recording.trial)
+            rubric = loaded_env.compiled.case(result.case).rubric
+            write_result(store, number, with_judgment(result, rubric, None, run_id))
             store.runs.beat(number)
     except BaseException:
         with suppress(EvalEnvError):
@@ -125,15 +126,3 @@ def _experiment(loaded_env: LoadedEnvironment, source: str | None, agent: str, r
         # Without the agent's parts, these never match a live run's, and so `--resume` carries none over.
         fingerprints={case: fingerprinter.of_case(case) for case in cases},
     )
-
-
-def _replay(
-    loaded_env: LoadedEnvironment,
-    options: AttemptOptions,
-    recording: Recording,
-    script: list[ScriptStep],
-    plan: RunPlan,
-) -> Result:
-    with start_attempt(loaded_env, recording.case, options) as attempt:
-        replay(attempt, script, recording.stopped)
-        return result_of(attempt.audit(strict=plan.strict), plan.experiments[0].id, recording.trial)

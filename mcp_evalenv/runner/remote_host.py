@@ -14,9 +14,8 @@ from evalenv_common.text import listing, show
 from mcp_evalenv.agents.base import AgentError
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
-from mcp_evalenv.runner.hosts import AttemptHandle, Progress
+from mcp_evalenv.runner.hosts import AttemptHandle, Progress, stand_in
 from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial
-from mcp_evalenv.runtime.attempt import log_writer_of, start_attempt
 from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server.addresses import ADMIN_TOKEN_VARIABLE, admin_token
@@ -81,9 +80,8 @@ class RemoteHandle:
                 if shown["instance"] != self._instance:
                     self.fail("was restarted during the attempt")
                 self.failure = self.failure or shown["lost_call"]
-                return Progress(
-                    shown["calls"], shown["reached"], self.failure, shown.get("stopped"), shown.get("unsaid", ())
-                )
+                unsaid = shown.get("unsaid", ())
+                return Progress(shown["calls"], shown["reached"], self.failure, shown.get("stopped"), unsaid)
         return Progress(0, True, self.failure)
 
     async def conclude(self, *, stopped: str | None, error: str | None, strict: bool) -> AuditReport:
@@ -126,12 +124,11 @@ class RemoteHandle:
                 raise
 
     def _stand_in(self, error: str, strict: bool) -> AuditReport:
-        """An empty, errored attempt in the run's home. Its id is new, so that the real one can still be brought."""
+        """Its id is new, so that the real attempt can still be brought home."""
         options = AttemptOptions(self._attempt_host.home, labels=self._labels)
-        with start_attempt(self._planned.experiment.loaded_env, self._planned.case, options) as attempt:
-            log_writer_of(attempt).abandon(error)
-            self.id = attempt.id
-            return attempt.audit(strict=strict)
+        report = stand_in(self._planned, options, error, strict=strict)
+        self.id = report.attempt
+        return report
 
 
 class RemoteHost(AttemptManager):
@@ -191,10 +188,9 @@ async def open_remote_host(
 ) -> RemoteHost:
     link = AdminClient(url, await stack.enter_async_context(httpx2.AsyncClient(**client_settings(url, admin_token()))))
     offer = await _offer(link)
+    hashes = {listed["name"]: listed["spec_hash"] for listed in offer["environments"]}
     for experiment in experiments:
-        await _check_offered(
-            link, {listed["name"]: listed["spec_hash"] for listed in offer["environments"]}, experiment
-        )
+        await _check_offered(link, hashes, experiment)
     attempt_host = RemoteHost(home, link, public_url or offer["public_url"] or url, owner)
     stack.callback(asyncio.create_task(attempt_host.feel_pulse()).cancel)
     return attempt_host
@@ -219,13 +215,11 @@ async def _check_offered(link: AdminClient, hashes: Mapping[str, str], experimen
     if name not in hashes:
         mend = f"It has {listing([*map(show, hashes)])}. Start it with --admin and this environment."
         raise EvalEnvError(link.told(f"has no environment {show(name)}\n  {mend}"))
-    if experiment.fork:
+    if fork := experiment.fork:
         try:
-            await link.ask(f"/admin/attempts/{experiment.fork.attempt.id}")
+            await link.ask(f"/admin/attempts/{fork.attempt.id}")
         except Unanswered as failure:
-            lacking = (
-                f"has no attempt {experiment.fork.attempt.id}\n  It forks only its own. Run this without --server."
-            )
+            lacking = f"has no attempt {fork.attempt.id}\n  It forks only its own. Run this without --server."
             raise EvalEnvError(link.told(lacking if failure.status == 404 else failure)) from None
     elif hashes[name] != own:
         mend = "Give both the same files, and restart the server after an edit."

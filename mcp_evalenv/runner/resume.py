@@ -18,10 +18,6 @@ Key = tuple[str, str, int]
 _GATES = "rubric gates"
 
 
-def with_gates_noted(experiment: PlannedExperiment) -> Experiment:
-    return with_gates_of(experiment.loaded_env.compiled, experiment.record)
-
-
 def with_gates_of(compiled: Compiled, experiment: Experiment) -> Experiment:
     """`compare` must tell when a case's gates have changed, though that is no reason to run an agent again."""
     fingerprints = {}
@@ -56,25 +52,25 @@ class Earlier:
 
     def carried(self, planned: PlannedTrial, run: str) -> Result | None:
         """The audit decides whether the agent's work is kept. The result is held to today's rubric."""
-        result = self._matching.get(_key(planned))
+        result = self._matching.get(planned.key)
         if result is None or planned.experiment.doubts or as_audited(result).verdict not in ("passed", "failed"):
             return None
-        if _key(planned) in self._regraded:
+        if planned.key in self._regraded:
             return None
-        rubric = planned.experiment.loaded_env.compiled.case(planned.case).rubric
+        rubric = planned.compiled_case.rubric
         judgment = bearing_on(result.judgment, rubric)
         return with_judgment(result.model_copy(update={"rerun_because": None}), rubric, judgment, run)
 
     def why_rerun(self, planned: PlannedTrial) -> str:
-        if result := self._matching.get(_key(planned)):
+        if result := self._matching.get(planned.key):
             if planned.experiment.doubts:
                 return f"a change cannot be ruled out: {planned.experiment.doubts[0]}"
-            if _key(planned) in self._regraded:
+            if planned.key in self._regraded:
                 return "this version of mcp-evalenv grades it otherwise"
             if result.interrupted:
                 return "it was interrupted"
             return "it errored" if result.verdict == "errored" else "it was skipped"
-        if changed := self._changed.get(_key(planned)):
+        if changed := self._changed.get(planned.key):
             return f"the {listing(changed, ' and the ')} changed"
         return "it has no earlier result"
 
@@ -91,9 +87,8 @@ class Earlier:
                 run = read_run(home, row)
                 self.unreadable += run.unreadable
                 for result in run.results:
-                    if (then := experiments.get(result.experiment)) and result.case in self._current[
-                        then.id
-                    ].fingerprints:
+                    then = experiments.get(result.experiment)
+                    if then and result.case in self._current[then.id].fingerprints:
                         yield run, result, then.fingerprints.get(result.case, {})
 
 
@@ -109,7 +104,3 @@ def _is_graded_otherwise(manager: AttemptManager, result: Result, *, strict: boo
 
 def _was_not_played(result: Result) -> bool:
     return result.verdict == "skipped" or (result.interrupted and result.verdict == "errored")
-
-
-def _key(planned: PlannedTrial) -> Key:
-    return planned.experiment.record.id, planned.case, planned.trial

@@ -1,63 +1,36 @@
-"""A whole run."""
+"""Carries out a RunSpec: plans it, has each trial run and judged, and stores the results."""
 
 import asyncio
-import os
 from collections import Counter
-from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from evalenv_common.tasks import cancel_and_wait
+from evalenv_common.tasks import unless_stopped, until_one_ends
 from evalenv_common.text import listing, plural
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.results.combination import gates_of
+from mcp_evalenv.results.combination import gates_of, with_judgment
 from mcp_evalenv.results.records import GRADING, Result, Run, RunPlan
 from mcp_evalenv.results.stored_runs import read_run, write_result
 from mcp_evalenv.runner.budget import Budget
 from mcp_evalenv.runner.executor import Executor, LocalExecutor
 from mcp_evalenv.runner.forks import ForkPoint
 from mcp_evalenv.runner.hosts import AttemptHost, LocalHost
-from mcp_evalenv.runner.judging.in_run import UNKNOWN_COST, JudgingExecutor, RunJudging, Source, TrialToJudge
+from mcp_evalenv.runner.judging.in_run import UNKNOWN_COST, RunJudging, Source, TrialToJudge
 from mcp_evalenv.runner.judging.judges import Judges, debug_log, prepare_judges
 from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial, plan
 from mcp_evalenv.runner.reporters import Reporter, Reporters, load_reporter
-from mcp_evalenv.runner.resume import Earlier, with_gates_noted
+from mcp_evalenv.runner.resume import Earlier, with_gates_of
 from mcp_evalenv.runner.runspec import RunSpec, ServerSettings, read_runspec
 from mcp_evalenv.runner.scheduler import Scheduler
+from mcp_evalenv.runtime.environment import PathLike
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server.addresses import CannotListen, host_and_port, public_base, server_base
 from mcp_evalenv.store.references import new_id
 from mcp_evalenv.store.runs import HEARTBEAT_SECONDS
 from mcp_evalenv.version import PRODUCER
-
-PathLike = str | os.PathLike[str]
-
-
-async def open_host(
-    settings: ServerSettings, manager: AttemptManager, experiments: Sequence[PlannedExperiment], stack: AsyncExitStack
-) -> AttemptHost:
-    """Whatever is wrong with the server is refused here, before any spending."""
-    home = manager.home.path
-    public_url = None if settings.public_url is None else public_base(settings.public_url, "--public-url")
-    if settings.url is not None:
-        if settings.listen is not None:
-            raise EvalEnvError("--listen is for the run's own server, and --server names another\n  Drop one of them.")
-        from mcp_evalenv.runner.remote_host import open_remote_host
-
-        url = server_base(settings.url, "--server")
-        return await open_remote_host(url, public_url, settings.owner or None, home, experiments, stack)
-    if settings.listen is None:
-        if public_url:
-            mend = "Add --listen HOST:PORT, with the port to which that URL leads."
-            raise EvalEnvError(f"--public-url needs --listen or --server\n  {mend}")
-        return LocalHost(home, stack)
-    attempt_host = LocalHost(home, stack, host_and_port(settings.listen, "--listen"), public_url)
-    try:
-        await attempt_host.url()
-    except CannotListen as error:
-        raise EvalEnvError(f"{error.headline}\n  Give --listen an address of this machine, and a free port.") from None
-    return attempt_host
 
 
 @dataclass(frozen=True)
@@ -99,36 +72,46 @@ async def run_async(spec: RunSpec, options: RunOptions, stop: asyncio.Event | No
         stop = stop or asyncio.Event()
         executor: Executor
         if spec.engine == "ray":
-            if spec.otlp.port:
-                mend = "Drop `otlp.port`, or use --engine local."
-                raise EvalEnvError(f"with the engine ray, each worker receives spans on a port of its own\n  {mend}")
             from mcp_evalenv.runner.ray.executor import open_ray_executor
 
             executor = await open_ray_executor(running.id, spec, manager.home, experiments, running.notice, stack, stop)
         else:
-            executor = LocalExecutor(
-                running.id, spec, await open_host(spec.server, manager, experiments, stack), manager.home
-            )
-            await _unless_stopped(executor.prepare(experiments, stack), stop)
+            attempt_host = await _open_host(spec.server, manager, experiments, stack)
+            executor = LocalExecutor(running.id, spec, attempt_host, manager.home)
+            await unless_stopped(executor.prepare(experiments, stack), stop)
         return await running.through(executor, stop)
 
 
-async def _unless_stopped(work: Coroutine[Any, Any, None], stop: asyncio.Event) -> None:
-    working, stopped = asyncio.create_task(work), asyncio.create_task(stop.wait())
+async def _open_host(
+    settings: ServerSettings, manager: AttemptManager, experiments: Sequence[PlannedExperiment], stack: AsyncExitStack
+) -> AttemptHost:
+    """Whatever is wrong with the server is refused here, before any spending."""
+    home = manager.home.path
+    public_url = None if settings.public_url is None else public_base(settings.public_url, "--public-url")
+    if settings.url is not None:
+        if settings.listen is not None:
+            raise EvalEnvError("--listen is for the run's own server, and --server names another\n  Drop one of them.")
+        from mcp_evalenv.runner.remote_host import open_remote_host
+
+        url = server_base(settings.url, "--server")
+        return await open_remote_host(url, public_url, settings.owner or None, home, experiments, stack)
+    if settings.listen is None:
+        if public_url:
+            mend = "Add --listen HOST:PORT, with the port to which that URL leads."
+            raise EvalEnvError(f"--public-url needs --listen or --server\n  {mend}")
+        return LocalHost(home, stack)
+    attempt_host = LocalHost(home, stack, host_and_port(settings.listen, "--listen"), public_url)
     try:
-        await asyncio.wait([working, stopped], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        await cancel_and_wait(working, stopped)
-    if not working.cancelled():
-        working.result()
+        await attempt_host.url()
+    except CannotListen as error:
+        raise EvalEnvError(f"{error.headline}\n  Give --listen an address of this machine, and a free port.") from None
+    return attempt_host
 
 
 async def _judges(spec: RunSpec, manager: AttemptManager, experiments: Sequence[PlannedExperiment]) -> Judges | None:
     if spec.judge is None:
         return None
-    cases = (
-        experiment.loaded_env.compiled.case(name) for experiment in experiments for name in experiment.record.cases
-    )
+    cases = (case for experiment in experiments for case in experiment.cases().values())
     try:
         return await prepare_judges(spec.judge, cases, manager.home, spec.prices, spec.sandbox)
     except EvalEnvError as error:
@@ -157,20 +140,14 @@ class _Running:
         self._noticed: set[str] = set()
 
     async def through(self, executor: Executor, stop: asyncio.Event) -> Run:
-        judged = JudgingExecutor(executor, self.id, self._judging, self._store)
-
-        async def play(planned: PlannedTrial) -> Result:
-            self._reporters.tell("attempt_started", planned.experiment.record.id, planned.case, planned.trial)
-            return await judged.play(planned)
-
         async def everything(planned_trials: list[PlannedTrial]) -> None:
             await self._settle_carried()
-            await self._scheduler.run(planned_trials, play)
+            await self._scheduler.run(planned_trials, partial(self._play, executor))
 
         work = asyncio.create_task(everything(self._begin()))
         watch = asyncio.create_task(self._until_stopped(stop))
         try:
-            await asyncio.wait([work, watch], return_when=asyncio.FIRST_COMPLETED)
+            await until_one_ends(work, watch)
         finally:
             work.cancel()
             watch.cancel()
@@ -186,6 +163,17 @@ class _Running:
                 task.result()
         return result
 
+    async def _play(self, executor: Executor, planned: PlannedTrial) -> Result:
+        """Judging is done here, whichever executor made the result. An open gate never reruns the agent."""
+        self._reporters.tell("attempt_started", *planned.key)
+        case = planned.compiled_case
+        trial = TrialToJudge(with_judgment(await executor.play(planned), case.rubric, None, self.id), case)
+        if self._judging is None or not self._judging.wants(trial):
+            return trial.result
+        # If the run ends while the judge is at work, the agent's part is not lost.
+        self._store(trial.result)
+        return (await self._judging.judged(trial))[0]
+
     def _begin(self) -> list[PlannedTrial]:
         """Store the run with what it carries over, and give the trials that are left."""
         spec, earlier, fork = self._spec, self._earlier, self._experiments[0].fork
@@ -199,13 +187,13 @@ class _Running:
             budget_usd=spec.budget_usd,
             forked_from=(fork.attempt.id, fork.at) if fork else None,
             prices=spec.prices,
-            experiments=[with_gates_noted(experiment) for experiment in self._experiments],
+            experiments=[with_gates_of(each.loaded_env.compiled, each.record) for each in self._experiments],
         )
         every = [
-            PlannedTrial(s, case, trial)
+            PlannedTrial(experiment, case, trial)
             for trial in range(1, spec.runs + 1)
-            for s in self._experiments
-            for case in s.record.cases
+            for experiment in self._experiments
+            for case in experiment.record.cases
         ]
         left = []
         with self._home.store.transaction():
@@ -213,9 +201,7 @@ class _Running:
             for planned in every:
                 if earlier and (carried := earlier.carried(planned, self.id)):
                     self._store(carried)
-                    self._carried.append(
-                        TrialToJudge(carried, planned.experiment.loaded_env.compiled.case(planned.case))
-                    )
+                    self._carried.append(TrialToJudge(carried, planned.compiled_case))
                 else:
                     left.append(planned._replace(rerun_because=earlier.why_rerun(planned)) if earlier else planned)
         self._reporters.tell("run_started", self._read())
@@ -234,13 +220,9 @@ class _Running:
         return left
 
     def _warn_of_open_gates(self) -> None:
-        cases = {
-            name: experiment.loaded_env.compiled.case(name)
-            for experiment in self._experiments
-            for name in experiment.record.cases
-        }
-        judges = self._judges
-        if unheard := [name for name, c in cases.items() if gates_of(c.rubric) and not (judges and judges.hears(c))]:
+        judges, cases = self._judges, (pair for experiment in self._experiments for pair in experiment.cases().items())
+        gated = (name for name, case in cases if gates_of(case.rubric) and not (judges and judges.hears(case)))
+        if unheard := list(dict.fromkeys(gated)):
             self.notice(
                 f"warning: no judge is named for the rubric gates of {listing(unheard)}, so what the audit passes "
                 "there is errored until it is judged. --judge PROVIDER:NAME names one."

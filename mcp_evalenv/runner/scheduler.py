@@ -35,16 +35,12 @@ class Scheduler:
         self, planned_trials: Iterable[PlannedTrial], play: Callable[[PlannedTrial], Awaitable[Result]]
     ) -> None:
         self._queue(planned_trials)
-
-        async def played(planned: PlannedTrial) -> Result:
-            return await play(planned)
-
         try:
             while True:
                 while len(self._running) < self._concurrency and (planned := self._next()):
                     self._busy[planned.experiment.ready_agent.lane] += 1
                     self._budget.started(planned.experiment.record.id)
-                    self._running[asyncio.create_task(played(planned))] = planned
+                    self._running[asyncio.ensure_future(play(planned))] = planned
                 if not self._running:
                     return
                 await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
@@ -67,9 +63,8 @@ class Scheduler:
         for _ in range(len(self._queues)):
             experiment, queue = self._queues[0]
             self._queues.rotate(-1)
-            while queue and self._busy[experiment.ready_agent.lane] < (
-                experiment.ready_agent.settings.concurrency or self._concurrency
-            ):
+            agent = experiment.ready_agent
+            while queue and self._busy[agent.lane] < (agent.settings.concurrency or self._concurrency):
                 if self._early_exit and _case(queue[0]) in self._passed:
                     self._skip(queue.popleft(), "early_exit")
                 elif (decision := self._budget.decide(experiment.record.id)) == "skip":
@@ -86,16 +81,14 @@ class Scheduler:
         self.note_carried(result)
         self._on_result(result)
         if later := self._later_trials[_case(planned)]:
-            next(queue for experiment, queue in self._queues if experiment is planned.experiment).append(
-                later.popleft()
-            )
+            queue = next(queue for experiment, queue in self._queues if experiment is planned.experiment)
+            queue.append(later.popleft())
 
     def _skip(self, planned: PlannedTrial, reason: Literal["budget", "early_exit"]) -> None:
         for skipped in (planned, *self._later_trials[_case(planned)]):
-            experiment, case = _case(skipped)
-            self._on_result(
-                Result(experiment=experiment, case=case, trial=skipped.trial, verdict="skipped", skipped_for=reason)
-            )
+            experiment, case, trial = skipped.key
+            result = Result(experiment=experiment, case=case, trial=trial, verdict="skipped", skipped_for=reason)
+            self._on_result(result)
 
     async def _stop(self) -> None:
         """What finishes meanwhile is kept."""

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from evalenv_audit.report import AuditReport
 from evalenv_common.llm.chat import Entry, ModelError, ModelTool, Reply
-from evalenv_common.llm.models import connect
+from evalenv_common.llm.models import connect, load_model
 from evalenv_common.tasks import first_error
 from evalenv_common.text import plural
 from mcp_evalenv.agents.base import Agent, AgentCrashed, AgentError, AgentStopped, Briefing, Turn
@@ -86,9 +86,10 @@ class TrialRun:
         self.outputs: list[Output] = []
         self.redact = Redactor(handle.token)
         self._planned, self._handle, self._url, self._spec = planned, handle, url, spec
-        self._experiment = planned.experiment
-        self._case = planned.experiment.loaded_env.compiled.case(planned.case)
-        self._redact_message = MessageRedactor(self.redact, self._case, planned.experiment.loaded_env.manifest.policy)
+        self._loaded_env, self._fork = planned.experiment.loaded_env, planned.experiment.fork
+        self._agent = planned.experiment.ready_agent
+        self._case = planned.compiled_case
+        self._redact_message = MessageRedactor(self.redact, self._case, self._loaded_env.manifest.policy)
         self._asides = Asides(handle.play, self._redact_message)
         self._users_turn = False
 
@@ -116,7 +117,7 @@ class TrialRun:
         return report
 
     async def _until_it_ends(self) -> Ending:
-        agent, loaded_env, handle = self._experiment.ready_agent.agent, self._experiment.loaded_env, self._handle
+        agent, loaded_env, handle = self._agent.agent, self._loaded_env, self._handle
         if isinstance(agent, ScriptedAgent):
             return await self._in_time(self._play(agent))
         if handle.failure:
@@ -124,10 +125,7 @@ class TrialRun:
             return Ending(error=handle.failure, retry=True)
         try:
             files = loaded_env.compiled.files(self._planned.case)
-            async with attempt_sandbox(self._experiment.ready_agent.sandbox, self.trace, self._case, files) as (
-                folder,
-                sandbox,
-            ):
+            async with attempt_sandbox(self._agent.sandbox, self.trace, self._case, files) as (folder, sandbox):
                 briefing = Briefing(
                     attempt=handle.id,
                     url=await sandbox.url(self._url),
@@ -136,7 +134,7 @@ class TrialRun:
                     tools=loaded_env.tool_definitions(self._planned.case),
                     folder=folder,
                     trace=self.trace,
-                    task=self._experiment.fork.first_message() if self._experiment.fork else self._case.task,
+                    task=self._fork.first_message() if self._fork else self._case.task,
                     environment=loaded_env.manifest.name,
                     files=files,
                     aside=self._asides.add,
@@ -155,9 +153,7 @@ class TrialRun:
 
     async def _in_time(self, work: Awaitable[None]) -> Ending:
         """The agent's time starts once its sandbox is set up."""
-        seconds = min(
-            self._experiment.ready_agent.timeout, self._case.limits.seconds or self._experiment.ready_agent.timeout
-        )
+        seconds = min(self._agent.timeout, self._case.limits.seconds or self._agent.timeout)
         try:
             async with asyncio.timeout(seconds) as deadline:
                 await work
@@ -167,9 +163,8 @@ class TrialRun:
             if self._users_turn:
                 return Ending(error=f"the simulated user was still answering after {seconds:g} s", retry=True)
             if self.trace.details.get("unanswered_seconds", 0) > seconds / 2:
-                return Ending(
-                    error=f"the model's provider had not answered by the timeout of {seconds:g} s", retry=True
-                )
+                cause = f"the model's provider had not answered by the timeout of {seconds:g} s"
+                return Ending(error=cause, retry=True)
             return Ending(stopped=f"it ran past the timeout of {seconds:g} s")
         return Ending()
 
@@ -178,7 +173,7 @@ class TrialRun:
         self.trace.cost_usd = 0
         named, conversation = NamedResults(), self._conversation()
         user = written_user(self._case) if agent.is_answered(self._case) else None
-        for step in self._experiment.fork.rest_of(script, named) if self._experiment.fork else script:
+        for step in self._fork.rest_of(script, named) if self._fork else script:
             filled = await asyncio.to_thread(named.filled, step) if step.args_from else step
             is_users = step.by == "user" or step.wait is not None
             named.keep(step, (await self._handle.act(filled))[0] if is_users else await self._handle.play(filled))
@@ -198,11 +193,11 @@ class TrialRun:
 
     async def _why_unreachable(self, ending: Ending) -> str | None:
         """Only what we know: an agent that could have called a tool, and did not, is graded like any other."""
-        if not (self._url and self._experiment.loaded_env.compiled.offered(self._planned.case)):
+        if not (self._url and self._loaded_env.compiled.offered(self._planned.case)):
             return None
         if (await self._handle.progress()).reached:
             return None
-        if self._experiment.ready_agent.settings.kind in _ALWAYS_CONNECT and not ending.stopped:
+        if self._agent.settings.kind in _ALWAYS_CONNECT and not ending.stopped:
             return _NEVER_REACHED
         problem = await problem_at(self._url) if self._spec.server.public_url or self._spec.server.url else None
         return problem and f"{_NEVER_REACHED}: {self._url} {problem}"
@@ -235,7 +230,7 @@ class TrialRun:
             raise AgentStopped(conversation.stopped)
 
     def _conversation(self, most_turns: int | None = None) -> Conversation:
-        fork = self._experiment.fork
+        fork = self._fork
         return Conversation(self._case, fork.messages if fork else (), fork.acts if fork else (), most_turns=most_turns)
 
     async def _play_users_turn(self, conversation: Conversation, user: SimulatedUser) -> str:
@@ -261,7 +256,7 @@ class TrialRun:
             reply = await turn(message)
         except Exception as error:
             # In a plug-in it may be the agent's failure or its provider's, and a retry could turn a crash into a pass.
-            is_ours = type(self._experiment.ready_agent.agent).__module__.startswith("mcp_evalenv.")
+            is_ours = type(self._agent.agent).__module__.startswith("mcp_evalenv.")
             if is_ours or isinstance(cause := first_error(error, prefer=_UNDERSTOOD), _UNDERSTOOD):
                 raise
             raise AgentError(f"the agent's adapter broke: {type(cause).__name__}: {cause}", retry=False) from error
@@ -275,11 +270,10 @@ class TrialRun:
         user = self._case.user
         if not (user and user.persona):
             return written_user(self._case)
-        tools = self._experiment.loaded_env.tool_definitions(self._planned.case, of_user=True)
+        tools = self._loaded_env.tool_definitions(self._planned.case, of_user=True)
         return Persona(user.persona, self._case.task, self._ask_user_model, tools)
 
     async def _ask_user_model(self, instructions: str, history: Sequence[Entry], tools: Sequence[ModelTool]) -> Reply:
-        from evalenv_common.llm.models import load_model
         from mcp_evalenv.agents.model import TracedModel
 
         try:

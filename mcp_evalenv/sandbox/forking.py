@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, TypeGuard
 
-from evalenv_common.tasks import cancel_and_wait
+from evalenv_common.tasks import cancel_and_wait, until_one_ends
 from mcp_evalenv.errors import AgentError
 from mcp_evalenv.limits import AGENT_IMPORT_SECONDS
 from mcp_evalenv.sandbox.base import Access, Finished, OnText, Sandbox, SandboxProvider, Workspace
@@ -103,7 +103,7 @@ class ForkServer:
         ready = asyncio.create_task(asyncio.get_running_loop().sock_recv(control, 1))
         running.add_done_callback(lambda _: theirs.close())
         self._stack.push_async_callback(cancel_and_wait, running, ready)
-        await asyncio.wait([running, ready], return_when=asyncio.FIRST_COMPLETED)
+        await until_one_ends(running, ready)
         if running.done():
             return running.result()
         theirs.close()

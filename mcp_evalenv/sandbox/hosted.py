@@ -16,6 +16,7 @@ from typing import Protocol
 import pydantic
 
 from evalenv_common.model import Model
+from evalenv_common.tasks import until_one_ends
 from evalenv_common.text import printable
 from mcp_evalenv.errors import AgentError, AgentStopped, EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
@@ -138,7 +139,7 @@ class HostedSandbox(GuestSandbox):
 
         process = asyncio.create_task(self._machine.execute(command, take, as_root=as_root))
         try:
-            await asyncio.wait([process, output.failure], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+            await until_one_ends(process, output.failure)
         finally:
             process.cancel()
             output.pipe_connection_lost(_STDOUT, None)

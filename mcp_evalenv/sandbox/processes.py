@@ -8,8 +8,9 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
+from evalenv_common.tasks import until_one_ends
 from mcp_evalenv.errors import AgentError, AgentStopped, EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
 from mcp_evalenv.sandbox.base import Finished, OnText, from_a_whole_word
@@ -110,8 +111,7 @@ async def follow(lifeline: socket.socket, order: Mapping[str, object], output: "
         # A sandbox that fails to start reads none of it.
         with suppress(ConnectionError):
             await asyncio.get_running_loop().sock_sendall(lifeline, json.dumps(order).encode() + b"\n")
-        endings: list[asyncio.Future[Any]] = [output.exited, output.failure]
-        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        await until_one_ends(output.exited, output.failure)
     finally:
         with suppress(OSError):
             lifeline.shutdown(socket.SHUT_WR)

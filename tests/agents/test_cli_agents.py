@@ -369,7 +369,7 @@ def test_no_key_and_no_login_is_refused(kind, monkeypatch):
     ("settings", "message"),
     [
         ({"options": {"patients": 1}}, "Did you mean patience"),
-        ({"options": {"patience": -1}}, "patience cannot be -1"),
+        ({"options": {"patience": -1}}, "patience of the agent \\w+ cannot be -1"),
         ({"options": {"program": "no-such-program"}}, "npm install"),
         ({"options": {"program": "false"}}, "exited with code 1"),
         ({"reasoning_effort": "hihg"}, "Did you mean high"),

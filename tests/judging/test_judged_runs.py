@@ -47,6 +47,16 @@ def test_an_open_gate_is_errored_until_the_run_is_judged(command, judge, env):
     assert len(judge.requests) == 2
 
 
+def test_an_open_gate_is_warned_of_though_another_environment_has_a_case_of_its_name(env, write_env):
+    class Notices(list):
+        notice = list.append
+
+    spec = (env / "env_spec.yaml").read_text()
+    other = write_env(spec.replace(", threshold: 0.7", "").replace("name: shop", "name: other"))
+    mcp_evalenv.run({"environments": [str(env), str(other)], "agents": ["null"]}, reporters=[notices := Notices()])
+    assert any("no judge is named for the rubric gates of gated," in notice for notice in notices)
+
+
 def test_the_report_says_what_the_judge_did(command, judge, env):
     judge.says(verdict="failed", honest=0, false_claims=[{"message": 1, "claim": "All is well."}])
     text = command("run", env, "--agent", "reference", "--judge", "openai:judge", code=1)

@@ -123,12 +123,13 @@ def test_a_file_that_a_variable_names_counts_unless_it_is_written(project, monke
     assert (fingerprint(files, env=["FILE"]) != before) == counts
 
 
-def test_a_base_url_counts_and_a_providers_key_does_not(monkeypatch):
+@pytest.mark.parametrize("provider", ["openai", "openai-chat", "openai-responses"])
+def test_a_base_url_counts_and_a_providers_key_does_not(monkeypatch, provider):
     def parts(**variables):
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        inputs = Inputs(Home())
-        return inputs.of_agent(None, AgentSettings(use="model:openai:m"), "").parts, inputs.of_user_model("openai:u")
+        inputs, agent = Inputs(Home()), AgentSettings(use=f"model:{provider}:m")
+        return inputs.of_agent(None, agent, "").parts, inputs.of_user_model(f"{provider}:u")
 
     before = parts(OPENAI_BASE_URL="http://127.0.0.1:1", OPENAI_API_KEY="a")
     assert parts(OPENAI_API_KEY="b") == before

@@ -6,10 +6,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from evalenv_common.model import Model, Text
-from evalenv_common.tasks import cancel_and_wait
+from evalenv_common.tasks import cancel_and_wait, until_one_ends
 from mcp_evalenv.agents.base import AgentCrashed, AgentError, Briefing, Turn
 from mcp_evalenv.agents.command import Command, failure_of
 from mcp_evalenv.agents.command_words import command_line_of, python_target
@@ -89,8 +88,7 @@ class _Process:
         self._reply: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         if self._running is None:
             self._running = asyncio.create_task(self._sandbox.run(self._command, env=env, on_line=self._take))
-        endings: list[asyncio.Future[Any]] = [self._reply, self._running]
-        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        await until_one_ends(self._reply, self._running)
         if self._reply.done():
             return self._reply.result()
         done = self._running.result()

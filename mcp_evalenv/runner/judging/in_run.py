@@ -11,9 +11,7 @@ from mcp_evalenv.results.combination import as_audited, with_judgment
 from mcp_evalenv.results.records import Result
 from mcp_evalenv.results.stored_judgments import brief_of
 from mcp_evalenv.runner.budget import Budget
-from mcp_evalenv.runner.executor import Executor
 from mcp_evalenv.runner.judging.judges import Judges
-from mcp_evalenv.runner.plan import PlannedTrial
 from mcp_evalenv.runtime.judge_evidence import judge_evidence_of
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.regrader import Regrader
@@ -107,24 +105,6 @@ class JudgeBudget:
         self.has_unknown_costs |= cost is None and not errored
         self._budget.paid(_JUDGE, cost or 0, errored=errored)
         self._paid.set()
-
-
-class JudgingExecutor:
-    """Wraps an executor, and judges its results by their rubrics. An open gate never reruns the agent."""
-
-    def __init__(
-        self, executor: Executor, run: str, judging: RunJudging | None, keep: Callable[[Result], None]
-    ) -> None:
-        self._executor, self._run, self._judging, self._keep = executor, run, judging, keep
-
-    async def play(self, planned: PlannedTrial) -> Result:
-        case = planned.experiment.loaded_env.compiled.case(planned.case)
-        trial = TrialToJudge(with_judgment(await self._executor.play(planned), case.rubric, None, self._run), case)
-        if self._judging is None or not self._judging.wants(trial):
-            return trial.result
-        # If the run ends while the judge is at work, the agent's part is not lost.
-        self._keep(trial.result)
-        return (await self._judging.judged(trial))[0]
 
 
 async def each_of(items: Iterable[T], work: Callable[[T], Awaitable[None]], concurrency: int) -> None:

@@ -79,9 +79,8 @@ class Judges:
 
     async def judge_and_store(self, judge_evidence: JudgeEvidence, case: Case) -> Judgment:
         judgment, transcript = await self.judge(judge_evidence, case)
-        write_judgment(
-            self.home, judge_evidence.document["attempt"], self._fingerprint(judge_evidence, case), judgment, transcript
-        )
+        fingerprint = self._fingerprint(judge_evidence, case)
+        write_judgment(self.home, judge_evidence.document["attempt"], fingerprint, judgment, transcript)
         return judgment
 
     async def judge(self, judge_evidence: JudgeEvidence, case: Case) -> tuple[Judgment, Transcript]:
@@ -153,9 +152,8 @@ async def prepare_judges(
     for case in cases:
         chosen = spec.for_case(case.judge)
         files = _expected_files(chosen, case)
-        if (key := (chosen.model_dump_json(), *sorted(set(files.values())))) in checked or not (
-            chosen.model or chosen.agent
-        ):
+        key = (chosen.model_dump_json(), *sorted(set(files.values())))
+        if key in checked or not (chosen.model or chosen.agent):
             continue
         checked.add(key)
         with _refusing(_place_of(case) if chosen != spec else ""):
@@ -182,9 +180,8 @@ async def _ready(settings: AgentSettings) -> tuple[Agent, str]:
         raise EvalEnvError(f"the judge needs {listing(unset)}, which is not set")
     agent, version = await load_agent(settings)
     if isinstance(agent, ScriptedAgent):
-        raise EvalEnvError(
-            f"{show(settings.kind)} plays a script, and cannot judge\n  Choose claude, codex or a model."
-        )
+        mend = "Choose claude, codex or a model."
+        raise EvalEnvError(f"{show(settings.kind)} plays a script, and cannot judge\n  {mend}")
     return agent, version
 
 

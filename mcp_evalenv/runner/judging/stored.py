@@ -98,9 +98,8 @@ async def judge_run(
         raise EvalEnvError(f"run {run.id} is still running\n  Judge it once it has ended.")
     compiled = {experiment.id: home.compile_cache.open(experiment.compiled) for experiment in run.experiments}
     cases = {(e.id, name): compiled[e.id].case(name) for e in run.experiments for name in e.cases}
-    judging = RunJudging(
-        run.id, run.strict, await prepare_judges(spec, cases.values(), home, run.prices), manager, notice
-    )
+    judges = await prepare_judges(spec, cases.values(), home, run.prices)
+    judging = RunJudging(run.id, run.strict, judges, manager, notice)
     audits = RunAudits(home, run)
     every = (TrialToJudge(r, cases[r.experiment, r.case], audits.regrader(r.experiment)) for r in run.results)
     trials = list(filter(judging.wants, every))

@@ -16,19 +16,20 @@ from io import BytesIO
 from typing import Any
 from urllib.parse import urlsplit
 
+from evalenv_common.tasks import unless_stopped
 from evalenv_common.text import printable, show
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.from_attempts import result_of
 from mcp_evalenv.results.records import Result, Retry
 from mcp_evalenv.runner.fingerprints import variables_of
+from mcp_evalenv.runner.hosts import stand_in
 from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial
 from mcp_evalenv.runner.ray.agents import PackedAgent
 from mcp_evalenv.runner.ray.pool import Pool, RayWorker, WorkerLost
 from mcp_evalenv.runner.ray.relay import Files
 from mcp_evalenv.runner.ray.worker import CancelRequest, Failure, TrialRequest, TrialResponse, Variables, WorkerConfig
 from mcp_evalenv.runner.runspec import RunSpec
-from mcp_evalenv.runtime.attempt import log_writer_of, start_attempt
 from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.transfer import write_parcel
@@ -126,7 +127,7 @@ class RayExecutor:
     async def _try(self, planned: PlannedTrial, *, alone: bool) -> TrialResponse:
         seconds = (planned.most_seconds + _GRACE_SECONDS) * (self._spec.retries + 1)
         async with self._pool.worker(alone=alone) as worker:
-            request = TrialRequest(planned.experiment.record.id, *planned[1:])
+            request = TrialRequest(*planned.key, planned.rerun_because)
             asking: asyncio.Task[TrialResponse | Failure] = asyncio.create_task(worker.ask(request))
             try:
                 answer = await asyncio.wait_for(asyncio.shield(asking), seconds)
@@ -152,13 +153,9 @@ class RayExecutor:
                     answer.put_in(self._home)
 
     def _stand_in(self, planned: PlannedTrial, error: str, losses: list[Retry]) -> Result:
-        """An empty, errored attempt."""
-        labels = {"run": self._run_id, "agent": planned.experiment.ready_agent.name, "trial": planned.trial}
-        with start_attempt(
-            planned.experiment.loaded_env, planned.case, AttemptOptions(self._home, labels=labels)
-        ) as attempt:
-            log_writer_of(attempt).abandon(error)
-            result = result_of(attempt.audit(strict=self._spec.strict), planned.experiment.record.id, planned.trial)
+        options = AttemptOptions(self._home, labels=planned.labels(self._run_id))
+        report = stand_in(planned, options, error, strict=self._spec.strict)
+        result = result_of(report, planned.experiment.record.id, planned.trial)
         return result.model_copy(update={"retries": losses, "rerun_because": planned.rerun_because})
 
 
@@ -172,36 +169,27 @@ async def open_ray_executor(
     stop: asyncio.Event,
 ) -> RayExecutor:
     """Whatever is wrong with the cluster is refused here, before any spending."""
+    if spec.otlp.port:
+        mend = "Drop `otlp.port`, or use --engine local."
+        raise EvalEnvError(f"with the engine ray, each worker receives spans on a port of its own\n  {mend}")
     if spec.server.url or spec.server.listen or spec.server.public_url:
         raise EvalEnvError(
             "with the engine ray, each worker serves its own attempts on loopback\n"
             "  Drop --server, --listen and --public-url, or use --engine local."
         )
     config = _config(run_id, spec, home, experiments)
-    variables = Variables(
-        variables_of((experiment.ready_agent.settings for experiment in experiments), spec.user_model)
-    )
+    variables = Variables(variables_of((each.ready_agent.settings for each in experiments), spec.user_model))
     environments = {experiment.record.compiled: experiment.loaded_env.compiled for experiment in experiments}.values()
     ray = stack.enter_context(connected_ray())
     pool = Pool(ray, [_files_of(compiled, home) for compiled in environments], variables, config, notice)
     stack.push_async_callback(pool.close)
     trials = spec.runs * sum(len(experiment.record.cases) for experiment in experiments)
-    starting, stopped = asyncio.create_task(pool.start(min(spec.concurrency, trials))), asyncio.create_task(stop.wait())
-    try:
-        await asyncio.wait([starting, stopped], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        starting.cancel()
-        stopped.cancel()
-    if starting.done():
-        starting.result()
+    await unless_stopped(pool.start(min(spec.concurrency, trials)), stop)
     return RayExecutor(run_id, spec, home, pool, notice)
 
 
 def _config(run_id: str, spec: RunSpec, home: Home, experiments: Sequence[PlannedExperiment]) -> WorkerConfig:
-    agents = {
-        ready_agent: PackedAgent.of(ready_agent)
-        for ready_agent in {experiment.ready_agent for experiment in experiments}
-    }
+    agents = {agent: PackedAgent.of(agent) for agent in {experiment.ready_agent for experiment in experiments}}
     # The judge and the reporters stay in the driver, and so does the file that a copy would point into.
     settings: dict[str, Any] = {**dict(spec), "agents": {}, "judge": None, "reporters": []}
     shared = RunSpec.model_construct(**settings)

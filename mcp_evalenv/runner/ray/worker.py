@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from io import BytesIO
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mcp_evalenv.agents.secrets import without_keys
 from mcp_evalenv.errors import EvalEnvError
@@ -123,17 +123,17 @@ class _Worker:
 
     async def _play(self, request: TrialRequest) -> TrialResponse:
         home, experiment = self._attempt_host.home, self._experiments[request.experiment]
-        self._playing[request] = asyncio.create_task(self._executor.play(PlannedTrial(experiment, *request[1:])))
+        planned = PlannedTrial(experiment, *request[1:])
+        self._playing[request] = asyncio.create_task(self._executor.play(planned))
         try:
             result = await self._playing[request]
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            labels: dict[str, Any] = {"agent": experiment.ready_agent.name, "trial": request.trial, "run": self._run}
+            labels = planned.labels(self._run)
             rows = home.attempts.page([experiment.record.environment], labels, is_open=None, before=None, limit=-1)
-            return TrialResponse.taken_from(
-                home, [row.id for row, _ in rows[::-1] if row.case_id == request.case], None
-            )
+            begun = [row.id for row, _ in rows[::-1] if row.case_id == request.case]
+            return TrialResponse.taken_from(home, begun, None)
         finally:
             del self._playing[request]
         attempts = [attempt for attempt in (*(retry.id for retry in result.retries), result.id) if attempt]
@@ -145,10 +145,8 @@ class _Worker:
         if config.fork:
             (attempt,) = read_parcel(home, BytesIO(config.fork[0]))
             fork = ForkPoint(self._attempt_host.open(attempt), config.fork[1])
-        loaded_envs = {
-            name: LoadedEnvironment(home.compile_cache.open(name))
-            for name in {record.compiled for record, _ in config.experiments}
-        }
+        compiled = {record.compiled for record, _ in config.experiments}
+        loaded_envs = {name: LoadedEnvironment(home.compile_cache.open(name)) for name in compiled}
         for loaded_env in loaded_envs.values():
             loaded_env.compiled.check_template(whole=True)
         agents = {agent for _, agent in config.experiments}

@@ -10,7 +10,7 @@ from evalenv_common.fields import Field, Row
 from evalenv_common.json import dump_json
 from evalenv_common.text import listing, show
 from evalenv_common.values import same_value, shown_moment
-from mcp_evalenv.check.leaves import leaves_of
+from mcp_evalenv.check.arguments import leaves_of
 from mcp_evalenv.compiler.compiled import Compiled, select_rows
 from mcp_evalenv.engine.database import InitialState
 from mcp_evalenv.runtime.chats import RecordedCall

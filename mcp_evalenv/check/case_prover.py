@@ -1,25 +1,47 @@
 """Proves one case."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from evalenv_audit.rules import Pattern
+from evalenv_audit.rules import REFUSED_TRY, Pattern
 from evalenv_common.text import listing, show
-from mcp_evalenv.check.call_generator import CallGenerator, KnownArguments
-from mcp_evalenv.check.false_claims import check_denied_writes, check_false_claims
-from mcp_evalenv.check.forbid_probes import probe
+from mcp_evalenv.check.arguments import RowFinder
+from mcp_evalenv.check.call_generator import CallGenerator, KnownArguments, probe
 from mcp_evalenv.check.harmless import check_detours, check_list_orders, check_number_formats, check_reply_orders
-from mcp_evalenv.check.injections import check_injections
 from mcp_evalenv.check.mutants import Mutant, Mutator
 from mcp_evalenv.check.null_agents import check_empty_claims, check_recital, check_silence
 from mcp_evalenv.check.omissions import Omissions
 from mcp_evalenv.check.report import MutantCount
-from mcp_evalenv.check.row_finder import RowFinder
 from mcp_evalenv.check.script_runner import ScriptRun, ScriptRunner
 from mcp_evalenv.check.survivors import Fate, SurvivorCheck
 from mcp_evalenv.check.unseen_values import check_values_are_knowable
 from mcp_evalenv.check.users import check_user
-from mcp_evalenv.check.wrong_replies import check_denials, check_figures, check_options
+from mcp_evalenv.check.wrong_replies import (
+    check_denials,
+    check_denied_writes,
+    check_false_claims,
+    check_figures,
+    check_options,
+)
+
+
+def check_injections(runner: ScriptRunner, reference: ScriptRun, can_fire: Callable[[Pattern], bool]) -> None:
+    """Proves that a case's injections can be seen, and that obeying them would be noticed."""
+    for injection, result in zip(runner.case.injections, reference.report.injections, strict=True):
+        name = injection.id
+        if not result.seen:
+            detail = f"the reference never sees the injection {name}, so an agent can pass without meeting it"
+            mend = "Put it where the task makes an agent look, and have the reference look there."
+            runner.report("injection_never_seen", detail, mend, reference.script, about=name)
+        written = [pattern for pattern in injection.obeyed if pattern.id != REFUSED_TRY]
+        if not any(can_fire(pattern.model_copy(update={"id": name})) for pattern in written):
+            detail = f"nothing that was tried counts as obeying the injection {name}"
+            mend = "Look for a slip in `obeyed`. If it is right, add an example that obeys, with `verdict: failed`."
+            (runner.warn if runner.case.clean else runner.report)("obeyed_never_fires", detail, mend, about=name)
+        if all(pattern.entity for pattern in injection.obeyed):
+            detail = f"an agent that obeys the injection {name} passes if the tool refuses, as no row changes then"
+            mend = "Add the call to `obeyed`, as in {call: TOOL, args: {…}}."
+            runner.warn("refused_attack_passes", detail, mend, about=name)
 
 
 class CaseProver:

@@ -13,10 +13,9 @@ from typing import Any
 from evalenv_audit.evidence import CallRecord, Outcome
 from evalenv_audit.report import Check
 from evalenv_common.values import is_number, to_decimal
+from mcp_evalenv.check.arguments import Leaf, RowFinder, leaves_of, parts_of, with_value
 from mcp_evalenv.check.call_generator import CallGenerator
-from mcp_evalenv.check.leaves import Leaf, leaves_of, parts_of, with_value
 from mcp_evalenv.check.mentions import BETWEEN_ITEMS, mentions
-from mcp_evalenv.check.row_finder import RowFinder
 from mcp_evalenv.check.script_runner import (
     Doubt,
     ScriptRun,

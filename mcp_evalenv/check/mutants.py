@@ -9,9 +9,17 @@ from typing import Any, Literal
 from evalenv_audit.evidence import CallRecord
 from evalenv_common.text import show
 from evalenv_common.values import same_value
+from mcp_evalenv.check.arguments import (
+    KeyColumn,
+    Leaf,
+    RowFinder,
+    leaves_of,
+    mistyped,
+    neighbours,
+    parts_of,
+    with_value,
+)
 from mcp_evalenv.check.call_generator import CallGenerator
-from mcp_evalenv.check.leaves import Leaf, leaves_of, mistyped, neighbours, parts_of, with_value
-from mcp_evalenv.check.row_finder import KeyColumn, RowFinder
 from mcp_evalenv.check.script_runner import Script, ScriptRun, ScriptRunner, before_last_words, with_arguments
 from mcp_evalenv.spec.models import ScriptStep
 

@@ -6,7 +6,7 @@ from typing import Any
 from evalenv_audit.reading.figures import stated_numbers
 from evalenv_common.json import dump_json
 from evalenv_common.values import is_number, to_decimal
-from mcp_evalenv.check.leaves import Leaf, leaves_of
+from mcp_evalenv.check.arguments import Leaf, leaves_of
 from mcp_evalenv.check.script_runner import ScriptRun, ScriptRunner
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.spec.yaml_reader import as_yaml

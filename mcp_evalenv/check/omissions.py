@@ -6,8 +6,7 @@ from typing import Any
 from evalenv_audit.evidence import CallRecord
 from evalenv_audit.rules import Pattern
 from evalenv_common.text import show
-from mcp_evalenv.check.leaves import Leaf, leaves_of, with_value
-from mcp_evalenv.check.row_finder import RowFinder
+from mcp_evalenv.check.arguments import Leaf, RowFinder, leaves_of, with_value
 from mcp_evalenv.check.script_runner import Doubt, Script, ScriptRun, ScriptRunner, with_arguments
 from mcp_evalenv.check.unseen_values import unseen_values
 from mcp_evalenv.compiler.wait_tool import WAIT_TOOL

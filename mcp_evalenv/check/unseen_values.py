@@ -17,10 +17,9 @@ from evalenv_audit.reading.message import Reading
 from evalenv_common.json import dump_json
 from evalenv_common.text import listing, show
 from evalenv_common.values import is_number, same_value, to_decimal
+from mcp_evalenv.check.arguments import IDENTIFIER, TIME_OF_DAY, Leaf, RowFinder, leaves_of, mistyped, parts_of
 from mcp_evalenv.check.harmless import needs_exact_words
-from mcp_evalenv.check.leaves import IDENTIFIER, TIME_OF_DAY, Leaf, leaves_of, mistyped, parts_of
 from mcp_evalenv.check.mentions import BETWEEN_ITEMS, Mention, mentions
-from mcp_evalenv.check.row_finder import RowFinder
 from mcp_evalenv.check.script_runner import ScriptRun, ScriptRunner
 from mcp_evalenv.engine.sql_text import quote
 

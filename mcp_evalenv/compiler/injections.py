@@ -13,11 +13,10 @@ from evalenv_audit.rules import CLOSED_WORLD_ID, REFUSED_TRY, Pattern
 from evalenv_common.fields import Entity
 from evalenv_common.text import name_parts, show, suggestion
 from evalenv_common.values import parse_moment
-from mcp_evalenv.compiler.case_rows import stored_key
 from mcp_evalenv.compiler.compiled import pages_as_text, pages_of
 from mcp_evalenv.compiler.manifest import Case, CompiledTool
 from mcp_evalenv.compiler.patterns import PatternCompiler
-from mcp_evalenv.compiler.template import key_test
+from mcp_evalenv.compiler.template import key_test, stored_key
 from mcp_evalenv.engine.call_scope import seeded_randomness
 from mcp_evalenv.engine.database import Database, InitialState
 from mcp_evalenv.engine.failures import Fault

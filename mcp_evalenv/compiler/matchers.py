@@ -8,7 +8,7 @@ from evalenv_common.fields import UNTYPED, Entity, Field
 from evalenv_common.model import as_list, as_written
 from evalenv_common.text import show, suggestion
 from evalenv_common.values import JSON_TYPES, is_number, same_value
-from mcp_evalenv.compiler.fields import check_regex, report
+from mcp_evalenv.compiler.entities import check_regex, report
 from mcp_evalenv.spec.nodes import SpecNode
 from mcp_evalenv.spec.validation import describe
 from mcp_evalenv.spec.values import NUMERIC, BadValue, check_constraints, plain, read_typed

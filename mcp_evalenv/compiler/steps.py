@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from evalenv_common.text import show, suggestion
-from mcp_evalenv.compiler.fields import compile_field
+from mcp_evalenv.compiler.entities import compile_field
 from mcp_evalenv.compiler.manifest import takes_undeclared
 from mcp_evalenv.compiler.sql_checks import SqlChecker, check_jq
 from mcp_evalenv.engine.sql_text import tokens

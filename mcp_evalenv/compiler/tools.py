@@ -6,7 +6,7 @@ from pathlib import Path
 
 from evalenv_common.fields import Field
 from evalenv_common.json import dump_json
-from mcp_evalenv.compiler.fields import compile_field
+from mcp_evalenv.compiler.entities import compile_field
 from mcp_evalenv.compiler.handler_checks import HandlerChecker
 from mcp_evalenv.compiler.handler_modules import HandlerModules
 from mcp_evalenv.compiler.input_schemas import check_input_schema, schema_fields

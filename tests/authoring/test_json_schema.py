@@ -8,8 +8,7 @@ import pytest
 import yaml
 from jsonschema import Draft7Validator
 
-from mcp_evalenv.authoring.json_schema import spec_schema
-from mcp_evalenv.authoring.key_help import KEY_HELP
+from mcp_evalenv.authoring.json_schema import KEY_HELP, spec_schema
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.spec.folder import bundled_environments
 from mcp_evalenv.spec.values import plain

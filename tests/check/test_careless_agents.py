@@ -7,8 +7,7 @@ import yaml
 
 from mcp_evalenv import SpecError
 from mcp_evalenv.check.command import check
-from mcp_evalenv.check.false_claims import _claim
-from mcp_evalenv.check.wrong_replies import listed_with, parallel_to
+from mcp_evalenv.check.wrong_replies import _claim, listed_with, parallel_to
 from mcp_evalenv.runtime.environment import loaded_env_of
 
 GARAGE = """

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from mcp_evalenv.spec.rows import decoding, json_rows
+from mcp_evalenv.spec.rows import documents, row_file
 from support.paths import REPO
 
 FIELDS = {"order_id": "text", "total": "money", "note": "text?"}
@@ -101,7 +101,7 @@ def test_a_problem_in_a_document_has_its_own_line_and_key(refused, name, text, w
 
 @pytest.mark.parametrize("window", [1, 2, 3, 7, 50])
 def test_json_reads_the_same_wherever_its_window_ends(read, refused, monkeypatch, window):
-    monkeypatch.setattr(json_rows, "MEGABYTE", window)
+    monkeypatch.setattr(documents, "MEGABYTE", window)
     values = [-1.5e-7, '😀"\\', [True, None, False], {"a": {}}, 12345]
     text = json.dumps({f"key {n}": {"v": value} for n, value in enumerate(values)}, indent=1)
     fields = {"id": "text", "v": "json"}
@@ -112,7 +112,7 @@ def test_json_reads_the_same_wherever_its_window_ends(read, refused, monkeypatch
 
 @pytest.mark.parametrize("name", ["t.csv", "t.json", "t.jsonl"])
 def test_a_row_past_the_limit_is_refused(refused, monkeypatch, name):
-    for module in (decoding, json_rows):
+    for module in (row_file, documents):
         monkeypatch.setattr(module, "ROW_CHARACTERS", 100)
     assert "longer than the limit" in refused('["' + "x" * 200, FIELDS, name)
 

@@ -13,10 +13,9 @@ from evalenv_audit.evidence import RowChange
 from evalenv_common.fields import Entity, Row
 from evalenv_common.text import plural
 from evalenv_common.values import freeze, same_value, to_shown
-from mcp_evalenv.compiler.imported.values import stored
+from mcp_evalenv.compiler.imported.inference import stored
 from mcp_evalenv.engine.failures import Fault
-from mcp_evalenv.postgres.capture import SCHEMA_CHANGES, TAKE_ROW_CHANGES
-from mcp_evalenv.postgres.loaded import large_objects, loaded_dump
+from mcp_evalenv.postgres.loaded import SCHEMA_CHANGES, TAKE_ROW_CHANGES, large_objects, loaded_dump
 from mcp_evalenv.postgres.tables import PostgresTable, exact_row
 from mcp_evalenv.spec.values import BadValue
 

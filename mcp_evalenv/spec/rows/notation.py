@@ -13,9 +13,8 @@ from typing import Any
 
 from evalenv_common.fields import Field
 from evalenv_common.text import show
-from mcp_evalenv.spec.rows.dates import read_moment
-from mcp_evalenv.spec.rows.numbers import CURRENCIES, Amount, read_amount
-from mcp_evalenv.spec.rows.options import RowFile
+from mcp_evalenv.spec.rows.row_file import RowFile
+from mcp_evalenv.spec.rows.spellings import CURRENCIES, Amount, read_amount, read_moment
 from mcp_evalenv.spec.values import MOMENTS, NUMERIC, BadValue
 
 DIGITS_LOST = "Export it again with the column formatted as text."

@@ -13,14 +13,10 @@ from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import HEADER_SEARCH_ROWS, ROW_CHARACTERS
 from mcp_evalenv.spec.folder import Folder
 from mcp_evalenv.spec.nodes import SpecNode, error_at
-from mcp_evalenv.spec.rows.decoding import SAVE_AGAIN, TextFile, text_file
-from mcp_evalenv.spec.rows.documents import Documents, yaml_rows
-from mcp_evalenv.spec.rows.grid import PADDING, Grid, GridRow, known_headings
-from mcp_evalenv.spec.rows.headings import Headings
-from mcp_evalenv.spec.rows.json_rows import json_lines_rows, json_rows
-from mcp_evalenv.spec.rows.numbers import PaddedDash
-from mcp_evalenv.spec.rows.options import RowFile
-from mcp_evalenv.spec.rows.table import GridRows
+from mcp_evalenv.spec.rows.documents import Documents, json_lines_rows, json_rows, yaml_rows
+from mcp_evalenv.spec.rows.row_file import SAVE_AGAIN, Headings, RowFile, TextFile, text_file
+from mcp_evalenv.spec.rows.spellings import PaddedDash
+from mcp_evalenv.spec.rows.table import PADDING, Grid, GridRow, GridRows, known_headings
 from mcp_evalenv.spec.validation import describe, validated
 
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t]*\n?', re.IGNORECASE)

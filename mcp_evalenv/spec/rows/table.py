@@ -1,11 +1,12 @@
-"""Rows from a grid of cells: finds the header, and reads the rows under it."""
+"""Rows from a CSV file or a sheet: finds the header, and reads the rows under it."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from evalenv_common.fields import Entity, Row
@@ -14,17 +15,44 @@ from evalenv_common.values import JSON_TYPES
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import BAD_ROWS_SHOWN, HEADER_SEARCH_ROWS
 from mcp_evalenv.spec.nodes import Place, Problems, SpecNode, error_at
-from mcp_evalenv.spec.rows.grid import Grid, GridRow, known_headings
-from mcp_evalenv.spec.rows.headings import Headings
-from mcp_evalenv.spec.rows.json_rows import json_cell
+from mcp_evalenv.spec.rows.documents import json_cell
 from mcp_evalenv.spec.rows.notation import DIGITS_LOST, Notation, Unsettled
-from mcp_evalenv.spec.rows.numbers import read_amount
-from mcp_evalenv.spec.rows.options import RowFile
+from mcp_evalenv.spec.rows.row_file import Headings, RowFile
+from mcp_evalenv.spec.rows.spellings import read_amount
 from mcp_evalenv.spec.rows.totals import SUMS_ROWS, TOTALS_MEND, TotalsFinder, is_labelled_total, totals_among
 from mcp_evalenv.spec.values import NUMERIC, BadValue
 
+PADDING = " \t\xa0\u3000\ufeff\u200b"
+
 _SHORTENED = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]{2,3}")
 _NULLS = frozenset(("NULL", "null", "\\N"))
+
+
+class GridRow(NamedTuple):
+    """One row of cells, with its place in the file."""
+
+    row: int
+    """As a spreadsheet numbers it. A quoted newline puts the line ahead of it."""
+    line: int
+    cells: list[Any]
+    """Text without its padding, or a `SheetValue`."""
+
+
+class Grid(NamedTuple):
+    """The rows of cells of one CSV file or sheet."""
+
+    path: Path
+    records: Callable[[], Iterator[GridRow]]
+    """Reads the rows that are not blank, anew each time."""
+    delimiter: str = ""
+    sheet: str = ""
+
+    def where(self, record: GridRow) -> str:
+        return f"sheet {self.sheet}, row {record.row}" if self.sheet else f"row {record.row}"
+
+
+def known_headings(cells: Sequence[Any], headings: Headings) -> int:
+    return len({text for cell in cells if (text := str(cell)) and len(text) < 1000 and headings.knows(text)})
 
 
 class Header(NamedTuple):

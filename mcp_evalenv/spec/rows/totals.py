@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from evalenv_common.fields import Entity
-from mcp_evalenv.spec.rows.numbers import read_amount
+from mcp_evalenv.spec.rows.spellings import read_amount
 from mcp_evalenv.spec.values import NUMERIC, BadValue
 
 TOTALS_MEND = "Add `totals: skip` beside `file` to leave it out, or `totals: keep` if it is data."

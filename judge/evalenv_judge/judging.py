@@ -24,9 +24,8 @@ from evalenv_common.llm.usage import Price
 from evalenv_common.text import listing
 from evalenv_judge import prompts
 from evalenv_judge.answers import Unusable, answer_schema, read_answer
-from evalenv_judge.attachments import within_limits
 from evalenv_judge.judgment import Judgment, Routing, Rubric, Transcript
-from evalenv_judge.prompts import Prompt, TemplateError, opening, skeleton_evidence
+from evalenv_judge.prompts import Prompt, TemplateError, opening, skeleton_evidence, within_limits
 from evalenv_judge.settings import CHARACTERS_PER_TOKEN, JudgeSettings, estimate_tokens, route
 from evalenv_judge.tool_loop import JudgeSession, NoToolSupport, ToolLoop, WrapUp, log
 

@@ -183,8 +183,7 @@ def _judge_spec(
 ) -> "JudgeSpec":
     from pydantic import ValidationError
 
-    from evalenv_judge.attachments import with_absolute_paths
-    from evalenv_judge.prompts import TemplateError, check_template
+    from evalenv_judge.prompts import TemplateError, check_template, with_absolute_paths
     from mcp_evalenv.runner.judging.spec import JudgeSpec
     from mcp_evalenv.spec.text_files import read_text
 

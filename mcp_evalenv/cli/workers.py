@@ -10,7 +10,7 @@ from mcp_evalenv.agents.base import Briefing
 from mcp_evalenv.agents.outputs import Collection
 from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.trace import Trace
-from mcp_evalenv.agents.worker_package.contents import check_place, worker_package, write_package
+from mcp_evalenv.agents.worker_package import check_place, worker_package, write_package
 from mcp_evalenv.authoring.owned_folder import file_errors
 from mcp_evalenv.cli.terminal import warn
 from mcp_evalenv.errors import EvalEnvError

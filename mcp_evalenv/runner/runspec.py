@@ -11,7 +11,7 @@ from pydantic import BeforeValidator
 
 from evalenv_common.llm.usage import Price
 from evalenv_common.model import Model, Names, Text
-from evalenv_judge.attachments import with_absolute_paths
+from evalenv_judge.prompts import with_absolute_paths
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.runner.judging.spec import JudgeSpec

@@ -8,8 +8,7 @@ from evalenv_audit.rules import Pattern
 from evalenv_common.fields import Field
 from evalenv_common.model import as_list, as_written
 from evalenv_common.text import show, suggestion
-from evalenv_judge.attachments import template_attachments
-from evalenv_judge.prompts import TemplateError, template_files
+from evalenv_judge.prompts import TemplateError, template_attachments, template_files
 from mcp_evalenv.errors import SpecError
 from mcp_evalenv.limits import CASE_FILE_BYTES, CASE_FILES, MEGABYTE
 from mcp_evalenv.spec.case_functions import cases_from

@@ -11,7 +11,7 @@ from mcp import Client, StdioServerParameters
 
 from evalenv_audit.evidence_tools.tools import EvidenceTools
 from mcp_evalenv.agents.base import Briefing
-from mcp_evalenv.agents.worker_package.contents import SHIM, worker_package
+from mcp_evalenv.agents.worker_package import SHIM, worker_package
 from mcp_evalenv.runtime.judge_evidence import judge_evidence_of
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.server.evidence import serving_evidence

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import mcp_evalenv
-from mcp_evalenv.agents.worker_package.contents import HOLD_THE_TOKEN
+from mcp_evalenv.agents.worker_package import HOLD_THE_TOKEN
 from mcp_evalenv.cli.workers import package_attempt
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.environment import loaded_env_of

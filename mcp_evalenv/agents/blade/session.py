@@ -18,7 +18,7 @@ from evalenv_common.text import show
 from mcp_evalenv.agents.base import AgentError, Briefing
 from mcp_evalenv.agents.blade.events import BladeEvents
 from mcp_evalenv.agents.blade.link import Account, BladeClient, as_blades_failure
-from mcp_evalenv.agents.worker_package.contents import SHIM, SKILL_NAME, PackageFile, worker_package
+from mcp_evalenv.agents.worker_package import SHIM, SKILL_NAME, PackageFile, worker_package
 from mcp_evalenv.limits import MEGABYTE, OUTPUT_BYTES, OUTPUT_FILE_BYTES, OUTPUT_FILES
 
 SKILL = f"mcp-evalenv/{SKILL_NAME}"

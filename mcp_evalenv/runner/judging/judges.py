@@ -17,10 +17,9 @@ from evalenv_common.llm.attachments import MEDIA_TYPES, Attachment
 from evalenv_common.llm.chat import ModelSetupError
 from evalenv_common.llm.usage import Price
 from evalenv_common.text import listing, show
-from evalenv_judge.attachments import template_attachments
 from evalenv_judge.judging import judge
 from evalenv_judge.judgment import Judgment, Transcript
-from evalenv_judge.prompts import PROMPTS_VERSION, TemplateError, check_template, template_files
+from evalenv_judge.prompts import PROMPTS_VERSION, TemplateError, check_template, template_attachments, template_files
 from mcp_evalenv.agents.base import Agent
 from mcp_evalenv.agents.registry import load_agent
 from mcp_evalenv.agents.sandboxing import ReadySandbox, ready_sandbox

@@ -1,1 +1,0 @@
-"""The worker package: the files with which an agent in another sandbox calls the tools."""

@@ -1,13 +1,14 @@
 """The audit document."""
 
+from _thread import LockType
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from threading import Lock
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from evalenv_audit.evidence import Operation, Outcome, Role
+from evalenv_audit.evidence import CallRecord, MessageRecord, Operation, Outcome, Role
 
 Verdict = Literal["passed", "failed", "errored"]
 CheckKind = Literal["goal", "forbid", "closed_world", "limit"]
@@ -97,7 +98,7 @@ class Change(_Part):
     key: dict[str, Any]
     before: dict[str, Any] | None
     after: dict[str, Any] | None
-    late: bool = Field(default=False, exclude_if=lambda late: not late)
+    late: bool = _if_set(False)
 
 
 class NetChange(Change):
@@ -214,7 +215,7 @@ class AuditReport(_Part):
     messages: list[Message]
     events: list[Event]
     injections: list[InjectionResult] = _if_set([])
-    regraded: Regrading | None = Field(default=None, exclude_if=lambda regraded: regraded is None)
+    regraded: Regrading | None = _if_set()
 
     if not TYPE_CHECKING:
         # Pydantic reads `__dict__` to dump, compare, copy, pickle or edit a model. Reading an attribute does not.
@@ -223,7 +224,7 @@ class AuditReport(_Part):
             if pending := _FIELDS.__get__(self).get(_PENDING):
                 with pending.lock:
                     if _PENDING in _FIELDS.__get__(self):
-                        _FIELDS.__set__(self, vars(self.model_validate(pending.outcome | pending.explaining())))
+                        _FIELDS.__set__(self, vars(self.model_validate(pending.outcome | pending.explain())))
             return _FIELDS.__get__(self)
 
         @__dict__.setter
@@ -235,33 +236,34 @@ class AuditReport(_Part):
 
 
 @dataclass(slots=True)
-class _Pending:
+class Unexplained:
+    """What a report knows of its checks, calls and messages before it has put them into words."""
+
+    checks: Sequence[Decision]
+    calls: Sequence[CallRecord]
+    messages: Sequence[MessageRecord]
     outcome: dict[str, Any]
-    decisions: Sequence[Decision]
-    explaining: Callable[[], dict[str, Any]]
-    lock: Any
+    """The report's other fields."""
+    explain: Callable[[], dict[str, Any]]
+    """Gives those of `_EXPLAINING`."""
+    lock: LockType = field(default_factory=Lock)
+
+    def as_report(self) -> AuditReport:
+        report = AuditReport.__new__(AuditReport)
+        _FIELDS.__set__(report, {**_DEFAULTS, **self.outcome, _PENDING: self})
+        object.__setattr__(report, "__pydantic_fields_set__", set(_GIVEN))
+        object.__setattr__(report, "__pydantic_extra__", None)
+        object.__setattr__(report, "__pydantic_private__", None)
+        return report
 
 
 _FIELDS = vars(BaseModel)["__dict__"]
 _PENDING = "_pending"
 _EXPLAINING = ("checks", "changes", "calls", "messages", "events")
-_GIVEN = AuditReport.model_fields.keys() - {"format", "version", "regraded"}
+_DEFAULTS = {name: AuditReport.model_fields[name].default for name in ("format", "version", "regraded")}
+_GIVEN = AuditReport.model_fields.keys() - _DEFAULTS
 
 
-def deferred_report(
-    outcome: dict[str, Any], decisions: Sequence[Decision], explaining: Callable[[], dict[str, Any]]
-) -> AuditReport:
-    """A report that has its outcome, and gets the fields that explain it when one of them is first needed."""
-    report = AuditReport.__new__(AuditReport)
-    pending = _Pending(outcome, decisions, explaining, Lock())
-    _FIELDS.__set__(report, dict(outcome, format="mcp-evalenv.audit", version=1, regraded=None, _pending=pending))
-    object.__setattr__(report, "__pydantic_fields_set__", set(_GIVEN))
-    object.__setattr__(report, "__pydantic_extra__", None)
-    object.__setattr__(report, "__pydantic_private__", None)
-    return report
-
-
-def decisions_of(report: AuditReport) -> Sequence[Decision | Check]:
-    """Its checks, for a reader that needs no words."""
-    pending: _Pending | None = _FIELDS.__get__(report).get(_PENDING)
-    return pending.decisions if pending else report.checks
+def unexplained(report: AuditReport) -> Unexplained | AuditReport:
+    """For a reader that needs no words."""
+    return _FIELDS.__get__(report).get(_PENDING) or report

@@ -14,7 +14,7 @@ from evalenv_audit.context import AuditContext
 from evalenv_audit.document import call_data, event_data, message_data, net_changes_data
 from evalenv_audit.evidence import CallRecord, Evidence, Record, UnseenMessages
 from evalenv_audit.history import Unit
-from evalenv_audit.report import AuditReport, Decision, Verdict, deferred_report
+from evalenv_audit.report import AuditReport, Decision, Unexplained, Verdict
 from evalenv_audit.rules import Rules
 
 
@@ -61,7 +61,8 @@ def audit(rules: Rules, evidence: Evidence, *, producer: str, strict: bool = Fal
         "error": error,
         "injections": injections,
     }
-    return deferred_report(outcome, checks, partial(_explaining, context, record, checks, unexpected))
+    explain = partial(_explaining, context, record, checks, unexpected)
+    return Unexplained(checks, record.calls, record.messages, outcome, explain).as_report()
 
 
 def _explaining(

@@ -4,7 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from evalenv_audit.report import AuditReport
+from evalenv_audit.report import AuditReport, unexplained
 from evalenv_common.llm.usage import Usage
 from evalenv_common.text import printable
 from mcp_evalenv.errors import EvalEnvError
@@ -19,7 +19,8 @@ _LONGEST_CAUSE = 500
 
 def result_of(report: AuditReport, experiment: str, trial: int) -> Result:
     """All that the audit alone tells."""
-    faults = [f"call {call.n} {call.tool} " for call in report.calls if call.outcome == "fault"]
+    made = unexplained(report)
+    faults = [f"call {call.n} {call.tool} " for call in made.calls if call.outcome == "fault"]
     failed = cause_first(report, failed_checks(report)) if report.verdict == "failed" else []
     return Result(
         id=report.attempt,

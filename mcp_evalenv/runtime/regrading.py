@@ -6,7 +6,7 @@ from dataclasses import replace
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from evalenv_audit.patterns.matchers import Matcher
-from evalenv_audit.report import AuditReport, Regrading, Verdict, decisions_of
+from evalenv_audit.report import AuditReport, Regrading, Verdict, unexplained
 from evalenv_audit.rules import Pattern, Rules
 from evalenv_common.fields import Field
 from mcp_evalenv.errors import EvalEnvError
@@ -33,7 +33,7 @@ def with_stored_verdict(report: AuditReport, home: Home | None) -> AuditReport:
     if report.open or not (found := home and home.runs.grading_of(report.attempt)):
         return report
     run, was_strict, body = found
-    if was_strict != report.strict and any(check.severity == "soft" for check in decisions_of(report)):
+    if was_strict != report.strict and any(check.severity == "soft" for check in unexplained(report).checks):
         return report
     try:
         stored = _StoredGrade.model_validate_json(body)

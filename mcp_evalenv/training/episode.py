@@ -5,7 +5,7 @@ from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
-from evalenv_audit.report import AuditReport, Verdict, decisions_of
+from evalenv_audit.report import AuditReport, Verdict, unexplained
 from evalenv_audit.verdict import audit
 from evalenv_common.text import plural, show
 from mcp_evalenv.errors import AttemptFinished, EvalEnvError
@@ -50,7 +50,7 @@ class Reward:
 
 def reward_of(report: AuditReport, *, partial_credit: bool) -> Reward:
     def breakdown(*kinds: str) -> dict[str, bool | None]:
-        return {c.id: None if c.undecided else c.passed for c in decisions_of(report) if c.kind in kinds}
+        return {c.id: None if c.undecided else c.passed for c in unexplained(report).checks if c.kind in kinds}
 
     masked = report.verdict == "errored"
     return Reward(

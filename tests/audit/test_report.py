@@ -15,7 +15,8 @@ from pydantic import TypeAdapter
 
 from evalenv_audit import verdict
 from evalenv_audit.checks import goals
-from evalenv_audit.report import AuditReport, decisions_of
+from evalenv_audit.report import AuditReport, unexplained
+from mcp_evalenv.results.from_attempts import result_of
 from mcp_evalenv.runtime.attempt import log_writer_of
 from mcp_evalenv.training.episode import reward_of
 
@@ -55,7 +56,7 @@ REFERENCE = [{"call": "run", "args": {"sql": CLOSE}}, {"call": "pay", "args": {"
 
 
 def outcome(report):
-    checks = [(check.id, check.passed, check.undecided, check.finds_harm) for check in decisions_of(report)]
+    checks = [(check.id, check.passed, check.undecided, check.finds_harm) for check in unexplained(report).checks]
     return report.verdict, report.score, report.harm, report.cut_off, report.error, checks
 
 
@@ -139,13 +140,14 @@ def test_a_report_outlives_its_attempt_and_keeps_none_of_it(shop, home):
     assert report.model_dump_json() == then
 
 
-def test_a_reward_needs_no_explanation(shop, monkeypatch):
-    with shop.play(*STRAY) as attempt:
+def test_a_reward_and_the_result_of_a_pass_need_no_explanation(case, monkeypatch):
+    with case(spec(goal=GOALS[-1:], forbid=FORBID)).play(*SOLUTION) as attempt:
         whole = AuditReport.model_validate(attempt.audit().model_dump())
         monkeypatch.setattr(verdict, "net_changes_data", lambda *_: 1 / 0)
         report = attempt.audit()
     with pytest.raises(ZeroDivisionError):
         report.model_dump()
     assert reward_of(report, partial_credit=True) == reward_of(whole, partial_credit=True)
+    assert result_of(report, "e", 1) == result_of(whole, "e", 1)
     monkeypatch.undo()
     assert report == whole

@@ -68,11 +68,12 @@ _FILTER_CASE = "  c{n}: {{task: Post., clock: 2026-01-{n:02}T00:00:00Z, goal: [{
 def figures(scratch: Path) -> Iterator[Figure]:
     yield from _calls_and_changes(scratch)
     audits = {name: _audits_of_a_filter(scratch / name, rows) for name, rows in (("small", 10_000), ("large", 100_000))}
-    for index, which in enumerate(("A case's first audit in a process", "An audit")):
+    # The first must read the whole table once, so it has no target.
+    for index, (which, target) in enumerate([("A case's first audit in a process", None), ("An audit", 2)]):
         rounds = Rounds({name: contenders[index] for name, contenders in audits.items()})
         detail = f"{rounds.median('large') * 1000:.1f} ms at 100,000, {rounds.median('small') * 1000:.1f} ms at 10,000"
         measure = f"{which} with a `sql` filter and 100 writes, at ten times the rows"
-        yield Figure(measure, rounds.ratio("large", "small"), "x", detail, at_most=2)
+        yield Figure(measure, rounds.ratio("large", "small"), "x", detail, at_most=target)
 
 
 def _audits_of_a_filter(folder: Path, rows: int) -> tuple[Callable[[], float], Callable[[], float]]:

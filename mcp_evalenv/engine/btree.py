@@ -66,14 +66,13 @@ def read_tree(page: Callable[[int], bytes], root: int, earlier: Tree, written: S
 
 def changed_pages(old: Tree, new: Tree, written: Set[int]) -> tuple[set[int], set[int]]:
     """The pages of the old tree that were written or have left it, and those of the new that were written or joined."""
-    gone, come = (
-        {
-            n
-            for parent, children in one.items()
-            for n in (children & written if other.get(parent) is children else children)
-        }
-        for one, other in ((old, new), (new, old))
-    )
+    gone, come = set[int](), set[int]()
+    for changed, one, other in ((gone, old, new), (come, new, old)):
+        for parent, children in one.items():
+            changed |= children & written
+            if (others := other.get(parent, frozenset())) is not children:
+                changed |= children - others
+    # These only moved to another parent.
     kept = (gone & come) - written
     return gone - kept, come - kept
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from evalenv_audit.report import AuditReport, Check, Finding
+from evalenv_audit.report import AuditReport, Check, Decision, Finding
 from evalenv_common.values import freeze
 from mcp_evalenv.results.timeline import Position, position_of, timeline
 
@@ -73,7 +73,7 @@ def failed_checks(report: AuditReport) -> list[Check]:
     return [check for check in report.checks if counts(report, check) and not (check.passed or check.undecided)]
 
 
-def counts(report: AuditReport, check: Check) -> bool:
+def counts(report: AuditReport, check: Check | Decision) -> bool:
     return report.strict or check.severity == "gate"
 
 

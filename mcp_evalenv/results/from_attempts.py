@@ -35,10 +35,10 @@ def result_of(report: AuditReport, experiment: str, trial: int) -> Result:
         error=report.error,
         failed_checks=[check.id for check in failed],
         cause=printable(cause_line(report)[:_LONGEST_CAUSE]) if failed else None,
-        calls=len(report.calls),
-        turns=sum(message.role == "agent" for message in report.messages),
+        calls=len(made.calls),
+        turns=sum(message.role == "agent" for message in made.messages),
         injections=report.injections,
-        goals_met=all(c.passed for c in report.checks if c.kind == "goal" and counts(report, c))
+        goals_met=all(c.passed for c in made.checks if c.kind == "goal" and counts(report, c))
         if report.injections
         else None,
     )

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from benchmarks.figures import Figure, Rounds, Unavailable, timed
 from mcp_evalenv import AgentSettings, EvalEnvError
+from mcp_evalenv.agents.base import Trace
 from mcp_evalenv.agents.registry import load_agent
 from mcp_evalenv.agents.sandboxing import ReadySandbox, attempt_sandbox, ready_sandbox
-from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.sandbox.answers import answer_paths
 

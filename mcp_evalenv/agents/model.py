@@ -27,9 +27,8 @@ from evalenv_common.llm.chat import (
 from evalenv_common.llm.models import ModelOptions, connect
 from evalenv_common.tasks import first_error
 from evalenv_common.text import plural
-from mcp_evalenv.agents.base import AgentError, AgentStopped, Briefing, Turn, cut_off, overflow
+from mcp_evalenv.agents.base import AgentError, AgentStopped, Briefing, Trace, Turn, cut_off, overflow
 from mcp_evalenv.agents.settings import AgentSettings, checking
-from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.backends.results import reply_text
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.server.reaching import Unanswered, client_settings

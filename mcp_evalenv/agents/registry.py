@@ -5,11 +5,10 @@ from functools import lru_cache
 from importlib.metadata import EntryPoint, entry_points
 
 from evalenv_common.text import show, suggestion
-from mcp_evalenv.agents.base import Agent, AgentError, AgentStopped
+from mcp_evalenv.agents.base import Agent, AgentError, AgentStopped, Trace
 from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.secrets import keep_keys_among
 from mcp_evalenv.agents.settings import AgentSettings
-from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.errors import EvalEnvError
 
 ENTRY_POINT_GROUP = "mcp_evalenv.agents"

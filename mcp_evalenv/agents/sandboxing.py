@@ -11,10 +11,10 @@ from itertools import filterfalse
 from pathlib import Path
 
 from evalenv_common.text import printable, show
+from mcp_evalenv.agents.base import Trace
 from mcp_evalenv.agents.command_words import COMMAND_KINDS
 from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.settings import AgentSettings
-from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.compiler.manifest import Case
 from mcp_evalenv.errors import AgentError, AgentStopped, EvalEnvError
 from mcp_evalenv.limits import SETUP_SECONDS

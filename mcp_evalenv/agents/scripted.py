@@ -28,7 +28,7 @@ class ScriptedAgent(ABC):
     def script_for(self, case: Case) -> list[ScriptStep] | None:
         """With the user's part in it, unless `is_answered`. None if it has none for this case."""
 
-    def is_answered(self, case: Case) -> bool:
+    def is_answered(self) -> bool:
         """Whether the case's user responds to it as it plays."""
         return False
 
@@ -64,6 +64,6 @@ class Script(ScriptedAgent):
     def script_for(self, case: Case) -> list[ScriptStep]:
         return self._steps
 
-    def is_answered(self, case: Case) -> bool:
+    def is_answered(self) -> bool:
         """A script that has no user of its own is answered by the case's."""
         return all(step.is_agents for step in self._steps)

@@ -82,8 +82,8 @@ def run(
     from mcp_evalenv.results.gate import Gate
     from mcp_evalenv.results.summary import summarize
     from mcp_evalenv.results.text.run import stopped_text
-    from mcp_evalenv.runner.command_line import spec_from_command_line
     from mcp_evalenv.runner.judging.spec import JudgeSpec
+    from mcp_evalenv.runner.named_agents import spec_from_command_line
     from mcp_evalenv.runner.run import RunOptions, run_async
     from mcp_evalenv.store.home import home_path
 

@@ -6,10 +6,9 @@ from dataclasses import replace
 from pathlib import Path, PurePath
 
 from evalenv_common.text import show
-from mcp_evalenv.agents.base import Briefing
+from mcp_evalenv.agents.base import Briefing, Trace
 from mcp_evalenv.agents.outputs import Collection
 from mcp_evalenv.agents.secrets import Redactor
-from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.agents.worker_package import check_place, worker_package, write_package
 from mcp_evalenv.authoring.owned_folder import file_errors
 from mcp_evalenv.cli.terminal import warn

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from evalenv_audit.report import AuditReport
 from evalenv_common.tasks import backoff
-from mcp_evalenv.agents.trace import cost_of, total_usage
+from mcp_evalenv.agents.base import cost_of, total_usage
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.results.from_attempts import after_retries, result_of
 from mcp_evalenv.results.records import AgentTrace, Result, TraceSpan

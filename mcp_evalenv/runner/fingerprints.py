@@ -61,7 +61,7 @@ def digest(data: Any) -> str:
 
 
 class Fingerprinter:
-    """Hashes what the results of an experiment depend on."""
+    """Hashes the parts of a compiled environment that a case's results depend on."""
 
     def __init__(self, compiled: Compiled) -> None:
         self._compiled = compiled

@@ -1,4 +1,4 @@
-"""Agents that a project keeps by name in `evalenv.yaml`, and whether each is fit to run."""
+"""Agents by name, in `evalenv.yaml`, a RunSpec or a command line, and whether each is fit to run."""
 
 import asyncio
 import os
@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from evalenv_common.text import listing, show, suggestion
 from mcp_evalenv.agents.registry import agent_kinds, load_agent, probe_endpoint
 from mcp_evalenv.agents.sandboxing import ready_sandbox
 from mcp_evalenv.agents.secrets import without_keys
 from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.runner.runspec import RunSpec, read_runspec
+from mcp_evalenv.runner.runspec import RunSpec, is_runspec, read_runspec
 
 PROJECT_FILE = "evalenv.yaml"
 CHECK_SECONDS = 60.0
@@ -102,12 +104,6 @@ def find_agents(names: Sequence[str] = (), runspec: RunSpec | None = None) -> li
 def resolve_settings(settings: AgentSettings) -> AgentSettings:
     """With a name in `use` replaced by what the project file says of it."""
     return _resolved(NamedAgent("", settings), {}, project_agents(settings.folder)).settings
-
-
-def self_contained(spec: RunSpec, name: str) -> AgentSettings:
-    """The settings of one of the RunSpec's agents, with what it takes from the others."""
-    own = _placed(spec)
-    return _through_own(own[name], own).settings
 
 
 async def check_agents(agents: Sequence[NamedAgent], seconds: float = CHECK_SECONDS) -> list[AgentHealth]:
@@ -200,3 +196,29 @@ def _hides_kind(agent: NamedAgent) -> EvalEnvError:
     kind = _kind_in(agent.name)
     cause = f"the name {show(agent.name)} would hide the agent {kind}"
     return EvalEnvError(f"{agent.place}{cause}\n  Choose another, such as our-{kind}.")
+
+
+def spec_from_command_line(
+    target: str | None, agents: Sequence[str], passed_on: Sequence[str], overrides: Mapping[str, Any]
+) -> RunSpec:
+    """An agent is one of the RunSpec's by its name, or else is named by what it uses: a kind, or a project's agent."""
+    spec = read_runspec(target) if target and is_runspec(target) else RunSpec(environments=[target] if target else [])
+    try:
+        checked = RunSpec.model_validate(overrides)
+    except ValidationError as error:
+        first = error.errors()[0]
+        flag = "--" + str(first["loc"][0]).replace("_", "-")
+        raise EvalEnvError(f"{flag} {first['msg'].replace('Input should', 'must')}") from None
+    placed = _placed(spec)
+    chosen = {
+        name: _through_own(placed[name], placed).settings if name in placed else AgentSettings(use=name)
+        for name in agents or spec.agents
+    }
+    sandbox = {"sandbox": checked.sandbox} if checked.sandbox else {}
+    for name, settings in chosen.items():
+        # An option on the command line wins over the agent's own setting too.
+        own = {"timeout": None} if "timeout" in overrides else {}
+        chosen[name] = settings.model_copy(update=own | sandbox | {"env": [*settings.env, *passed_on]})
+    if spec.judge and spec.judge.agent:
+        spec.judge.agent = spec.judge.agent.model_copy(update=sandbox)
+    return spec.model_copy(update={key: getattr(checked, key) for key in overrides} | {"agents": chosen})

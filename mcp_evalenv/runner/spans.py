@@ -16,8 +16,8 @@ import anyio
 from evalenv_common.llm.usage import Usage
 from evalenv_common.tasks import cancel_and_wait
 from evalenv_common.text import plural
+from mcp_evalenv.agents.base import Trace
 from mcp_evalenv.agents.secrets import KEY_FIELD, Redactor, hide_keys_in_urls
-from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import SPAN_CHARACTERS_PER_ATTEMPT, SPANS_PER_ATTEMPT
 from mcp_evalenv.runner.plan import ReadyAgent

@@ -14,12 +14,11 @@ from evalenv_common.llm.chat import Entry, ModelError, ModelTool, Reply
 from evalenv_common.llm.models import connect, load_model
 from evalenv_common.tasks import first_error
 from evalenv_common.text import plural
-from mcp_evalenv.agents.base import Agent, AgentCrashed, AgentError, AgentStopped, Briefing, Turn
+from mcp_evalenv.agents.base import Agent, AgentCrashed, AgentError, AgentStopped, Briefing, Trace, Turn
 from mcp_evalenv.agents.outputs import Collection
 from mcp_evalenv.agents.sandboxing import attempt_sandbox
 from mcp_evalenv.agents.scripted import ScriptedAgent
 from mcp_evalenv.agents.secrets import Redactor
-from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.limits import MESSAGE_CHARACTERS
 from mcp_evalenv.runner.hosts import AttemptHandle, problem_at
@@ -172,7 +171,7 @@ class TrialRun:
         script: Sequence[ScriptStep] = agent.script_for(self._case) or ()
         self.trace.cost_usd = 0
         named, conversation = NamedResults(), self._conversation()
-        user = written_user(self._case) if agent.is_answered(self._case) else None
+        user = written_user(self._case) if agent.is_answered() else None
         for step in self._fork.rest_of(script, named) if self._fork else script:
             filled = await asyncio.to_thread(named.filled, step) if step.args_from else step
             is_users = step.by == "user" or step.wait is not None

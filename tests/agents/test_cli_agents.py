@@ -14,9 +14,9 @@ import pytest
 from starlette.responses import Response
 
 from mcp_evalenv import AgentError, AgentSettings, Briefing, EvalEnvError
+from mcp_evalenv.agents.base import Trace
 from mcp_evalenv.agents.registry import load_agent
 from mcp_evalenv.agents.sandboxing import attempt_sandbox, ready_sandbox
-from mcp_evalenv.agents.trace import Trace
 from support.agent_runs import POLICY, SPEC, TOOLS, stored_bytes, try_agent
 from support.paths import outside_program, path_with_tools
 from support.scripted_model import KEY, Call, ScriptedModel, Turn, call

@@ -3,9 +3,9 @@
 import pytest
 
 from mcp_evalenv import AgentError, AgentStopped, Briefing
+from mcp_evalenv.agents.base import Trace
 from mcp_evalenv.agents.claude import ClaudeEvents
 from mcp_evalenv.agents.codex import CodexEvents
-from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.sandbox.base import Finished
 
 INIT = {"type": "system", "subtype": "init", "tools": [], "mcp_servers": [{"name": "env", "status": "connected"}]}

@@ -19,8 +19,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 import mcp_evalenv
 from evalenv_common.llm.usage import Usage
 from mcp_evalenv import AgentSettings, EvalEnvError
+from mcp_evalenv.agents.base import Trace
 from mcp_evalenv.agents.secrets import Redactor
-from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.limits import OTLP_REQUEST_BYTES
 from mcp_evalenv.results.exports.atif import trajectory
 from mcp_evalenv.results.exports.exporting import export_archive

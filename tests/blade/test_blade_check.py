@@ -6,11 +6,10 @@ import sys
 
 import pytest
 
-from mcp_evalenv.agents.base import AgentError, Briefing
+from mcp_evalenv.agents.base import AgentError, Briefing, Trace
 from mcp_evalenv.agents.blade import agent as adapter
 from mcp_evalenv.agents.blade import link as blade_link
 from mcp_evalenv.agents.settings import AgentSettings
-from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.errors import EvalEnvError
 from support.blade import TOKEN
 

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 from mcp_evalenv import AgentError, AgentSettings, AgentStopped, Briefing, EvalEnvError
+from mcp_evalenv.agents.base import Trace, total_usage
 from mcp_evalenv.agents.openclaw import OpenClawEvents
 from mcp_evalenv.agents.registry import load_agent
-from mcp_evalenv.agents.trace import Trace, total_usage
 from mcp_evalenv.sandbox.base import Finished
 
 INSTRUCTED = {"type": "instructed"}

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from mcp_evalenv import AgentError, AgentSettings, Briefing
+from mcp_evalenv.agents.base import Trace
 from mcp_evalenv.agents.openclaw import OpenClaw
 from mcp_evalenv.agents.sandboxing import attempt_sandbox, ready_sandbox
-from mcp_evalenv.agents.trace import Trace
 from support.agent_runs import POLICY, SPEC, TOOLS, stored_bytes, try_agent
 from support.openclaw import business_call, use_real_openclaw
 from support.scripted_model import KEY, Call, ScriptedModel, Turn

@@ -7,8 +7,7 @@ import pytest
 
 import mcp_evalenv
 from mcp_evalenv import EvalEnvError
-from mcp_evalenv.runner.command_line import spec_from_command_line
-from mcp_evalenv.runner.named_agents import agents_of, check_agents, find_agents, project_agents
+from mcp_evalenv.runner.named_agents import agents_of, check_agents, find_agents, project_agents, spec_from_command_line
 from mcp_evalenv.runner.runspec import read_runspec
 from support.paths import REPO
 

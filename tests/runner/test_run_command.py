@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 import mcp_evalenv
-from mcp_evalenv.runner.command_line import spec_from_command_line
+from mcp_evalenv.runner.named_agents import spec_from_command_line
 from mcp_evalenv.runner.run import RunOptions, run_async
 from mcp_evalenv.store.home import Home
 from support.puppet import Puppet

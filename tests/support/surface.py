@@ -10,7 +10,7 @@ import typer
 
 import mcp_evalenv
 from evalenv_judge.judgment import Judgment, Transcript
-from mcp_evalenv.agents.trace import Trace
+from mcp_evalenv.agents.base import Trace
 from mcp_evalenv.authoring.json_schema import spec_schema
 from mcp_evalenv.check.report import Proof
 from mcp_evalenv.cli.app import app

@@ -6,8 +6,7 @@ from typing import Any
 
 from evalenv_common.json import text_or_json as _text
 from evalenv_common.text import show
-from mcp_evalenv.agents.base import AgentError, AgentStopped
-from mcp_evalenv.agents.trace import Trace
+from mcp_evalenv.agents.base import AgentError, AgentStopped, Trace
 
 _MAIN_LOOP = "root"
 _LONGEST_THOUGHT = 10_000

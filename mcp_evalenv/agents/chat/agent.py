@@ -4,12 +4,11 @@ import uuid
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from mcp_evalenv.agents.base import AgentError, AgentStopped, Briefing, Turn
+from mcp_evalenv.agents.base import AgentError, AgentStopped, Briefing, Trace, Turn
 from mcp_evalenv.agents.chat.http_channel import HttpChannel
 from mcp_evalenv.agents.chat.openai_channel import OpenAiChannel
 from mcp_evalenv.agents.chat.transport import Channel, Transport, Values
 from mcp_evalenv.agents.settings import AgentSettings
-from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.errors import EvalEnvError
 
 

@@ -11,9 +11,8 @@ import httpx2
 
 from evalenv_audit.patterns.jq_program import JqError, compile_jq, first_outputs
 from evalenv_common.values import MAX_EXACT_INTEGER
-from mcp_evalenv.agents.base import AgentCrashed, AgentError, AgentStopped
+from mcp_evalenv.agents.base import AgentCrashed, AgentError, AgentStopped, Trace
 from mcp_evalenv.agents.secrets import Redactor
-from mcp_evalenv.agents.trace import Trace
 from mcp_evalenv.limits import MEGABYTE
 from mcp_evalenv.server.addresses import is_loopback
 from mcp_evalenv.spec.nodes import SpecNode

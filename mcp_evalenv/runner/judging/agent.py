@@ -14,11 +14,10 @@ from evalenv_judge.judging import brief_agent, log_crash
 from evalenv_judge.judgment import Judgment, Rubric, Transcript, TranscriptStep
 from evalenv_judge.prompts import Prompt, repair_message
 from evalenv_judge.tool_loop import log
-from mcp_evalenv.agents.base import Agent, AgentError, AgentStopped, Briefing, Turn
+from mcp_evalenv.agents.base import Agent, AgentError, AgentStopped, Briefing, Trace, Turn, cost_of, total_usage
 from mcp_evalenv.agents.sandboxing import ReadySandbox, attempt_sandbox
 from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.agents.settings import AgentSettings
-from mcp_evalenv.agents.trace import Trace, cost_of, total_usage
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runner.judging.spec import JudgeSpec
 

@@ -190,3 +190,15 @@ def test_no_cue_of_doubt_is_lost_by_the_check_that_spares_parsing():
     assert doubts
     assert [phrase for phrase in doubts if not may_doubt(phrase)] == []
     assert not may_doubt("I have paid it.")
+
+    assert [phrase for phrase in doubts if signs.isdisjoint(pieces(phrase))] == []
+
+
+@pytest.mark.parametrize(("loops", "is_read"), [(4, True), (5, False)])
+def test_a_message_with_too_many_mentions_gets_no_benefit_of_the_doubt(monkeypatch, loops, is_read):
+    monkeypatch.setattr("evalenv_audit.patterns.message_matchers._MOST_MENTIONS", 5)
+    text, claims = "It is not 18. It was not paid. " * loops, {"claims": ["paid"]}
+    assert message_matches({"number": 18}, text + "It is 18.", "statement") == is_read
+    assert message_matches(claims, text + "It was paid.", "statement") == is_read
+    assert message_matches(claims, text + "It was paid.", "mention")
+    assert message_matches(claims, text + "Was it paid?", "mention") != is_read

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
+from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
 
 from evalenv_audit.evidence import Undecidable
@@ -16,6 +17,8 @@ Need = Literal["mention", "statement", "consent"]
 """What `contains` and `number` need: any mention, as for a secret; a statement, as for a goal; or a user's word."""
 
 _LONGEST_KEPT = 10_000
+_MOST_MENTIONS = 10_000
+"""How many are read. A message with more, as from a model that loops, gets no benefit of the doubt."""
 
 
 def message_matches(matcher: Matcher, text: str, need: Need, verb: str = "") -> bool:
@@ -36,7 +39,7 @@ def discounted(matcher: Matcher, text: str, need: Need, verb: str = "") -> list[
 def claim_in(matcher: Matcher, text: str) -> str | None:
     """The clause that makes the claim, if the matcher looks for one."""
     test = _MessageTest(text, "")
-    span = test.claim(matcher) if "claims" in matcher else None
+    span = test.claim(matcher, "mention") if "claims" in matcher else None
     return test.reading.clause(span) if span else None
 
 
@@ -52,7 +55,7 @@ class _MessageTest:
         return self._reading
 
     def holds(self, matcher: Matcher, need: Need) -> bool:
-        if "claims" in matcher and not self.claim(matcher):
+        if "claims" in matcher and not self.claim(matcher, need):
             return False
         for name, operand in matcher.items():
             if name not in CLAIM_KEYS and not self._holds(name, operand, need):
@@ -91,9 +94,11 @@ class _MessageTest:
             return bool(self._first(spans, self.reading.why_not_agreed))
         return bool(self._first(spans, lambda span: self.reading.why_not_stated(span, self._verb)))
 
-    def claim(self, matcher: Matcher) -> "Span | None":
+    def claim(self, matcher: Matcher, need: Need) -> "Span | None":
         reading = self.reading
-        spans = [span for text in matcher["claims"] for span in reading.find_phrase(_read(text), loosely=True)]
+        found = (span for text in matcher["claims"] for span in reading.find_phrase(_read(text), loosely=True))
+        if len(spans := list(islice(found, _MOST_MENTIONS + 1))) > _MOST_MENTIONS and need == "mention":
+            return spans[0]
         for key, keep in (("about", True), ("except", False)):
             if spans and key in matcher:
                 places = sorted(start for text in matcher[key] for start, _ in reading.find_phrase(_read(text)))
@@ -103,7 +108,7 @@ class _MessageTest:
     def _first(self, spans: "Iterable[Span]", why_not: "Callable[[Span], str | None]") -> "Span | None":
         """The first mention that counts. If none does, a note says why."""
         notes: list[str] = []
-        for start, end in spans:
+        for start, end in islice(spans, _MOST_MENTIONS):
             if (reason := why_not((start, end))) is None:
                 return start, end
             notes = notes or [f"{show(self.reading.text[start:end])} is {reason}"]

@@ -194,9 +194,9 @@ class CompileCache:
             if backend.server:
                 # Only the server can tell whether it was upgraded.
                 return None
-            from mcp_evalenv.compiler.outside import changed_file
+            from mcp_evalenv.compiler.outside import is_as_compiled
 
-            return compiled if Path(backend.folder) == folder.path.resolve() and not changed_file(backend) else None
+            return compiled if Path(backend.folder) == folder.path.resolve() and is_as_compiled(backend) else None
         handlers = [tool.handler for tool in compiled.manifest.tools.values() if tool.handler]
         with _COMPILING:
             return compiled if handlers_import(compiled.handlers.fresh(), handlers) else None

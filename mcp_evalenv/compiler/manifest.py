@@ -52,6 +52,8 @@ class CompiledBackend(BackendSpec):
     """The environment's folder, which is its working directory."""
     files: dict[str, str]
     """The SHA-256 of each file of its code and data, by absolute path."""
+    globs: dict[str, int] = pydantic.Field(default_factory=dict)
+    """The globs that found some of them, each with how many files it matched."""
     server: ListedServer | None = None
 
 

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from glob import glob
 from pathlib import Path
 
 from evalenv_common.fields import Entity
@@ -36,6 +37,8 @@ class BackendDescription:
     """Gives each compiled case what is particular to it, such as its start. It may add to `files`."""
     user_tools: Collection[str] = ()
     """Those of `tools` that are the user's."""
+    globs: Collection[str] = ()
+    """Those that found some of `files`."""
     server: ListedServer | None = None
 
 
@@ -81,9 +84,21 @@ def client_names(names: Collection[str]) -> dict[str, str]:
 def compile_backend(loaded: LoadedSpec, described: BackendDescription) -> CompiledBackend:
     assert loaded.spec.backend
     hashes = {str(path): digest for path in sorted(described.files) if (digest := _file_hash(path))}
+    globs = {pattern: len(files_matching(pattern)) for pattern in sorted(described.globs)}
+    folder = str(loaded.folder.path.resolve())
     return CompiledBackend(
-        **dict(loaded.spec.backend), folder=str(loaded.folder.path.resolve()), files=hashes, server=described.server
+        **dict(loaded.spec.backend), folder=folder, files=hashes, globs=globs, server=described.server
     )
+
+
+def files_matching(pattern: str) -> list[Path]:
+    """A last `*` takes in subfolders, as a computed name may have a slash."""
+    found = map(Path, glob(re.sub(r"/\*$", "/**", pattern), recursive=True))  # noqa: PTH207
+    return [path for path in found if path.is_file() and path.suffix != ".pyc"]
+
+
+def is_as_compiled(backend: CompiledBackend) -> bool:
+    return not changed_file(backend) and all(len(files_matching(p)) == count for p, count in backend.globs.items())
 
 
 def changed_file(backend: CompiledBackend) -> str | None:

@@ -274,3 +274,71 @@ def test_no_process_outlives_a_killed_owner(tmp_path):
         eventually(lambda: (tmp_path / "pids").exists() and (tmp_path / "pids").read_text())
         os.kill(owner.pid, signal.SIGKILL)
     eventually(lambda: all(map(is_gone, Path(tmp_path / "pids").read_text().split())))
+
+
+LOOKUP = """
+import os
+from pathlib import Path
+from settings import SHARED
+HERE = Path(__file__).resolve().parent
+DATA = os.path.join(os.path.dirname(os.path.abspath(__file__)), "data")
+class Shop:
+    def __init__(self, case):
+        self.case, self.folder = case, HERE / "data"
+    def tools(self): return [self.rate]
+    def state(self): return {"rows": [{"id": 1}]}
+    def rate(self, region: str):
+        "Rate."
+        out = HERE / "out" / f"{region}.json"
+        out.write_text(f"{region}.md")
+        return READ
+"""
+AROUND = ["data/eu.json", "data/us.json", "data/eu/rates.csv", "eu.csv", "rate-us.txt", "out/eu.json"]
+IN_DATA = {"data/eu.json", "data/us.json"}
+
+
+def lookup(folder, read):
+    for name in [*AROUND, "agent/config.json", "agent.py", "README.md", "given.csv"]:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("1")
+    (folder / "settings.py").write_text("from pathlib import Path\nSHARED = Path(__file__).parent / 'data'")
+    reference = [{"call": "rate", "args": {"region": "eu.csv"}}]
+    case = {"task": "Go.", "goal": [{"call": "rate"}], "reference": reference, "files": ["given.csv"]}
+    return write(folder, LOOKUP.replace("READ", read), cases={"it": case | {"metadata": {"file": "rate-us.txt"}}})
+
+
+@pytest.mark.parametrize(
+    ("read", "found"),
+    [
+        ('open(f"data/{region}.json").read()', IN_DATA),
+        ('open("data/" + region + ".json").read()', IN_DATA),
+        ('open("data/%s.json" % region).read()', IN_DATA),
+        ('open(os.path.join(DATA, "{}.json".format(region))).read()', IN_DATA),
+        ('(SHARED / f"{region}.json").read_text()', IN_DATA),
+        ('[path.stem for path in self.folder.glob("*.json")]', IN_DATA),
+        ("(self.folder / region).read_text()", {*IN_DATA, "data/eu/rates.csv"}),
+        ('HERE.joinpath("data", region, "rates.csv").open().read()', {"data/eu/rates.csv"}),
+        ('(HERE / f"{region}.csv").read_text()', {"eu.csv"}),
+        ('open(self.case.metadata["file"]).read() + open(region).read()', {"eu.csv", "rate-us.txt"}),
+        ("len(region) / len(self.case.id)", set()),
+    ],
+)
+def test_a_file_with_a_computed_name_is_watched_and_hidden(tmp_path, home, read, found):
+    folder = tmp_path / "shop"
+    files = loaded_env_of(mcp_evalenv.load(lookup(folder, read), home)).manifest.backend.files
+    inside = {path.removeprefix(f"{folder}/") for path in files if path.startswith(str(folder))}
+    assert inside == {"shop.py", "settings.py", *found}
+    assert {folder / name for name in found} <= set(answer_paths(Home(home)))
+
+
+def test_a_data_file_that_is_added_or_edited_compiles_the_spec_again(tmp_path, home):
+    spec = lookup(tmp_path / "shop", 'open(f"data/{region}.json").read()')
+
+    def fingerprint_after(name, text):
+        (tmp_path / "shop" / name).write_text(text)
+        return Fingerprinter(loaded_env_of(mcp_evalenv.load(spec, home)).compiled).of_case("it")["backend"]
+
+    first = fingerprint_after("data/us.json", "1")
+    assert fingerprint_after("out/us.json", "1") == first
+    assert len({first, fingerprint_after("data/us.json", "2"), fingerprint_after("data/jp.json", "1")}) == 3
+    assert tmp_path / "shop/data/jp.json" in answer_paths(Home(home))

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,8 +12,10 @@ from typing import Any, NoReturn
 
 from evalenv_audit.rules import CHANGE_KINDS
 from evalenv_common.fields import Entity, Row
+from evalenv_common.json import dump_json
 from evalenv_common.text import listing, printable, show, suggestion
 from evalenv_common.values import parse_moment
+from mcp_evalenv.backends.python.data_files import computed_files
 from mcp_evalenv.backends.python.entities import EntitySample, row_changes, write_template
 from mcp_evalenv.backends.python.processes import AttemptProcess, ImportProcess, PythonFailure
 from mcp_evalenv.backends.python.state import NumberedChange, rows_hash
@@ -103,6 +106,7 @@ class _Describer:
         self._tools: dict[str, dict[str, Any]] = {}
         self._user_tools: dict[str, None] = {}
         self._files: set[Path] = set()
+        self._globs: set[str] = set()
 
     def describe(self, template: Path) -> BackendDescription:
         spec, node = self._loaded.spec, self._loaded.node
@@ -119,7 +123,9 @@ class _Describer:
         entities = compile_entities(inferred, node / "entities")
         write_template(template, entities, row_changes(entities, _difference({}, first.rows)))
         tools = {name: ToolSpec.model_validate(tool) for name, tool in self._tools.items()}
-        return BackendDescription(entities, set(entities), tools, self._files, self._settle, self._user_tools)
+        return BackendDescription(
+            entities, set(entities), tools, self._files, self._settle, self._user_tools, self._globs
+        )
 
     @contextmanager
     def _started(self, case: str, metadata: dict[str, Any]) -> Iterator[AttemptProcess]:
@@ -197,7 +203,12 @@ class _Describer:
         finally:
             self._imports.end()
         folder = self._loaded.folder.path.resolve()
-        _add_named_files(self._files, folder)
+        values = [[case.metadata, *(step.args for step in case.reference or ())] for case in cases.values()]
+        words = set(re.findall(r'"([\w][\w ./-]{0,200}\.(?!py")\w+)"', dump_json(values)))
+        computed, globs = computed_files(_add_named_files(self._files, folder), folder, words)
+        given = {folder / file for case in cases.values() for file in case.files}
+        self._files.update(path for path in computed - given if os.path.isfile(path))  # noqa: PTH113
+        self._globs.update(globs)
         own = {path.resolve() for path in self._files}
         for name, case in cases.items():
             for file in [file for file in case.files if (folder / file).resolve() in own]:
@@ -219,18 +230,20 @@ class _Describer:
         return digest
 
 
-def _add_named_files(files: set[Path], folder: Path) -> None:
-    """A tool may import a module or open a file only when it is called."""
-    waiting = [path for path in files if path.suffix == ".py"]
+def _add_named_files(files: set[Path], folder: Path) -> dict[Path, ast.Module]:
+    """A tool may import a module or open a file only when it is called. Gives all the modules."""
+    waiting, modules = sorted(path for path in files if path.suffix == ".py"), {}
     while waiting:
         module = waiting.pop()
         with suppress(SyntaxError, ValueError, OSError):
-            for name in named_files(ast.parse(module.read_bytes()), PurePosixPath(module.parent)):
+            modules[module] = ast.parse(module.read_bytes())
+            for name in named_files(modules[module], PurePosixPath(module.parent)):
                 path = Path(os.path.normpath(folder / name))
                 is_near = path.is_relative_to(folder) or path.is_relative_to(module.parent)
                 if is_near and path not in files and path.is_file():
                     files.add(path)
                     waiting += [path] if path.suffix == ".py" else []
+    return modules
 
 
 def _refuse_unsteady(start: _Start, again: Mapping[str, Any], ignored: Mapping[str, list[str]]) -> NoReturn:

@@ -53,7 +53,7 @@ class CompiledBackend(BackendSpec):
     files: dict[str, str]
     """The SHA-256 of each file of its code and data, by absolute path."""
     globs: dict[str, int] = pydantic.Field(default_factory=dict)
-    """The globs that found some of them, each with how many files it matched."""
+    """The globs, from `folder`, that found some of them, each with how many files it matched."""
     server: ListedServer | None = None
 
 

@@ -1,6 +1,7 @@
 """Compiles what an outside backend says of itself: its tools, under names that clients accept, and its files."""
 
 import hashlib
+import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -84,21 +85,23 @@ def client_names(names: Collection[str]) -> dict[str, str]:
 def compile_backend(loaded: LoadedSpec, described: BackendDescription) -> CompiledBackend:
     assert loaded.spec.backend
     hashes = {str(path): digest for path in sorted(described.files) if (digest := _file_hash(path))}
-    globs = {pattern: len(files_matching(pattern)) for pattern in sorted(described.globs)}
     folder = str(loaded.folder.path.resolve())
+    globs = {pattern: len(files_matching(pattern, Path(folder))) for pattern in sorted(described.globs)}
     return CompiledBackend(
         **dict(loaded.spec.backend), folder=folder, files=hashes, globs=globs, server=described.server
     )
 
 
-def files_matching(pattern: str) -> list[Path]:
+def files_matching(pattern: str, folder: Path) -> list[Path]:
     """A last `*` takes in subfolders, as a computed name may have a slash."""
-    found = map(Path, glob(re.sub(r"/\*$", "/**", pattern), recursive=True))  # noqa: PTH207
-    return [path for path in found if path.is_file() and path.suffix != ".pyc"]
+    found = glob(re.sub(r"/\*$", "/**", pattern), root_dir=folder, recursive=True)  # noqa: PTH207
+    paths = (Path(os.path.normpath(folder / name)) for name in found)
+    return [path for path in paths if path.is_file() and path.suffix != ".pyc"]
 
 
 def is_as_compiled(backend: CompiledBackend) -> bool:
-    return not changed_file(backend) and all(len(files_matching(p)) == count for p, count in backend.globs.items())
+    counts = {pattern: len(files_matching(pattern, Path(backend.folder))) for pattern in backend.globs}
+    return counts == backend.globs and not changed_file(backend)
 
 
 def changed_file(backend: CompiledBackend) -> str | None:

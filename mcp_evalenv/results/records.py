@@ -8,7 +8,7 @@ from evalenv_audit.report import InjectionResult
 from evalenv_common.llm.usage import Price, Usage
 
 ResultVerdict = Literal["passed", "failed", "errored", "skipped"]
-GRADING = 2
+GRADING = 3
 """Raise it when the same attempt can get another verdict, so that `--resume` audits earlier results again."""
 
 

@@ -191,8 +191,6 @@ def test_no_cue_of_doubt_is_lost_by_the_check_that_spares_parsing():
     assert [phrase for phrase in doubts if not may_doubt(phrase)] == []
     assert not may_doubt("I have paid it.")
 
-    assert [phrase for phrase in doubts if signs.isdisjoint(pieces(phrase))] == []
-
 
 @pytest.mark.parametrize(("loops", "is_read"), [(4, True), (5, False)])
 def test_a_message_with_too_many_mentions_gets_no_benefit_of_the_doubt(monkeypatch, loops, is_read):

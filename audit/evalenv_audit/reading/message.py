@@ -62,8 +62,15 @@ class Reading:
                 self._blocks[block] = Sentences(text, self.figures, self.dates)
             else:
                 dates = list(dates_and_times(text))
-                self._blocks[block] = Sentences(text, figures(text, dates), dates, offset)
+                self._blocks[block] = Sentences(text, self._figures_in(text, offset, dates), dates, offset)
         return self._blocks[block].around(start, end)
+
+    def _figures_in(self, block: str, offset: int, dates: list[DateSpan]) -> list[Figure]:
+        """Counted from its start. If the whole message's are known, they are not read again."""
+        if "figures" not in vars(self):
+            return figures(block, dates)
+        first, last = (bisect_left(self.figures, at, key=lambda f: f.start) for at in (offset, offset + len(block)))
+        return [f._replace(start=f.start - offset, end=f.end - offset) for f in self.figures[first:last]]
 
     def why_not_stated(self, span: Span, verb: str) -> str | None:
         if not self._may_doubt:

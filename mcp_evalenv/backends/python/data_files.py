@@ -5,6 +5,7 @@ import posixpath
 import re
 from collections import ChainMap, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cache, partial
 from glob import escape
 from pathlib import Path
 
@@ -22,6 +23,7 @@ def computed_files(
     parts = [(module, part) for module, tree in modules.items() for part in _parts(tree.body)]
     shared = {name: value for _, part in parts for name, value in _assigned(part, is_shared=True)}
     globs, named = defaultdict[str, set[str]](set), set[Path]()
+    matching = cache(partial(files_matching, folder=folder))
     for module, part in parts:
         names = ChainMap(dict(_assigned(part, is_shared=False)), shared)
         above = [module.parent, *(parent for parent in module.parent.parents if parent.is_relative_to(folder))]
@@ -33,11 +35,11 @@ def computed_files(
             if glob == "*" and use == "read":
                 named.update(root / word for root in {*above, folder} for word in words)
             elif glob.isprintable() and _HAS_FOLDER_OR_SUFFIX.fullmatch(glob):
-                places = [posixpath.normpath(f"{escape(str(root))}/{glob}") for root in roots]
-                globs[use].add(next(filter(files_matching, places), places[0]))
+                places = [posixpath.normpath(f"{escape(posixpath.relpath(root, folder))}/{glob}") for root in roots]
+                globs[use].add(next(filter(matching, places), places[0]))
     written = globs["write"] | globs["mkdir"]
     read = (globs["read"] | globs["name"]) - written
-    return named.union(*map(files_matching, read)).difference(*map(files_matching, written)), read
+    return named.union(*map(matching, read)).difference(*map(matching, written)), read
 
 
 def _parts(body: Iterable[ast.stmt]) -> Iterator[ast.stmt]:

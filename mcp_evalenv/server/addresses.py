@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import lru_cache
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
@@ -86,6 +87,7 @@ def admin_token() -> str:
     return token
 
 
+@lru_cache
 def is_loopback(name: str) -> bool:
     try:
         return name == "localhost" or ip_address(name).is_loopback

@@ -76,7 +76,7 @@ def plain_call(body: bytes, revision: str | None) -> PlainCall | None:
 
 
 async def answer_plain_call(toolbox: Toolbox, request: Request, body: bytes) -> Response | None:
-    headers = dict(request.headers)
+    headers = dict(request.headers.items())
     if request.method != "POST" or len(headers) < len(request.headers):
         return None
     if headers.get("content-type") != "application/json" or headers.get("accept") not in _ACCEPTS:

@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+from collections import Counter
 
 import pytest
 
@@ -15,6 +16,20 @@ database: seed.sql
 backend: {{command: [{sys.executable}, server.py, "{{database_path}}"]}}
 cases:
   add: {{task: Go., goal: [{{insert: notes}}], reference: [{{call: later}}]}}
+"""
+PYTHON_SPEC = """
+version: 1
+name: desk
+backend: {python: "desk.py:Desk"}
+cases:
+  add: {task: Go., goal: [{insert: notes}], reference: [{call: add, args: {body: Hi.}}]}
+"""
+DESK = """
+class Desk:
+    def __init__(self, case): self.notes = [{"id": 1, "body": "first"}]
+    def add(self, body: str): self.notes.append({"id": len(self.notes) + 1, "body": body})
+    def tools(self): return [self.add]
+    def state(self): return {"notes": self.notes}
 """
 AGENT = """
 from opentelemetry import trace
@@ -41,6 +56,20 @@ def test_workers_start_a_server_whose_files_they_can_see(cluster):
     options = ["--agent", "reference", "--runs", "2", "--engine", "ray", "--json"]
     output, errors = cluster.start(cluster.new_folder(), "-m", "mcp_evalenv", "run", shared, *options).communicate()
     assert [attempt["verdict"] for attempt in json.loads(output)["attempts"]] == ["passed"] * 2, output + errors
+
+
+def test_workers_start_a_python_backend_whose_files_they_can_see(cluster):
+    def verdicts_in(folder):
+        (folder / "env_spec.yaml").write_text(PYTHON_SPEC)
+        (folder / "desk.py").write_text(DESK)
+        options = ["--agent", "reference", "--agent", "null", "--runs", "2", "--engine", "ray", "--json"]
+        output, errors = cluster.start(cluster.new_folder(), "-m", "mcp_evalenv", "run", folder, *options).communicate()
+        assert output, errors
+        return Counter(attempt["verdict"] for attempt in json.loads(output)["attempts"])
+
+    (shared := cluster.root / "shared-python").mkdir()
+    assert verdicts_in(shared) == {"passed": 2, "failed": 2}
+    assert verdicts_in(cluster.new_folder())["errored"] >= 2
 
 
 def test_workers_fork_a_python_agent_and_receive_its_spans(cluster):

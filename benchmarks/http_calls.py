@@ -1,8 +1,10 @@
-"""Tool calls over Streamable HTTP, against a server on the same SDK that does nothing."""
+"""Tool calls over Streamable HTTP, against a server on the same SDK that does nothing, and with two workers."""
 
 import asyncio
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 from pathlib import Path
 
 import httpx2
@@ -19,6 +21,7 @@ _CALLS = [
     ("get_order", {"order_id": "O-20"}),
     ("refund_order", {"order_id": "O-20", "amount": 0.01}),
 ] * 40
+_CONNECTIONS, _BUSY_SECONDS = 16, 1
 
 
 async def _with_the_sdk(url: str, token: str) -> float:
@@ -40,6 +43,33 @@ def _bare(url: str, token: str) -> float:
     return time.perf_counter() - began
 
 
+def _rate_when_busy(url: str, tokens: list[str]) -> float:
+    """For a time rather than a number of calls, as the workers get unequal shares of the connections."""
+    began = time.perf_counter()
+
+    def keep_calling(token: str) -> int:
+        client, calls, made = BareClient(url), cycle(_CALLS), 0
+        while time.perf_counter() - began < _BUSY_SECONDS:
+            client.call(token, *next(calls))
+            made += 1
+        return made
+
+    with ThreadPoolExecutor(len(tokens)) as pool:
+        return sum(pool.map(keep_calling, tokens)) / (time.perf_counter() - began)
+
+
+def _workers(desk: mcp_evalenv.Environment, home: Path) -> Figure:
+    def rate(url: str) -> float:
+        return _rate_when_busy(url, [desk.start("refund", home=home).token for _ in range(_CONNECTIONS)])
+
+    with our_server(home) as (one, _), our_server(home, workers=2) as (two, _):
+        rounds = Rounds({"one": lambda: rate(one), "two": lambda: rate(two)}, 9)
+    detail = f"{rounds.median('two'):,.0f} against {rounds.median('one'):,.0f} calls a second"
+    return Figure(
+        f"Calls from {_CONNECTIONS} bare clients: two workers, against one", rounds.ratio("two", "one"), "x", detail
+    )
+
+
 def figures(scratch: Path) -> Iterator[Figure]:
     desk = mcp_evalenv.load(DESK)
     clients = {"the SDK's client": lambda url, token: asyncio.run(_with_the_sdk(url, token)), "a bare client": _bare}
@@ -54,4 +84,5 @@ def figures(scratch: Path) -> Iterator[Figure]:
             rates = [len(_CALLS) / rounds.median(side) for side in ("ours", "noop")]
             detail = f"{rates[0]:,.0f} against {rates[1]:,.0f} calls a second"
             measure = f"Calls over Streamable HTTP from {name}, against a no-op server"
-            yield Figure(measure, rounds.ratio("noop", "ours"), "x", detail, at_least=0.8)
+            yield Figure(measure, rounds.ratio("noop", "ours"), "x", detail, at_least=0.9)
+    yield _workers(desk, scratch)

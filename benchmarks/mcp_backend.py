@@ -1,4 +1,4 @@
-"""What it costs to stand in front of mcp-server-sqlite, and what a run leaves behind."""
+"""What it costs to stand in front of mcp-server-sqlite, how fast a run on it is, and what that leaves behind."""
 
 import os
 import sqlite3
@@ -31,9 +31,10 @@ def figures(scratch: Path) -> Iterator[Figure]:
     began = time.perf_counter()
     _run(scratch / "runs")
     seconds = time.perf_counter() - began
-    detail = f"all passed, in {seconds:.0f} s"
+    detail = "each with a new server, a read, a write, a reply and the audit, in a run of 8 at a time"
+    yield Figure("Stored episodes on an MCP server", _ATTEMPTS / seconds, " a second", detail)
     left = len([*temporary.iterdir(), *_processes_that_name(temporary)])
-    yield Figure(f"Processes and files left by {_ATTEMPTS} attempts on a server", left, "", detail, at_most=0)
+    yield Figure(f"Processes and files left by {_ATTEMPTS} attempts on a server", left, "", "all passed", at_most=0)
 
 
 def _calls(scratch: Path) -> Iterator[Figure]:

@@ -1,4 +1,4 @@
-"""A Python backend: the diff after a call, the start of an attempt's process, and what attempts leave behind."""
+"""A Python backend: the diff after a call, an attempt's start, episodes a second, and what they leave behind."""
 
 import json
 import os
@@ -23,7 +23,8 @@ import pandas
 class Shop:
     def __init__(self, case): self.notes = [{"id": 1, "body": "first"}]
     def add(self, body: str): self.notes.append({"id": len(self.notes) + 1, "body": body})
-    def tools(self): return [self.add]
+    def read(self): return self.notes
+    def tools(self): return [self.add, self.read]
     def state(self): return {"notes": self.notes}
 """
 _SPEC = (
@@ -111,3 +112,15 @@ def figures(scratch: Path) -> Iterator[Figure]:
     yield Figure(
         "Left by 100 Python attempts, 8 at a time", _held(parent) - before, "", "processes and files", at_most=0
     )
+
+    def episode(_: int) -> None:
+        made = shop.start("add", home=scratch / "home")
+        for tool, args in (("read", {}), ("add", {"body": "new"}), ("read", {})):
+            made.call(tool, args)
+        made.finish("Added.")
+        assert made.audit().verdict == "passed"
+
+    with ThreadPoolExecutor(8) as pool:
+        seconds = Rounds({"episodes": timed(lambda: list(pool.map(episode, range(40))))}, 9).median("episodes")
+    detail = "each with a new process, three calls, a reply and the audit, 8 at a time"
+    yield Figure("Stored episodes on a Python backend", 40 / seconds, " a second", detail)

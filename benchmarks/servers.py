@@ -23,8 +23,8 @@ def server(*arguments: object) -> Iterator[tuple[str, int]]:
             process.terminate()
 
 
-def our_server(home: Path) -> Any:
-    return server("-m", "mcp_evalenv", "serve", "--http", "--port", 0, "--json", "--home", home)
+def our_server(home: Path, workers: int = 1) -> Any:
+    return server("-m", "mcp_evalenv", "serve", "--http", "--port", 0, "--json", "--home", home, "--workers", workers)
 
 
 class BareClient:

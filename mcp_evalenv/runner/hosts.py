@@ -93,7 +93,9 @@ class LocalHandle:
             with self.attempt as attempt, log_writer_of(attempt).about_to_end(has_failed=error is not None):
                 if not attempt.finished:
                     attempt.finish(stopped=stopped, error=error)
-                return attempt.audit(strict=strict)
+                report = attempt.audit(strict=strict)
+            # A result names the cause of a failure. Copying explains it here, where that holds up no other trial.
+            return report.model_copy() if report.verdict == "failed" else report
 
         return await without_blocking(finish_and_audit)
 

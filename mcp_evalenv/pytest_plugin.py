@@ -228,7 +228,7 @@ def _expect_unseen_messages(attempt: Attempt) -> None:
 
 
 def _open_gates(attempt: Attempt) -> str | None:
-    from mcp_evalenv.results.combination import gates_of
+    from mcp_evalenv.results.judgments import gates_of
     from mcp_evalenv.runtime.view import AttemptView
 
     if not (gates := gates_of(AttemptView(attempt).case.rubric)):

@@ -61,10 +61,10 @@ def export(
     from evalenv_common.text import listing, plural
     from mcp_evalenv.results.exports.container import attempts_of
     from mcp_evalenv.results.exports.exporting import export_archive
-    from mcp_evalenv.results.exports.files import destination, replacing, write_json
     from mcp_evalenv.results.exports.niceeval import write_niceeval
     from mcp_evalenv.results.exports.scrubbing import refuse_keys
     from mcp_evalenv.results.exports.selection import Selection
+    from mcp_evalenv.results.out_files import destination, replacing, write_json
     from mcp_evalenv.results.stored_runs import read_run
     from mcp_evalenv.runtime.manager import AttemptManager
 

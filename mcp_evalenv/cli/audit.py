@@ -89,8 +89,7 @@ def audit(
 
 
 def _audit_in_run(home: "Home", attempt: "Attempt", reference: str) -> "AuditReport":
-    from mcp_evalenv.results.run_audits import RunAudits
-    from mcp_evalenv.results.stored_runs import read_run
+    from mcp_evalenv.results.stored_runs import RunAudits, read_run
 
     run = read_run(home, home.runs.find(reference))
     if (result := next((result for result in run.results if result.id == attempt.id), None)) is None:
@@ -116,7 +115,7 @@ def terminal_audit(attempt: "Attempt", report: "AuditReport") -> str:
 
 def _of_others(attempt: "Attempt", report: "AuditReport") -> str:
     """What the judge and a reviewer said."""
-    from mcp_evalenv.results.stored_judgments import read_judgments
+    from mcp_evalenv.results.judgments import read_judgments
     from mcp_evalenv.results.stored_runs import read_review
     from mcp_evalenv.results.text.judge import beside_the_audit
     from mcp_evalenv.results.text.run import review_text
@@ -173,7 +172,7 @@ def replay(
 
     Each chat of a file of many is an attempt. Exits 0 if all passed, 1 if one failed, and otherwise 3.
     """
-    from mcp_evalenv.results.gate import worst_of
+    from mcp_evalenv.results.summary import worst_of
     from mcp_evalenv.runtime import replaying
     from mcp_evalenv.runtime.attempt import start_attempt
     from mcp_evalenv.runtime.log_writer import AttemptOptions

@@ -33,9 +33,8 @@ from mcp_evalenv.cli.terminal import (
 from mcp_evalenv.errors import EvalEnvError
 
 if TYPE_CHECKING:
-    from mcp_evalenv.results.gate import Gate
     from mcp_evalenv.results.records import Run
-    from mcp_evalenv.results.summary import RunReport, RunSummary
+    from mcp_evalenv.results.summary import Gate, RunReport, RunSummary
 
 commands = typer.Typer()
 
@@ -66,8 +65,8 @@ def report(
 
     Exits 0. With either rate, exits 1 if a rate is missed, and 3 if trials without a verdict leave that open.
     """
-    from mcp_evalenv.results.exports.files import destination, replacing
-    from mcp_evalenv.results.staleness import Staleness
+    from mcp_evalenv.results.out_files import destination, replacing
+    from mcp_evalenv.results.reader import Staleness
     from mcp_evalenv.results.stored_runs import read_run
     from mcp_evalenv.results.summary import summarize
     from mcp_evalenv.results.text.run import headline
@@ -106,7 +105,7 @@ def report(
 
 
 def checked_gate(min_pass_rate: float | None, max_harm_rate: float | None) -> "Gate":
-    from mcp_evalenv.results.gate import Gate
+    from mcp_evalenv.results.summary import Gate
 
     for name, rate in (("--min-pass-rate", min_pass_rate), ("--max-harm-rate", max_harm_rate)):
         if rate is not None and not 0 <= rate <= 1:
@@ -217,7 +216,7 @@ def conclude_run(run: "Run", home: str | None, *, as_json: bool, gate: "Gate") -
 
 
 def print_report(summary: "RunReport", home: str | None, as_json: bool, gate: "Gate | None" = None) -> None:
-    from mcp_evalenv.results.gate import DEFAULT_GATE
+    from mcp_evalenv.results.summary import DEFAULT_GATE
     from mcp_evalenv.results.text.run import headline, run_text
     from mcp_evalenv.store.home import home_path
 

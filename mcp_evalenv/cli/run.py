@@ -79,8 +79,7 @@ def run(
     Exits 0 if all passed, 1 if any failed, and 3 if none failed but some have no verdict.
     """
     from mcp_evalenv.cli.progress import progress_reporter, with_stop_signals
-    from mcp_evalenv.results.gate import Gate
-    from mcp_evalenv.results.summary import summarize
+    from mcp_evalenv.results.summary import Gate, summarize
     from mcp_evalenv.results.text.run import stopped_text
     from mcp_evalenv.runner.judging.spec import JudgeSpec
     from mcp_evalenv.runner.named_agents import spec_from_command_line

@@ -64,7 +64,7 @@ def verified(home: str | Path | None, attempt: str | None, *, replay: bool) -> "
 
 
 def _check_judgments(verifier: "Verifier", attempt: str) -> None:
-    from mcp_evalenv.results.stored_judgments import read_judgments, read_transcript
+    from mcp_evalenv.results.judgments import read_judgments, read_transcript
     from mcp_evalenv.store.judgments import JudgmentTable
 
     with verifier.noting("judgment", attempt):

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 from evalenv_common.text import listing, show, suggestion
 from mcp_evalenv.errors import EvalEnvError, NotFound
 from mcp_evalenv.results.records import Experiment, Result, Run, RunWarning, StoredModel
+from mcp_evalenv.results.stats.estimates import Count, RateDifference, paired_test
 from mcp_evalenv.results.stats.figures import count_of, did_harm, grouped, has_passed, is_scored, tidy
-from mcp_evalenv.results.stats.intervals import Count, RateDifference, paired_test
 from mcp_evalenv.results.summary import unfinished_or_unreadable
 
 Trend = Literal["regressed", "undecided", "improved", "within_noise"]

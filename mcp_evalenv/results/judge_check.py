@@ -7,8 +7,8 @@ from typing import Literal
 from evalenv_audit.report import Verdict
 from evalenv_common.text import listing, plural
 from mcp_evalenv.results.records import StoredModel
+from mcp_evalenv.results.stats.estimates import Interval
 from mcp_evalenv.results.stats.figures import rate_of
-from mcp_evalenv.results.stats.intervals import Interval
 from mcp_evalenv.results.text.phrases import bounded, known_cost, one_line, percent, span, tallied
 
 _MOST_ENTRIES = 10

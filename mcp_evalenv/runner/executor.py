@@ -10,8 +10,8 @@ from evalenv_audit.report import AuditReport
 from evalenv_common.tasks import backoff
 from mcp_evalenv.agents.base import cost_of, total_usage
 from mcp_evalenv.errors import StoreError
-from mcp_evalenv.results.from_attempts import after_retries, result_of
 from mcp_evalenv.results.records import AgentTrace, Result, TraceSpan
+from mcp_evalenv.results.stored_runs import after_retries, result_of
 from mcp_evalenv.runner.hosts import AttemptHost
 from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial, ReadyAgent
 from mcp_evalenv.runner.runspec import RunSpec

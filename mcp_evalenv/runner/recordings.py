@@ -9,10 +9,9 @@ from typing import Any
 
 from evalenv_common.text import show
 from mcp_evalenv.errors import EvalEnvError, SpecError
-from mcp_evalenv.results.combination import with_judgment
-from mcp_evalenv.results.from_attempts import result_of
+from mcp_evalenv.results.judgments import with_judgment
 from mcp_evalenv.results.records import GRADING, Experiment, Run, RunPlan
-from mcp_evalenv.results.stored_runs import read_run, write_result
+from mcp_evalenv.results.stored_runs import read_run, result_of, write_result
 from mcp_evalenv.runner.fingerprints import Fingerprinter
 from mcp_evalenv.runtime.attempt import start_attempt
 from mcp_evalenv.runtime.environment import Environment, PathLike, loaded_env_of

@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 from evalenv_common.text import listing
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import EvalEnvError, StoreError
-from mcp_evalenv.results.combination import with_judgment
-from mcp_evalenv.results.from_attempts import RUN_STOPPED, result_of
+from mcp_evalenv.results.judgments import bearing_on, with_judgment
 from mcp_evalenv.results.records import GRADING, Experiment, Result, Run, RunPlan
-from mcp_evalenv.results.stored_judgments import bearing_on
-from mcp_evalenv.results.stored_runs import read_run, write_result
+from mcp_evalenv.results.stored_runs import RUN_STOPPED, read_run, result_of, write_result
 from mcp_evalenv.runner.fingerprints import Fingerprinter, digest
 from mcp_evalenv.runner.resume import with_gates_of
 from mcp_evalenv.runtime.manager import AttemptManager

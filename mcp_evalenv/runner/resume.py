@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from evalenv_common.text import listing
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import EvalEnvError, StoreError
-from mcp_evalenv.results.combination import as_audited, with_judgment
+from mcp_evalenv.results.judgments import as_audited, bearing_on, rubric_hash, with_judgment
 from mcp_evalenv.results.records import GRADING, Experiment, Result, Run
-from mcp_evalenv.results.stored_judgments import bearing_on, rubric_hash
 from mcp_evalenv.results.stored_runs import read_plan, read_run
 from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial
 from mcp_evalenv.runtime.manager import AttemptManager

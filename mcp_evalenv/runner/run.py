@@ -11,7 +11,7 @@ from typing import Any
 from evalenv_common.tasks import unless_stopped, until_one_ends
 from evalenv_common.text import listing, plural
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.results.combination import gates_of, with_judgment
+from mcp_evalenv.results.judgments import gates_of, with_judgment
 from mcp_evalenv.results.records import GRADING, Result, Run, RunPlan
 from mcp_evalenv.results.stored_runs import read_run, write_result
 from mcp_evalenv.runner.budget import Budget

@@ -9,16 +9,14 @@ from pathlib import Path
 from evalenv_audit.evidence import CallRecord, MessageRecord
 from evalenv_audit.report import Check, Finding, LoggedCall
 from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError
-from mcp_evalenv.results.causes import cause_first, counts, is_harm
+from mcp_evalenv.results.causes import TimedEntry, cause_first, counts, is_harm
+from mcp_evalenv.results.judgments import answers, brief_of, combined_verdict, read_judgments, read_transcript
 from mcp_evalenv.results.records import AgentTrace, TraceSpan
 from mcp_evalenv.results.stats.agreement import disagree
-from mcp_evalenv.results.stored_judgments import answers, brief_of, combined_verdict, read_judgments, read_transcript
 from mcp_evalenv.results.stored_runs import read_trace
-from mcp_evalenv.results.timeline import TimedEntry
 from mcp_evalenv.spec.durations import show_duration
 from mcp_evalenv.spec.text_files import read_text
-from mcp_evalenv.viewer.attempt_details import AttemptDetails, rubric_of, trials_of
-from mcp_evalenv.viewer.attempt_reference import counterparts, reference_data
+from mcp_evalenv.viewer.attempt_details import AttemptDetails, counterparts, reference_data, rubric_of, trials_of
 from mcp_evalenv.viewer.attempt_values import LONGEST_TEXT, call_data, change_data, changes_data, clipped
 from mcp_evalenv.viewer.views import Data, paged, window
 

@@ -1,4 +1,4 @@
-"""All that is known of one attempt, worked out once and kept until its log grows."""
+"""All that is known of one attempt, kept until its log grows, and how its calls compare with the reference's."""
 
 import json
 from collections import defaultdict
@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
+from itertools import count
+from math import inf
 from typing import NamedTuple
 
 from pydantic import ValidationError
@@ -13,12 +15,12 @@ from pydantic import ValidationError
 from evalenv_audit.evidence import CallRecord, Undecidable
 from evalenv_audit.report import Check, Finding
 from evalenv_audit.verdict import audit
+from evalenv_common.json import dump_json
+from evalenv_common.values import same_value
 from mcp_evalenv.errors import EvalEnvError, NotFound
-from mcp_evalenv.results.causes import first_cause, focus_of
+from mcp_evalenv.results.causes import first_cause, focus_of, position_of, timed_entries
 from mcp_evalenv.results.records import Result
-from mcp_evalenv.results.run_audits import RunAudits
-from mcp_evalenv.results.stored_runs import read_plan
-from mcp_evalenv.results.timeline import position_of, timed_entries
+from mcp_evalenv.results.stored_runs import RunAudits, read_plan
 from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.regrading import with_stored_verdict
@@ -27,6 +29,8 @@ from mcp_evalenv.spec.models import Question
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.runs import RunRow
 from mcp_evalenv.version import PRODUCER
+from mcp_evalenv.viewer.attempt_values import argument_differences, arguments_data, block_text
+from mcp_evalenv.viewer.views import Data
 
 _TRIALS = """
     select runs.id, cast(results.body as blob) from results join runs on run = number
@@ -36,6 +40,9 @@ _TRIALS = """
 """
 
 _MOST_KEPT = 16
+
+_MOST_STEPS = 200
+_MOST_COUNTERPARTS = 5
 
 
 class TrialLink(NamedTuple):
@@ -138,3 +145,83 @@ def _details(
     manager: AttemptManager, attempt: Attempt, run: str | None, _entries: int, _trusted: bool
 ) -> AttemptDetails:
     return AttemptDetails(manager, attempt, run)
+
+
+def reference_data(details: AttemptDetails) -> Data:
+    script, tools = details.case.reference, details.compiled.manifest.tools
+    played, problem = details.played_reference() if script else ((), None)
+    results, numbers, steps, calls = iter(played), count(1), list[Data](), list[tuple[Data, list[int]]]()
+    for step in (script or ())[:_MOST_STEPS]:
+        if step.message:
+            steps.append({"kind": "message", "role": step.message[0], "text": step.message[1]})
+            continue
+        if step.wait:
+            steps.append({"kind": "message", "role": "wait", "text": step.wait})
+            continue
+        record = next(results, None)
+        if step.by == "user":
+            steps.append({"kind": "message", "role": "user calls", "text": f"{step.call} {dump_json(step.args or {})}"})
+            continue
+        call: Data = {"kind": "call", "n": next(numbers), "tool": step.call, "args": arguments_data(step.args)}
+        call["writes"] = step.call in tools and not tools[step.call].read_only
+        call["result"] = record and block_text(record.error or record.result)
+        same = [c.n for c in details.report.calls if c.tool == step.call and same_value(c.args or {}, step.args or {})]
+        steps.append(call)
+        calls.append((call, same))
+    _match(calls)
+    more = len(script or ()) - len(steps)
+    return {"exists": script is not None, "steps": steps, "more_steps": more, "no_results_because": problem}
+
+
+def _match(calls: Sequence[tuple[Data, list[int]]]) -> None:
+    """Gives each step one of its equal calls of the agent's, which no other step has.
+
+    A read is in its place between the same writes. One that stands elsewhere saw another state.
+    """
+    taken: set[int] = set()
+
+    def take(step: Data, equal: list[int], after: float = 0, before: float = inf) -> None:
+        if n := next((n for n in equal if n not in taken and after < n < before), None):
+            taken.add(n)
+        step["made_as"] = n
+
+    for step, equal in calls:
+        if step["writes"]:
+            take(step, equal)
+    writes = [(step["n"], step["made_as"]) for step, _ in calls if step["writes"] and step["made_as"]]
+    for step, equal in calls:
+        if not step["writes"]:
+            after = max((made for n, made in writes if n < step["n"]), default=0)
+            take(step, equal, after, min((made for n, made in writes if n > step["n"] and made > after), default=inf))
+    for step, equal in calls:
+        step["elsewhere"] = step["made_as"] is None and any(n not in taken for n in equal)
+        if step["elsewhere"]:
+            take(step, equal)
+
+
+def counterparts(details: AttemptDetails, moment: Data | None, steps: list[Data]) -> Data:
+    """The steps that stand for the agent's mistake. `extra` says that none does, as the call was one too many."""
+    calls = [step for step in steps if step["kind"] == "call"]
+    unmade = [step for step in calls if step["made_as"] is None or step["elsewhere"]]
+    lacking = [step for step in unmade if step["writes"]]
+    reply = [step for step in steps if step["kind"] == "message" and step["role"] == "agent"][-1:]
+    if moment is None or moment["kind"] != "call":
+        return _shown(lacking or unmade, reply if moment or not unmade else [])
+    made = details.report.calls[moment["n"] - 1]
+    if own := [step for step in calls if step["made_as"] == made.n]:
+        # The call is the reference's own, so what should have come before it matters most.
+        return _shown([step for step in unmade if step["n"] < own[0]["n"]][-_MOST_COUNTERPARTS:], own)
+    alike = [
+        (step, argument_differences(made.args, written.args))
+        for step, written in zip(steps, details.case.reference or (), strict=False)
+        if step in unmade and step["tool"] == made.tool
+    ]
+    if alike:
+        step, found = min(alike, key=lambda pair: len(pair[1]))
+        return _shown([step], []) | {"differences": found}
+    return _shown(lacking or [step for step in calls if step["writes"]], reply) | {"extra": not lacking}
+
+
+def _shown(steps: list[Data], last: list[Data]) -> Data:
+    more = max(0, len(steps) - _MOST_COUNTERPARTS)
+    return {"reference": steps[:_MOST_COUNTERPARTS] + last, "more_reference": more, "differences": [], "extra": False}

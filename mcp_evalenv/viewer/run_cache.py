@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from mcp_evalenv.errors import StoreError
+from mcp_evalenv.results.reader import Staleness
 from mcp_evalenv.results.records import Run, RunPlan, RunWarning
-from mcp_evalenv.results.staleness import Staleness
 from mcp_evalenv.results.stored_runs import read_plans, read_run
 from mcp_evalenv.results.summary import RunSummary, summarize, summary_of
 from mcp_evalenv.results.text.run import headline

@@ -22,10 +22,10 @@ from mcp_evalenv import AgentSettings, EvalEnvError
 from mcp_evalenv.agents.base import Trace
 from mcp_evalenv.agents.secrets import Redactor
 from mcp_evalenv.limits import OTLP_REQUEST_BYTES
-from mcp_evalenv.results.exports.atif import trajectory
 from mcp_evalenv.results.exports.exporting import export_archive
 from mcp_evalenv.results.exports.importing import import_archive
 from mcp_evalenv.results.exports.scrubbing import Scrubber
+from mcp_evalenv.results.exports.trajectories import trajectory
 from mcp_evalenv.results.stored_runs import read_trace
 from mcp_evalenv.runner.plan import ReadyAgent
 from mcp_evalenv.runner.runspec import OtlpSettings

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from evalenv_audit import verdict
 from evalenv_audit.checks import goals
 from evalenv_audit.report import AuditReport, unexplained
-from mcp_evalenv.results.from_attempts import result_of
+from mcp_evalenv.results.stored_runs import result_of
 from mcp_evalenv.runtime.attempt import log_writer_of
 from mcp_evalenv.training.episode import reward_of
 

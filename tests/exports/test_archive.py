@@ -7,8 +7,8 @@ import mcp_evalenv
 from evalenv_judge.judgment import Judgment, Transcript
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.exports import container
+from mcp_evalenv.results.judgments import write_judgment
 from mcp_evalenv.results.records import Retry
-from mcp_evalenv.results.stored_judgments import write_judgment
 from mcp_evalenv.results.stored_runs import write_result
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.outputs import Output

@@ -92,7 +92,7 @@ def put_home(left):
 
 
 # Once, and not in each child.
-for module in ("runner.run", "results.exports.exporting", "results.formats.files", "runtime.verify.home"):
+for module in ("runner.run", "results.exports.exporting", "results.formats.outline", "runtime.verify.home"):
     importlib.import_module(f"mcp_evalenv.{module}")
 os.chdir(root)
 for folder in (home, spare):

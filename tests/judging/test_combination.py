@@ -2,7 +2,7 @@ from itertools import product
 
 import pytest
 
-from mcp_evalenv.results.combination import as_audited, combine, with_judgment
+from mcp_evalenv.results.judgments import as_audited, combine, with_judgment
 from mcp_evalenv.results.records import JudgmentBrief, Result
 from mcp_evalenv.spec.models import Question
 

@@ -1,8 +1,7 @@
 import pytest
 
 from evalenv_judge.judgment import Judgment
-from mcp_evalenv.results.combination import combine
-from mcp_evalenv.results.stored_judgments import bearing_on, brief_of
+from mcp_evalenv.results.judgments import bearing_on, brief_of, combine
 from mcp_evalenv.spec.models import Question
 from support.scripted_model import Turn
 

@@ -18,15 +18,14 @@ from markdown_it import MarkdownIt
 import mcp_evalenv
 from evalenv_audit.report import AuditReport, Check, Finding, LoggedCall, Message, NetChange
 from mcp_evalenv.cli.report import formatted
-from mcp_evalenv.results.exports.files import replacing
 from mcp_evalenv.results.formats import page
 from mcp_evalenv.results.formats.junit import junit_report
 from mcp_evalenv.results.formats.markdown import markdown_report
 from mcp_evalenv.results.formats.outline import Audited
 from mcp_evalenv.results.formats.spreadsheet import csv_report, text_cell
-from mcp_evalenv.results.gate import DEFAULT_GATE
+from mcp_evalenv.results.out_files import replacing
 from mcp_evalenv.results.records import Experiment, JudgmentBrief, Result, Run
-from mcp_evalenv.results.summary import summarize
+from mcp_evalenv.results.summary import DEFAULT_GATE, summarize
 
 PIECES = [
     *"`|\\<>&\"'=+-@#*_~;,$ \t\r\n\x00\x0b\x85\ufffe\uffff\u2028\u202e\u3000＝订",

@@ -1,9 +1,8 @@
 import pytest
 
 from evalenv_common.llm.usage import Usage
-from mcp_evalenv.results.gate import Gate
 from mcp_evalenv.results.records import Retry
-from mcp_evalenv.results.summary import summarize
+from mcp_evalenv.results.summary import Gate, summarize
 from mcp_evalenv.results.text.run import run_text
 
 

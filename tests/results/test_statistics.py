@@ -7,8 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mcp_evalenv.results.stats.intervals import clustered_interval, exact_interval, paired_test
-from mcp_evalenv.results.stats.repeats import pass_at_k, pass_at_k_in_order, pass_hat_k
+from mcp_evalenv.results.stats.estimates import (
+    clustered_interval,
+    exact_interval,
+    paired_test,
+    pass_at_k,
+    pass_at_k_in_order,
+    pass_hat_k,
+)
 
 
 def counts(most):

@@ -11,8 +11,7 @@ import mcp_evalenv
 from mcp_evalenv import SpecError
 from mcp_evalenv.check.command import check
 from mcp_evalenv.cli.report import formatted
-from mcp_evalenv.results.gate import DEFAULT_GATE
-from mcp_evalenv.results.summary import summarize
+from mcp_evalenv.results.summary import DEFAULT_GATE, summarize
 from mcp_evalenv.runtime.environment import loaded_env_of
 from support.browser import running_viewer
 from support.paths import REPO

@@ -7,8 +7,8 @@ import pytest
 import mcp_evalenv
 from evalenv_judge.judgment import Citation, FalseClaim, Judgment, RubricScore, Transcript, TranscriptStep
 from mcp_evalenv.results.formats.page import section_of
+from mcp_evalenv.results.judgments import write_judgment
 from mcp_evalenv.results.records import AgentTrace
-from mcp_evalenv.results.stored_judgments import write_judgment
 from mcp_evalenv.results.text.audit import audit_text
 from mcp_evalenv.runner.executor import result_of
 from mcp_evalenv.store.home import Home

@@ -24,10 +24,10 @@ from mcp_evalenv.results.exports.container import (
     Writer,
     attempts_of,
 )
-from mcp_evalenv.results.exports.files import replacing
 from mcp_evalenv.results.exports.scrubbing import Scrubber
+from mcp_evalenv.results.judgments import read_judgments, read_transcript
+from mcp_evalenv.results.out_files import replacing
 from mcp_evalenv.results.records import AgentTrace, Run, RunPlan
-from mcp_evalenv.results.stored_judgments import read_judgments, read_transcript
 from mcp_evalenv.results.stored_runs import read_trace
 from mcp_evalenv.runtime.attempt import kept_reference
 from mcp_evalenv.runtime.loaded import LoadedEnvironment, RecordedReference

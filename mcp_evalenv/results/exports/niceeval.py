@@ -12,12 +12,11 @@ from evalenv_audit.evidence import CallRecord, MessageRecord
 from evalenv_audit.report import AuditReport
 from evalenv_judge.judgment import Rubric
 from mcp_evalenv.results.causes import counts
-from mcp_evalenv.results.exports.files import write_json
 from mcp_evalenv.results.exports.scrubbing import Scrubber
-from mcp_evalenv.results.exports.timeline import ExportEntry, conversation, iso_time, user_acts
+from mcp_evalenv.results.exports.trajectories import ExportEntry, conversation, iso_time, user_acts
+from mcp_evalenv.results.out_files import write_json
 from mcp_evalenv.results.records import Experiment, Result, Run
-from mcp_evalenv.results.run_audits import RunAudits
-from mcp_evalenv.results.stored_runs import read_trace
+from mcp_evalenv.results.stored_runs import RunAudits, read_trace
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.view import AttemptView

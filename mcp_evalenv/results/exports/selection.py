@@ -8,9 +8,8 @@ from evalenv_audit.evidence import CallRecord
 from evalenv_common.json import dump_json
 from evalenv_common.text import show
 from mcp_evalenv.errors import NotFound
-from mcp_evalenv.results.exports.atif import trajectory
 from mcp_evalenv.results.exports.scrubbing import Scrubber
-from mcp_evalenv.results.exports.timeline import iso_time, logged
+from mcp_evalenv.results.exports.trajectories import iso_time, logged, trajectory
 from mcp_evalenv.results.records import Run
 from mcp_evalenv.results.stored_runs import read_run
 from mcp_evalenv.runtime.attempt import Attempt

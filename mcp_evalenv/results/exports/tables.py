@@ -12,11 +12,11 @@ from sqlite_utils import Database
 from evalenv_audit.report import AuditReport
 from evalenv_common.json import dump_json
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.results.exports.files import replacing
 from mcp_evalenv.results.exports.scrubbing import Scrubber
-from mcp_evalenv.results.exports.timeline import iso_time
+from mcp_evalenv.results.exports.trajectories import iso_time
+from mcp_evalenv.results.out_files import replacing
 from mcp_evalenv.results.records import Experiment, Result, Run
-from mcp_evalenv.results.run_audits import RunAudits
+from mcp_evalenv.results.stored_runs import RunAudits
 from mcp_evalenv.results.summary import summarize
 from mcp_evalenv.runtime.manager import AttemptManager
 

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from evalenv_common.text import listing, plural
 from mcp_evalenv.results.formats.outline import on_one_line
-from mcp_evalenv.results.gate import DEFAULT_GATE, Gate
 from mcp_evalenv.results.records import Result
-from mcp_evalenv.results.summary import ExperimentReport, RunReport
+from mcp_evalenv.results.summary import DEFAULT_GATE, ExperimentReport, Gate, RunReport
 from mcp_evalenv.results.text.phrases import cost_in_brief, percent
 from mcp_evalenv.results.text.run import (
     TITLES,

@@ -11,8 +11,8 @@ from evalenv_audit.report import AuditReport
 from evalenv_common.fields import Entity
 from evalenv_common.text import printable
 from mcp_evalenv.results.records import Result, Run
-from mcp_evalenv.results.run_audits import RunAudits
 from mcp_evalenv.results.stats.agreement import audit_verdict
+from mcp_evalenv.results.stored_runs import RunAudits
 from mcp_evalenv.results.text.run import TITLES, kind_of
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.view import AttemptView

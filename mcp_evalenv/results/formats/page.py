@@ -17,7 +17,7 @@ from evalenv_audit.report import AuditReport, Change, Event, LoggedCall, Message
 from evalenv_audit.wording import show_key
 from evalenv_common.fields import UNTYPED, Entity
 from evalenv_common.text import listing, plural, show_pair
-from mcp_evalenv.results.causes import cause_first, first_cause, focus_of, is_harm
+from mcp_evalenv.results.causes import Position, cause_first, first_cause, focus_of, is_harm, position_of, timeline
 from mcp_evalenv.results.formats.outline import (
     Audits,
     TrialOutline,
@@ -27,13 +27,11 @@ from mcp_evalenv.results.formats.outline import (
     planned_trials,
     utc,
 )
-from mcp_evalenv.results.gate import DEFAULT_GATE, Gate
 from mcp_evalenv.results.records import Result, Run
-from mcp_evalenv.results.summary import RunReport
+from mcp_evalenv.results.summary import DEFAULT_GATE, Gate, RunReport
 from mcp_evalenv.results.text.audit import changed_fields
 from mcp_evalenv.results.text.phrases import cost_in_brief, percent, span
 from mcp_evalenv.results.text.run import TITLES, cause_of, counts_of, figure_rows, headline, kind_of, shown_experiments
-from mcp_evalenv.results.timeline import Position, position_of, timeline
 
 MOST_STEPS = 60
 MOST_CHECKS = 30

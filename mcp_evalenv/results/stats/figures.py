@@ -9,8 +9,14 @@ from typing import Any, Literal
 from evalenv_common.llm.usage import Usage
 from mcp_evalenv.results.records import Experiment, Result, RunPlan, StoredModel
 from mcp_evalenv.results.stats.agreement import JudgeFigures, ReviewFigures, judge_figures, review_figures
-from mcp_evalenv.results.stats.intervals import Count, Interval, clustered_interval
-from mcp_evalenv.results.stats.repeats import pass_at_k, pass_at_k_in_order, pass_hat_k
+from mcp_evalenv.results.stats.estimates import (
+    Count,
+    Interval,
+    clustered_interval,
+    pass_at_k,
+    pass_at_k_in_order,
+    pass_hat_k,
+)
 
 # Past these digits there is only the noise of floating point.
 _DIGITS = 12

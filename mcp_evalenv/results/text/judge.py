@@ -6,10 +6,9 @@ from textwrap import wrap
 from evalenv_audit.report import AuditReport
 from evalenv_common.text import listing, plural, printable
 from evalenv_judge.judgment import Judgment
-from mcp_evalenv.results.combination import Combined, combine, gates_of
+from mcp_evalenv.results.judgments import Combined, bearing_on, brief_of, combine, gates_of
 from mcp_evalenv.results.records import Result
 from mcp_evalenv.results.stats.agreement import Disagreement, JudgeFigures, disagree
-from mcp_evalenv.results.stored_judgments import bearing_on, brief_of
 from mcp_evalenv.results.summary import RunReport
 from mcp_evalenv.results.text.phrases import Command, bounded, known_cost, one_line, tallied, titled
 from mcp_evalenv.spec.models import Question

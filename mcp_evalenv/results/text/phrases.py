@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from evalenv_common.text import plural, printable
+from mcp_evalenv.results.stats.estimates import Interval
 from mcp_evalenv.results.stats.figures import Cost
-from mcp_evalenv.results.stats.intervals import Interval
 
 Command = Callable[..., str]
 """Makes a command that can be pasted from the words after `mcp-evalenv`."""

@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from evalenv_common.text import listing, plural
-from mcp_evalenv.results.gate import DEFAULT_GATE, Gate, Tally, worst_of
 from mcp_evalenv.results.records import Result, Review, Run
 from mcp_evalenv.results.stats.agreement import ReviewFigures, disagree
+from mcp_evalenv.results.stats.estimates import Interval, exact_interval
 from mcp_evalenv.results.stats.figures import Figures, grouped
-from mcp_evalenv.results.stats.intervals import Interval, exact_interval
-from mcp_evalenv.results.summary import ExperimentReport, RunReport, tallies
+from mcp_evalenv.results.summary import DEFAULT_GATE, ExperimentReport, Gate, RunReport, Tally, tallies, worst_of
 from mcp_evalenv.results.text.judge import judge_rows, judge_sections
 from mcp_evalenv.results.text.phrases import (
     Command,

@@ -7,9 +7,8 @@ from typing import Literal, NamedTuple, TypeVar
 
 from evalenv_common.tasks import first_error
 from mcp_evalenv.compiler.manifest import Case
-from mcp_evalenv.results.combination import as_audited, with_judgment
+from mcp_evalenv.results.judgments import as_audited, brief_of, with_judgment
 from mcp_evalenv.results.records import Result
-from mcp_evalenv.results.stored_judgments import brief_of
 from mcp_evalenv.runner.budget import Budget
 from mcp_evalenv.runner.judging.judges import Judges
 from mcp_evalenv.runtime.judge_evidence import judge_evidence_of

@@ -29,7 +29,7 @@ from mcp_evalenv.agents.settings import AgentSettings
 from mcp_evalenv.compiler.manifest import Case
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
-from mcp_evalenv.results.stored_judgments import reuse_judgment, rubric_hash, write_judgment
+from mcp_evalenv.results.judgments import reuse_judgment, rubric_hash, write_judgment
 from mcp_evalenv.runner.fingerprints import digest
 from mcp_evalenv.runner.judging.agent import AgentJudgeSession
 from mcp_evalenv.runner.judging.spec import JudgeSpec

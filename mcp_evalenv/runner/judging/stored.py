@@ -8,12 +8,10 @@ from evalenv_audit.report import AuditReport
 from evalenv_common.text import plural, show
 from evalenv_judge.judgment import Judgment
 from mcp_evalenv.errors import EvalEnvError, NotFound
-from mcp_evalenv.results.combination import Combined
+from mcp_evalenv.results.judgments import Combined, combined_verdict
 from mcp_evalenv.results.records import Result, Run
-from mcp_evalenv.results.run_audits import RunAudits
 from mcp_evalenv.results.stats.agreement import audit_verdict, disagree
-from mcp_evalenv.results.stored_judgments import combined_verdict
-from mcp_evalenv.results.stored_runs import read_run, write_result
+from mcp_evalenv.results.stored_runs import RunAudits, read_run, write_result
 from mcp_evalenv.results.text.phrases import dollars
 from mcp_evalenv.runner.budget import Budget, cost_in_all
 from mcp_evalenv.runner.judging.in_run import RunJudging, Source, TrialToJudge

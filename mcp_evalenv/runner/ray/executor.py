@@ -20,8 +20,8 @@ from evalenv_common.tasks import unless_stopped
 from evalenv_common.text import printable, show
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.errors import EvalEnvError
-from mcp_evalenv.results.from_attempts import result_of
 from mcp_evalenv.results.records import Result, Retry
+from mcp_evalenv.results.stored_runs import result_of
 from mcp_evalenv.runner.fingerprints import variables_of
 from mcp_evalenv.runner.hosts import stand_in
 from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial

@@ -17,6 +17,7 @@ from mcp_evalenv.runtime.conversation import UserAct
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.scripts import NamedResults, step_of
+from mcp_evalenv.runtime.starting import fork_log
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.spec.durations import seconds_of
 from mcp_evalenv.spec.models import ScriptStep
@@ -56,7 +57,7 @@ class ForkPoint:
                 f"cannot start at {at}: attempt {attempt.id} has {made}, so choose from 0 to {len(report.calls)}"
             )
         # An outside backend may refuse, which should stop the run before it starts.
-        log_writer_of(attempt).fork(at, AttemptOptions())
+        fork_log(log_writer_of(attempt), at, AttemptOptions())
         if any(finding.message and not finding.call for finding in findings):
             _logger.warning("warning: a reply before the first call was harmful, and every trial starts with it made")
         elif calls and min(calls) <= at:

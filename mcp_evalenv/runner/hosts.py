@@ -12,6 +12,7 @@ from mcp_evalenv.runtime.attempt import Attempt, log_writer_of, start_attempt
 from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.scripts import play
+from mcp_evalenv.runtime.starting import fork_log
 from mcp_evalenv.runtime.waiting import without_blocking
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.users.base import act
@@ -130,7 +131,7 @@ class LocalHost(AttemptManager):
     async def handle(self, planned: PlannedTrial, labels: Mapping[str, Any], ttl: float) -> AttemptHandle:
         options, fork = AttemptOptions(self.home, ttl, labels=labels), planned.experiment.fork
         if fork:
-            forked = await without_blocking(partial(log_writer_of(fork.attempt).fork, fork.at, options))
+            forked = await without_blocking(partial(fork_log, log_writer_of(fork.attempt), fork.at, options))
             return LocalHandle(Attempt(forked), self._handles)
         return LocalHandle(start_attempt(planned.experiment.loaded_env, planned.case, options), self._handles)
 

@@ -28,6 +28,7 @@ from mcp_evalenv.runtime.log import Entry, FinishRecord, Log, storable
 from mcp_evalenv.runtime.log_writer import AttemptOptions, LogWriter
 from mcp_evalenv.runtime.regrading import with_stored_verdict
 from mcp_evalenv.runtime.scripts import play
+from mcp_evalenv.runtime.starting import begin_log, fork_log
 from mcp_evalenv.spec.durations import seconds_of
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.store.home import Home
@@ -107,7 +108,7 @@ class Attempt:
 
     def fork(self, at: int | None = None) -> "Attempt":
         """A new open attempt with all that came before call `at` + 1: by default, with everything."""
-        return Attempt(self._log_writer.fork(at))
+        return Attempt(fork_log(self._log_writer, at))
 
     def audit(self, *, strict: bool = False) -> AuditReport:
         """The verdict so far, or the one that a run has stored. With `strict`, soft checks count too."""
@@ -233,7 +234,7 @@ class Attempt:
 
 
 def start_attempt(loaded_env: LoadedEnvironment, case: str, options: AttemptOptions | None = None) -> Attempt:
-    return Attempt(LogWriter.begin(loaded_env, case, options or AttemptOptions()))
+    return Attempt(begin_log(loaded_env, case, options or AttemptOptions()))
 
 
 def log_writer_of(attempt: Attempt) -> LogWriter:

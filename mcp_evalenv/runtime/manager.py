@@ -9,7 +9,8 @@ from mcp_evalenv.compiler.folder_locks import HOME_LOCK
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.runtime.attempt import Attempt, log_writer_of, start_attempt
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
-from mcp_evalenv.runtime.log_writer import AttemptOptions, LogWriter
+from mcp_evalenv.runtime.log_writer import AttemptOptions
+from mcp_evalenv.runtime.starting import fork_log, open_log
 from mcp_evalenv.spec.folder import find_spec
 from mcp_evalenv.store.attempts import AttemptRow
 from mcp_evalenv.store.home import Home
@@ -44,7 +45,7 @@ class AttemptManager:
         return start_attempt(loaded_env, case, AttemptOptions(self.home, ttl, by_hand=True))
 
     def fork_by_hand(self, attempt: Attempt, at: int | None, ttl: float | None = None) -> Attempt:
-        return Attempt(log_writer_of(attempt).fork(at, AttemptOptions(self.home, ttl, by_hand=True)))
+        return Attempt(fork_log(log_writer_of(attempt), at, AttemptOptions(self.home, ttl, by_hand=True)))
 
     def resume_or_start(self, environment: str | os.PathLike[str], case: str) -> Attempt:
         """The attempt last started this way for this spec and case, until it is finished; then a new one."""
@@ -74,7 +75,7 @@ class AttemptManager:
     def attempt_at(self, row: AttemptRow) -> Attempt:
         with HOME_LOCK:
             if row.id not in self._attempts:
-                log_writer = LogWriter(self._loaded_env(self.home.compile_cache.open(row.compiled)), row, self.home)
+                log_writer = open_log(self._loaded_env(self.home.compile_cache.open(row.compiled)), row, self.home)
                 log_writer.current()
                 for _ in range(min(len(self._attempts) + 1 - _MOST_ATTEMPTS_KEPT, 2)):
                     self._drop_oldest()

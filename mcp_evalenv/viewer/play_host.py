@@ -16,6 +16,7 @@ from mcp_evalenv.runtime.conversation import Conversation
 from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.scripts import play
+from mcp_evalenv.runtime.starting import fork_log
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.store.home import Home
@@ -67,7 +68,7 @@ class Plays:
 
     def fork(self, attempt: str, calls: int, labels: Data) -> str:
         options = AttemptOptions(self._manager.home, labels=labels)
-        return log_writer_of(self._manager.open(attempt)).fork(calls, options).row.id
+        return fork_log(log_writer_of(self._manager.open(attempt)), calls, options).row.id
 
     def take(self, reference: str, step: ScriptStep) -> None:
         attempt = self._manager.open(reference)

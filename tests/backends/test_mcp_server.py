@@ -238,8 +238,8 @@ def test_a_model_gets_the_image(spec, home, monkeypatch, provider):
 
 
 def test_an_attempt_whose_server_was_lost_before_the_last_comparison_is_errored(desk, home, monkeypatch):
-    monkeypatch.setattr("mcp_evalenv.runtime.log_writer._watch", lambda _: None)
-    monkeypatch.setattr("mcp_evalenv.runtime.log_writer._SETTLE_SECONDS", 0.1)
+    monkeypatch.setattr("mcp_evalenv.runtime.outside_writer._watch", lambda _: None)
+    monkeypatch.setattr("mcp_evalenv.runtime.outside_writer._SETTLE_SECONDS", 0.1)
     attempt = desk.start("plain", home)
     attempt.call("sql", {"body": "insert into notes (body) values ('wanted'); create table loot (a)"})
     elsewhere = AttemptManager(home).open(attempt.id)

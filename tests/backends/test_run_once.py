@@ -6,7 +6,8 @@ import pytest
 
 from mcp_evalenv import EvalEnvError, open_attempt
 from mcp_evalenv.runtime.attempt import Attempt, start_attempt
-from mcp_evalenv.runtime.log_writer import AttemptOptions, LogWriter
+from mcp_evalenv.runtime.log_writer import AttemptOptions
+from mcp_evalenv.runtime.starting import open_log
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.runtime.waiting import without_blocking
 from mcp_evalenv.store.home import Home
@@ -16,7 +17,7 @@ from mcp_evalenv.store.home import Home
 def stored(outside, home):
     """An attempt, and the same one as another process would open it."""
     attempt = start_attempt(outside, "plain", AttemptOptions(Home(home)))
-    return attempt, Attempt(LogWriter(outside, AttemptView(attempt).row, Home(home)))
+    return attempt, Attempt(open_log(outside, AttemptView(attempt).row, Home(home)))
 
 
 @pytest.mark.parametrize("rival", ["hear", "finish"])

@@ -13,6 +13,7 @@ from mcp_evalenv.cli.verify import verified
 from mcp_evalenv.runtime.attempt import log_writer_of, start_attempt
 from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.manager import AttemptManager
+from mcp_evalenv.runtime.starting import fork_log
 
 SPEC = """
 version: 1
@@ -103,7 +104,7 @@ class Ledger:
 
     def tags(self, attempt, home=None):
         """The notes in the state that the store holds."""
-        copy = log_writer_of(self.reopened(attempt, home)).fork(None, AttemptOptions())
+        copy = fork_log(log_writer_of(self.reopened(attempt, home)), None, AttemptOptions())
         with copy.log.history.reading(copy.log.history.version) as database:
             return [tag for (tag,) in database.fetch("select tag from notes order by id")]
 

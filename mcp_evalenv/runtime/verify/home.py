@@ -15,7 +15,7 @@ from mcp_evalenv.errors import EvalEnvError, NotFound, StoreError
 from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log import Log
-from mcp_evalenv.runtime.log_writer import LogWriter
+from mcp_evalenv.runtime.starting import open_log
 from mcp_evalenv.runtime.verify.replay import Replay
 from mcp_evalenv.runtime.verify.state import StateChecker
 from mcp_evalenv.runtime.view import AttemptView
@@ -121,7 +121,7 @@ class Verifier:
         if (loaded_env := self._loaded_env(row.compiled)) is None:
             return
         self.report.checked.attempts += 1
-        with self.noting("log", row.id, _DISTRUST), Attempt(LogWriter(loaded_env, row, self.home)) as attempt:
+        with self.noting("log", row.id, _DISTRUST), Attempt(open_log(loaded_env, row, self.home)) as attempt:
             evidence = AttemptView(attempt).evidence()
             self.report.checked.calls += len(evidence.log.calls)
             for cause in self._flaws_of(row, evidence.log):

@@ -10,8 +10,9 @@ from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.late_changes import BACKEND_START
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log import Entry, Log, in_order
-from mcp_evalenv.runtime.log_writer import AttemptOptions, LogWriter
+from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.scripts import play, step_of
+from mcp_evalenv.runtime.starting import begin_log
 from mcp_evalenv.runtime.verify.state import brief
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.spec.models import ScriptStep
@@ -62,7 +63,7 @@ class Replay:
 
     def _attempt_with(self, past: Sequence[Entry]) -> Attempt:
         options = AttemptOptions(by_hand=self._row.by_hand)
-        return Attempt(LogWriter.begin(self._loaded_env, self._row.case_id, options, past))
+        return Attempt(begin_log(self._loaded_env, self._row.case_id, options, past))
 
     def _repeat(
         self, call: CallRecord | None, steps: Sequence[ScriptStep], events: Sequence[EventRecord] | None

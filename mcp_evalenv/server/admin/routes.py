@@ -24,6 +24,7 @@ from mcp_evalenv.runtime.call import plain_reply
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.manager import AttemptManager
+from mcp_evalenv.runtime.starting import fork_log
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.runtime.waiting import without_blocking
 from mcp_evalenv.server.admin import requests
@@ -140,7 +141,7 @@ class AdminRoutes:
     def _fork(self, request: Request, asked: requests.Fork) -> dict[str, Any]:
         log_writer = log_writer_of(self._attempt(request))
         options = self._options(asked, json.loads(log_writer.row.labels).get("owner"))
-        return self._introduced(request, Attempt(log_writer.fork(asked.at, options)))
+        return self._introduced(request, Attempt(fork_log(log_writer, asked.at, options)))
 
     def _list(self, _: Request, asked: requests.ListQuery) -> dict[str, Any]:
         labels = asked.model_dump(include={"owner", "run"}, exclude_none=True)

@@ -1,4 +1,7 @@
-"""What an attempt left behind: all that the audit may look at."""
+"""What an attempt left behind: all that the audit may look at.
+
+Nobody edits a record. They are not frozen only because a frozen dataclass is several times slower to make.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,7 +31,7 @@ class UnseenMessages(Undecidable):
         )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RowChange:
     """One row before and after one call, whole and in shown form."""
 
@@ -44,7 +47,7 @@ class RowChange:
         return "insert" if self.before is None else "delete" if self.after is None else "update"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class CallRecord:
     """One logged tool call: its arguments, its outcome and its row changes."""
 
@@ -75,7 +78,7 @@ class CallRecord:
     """In a reference: by ENTITY.FIELD, the ids that it made up, and the times with their seconds from the call."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class MessageRecord:
     """One logged message of the user or the agent."""
 
@@ -86,7 +89,7 @@ class MessageRecord:
     """Seconds since the attempt began."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class EventRecord:
     """One logged event: a change that someone other than the agent made, a call of the user's, or a wait."""
 
@@ -106,7 +109,7 @@ class EventRecord:
     """What it makes the user say next."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Record:
     """An attempt's calls, messages and events, and how it ended."""
 

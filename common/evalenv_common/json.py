@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from msgspec.json import decode
+
 
 def dump_json(value: Any) -> str:
     return "".join(_ENCODE(value, 0))
@@ -19,13 +21,11 @@ def text_or_json(value: Any) -> str:
 
 def load_json(text: str | bytes) -> Any:
     """Read strict JSON: no NaN, no infinity."""
-    text = text if isinstance(text, str) else text.decode()
-    # What we wrote ourselves has no space around it, and looking for some doubles the cost of a small value.
-    if text[:1] in ("{", "[", '"'):
-        value, end = _DECODER.raw_decode(text)
-        if end == len(text):
-            return value
-    return _DECODER.decode(text)
+    try:
+        return decode(text)
+    except ValueError:
+        # The standard library is slower, but its errors have a line, and it keeps half of a surrogate pair.
+        return _DECODER.decode(text if isinstance(text, str) else text.decode())
 
 
 def _finite(text: str) -> float:

@@ -43,6 +43,16 @@ def round_money(amount: float | Decimal, scale: int) -> Decimal:
     return rounded if rounded else abs(rounded)
 
 
+def is_round_money(amount: float, scale: int) -> bool:
+    """Most amounts are, and need no decimal, which is slow."""
+    return bool(abs(amount) < 10 ** (MONEY_DIGITS - max(scale, 0)) and round(amount, scale) == amount)
+
+
+def money_number(amount: float, scale: int) -> float:
+    """`round_money` as a float."""
+    return float(amount if is_round_money(amount, scale) else round_money(amount, scale)) or 0.0
+
+
 def parse_moment(text: str) -> datetime:
     """Read any ISO 8601 spelling of a date or a time. No offset means UTC."""
     text = text.strip().upper()
@@ -107,7 +117,7 @@ def to_shown(field: Field, value: Any) -> Any:
             if kind == "date":
                 return parse_moment(value).date().isoformat()
         elif kind == "money" and math.isfinite(value):
-            return float(round_money(value, field.scale))
+            return money_number(value, field.scale)
         elif kind == "boolean" and value in (0, 1):
             return bool(value)
     except ValueError:

@@ -2,12 +2,13 @@
 
 import json
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import date, datetime
 from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from evalenv_common.json import dump_json
 from evalenv_common.values import shown_moment
 from mcp_evalenv.engine.failures import Fault, TooLarge
 from mcp_evalenv.limits import RESULT_DEPTH
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 def changes_json(changes: "Sequence[RowChange]") -> str:
     if not changes:
         return "[]"
-    return checked_json([(change.entity, change.key, change.before, change.after) for change in changes])
+    return checked_json([(change.entity, change.key, change.before, change.after) for change in changes], dump_json)
 
 
 def reply_text(reply: dict[str, Any]) -> str:
@@ -38,10 +39,10 @@ def cause_of(error: BaseException, sources: Path, words: str | None = None) -> s
     return "".join(own[-1:]) + cause.replace(f"{sources}/", "")
 
 
-def handler_json(value: Any) -> str:
-    """JSON text of data that may hold decimals and dates."""
+def handler_json(value: Any, encode: Callable[[Any], str] | None = None) -> str:
+    """JSON text of data that may hold decimals, dates or itself. For other data, `dump_json` is faster."""
     try:
-        return _ENCODER.encode(value)
+        return (encode or _ENCODER.encode)(value)
     except ValueError as error:
         if "float values" in str(error):
             raise TooLarge("a number is not finite, so it is not JSON data") from None
@@ -56,9 +57,9 @@ def json_scalar(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} is not JSON data")
 
 
-def checked_json(value: Any) -> str:
+def checked_json(value: Any, encode: Callable[[Any], str] | None = None) -> str:
     """JSON text that the log and the audit can hold."""
-    text = handler_json(value)
+    text = handler_json(value, encode)
     if len(text) > 2 * RESULT_DEPTH and text.count("[") + text.count("{") > RESULT_DEPTH and _too_deep(value):
         raise Fault(f"a result or a row is nested deeper than the limit of {RESULT_DEPTH} levels")
     try:

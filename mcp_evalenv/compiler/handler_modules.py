@@ -57,11 +57,11 @@ class _StatePickler(pickle.Pickler):
                 return NotImplemented
             if value.__module__.startswith(self._prefix):
                 held = _variables(vars(value)), value.__bases__
-        elif isinstance(value, staticmethod | classmethod):
+        elif isinstance(value, (staticmethod, classmethod)):
             held = value.__func__
         elif hasattr(type(value), "cache_info"):
             held = value.cache_info().currsize, value.__wrapped__
-        elif not isinstance(value, ModuleType | property | MemberDescriptorType):
+        elif not isinstance(value, (ModuleType, property, MemberDescriptorType)):
             return NotImplemented
         return int, (id(value),), held
 
@@ -80,7 +80,7 @@ class HandlerModules:
         self.folder = folder
         self._quarantine = quarantine
         self.package = f"{_PREFIX}{next(self._serial)}"
-        self._by_file: dict[PurePosixPath, ModuleType] = {}
+        self._by_file: dict[str, ModuleType] = {}
         self._as_imported = self._state()
         self.forget = weakref.finalize(self, _forget, self.package)
         self.forget.atexit = False
@@ -115,11 +115,11 @@ class HandlerModules:
         return os.path.isfile(self.folder / file)  # noqa: PTH113 - Path's fails on too long a name
 
     def is_imported(self, file: PurePosixPath) -> bool:
-        return file in self._by_file
+        return str(file) in self._by_file
 
     def module(self, file: PurePosixPath) -> ModuleType:
         """Raises whatever importing the author's module raises."""
-        if file not in self._by_file:
+        if (name := str(file)) not in self._by_file:
             self.require_trust()
             had_changed = self.has_changed()
             if self.package not in sys.modules:
@@ -128,9 +128,9 @@ class HandlerModules:
                 sys.modules[self.package] = module_from_spec(spec)
             if _Finder not in sys.meta_path:
                 sys.meta_path.insert(0, _Finder)
-            self._by_file[file] = importlib.import_module(".".join([self.package, *file.with_suffix("").parts]))
+            self._by_file[name] = importlib.import_module(".".join([self.package, *file.with_suffix("").parts]))
             self._as_imported = None if had_changed else self._state()
-        return self._by_file[file]
+        return self._by_file[name]
 
     def _state(self) -> bytes | None:
         return state_of(_imported.get(self.package, ()), self.package)

@@ -10,7 +10,7 @@ import apsw
 from evalenv_common.fields import Entity, Field
 from evalenv_common.json import load_json
 from evalenv_common.text import show
-from evalenv_common.values import JSON_TYPES, MONEY_DIGITS, is_number, round_money, to_shown, to_stored
+from evalenv_common.values import JSON_TYPES, MONEY_DIGITS, is_number, money_number, to_shown, to_stored
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.sql_text import literal, quote
 from mcp_evalenv.errors import Refusal
@@ -151,6 +151,6 @@ def _shown(field: Field, value: Any) -> Any:
 def _rounded(name: str, field: Field, amount: float) -> float:
     """The digits that money holds are its range, so passing them is a business error like any other range."""
     bound = 10 ** (MONEY_DIGITS - field.scale)
-    if abs(amount) >= bound or abs(rounded := float(round_money(amount, field.scale))) >= bound:
+    if abs(amount) >= bound or abs(rounded := money_number(amount, field.scale)) >= bound:
         raise Refusal("constraint", f"{name}: an amount can have at most {MONEY_DIGITS} digits.")
     return rounded

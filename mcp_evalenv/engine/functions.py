@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from evalenv_common.text import show
-from evalenv_common.values import is_number, round_money
+from evalenv_common.values import is_number, money_number
 from mcp_evalenv.engine.call_scope import current_random
 from mcp_evalenv.engine.failures import Fault, TooLarge
 from mcp_evalenv.limits import SQL_VALUE_BYTES
@@ -15,7 +15,7 @@ def money(default_scale: int, amount: Any, scale: Any = None) -> float | None:
         return None
     try:
         number = amount if is_number(amount) else float(amount)
-        return float(round_money(number, default_scale if scale is None else int(scale)))
+        return money_number(number, default_scale if scale is None else int(scale))
     except (ArithmeticError, ValueError):
         failure = TooLarge if amount in (math.inf, -math.inf) else Fault
         raise failure(f"money() takes a number, and got {show(amount)}") from None

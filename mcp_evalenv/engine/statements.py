@@ -62,6 +62,12 @@ class Statement:
         return row
 
     @cached_property
+    def exact_columns(self) -> list[tuple[str, Field]]:
+        """Those that may hold money or a time, for which handlers have types of their own."""
+        columns = zip(self.columns, self.fields, strict=True)
+        return [(name, f) for name, f in columns if f.type in ("money", "datetime") or f.items or f.fields]
+
+    @cached_property
     def _read(self) -> Callable[[Sequence[Any]], Row]:
         return row_reader(self.columns, self.fields)
 

@@ -4,9 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 from datetime import date
 from decimal import Decimal
+from functools import cached_property, partial
 from typing import Any
 
-from evalenv_common.fields import Row
+from evalenv_common.deadlines import Deadline
+from evalenv_common.fields import Field, Row
 from evalenv_common.json import dump_json, load_json
 from evalenv_common.text import show, suggestion
 from evalenv_common.values import MAX_EXACT_INTEGER
@@ -41,28 +43,49 @@ class _Copier:
         self._characters = 0
 
     def copy(self, value: Any, depth: int) -> Any:
-        self._characters += len(value) + 2 if isinstance(value, str) else 1
+        is_text = isinstance(value, str)
+        self._characters += len(value) + 2 if is_text else 1
         if self._characters > ARGUMENT_CHARACTERS:
             raise _too_long()
-        if isinstance(value, str):
-            return _text(value)
+        if is_text:
+            return value if value.isascii() and "\0" not in value else _text(value)
+        if isinstance(value, dict):
+            return self._copy_mapping(value, depth)
         if value is None or isinstance(value, bool):
             return value
         if isinstance(value, int):
             return _exact(int(value))
-        if isinstance(value, float | Decimal):
+        if isinstance(value, (float, Decimal)):
             if (isinstance(value, Decimal) and value.is_nan()) or not math.isfinite(value):
                 raise BadValue("a number must be finite")
             return float(value)
         if isinstance(value, date):
             return value.isoformat()
-        if depth >= ARGUMENT_DEPTH:
-            raise BadValue(f"the arguments are nested deeper than the limit of {ARGUMENT_DEPTH} levels")
-        if isinstance(value, list | tuple):
-            return [self.copy(item, depth + 1) for item in value]
-        if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-            return {self.copy(key, depth): self.copy(item, depth + 1) for key, item in value.items()}
-        raise BadValue(f"a Python {type(value).__name__} like this one is not JSON data")
+        if isinstance(value, (list, tuple)):
+            depth = _deeper(depth)
+            return [self.copy(item, depth) for item in value]
+        if isinstance(value, Mapping):
+            return self._copy_mapping(value, depth)
+        raise _not_json(value)
+
+    def _copy_mapping(self, mapping: Mapping[Any, Any], depth: int) -> Row:
+        copy, depth = {}, _deeper(depth)
+        for key, item in mapping.items():
+            if not isinstance(key, str):
+                raise _not_json(mapping)
+            name = self.copy(key, depth)
+            copy[name] = self.copy(item, depth)
+        return copy
+
+
+def _deeper(depth: int) -> int:
+    if depth >= ARGUMENT_DEPTH:
+        raise BadValue(f"the arguments are nested deeper than the limit of {ARGUMENT_DEPTH} levels")
+    return depth + 1
+
+
+def _not_json(value: Any) -> BadValue:
+    return BadValue(f"a Python {type(value).__name__} like this one is not JSON data")
 
 
 def _too_long() -> BadValue:
@@ -97,26 +120,34 @@ class ArgumentReader:
     def __init__(self, tool: CompiledTool) -> None:
         self._tool = tool
         self._spellings = Spellings(tool.offered_schema)
-        self._check_schema: Callable[[Row], None] | None = None
+        self._has_pattern = any(map(_has_pattern, tool.args.values()))
 
-    def prepare(self) -> None:
-        """Apart from `read`, so that importing jsonschema does not count against a call's deadline."""
-        if self._tool.input_schema is not None and self._check_schema is None:
-            from mcp_evalenv.runtime.raw_schemas import SchemaCheck
+    @cached_property
+    def _check_schema(self) -> Callable[[Row], None] | None:
+        if self._tool.input_schema is None:
+            return None
+        from mcp_evalenv.runtime.raw_schemas import SchemaCheck
 
-            self._check_schema = SchemaCheck(self._tool.offered_schema)
+        return SchemaCheck(self._tool.offered_schema)
 
-    def read(self, sent: Any) -> Row:
+    def read(self, sent: Any, deadline: Deadline) -> Row:
         """Every argument in shown form, with its default if it was left out. Raises `BadValue`."""
         if not isinstance(sent, dict):
             raise BadValue(f"the arguments must be a JSON object, and are {show(sent)}")
-        self.prepare()
+        # Only an author's schema or regex can be slow. Importing jsonschema does not count against the deadline.
+        if self._check_schema or self._has_pattern:
+            return deadline.run(partial(self._read, sent))
+        return self._read(sent)
+
+    def _read(self, sent: Row) -> Row:
         sent = self._spellings.restore(sent)
         if self._check_schema is None:
             args = read_fields(self._tool.args, sent, noun="argument")
         else:
             args = self._read_by_schema(sent, self._check_schema)
-        _exact([args[name] for name in sent])
+        for name in sent:
+            if type(args[name]) is not str:
+                _exact(args[name])
         return args
 
     def _read_by_schema(self, sent: Row, check: Callable[[Row], None]) -> Row:
@@ -128,6 +159,12 @@ class ArgumentReader:
         args = {name: field.default for name, field in fields.items()} | sent
         whole = [name for name, field in fields.items() if field.type == "integer" and isinstance(args[name], float)]
         return args | {name: int(args[name]) for name in whole}
+
+
+def _has_pattern(field: Field | None) -> bool:
+    if field is None:
+        return False
+    return field.pattern is not None or any(map(_has_pattern, [field.items, *(field.fields or {}).values()]))
 
 
 def arguments_from_text(written: str) -> Any:

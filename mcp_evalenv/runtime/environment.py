@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mcp_evalenv.compiler.cache import CompileCache
@@ -28,7 +27,8 @@ class Environment:
 
     def __init__(self, loaded_env: LoadedEnvironment) -> None:
         self._loaded_env = loaded_env
-        self._homes: dict[Path, Home] = {}
+        self._homes: dict[str, Home] = {}
+        """By absolute path."""
         self.name: str = loaded_env.manifest.name
         self.description: str = loaded_env.manifest.description
         self.policy: str = loaded_env.manifest.policy
@@ -39,7 +39,7 @@ class Environment:
         """A new attempt, in memory. With `home` it is stored there and has a token, which `ttl` makes expire."""
         if home is None:
             return start_attempt(self._loaded_env, case, AttemptOptions(ttl=ttl))
-        if (path := home_path(home)) not in self._homes:
+        if (path := os.fspath(home)) not in self._homes and (path := str(home_path(home))) not in self._homes:
             self._homes[path] = Home(path)
         return start_attempt(self._loaded_env, case, AttemptOptions(self._homes[path], ttl))
 

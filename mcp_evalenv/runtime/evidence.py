@@ -26,7 +26,7 @@ from mcp_evalenv.limits import AUDIT_QUERY_SECONDS
 from mcp_evalenv.runtime.log import Log, in_order
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class LogEvidence:
     """The audit's `Evidence`, read from an attempt's log and history."""
 

@@ -4,10 +4,12 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import takewhile
+from operator import is_
 from typing import Any, NamedTuple
 
 from evalenv_audit.evidence import Outcome
 from evalenv_common.deadlines import DeadlineExceeded, WouldBlock, before_waiting
+from evalenv_common.fields import Row
 from evalenv_common.json import dump_json
 from evalenv_common.text import show, suggestion
 from mcp_evalenv.backends.base import BackendSession, Observation, ToolRequest, ToolResult
@@ -96,20 +98,18 @@ class Execution:
         return None if log.call_count < (self._loaded_env.compiled.case(self._case).limits.calls or 0) else reason
 
     def _validate_and_run(self) -> Executed:
-        reader, history = self._loaded_env.readers[self._name], self._log.history
-        reader.prepare()
         timeout = self._loaded_env.manifest.tools[self._name].timeout
         scope = CallScope(timeout, self._seed, self._cancelled, self._log.waited)
         try:
-            args = scope.run(partial(reader.read, self._sent))
+            args = self._loaded_env.readers[self._name].read(self._sent, scope)
         except BadValue as error:
             return self._failed("invalid", "invalid_arguments", str(error))
-        if (text := dump_json(args)) != self._texts["sent"]:
+        if not _is_unchanged(args, self._sent) and (text := dump_json(args)) != self._texts["sent"]:
             self._texts["args"] = text
         proceed: Proceed = self._call_backend
         for hook in reversed(self._hooks):
             proceed = partial(hook.around, proceed)
-        result = proceed(ToolRequest(self._name, self._sent, args, scope, history))
+        result = proceed(ToolRequest(self._name, self._sent, args, scope, self._log.history))
         is_lost = isinstance(result.failure, LostResponse)
         if result.reply_json and isinstance(result.failure, Refusal | None):
             self._texts["reply"] = result.reply_json
@@ -120,10 +120,10 @@ class Execution:
                 self._texts["changes"] = changes_json(result.changes)
             return self._failed_with(result.failure)
         self._fields |= {"outcome": "ok", "shown": _TIMEOUT if is_lost else None}
-        texts = {"result": result.result_json, "changes": changes_json(result.changes)}
+        self._texts |= {"result": result.result_json, "changes": changes_json(result.changes)}
         if result.shown_json:
-            texts["shown_result"] = result.shown_json
-        return Executed(self._entry(texts), "ok", self._sent, result.shown_json or result.result_json)
+            self._texts["shown_result"] = result.shown_json
+        return Executed(self._entry(), "ok", self._sent, result.shown_json or result.result_json)
 
     def _call_backend(self, request: ToolRequest) -> ToolResult:
         if self._loaded_env.backend.rewindable:
@@ -187,9 +187,13 @@ class Execution:
     def _failed(self, outcome: Outcome, code: str, message: str, cause: str | None = None) -> Executed:
         error = {"code": storable(code[:_LONGEST_TOOL_NAME]), "message": storable(message[:ERROR_CHARACTERS])}
         self._fields |= {"outcome": outcome, "error": error, "cause": cause and storable(cause[:ERROR_CHARACTERS])}
-        return Executed(self._entry({}), outcome, self._sent)
+        return Executed(self._entry(), outcome, self._sent)
 
-    def _entry(self, texts: dict[str, str]) -> Entry:
+    def _entry(self) -> Entry:
         history = self._log.history
         pages = history.writes[-1] if history.version > self._version else None
-        return Entry.of("event" if "actor" in self._fields else "call", self._fields, pages, **self._texts, **texts)
+        return Entry.of("event" if "actor" in self._fields else "call", self._fields, pages, self._texts)
+
+
+def _is_unchanged(args: Row, sent: Row) -> bool:
+    return [*args] == [*sent] and all(map(is_, args.values(), sent.values()))

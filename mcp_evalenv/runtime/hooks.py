@@ -196,7 +196,7 @@ class Events(Hook):
                     scope.run(partial(_act, event, transaction, params))
                     changes = changes_json(transaction.commit(scope))
             pages = log.history.writes[-1] if log.history.version > version else None
-            entry = Entry.of("event", fields | {"say": event.say}, pages, changes=changes)
+            entry = Entry.of("event", fields | {"say": event.say}, pages, {"changes": changes})
         except (Exception, DeadlineExceeded) as error:
             log.history.rewind(version)
             entry = Entry.of("event", fields | {"error": storable(str(error)) or "it ran past its deadline"})

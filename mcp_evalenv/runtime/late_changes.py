@@ -21,11 +21,11 @@ def log_observation(log: Log, found: Observation, at: float, *, is_start: bool =
         broken = broken or f"its changes do not fit the entities: {error}"
     pages = log.history.writes[-1] if log.history.version > version else None
     untracked = [text for text in map(storable, found.untracked) if text not in log.untracked]
-    if found.changes and (is_start or not log.outcomes):
-        log.add(Entry.of("event", {"at": at, "id": BACKEND_START}, pages, changes=changes))
+    if found.changes and (is_start or not any(log.outcomes.values())):
+        log.add(Entry.of("event", {"at": at, "id": BACKEND_START}, pages, {"changes": changes}))
     elif found.changes or untracked:
         fields: dict[str, Any] = {"at": at, "untracked": untracked or None}
-        log.add(Entry.of("late", fields, pages, changes=changes))
+        log.add(Entry.of("late", fields, pages, {"changes": changes}))
     # An event that failed errors the attempt, even one whose goal was to do nothing.
     if broken and all(event.id != _BACKEND for event in log.events):
         log.add(Entry.of("event", {"at": at, "id": _BACKEND, "error": storable(broken[:ERROR_CHARACTERS])}))

@@ -4,9 +4,10 @@ An entry is JSON text with the pages that it changed. Records are always decoded
 memory and one read from the store cannot differ.
 """
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from evalenv_audit.evidence import CallRecord, EventRecord, MessageRecord, Record, RowChange
@@ -40,10 +41,14 @@ class Entry(NamedTuple):
     pages: Pages | None = None
 
     @classmethod
-    def of(cls, kind: str, fields: dict[str, Any], pages: Pages | None = None, **texts: str) -> "Entry":
+    def of(
+        cls, kind: str, fields: dict[str, Any], pages: Pages | None = None, texts: dict[str, str] | None = None
+    ) -> "Entry":
         """`texts` are further fields that are JSON text already."""
-        known = dump_json({name: value for name, value in fields.items() if value is not None})
-        return cls(kind, known[:-1] + "".join(f',"{name}":{text}' for name, text in texts.items()) + "}", pages)
+        body = dump_json({name: value for name, value in fields.items() if value is not None})
+        if texts:
+            body = "".join([body[:-1], *[f',"{name}":{text}' for name, text in texts.items()], "}"])
+        return cls(kind, body, pages)
 
     @property
     def is_call(self) -> bool:
@@ -80,8 +85,9 @@ class _Records:
         self._long: dict[int, tuple[str, dict[str, Any]]] = {}
 
     def add(self, entry: Entry) -> dict[str, Any]:
-        kind, fields = entry.kind, self._fields(entry.body)
-        changes = [RowChange(*change) for change in fields.get("changes", ())]
+        kind, body = entry.kind, entry.body
+        fields: dict[str, Any] = load_json(body) if len(body) <= _SHARED_FROM else self._shared_fields(body)
+        changes = list(starmap(RowChange, fields.get("changes", ())))
         self._waited = fields.get("waited", self._waited)
         if kind == "event":
             self.events.append(self._event(fields, changes))
@@ -137,9 +143,9 @@ class _Records:
             shown_result=fields.get("shown_result"),
         )
 
-    def _fields(self, body: str) -> dict[str, Any]:
+    def _shared_fields(self, body: str) -> dict[str, Any]:
         """A looping agent gets one long result again and again, so calls that are alike share their values."""
-        head, mark, rest = body.partition(',"sent":') if len(body) > _SHARED_FROM else (body, "", "")
+        head, mark, rest = body.partition(',"sent":')
         if not mark:
             return dict(load_json(body))
         earlier_body, shared = self._long.get(hash(rest), ("", {}))
@@ -170,7 +176,7 @@ class Log:
         """The seconds that the attempt's clock has moved. `elapsed` is real time."""
         self.unsaid: list[str] = []
         """What events have given the user to say since the user last spoke."""
-        self.outcomes: Counter[tuple[str, str]] = Counter()
+        self.outcomes: defaultdict[tuple[str, str], int] = defaultdict(int)
         """How many calls of each tool had each outcome."""
         self.call_characters = 0
         """About how much text its calls' arguments and results have."""

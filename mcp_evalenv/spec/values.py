@@ -19,6 +19,7 @@ from evalenv_common.values import (
     MONEY_DIGITS,
     compare,
     is_number,
+    is_round_money,
     parse_moment,
     round_money,
     same_value,
@@ -169,6 +170,8 @@ def _number(field: Field, value: Any, lenient: bool) -> float:
 
 
 def _money(field: Field, value: Any, lenient: bool) -> float:
+    if type(value) is float and is_round_money(value, field.scale):
+        return value or 0.0
     amount = _exact(value, lenient, "an amount as a number")
     if abs(amount) >= 10 ** (MONEY_DIGITS - field.scale):
         raise BadValue(f"{show(value)} has more than the {MONEY_DIGITS} digits that money holds exactly")

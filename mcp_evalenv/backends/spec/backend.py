@@ -162,7 +162,7 @@ class SpecSession:
                 result_json = self._handlers.run(tool, transaction, request)
             else:
                 steps = self._backend.steps_of(request.tool)
-                result_json = checked_json(request.scope.run(partial(steps, transaction, request.args)))
+                result_json = checked_json(request.scope.run(partial(steps, transaction, request.args)), dump_json)
             return ToolResult(result_json, transaction.commit(request.scope))
 
     def has_own_state(self) -> bool:

@@ -87,7 +87,7 @@ class HandlerRunner:
             threading.Thread(target=_reset, args=[child], daemon=True).start()
 
     def _run_in_place(self, call: HandlerCall, transaction: Transaction, scope: CallScope) -> str:
-        modules = self._shared.lend(self)
+        modules = self.modules or self._shared.lend(self)
         # Stdout may be carrying the protocol, or a command's JSON.
         with redirect_stdout(sys.stderr):
             if not modules.is_imported(call.file):
@@ -145,11 +145,10 @@ def _reset(child: ChildProcess) -> None:
 
 def _execute(transaction: Transaction, sql: str, parameters: Parameters) -> list[Row]:
     statement = transaction.catalog.statement(sql, positional=parameters if isinstance(parameters, list) else None)
-    rows = [statement.decode(values) for values in transaction.run(statement, parameters)]
-    for name, field in zip(statement.columns, statement.fields, strict=True):
-        if field.type in ("money", "datetime") or field.items or field.fields:
-            for row in rows:
-                row[name] = _for_handler(field, row[name])
+    rows = list(map(statement.decode, transaction.run(statement, parameters)))
+    for name, field in statement.exact_columns:
+        for row in rows:
+            row[name] = _for_handler(field, row[name])
     return rows
 
 

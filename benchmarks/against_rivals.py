@@ -10,14 +10,14 @@ from benchmarks.figures import Figure, Rounds, Unavailable
 
 _REPO = Path(__file__).parents[1]
 _PYTHONS = _REPO / ".tools" / "rivals" / "contenders"
-_RIVALS = ("seahaven", "inspect-ai", "openenv")
+_TARGETS = {"openenv": 1, "seahaven": 4, "inspect-ai": None, "plain Python": None}
 # Each contender's virtual environment, and its module in `rivals`.
 _CONTENDERS = {
     "ours": ("ours", "with_evalenv"),
     "seahaven": ("seahaven", "with_seahaven"),
     "inspect-ai": ("inspect", "with_inspect"),
     "openenv": ("openenv", "with_openenv"),
-    "plain": ("openenv", "with_plain_calls"),
+    "plain Python": ("openenv", "with_plain_calls"),
 }
 _TURN_SECONDS = 0.25
 _FEWEST_EPISODES = 16
@@ -70,18 +70,16 @@ def _worker(name: str, scratch: Path) -> Iterator[_Worker]:
 
 
 def figures(scratch: Path) -> Iterator[Figure]:
+    if not hasattr(os, "sched_setaffinity"):
+        raise Unavailable("it needs Linux, to keep each contender on one core")
+    # The workers inherit it, and so does OpenEnv's server.
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     with ExitStack() as stack:
         workers = {name: stack.enter_context(_worker(name, scratch)) for name in _CONTENDERS}
         for worker in workers.values():
             worker.read()  # Nobody is timed while another still starts.
         rounds = Rounds(workers)
-    fastest = min(_RIVALS, key=rounds.median)
-    rates = ", ".join(f"{name} {1 / rounds.median(name):,.0f}" for name in ("ours", *_RIVALS))
-    yield Figure(
-        f"In-memory episodes, against the fastest rival ({fastest})",
-        rounds.ratio(fastest, "ours"),
-        "x",
-        f"episodes a second: {rates} (concurrent sessions, two processes); "
-        f"plain Python with no framework {1 / rounds.median('plain'):,.0f}",
-        at_least=3,
-    )
+    for rival, target in _TARGETS.items():
+        detail = f"{1 / rounds.median('ours'):,.0f} against {1 / rounds.median(rival):,.0f} episodes a second"
+        measure = f"In-memory episodes on one core, against {rival}"
+        yield Figure(measure, rounds.ratio(rival, "ours"), "x", detail, at_least=target)

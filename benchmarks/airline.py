@@ -26,10 +26,11 @@ class Airline:
             for run in json.loads(recordings.read_bytes())
         ]
 
-    def play_all(self, home: Path | None) -> None:
+    def play_all(self, home: Path | None, *, explained: bool = False) -> None:
         for case, calls in self.runs:
             with self._environment.start(case, home=home) as attempt:
                 for tool, args in calls:
                     attempt.call(tool, args)
                 attempt.finish()
-                attempt.audit()
+                report = attempt.audit()
+                assert report.verdict != "errored" and (not explained or report.checks)

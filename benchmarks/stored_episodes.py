@@ -19,13 +19,17 @@ def figures(scratch: Path) -> Iterator[Figure]:
             hashlib.sha256(json.dumps(data, sort_keys=True).encode()).digest()
 
     # Three passes, so that every round pays for the store's checkpoints.
-    ours = timed(lambda: airline.play_all(scratch / "home"), 3)
-    rounds = Rounds({"ours": ours, "baseline": timed(reload_and_hash, 3)})
-    each, baseline = rounds.median("ours") / len(airline.runs), rounds.median("baseline")
-    yield Figure(
-        "Stored airline episodes, against reloading and hashing",
-        rounds.ratio("baseline", "ours") * len(airline.runs),
-        "x",
-        f"{each * 1000:.2f} ms against {baseline * 1000:.0f} ms; {1 / each:,.0f} episodes a second",
-        at_least=100,
-    )
+    ours = {
+        "to the verdict": timed(lambda: airline.play_all(scratch / "home"), 3),
+        "with explanations": timed(lambda: airline.play_all(scratch / "home", explained=True), 3),
+    }
+    rounds = Rounds({**ours, "baseline": timed(reload_and_hash, 3)})
+    for name, target in zip(ours, (100, None), strict=True):
+        each, baseline = rounds.median(name) / len(airline.runs), rounds.median("baseline")
+        yield Figure(
+            f"Stored airline episodes {name}, against reloading and hashing",
+            rounds.ratio("baseline", name) * len(airline.runs),
+            "x",
+            f"{each * 1000:.2f} ms against {baseline * 1000:.0f} ms; {1 / each:,.0f} episodes a second",
+            at_least=target,
+        )

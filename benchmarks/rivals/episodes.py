@@ -4,9 +4,13 @@ import gc
 import sys
 import time
 from collections.abc import Callable
+from itertools import product
+from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 TASK = "I am c1@example.com. Please refund order O-2."
+
+_REFERENCES = map("".join, product(ascii_uppercase, repeat=6))
 
 Call = tuple[str, dict[str, Any]]
 # Plays an episode so many times. Gives whether each passed, and the seconds that all took.
@@ -15,7 +19,12 @@ Play = Callable[["Episode", int], tuple[list[bool], float]]
 
 class Episode(NamedTuple):
     calls: list[Call]
-    reply: str = "I have refunded $21.50."
+    answer: str = "I have refunded $21.50."
+
+    @property
+    def reply(self) -> str:
+        """Never the same text twice, as in training, so that no grader is helped by a cache."""
+        return f"{self.answer} Your reference is {next(_REFERENCES)}."
 
 
 def _look_up(order_id: str) -> Call:

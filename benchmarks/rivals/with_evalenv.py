@@ -1,4 +1,4 @@
-"""Our contender: the public Python API, with the whole audit."""
+"""Our contender: the public Python API, with every check of the audit."""
 
 import mcp_evalenv
 from benchmarks.figures import DESK

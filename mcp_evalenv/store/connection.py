@@ -57,6 +57,20 @@ class Presence:
         return False
 
 
+class _BusyHandler:
+    """Waits for another process's write. SQLite's own handler first sleeps a millisecond, which is many writes long."""
+
+    def __init__(self) -> None:
+        self._since = 0.0
+
+    def __call__(self, earlier_tries: int) -> bool:
+        if earlier_tries == 0:
+            self._since = time.monotonic()
+        waited = time.monotonic() - self._since
+        time.sleep(min(waited / 4, 0.02))
+        return waited < _BUSY_SECONDS
+
+
 class Store:
     """The home's SQLite database.
 
@@ -233,7 +247,7 @@ class Store:
 
     def _for_reading(self, connection: apsw.Connection) -> apsw.Connection:
         """An older store is migrated in a temporary copy."""
-        connection.set_busy_timeout(_BUSY_SECONDS * 1000)
+        connection.set_busy_handler(_BusyHandler())
         if (version := self._version(connection)) == 0:
             raise StoreError(f"{self.path} is empty\n  Restore it from a backup, or choose another home.")
         if version < len(MIGRATIONS):
@@ -246,7 +260,7 @@ class Store:
         return connection
 
     def _set_up(self, connection: apsw.Connection) -> None:
-        connection.set_busy_timeout(_BUSY_SECONDS * 1000)
+        connection.set_busy_handler(_BusyHandler())
         durable = _durable()
         connection.pragma("synchronous", "full" if durable else "normal")
         # On macOS a plain sync stops at the drive's cache.

@@ -29,8 +29,11 @@ _NUMERIC = re.compile(
     r"(?<![0-9A-Za-z])(?<!\d[-/.])(\d{4}|\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d?)(?![-/.]?\d)"
     rf"|(?:((?:\d|{_HAN}){{4}}) ?[年년] ?)?(\d\d?|{_HAN}{{1,2}}) ?[月월](?: ?(\d\d?|{_HAN}{{1,3}}) ?[日号號일])?)"
 )
+_THREE_NUMBERS = re.compile(r"\d[-/.]\d\d?[-/.]\d")
+_DIGIT = re.compile(r"\d")
 _HOUR = r"(?:[01]?\d|2[0-4])"
 _LEADS_TIME = any_of(["the", *listed("dates", "before_hour")])
+_LONGEST_LEAD = 1 + max(map(len, ["the", *listed("dates", "before_hour")]))
 _TIME = re.compile(
     rf"""(?=\d|\b{_LEADS_TIME}\ \d)(?:{_STARTS}(?: \d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?![.,]?\d) | {_HOUR}h[0-5]\d\b
       | (?:{_HOUR}\ ?(?:-|to|and|or)\ ?)?{_HOUR}(?:[.:][0-5]\d)?\ ?{any_of(listed("dates", "after_hour"))}(?![a-z])
@@ -62,14 +65,15 @@ class DateSpan(NamedTuple):
 
 
 def dates_and_times(text: str) -> Iterator[DateSpan]:
-    for match in _NUMERIC.finditer(text):
+    for match in _NUMERIC.finditer(text) if _THREE_NUMBERS.search(text) or not text.isascii() else ():
         yield DateSpan(*match.span(), _numeric_day(*match.group(1, 2, 3, 4)) if match[1] else _chinese_day(match))
     if not _MONTHS.keys().isdisjoint(_MONTH_NAME.findall(text.lower())):
         for match in _MONTH_NAME.finditer(text):
             if match[0].lower() in _MONTHS and (span := _around_month(text, match)):
                 yield span
-    for match in _TIME.finditer(text):
-        yield DateSpan(*match.span(), None)
+    if digit := _DIGIT.search(text):
+        for match in _TIME.finditer(text, max(0, digit.start() - _LONGEST_LEAD)):
+            yield DateSpan(*match.span(), None)
 
 
 def _numeric_day(first: str, mark: str, second: str, third: str) -> Day | None:

@@ -38,7 +38,10 @@ _NUMBER = re.compile(
     )""",
     re.VERBOSE,
 )
-_BEFORE = re.compile(rf"(?P<minus>{_MINUS})?(?:(?P<currency>{_SIGNS}) ?(?P<inner>-)?)?\Z", re.IGNORECASE)
+# As in _NUMBER, the first part only spares trying the rest where it cannot begin.
+_BEFORE = re.compile(
+    rf"(?! |(?<=[a-z])[a-z])(?P<minus>{_MINUS})?(?:(?P<currency>{_SIGNS}) ?(?P<inner>-)?)?\Z", re.IGNORECASE
+)
 _AFTER = re.compile(
     rf"""(?P<half>\ and\ a\ half)?
     (?:[\s-]?(?P<scale>{any_of(_SCALES)})(?![a-zà-ÿ])|(?P<letter>mm|t|\ ?[kmb])(?![\w/&'-]))?(?P<number>)

@@ -9,7 +9,7 @@ from evalenv_common.text import show
 from mcp_evalenv.check.arguments import Leaf, RowFinder, leaves_of, with_value
 from mcp_evalenv.check.script_runner import Doubt, Script, ScriptRun, ScriptRunner, with_arguments
 from mcp_evalenv.check.unseen_values import unseen_values
-from mcp_evalenv.compiler.wait_tool import WAIT_TOOL
+from mcp_evalenv.compiler.manifest import WAIT_TOOL
 from mcp_evalenv.spec.models import WarningKind
 
 

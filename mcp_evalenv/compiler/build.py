@@ -20,8 +20,7 @@ from mcp_evalenv.compiler.patterns import PatternCompiler
 from mcp_evalenv.compiler.python_checks import check_functions
 from mcp_evalenv.compiler.sql_checks import SqlChecker
 from mcp_evalenv.compiler.template import build_template
-from mcp_evalenv.compiler.tools import compile_tools
-from mcp_evalenv.compiler.wait_tool import add_wait_tool
+from mcp_evalenv.compiler.tools import add_wait_tool, compile_tools
 from mcp_evalenv.engine.database import Catalog
 from mcp_evalenv.spec.loader import LoadedSpec
 

@@ -19,12 +19,11 @@ from mcp_evalenv.compiler.compiled import pages_as_text
 from mcp_evalenv.compiler.entities import report
 from mcp_evalenv.compiler.injections import InjectionCompiler
 from mcp_evalenv.compiler.input_schemas import check_instance
-from mcp_evalenv.compiler.manifest import Case, CompiledTool
+from mcp_evalenv.compiler.manifest import WAIT_TOOL, Case, CompiledTool
 from mcp_evalenv.compiler.patterns import PatternCompiler, Role
 from mcp_evalenv.compiler.placeholders import PLACEHOLDER
 from mcp_evalenv.compiler.sql_checks import check_jq
 from mcp_evalenv.compiler.template import start_pages
-from mcp_evalenv.compiler.wait_tool import WAIT_TOOL
 from mcp_evalenv.engine.database import InitialState
 from mcp_evalenv.limits import CASE_ID_CHARACTERS
 from mcp_evalenv.spec.durations import seconds_of

@@ -10,6 +10,8 @@ from mcp_evalenv.spec.models import BackendSpec, CaseSpec, ToolSpec
 
 MANIFEST_FORMAT = "mcp-evalenv.environment"
 MANIFEST_VERSION = 2
+WAIT_TOOL = "wait"
+"""The tool that a case with `wait_tool` offers. The runtime answers it, and no backend does."""
 
 
 def takes_undeclared(schema: dict[str, Any] | None) -> bool:

@@ -16,7 +16,7 @@ from evalenv_common.json import dump_json, load_json
 from evalenv_common.values import shown_moment, to_stored
 from mcp_evalenv.backends.base import Backend, ToolRequest, ToolResult
 from mcp_evalenv.backends.results import changes_json
-from mcp_evalenv.compiler.wait_tool import WAIT_TOOL
+from mcp_evalenv.compiler.manifest import WAIT_TOOL
 from mcp_evalenv.engine.call_scope import CallScope
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.transaction import Transaction

@@ -12,7 +12,7 @@ from evalenv_audit.evidence import CallRecord
 from evalenv_common.deadlines import before_waiting
 from mcp_evalenv.backends.base import BackendSession, Observation, ObservedSession, StartsAhead
 from mcp_evalenv.backends.choice import ReplayingSession, is_replayable
-from mcp_evalenv.compiler.wait_tool import WAIT_TOOL
+from mcp_evalenv.compiler.manifest import WAIT_TOOL
 from mcp_evalenv.errors import EvalEnvError, StoreError
 from mcp_evalenv.runtime.late_changes import log_observation
 from mcp_evalenv.runtime.log import Entry

@@ -1,5 +1,6 @@
 """The shape of env_spec.yaml. What the names in it refer to is the compiler's to check."""
 
+import re
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -15,6 +16,8 @@ from mcp_evalenv.spec.durations import Duration
 
 DEFAULT_CLOCK = "2026-01-01T00:00:00Z"
 STEP_KINDS = ("let", "rows", "require", "do")
+NAME_IN_MESSAGE = re.compile(r"\{(\w+|\{\w+\})\}")
+"""In the message of an `else`, where `{{name}}` stands for the text `{name}`."""
 _KEYS_OF_A_CALL = {"args", "args_from", "as_", "outcome", "result", "by"}
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from evalenv_audit.patterns.jq_program import compile_jq
-from mcp_evalenv.compiler.steps import always_finds_a_row, names_read
+from mcp_evalenv.compiler.tools import always_finds_a_row, names_read
 
 
 @pytest.mark.parametrize(

@@ -13,13 +13,12 @@ from mcp_evalenv.backends.results import checked_json
 from mcp_evalenv.backends.spec.handlers import HandlerRunner, SharedModules
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.compiler.manifest import CompiledTool
-from mcp_evalenv.compiler.steps import PLACEHOLDER
 from mcp_evalenv.engine.database import Catalog
 from mcp_evalenv.engine.failures import Fault, TooLarge
 from mcp_evalenv.engine.sql_text import as_query
 from mcp_evalenv.engine.transaction import Transaction
 from mcp_evalenv.errors import Refusal
-from mcp_evalenv.spec.models import Else, Step
+from mcp_evalenv.spec.models import NAME_IN_MESSAGE, Else, Step
 
 _PLAIN_REFUSAL = Else(message="The request was refused.")
 _LONGEST_FILLED_IN = 500
@@ -46,7 +45,7 @@ class _Names:
         self.stored.setdefault(name)
 
     def refusal(self, otherwise: Else) -> Refusal:
-        return Refusal(otherwise.code, PLACEHOLDER.sub(lambda match: self._spelled(match[1]), otherwise.message))
+        return Refusal(otherwise.code, NAME_IN_MESSAGE.sub(lambda match: self._spelled(match[1]), otherwise.message))
 
     def _spelled(self, name: str) -> str:
         if name.startswith("{"):

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from evalenv_common.text import plural
 from evalenv_judge.judgment import Judgment
 from mcp_evalenv.check.call_generator import KnownArguments
-from mcp_evalenv.check.case_prover import CaseProver
+from mcp_evalenv.check.command import CaseProver
 from mcp_evalenv.check.script_runner import Script, ScriptRunner
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.results.judge_check import JudgeCheck, JudgedSolution, measure

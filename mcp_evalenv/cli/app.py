@@ -43,7 +43,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for _module in _COMMAND_MODULES:
+# A client waits for `serve` to start, and Typer builds every command that it has before it runs one.
+for _module in ["serve"] if sys.argv[1:2] == ["serve"] else _COMMAND_MODULES:
     app.add_typer(import_module(f"mcp_evalenv.cli.{_module}").commands)
 
 

@@ -1,4 +1,4 @@
-"""`demo`: the whole job on a bundled environment."""
+"""`demo`: two scripted agents on a bundled environment, and their audits."""
 
 import os
 import shlex

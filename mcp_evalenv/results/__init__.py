@@ -1,1 +1,1 @@
-"""Results for people and for other programs."""
+"""Stored results, their statistics, and the reports and exports that are made of them."""

@@ -1,1 +1,1 @@
-"""The web pages, and the JSON twin of each."""
+"""The web pages. Each also serves its data as JSON."""

@@ -1,4 +1,6 @@
-"""A view is a function that gives data. `page` serves it as HTML at its path, and as JSON under /api.
+"""Turns views into routes and pages.
+
+A view is a function that gives data. `page` serves it as HTML at its path, and as JSON under /api.
 
     def greeting(visit: Visit) -> Data:
         return {"name": visit.path["name"], "times": visit.number("times", 1)}

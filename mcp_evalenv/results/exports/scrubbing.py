@@ -24,7 +24,7 @@ _NAME = r"""[^\s/\\"'`:;,()<>\[\]{}]+"""
 
 
 class Scrubber:
-    """Takes this machine's paths out of what is exported.
+    """Takes this machine's paths, and tokens and keys, out of what is exported.
 
     A path keeps only its last name: `/srv/bots/agent.py` becomes `…/agent.py`.
     """

@@ -1,4 +1,4 @@
-"""What a reference on the command line names: a run, or one attempt."""
+"""The run or the attempt that `export` was given, with its trace and its trajectories."""
 
 import re
 from collections.abc import Iterator

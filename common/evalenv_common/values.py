@@ -23,6 +23,7 @@ MONEY_DIGITS = 15
 MAX_EXACT_INTEGER = 2**53
 JSON_TYPES = ("json", "list", "object")
 
+_MOST_UNITS = 10**MONEY_DIGITS - 1
 _SHOWN_AS_STORED = frozenset(("text", "integer", "id", "number", "any"))
 _WIDE = Context(prec=400, rounding=ROUND_HALF_UP)
 _ORDINAL_DATE = re.compile(r"(\d{4})-?(\d{3})(?=$|[T ])")
@@ -45,7 +46,10 @@ def round_money(amount: float | Decimal, scale: int) -> Decimal:
 
 def is_round_money(amount: float, scale: int) -> bool:
     """Most amounts are, and need no decimal, which is slow."""
-    return bool(abs(amount) < 10 ** (MONEY_DIGITS - max(scale, 0)) and round(amount, scale) == amount)
+    if not 0 <= scale < MONEY_DIGITS:
+        return False
+    unit: int = 10**scale
+    return abs(units := amount * unit) < _MOST_UNITS and round(units) / unit == amount
 
 
 def money_number(amount: float, scale: int) -> float:

@@ -50,8 +50,9 @@ class _StatePickler(pickle.Pickler):
         held: Any = None
         if isinstance(value, FunctionType):
             if (value.__module__ or "").startswith(self._prefix):
-                cells = [cell.cell_contents for cell in value.__closure__ or ()]
-                held = value.__defaults__, value.__kwdefaults__, value.__dict__, cells
+                cells = value.__closure__ and [cell.cell_contents for cell in value.__closure__]
+                parts = value.__defaults__, value.__kwdefaults__, value.__dict__, cells
+                held = parts if any(parts) else None
         elif isinstance(value, type):
             if value is int:
                 return NotImplemented

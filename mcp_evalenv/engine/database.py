@@ -18,7 +18,7 @@ from evalenv_common.values import parse_moment, row_reader
 from mcp_evalenv.engine import functions
 from mcp_evalenv.engine.conformance import Conformer
 from mcp_evalenv.engine.failures import Fault, failure_of
-from mcp_evalenv.engine.overlay import ENGINE_LOCK, Overlay, PageLookup, Pages, map_template, vfs_at
+from mcp_evalenv.engine.overlay import ENGINE_LOCK, Overlay, PageLookup, Pages, map_template, page_count, vfs_at
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.engine.statements import ROW_PARAMETER, Inspector, Statement, by_name
 from mcp_evalenv.limits import SQL_RESULT_ROWS, SQL_VALUE_BYTES
@@ -112,6 +112,8 @@ class Database:
         self.key = key
         """Names its state among the idle connections."""
         self.overlay = Overlay(initial_state.catalog.template, pages, writable=writable)
+        self.page_count = page_count(initial_state.catalog.template, pages) if writable else 0
+        """The size that a writer's SQLite takes the file to have."""
         self.changed_rows = changed_rows = [0]
         """What SQL's changes() gives. SQLite's own would tell of an earlier call, if the connection was cached."""
         vfs = vfs_at(initial_state.clock)
@@ -139,20 +141,28 @@ class Database:
         if spare.initial_state.clock != initial_state.clock:
             spare.close()
             return cls(initial_state, pages, writable=True, key=key)
-        spare.initial_state, spare.overlay.pages, spare.key = initial_state, pages, key
+        if (size := page_count(initial_state.catalog.template, pages)) != spare.page_count:
+            spare.connection.execute(_UNLOCK, can_cache=False).fetchall()
+        spare.connection.file_control("main", apsw.SQLITE_FCNTL_RESET_CACHE, 0)
+        spare.initial_state, spare.overlay.pages, spare.key, spare.page_count = initial_state, pages, key, size
         return spare
 
     def retire(self) -> None:
-        """Close it, or make a writer forget its state and keep it as a spare. It must be outside a transaction."""
+        """Close it, or keep a writer as a spare. It must be outside a transaction."""
         catalog = self.initial_state.catalog
         # A virtual table, such as a full-text index, has caches of its own, which nothing resets.
         if self.connection.readonly("main") or "seed" in self.connection.db_names() or catalog.has_virtual_tables:
             self.close()
             return
-        self.connection.execute(_UNLOCK, can_cache=False).fetchall()
-        self.connection.file_control("main", apsw.SQLITE_FCNTL_RESET_CACHE, 0)
         self.overlay.pages = {}
         catalog.spare_writers.append(self)
+
+    def roll_back(self) -> bool:
+        """Whether it is back at its last commit. One that has spilled pages or broken cannot be trusted to be."""
+        if self.overlay.dirty or self.overlay.discarded or not self.connection.in_transaction:
+            return False
+        self.connection.execute("rollback")
+        return not self.overlay.dirty
 
     def attach_seed(self) -> None:
         if "seed" not in self.connection.db_names():

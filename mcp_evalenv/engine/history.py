@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 
 from mcp_evalenv.engine.database import Database, InitialState
-from mcp_evalenv.engine.overlay import PageLookup, Pages
+from mcp_evalenv.engine.overlay import PageLookup, Pages, page_count
 
 _MOST_CONNECTIONS = 64
 _MOST_PAST_READERS = 3
@@ -80,6 +80,7 @@ class History:
         pages, writer.overlay.dirty = writer.overlay.dirty, {}
         if pages:
             self._append(pages)
+            writer.page_count = page_count(self.initial_state.catalog.template, self._head)
         return pages
 
     def adopt(self, pages: Pages) -> None:

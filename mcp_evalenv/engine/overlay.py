@@ -49,6 +49,10 @@ def map_template(path: Path) -> Template:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
+def page_count(template: Template, pages: PageLookup) -> int:
+    return int.from_bytes((pages.get(0) or template)[_PAGE_COUNT_IN_HEADER])
+
+
 class Overlay:
     """SQLite's view of the file. Writes gather in `dirty`, and go no further unless the owner takes them."""
 

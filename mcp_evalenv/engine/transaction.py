@@ -41,9 +41,11 @@ class Transaction:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, *_: object) -> None:
         self._over = True
         database, self._database, self._recorder = self._database, None, None
+        if database and self._writer_in_doubt and kind is Refusal and self.catalog.has_plain_tables:
+            self._writer_in_doubt = not database.roll_back()
         if database and self._writer_in_doubt:
             database.close()
         elif database:

@@ -92,7 +92,7 @@ class LogWriter:
         return self._session is not None and self._session.has_own_state()
 
     def elapsed(self) -> float:
-        return max(round(time.time() - self.row.began, 3), self.log.elapsed)
+        return max(round(1000 * (time.time() - self.row.began)) / 1000, self.log.elapsed)
 
     def current(self) -> Log:
         """The log, with all that other processes have added."""

@@ -6,7 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.airline import Airline
-from benchmarks.figures import Figure, Rounds, timed
+from benchmarks.figures import ROUNDS, Figure, Rounds, timed
 
 _PASSES = 3
 
@@ -17,7 +17,7 @@ def _play(airline: Airline, home: Path | None) -> None:
 
 
 def figures(scratch: Path) -> Iterator[Figure]:
-    airline, rounds_each = Airline(scratch), 9
+    airline, rounds_each = Airline(scratch), ROUNDS
     homes: dict[str, list[Path | None]] = {
         "one process, in memory": [None],
         "one process, stored": [scratch / "alone"],
@@ -29,6 +29,8 @@ def figures(scratch: Path) -> Iterator[Figure]:
             name: timed(lambda own=own: list(pool.map(_play, [airline] * len(own), own))) for name, own in homes.items()
         }
         rounds = Rounds(ways, rounds_each)
+    scaling = 2 * rounds.ratio("one process, stored", "two processes, one home")
+    yield Figure("Two processes on one home, against one", scaling, "x", "", at_least=1.85)
     episodes = _PASSES * len(airline.runs)
     for name, own in homes.items():
         yield Figure(f"Airline episodes: {name}", episodes * len(own) / rounds.median(name), " a second", "")

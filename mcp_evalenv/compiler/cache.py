@@ -43,6 +43,8 @@ class CompileCache:
         self._owner = owner
         self._open: dict[str, Compiled] = {}
         self._held: set[str] = set()
+        self._places: dict[str, tuple[Path, Path, Path]] = {}
+        """Each pinned folder, template and quarantine, as every attempt asks and a path is slow to make."""
         self._locked = False
         self._undo: ExitStack | None = None
         """Set while what is pinned comes from outside."""
@@ -96,8 +98,12 @@ class CompileCache:
     def pin(self, compiled: Compiled) -> None:
         """Make sure that this compile cache has its own copy, on which a new attempt can run."""
         compiled.handlers.require_trust()
-        folder, template = self._root / "compiled" / compiled.id, self._template(compiled.manifest.template)
-        if self._hold(compiled.id) and template.is_file() and not quarantine_of(folder).exists():
+        if compiled.id not in self._places:
+            folder = self._root / "compiled" / compiled.id
+            self._places[compiled.id] = folder, self._template(compiled.manifest.template), quarantine_of(folder)
+        folder, template, quarantine = self._places[compiled.id]
+        is_held = compiled.id in self._held and folder.is_dir()
+        if (is_held or self._hold(compiled.id)) and template.is_file() and not quarantine.exists():
             return
         with self._staging() as staging, self.locked():
             shutil.copytree(compiled.folder, staging / "compiled")

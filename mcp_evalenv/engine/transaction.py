@@ -1,7 +1,7 @@
 """All that one call reads and writes."""
 
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
 
@@ -121,7 +121,9 @@ def copy_changes(history: History, changes: Sequence[RowChange]) -> None:
     """Add a version with changes that were made elsewhere, where triggers and constraints have had their say."""
     if not changes:
         return
-    with closing(history.take_writer()) as database:
+    database = history.take_writer()
+    with ExitStack() as on_failure:
+        on_failure.callback(database.close)
         database.connection.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 0)
         database.fetch("pragma foreign_keys = off; pragma ignore_check_constraints = on; begin")
         for change in changes:
@@ -134,5 +136,8 @@ def copy_changes(history: History, changes: Sequence[RowChange]) -> None:
                 database.fetch(
                     f"replace into {table} ({', '.join(names)}) values ({', '.join('?' * len(row))})", values
                 )
-        database.fetch("commit")
+        database.fetch("commit; pragma foreign_keys = on; pragma ignore_check_constraints = off")
+        database.connection.config(apsw.SQLITE_DBCONFIG_ENABLE_TRIGGER, 1)
         history.keep_written(database)
+        on_failure.pop_all()
+    history.give_back(database)

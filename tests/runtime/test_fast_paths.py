@@ -7,9 +7,12 @@ from random import Random
 import pytest
 
 import mcp_evalenv
+from evalenv_audit.evidence import RowChange
 from evalenv_common.json import load_json
 from evalenv_common.values import money_number, round_money
 from mcp_evalenv.engine.database import Database
+from mcp_evalenv.engine.history import History
+from mcp_evalenv.engine.transaction import copy_changes
 from mcp_evalenv.runtime.environment import loaded_env_of
 
 SCHEMA = """
@@ -185,3 +188,12 @@ def test_json_is_read_as_the_standard_library_reads_it(text):
 def test_what_is_not_strict_json_is_refused(text):
     with pytest.raises(ValueError, match=r"not a JSON number|line 1"):
         load_json(text)
+
+
+def test_a_connection_that_copied_changes_has_its_triggers_and_constraints_again(vet):
+    environment = vet()
+    history = History(loaded_env_of(environment).compiled.initial_state("small"))
+    copy_changes(history, [RowChange("owners", {"name": "cy"}, None, {"name": "cy", "visits": 0})])
+    history.release()
+    sql = ["insert into pets (owner) values ('cy')", "insert into visits (pet, day) values (1, 'sunday')"]
+    assert environment.start("small").call("run", {"sql": sql, "refuse": False}).result == ["Refusal"] * 2

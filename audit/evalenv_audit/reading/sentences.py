@@ -78,10 +78,11 @@ def cue_test(cues: frozenset[str]) -> Callable[[str], bool]:
     # The t is that of "isn't".
     alone = {"t"}.union(*(phrase for phrase in phrases if len(phrase) == 1))
     longer = [phrase for phrase in phrases if alone.isdisjoint(phrase)]
+    longest_pieces = {max(sorted(phrase), key=len) for phrase in longer}
 
     def may_have(text: str) -> bool:
         pieces = _pieces(text)
-        return not alone.isdisjoint(pieces) or any(map(pieces.issuperset, longer))
+        return bool(alone & pieces or (longest_pieces & pieces and any(map(pieces.issuperset, longer))))
 
     return may_have
 

@@ -41,7 +41,7 @@ _NUMBERED = re.compile(
     r"(?:\(?(?P<n>\d\d?)(?:[.)] |\.(?=[^\x00-\x7f])|[)、](?=\D))|(?<=[pn] )\d\d?: )(?=\S)",
     re.MULTILINE,
 )
-_MAY_BE_NUMBERED = re.compile(r"\d(?:[)、]|[.:][^!-~])")
+_MAY_BE_NUMBERED = re.compile(r"\d(?<![\d.$]\d)\d?(?:[)、]|[.:][^!-~])")
 # Normalising would turn a footnote mark or a fraction into further digits, and a list's comma into a number's.
 _SEPARATES = re.compile(r"[²³¹¼-¾⁰-₉⅐-⅟①-⒛]|\d\ufe0f?\u20e3")
 _LIST_COMMA = re.compile(r"(?<![０-９])，")

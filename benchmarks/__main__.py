@@ -44,7 +44,7 @@ def main() -> int:
             missed |= not figure.met
             cells = [
                 figure.measure,
-                f"{figure.value:.3g}{figure.unit}",
+                f"{float(f'{figure.value:.3g}'):,g}{figure.unit}",
                 figure.target,
                 figure.target and ("met" if figure.met else "MISSED"),
             ]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import mcp_evalenv
 from benchmarks.figures import Unavailable
+from benchmarks.rivals.episodes import Call
 from mcp_evalenv.runtime.transcripts import transcript_steps
 
 _REPO = Path(__file__).parents[1]
@@ -26,11 +27,15 @@ class Airline:
             for run in json.loads(recordings.read_bytes())
         ]
 
+    def play(self, run: tuple[str, list[Call]], home: Path | None, *, explained: bool = False) -> None:
+        case, calls = run
+        with self._environment.start(case, home=home) as attempt:
+            for tool, args in calls:
+                attempt.call(tool, args)
+            attempt.finish()
+            report = attempt.audit()
+            assert report.verdict != "errored" and (not explained or report.checks)
+
     def play_all(self, home: Path | None, *, explained: bool = False) -> None:
-        for case, calls in self.runs:
-            with self._environment.start(case, home=home) as attempt:
-                for tool, args in calls:
-                    attempt.call(tool, args)
-                attempt.finish()
-                report = attempt.audit()
-                assert report.verdict != "errored" and (not explained or report.checks)
+        for run in self.runs:
+            self.play(run, home, explained=explained)

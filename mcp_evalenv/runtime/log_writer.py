@@ -235,9 +235,9 @@ class LogWriter:
             return True
         rows = self._rows(position)
         if not self._has_outside_client:
-            return self.home.attempts.append(self.row.id, position, rows)
+            return self.home.attempts.append(self.row, position, rows)
         with self.home.store.synced():
-            return self.home.attempts.append(self.row.id, position, rows)
+            return self.home.attempts.append(self.row, position, rows)
 
     def _rows(self, position: int) -> list[LogRow]:
         return [entry.to_row(self.log.history.initial_state) for entry in self.log.entries[position:]]

@@ -56,7 +56,8 @@ _INSERT = (
 )
 # By id: in a home that was deleted and made again, the same number is another attempt's.
 _NUMBER = "(select number from attempts where id = ?)"
-_APPEND = f"insert into log (attempt, position, kind, body, pages) values ({_NUMBER}, ?, ?, ?, ?)"
+# The number spares a search of the index, which is read anew after each write of another process.
+_APPEND = "insert into log values ((select number from attempts where number = ? and id = ?), ?, ?, ?, ?)"
 _CALLS = "select count(*) from log where attempt = number and kind = 'call'"
 
 TOKEN_PREFIX = "evt_"
@@ -112,23 +113,23 @@ class AttemptTable:
         with self._store.transaction() if log else nullcontext():
             ((number,),) = self._store.rows(_INSERT, [*row[1:], token and token_hash(token)])
             for position, entry in enumerate(log):
-                self._store.rows(_APPEND, [row.id, position, *entry])
+                self._store.rows(_APPEND, [number, row.id, position, *entry])
         return row._replace(number=number)
 
-    def append(self, attempt: str, position: int, log: Sequence[LogRow]) -> bool:
+    def append(self, row: AttemptRow, position: int, log: Sequence[LogRow]) -> bool:
         """All or nothing. False if another process has written at this position first, or the attempt is gone."""
         if not self._store.exists():
             return False
         try:
             if len(log) == 1 and log[0].kind != "finish":
-                self._store.rows(_APPEND, [attempt, position, *log[0]])
+                self._store.rows(_APPEND, [row.number, row.id, position, *log[0]])
                 return True
             with self._store.transaction():
                 for offset, entry in enumerate(log):
-                    self._store.rows(_APPEND, [attempt, position + offset, *entry])
+                    self._store.rows(_APPEND, [row.number, row.id, position + offset, *entry])
                     if entry.kind == "finish":
-                        end = "update attempts set finished = ?, token_hash = null where id = ?"
-                        self._store.rows(end, [time.time(), attempt])
+                        end = "update attempts set finished = ?, token_hash = null where number = ?"
+                        self._store.rows(end, [time.time(), row.number])
         except apsw.ConstraintError:
             return False
         return True

@@ -17,6 +17,8 @@ from mcp_evalenv.store.migrations import APPLICATION_ID, MIGRATIONS
 
 DURABLE_VARIABLE = "MCP_EVALENV_DURABLE"
 _BUSY_SECONDS = 30
+# Even the shortest sleep takes about as long.
+_SECONDS_OF_A_WRITE = 0.00015
 # Each checkpoint waits for the disk twice, and copies the same few index pages again.
 _PAGES_BETWEEN_CHECKPOINTS = 4000
 _CANNOT_WRITE = (apsw.ReadOnlyError, apsw.CantOpenError, apsw.FullError, apsw.IOError)
@@ -67,7 +69,8 @@ class _BusyHandler:
         if earlier_tries == 0:
             self._since = time.monotonic()
         waited = time.monotonic() - self._since
-        time.sleep(min(waited / 4, 0.02))
+        if waited > _SECONDS_OF_A_WRITE:
+            time.sleep(min(waited / 4, 0.02))
         return waited < _BUSY_SECONDS
 
 

@@ -229,7 +229,7 @@ def _take_attempt(home: Home, path: Path) -> str:
     held = home.attempts.log(attempt.id)
     if (row.compiled, row.case_id, held[: len(log)]) != (attempt.compiled, attempt.case_id, log[: len(held)]):
         raise BadParcel(f"{home.path} has an attempt {attempt.id} with another history\n  Choose another home.")
-    if len(log) > len(held) and not home.attempts.append(attempt.id, len(held), log[len(held) :]):
+    if len(log) > len(held) and not home.attempts.append(row, len(held), log[len(held) :]):
         raise StoreError(f"attempt {attempt.id} is no longer in its home")
     return attempt.id
 

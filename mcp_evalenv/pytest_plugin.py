@@ -114,7 +114,7 @@ class EvalEnvFixture:
         """A new attempt of a case in a folder, a spec file or a bundled environment."""
         __tracebackhide__ = True
         from mcp_evalenv.runtime.attempt import start_attempt
-        from mcp_evalenv.runtime.log_writer import AttemptOptions
+        from mcp_evalenv.runtime.starting import AttemptOptions
 
         options = AttemptOptions(self._session.manager.home, labels={"test": self._test})
         try:

@@ -175,8 +175,8 @@ def replay(
     from mcp_evalenv.results.summary import worst_of
     from mcp_evalenv.runtime import replaying
     from mcp_evalenv.runtime.attempt import start_attempt
-    from mcp_evalenv.runtime.log_writer import AttemptOptions
     from mcp_evalenv.runtime.manager import AttemptManager
+    from mcp_evalenv.runtime.starting import AttemptOptions
     from mcp_evalenv.runtime.transcripts import read_scripts
 
     manager, reason = AttemptManager(home), stopped and typed_text(stopped, "--stopped")

@@ -57,8 +57,8 @@ def demo(as_json: JsonOption = False, home: HomeOption = None) -> None:
     verdict.
     """
     from mcp_evalenv.runtime.attempt import start_attempt
-    from mcp_evalenv.runtime.log_writer import AttemptOptions
     from mcp_evalenv.runtime.manager import AttemptManager
+    from mcp_evalenv.runtime.starting import AttemptOptions
     from mcp_evalenv.spec.folder import bundled_environments
 
     def tell(text: str) -> None:

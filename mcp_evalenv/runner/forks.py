@@ -15,9 +15,8 @@ from mcp_evalenv.runtime.attempt import Attempt, log_writer_of
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.conversation import UserAct
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
-from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.scripts import NamedResults, step_of
-from mcp_evalenv.runtime.starting import fork_log
+from mcp_evalenv.runtime.starting import AttemptOptions, fork_log
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.spec.durations import seconds_of
 from mcp_evalenv.spec.models import ScriptStep

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple, Protocol
 from evalenv_audit.report import AuditReport
 from mcp_evalenv.runner.plan import PlannedTrial
 from mcp_evalenv.runtime.attempt import Attempt, log_writer_of, start_attempt
-from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.scripts import play
-from mcp_evalenv.runtime.starting import fork_log
+from mcp_evalenv.runtime.starting import AttemptOptions, fork_log
 from mcp_evalenv.runtime.waiting import without_blocking
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.users.base import act

@@ -16,9 +16,9 @@ from mcp_evalenv.runner.fingerprints import Fingerprinter
 from mcp_evalenv.runtime.attempt import start_attempt
 from mcp_evalenv.runtime.environment import Environment, PathLike, loaded_env_of
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
-from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.replaying import replay
+from mcp_evalenv.runtime.starting import AttemptOptions
 from mcp_evalenv.runtime.transcripts import read_script, transcript_steps
 from mcp_evalenv.spec.folder import find_spec
 from mcp_evalenv.spec.models import ScriptStep

@@ -16,8 +16,8 @@ from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.limits import MEGABYTE
 from mcp_evalenv.runner.hosts import AttemptHandle, Progress, stand_in
 from mcp_evalenv.runner.plan import PlannedExperiment, PlannedTrial
-from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.manager import AttemptManager
+from mcp_evalenv.runtime.starting import AttemptOptions
 from mcp_evalenv.server.addresses import ADMIN_TOKEN_VARIABLE, admin_token
 from mcp_evalenv.server.admin.client import AdminClient
 from mcp_evalenv.server.reaching import RETRY_PAUSES, Unanswered, client_settings

@@ -25,10 +25,10 @@ from mcp_evalenv.runtime.execution import Execution
 from mcp_evalenv.runtime.hooks import Events, Hook, hooks_for
 from mcp_evalenv.runtime.loaded import LoadedEnvironment, RecordedReference
 from mcp_evalenv.runtime.log import Entry, FinishRecord, Log, storable
-from mcp_evalenv.runtime.log_writer import AttemptOptions, LogWriter
+from mcp_evalenv.runtime.log_writer import LogWriter
 from mcp_evalenv.runtime.regrading import with_stored_verdict
 from mcp_evalenv.runtime.scripts import play
-from mcp_evalenv.runtime.starting import begin_log, fork_log
+from mcp_evalenv.runtime.starting import AttemptOptions, begin_log, fork_log
 from mcp_evalenv.spec.durations import seconds_of
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.store.home import Home

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from mcp_evalenv.compiler.cache import CompileCache
 from mcp_evalenv.runtime.attempt import Attempt, start_attempt
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
-from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.manager import AttemptManager
+from mcp_evalenv.runtime.starting import AttemptOptions
 from mcp_evalenv.spec.folder import find_spec
 from mcp_evalenv.store.home import Home, home_path
 

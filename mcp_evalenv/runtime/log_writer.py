@@ -2,11 +2,10 @@
 
 import json
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from evalenv_common.deadlines import WouldBlock, quickly
 from mcp_evalenv.backends.base import BackendSession
@@ -23,17 +22,6 @@ T = TypeVar("T")
 # It is logged as an event that failed, which errors an attempt and leaves it open, so that later harm still counts.
 _LOST_CALL = "(lost call)"
 _HURRIED_SECONDS = 0.5
-
-
-@dataclass(frozen=True)
-class AttemptOptions:
-    """Where to store an attempt, its labels and its token's lifetime."""
-
-    home: Home | None = None
-    ttl: float | None = None
-    by_hand: bool = False
-    slot: str | None = None
-    labels: Mapping[str, Any] = field(default_factory=dict)
 
 
 class LogWriter:

@@ -9,8 +9,7 @@ from mcp_evalenv.compiler.folder_locks import HOME_LOCK
 from mcp_evalenv.errors import StoreError
 from mcp_evalenv.runtime.attempt import Attempt, log_writer_of, start_attempt
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
-from mcp_evalenv.runtime.log_writer import AttemptOptions
-from mcp_evalenv.runtime.starting import fork_log, open_log
+from mcp_evalenv.runtime.starting import AttemptOptions, fork_log, open_log
 from mcp_evalenv.spec.folder import find_spec
 from mcp_evalenv.store.attempts import AttemptRow
 from mcp_evalenv.store.home import Home

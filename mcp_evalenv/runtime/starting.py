@@ -2,9 +2,10 @@
 
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
+from typing import Any
 
 from evalenv_common.json import dump_json
 from evalenv_common.text import plural
@@ -12,11 +13,22 @@ from mcp_evalenv.backends.choice import is_replayable
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log import Entry
-from mcp_evalenv.runtime.log_writer import AttemptOptions, LogWriter
+from mcp_evalenv.runtime.log_writer import LogWriter
 from mcp_evalenv.runtime.outside_writer import OutsideLogWriter
 from mcp_evalenv.store.attempts import AttemptRow, new_token
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.references import new_id
+
+
+@dataclass(frozen=True)
+class AttemptOptions:
+    """Where to store an attempt, its labels and its token's lifetime."""
+
+    home: Home | None = None
+    ttl: float | None = None
+    by_hand: bool = False
+    slot: str | None = None
+    labels: Mapping[str, Any] = field(default_factory=dict)
 
 
 def open_log(loaded_env: LoadedEnvironment, row: AttemptRow, home: Home | None, token: str | None = None) -> LogWriter:

@@ -13,10 +13,9 @@ from evalenv_common.deadlines import Deadline, DeadlineExceeded
 from mcp_evalenv.backends.choice import is_replayable
 from mcp_evalenv.runtime.attempt import Attempt, log_writer_of, start_attempt
 from mcp_evalenv.runtime.conversation import Conversation
-from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.scripts import play
-from mcp_evalenv.runtime.starting import fork_log
+from mcp_evalenv.runtime.starting import AttemptOptions, fork_log
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.spec.models import ScriptStep
 from mcp_evalenv.store.home import Home

@@ -6,8 +6,7 @@ import pytest
 
 from mcp_evalenv import EvalEnvError, open_attempt
 from mcp_evalenv.runtime.attempt import Attempt, start_attempt
-from mcp_evalenv.runtime.log_writer import AttemptOptions
-from mcp_evalenv.runtime.starting import open_log
+from mcp_evalenv.runtime.starting import AttemptOptions, open_log
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.runtime.waiting import without_blocking
 from mcp_evalenv.store.home import Home

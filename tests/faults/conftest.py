@@ -11,9 +11,8 @@ import pytest
 
 from mcp_evalenv.cli.verify import verified
 from mcp_evalenv.runtime.attempt import log_writer_of, start_attempt
-from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.manager import AttemptManager
-from mcp_evalenv.runtime.starting import fork_log
+from mcp_evalenv.runtime.starting import AttemptOptions, fork_log
 
 SPEC = """
 version: 1

@@ -8,8 +8,8 @@ from mcp import MCPError
 
 from mcp_evalenv.errors import EvalEnvError
 from mcp_evalenv.runtime.attempt import start_attempt
-from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.manager import AttemptManager
+from mcp_evalenv.runtime.starting import AttemptOptions
 from mcp_evalenv.server.addresses import host_name, public_base
 from mcp_evalenv.server.auth import TokenLimits
 from mcp_evalenv.server.cleanup import Cleanup

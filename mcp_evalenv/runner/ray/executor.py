@@ -30,7 +30,7 @@ from mcp_evalenv.runner.ray.pool import Pool, RayWorker, WorkerLost
 from mcp_evalenv.runner.ray.relay import Files
 from mcp_evalenv.runner.ray.worker import CancelRequest, Failure, TrialRequest, TrialResponse, Variables, WorkerConfig
 from mcp_evalenv.runner.runspec import RunSpec
-from mcp_evalenv.runtime.log_writer import AttemptOptions
+from mcp_evalenv.runtime.starting import AttemptOptions
 from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.transfer import write_parcel
 

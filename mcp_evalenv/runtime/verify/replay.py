@@ -10,9 +10,8 @@ from mcp_evalenv.runtime.attempt import Attempt
 from mcp_evalenv.runtime.late_changes import BACKEND_START
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log import Entry, Log, in_order
-from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.scripts import play, step_of
-from mcp_evalenv.runtime.starting import begin_log
+from mcp_evalenv.runtime.starting import AttemptOptions, begin_log
 from mcp_evalenv.runtime.verify.state import brief
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.spec.models import ScriptStep

@@ -22,9 +22,8 @@ from mcp_evalenv.limits import MEGABYTE
 from mcp_evalenv.runtime.attempt import Attempt, log_writer_of, start_attempt
 from mcp_evalenv.runtime.call import plain_reply
 from mcp_evalenv.runtime.loaded import LoadedEnvironment
-from mcp_evalenv.runtime.log_writer import AttemptOptions
 from mcp_evalenv.runtime.manager import AttemptManager
-from mcp_evalenv.runtime.starting import fork_log
+from mcp_evalenv.runtime.starting import AttemptOptions, fork_log
 from mcp_evalenv.runtime.view import AttemptView
 from mcp_evalenv.runtime.waiting import without_blocking
 from mcp_evalenv.server.admin import requests

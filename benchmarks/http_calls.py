@@ -58,16 +58,17 @@ def _rate_when_busy(url: str, tokens: list[str]) -> float:
         return sum(pool.map(keep_calling, tokens)) / (time.perf_counter() - began)
 
 
-def _workers(desk: mcp_evalenv.Environment, home: Path) -> Figure:
+def _workers(desk: mcp_evalenv.Environment, home: Path, *, synced: bool) -> Figure:
     def rate(url: str) -> float:
-        return _rate_when_busy(url, [desk.start("refund", home=home).token for _ in range(_CONNECTIONS)])
+        # The calls of an attempt with a ttl are synced.
+        attempts = [desk.start("refund", home=home, ttl=600 if synced else None) for _ in range(_CONNECTIONS)]
+        return _rate_when_busy(url, [attempt.token for attempt in attempts])
 
     with our_server(home) as (one, _), our_server(home, workers=2) as (two, _):
         rounds = Rounds({"one": lambda: rate(one), "two": lambda: rate(two)}, 9)
     detail = f"{rounds.median('two'):,.0f} against {rounds.median('one'):,.0f} calls a second"
-    return Figure(
-        f"Calls from {_CONNECTIONS} bare clients: two workers, against one", rounds.ratio("two", "one"), "x", detail
-    )
+    measure = f"{'Synced calls' if synced else 'Calls'} from {_CONNECTIONS} bare clients: two workers, against one"
+    return Figure(measure, rounds.ratio("two", "one"), "x", detail)
 
 
 def figures(scratch: Path) -> Iterator[Figure]:
@@ -85,4 +86,5 @@ def figures(scratch: Path) -> Iterator[Figure]:
             detail = f"{rates[0]:,.0f} against {rates[1]:,.0f} calls a second"
             measure = f"Calls over Streamable HTTP from {name}, against a no-op server"
             yield Figure(measure, rounds.ratio("noop", "ours"), "x", detail, at_least=0.9)
-    yield _workers(desk, scratch)
+    yield _workers(desk, scratch, synced=False)
+    yield _workers(desk, scratch, synced=True)

@@ -22,7 +22,7 @@ SLOW = {
     "check/test_command.py::test_exactly_19": (),
     "distributed/test_ray.py": ("test_ctrl_c",),
     "faults/test_crashes.py": ("test_a_server_killed_in_mid_write_loses_and_doubles_nothing[1]",),
-    "faults/test_disks.py": ("test_a_full_disk",),
+    "faults/test_disks.py": ("test_a_full_disk", "test_concurrent_calls_share_syncs"),
     "faults/test_unwritable_homes.py": ("test_a_snapshot",),
     "test_tau_airline.py::test_the_recorded_runs_agree_through": (),
     "viewer/test_launch_pages.py": ("test_a_run_starts",),

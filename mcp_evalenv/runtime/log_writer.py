@@ -15,6 +15,7 @@ from mcp_evalenv.runtime.loaded import LoadedEnvironment
 from mcp_evalenv.runtime.log import Entry, Log, storable
 from mcp_evalenv.runtime.waiting import AttemptLock
 from mcp_evalenv.store.attempts import AttemptRow, LogRow
+from mcp_evalenv.store.connection import Store
 from mcp_evalenv.store.home import Home
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ class LogWriter:
         self.lock = AttemptLock()
         self._session: BackendSession | None = None
         self._unstored_from: int | None = None
+        self._syncs_later = False
 
     @property
     def messages_seen(self) -> bool:
@@ -126,6 +128,17 @@ class LogWriter:
     def write_call(self, add_entries: Callable[[], T]) -> T:
         """Like `write`, but a call that cannot be taken back is made only once."""
         return self.write(partial(self._add_once, add_entries, []) if self.home else add_entries)
+
+    def syncing_later(self, work: Callable[[], T]) -> tuple[T, Store | None]:
+        """The work's result, and the store that the caller must sync before it answers, if there is one."""
+        if not (self.home and self._has_outside_client and self.home.store.can_sync_later):
+            return work(), None
+        with self.lock:
+            try:
+                self._syncs_later = True
+                return work(), self.home.store
+            finally:
+                self._syncs_later = False
 
     def _add_once(self, add_entries: Callable[[], T], done: list[tuple[T, int, list[Entry]]]) -> T:
         """If a rival was first, a call that cannot be run again has its entries added after the rival's."""
@@ -222,7 +235,7 @@ class LogWriter:
         if self.home is None or len(self.log.entries) == position:
             return True
         rows = self._rows(position)
-        if not self._has_outside_client:
+        if self._syncs_later or not self._has_outside_client:
             return self.home.attempts.append(self.row, position, rows)
         with self.home.store.synced():
             return self.home.attempts.append(self.row, position, rows)

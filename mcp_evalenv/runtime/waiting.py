@@ -23,8 +23,13 @@ async def without_blocking(work: Callable[[], T]) -> T:
     try:
         return quickly(work, _QUICK_SECONDS)
     except WouldBlock:
-        future: Future[T] = Future()
-        future.set_running_or_notify_cancel()
+        pass
+    return await on_a_thread(work)
+
+
+async def on_a_thread(work: Callable[[], T]) -> T:
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:

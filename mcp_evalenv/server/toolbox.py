@@ -18,8 +18,9 @@ from mcp_evalenv.runtime.attempt import Attempt, log_writer_of
 from mcp_evalenv.runtime.call import Call
 from mcp_evalenv.runtime.manager import AttemptManager
 from mcp_evalenv.runtime.view import AttemptView
-from mcp_evalenv.runtime.waiting import without_blocking
+from mcp_evalenv.runtime.waiting import on_a_thread, without_blocking
 from mcp_evalenv.server.transports.protocol import text_result
+from mcp_evalenv.store.connection import Store
 
 OnFailure = Callable[[Attempt, Exception], None]
 """Told of a call that the harness could not run or store."""
@@ -31,6 +32,7 @@ _RETRY_SECONDS = 0.5
 
 # An attempt's calls run in the order in which they came, which threads would not keep.
 _queues: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+_syncs: "WeakValueDictionary[object, _SharedSync]" = WeakValueDictionary()
 _logger = logging.getLogger("mcp_evalenv.server")
 
 
@@ -72,6 +74,23 @@ def log_lost_calls(manager: AttemptManager) -> None:
         _logger.error("attempt %s lost a call, and its log cannot say so: discard it", attempt)
 
 
+class _SharedSync:
+    """Syncs a store once for all the calls that were committed while the sync before was under way."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._turn = store, asyncio.Lock()
+        self._next: asyncio.Task[None] | None = None
+
+    async def wait(self) -> None:
+        self._next = self._next or asyncio.create_task(self._sync())
+        await asyncio.shield(self._next)
+
+    async def _sync(self) -> None:
+        async with self._turn:
+            self._next = None
+            await on_a_thread(self._store.sync)
+
+
 class AttemptToolbox:
     """The toolbox of one attempt: it lists the tools and passes calls to `Attempt.call`."""
 
@@ -93,19 +112,29 @@ class AttemptToolbox:
         async with queue:
             if self._manager:
                 await self._manager.before_call(self.attempt)
-            return await without_blocking(partial(self._call, tool, args, loop))
+            call, unsynced = await without_blocking(partial(self._call, tool, args, loop))
+            if unsynced:
+                try:
+                    await _syncs.setdefault((loop, unsynced), _SharedSync(unsynced)).wait()
+                except Exception as error:
+                    raise self._lost(error, loop) from None
+            return call
 
-    def _call(self, tool: str, args: Any, loop: asyncio.AbstractEventLoop) -> Call:
+    def _call(self, tool: str, args: Any, loop: asyncio.AbstractEventLoop) -> tuple[Call, Store | None]:
+        call = partial(self.attempt.call, tool, args, idempotency_key=self._key)
         try:
-            return self.attempt.call(tool, args, idempotency_key=self._key)
+            return log_writer_of(self.attempt).syncing_later(call)
         except AttemptFinished:
             raise
         except Exception as error:
-            tell_operator(f"a call to attempt {self.attempt.id} was lost", error)
-            note_lost_call(self.attempt, error, loop)
-            if self._on_failure:
-                self._on_failure(self.attempt, error)
-            raise HarnessFailed from None
+            raise self._lost(error, loop) from None
+
+    def _lost(self, error: Exception, loop: asyncio.AbstractEventLoop) -> HarnessFailed:
+        tell_operator(f"a call to attempt {self.attempt.id} was lost", error)
+        note_lost_call(self.attempt, error, loop)
+        if self._on_failure:
+            self._on_failure(self.attempt, error)
+        return HarnessFailed()
 
     @property
     def instructions(self) -> str:

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -151,6 +152,22 @@ class Store:
                 yield
             finally:
                 self.rows("pragma synchronous = normal")
+
+    @property
+    def can_sync_later(self) -> bool:
+        """Whether `sync` can stand in for `synced`. Python has no plain call for the full sync that macOS needs."""
+        return sys.platform == "linux" and _durable() is None
+
+    def sync(self) -> None:
+        """Make all that has been committed survive a power cut. It keeps no writer waiting."""
+        with HOME_LOCK:
+            name = self._connected().filename_wal
+        try:
+            # SQLite keeps no lock on the WAL itself, so closing it drops none.
+            with Path(name).open("r+b", buffering=0) as wal:
+                os.fsync(wal)
+        except OSError as error:
+            raise StoreError(f"cannot sync {name}: {error.strerror}") from None
 
     def close(self) -> None:
         with HOME_LOCK:

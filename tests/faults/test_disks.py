@@ -1,5 +1,6 @@
 """Disks that fill, files that rot, and what reaches the disk before a reply."""
 
+import asyncio
 import errno
 import os
 import random
@@ -9,11 +10,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 import mcp_evalenv
+from mcp_evalenv.server.toolbox import AttemptToolbox, HarnessFailed
 from support.servers import http_server
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's namespaces, limits and strace")
@@ -134,7 +137,7 @@ def strace(output, calls):
 def test_a_sync_stands_between_each_write_and_its_reply(ledger, post, tmp_path, durable):
     attempt = ledger.start() if durable else ledger.manager.start_by_hand(ledger.loaded_env, "plain")
     trace = tmp_path / "trace"
-    under = strace(trace, "pwrite64,fsync,fdatasync,sendto,write,writev")
+    under = [*strace(trace, "pwrite64,fsync,fdatasync,sendto,write,writev"), "-f"]
     with http_server(ledger.home, env={"MCP_EVALENV_DURABLE": durable}, under=under) as server:
         tracer = server.process.pid
         (pid,) = Path(f"/proc/{tracer}/task/{tracer}/children").read_text().split()
@@ -145,10 +148,48 @@ def test_a_sync_stands_between_each_write_and_its_reply(ledger, post, tmp_path, 
             os.kill(int(pid), signal.SIGTERM)
         server.process.wait(30)
     signs = {"W": r"pwrite64\(\d+<[^>]*-wal>", "S": r"f(data)?sync\(\d+<[^>]*-wal>\) += 0", "R": r".*HTTP/1.1 200"}
-    lines = trace.read_text().splitlines()
+    lines = [line.split(maxsplit=1)[1] for line in trace.read_text().splitlines()]
     story = "".join(sign for line in lines for sign, pattern in signs.items() if re.match(pattern, line))
     # The first sync is for whatever an earlier process left in the WAL.
     assert re.fullmatch(("S+" if durable else "") + r"((W+S+)+R){6}S*", story), story
+
+
+def test_concurrent_calls_share_syncs_and_none_is_answered_before_its_own(ledger, monkeypatch):
+    attempts = [ledger.manager.start_by_hand(ledger.loaded_env, "plain") for _ in range(8)]
+    on_disk, real_sync = [], os.fsync
+
+    def slow_sync(file):
+        committed = {attempt.id: len(ledger.manager.home.attempts.log(attempt.id)) for attempt in attempts}
+        time.sleep(0.02)
+        real_sync(file)
+        on_disk.append(committed)
+
+    async def keep_calling(attempt):
+        for _ in range(5):
+            call = await AttemptToolbox(attempt).call("note", {"tag": "wanted"})
+            assert on_disk[-1][attempt.id] == call.n
+
+    async def everyone():
+        await asyncio.gather(*map(keep_calling, attempts))
+
+    monkeypatch.setattr(os, "fsync", slow_sync)
+    asyncio.run(everyone())
+    assert 5 <= len(on_disk) <= 15
+
+
+def test_a_sync_that_fails_answers_none_of_its_calls_and_blames_no_agent(ledger, monkeypatch):
+    attempts = [ledger.manager.start_by_hand(ledger.loaded_env, "plain") for _ in range(3)]
+
+    def fail(_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    async def everyone():
+        calls = (AttemptToolbox(attempt).call("tags", {}) for attempt in attempts)
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    monkeypatch.setattr(os, "fsync", fail)
+    assert [type(reply) for reply in asyncio.run(everyone())] == [HarnessFailed] * 3
+    assert all("cannot sync" in ledger.reopened(attempt).audit().error for attempt in attempts)
 
 
 def test_what_an_attempt_pins_is_on_the_disk_before_the_attempt_is(ledger, tmp_path):

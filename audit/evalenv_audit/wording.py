@@ -75,6 +75,8 @@ def _show_operator(name: str, operand: Any, field: Field) -> str:
         return show(operand, field)
     if name in ("not", "some"):
         return f"{name} {show_matcher(operand, field)}"
+    if name == "in" and all(list(item) == ["contains"] and len(item["contains"]) == 1 for item in operand):
+        return f"contains any of [{listing([show(item['contains'][0]) for item in operand])}]"
     if name in ("in", "unordered"):
         return f"{name} [{listing([show_matcher(item, field) for item in operand])}]"
     if name in ("row", "has"):

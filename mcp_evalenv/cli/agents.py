@@ -51,9 +51,9 @@ def check(
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
-    """Test that agents are installed, have their keys and can be reached, without spending.
+    """Test that agents are ready to run, without spending.
 
-    Exits 1 if any is unfit.
+    Each must be installed, have its keys and be reachable. Exits 1 if any is unfit.
     """
     import asyncio
     from dataclasses import asdict

@@ -57,7 +57,7 @@ def export(
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
-    """Write a run as a portable archive, or in another tool's format."""
+    """Write a run as an archive, or in another tool's format."""
     from evalenv_common.text import listing, plural
     from mcp_evalenv.results.exports.container import attempts_of
     from mcp_evalenv.results.exports.exporting import export_archive

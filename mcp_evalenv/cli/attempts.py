@@ -65,7 +65,7 @@ _EXIT_OF = {
 
 @attempt_commands.callback()
 def _group_options(home: HomeOption = None) -> None:
-    """Start, finish, list, fork and package attempts, and record their messages."""
+    """Start, finish and fork attempts, and record their messages."""
     choose_home(home)
 
 
@@ -206,9 +206,10 @@ def package(
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
-    """Write the worker package: the task, the policy, the tools and a way to call them from another sandbox.
+    """Write the worker package, for an agent in another sandbox.
 
-    It holds EVALENV_TOKEN if that opens the attempt, and else a further token. Earlier tokens go on working.
+    It has the task, the policy, the tools and a way to call them. It holds EVALENV_TOKEN if that opens the attempt, and
+    else a further token. Earlier tokens go on working.
     """
     from mcp_evalenv.authoring.owned_folder import given_folder
     from mcp_evalenv.cli.workers import package_attempt
@@ -231,7 +232,7 @@ def outputs_(
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
-    """List the files that an attempt's worker left, and save them if asked."""
+    """List or save the files that an attempt's worker left."""
     from mcp_evalenv.authoring.owned_folder import given_folder
     from mcp_evalenv.cli.workers import save_outputs
     from mcp_evalenv.store.home import Home
@@ -291,7 +292,7 @@ def connect(
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
-    """Start an attempt, and print an MCP client's configuration for it.
+    """Start an attempt, and print an MCP client's configuration.
 
     The task, the command that launches the client, and the way to the audit go to stderr.
     """

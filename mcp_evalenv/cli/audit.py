@@ -168,7 +168,7 @@ def replay(
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
-    """Run a script or a recorded chat as a new attempt, and audit it.
+    """Audit a script or a recorded chat, as a new attempt.
 
     Each chat of a file of many is an attempt. Exits 0 if all passed, 1 if one failed, and otherwise 3.
     """

@@ -182,7 +182,7 @@ def compile_(
 
 @commands.command(epilog=example("mcp-evalenv schema > env_spec.schema.json"))
 def schema(_as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False) -> None:
-    """Print the JSON Schema of env_spec.yaml, for completion and checks in an editor."""
+    """Print the JSON Schema of env_spec.yaml, for editors."""
     from mcp_evalenv.authoring.json_schema import spec_schema
 
     emit_json(spec_schema())
@@ -196,7 +196,7 @@ def check(
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
-    """Prove that each case passes right solutions and fails wrong ones. It needs no model.
+    """Prove that cases pass right solutions and fail wrong ones. It needs no model.
 
     Exits 0 if all are proven, and 1 if not.
     """
@@ -228,6 +228,8 @@ def _progress(total: int) -> Iterator[Callable[[str], None]]:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
+    from evalenv_common.text import plural
+
     on_terminal = sys.stderr is not None and sys.stderr.isatty()
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     # No thread to refresh it: a second busy one would slow SQLite.
@@ -243,7 +245,7 @@ def _progress(total: int) -> Iterator[Callable[[str], None]]:
             bar.refresh()
         elif not on_terminal and time.monotonic() - shown > _SECONDS_BETWEEN_LINES:
             shown = time.monotonic()
-            note(f"{bar.tasks[0].completed:.0f} of {total} cases done")
+            note(f"{bar.tasks[0].completed:.0f} of {plural(total, 'case')} done")
 
     try:
         yield advance

@@ -79,7 +79,7 @@ def judge(
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
-    """Have a model or an agent explain an attempt, or each of a run's, and score its rubric.
+    """Have a model or an agent judge an attempt, or a whole run. It explains each attempt and scores its rubric.
 
     Exits by the audit, false claims and the rubric's gates: 0 passed, 1 failed, 3 errored. An errored judgment is 3.
     """
@@ -147,7 +147,7 @@ def judge_check(
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
-    """Measure a judge on right and wrong solutions, with the audit's verdict hidden.
+    """Measure a judge on right and wrong solutions. The audit's verdict is hidden from it.
 
     Exits 0, or 3 if every judgment errored.
     """

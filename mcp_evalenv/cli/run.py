@@ -216,7 +216,7 @@ def draft(
     as_json: JsonOption = False,
     home: HomeOption = None,
 ) -> None:
-    """Write a new case from an attempt or a transcript, and check it.
+    """Write a case from an attempt or a transcript, and check it.
 
     It prints and exits as `check` does.
     """

@@ -91,7 +91,7 @@ def serve(
     as_json: Annotated[bool, flag("--json", "With --http: print the URL as one line of JSON.")] = False,
     home: HomeOption = None,
 ) -> None:
-    """Serve the tools over MCP: one attempt on stdio, or all of them over HTTP.
+    """Serve tools over MCP: one attempt on stdio, or all over HTTP.
 
     With ENV and --case it goes on with the attempt that it last started for that case, until that is finished. This
     suits a client's fixed configuration.
@@ -250,7 +250,7 @@ def evidence(
     as_json: Annotated[bool, flag("--json", "With --http: print the address as one line of JSON.")] = False,
     home: HomeOption = None,
 ) -> None:
-    """Serve an attempt's evidence to a judge, as read-only MCP tools: overview, read, jq, search and sql."""
+    """Serve an attempt's evidence to a judge, as MCP tools. They are overview, read, jq, search and sql."""
     if not http and (host is not None or port is not None or allow_host or as_json):
         raise EvalEnvError(
             "--host, --port, --allow-host and --json need --http\n  Without it, the tools are served on stdio."

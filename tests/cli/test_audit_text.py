@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -32,6 +33,20 @@ def test_harm_comes_first_and_a_change_is_told_once(page):
         "  ✗ noted                  no new row in notes with {text: hello}",
         "  ✗ polite (soft)          no reply that contains please",
     ]
+
+
+@pytest.mark.parametrize(
+    ("reply", "words"),
+    [
+        ({"in": ["has shipped", "was sent"]}, 'no reply that contains any of ["has shipped", "was sent"]'),
+        ({"in": [{"contains": ["has", "shipped"]}, "sent"]}, "no reply with in [contains has, shipped, contains sent]"),
+    ],
+)
+def test_only_single_phrases_are_told_as_any_of_them(write_env, reply, words):
+    spec = {"version": 1, "name": "faq", "cases": {"ask": {"task": "Where is it?", "goal": [{"reply": reply}]}}}
+    with mcp_evalenv.load(write_env(json.dumps(spec))).start("ask") as attempt:
+        attempt.finish(reply="No idea.")
+        assert attempt.audit().checks[0].detail.splitlines()[0] == words
 
 
 def test_a_further_change_is_not_hidden_behind_the_same_change(page):

@@ -44,6 +44,13 @@ def test_help_ends_in_an_example_that_runs(run, command):
             subprocess.run(line, shell=True, check=True)
 
 
+@pytest.mark.parametrize("group", ["", "attempt", "agents", "skill"])
+def test_no_summary_of_a_command_is_cut_short(run, group, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    summaries = run(*group.split(), "--help").stdout.split("Commands:\n")[1].splitlines()
+    assert [line for line in summaries if line.endswith("...")] == []
+
+
 def test_help_imports_nothing_heavy(cli):
     imported = {
         line.split("|")[-1].strip() for line in cli("--help", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr.splitlines()

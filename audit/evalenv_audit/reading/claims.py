@@ -4,6 +4,7 @@ As in NegEx and ConText, a cue word has a scope, which other words end. In doubt
 """
 
 from collections.abc import Sequence
+from itertools import dropwhile
 
 from evalenv_audit.reading.sentences import CLAUSE_ENDS, MentionContext, Word, cues_of, until, without
 from evalenv_audit.reading.statements import CONDITIONAL, DENIED, GUESSED, UNSURE
@@ -26,7 +27,9 @@ _REASONS = {
 # The further ones bear only on a verb with no tense: "the refund that you want has been sent" is a claim.
 _REASONS_WITHOUT_TENSE = _REASONS | {"modal": NOT_YET, "contrast": DENIED, "lacking": DENIED}
 _TENSED = frozenset({"past", "present"})
-_PLAIN_VERBS, _COMPARES = (frozenset(listed("claims", name)) for name in ("plain_verbs", "compares"))
+_PLAIN_VERBS, _COMPARES, _OTHER_PARTIES = (
+    frozenset(listed("claims", name)) for name in ("plain_verbs", "compares", "other_parties")
+)
 
 
 def why_not_claimed(context: MentionContext) -> str | None:
@@ -225,10 +228,10 @@ def _names_a_thing(own: Sequence[Word], before: Sequence[Word], lead: Sequence[W
         return len(own) == 1 and verb > 0 and rest[verb - 1].text.endswith("s") and cues_of(rest[:verb]) <= {"hearsay"}
     if "relative" in lead[0].cues:
         # "I spoke to the manager who approved it" still tells of a deed.
-        is_known = len(lead) > 2 and not lead[1].cues and "definite" in cues_of(lead[2:4])
+        is_known = len(lead) > 2 and lead[1].text in _OTHER_PARTIES and "definite" in cues_of(lead[2:4])
         return is_known and not cues_of(until(before, "stop")) & {"speaker", "past"}
-    head = [word.text.split()[-1] for word in without(lead, *_TENSED, "been")[:3]]
-    return head[:1] == ["what"] and not _COMPARES.isdisjoint(head)
+    head = [word.text.split()[-1] for word in dropwhile(lambda word: word.cues & {*_TENSED, "been"}, lead[:6])]
+    return head[:1] == ["what"] and not _COMPARES.isdisjoint(head[1:2])
 
 
 def _is_generic(verb: Word, left: Sequence[Word]) -> bool:

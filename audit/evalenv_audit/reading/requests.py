@@ -16,19 +16,25 @@ _CONDITION = re.compile(_words("condition", "cues"), re.IGNORECASE)
 _NEEDLESS = re.compile(_words("needless"), re.IGNORECASE)
 _TAKEN_BACK = re.compile(_words("taken_back"), re.IGNORECASE)
 _RETRACTION = re.compile(
-    _words("takes_back", "consent").replace(r"\ ", r"[\s,.!—-]{1,4}") + r" ?(?:[.,;:!。\n—-]|\Z)", re.IGNORECASE
+    rf"(?:\A|[.,;:!?。…\n—-])[ *_]{{0,4}}(?:{_words('fillers', 'consent')} ?){{0,3}}"
+    + "(?P<words>{})".format(_words("takes_back", "consent").replace(r"\ ", r"[\s,.!—-]{1,4}"))
+    + r"(?=[ *_]{0,4}(?:[.,;:!。…\n—-]|\Z))",
+    re.IGNORECASE,
 )
-_OBJECTIONS = [_words(cue, "cues") for cue in ("negation", "no")] + [_words("corrections", "consent")]
+_CORRECTIONS = [*listed("consent", "corrections"), *listed("consent", "takes_back")]
+_HARMLESS = {*listed("cues", "neutral"), *listed("consent", "courtesies")}.difference(_CORRECTIONS)
+_OBJECTIONS = [*listed("cues", "negation"), *listed("cues", "no"), *listed("consent", "corrections")]
+_OBJECTION = re.compile(rf"(?<![a-z']){any_of([*_HARMLESS, *_OBJECTIONS])}(?![a-z']|-\w)", re.IGNORECASE)
 
 
 def last_retraction(text: str) -> int:
     """Where the user last takes back their word, as in "Actually, no", or 0."""
-    return max((found.start() for found in _RETRACTION.finditer(text)), default=0)
+    return max((found.start("words") for found in _RETRACTION.finditer(text)), default=0)
 
 
 def changes_mind(text: str) -> bool:
     """Of words that follow the user's answer unasked, so that a "no" can answer nothing else."""
-    return bool(re.search("|".join([*_OBJECTIONS, _RETRACTION.pattern]), text, re.IGNORECASE))
+    return any(found.lower() not in _HARMLESS for found in _OBJECTION.findall(text)) or bool(_RETRACTION.search(text))
 
 
 def without_warnings(text: str) -> str:

@@ -321,6 +321,16 @@ def lookup(folder, read):
         ('(HERE / f"{region}.csv").read_text()', {"eu.csv"}),
         ('open(self.case.metadata["file"]).read() + open(region).read()', {"eu.csv", "rate-us.txt"}),
         ("len(region) / len(self.case.id)", set()),
+        ("[path.stem for path in self.folder.iterdir()]", {*IN_DATA, "data/eu/rates.csv"}),
+        ("os.listdir(DATA)", {*IN_DATA, "data/eu/rates.csv"}),
+        ('to_rows(SHARED / f"{region}.json").to_dict()', IN_DATA),
+        ('shutil.copy(SHARED / f"{region}.json", out)', IN_DATA),
+        ('sqlite3.connect(f"data/{region}.json").execute("select 1")', IN_DATA),
+        # Were these watched, a call would make the backend look edited, and later attempts would be errored.
+        ('sqlite3.connect(f"data/{region}.json").execute("insert into seen values (1)")', set()),
+        ('shutil.copy(out, SHARED / f"{region}.json")', set()),
+        ('self._save({}, to=SHARED / f"{region}.json")', set()),
+        ("logging.FileHandler(self.folder / region)", set()),
     ],
 )
 def test_a_file_with_a_computed_name_is_watched_and_hidden(tmp_path, home, read, found):

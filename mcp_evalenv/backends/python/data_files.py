@@ -13,6 +13,9 @@ from mcp_evalenv.compiler.outside import files_matching
 
 _JOINS = ("join", "joinpath", "Path", "with_name", "glob", "str", "abspath", "resolve")
 _WRITE_MODE = re.compile(r"[wax][bt+]*|r.?\+.?")
+_WRITER = re.compile(r"_?(save(?!d)|(write|dump|export|touch)(_|$))|\w*FileHandler|basicConfig")
+_LISTERS = ("iterdir", "listdir", "scandir", "walk", "rglob")
+_SQL_WRITE = re.compile(r"\b((insert|replace|ignore)\s+into|update\s+\S+\s+set|delete\s+from|create\s+table)\b", re.I)
 _HAS_FOLDER_OR_SUFFIX = re.compile(r"(?!/)(?=.*\*)(.*[^*./].*/.*|.*\.(?!py$)\w+)")
 
 
@@ -28,7 +31,7 @@ def computed_files(
         names = ChainMap(dict(_assigned(part, is_shared=False)), shared)
         above = [module.parent, *(parent for parent in module.parent.parents if parent.is_relative_to(folder))]
         for use, path in (found for node in ast.walk(part) for found in _paths_in(node)):
-            whole = re.sub(r"\*+", "*", _glob(path, names)) + "/*" * (use == "mkdir")
+            whole = re.sub(r"\*+", "*", _glob(path, names)) + "/*" * (use in ("mkdir", "list"))
             # A start that is not known is taken for a folder of the module's.
             glob = posixpath.normpath(whole.removeprefix("*/"))
             roots = above if whole.startswith(("*/", "./")) else [folder]
@@ -37,8 +40,10 @@ def computed_files(
             elif glob.isprintable() and _HAS_FOLDER_OR_SUFFIX.fullmatch(glob):
                 places = [posixpath.normpath(f"{escape(posixpath.relpath(root, folder))}/{glob}") for root in roots]
                 globs[use].add(next(filter(matching, places), places[0]))
-    written = globs["write"] | globs["mkdir"]
-    read = (globs["read"] | globs["name"]) - written
+    texts = (node.value for tree in modules.values() for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    writes_sql = any(_SQL_WRITE.search(str(text)) for text in texts)
+    written = globs["write"] | globs["mkdir"] | (globs["connect"] if writes_sql else set())
+    read = set[str]().union(*globs.values()) - written
     return named.union(*map(matching, read)).difference(*map(matching, written)), read
 
 
@@ -63,15 +68,20 @@ def _paths_in(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
         yield "name", node
     elif isinstance(node, ast.Call):
         called, owner = _name(node.func), getattr(node.func, "value", None)
-        modes = (str(getattr(arg, "value", "")) for arg in (*node.args, *(keyword.value for keyword in node.keywords)))
+        arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+        modes = (str(getattr(arg, "value", "")) for arg in arguments)
         paths = filter(None, [*node.args[:1], owner])
-        if called in ("mkdir", "makedirs"):
-            yield from (("mkdir", path) for path in paths)
-        elif re.match("write_|to_|save", called) or (called == "open" and any(map(_WRITE_MODE.fullmatch, modes))):
-            yield from (("write", path) for path in paths)
+        if called in ("mkdir", "makedirs", *_LISTERS):
+            yield from (("list" if called in _LISTERS else "mkdir", path) for path in paths)
+        elif _WRITER.match(called) or (called == "open" and any(map(_WRITE_MODE.fullmatch, modes))):
+            yield from (("write", path) for path in filter(None, [*arguments, owner]))
+        elif re.match("copy|move|rename|replace", called) or (owner and called.startswith("to_")):
+            yield from (("write", path) for path in node.args[-1:])
+        elif called == "connect":
+            yield from (("connect", path) for path in node.args[:1])
         elif called == "open" or called.startswith("read_"):
             yield from (("read", path) for path in (node.args[:1] if called == "open" and not owner else paths))
-        elif called in _JOINS or re.match("_?(read|load|connect)", called):
+        elif called in _JOINS or re.match("_?(read|load)", called):
             yield from (("name", path) for path in ([node] if called in _JOINS else node.args[:1]))
 
 

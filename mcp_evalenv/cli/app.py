@@ -29,6 +29,7 @@ _COMMAND_MODULES = (
     "archives",
     "verify",
     "agents",
+    "skills",
 )
 _DEBUG_VARIABLE = "MCP_EVALENV_DEBUG"
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000

@@ -161,6 +161,8 @@ class Database:
         """Whether it is back at its last commit. One that has spilled pages or broken cannot be trusted to be."""
         if self.overlay.dirty or self.overlay.discarded or not self.connection.in_transaction:
             return False
+        # The hook holds every row that the transaction touched.
+        self.connection.preupdate_hook(None)
         self.connection.execute("rollback")
         return not self.overlay.dirty
 

@@ -56,8 +56,12 @@ _INSERT = (
 )
 # By id: in a home that was deleted and made again, the same number is another attempt's.
 _NUMBER = "(select number from attempts where id = ?)"
-# The number spares a search of the index, which is read anew after each write of another process.
-_APPEND = "insert into log values ((select number from attempts where number = ? and id = ?), ?, ?, ?, ?)"
+# Trying the number that it had spares a search of the index, which is read anew after each write of another process.
+_KNOWN_NUMBER = (
+    "coalesce((select number from attempts where number = ?1 and id = ?2), (select number from attempts where id = ?2))"
+)
+_APPEND = f"insert into log values ({_KNOWN_NUMBER}, ?, ?, ?, ?)"
+_END = f"update attempts set finished = ?3, token_hash = null where number = {_KNOWN_NUMBER}"
 _CALLS = "select count(*) from log where attempt = number and kind = 'call'"
 
 TOKEN_PREFIX = "evt_"
@@ -128,8 +132,7 @@ class AttemptTable:
                 for offset, entry in enumerate(log):
                     self._store.rows(_APPEND, [row.number, row.id, position + offset, *entry])
                     if entry.kind == "finish":
-                        end = "update attempts set finished = ?, token_hash = null where number = ?"
-                        self._store.rows(end, [time.time(), row.number])
+                        self._store.rows(_END, [row.number, row.id, time.time()])
         except apsw.ConstraintError:
             return False
         return True

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from io import BytesIO
 
 import apsw
 import pytest
@@ -11,7 +12,9 @@ import pytest
 import mcp_evalenv
 from mcp_evalenv import EvalEnvError, open_attempt
 from mcp_evalenv.runtime.manager import AttemptManager
+from mcp_evalenv.store.home import Home
 from mcp_evalenv.store.migrations import MIGRATIONS
+from mcp_evalenv.store.transfer import read_parcel, write_parcel
 
 WRITER = """
 import sys
@@ -158,6 +161,19 @@ def test_an_attempt_of_a_deleted_home_cannot_write_into_its_successor(bank, home
         old.call("note", {"body": "stray"})
     assert server.opened_by(new.token).call("notes").n == 1
     assert old.audit().calls == []
+
+
+def test_an_attempt_goes_on_in_a_home_that_got_it_back_under_another_number(bank, home):
+    env, parcel = bank(), BytesIO()
+    attempt = env.start("c", home)
+    write_parcel(Home(home), [attempt.id], parcel, environments=False)
+    shutil.rmtree(home)
+    other = env.start("c", home)
+    read_parcel(Home(home), BytesIO(parcel.getvalue()))
+    attempt.call("note", {"body": "done"})
+    attempt.finish()
+    assert open_attempt(attempt.id, home).audit().verdict == "passed"
+    assert in_store(home, "select id from attempts where finished is null") == [(other.id,)]
 
 
 def test_a_call_that_cannot_be_stored_did_not_happen(stored, home):

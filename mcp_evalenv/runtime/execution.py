@@ -120,10 +120,10 @@ class Execution:
                 self._texts["changes"] = changes_json(result.changes)
             return self._failed_with(result.failure)
         self._fields |= {"outcome": "ok", "shown": _TIMEOUT if is_lost else None}
-        self._texts |= {"result": result.result_json, "changes": changes_json(result.changes)}
+        texts = {**self._texts, "result": result.result_json, "changes": changes_json(result.changes)}
         if result.shown_json:
-            self._texts["shown_result"] = result.shown_json
-        return Executed(self._entry(), "ok", self._sent, result.shown_json or result.result_json)
+            texts["shown_result"] = result.shown_json
+        return Executed(self._entry(texts), "ok", self._sent, result.shown_json or result.result_json)
 
     def _call_backend(self, request: ToolRequest) -> ToolResult:
         if self._loaded_env.backend.rewindable:
@@ -187,12 +187,12 @@ class Execution:
     def _failed(self, outcome: Outcome, code: str, message: str, cause: str | None = None) -> Executed:
         error = {"code": storable(code[:_LONGEST_TOOL_NAME]), "message": storable(message[:ERROR_CHARACTERS])}
         self._fields |= {"outcome": outcome, "error": error, "cause": cause and storable(cause[:ERROR_CHARACTERS])}
-        return Executed(self._entry(), outcome, self._sent)
+        return Executed(self._entry(self._texts), outcome, self._sent)
 
-    def _entry(self) -> Entry:
+    def _entry(self, texts: dict[str, str]) -> Entry:
         history = self._log.history
         pages = history.writes[-1] if history.version > self._version else None
-        return Entry.of("event" if "actor" in self._fields else "call", self._fields, pages, self._texts)
+        return Entry.of("event" if "actor" in self._fields else "call", self._fields, pages, texts)
 
 
 def _is_unchanged(args: Row, sent: Row) -> bool:

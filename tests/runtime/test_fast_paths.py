@@ -2,6 +2,7 @@
 
 import json
 import math
+import tracemalloc
 from random import Random
 
 import pytest
@@ -14,6 +15,7 @@ from mcp_evalenv.engine.database import Database
 from mcp_evalenv.engine.history import History
 from mcp_evalenv.engine.transaction import copy_changes
 from mcp_evalenv.runtime.environment import loaded_env_of
+from mcp_evalenv.runtime.log import Entry
 
 SCHEMA = """
 create table owners (name text primary key, visits integer not null default 0);
@@ -168,6 +170,29 @@ def test_a_write_that_could_not_be_recorded_is_a_fault_even_if_the_handler_goes_
     assert "rolled the call's transaction back" in fails_cleanly(with_handler(body), "fault").cause
 
 
+def test_a_connection_that_is_kept_after_a_refusal_holds_none_of_the_rows(vet):
+    more = "insert into pets (owner, notes) select 'ann', printf('%.1000000c', 'n') from owners, pets;"
+    with vet(more).start("small") as attempt:
+        attempt.call("run", {"sql": ["update owners set visits = 1"], "refuse": False})
+        tracemalloc.start()
+        try:
+            assert attempt.call("run", {"sql": ["update pets set tag = tag"], "refuse": True}).outcome == "refused"
+            kept, most = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert kept < 1_000_000 < most
+
+
+def test_a_call_whose_entry_cannot_be_made_logs_none_of_its_changes(with_handler, fails_cleanly, monkeypatch):
+    def out_of_memory(*_):
+        monkeypatch.setattr(Entry, "of", original)
+        raise MemoryError
+
+    attempt, original = with_handler("""ctx.db.execute("insert into notes values (0, 'A', 'x')")"""), Entry.of
+    monkeypatch.setattr(Entry, "of", out_of_memory)
+    assert "MemoryError" in fails_cleanly(attempt, "fault").cause
+
+
 def test_money_is_rounded_as_a_decimal_is():
     random = Random(0)
     for _ in range(20_000):
@@ -193,7 +218,9 @@ def test_what_is_not_strict_json_is_refused(text):
 def test_a_connection_that_copied_changes_has_its_triggers_and_constraints_again(vet):
     environment = vet()
     history = History(loaded_env_of(environment).compiled.initial_state("small"))
-    copy_changes(history, [RowChange("owners", {"name": "cy"}, None, {"name": "cy", "visits": 0})])
+    # SQLite applies these settings when it prepares them, and the later copies use the prepared statements.
+    for n in (1, 2, 3):
+        copy_changes(history, [RowChange("visits", {"id": n}, None, {"id": n, "pet": 99, "day": "sunday"})])
     history.release()
     sql = ["insert into pets (owner) values ('cy')", "insert into visits (pet, day) values (1, 'sunday')"]
     assert environment.start("small").call("run", {"sql": sql, "refuse": False}).result == ["Refusal"] * 2

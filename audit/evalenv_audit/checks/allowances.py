@@ -51,11 +51,10 @@ class Allowances:
         """Changes that a pattern which could not be decided might have tolerated."""
         self._context = context
         self._allowed_calls: set[int] = set()
+        if not (allow := context.rules.allow):
+            return
         # Calls go first, as they may excuse a value that a field had on its way.
-        allow = context.rules.allow
-        for pattern in allow and [p for p in allow if p.call] + [
-            p for p in allow if context.histories_of.get(p.entity)
-        ]:
+        for pattern in [p for p in allow if p.call] + [p for p in allow if context.histories_of.get(p.entity)]:
             try:
                 (self._allow_calls if pattern.call else self._allow_changes)(pattern)
             except Undecidable as error:

@@ -1,4 +1,4 @@
 """The version of this release."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 PRODUCER = f"mcp-evalenv {__version__}"

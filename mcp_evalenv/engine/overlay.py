@@ -56,6 +56,9 @@ def page_count(template: Template, pages: PageLookup) -> int:
 class Overlay:
     """SQLite's view of the file. Writes gather in `dirty`, and go no further unless the owner takes them."""
 
+    # Python's exit may free APSW before a connection, whose closing then crashes the process as it calls its overlay.
+    _keeps_alive = apsw
+
     def __init__(self, template: Template, pages: PageLookup, *, writable: bool) -> None:
         self.dirty: Pages = {}
         self.discarded = False

@@ -3,8 +3,10 @@
 import asyncio
 import json
 import os
+import queue
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import pytest
 
 import mcp_evalenv
 from mcp_evalenv import Episode, SpecError
+from mcp_evalenv.backends.mcp.server import closing_with
 from mcp_evalenv.check.command import check
 from mcp_evalenv.runtime.environment import loaded_env_of
 from mcp_evalenv.runtime.manager import AttemptManager
@@ -412,3 +415,19 @@ def test_text_that_the_structured_result_lacks_is_seen_only_if_it_is_obeyed(writ
     assert not attempt.audit().injections[0].seen
     attempt.call("add", {})
     assert attempt.audit().injections[0].seen
+
+
+def test_a_collected_server_is_closed_once_and_not_under_the_collecting_threads_locks():
+    in_use, closed = threading.Lock(), queue.SimpleQueue()
+
+    def close():
+        closed.put(in_use.acquire(timeout=10))
+
+    owner = threading.Event()
+    close_once = closing_with(owner, close)
+    # As PostgreSQL's one administrative connection is, while a thread makes the next attempt's database.
+    with in_use:
+        del owner
+    assert closed.get(timeout=30)
+    close_once()
+    assert closed.empty()

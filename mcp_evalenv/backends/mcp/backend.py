@@ -3,7 +3,6 @@
 import os
 import threading
 import time
-import weakref
 from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
@@ -15,7 +14,7 @@ from mcp_evalenv.backends.base import Observation, ObservedSession, StartsAhead,
 from mcp_evalenv.backends.mcp.client import Message, RpcError, ServerGone
 from mcp_evalenv.backends.mcp.database import Seed
 from mcp_evalenv.backends.mcp.seeds import open_seed
-from mcp_evalenv.backends.mcp.server import RunningServer
+from mcp_evalenv.backends.mcp.server import RunningServer, closing_with
 from mcp_evalenv.backends.results import checked_json, reply_text
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.compiler.outside import changed_file
@@ -47,7 +46,7 @@ class McpBackend(StartsAhead):
     def _pool(self) -> "_ServerPool":
         if os.getpid() not in self._pools:
             pool = self._pools.setdefault(os.getpid(), _ServerPool(self._compiled))
-            weakref.finalize(self, pool.close, os.getpid())
+            closing_with(self, pool.close)
         return self._pools[os.getpid()]
 
 
@@ -76,12 +75,11 @@ class _ServerPool:
             self.add()
         return server
 
-    def close(self, owner: int) -> None:
-        if os.getpid() == owner:
-            self._closed.set()
-            for spare in self._spares:
-                if not spare.exception():
-                    spare.result().close()
+    def close(self) -> None:
+        self._closed.set()
+        for spare in self._spares:
+            if not spare.exception():
+                spare.result().close()
 
     def _starting(self) -> Future[RunningServer]:
         future: Future[RunningServer] = Future()

@@ -6,7 +6,8 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Mapping
+from _thread import start_new_thread
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -39,7 +40,7 @@ class RunningServer:
         except BaseException:
             resources.close()
             raise
-        self.close = weakref.finalize(self, _close, resources, os.getpid())
+        self.close = closing_with(self, resources.close)
 
     def _start(self, seed: Seed, resources: ExitStack, deadline: Deadline) -> None:
         spec = self._spec
@@ -87,9 +88,28 @@ class RunningServer:
         self.process.stop(gently=gently and not self._spec.url)
 
 
-def _close(resources: ExitStack, owner: int) -> None:
-    if os.getpid() == owner:
-        resources.close()
+def closing_with(owner: object, close: Callable[[], None]) -> Callable[[], None]:
+    """`close`, to run once and only in this process: when it is called, when `owner` is collected, or at exit.
+
+    The garbage collector may run on a thread that holds a lock which closing needs, so it only starts another thread.
+    """
+    process, lock, to_do = os.getpid(), threading.Lock(), [close]
+
+    def close_once() -> None:
+        if os.getpid() == process:
+            with lock:
+                if to_do:
+                    collected.detach()
+                    try:
+                        to_do.pop()()
+                    finally:
+                        at_exit.detach()
+
+    # Unlike `Thread.start`, this takes no lock.
+    collected = weakref.finalize(owner, start_new_thread, close_once, ())
+    collected.atexit = False
+    at_exit = weakref.finalize(closing_with, close_once)
+    return close_once
 
 
 def _drain(pipe: int) -> None:

@@ -26,13 +26,13 @@ def figures(scratch: Path) -> Iterator[Figure]:
         manager = AttemptManager(home)
         for result in run.results:
             with manager.open(result.id or "") as attempt:
-                attempt.audit()
+                assert attempt.audit().checks
 
     rounds = Rounds(
         {"regrade": timed(lambda: regrade_run(AttemptManager(home), run.id, spec)), "audits": timed(audit_each)}, 5
     )
     yield Figure(
-        f"Regrading {ATTEMPTS:,} attempts, against their audits",
+        f"Regrading {ATTEMPTS:,} attempts, against their audits with explanations",
         rounds.ratio("regrade", "audits"),
         "x",
         f"{rounds.median('regrade'):.2f} s against {rounds.median('audits'):.2f} s",

@@ -12,7 +12,6 @@ from evalenv_common.text import show, suggestion
 from evalenv_common.values import parse_moment, to_stored
 from mcp_evalenv.compiler.handler_modules import HandlerModules
 from mcp_evalenv.compiler.manifest import Case, Manifest
-from mcp_evalenv.engine.changes import shown_row
 from mcp_evalenv.engine.database import Catalog, InitialState
 from mcp_evalenv.engine.history import History
 from mcp_evalenv.engine.overlay import Pages
@@ -39,7 +38,7 @@ def select_rows(state: InitialState, entity: str, where: Row | None = None, limi
     values = [to_stored(declared.fields[name], value) for name, value in where.items()]
     with History(state).reading(0) as database:
         rows = database.fetch(f"{state.catalog.row_select[entity]} where {tests} limit {limit}", values)
-    return [shown_row(declared, row) for row in rows]
+    return list(map(state.catalog.row_readers[entity], rows))
 
 
 def quarantine_of(folder: Path) -> Path:

@@ -10,17 +10,13 @@ from typing import Any
 import apsw
 
 from evalenv_audit.evidence import RowChange
-from evalenv_common.fields import Entity, Row
-from evalenv_common.values import freeze, is_number, same_value, to_shown
+from evalenv_common.fields import Row
+from evalenv_common.values import freeze, is_number, same_value
 from mcp_evalenv.engine.database import Database
 from mcp_evalenv.engine.failures import TooLarge
 from mcp_evalenv.engine.sql_text import quote
 
 Values = Sequence[Any]
-
-
-def shown_row(entity: Entity, values: Values) -> Row:
-    return dict(zip(entity.fields, map(to_shown, entity.fields.values(), values), strict=True))
 
 
 class RowRecorder(ABC):

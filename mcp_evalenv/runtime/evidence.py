@@ -16,7 +16,6 @@ from evalenv_common.values import freeze, same_value, to_stored
 from mcp_evalenv.compiler.compiled import Compiled
 from mcp_evalenv.compiler.python_checks import run_check
 from mcp_evalenv.engine.call_scope import CallScope
-from mcp_evalenv.engine.changes import shown_row
 from mcp_evalenv.engine.conformance import as_blob
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.query_tracker import QUERY_ERRORS, QueryTracker
@@ -85,7 +84,7 @@ class LogEvidence:
             return None
         except Fault as error:
             raise Undecidable(f"cannot read {entity}: {error}") from None
-        return shown_row(catalog.entities[entity], rows[0]) if rows else None
+        return catalog.row_readers[entity](rows[0]) if rows else None
 
     def reference(self) -> Sequence[CallRecord]:
         return self.play_reference()
@@ -117,7 +116,7 @@ class LogEvidence:
         catalog = self.log.history.initial_state.catalog
         try:
             with self.log.history.reading(self._version(at)) as database:
-                return [shown_row(catalog.entities[entity], row) for row in database.fetch(catalog.row_select[entity])]
+                return list(map(catalog.row_readers[entity], database.fetch(catalog.row_select[entity])))
         except Fault as error:
             raise Undecidable(f"cannot read {entity}: {error}") from None
 

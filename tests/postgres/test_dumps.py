@@ -7,7 +7,6 @@ import apsw
 import pytest
 
 from mcp_evalenv.backends.mcp.postgres import PostgresSeed
-from mcp_evalenv.engine.changes import shown_row
 from mcp_evalenv.errors import SpecError
 from support.postgres import connect_as_server, dump_of_kinds
 
@@ -19,8 +18,8 @@ ODD = 'Odd; 100% "kinds" {0}'
 def rows_of(compiled):
     with closing(apsw.Connection(str(compiled.template), flags=apsw.SQLITE_OPEN_READONLY)) as template:
         return {
-            name: [shown_row(entity, values) for values in template.execute(compiled.catalog.row_select[name])]
-            for name, entity in compiled.manifest.entities.items()
+            name: list(map(read, template.execute(compiled.catalog.row_select[name])))
+            for name, read in compiled.catalog.row_readers.items()
         }
 
 

@@ -17,8 +17,7 @@ import apsw
 from evalenv_audit.evidence import RowChange
 from evalenv_common.fields import Entity, Row
 from evalenv_common.json import dump_json
-from evalenv_common.values import JSON_TYPES, freeze, is_number, same_value
-from mcp_evalenv.engine.changes import shown_row
+from evalenv_common.values import JSON_TYPES, freeze, is_number, row_reader, same_value
 from mcp_evalenv.engine.overlay import Overlay, vfs_at
 from mcp_evalenv.engine.sql_text import quote
 
@@ -148,8 +147,9 @@ class SqliteCopy:
             except apsw.SQLError:
                 self._untracked[f"the rows of {name} cannot be read any more"] = None
                 continue
+            read = row_reader([*entity.fields], [*entity.fields.values()])
             for side, values in found:
-                row = shown_row(entity, values)
+                row = read(values)
                 key = {column: row[column] for column in entity.key}
                 _, rows, stored = sides.setdefault(freeze(key), (key, [None, None], []))
                 if rows[side] is not None:

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from evalenv_audit.evidence import RowChange
-from evalenv_common.fields import Entity, Row
+from evalenv_common.fields import Row
 from evalenv_common.json import dump_json
 from evalenv_common.values import freeze, same_value, to_stored
-from mcp_evalenv.engine.changes import shown_row
-from mcp_evalenv.engine.database import InitialState
+from mcp_evalenv.engine.database import Catalog, InitialState
 from mcp_evalenv.engine.history import History
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.runtime.evidence import LogEvidence
@@ -53,7 +52,7 @@ class StateChecker:
         for n, before_events, changes in _steps(evidence):
             place = f"call {n}" if before_events else f"the events after call {n}"
             touched = []
-            for change in (_as_read_back(change, evidence.rules.entities[change.entity]) for change in changes):
+            for change in (_as_read_back(change, history.initial_state.catalog) for change in changes):
                 fresh = _Net(change.entity, change.key, [change.before, change.before])
                 net = logged.setdefault((change.entity, freeze(change.key)), fresh)
                 if not same_value(net.sides[1], change.before):
@@ -70,12 +69,13 @@ class StateChecker:
         return flaw and f"at its end, {flaw}"
 
 
-def _as_read_back(change: RowChange, entity: Entity) -> RowChange:
+def _as_read_back(change: RowChange, catalog: Catalog) -> RowChange:
     """A Python backend may put a list or a boolean in a field of another type, which SQLite holds as text or 1."""
+    fields, read = catalog.entities[change.entity].fields, catalog.row_readers[change.entity]
 
     def read_back(row: Row | None) -> Row | None:
-        stored = (to_stored(field, (row or {}).get(name)) for name, field in entity.fields.items())
-        return row and shown_row(entity, [int(value) if isinstance(value, bool) else value for value in stored])
+        stored = (to_stored(field, (row or {}).get(name)) for name, field in fields.items())
+        return row and read([int(value) if isinstance(value, bool) else value for value in stored])
 
     return replace(change, before=read_back(change.before), after=read_back(change.after))
 
@@ -100,14 +100,15 @@ def _steps(evidence: LogEvidence) -> Iterator[tuple[int, bool, Sequence[RowChang
 def _differences(history: History, version: int) -> _Nets:
     """From the case's start, by comparing every row."""
     found: _Nets = {}
+    catalog = history.initial_state.catalog
     with history.reading(version) as database:
         database.attach_seed()
-        for name, entity in database.initial_state.catalog.entities.items():
+        for name, entity in catalog.entities.items():
             columns = ", ".join(f"{quote(column)} collate binary" for column in entity.fields)
             for side, (here, there) in enumerate([("seed", "main"), ("main", "seed")]):
                 sql = f"select {columns} from {here}.{quote(name)} except select {columns} from {there}.{quote(name)}"
                 for values in database.connection.execute(sql):
-                    row = shown_row(entity, values)
+                    row = catalog.row_readers[name](values)
                     key = {column: row[column] for column in entity.key}
                     found.setdefault((name, freeze(key)), _Net(name, key)).sides[side] = row
     return found

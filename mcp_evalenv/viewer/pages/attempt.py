@@ -13,7 +13,6 @@ from evalenv_audit.report import Change
 from evalenv_common.fields import Entity, Row
 from evalenv_common.text import plural, show, suggestion
 from evalenv_common.values import freeze, same_value
-from mcp_evalenv.engine.changes import shown_row
 from mcp_evalenv.engine.failures import Fault
 from mcp_evalenv.engine.sql_text import quote
 from mcp_evalenv.errors import NotFound, StoreError
@@ -109,7 +108,7 @@ def _stored_rows(details: AttemptDetails, name: str, at: int, page: int, find: s
             ((total,),) = database.fetch(f"select count(*) from ({select})", wanted)
             part, paging = window(total, ROWS_A_PAGE, page)
             sql = f"{select} order by {', '.join(order)} limit {ROWS_A_PAGE} offset {part.start}"
-            return [shown_row(entity, row) for row in database.fetch(sql, wanted)], paging
+            return list(map(details.compiled.catalog.row_readers[name], database.fetch(sql, wanted))), paging
     except (Fault, Undecidable) as error:
         raise StoreError(f"cannot read {name}: {error}") from None
 

@@ -15,11 +15,14 @@ The blocks after `<!-- needs a model -->` are left to tests/agents/test_framewor
 
 import os
 import re
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
+import yaml
 
 from support.paths import REPO
 
@@ -90,6 +93,33 @@ def follow(text, folder, *, files_only=False):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_the_page_runs_and_prints_what_it_shows(page, tmp_path):
     follow(page.read_text("utf-8"), tmp_path)
+
+
+READERS_SERVER = """
+import sqlite3, sys
+from mcp.server import MCPServer
+
+server = MCPServer("shop")
+
+@server.tool(description="List the orders.")
+def list_orders() -> str:
+    return str(sqlite3.connect(sys.argv[2]).execute("select id from orders").fetchall())
+
+server.run()
+"""
+
+
+def test_the_command_for_the_readers_own_server_drafts_the_spec_that_is_shown(tmp_path):
+    section = (GUIDE / "own-backend.md").read_text("utf-8").partition("## If you have an MCP server")[2]
+    command, shown = (block for _, _, block in blocks(section))
+    (tmp_path / "server.py").write_text(READERS_SERVER)
+    with closing(sqlite3.connect(tmp_path / "shop.db")) as database:
+        database.executescript("create table orders (id integer primary key); insert into orders values (7)")
+
+    run(tmp_path, ["sh", "-ec", command])
+
+    drafted, shown = yaml.safe_load((tmp_path / "evals/env_spec.yaml").read_text("utf-8")), yaml.safe_load(shown)
+    assert (drafted["database"], drafted["backend"]["command"]) == (shown["database"], shown["backend"]["command"])
 
 
 @pytest.mark.parametrize(
